@@ -1,0 +1,178 @@
+//! Finds tables in libraries. A library, once opened, stays.
+
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::{env, mem};
+
+use elf::ElfStream;
+use elf::endian::AnyEndian;
+use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
+
+use crate::abi::{Code, Raw, Slot};
+use crate::{Error, Result, Table};
+
+/// The folder that `make build` fills: the one that holds this program, or its `deps/` or `examples/`.
+pub fn build_dir() -> PathBuf {
+    let mut folder = env::current_exe().expect("this program has no path");
+    folder.pop();
+    if folder.ends_with("deps") || folder.ends_with("examples") {
+        folder.pop();
+    }
+    folder
+}
+
+#[derive(Clone, Copy)]
+pub struct Library(&'static unix::Library);
+
+impl Library {
+    /// Opens a library with NCCL's flags.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        // SAFETY: running the initialisers of the library under test is the caller's purpose.
+        let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
+            .map_err(|cause| Error::setup(format_args!("cannot open {}", path.display()), cause))?;
+        Ok(Self(Box::leak(Box::new(library))))
+    }
+
+    /// Opens the plugin that `make build` left.
+    pub fn keel() -> Result<Self> {
+        Self::open(build_dir().join("libnccl-net-keel.so"))
+    }
+
+    /// The exported `ncclNetPlugin_vN`.
+    pub fn table(&self, version: u32) -> Result<Table> {
+        let address = self.address(&format!("ncclNetPlugin_v{version}"))?;
+        // SAFETY: a symbol of this name is a table of this version.
+        Ok(unsafe { Table::at(address, version) })
+    }
+
+    pub fn address(&self, symbol: &str) -> Result<Raw> {
+        // SAFETY: any symbol can be taken as an address.
+        unsafe { self.function::<*mut c_void>(symbol) }.map(Raw)
+    }
+
+    /// An exported function.
+    ///
+    /// # Safety
+    /// `F` must be the function's pointer type.
+    pub unsafe fn function<F: Copy>(&self, symbol: &str) -> Result<F> {
+        // SAFETY: the caller vouches for the type, and the library is never closed.
+        let found = unsafe { self.0.get::<F>(symbol.as_bytes()) };
+        found.map(|function| *function).map_err(|cause| Error::setup(symbol, cause))
+    }
+}
+
+/// NVIDIA's `libnccl.so.2` from a wheel, which keeps its private symbols. It needs no GPU for what is used here.
+pub struct Nccl {
+    release: c_int,
+    symbols: HashMap<&'static str, Raw>,
+}
+
+const GET_VERSION: &str = "ncclGetVersion";
+const VERBS_TABLE: &str = "ncclNetIb";
+const OPEN_PLUGIN: &str = "_Z17ncclNetPluginInitv";
+const CHOOSE_NET: &str = "_Z11ncclNetInitP8ncclComm";
+/// Larger than `struct ncclComm` in any release.
+const COMMUNICATOR_BYTES: usize = 8 << 20;
+
+impl Nccl {
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        // SAFETY: this is the signature in nccl.h.
+        let get_version: extern "C" fn(&mut c_int) -> Code =
+            unsafe { Library::open(path)?.function(GET_VERSION) }?;
+        let mut release = 0;
+        get_version(&mut release).check(GET_VERSION)?;
+        let offsets = private_symbols(path, &[GET_VERSION, VERBS_TABLE, OPEN_PLUGIN, CHOOSE_NET])
+            .map_err(|cause| Error::setup(path.display(), cause))?;
+        let anchor =
+            offsets.get(GET_VERSION).ok_or_else(|| Error::setup(path.display(), "it is stripped"))?;
+        let base = (get_version as *mut c_void).wrapping_byte_sub(*anchor);
+        let symbols = offsets.into_iter().map(|(name, offset)| (name, Raw(base.wrapping_byte_add(offset))));
+        Ok(Self { release, symbols: symbols.collect() })
+    }
+
+    /// Such as "2.21.5".
+    pub fn release(&self) -> String {
+        format!("{}.{}.{}", self.release / 10000, self.release / 100 % 100, self.release % 100)
+    }
+
+    /// The version of the tables inside this release.
+    pub fn table_version(&self) -> u32 {
+        match self.release / 100 {
+            ..=218 => 6,
+            219 => 7,
+            220..=223 => 8,
+            224 | 225 => 9,
+            226 | 227 => 10,
+            228 | 229 => 11,
+            _ => 12,
+        }
+    }
+
+    /// NVIDIA's own verbs transport. With several devices that are not PCI, 2.21.5 needs `NCCL_IB_MERGE_NICS=0`.
+    pub fn verbs_table(&self) -> Result<Table> {
+        // SAFETY: the built-in table has the release's newest version.
+        Ok(unsafe { Table::at(self.symbol(VERBS_TABLE)?, self.table_version()) })
+    }
+
+    /// Runs NVIDIA's loader as a new communicator would, and gives the table that it chose and initialised.
+    /// The loader reads `NCCL_NET_PLUGIN` and `NCCL_NET`, and searches `LD_LIBRARY_PATH`.
+    pub fn choose_table(&self) -> Result<Table> {
+        // Later releases open the plugin while they choose.
+        if let Ok(open_plugin) = self.symbol(OPEN_PLUGIN) {
+            // SAFETY: the mangled name states the signature.
+            unsafe { mem::transmute::<Raw, extern "C" fn() -> Code>(open_plugin)() }
+                .check("ncclNetPluginInit")?;
+        }
+        let communicator = vec![0u64; COMMUNICATOR_BYTES / 8].leak();
+        let choose = self.symbol(CHOOSE_NET)?;
+        // SAFETY: the mangled name states the signature, and zeros are a communicator with nothing set.
+        unsafe { mem::transmute::<Raw, extern "C" fn(*mut u64) -> Code>(choose)(communicator.as_mut_ptr()) }
+            .check("ncclNetInit")?;
+        let memory = File::open("/proc/self/mem").map_err(|cause| Error::setup("/proc/self/mem", cause))?;
+        let address = communicator.iter().find(|&&word| word != 0 && is_table(&memory, word));
+        let address = address.ok_or(Error::Contract("the loader left no table in the communicator"))?;
+        // SAFETY: the loader adapts whatever it chose to the release's newest version.
+        Ok(unsafe { Table::at(Raw(*address as *mut c_void), self.table_version()) })
+    }
+
+    fn symbol(&self, name: &str) -> Result<Raw> {
+        self.symbols.get(name).copied().ok_or_else(|| Error::setup(name, "this NCCL has no such symbol"))
+    }
+}
+
+/// The communicator's layout is private, so the table is known by its shape: a name, then function pointers.
+/// Reading through `/proc` turns a word that is no pointer into an error instead of a fault.
+fn is_table(memory: &File, address: u64) -> bool {
+    let word = |address: u64| {
+        let mut bytes = [0; 8];
+        memory.read_exact_at(&mut bytes, address).ok().map(|()| u64::from_ne_bytes(bytes))
+    };
+    let target = |slot: Slot| word(word(address.checked_add(8 * slot as u64)?)?);
+    target(Slot::Name).is_some_and(|name| (name as u8).is_ascii_alphabetic())
+        && [Slot::Init, Slot::Listen, Slot::Isend, Slot::Test, Slot::CloseListen]
+            .into_iter()
+            .all(|slot| target(slot).is_some())
+}
+
+/// The offsets, by `.symtab`, of those of `names` that the file defines.
+fn private_symbols(
+    path: &Path,
+    names: &[&'static str],
+) -> Result<HashMap<&'static str, usize>, elf::ParseError> {
+    let mut file = ElfStream::<AnyEndian, _>::open_stream(File::open(path)?)?;
+    let mut offsets = HashMap::new();
+    if let Some((symbols, strings)) = file.symbol_table()? {
+        for symbol in symbols.iter().filter(|symbol| !symbol.is_undefined()) {
+            let found = strings.get_raw(symbol.st_name as usize)?;
+            if let Some(name) = names.iter().find(|name| name.as_bytes() == found) {
+                offsets.insert(*name, symbol.st_value as usize);
+            }
+        }
+    }
+    Ok(offsets)
+}

@@ -1,0 +1,97 @@
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::Arc;
+use std::{io, ptr, slice};
+
+use crate::abi::{PTR_HOST, Raw};
+use crate::{Result, pattern};
+
+/// Memory to register. Clones are the same memory, which lives until the last of them and of its registrations.
+///
+/// A NIC writes here behind the compiler's back, so no reference to the bytes is handed out. Use a range only
+/// while no open request covers it, and only if the CPU may touch it.
+#[derive(Clone)]
+pub struct Buffer {
+    data: Raw,
+    size: usize,
+    kind: c_int,
+    _mapping: Option<Arc<Mapping>>,
+}
+
+struct Mapping(Raw, usize);
+
+impl Buffer {
+    /// Zeroed, page-aligned host memory. It is unmapped when dropped, so a late access by the CPU faults.
+    pub fn new(size: usize) -> Self {
+        let (length, access) = (size.max(1), libc::PROT_READ | libc::PROT_WRITE);
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let data = unsafe {
+            libc::mmap(ptr::null_mut(), length, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
+        };
+        assert_ne!(data, libc::MAP_FAILED, "cannot map {size} bytes: {}", io::Error::last_os_error());
+        Self { data: Raw(data), size, kind: PTR_HOST, _mapping: Some(Arc::new(Mapping(Raw(data), length))) }
+    }
+
+    /// Memory that someone else owns, such as a GPU's; `kind` is `PTR_HOST` or `PTR_CUDA`.
+    ///
+    /// # Safety
+    /// The memory must outlive this buffer, its clones and their registrations.
+    pub unsafe fn foreign(data: *mut u8, size: usize, kind: c_int) -> Self {
+        Self { data: Raw(data.cast()), size, kind, _mapping: None }
+    }
+
+    /// A range of this buffer, as a buffer.
+    pub fn part(&self, range: Range<usize>) -> Self {
+        Self { data: Raw(self.start_of(&range).cast()), size: range.len(), ..self.clone() }
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.data.0.cast()
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn kind(&self) -> c_int {
+        self.kind
+    }
+
+    /// Writes the pattern of `seed`, which begins at the start of `range`.
+    pub fn fill(&self, range: Range<usize>, seed: u64) {
+        // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
+        pattern::fill(unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }, seed);
+    }
+
+    pub fn verify(&self, range: Range<usize>, seed: u64) -> Result<()> {
+        self.inspect(range, |bytes| pattern::verify(bytes, seed))
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        let start = self.start_of(&(offset..offset + bytes.len()));
+        // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
+        unsafe { ptr::copy(bytes.as_ptr(), start, bytes.len()) };
+    }
+
+    pub fn read(&self, range: Range<usize>) -> Vec<u8> {
+        self.inspect(range, <[u8]>::to_vec)
+    }
+
+    fn inspect<T>(&self, range: Range<usize>, look: impl FnOnce(&[u8]) -> T) -> T {
+        // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
+        look(unsafe { slice::from_raw_parts(self.start_of(&range), range.len()) })
+    }
+
+    #[inline]
+    pub(crate) fn start_of(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.size, "the range is outside the buffer");
+        self.as_ptr().wrapping_add(range.start)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `Buffer::new` made, and its last user has gone.
+        unsafe { libc::munmap(self.0.0, self.1) };
+    }
+}
