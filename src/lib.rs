@@ -1,1 +1,8 @@
-//! Keel.
+//! Keel: an NCCL and RCCL network plugin over RDMA verbs.
+
+pub mod config;
+pub mod error;
+pub mod verbs;
+pub mod observe {
+    pub mod leaks;
+}

@@ -1,0 +1,213 @@
+//! Every setting, declared once. The table gives the field, the variable, the default, the grammar and the manual.
+
+mod filter;
+mod grammar;
+mod manual;
+mod proto;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+pub use self::filter::{Entry, NameFilter};
+pub use self::grammar::Family;
+use self::grammar::{Bytes, Cidr, Clamped, Families, Grammar, Int, Millis, Optional, OrAuto, Switch, Text};
+pub use self::manual::markdown;
+pub use self::variables::Value;
+use self::variables::Variables;
+use crate::error::Result;
+
+/// One row of the manual.
+struct Setting {
+    variable: &'static str,
+    default: &'static str,
+    accepts: String,
+    help: &'static str,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $help:literal])+ $field:ident: $type:ty = $variable:literal, $default:literal, $grammar:expr;)+) => {
+        #[derive(Clone, Debug)]
+        pub struct Config {
+            $($(#[doc = $help])+ pub $field: $type,)+
+            /// The text in force for each variable.
+            pub values: Vec<Value>,
+            /// What was set in vain. [`Config::from_env`] has logged these.
+            pub warnings: Vec<String>,
+        }
+
+        impl Config {
+            fn read(mut variables: Variables) -> Result<Self> {
+                Ok(Self {
+                    $($field: variables.take($variable, $default, $grammar)?,)+
+                    warnings: variables.unread_warnings(),
+                    values: variables.into_values(),
+                })
+            }
+        }
+
+        fn settings() -> Vec<Setting> {
+            vec![$(Setting {
+                variable: $variable,
+                default: $default,
+                accepts: Grammar::<$type>::accepts(&$grammar),
+                help: concat!($($help),+),
+            }),+]
+        }
+    };
+}
+
+const INT_MAX: i64 = i32::MAX as i64;
+
+settings! {
+    /// The ports that Keel may use, for recovery too. `^` excludes, and `=` asks for exact names instead of
+    /// prefixes; both go once, in front of the whole list. Unset: all.
+    hca: Option<NameFilter> = "NCCL_IB_HCA", "", Optional(filter::Ports);
+    /// The NIC waits 4.096 µs × 2^n for an acknowledgement. 0 waits for ever.
+    timeout: u8 = "NCCL_IB_TIMEOUT", "20", Int(0, 31);
+    /// How often the NIC resends before it reports an error.
+    retry_cnt: u8 = "NCCL_IB_RETRY_CNT", "7", Clamped(7);
+    /// Pins the GID on RoCE ports. Automatic: chosen by address, for each port.
+    gid_index: Option<u8> = "NCCL_IB_GID_INDEX", "-1", OrAuto(Int(0, 255));
+    /// The RoCE version to prefer.
+    roce_version_num: u8 = "NCCL_IB_ROCE_VERSION_NUM", "2", Int(1, 2);
+    /// The family of the RoCE address to prefer.
+    addr_family: Family = "NCCL_IB_ADDR_FAMILY", "AF_INET", Families;
+    /// Prefers a RoCE address in this range.
+    addr_range: Option<IpNet> = "NCCL_IB_ADDR_RANGE", "", Optional(Cidr);
+    /// The GID that InfiniBand ports use if it holds a routable FLID.
+    routable_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1", Int(0, 255);
+    /// The service level. Automatic: the communicator's traffic class, else 0.
+    sl: Option<u8> = "NCCL_IB_SL", "-1", OrAuto(Int(0, 15));
+    /// The traffic class. Automatic: the communicator's, else 0.
+    tc: Option<u8> = "NCCL_IB_TC", "-1", OrAuto(Int(0, 255));
+    /// The traffic class of credits. Automatic: that of the data.
+    fifo_tc: Option<u8> = "NCCL_IB_FIFO_TC", "-1", OrAuto(Int(0, 255));
+    /// An index into the port's partition key table.
+    pkey: u16 = "NCCL_IB_PKEY", "0", Int(0, 0xffff);
+    /// Queue pairs for each NIC of a connection.
+    qps_per_connection: usize = "NCCL_IB_QPS_PER_CONNECTION", "1", Int(1, 128);
+    /// Splits a message over all queue pairs, instead of using them in turn.
+    split_data_on_qps: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", "0", Switch;
+    /// Sends large messages so that switches may reorder them. Automatic: on for InfiniBand.
+    adaptive_routing: Option<bool> = "NCCL_IB_ADAPTIVE_ROUTING", "-2", OrAuto(Switch);
+    /// Adaptive routing applies to messages longer than this.
+    ar_threshold: usize = "NCCL_IB_AR_THRESHOLD", "8192", Bytes(0);
+    /// Registers buffers with PCIe relaxed ordering, where libibverbs offers it.
+    pci_relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", "2", Switch;
+    /// Puts small writes from host memory inside the work request. NCCL's own default is 0.
+    use_inline: bool = "NCCL_IB_USE_INLINE", "1", Switch;
+    /// Negotiates vendor options (enhanced connection establishment) where the NICs support it.
+    ece_enable: bool = "NCCL_IB_ECE_ENABLE", "1", Switch;
+    /// Lets NCCL fuse several ports into one device.
+    merge_nics: bool = "NCCL_IB_MERGE_NICS", "1", Switch;
+    /// Reports the virtual functions of a NIC as ports of one PCI device.
+    merge_vfs: bool = "NCCL_IB_MERGE_VFS", "1", Switch;
+    /// Numbers devices by PCI address, instead of in the order of libibverbs.
+    device_pci_order: bool = "NCCL_IB_DEVICE_PCI_ORDER", "1", Switch;
+    /// Warns when the two ends of a connection use different devices.
+    warn_rail_local: bool = "NCCL_IB_WARN_RAIL_LOCAL", "0", Switch;
+    /// Prefers a local NIC on the peer's subnet.
+    subnet_aware_routing: bool = "NCCL_IB_SUBNET_AWARE_ROUTING", "0", Switch;
+    /// The length of an IPv4 subnet's prefix, for subnet-aware routing.
+    subnet_prefix_len: u8 = "NCCL_IB_SUBNET_PREFIX_LEN", "24", Int(1, 32);
+    /// Turns a NIC's fatal asynchronous events into errors.
+    return_async_events: bool = "NCCL_IB_RETURN_ASYNC_EVENTS", "1", Switch;
+    /// Asks the driver for a port's effective speed, where libibverbs can.
+    query_port_speed: bool = "NCCL_IB_QUERY_PORT_SPEED", "1", Switch;
+    /// How often a queue pair transition that timed out is tried again.
+    mqp_retry_cnt: u32 = "NCCL_IB_MQP_RETRY_CNT", "34", Int(0, INT_MAX);
+    /// The pause before the first such retry. The nth pause is n times as long.
+    mqp_retry_sleep: Duration = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", "100", Millis(0);
+    /// Retries a transition after any error.
+    mqp_retry_all: bool = "NCCL_IB_MQP_RETRY_ALL", "0", Switch;
+    /// The verbs library to open. Unset: `libibverbs.so.1`, then `libibverbs.so`.
+    verbs_lib: Option<PathBuf> = "NCCL_IBVERBS_LIB", "", Optional(Text("a path"));
+    /// Skips the read that flushes received data into GPU memory.
+    gdr_flush_disable: bool = "NCCL_GDR_FLUSH_DISABLE", "0", Switch;
+    /// The interfaces for control links, with `^` and `=` as in `NCCL_IB_HCA`. Unset: chosen as NCCL does.
+    socket_ifname: Option<NameFilter> = "NCCL_SOCKET_IFNAME", "", Optional(filter::Interfaces);
+    /// Restricts control links to one address family.
+    socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", "", Optional(Families);
+    /// How often a control link is dialled again.
+    socket_retry_cnt: u32 = "NCCL_SOCKET_RETRY_CNT", "34", Int(0, INT_MAX);
+    /// The pause before the first such retry.
+    socket_retry_sleep: Duration = "NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", Millis(0);
+    /// The receive buffer of a control link. Automatic: the kernel's.
+    socket_rcvbuf: Option<usize> = "NCCL_SOCKET_RCVBUF", "-1", OrAuto(Bytes(0));
+    /// The send buffer of a control link. Automatic: the kernel's.
+    socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Bytes(0));
+    /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet.
+    comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
+    /// If this turns LL128 off for every collective, a session with GPU memory may recover onto any NIC.
+    proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;
+
+    /// The most connections in a process.
+    max_sessions: u64 = "NCCL_KEEL_MAX_SESSIONS", "4194304", Int(1, i64::MAX);
+    /// The most connections with one peer process.
+    max_sessions_per_peer: u64 = "NCCL_KEEL_MAX_SESSIONS_PER_PEER", "65536", Int(1, i64::MAX);
+    /// The most queue pairs in a process.
+    max_qps: u64 = "NCCL_KEEL_MAX_QPS", "16777216", Int(1, i64::MAX);
+    /// The most queue pairs for one peer process.
+    max_qps_per_peer: u64 = "NCCL_KEEL_MAX_QPS_PER_PEER", "1048576", Int(1, i64::MAX);
+    /// The most memory registered in a process.
+    max_registered_bytes: u64 = "NCCL_KEEL_MAX_REGISTERED_BYTES", "65536T", Bytes(1);
+    /// The most memory registered for one peer process.
+    max_registered_bytes_per_peer: u64 = "NCCL_KEEL_MAX_REGISTERED_BYTES_PER_PEER", "1024T", Bytes(1);
+    /// Handshakes that run at once. Further ones queue.
+    max_handshakes: usize = "NCCL_KEEL_MAX_HANDSHAKES", "64", Int(1, INT_MAX);
+    /// The most inbound TCP links that have not yet shown a token.
+    max_pending_links: usize = "NCCL_KEEL_MAX_PENDING_LINKS", "256", Int(1, INT_MAX);
+    /// How long an inbound link has to show its token.
+    link_deadline: Duration = "NCCL_KEEL_LINK_DEADLINE_MSEC", "5000", Millis(1);
+    /// A connect that NCCL has not polled for this long is reaped.
+    connect_idle: Duration = "NCCL_KEEL_CONNECT_IDLE_MSEC", "60000", Millis(1);
+    /// How long a new connection may search for a working path.
+    probe_deadline: Duration = "NCCL_KEEL_PROBE_DEADLINE_MSEC", "8000", Millis(1);
+    /// Recovers from network faults. When off, a fault fails the connection at once.
+    recovery: bool = "NCCL_KEEL_RECOVERY", "1", Switch;
+    /// How long a connection waits for any path to return before it fails.
+    hold: Duration = "NCCL_KEEL_HOLD_MSEC", "300000", Millis(0);
+    /// Work that stays unacknowledged for this long makes its path suspect.
+    stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
+    /// The first delay before going back to a repaired port. It grows if the port flaps.
+    failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
+    /// Lets a session with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
+    far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
+    /// The folder for step journals. Unset: none is written.
+    journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
+    /// The most that one process's journal may hold.
+    journal_max_bytes: u64 = "NCCL_KEEL_JOURNAL_MAX_BYTES", "64M", Bytes(1);
+    /// Breaks the process's paths at one training step, and reports how long recovery took.
+    drill: bool = "NCCL_KEEL_DRILL", "0", Switch;
+    /// The step at which the drill runs.
+    drill_step: u64 = "MINIBATCH_HOOK", "50", Int(0, i64::MAX);
+}
+
+impl Config {
+    /// Reads the process's environment, and logs a warning for each variable that is set in vain.
+    pub fn from_env() -> Result<Self> {
+        let config =
+            Self::from_vars(std::env::vars_os().map(|(name, text)| {
+                (name.to_string_lossy().into_owned(), text.to_string_lossy().into_owned())
+            }))?;
+        for warning in &config.warnings {
+            log::warn!("{warning}");
+        }
+        Ok(config)
+    }
+
+    pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
+        Self::read(Variables::new(vars))
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self::from_vars(std::iter::empty::<(&str, &str)>()).expect("each default fits its own grammar")
+    }
+}

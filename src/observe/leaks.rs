@@ -1,0 +1,44 @@
+//! Counts of what was leaked on purpose, because verbs refused to release it or the NIC may still touch it.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Qp,
+    Cq,
+    Mr,
+    Pd,
+    Context,
+    Memory,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub qps: u64,
+    pub cqs: u64,
+    pub mrs: u64,
+    pub pds: u64,
+    pub contexts: u64,
+    pub memory_blocks: u64,
+}
+
+const KINDS: usize = Kind::Memory as usize + 1;
+static LEAKED: [AtomicU64; KINDS] = [const { AtomicU64::new(0) }; KINDS];
+
+pub fn record(kind: Kind) {
+    LEAKED[kind as usize].fetch_add(1, Relaxed);
+}
+
+pub fn counts() -> Counts {
+    let count = |kind: Kind| LEAKED[kind as usize].load(Relaxed);
+    Counts {
+        qps: count(Kind::Qp),
+        cqs: count(Kind::Cq),
+        mrs: count(Kind::Mr),
+        pds: count(Kind::Pd),
+        contexts: count(Kind::Context),
+        memory_blocks: count(Kind::Memory),
+    }
+}

@@ -1,0 +1,124 @@
+//! An open device, and its protection domains.
+
+use std::io;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rdma_sys::{ibv_context, ibv_device_attr, ibv_pd};
+use serde::Serialize;
+
+use super::{Handle, Library, check, destroyed};
+use crate::error::{Error, Result, error};
+use crate::observe::leaks::Kind;
+
+pub(super) static LIVE_QPS: AtomicUsize = AtomicUsize::new(0);
+pub(super) static LIVE_CQS: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Caps {
+    pub max_qp: u32,
+    pub max_qp_wr: u32,
+    pub max_cq: u32,
+    pub max_cqe: u32,
+}
+
+pub struct Context {
+    pub(super) library: Arc<Library>,
+    pub(super) raw: Handle<ibv_context>,
+    pub name: String,
+    /// The system image GUID, in network byte order as NCCL reports it.
+    pub guid: u64,
+    pub ports: u8,
+    pub caps: Caps,
+}
+
+impl Context {
+    pub(super) fn adopt(
+        library: Arc<Library>,
+        raw: Handle<ibv_context>,
+        name: String,
+    ) -> io::Result<Arc<Self>> {
+        let mut context = Self { library, raw, name, guid: 0, ports: 0, caps: Caps::default() };
+        // SAFETY: the attributes are plain integers, and the context is open and owns the descriptor.
+        let device = unsafe {
+            let mut device: ibv_device_attr = std::mem::zeroed();
+            check((context.library.ibv_query_device)(context.raw.as_ptr(), &mut device))?;
+            check(libc::fcntl(context.async_fd(), libc::F_SETFL, libc::O_NONBLOCK))?;
+            check(libc::fcntl(context.async_fd(), libc::F_SETFD, libc::FD_CLOEXEC))?;
+            device
+        };
+        let cap = |value: i32| value.try_into().unwrap_or(0);
+        context.guid = if device.sys_image_guid != 0 { device.sys_image_guid } else { device.node_guid };
+        context.ports = device.phys_port_cnt;
+        context.caps = Caps {
+            max_qp: cap(device.max_qp),
+            max_qp_wr: cap(device.max_qp_wr),
+            max_cq: cap(device.max_cq),
+            max_cqe: cap(device.max_cqe),
+        };
+        Ok(Arc::new(context))
+    }
+
+    /// Readable while [`Context::next_event`] has something. Non-blocking, and open as long as the context.
+    pub fn async_fd(&self) -> RawFd {
+        // SAFETY: the context is open.
+        unsafe { (*self.raw.as_ptr()).async_fd }
+    }
+
+    pub(super) fn cannot_create(&self, what: std::fmt::Arguments, cause: io::Error) -> Error {
+        let Caps { max_qp, max_qp_wr, max_cq, max_cqe } = self.caps;
+        error!(
+            System,
+            "cannot create {what} on {}: {cause}. Keel holds {} QPs and {} CQs in this process; the device allows \
+             {max_qp} QPs of {max_qp_wr} requests and {max_cq} CQs of {max_cqe} entries, for all processes together. \
+             Lower NCCL_IB_QPS_PER_CONNECTION or NCCL_MAX_NCHANNELS, or raise `ulimit -l` (now {})",
+            self.name,
+            LIVE_QPS.load(Relaxed),
+            LIVE_CQS.load(Relaxed),
+            super::memory::memlock_limit(),
+        )
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: every child holds the context, so none is left.
+        let code = unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
+        let _ = destroyed(code, Kind::Context, &self.name, ());
+    }
+}
+
+pub struct Pd {
+    pub(super) context: Arc<Context>,
+    pub(super) raw: Handle<ibv_pd>,
+}
+
+impl Pd {
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = Handle::new(unsafe { (context.library.ibv_alloc_pd)(context.raw.as_ptr()) }).map_err(
+            |cause| {
+                error!(
+                    System,
+                    "cannot allocate a protection domain on {}: {cause}. See what holds the device with \
+                 `rdma resource show`, and look in dmesg",
+                    context.name
+                )
+            },
+        )?;
+        Ok(Arc::new(Self { context: context.clone(), raw }))
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: every child holds the domain, so none is left.
+        let code = unsafe { (self.context.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
+        let _ = destroyed(code, Kind::Pd, &self.context.name, self.context.clone());
+    }
+}

@@ -1,0 +1,125 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::io;
+use std::mem::{MaybeUninit, offset_of};
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rdma_sys::{ibv_cq, ibv_wc};
+
+use super::context::LIVE_CQS;
+use super::{Context, Handle, destroyed};
+use crate::error::Result;
+use crate::observe::leaks::Kind;
+
+/// `ibv_wc` in plain integers. After an error only `wr_id`, `status`, `vendor_err` and `qp_num` mean anything.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Completion {
+    pub wr_id: u64,
+    pub status: u32,
+    pub opcode: u32,
+    pub vendor_err: u32,
+    pub byte_len: u32,
+    /// In network byte order.
+    pub imm_data: u32,
+    pub qp_num: u32,
+    pub src_qp: u32,
+    pub wc_flags: u32,
+    pub pkey_index: u16,
+    pub slid: u16,
+    pub sl: u8,
+    pub dlid_path_bits: u8,
+}
+
+const _: () = assert!(size_of::<Completion>() == size_of::<ibv_wc>());
+const _: () = assert!(offset_of!(Completion, wc_flags) == offset_of!(ibv_wc, wc_flags));
+
+/// Values of [`Completion::opcode`].
+pub mod opcode {
+    pub use rdma_sys::ibv_wc_opcode::{
+        IBV_WC_RDMA_READ as READ, IBV_WC_RDMA_WRITE as WRITE, IBV_WC_RECV as RECV,
+        IBV_WC_RECV_RDMA_WITH_IMM as RECV_WITH_IMM, IBV_WC_SEND as SEND,
+    };
+}
+
+/// Values of [`Completion::status`].
+pub mod status {
+    macro_rules! statuses {
+        ($($constant:ident = $verbs:ident, $name:literal;)+) => {
+            $(pub const $constant: u32 = rdma_sys::ibv_wc_status::$verbs;)+
+
+            pub fn name(status: u32) -> &'static str {
+                match status {
+                    $($constant => $name,)+
+                    _ => "unknown status",
+                }
+            }
+        };
+    }
+
+    statuses! {
+        SUCCESS = IBV_WC_SUCCESS, "success";
+        LOCAL_LENGTH = IBV_WC_LOC_LEN_ERR, "local length error";
+        LOCAL_OPERATION = IBV_WC_LOC_QP_OP_ERR, "local QP operation error";
+        LOCAL_PROTECTION = IBV_WC_LOC_PROT_ERR, "local protection error";
+        FLUSHED = IBV_WC_WR_FLUSH_ERR, "work request flushed";
+        BAD_RESPONSE = IBV_WC_BAD_RESP_ERR, "bad response";
+        LOCAL_ACCESS = IBV_WC_LOC_ACCESS_ERR, "local access error";
+        REMOTE_INVALID_REQUEST = IBV_WC_REM_INV_REQ_ERR, "remote invalid request";
+        REMOTE_ACCESS = IBV_WC_REM_ACCESS_ERR, "remote access error";
+        REMOTE_OPERATION = IBV_WC_REM_OP_ERR, "remote operation error";
+        RETRY_EXCEEDED = IBV_WC_RETRY_EXC_ERR, "transport retries exceeded";
+        RNR_RETRY_EXCEEDED = IBV_WC_RNR_RETRY_EXC_ERR, "receiver-not-ready retries exceeded";
+        REMOTE_ABORT = IBV_WC_REM_ABORT_ERR, "remote abort";
+        FATAL = IBV_WC_FATAL_ERR, "fatal error";
+        RESPONSE_TIMEOUT = IBV_WC_RESP_TIMEOUT_ERR, "response timeout";
+        GENERAL = IBV_WC_GENERAL_ERR, "general error";
+    }
+}
+
+pub struct Cq {
+    pub(super) raw: Handle<ibv_cq>,
+    /// The provider's function, kept here to save two dependent loads on each poll.
+    poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+    context: Arc<Context>,
+}
+
+impl Cq {
+    pub fn new(context: &Arc<Context>, entries: u32) -> Result<Arc<Self>> {
+        let create = || {
+            let entries = entries.try_into().unwrap_or(c_int::MAX);
+            // SAFETY: the context is open, and a CQ needs neither user data nor a channel.
+            unsafe {
+                let poll = (*context.raw.as_ptr()).ops.poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+                let raw =
+                    (context.library.ibv_create_cq)(context.raw.as_ptr(), entries, null_mut(), null_mut(), 0);
+                Ok(Self { raw: Handle::new(raw)?, poll, context: context.clone() })
+            }
+        };
+        let cq = create()
+            .map_err(|cause| context.cannot_create(format_args!("a CQ of {entries} entries"), cause))?;
+        LIVE_CQS.fetch_add(1, Relaxed);
+        Ok(Arc::new(cq))
+    }
+
+    /// Returns how many of `completions` are now initialised, or a negative number if the queue is broken.
+    #[inline]
+    pub fn poll(&self, completions: &mut [MaybeUninit<Completion>]) -> c_int {
+        let room = completions.len().min(c_int::MAX as usize) as c_int;
+        // SAFETY: the queue is alive, and `Completion` has the layout of `ibv_wc`.
+        unsafe { (self.poll)(self.raw.as_ptr(), room, completions.as_mut_ptr().cast()) }
+    }
+}
+
+impl Drop for Cq {
+    fn drop(&mut self) {
+        // SAFETY: every QP holds its queue, so none is left.
+        let code = unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
+        if destroyed(code, Kind::Cq, &self.context.name, self.context.clone()).is_ok() {
+            LIVE_CQS.fetch_sub(1, Relaxed);
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Opening libibverbs and listing its devices.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use libloading::os::unix::{Library as SharedObject, RTLD_LOCAL, RTLD_NOW};
+use rdma_sys::{
+    ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
+    ibv_transport_type,
+};
+
+use super::event::RawEvent;
+use super::port::{RawGid, RawPort};
+use super::{Context, Ece, Handle, check};
+use crate::error::{Result, error};
+
+const FORK_UNNEEDED: c_int = 2;
+
+macro_rules! functions {
+    (required { $($name:ident($($arg:ty),*) $(-> $result:ty)?;)+ }
+     optional { $($optional:ident($($optional_arg:ty),*) -> $optional_result:ty;)+ }) => {
+        /// The functions of a libibverbs that stays loaded for good.
+        pub struct Library {
+            $(pub(super) $name: unsafe extern "C" fn($($arg),*) $(-> $result)?,)+
+            $(pub(super) $optional: Option<unsafe extern "C" fn($($optional_arg),*) -> $optional_result>,)+
+        }
+
+        impl Library {
+            fn resolve(object: &SharedObject) -> Result<Self, libloading::Error> {
+                // SAFETY: each type is the function's signature in <infiniband/verbs.h>.
+                unsafe {
+                    Ok(Self {
+                        $($name: *object.get(stringify!($name).as_bytes())?,)+
+                        $($optional: object.get(stringify!($optional).as_bytes()).ok().map(|symbol| *symbol),)+
+                    })
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    required {
+        ibv_get_device_list(*mut c_int) -> *mut *mut ibv_device;
+        ibv_free_device_list(*mut *mut ibv_device);
+        ibv_open_device(*mut ibv_device) -> *mut ibv_context;
+        ibv_close_device(*mut ibv_context) -> c_int;
+        ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
+        ibv_query_port(*mut ibv_context, u8, *mut RawPort) -> c_int;
+        ibv_query_gid(*mut ibv_context, u8, c_int, *mut RawGid) -> c_int;
+        ibv_get_async_event(*mut ibv_context, *mut RawEvent) -> c_int;
+        ibv_ack_async_event(*mut RawEvent);
+        ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
+        ibv_dealloc_pd(*mut ibv_pd) -> c_int;
+        ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
+        ibv_dereg_mr(*mut ibv_mr) -> c_int;
+        ibv_create_cq(*mut ibv_context, c_int, *mut c_void, *mut c_void, c_int) -> *mut ibv_cq;
+        ibv_destroy_cq(*mut ibv_cq) -> c_int;
+        ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
+        ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int;
+        ibv_destroy_qp(*mut ibv_qp) -> c_int;
+    }
+    optional {
+        ibv_fork_init() -> c_int;
+        ibv_is_fork_initialized() -> c_int;
+        ibv_query_port_speed(*mut ibv_context, u32, *mut u64) -> c_int;
+        _ibv_query_gid_table(*mut ibv_context, *mut RawGid, usize, u32, usize) -> isize;
+        ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        ibv_reg_dmabuf_mr(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr;
+        ibv_query_ece(*mut ibv_qp, *mut Ece) -> c_int;
+        ibv_set_ece(*mut ibv_qp, *mut Ece) -> c_int;
+    }
+}
+
+/// A device that verbs lists, and what came of opening it.
+pub struct Listed {
+    pub name: String,
+    /// `ROOT/class/infiniband/NAME`.
+    pub sysfs: PathBuf,
+    /// iWARP connects only through the connection manager, which Keel does not use.
+    pub iwarp: bool,
+    pub context: io::Result<Arc<Context>>,
+}
+
+impl Library {
+    /// Opens `path`, or else the system's libibverbs.
+    pub fn open(path: Option<&Path>) -> Result<Arc<Self>> {
+        let library = match path {
+            Some(path) => Self::load(path).map_err(|cause| {
+                error!(System, "cannot load libibverbs: {cause}. Correct or unset NCCL_IBVERBS_LIB")
+            }),
+            None => Self::load("libibverbs.so.1".as_ref())
+                .or_else(|first| Self::load("libibverbs.so".as_ref()).map_err(|_| first))
+                .map_err(|cause| {
+                    error!(
+                        System,
+                        "cannot load libibverbs: {cause}. Install rdma-core (libibverbs1 and ibverbs-providers on \
+                         Debian), in the container if the job runs in one"
+                    )
+                }),
+        }?;
+        library.protect_from_fork();
+        Ok(Arc::new(library))
+    }
+
+    fn load(path: &Path) -> Result<Self, libloading::Error> {
+        // SAFETY: the initialisers of libibverbs ask nothing of the caller.
+        let object = unsafe { SharedObject::open(Some(path), RTLD_NOW | RTLD_LOCAL) }?;
+        let library = Self::resolve(&object)?;
+        std::mem::forget(object);
+        Ok(library)
+    }
+
+    /// Old kernels let a fork take pinned pages from the parent. The cure slows registration, so new ones skip it.
+    fn protect_from_fork(&self) {
+        // SAFETY: neither call takes an argument.
+        unsafe {
+            if self.ibv_is_fork_initialized.is_none_or(|state| state() != FORK_UNNEEDED)
+                && let Some(fork_init) = self.ibv_fork_init
+                && let Err(cause) = check(fork_init())
+            {
+                log::info!("ibv_fork_init failed ({cause}): if this process forks, set RDMAV_FORK_SAFE=1");
+            }
+        }
+    }
+
+    /// Opens every device.
+    pub fn devices(self: &Arc<Self>) -> io::Result<Vec<Listed>> {
+        let mut count = 0;
+        // SAFETY: the list holds `count` valid devices until it is freed, and open contexts outlive it.
+        unsafe {
+            let list = Handle::new((self.ibv_get_device_list)(&mut count))?;
+            let devices = std::slice::from_raw_parts(list.as_ptr(), count.try_into().unwrap_or(0));
+            let listed = devices.iter().map(|&device| {
+                let name = text(&(*device).name);
+                Listed {
+                    sysfs: text(&(*device).ibdev_path).into(),
+                    iwarp: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
+                    context: Handle::new((self.ibv_open_device)(device))
+                        .and_then(|raw| Context::adopt(self.clone(), raw, name.clone())),
+                    name,
+                }
+            });
+            let listed = listed.collect();
+            (self.ibv_free_device_list)(list.as_ptr());
+            Ok(listed)
+        }
+    }
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}

@@ -1,0 +1,269 @@
+//! Memory regions.
+
+use std::ffi::c_void;
+use std::io;
+use std::ops::BitOr;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use rdma_sys::{ibv_access_flags as Flags, ibv_mr};
+
+use super::{Handle, Pd, destroyed};
+use crate::error::{Result, error};
+use crate::observe::leaks::{self, Kind};
+
+static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Access(pub(super) u32);
+
+impl Access {
+    /// The NIC may always read on behalf of this process.
+    pub const LOCAL_READ: Self = Self(0);
+    pub const LOCAL_WRITE: Self = Self(Flags::IBV_ACCESS_LOCAL_WRITE.0);
+    pub const REMOTE_WRITE: Self = Self(Flags::IBV_ACCESS_REMOTE_WRITE.0);
+    pub const REMOTE_READ: Self = Self(Flags::IBV_ACCESS_REMOTE_READ.0);
+    /// For regions only, and dropped where libibverbs is too old for it.
+    pub const RELAXED_ORDERING: Self = Self(1 << 20);
+}
+
+impl BitOr for Access {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// Our own descriptor of a dma-buf, and where it is mapped.
+pub struct DmaBuf {
+    fd: OwnedFd,
+    /// The address that offset 0 has. It may wrap.
+    origin: u64,
+}
+
+impl DmaBuf {
+    /// `offset` is that of `addr` if the two agree within a page. Otherwise it is that of `addr`'s page.
+    pub fn duplicate(fd: RawFd, offset: u64, addr: usize) -> Result<Self> {
+        // SAFETY: neither call touches memory, and a new descriptor has no other owner.
+        let (page, fd) = unsafe {
+            let page = libc::sysconf(libc::_SC_PAGESIZE) as u64;
+            let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0);
+            if copy < 0 {
+                let cause = io::Error::last_os_error();
+                return Err(match cause.raw_os_error() {
+                    Some(libc::EBADF) => error!(InvalidArgument, "dma-buf descriptor {fd} is not open"),
+                    _ => {
+                        error!(System, "cannot duplicate dma-buf descriptor {fd}: {cause}. Raise `ulimit -n`")
+                    }
+                });
+            }
+            (page, OwnedFd::from_raw_fd(copy))
+        };
+        Ok(Self { fd, origin: origin(addr as u64, offset, page) })
+    }
+}
+
+fn origin(addr: u64, offset: u64, page: u64) -> u64 {
+    let at_offset = if offset % page == addr % page { addr } else { addr - addr % page };
+    at_offset.wrapping_sub(offset)
+}
+
+/// A registered range, addressed by its virtual addresses. Whoever hands out its keys answers for the memory.
+pub struct Mr {
+    /// `None` for an empty range, and after deregistration.
+    raw: Option<Handle<ibv_mr>>,
+    lkey: u32,
+    rkey: u32,
+    len: usize,
+    pd: Arc<Pd>,
+}
+
+impl Mr {
+    /// Registers host memory, or GPU memory through a peer-memory module. An empty range gets keys of 0 and no
+    /// verbs object, as verbs checks no key for a transfer without data.
+    pub fn new(pd: &Arc<Pd>, addr: usize, len: usize, access: Access) -> Result<Self> {
+        if len == 0 {
+            return Ok(Self { raw: None, lkey: 0, rkey: 0, len, pd: pd.clone() });
+        }
+        let library = &pd.context.library;
+        let start = addr as *mut c_void;
+        let strict = access.0 & !Access::RELAXED_ORDERING.0;
+        // SAFETY: the domain is alive, and the kernel checks the range.
+        let raw = Handle::new(unsafe {
+            match library.ibv_reg_mr_iova2.filter(|_| strict != access.0) {
+                Some(register) => register(pd.raw.as_ptr(), start, len, addr as u64, access.0),
+                None => (library.ibv_reg_mr)(pd.raw.as_ptr(), start, len, strict),
+            }
+        });
+        raw.map(|raw| Self::adopt(pd, raw, len)).map_err(|cause| {
+            let remedy = match cause.raw_os_error() {
+                Some(libc::EFAULT) => {
+                    "Check that the whole range is mapped, and writable if it receives. GPU memory also needs a \
+                     working peer-memory module"
+                }
+                _ => {
+                    "Raise the limit with `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; \
+                     systemd: LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK"
+                }
+            };
+            error!(
+                System,
+                "cannot register {len} bytes at {addr:#x} on {}: {cause}. The memlock limit is {}, and Keel has \
+                 pinned {} bytes so far. {remedy}",
+                pd.context.name,
+                memlock_limit(),
+                PINNED_BYTES.load(Relaxed)
+            )
+        })
+    }
+
+    pub fn from_dma_buf(
+        pd: &Arc<Pd>,
+        buffer: &DmaBuf,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let offset = (addr as u64).wrapping_sub(buffer.origin);
+        let raw = pd.register_dma_buf(buffer.fd.as_raw_fd(), offset, addr, len, access).map_err(|cause| {
+            error!(
+                System,
+                "cannot register {len} bytes at {addr:#x} (dma-buf offset {offset:#x}) on {}: {cause}. Check that \
+                 the range lies inside the dma-buf and that the NIC's driver supports it, or set NCCL_DMABUF_ENABLE=0",
+                pd.context.name
+            )
+        })?;
+        Ok(Self::adopt(pd, raw, len))
+    }
+
+    fn adopt(pd: &Arc<Pd>, raw: Handle<ibv_mr>, len: usize) -> Self {
+        // SAFETY: the region has just been made.
+        let &ibv_mr { lkey, rkey, .. } = unsafe { raw.0.as_ref() };
+        PINNED_BYTES.fetch_add(len, Relaxed);
+        Self { raw: Some(raw), lkey, rkey, len, pd: pd.clone() }
+    }
+
+    #[inline]
+    pub fn lkey(&self) -> u32 {
+        self.lkey
+    }
+
+    #[inline]
+    pub fn rkey(&self) -> u32 {
+        self.rkey
+    }
+
+    fn deregister(&mut self) -> Result<()> {
+        let Some(raw) = self.raw.take() else { return Ok(()) };
+        // SAFETY: the handle was taken, so this runs once.
+        let code = unsafe { (self.pd.context.library.ibv_dereg_mr)(raw.as_ptr()) };
+        destroyed(code, Kind::Mr, &self.pd.context.name, self.pd.clone())?;
+        PINNED_BYTES.fetch_sub(self.len, Relaxed);
+        Ok(())
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        let _ = self.deregister();
+    }
+}
+
+impl Pd {
+    /// A driver with dma-buf support objects to the descriptor; any other, to the call itself.
+    pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
+        match self.register_dma_buf(-1, 0, 0, 0, Access::LOCAL_READ) {
+            Ok(raw) => Mr::adopt(self, raw, 0).deregister().is_ok(),
+            Err(cause) => {
+                !matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS))
+            }
+        }
+    }
+
+    fn register_dma_buf(
+        &self,
+        fd: RawFd,
+        offset: u64,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> io::Result<Handle<ibv_mr>> {
+        let register =
+            self.context.library.ibv_reg_dmabuf_mr.ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
+        // SAFETY: the domain is alive, and the kernel checks the rest.
+        Handle::new(unsafe { register(self.raw.as_ptr(), offset, len, addr as u64, fd, access.0) })
+    }
+}
+
+/// Registered pages of our own. They share no page with the heap, which fork protection would hide from a child.
+pub struct PinnedPages {
+    addr: usize,
+    mr: Mr,
+}
+
+impl PinnedPages {
+    pub fn new(pd: &Arc<Pd>, len: usize, access: Access) -> Result<Self> {
+        let (protection, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: a new anonymous mapping overlaps nothing.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            let cause = io::Error::last_os_error();
+            return Err(error!(
+                System,
+                "cannot map {len} bytes: {cause}. Free memory, or raise vm.max_map_count"
+            ));
+        }
+        let addr = start as usize;
+        let mr = Mr::new(pd, addr, len, access).inspect_err(|_| {
+            // SAFETY: nobody else has seen the mapping.
+            unsafe { libc::munmap(start, len) };
+        })?;
+        Ok(Self { addr, mr })
+    }
+
+    #[inline]
+    pub fn addr(&self) -> usize {
+        self.addr
+    }
+
+    #[inline]
+    pub fn mr(&self) -> &Mr {
+        &self.mr
+    }
+}
+
+impl Drop for PinnedPages {
+    fn drop(&mut self) {
+        if self.mr.deregister().is_err() {
+            return leaks::record(Kind::Memory);
+        }
+        // SAFETY: the mapping is ours, and the NIC can no longer reach it.
+        unsafe { libc::munmap(self.addr as *mut c_void, self.mr.len) };
+    }
+}
+
+pub(super) fn memlock_limit() -> String {
+    match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((RLIM_INFINITY, _)) => "unlimited".into(),
+        Ok((bytes, _)) => format!("{bytes} bytes"),
+        Err(_) => "unknown".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::origin;
+
+    #[test]
+    fn a_dma_buf_offset_names_the_data_or_its_page() {
+        let offset_of_data = |addr: u64, offset| addr.wrapping_sub(origin(addr, offset, 0x1000));
+        assert_eq!(offset_of_data(0x7000, 0), 0);
+        assert_eq!(offset_of_data(0x7040, 0), 0x40);
+        assert_eq!(offset_of_data(0x7040, 0x9000), 0x9040);
+        assert_eq!(offset_of_data(0x7040, 0x3040), 0x3040);
+    }
+}
