@@ -1,0 +1,34 @@
+# What the test bed's scripts share.
+# shellcheck shell=bash disable=SC2034
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+built=$root/target/release
+# Downloads live outside the checkout, so that `cargo clean` keeps them.
+cache=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}
+nccl_releases=(2.21.5 2.32.3)
+PATH=$PATH:/usr/sbin:/sbin
+
+# fail MESSAGE [STATUS]
+fail() {
+  echo "${0##*/}: $1" >&2
+  exit "${2:-1}"
+}
+
+# Prints the comment at the top of the running script.
+usage() {
+  sed -n '2,/^set /s/^# \?//p' "$0" >&2
+  exit 2
+}
+
+heading() {
+  printf '\n== %s\n' "$*"
+}
+
+in_guest() {
+  [[ -f /run/keel-guest ]]
+}
+
+# Makes this script's children find softverbs in place of libibverbs.
+use_softverbs() {
+  export LD_LIBRARY_PATH=$built/softverbs${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+}
