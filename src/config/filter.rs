@@ -93,8 +93,10 @@ fn strip_mark(text: &str, mark: char) -> (bool, &str) {
 impl Entry {
     fn parse(text: &str) -> Option<Self> {
         let mut fields = text.split(':').map(tidy);
-        let name =
-            fields.next().filter(|name| !name.is_empty() && !name.contains([' ', '\t', ';']))?.to_owned();
+        let name = fields
+            .next()
+            .filter(|name| !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c == ';'))?
+            .to_owned();
         let mut number = |max| match fields.next() {
             None | Some("") => Some(-1),
             Some(field) => Int(-1, max).parse(field),

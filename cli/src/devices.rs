@@ -1,0 +1,107 @@
+//! `keel devices`
+
+use std::sync::Arc;
+
+use keel::config::Config;
+use keel::device::{Device, Devices, Nic};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::output::{Report, pretty, table};
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    link_layer: String,
+    speed_mbps: u32,
+    bond_members: usize,
+    numa_node: Option<u32>,
+    address: Option<String>,
+    mtu: Option<u32>,
+    /// Why there is no address.
+    problem: Option<String>,
+    /// `None` for a port that only stands by for recovery.
+    nccl: Option<Offer>,
+}
+
+/// The properties that NCCL is told.
+#[derive(Serialize)]
+struct Offer {
+    device: usize,
+    pci_path: String,
+    guid: String,
+    port: i32,
+    rail_id: i16,
+    plane_id: i16,
+    peer_memory: bool,
+    dma_buf: bool,
+}
+
+pub fn report(as_json: bool) -> Report {
+    let devices = match Config::from_env().and_then(|config| Devices::discover(&Arc::new(config))) {
+        Ok(devices) => devices,
+        Err(error) => return Report::failure(error, as_json),
+    };
+    let rows: Vec<_> =
+        (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(nic, devices.get(dev).ok())).collect();
+    let text = if as_json {
+        pretty(json!({ "devices": rows }))
+    } else {
+        table(
+            ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"],
+            rows.iter().map(Row::cells),
+        )
+    };
+    let usable = rows.iter().any(|row| row.address.is_some());
+    Report {
+        text,
+        failure: (!usable).then(|| "no device has a usable address, so no connection would succeed".into()),
+    }
+}
+
+impl Row {
+    fn new(nic: &Nic, device: Option<Arc<Device>>) -> Self {
+        let address = nic.address();
+        Self {
+            name: nic.name.clone(),
+            link_layer: nic.link_layer.to_string(),
+            speed_mbps: nic.speed,
+            bond_members: nic.bond_members,
+            numa_node: nic.numa_node,
+            address: address.as_ref().ok().map(ToString::to_string),
+            mtu: address.as_ref().ok().map(|address| address.mtu),
+            problem: address.err().map(|error| error.to_string()),
+            nccl: device.map(|device| Offer {
+                device: nic.index,
+                pci_path: device.pci_path.to_string_lossy().into(),
+                guid: format!("{:#018x}", u64::from_be(device.guid)),
+                port: device.port,
+                rail_id: device.rail_id,
+                plane_id: device.plane_id,
+                peer_memory: device.gpu_direct,
+                dma_buf: device.dma_buf,
+            }),
+        }
+    }
+
+    fn cells(&self) -> [String; 8] {
+        let offer = self.nccl.as_ref();
+        let gpu_memory = offer.map_or("-", |offer| match (offer.peer_memory, offer.dma_buf) {
+            (true, true) => "peer, dma-buf",
+            (true, false) => "peer",
+            (false, true) => "dma-buf",
+            (false, false) => "no",
+        });
+        let bus_id = offer.and_then(|offer| offer.pci_path.rsplit('/').next()).filter(|id| id.contains(':'));
+        [
+            offer.map_or("standby".into(), |offer| offer.device.to_string()),
+            self.name.clone(),
+            self.link_layer.clone(),
+            (f64::from(self.speed_mbps) / 1000.0).to_string(),
+            self.mtu.map_or("-".into(), |mtu| mtu.to_string()),
+            gpu_memory.into(),
+            bus_id.unwrap_or("-").into(),
+            self.address.clone().or_else(|| self.problem.clone()).unwrap_or_default(),
+        ]
+    }
+}

@@ -1,0 +1,278 @@
+//! The registration cache: buffers share a region, and a region is registered once on each NIC that needs it.
+//!
+//! Ranges are exact. With page rounding, a neighbour that was freed and mapped anew would hit stale pages. For the
+//! same reason a region can be found only while somebody holds all of it: after that, part of it may be freed.
+
+use std::ops::Range;
+use std::os::fd::RawFd;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::nic::Nic;
+use super::ranges::Ranges;
+use crate::error::{Result, error};
+use crate::verbs::{Access, DmaBuf, Mr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MemoryKind {
+    Host,
+    Gpu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rights {
+    /// The NIC only reads, so read-only memory will do.
+    Send,
+    /// The peer may write. GPU memory may also be read, for the flush. These rights serve a sender too.
+    Receive,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub addr: usize,
+    pub len: usize,
+    pub kind: MemoryKind,
+    /// The descriptor, which the caller may close at once, and the offset of `addr` or of its page.
+    pub dma_buf: Option<(RawFd, u64)>,
+    pub rights: Rights,
+}
+
+pub(super) struct Cache {
+    index: Mutex<Index>,
+    peer_memory: bool,
+    dma_buf: bool,
+}
+
+#[derive(Default)]
+struct Index {
+    /// By kind, then by rights.
+    regions: [[Ranges<Arc<Region>>; 2]; 2],
+    last_id: u64,
+}
+
+struct Region {
+    id: u64,
+    range: Range<usize>,
+    kind: MemoryKind,
+    rights: Rights,
+    dma_buf: Option<DmaBuf>,
+    /// The holders of the whole range. It changes only under the index's lock.
+    owners: AtomicUsize,
+    /// By NIC index.
+    mrs: Mutex<Vec<Weak<Mr>>>,
+    cache: Arc<Cache>,
+}
+
+/// One holder's share of a region.
+pub struct Registration {
+    region: Arc<Region>,
+    range: Range<usize>,
+}
+
+impl Cache {
+    pub fn new(peer_memory: bool, dma_buf: bool) -> Arc<Self> {
+        Arc::new(Self { index: Mutex::default(), peer_memory, dma_buf })
+    }
+
+    pub fn register(self: &Arc<Self>, request: Request) -> Result<Registration> {
+        let Request { addr, len, kind, rights, .. } = request;
+        let Some(end) = addr.checked_add(len) else {
+            return Err(error!(
+                InvalidArgument,
+                "cannot register {len} bytes at {addr:#x}: they pass the end of memory"
+            ));
+        };
+        let range = addr..end;
+        let mut index = self.index.lock();
+        let [sending, receiving] = &index.regions[kind as usize];
+        let found = match rights {
+            Rights::Send => sending.containing(&range).or_else(|| receiving.containing(&range)),
+            Rights::Receive => receiving.containing(&range),
+        };
+        let region = match found {
+            Some(region) => region.clone(),
+            None => self.add_region(&mut index, request)?,
+        };
+        if region.range == range {
+            region.owners.store(region.owners.load(Relaxed) + 1, Relaxed);
+        }
+        Ok(Registration { region, range })
+    }
+
+    #[inline(never)]
+    fn add_region(self: &Arc<Self>, index: &mut Index, request: Request) -> Result<Arc<Region>> {
+        let Request { addr, len, kind, rights, .. } = request;
+        let dma_buf = match request.dma_buf {
+            _ if len == 0 => None,
+            Some((fd, offset)) if self.dma_buf => Some(DmaBuf::duplicate(fd, offset, addr)?),
+            Some(_) => return Err(no_dma_buf("this host's RDMA stack")),
+            None if kind == MemoryKind::Gpu && !self.peer_memory => {
+                return Err(error!(
+                    System,
+                    "cannot register GPU memory: no peer-memory module is loaded. Run `modprobe nvidia_peermem` \
+                     (AMD: install the ROCm kernel driver), or use dma-buf"
+                ));
+            }
+            None => None,
+        };
+        index.last_id += 1;
+        let region = Arc::new(Region {
+            id: index.last_id,
+            range: addr..addr + len,
+            kind,
+            rights,
+            dma_buf,
+            owners: 0.into(),
+            mrs: Mutex::default(),
+            cache: self.clone(),
+        });
+        index.regions[kind as usize][rights as usize].insert(region.range.clone(), region.clone());
+        Ok(region)
+    }
+}
+
+fn no_dma_buf(culprit: &str) -> crate::error::Error {
+    error!(
+        System,
+        "cannot register a dma-buf: {culprit} does not support it. It needs Linux 5.12, rdma-core 34 and support in \
+         the NIC's driver; or set NCCL_DMABUF_ENABLE=0"
+    )
+}
+
+impl Region {
+    fn register(&self, nic: &Nic, range: &Range<usize>) -> Result<Arc<Mr>> {
+        let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
+        let access = nic.ordering
+            | match (self.rights, self.kind) {
+                (Rights::Send, _) => Access::LOCAL_READ,
+                (Rights::Receive, MemoryKind::Host) => writable,
+                (Rights::Receive, MemoryKind::Gpu) => writable | Access::REMOTE_READ,
+            };
+        let mr = match &self.dma_buf {
+            Some(_) if !nic.dma_buf => Err(no_dma_buf(&nic.name)),
+            Some(buffer) => Mr::from_dma_buf(&nic.pd()?, buffer, range.start, range.len(), access),
+            None => Mr::new(&nic.pd()?, range.start, range.len(), access),
+        };
+        mr.map(Arc::new)
+    }
+}
+
+impl Registration {
+    /// The same for all who share the region, and never used again.
+    #[inline]
+    pub fn region_id(&self) -> u64 {
+        self.region.id
+    }
+
+    #[inline]
+    pub fn region_len(&self) -> usize {
+        self.region.range.len()
+    }
+
+    /// The region's MR on this NIC, which lasts while anybody keeps it. Drop it before the registration.
+    ///
+    /// If the region has lost its last whole holder and can no longer be registered, because part of it was freed,
+    /// the MR covers only this holder's range. So each holder asks for its own.
+    pub fn on(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
+        let region = &self.region;
+        let mut mrs = region.mrs.lock();
+        if let Some(mr) = mrs.get(nic.index).and_then(Weak::upgrade) {
+            return Ok(mr);
+        }
+        let mr = match region.register(nic, &region.range) {
+            Err(_) if region.owners.load(Relaxed) == 0 => return region.register(nic, &self.range),
+            result => result?,
+        };
+        if mrs.len() <= nic.index {
+            mrs.resize(nic.index + 1, Weak::new());
+        }
+        mrs[nic.index] = Arc::downgrade(&mr);
+        Ok(mr)
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let region = &self.region;
+        if self.range != region.range {
+            return;
+        }
+        let mut index = region.cache.index.lock();
+        let owners = region.owners.load(Relaxed) - 1;
+        region.owners.store(owners, Relaxed);
+        if owners == 0 {
+            index.regions[region.kind as usize][region.rights as usize].remove(&region.range);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    fn request(range: Range<usize>) -> Request {
+        Request {
+            addr: range.start,
+            len: range.len(),
+            kind: MemoryKind::Host,
+            dma_buf: None,
+            rights: Rights::Receive,
+        }
+    }
+
+    #[test]
+    fn only_contained_ranges_of_the_same_kind_and_enough_rights_hit() {
+        let cache = Cache::new(true, true);
+        let id = |request| cache.register(request).unwrap().region_id();
+        let whole = cache.register(request(100..200)).unwrap();
+        assert_eq!(id(request(100..200)), whole.region_id());
+        assert_eq!(id(Request { rights: Rights::Send, ..request(150..160) }), whole.region_id());
+        assert_ne!(id(request(150..201)), whole.region_id());
+        assert_ne!(id(Request { kind: MemoryKind::Gpu, ..request(100..200) }), whole.region_id());
+        let source = cache.register(Request { rights: Rights::Send, ..request(300..400) }).unwrap();
+        assert_ne!(id(request(300..400)), source.region_id());
+    }
+
+    #[test]
+    fn a_region_is_findable_only_while_all_of_it_is_held() {
+        let cache = Cache::new(false, false);
+        let hold = |range| cache.register(request(range)).unwrap();
+        let narrow = hold(120..130);
+        let (wide, twin, part) = (hold(100..200), hold(100..200), hold(150..160));
+        drop(wide);
+        assert_eq!(hold(150..160).region_id(), part.region_id());
+        drop(twin);
+        assert_ne!(hold(150..160).region_id(), part.region_id());
+        assert_eq!(hold(121..122).region_id(), narrow.region_id());
+        drop((narrow, part));
+        assert_eq!(Arc::strong_count(&cache), 1, "a region outlived its holders");
+    }
+
+    #[test]
+    fn what_the_host_cannot_do_is_refused() {
+        let refusal =
+            |request| Cache::new(false, false).register(request).err().map(|error| error.to_string());
+        let gpu = Request { kind: MemoryKind::Gpu, ..request(100..200) };
+        assert!(refusal(gpu).unwrap().contains("nvidia_peermem"));
+        assert!(refusal(Request { dma_buf: Some((0, 0)), ..gpu }).unwrap().contains("dma-buf"));
+        assert!(refusal(Request { len: usize::MAX, ..gpu }).unwrap().contains("end of memory"));
+        assert_eq!(refusal(Request { len: 0, ..gpu }), None);
+    }
+
+    #[test]
+    fn a_dma_buf_stays_open_as_long_as_its_region() {
+        let (reader, writer) = std::io::pipe().unwrap();
+        nix::fcntl::fcntl(&reader, nix::fcntl::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK)).unwrap();
+        let is_closed = || std::io::Read::read(&mut &reader, &mut [0]).is_ok();
+        let dma_buf = Some((writer.as_raw_fd(), 0));
+        let held = Cache::new(false, true).register(Request { dma_buf, ..request(100..200) }).unwrap();
+        drop(writer);
+        assert!(!is_closed());
+        drop(held);
+        assert!(is_closed());
+    }
+}

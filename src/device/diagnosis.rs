@@ -1,0 +1,78 @@
+//! Why a device cannot be used, and what to do about it.
+
+use std::io;
+use std::path::Path;
+
+use super::sysfs;
+use crate::verbs::LinkLayer;
+
+const NO_NODE: &str = "no device node in /dev/infiniband; pass that folder into the container (Docker: --device \
+                       /dev/infiniband; Kubernetes: an RDMA device plugin), or start udev";
+
+/// For a device that the kernel has, and libibverbs does not list.
+pub(super) fn unlisted(sys: &Path, dev: &Path, name: &str) -> String {
+    match sysfs::verbs_node(sys, name) {
+        None => "the kernel has no verbs interface for it, so no node in /dev/infiniband; run `modprobe ib_uverbs`",
+        Some(node) if !dev.join("infiniband").join(&node).exists() => NO_NODE,
+        Some(_) => {
+            "libibverbs has no provider for it; install ibverbs-providers (rdma-core) or the vendor's library, in the \
+             container if the job runs in one"
+        }
+    }
+    .into()
+}
+
+pub(super) fn unopened(cause: &io::Error) -> String {
+    match cause.kind() {
+        io::ErrorKind::PermissionDenied => format!(
+            "no permission to open it ({cause}); give this user read and write access to /dev/infiniband/uverbs*, \
+             and in a container pass them with --device"
+        ),
+        io::ErrorKind::NotFound => NO_NODE.into(),
+        _ => format!("cannot be opened ({cause}); try `ibv_devinfo`, and look in dmesg"),
+    }
+}
+
+pub(super) fn bring_up(link_layer: LinkLayer) -> &'static str {
+    match link_layer {
+        LinkLayer::InfiniBand => "check the cable, and that a subnet manager runs (`ibstat`)",
+        LinkLayer::Ethernet => "check the cable, and that the interface is up (`rdma link`, `ip link`)",
+    }
+}
+
+/// Gives each reason once, after the devices that it applies to.
+pub(super) fn summary(reasons: &[(String, String)]) -> String {
+    if reasons.is_empty() {
+        return "The kernel has none (/sys/class/infiniband is empty): load the NIC's RDMA driver, such as mlx5_ib, \
+                or give the container an RDMA device"
+            .into();
+    }
+    let mut groups: Vec<(Vec<&str>, &str)> = Vec::new();
+    for (device, reason) in reasons {
+        match groups.iter_mut().find(|(_, known)| known == reason) {
+            Some((devices, _)) => devices.push(device),
+            None => groups.push((vec![device], reason)),
+        }
+    }
+    let sentences: Vec<_> =
+        groups.iter().map(|(devices, reason)| format!("{}: {reason}", devices.join(", "))).collect();
+    sentences.join(". ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::device::sysfs::tests::write;
+
+    #[test]
+    fn each_missing_piece_is_named() {
+        let host = tempfile::tempdir().unwrap();
+        let reason = || unlisted(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0");
+        assert!(reason().contains("ib_uverbs"));
+        write(host.path(), "sys/class/infiniband_verbs/uverbs3/ibdev", "mlx5_0\n");
+        assert_eq!(reason(), NO_NODE);
+        write(host.path(), "dev/infiniband/uverbs3", "");
+        assert!(reason().contains("no provider"));
+        assert!(unopened(&io::Error::from_raw_os_error(libc::EPERM)).contains("no permission"));
+    }
+}

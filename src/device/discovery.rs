@@ -1,0 +1,154 @@
+//! Finding the ports that Keel may use, and putting them in order.
+
+use std::sync::Arc;
+
+use log::{info, warn};
+
+use super::diagnosis;
+use super::nic::{Candidate, Nic};
+use super::sysfs::{self, DeviceDir};
+use crate::config::Config;
+use crate::error::{Result, error};
+use crate::verbs::{Library, Listed, Pd};
+
+const MAX_PHYSICAL: usize = 32;
+const MAX_NICS: usize = 64;
+
+pub(super) struct Host {
+    pub nics: Vec<Arc<Nic>>,
+    /// How many of the NICs, from the first on, NCCL sees.
+    pub physical: usize,
+    pub peer_memory: bool,
+}
+
+pub(super) fn survey(config: &Arc<Config>) -> Result<Host> {
+    let listed = Library::open(config.verbs_lib.as_deref())?.devices().unwrap_or_else(|cause| {
+        info!("libibverbs cannot list devices: {cause}");
+        Vec::new()
+    });
+    let root = listed.first().map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root().to_owned());
+    let mut survey =
+        Survey { config, found: Vec::new(), seen: Vec::new(), faults: Vec::new(), passed_over: Vec::new() };
+    for device in &listed {
+        survey.add_device(device);
+    }
+    for name in
+        sysfs::device_names(&root).into_iter().filter(|name| listed.iter().all(|device| device.name != *name))
+    {
+        survey.add_fault(&name, diagnosis::unlisted(&root, "/dev".as_ref(), &name));
+    }
+    survey.review_filter();
+    let (nics, physical) = survey.finish()?;
+    Ok(Host { nics, physical, peer_memory: sysfs::has_peer_memory(&root) })
+}
+
+struct Survey<'a> {
+    config: &'a Arc<Config>,
+    found: Vec<Candidate>,
+    /// Every port, allowed or not.
+    seen: Vec<(String, u8)>,
+    /// Devices that are allowed but broken, with the reason.
+    faults: Vec<(String, String)>,
+    /// Ports that are excluded or of no use, with the reason.
+    passed_over: Vec<(String, String)>,
+}
+
+const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
+
+impl Survey<'_> {
+    fn allows(&self, name: &str, port: u8) -> bool {
+        self.config.hca.as_ref().is_none_or(|hca| hca.matches_port(name, port))
+    }
+
+    /// The ports of a device that cannot be opened are unknown, but it has a first one.
+    fn add_fault(&mut self, name: &str, reason: String) {
+        self.seen.push((name.into(), 1));
+        match self.allows(name, 1) {
+            true => self.faults.push((name.into(), reason)),
+            false => self.passed_over.push((name.into(), EXCLUDED.into())),
+        }
+    }
+
+    fn add_device(&mut self, device: &Listed) {
+        let context = match &device.context {
+            Ok(context) => context,
+            Err(cause) => return self.add_fault(&device.name, diagnosis::unopened(cause)),
+        };
+        let mut dma_buf = None;
+        for port in 1..=context.ports {
+            self.seen.push((device.name.clone(), port));
+            let label = format!("{}:{port}", device.name);
+            if !self.allows(&device.name, port) {
+                self.passed_over.push((label, EXCLUDED.into()));
+                continue;
+            }
+            let state = match context.query_port(port) {
+                Ok(state) => state,
+                Err(cause) => {
+                    self.faults.push((label, format!("cannot be queried ({cause}); look in dmesg")));
+                    continue;
+                }
+            };
+            let Some(link_layer) = state.link_layer.filter(|_| !device.iwarp) else {
+                self.passed_over.push((label, "neither InfiniBand nor RoCE; use its vendor's plugin".into()));
+                continue;
+            };
+            let dir = DeviceDir::new(&device.sysfs);
+            let dma_buf =
+                *dma_buf.get_or_insert_with(|| Pd::new(context).is_ok_and(|pd| pd.supports_dma_buf()));
+            let place = dir.place();
+            self.found.push(Candidate {
+                context: context.clone(),
+                port,
+                state,
+                link_layer,
+                dma_buf,
+                dir,
+                place,
+            });
+        }
+    }
+
+    fn review_filter(&self) {
+        let Some(hca) = self.config.hca.as_ref().filter(|_| !self.seen.is_empty()) else { return };
+        let ports: Vec<_> = self.seen.iter().map(|(name, port)| (name.as_str(), *port)).collect();
+        for warning in hca.review(&ports) {
+            warn!("NCCL_IB_HCA: {warning}");
+        }
+    }
+
+    fn finish(self) -> Result<(Vec<Arc<Nic>>, usize)> {
+        let Self { config, mut found, faults, passed_over, .. } = self;
+        let active = found.iter().filter(|candidate| candidate.state.active).count();
+        if active == 0 {
+            let down = found.iter().map(|down| {
+                let reason = format!(
+                    "no active port ({}); {}",
+                    down.state.state,
+                    diagnosis::bring_up(down.link_layer)
+                );
+                (format!("{}:{}", down.context.name, down.port), reason)
+            });
+            let reasons: Vec<_> = faults.into_iter().chain(down).chain(passed_over).collect();
+            return Err(error!(System, "no usable RDMA device. {}", diagnosis::summary(&reasons)));
+        }
+        if !faults.is_empty() {
+            warn!("some RDMA devices are not usable. {}", diagnosis::summary(&faults));
+        }
+        if active > MAX_PHYSICAL {
+            warn!(
+                "NCCL is offered only the first {MAX_PHYSICAL} of {active} active ports; choose with NCCL_IB_HCA"
+            );
+        }
+        if config.device_pci_order {
+            found.sort_by_cached_key(|candidate| {
+                let (id, name) = (candidate.place.pci_id(), &candidate.context.name);
+                (id.is_none(), id, name.len(), name.clone())
+            });
+        }
+        found.sort_by_key(|candidate| !candidate.state.active);
+        let nics =
+            found.into_iter().take(MAX_NICS).enumerate().map(|(index, found)| Nic::new(index, found, config));
+        Ok((nics.map(Arc::new).collect(), active.min(MAX_PHYSICAL)))
+    }
+}

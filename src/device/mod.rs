@@ -1,0 +1,94 @@
+//! The host's NICs, the devices that NCCL sees, and the memory registered with them.
+
+mod cache;
+mod control;
+mod diagnosis;
+mod discovery;
+mod gid;
+mod intern;
+mod nic;
+mod offer;
+mod ranges;
+mod sysfs;
+mod topology;
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use self::cache::Cache;
+pub use self::cache::{MemoryKind, Registration, Request, Rights};
+pub use self::control::ControlBlock;
+pub use self::nic::Nic;
+pub use self::offer::{Device, MAX_MEMBERS};
+use crate::config::Config;
+use crate::error::{Result, error};
+use crate::verbs::Context;
+
+pub struct Devices {
+    config: Arc<Config>,
+    nics: Vec<Arc<Nic>>,
+    contexts: Vec<Arc<Context>>,
+    /// One device for each of the first `physical` NICs, then the fused ones.
+    offered: RwLock<Vec<Arc<Device>>>,
+    physical: usize,
+    cache: Arc<Cache>,
+}
+
+impl Devices {
+    /// Fails if there is no usable device, and says why.
+    pub fn discover(config: &Arc<Config>) -> Result<Self> {
+        let discovery::Host { nics, physical, peer_memory } = discovery::survey(config)?;
+        let offered = offer::physical(&nics[..physical], config, peer_memory)?;
+        let mut contexts: Vec<Arc<Context>> = Vec::new();
+        for nic in &nics {
+            if !contexts.iter().any(|context| Arc::ptr_eq(context, &nic.context)) {
+                contexts.push(nic.context.clone());
+            }
+        }
+        let cache = Cache::new(peer_memory, nics.iter().any(|nic| nic.dma_buf));
+        Ok(Self { config: config.clone(), nics, contexts, offered: RwLock::new(offered), physical, cache })
+    }
+
+    /// Every allowed port: first those behind the physical devices, then those that only stand by.
+    pub fn nics(&self) -> &[Arc<Nic>] {
+        &self.nics
+    }
+
+    /// The open devices, each once, for polling their events.
+    pub fn contexts(&self) -> &[Arc<Context>] {
+        &self.contexts
+    }
+
+    /// How many devices NCCL sees, fused ones included.
+    pub fn count(&self) -> usize {
+        self.offered.read().len()
+    }
+
+    pub fn get(&self, dev: i32) -> Result<Arc<Device>> {
+        let offered = self.offered.read();
+        let device = usize::try_from(dev).ok().and_then(|dev| offered.get(dev)).cloned();
+        device.ok_or_else(|| {
+            error!(InvalidArgument, "device {dev} is out of range: use 0 to {}", offered.len() - 1)
+        })
+    }
+
+    /// Appends a device made of these physical ones, and returns its number.
+    pub fn fuse(&self, members: &[i32]) -> Result<usize> {
+        let mut offered = self.offered.write();
+        let fused = offer::fuse(&offered[..self.physical], members, self.config.merge_nics)?;
+        offered.push(Arc::new(fused));
+        Ok(offered.len() - 1)
+    }
+
+    /// NCCL counts whatever it finds after its last `finalize` as physical, so fused devices must be gone by then.
+    pub fn forget_fused(&self) {
+        self.offered.write().truncate(self.physical);
+    }
+
+    /// Finds or makes the region for a buffer. No NIC sees it until [`Registration::on`].
+    #[inline]
+    pub fn register(&self, request: Request) -> Result<Registration> {
+        self.cache.register(request)
+    }
+}

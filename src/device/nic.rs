@@ -1,0 +1,206 @@
+//! One port of an RDMA device.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+
+use nix::sys::socket::SockaddrStorage;
+use parking_lot::Mutex;
+
+use super::control::{ControlBlock, Pool};
+use super::sysfs::{Bond, DeviceDir};
+use super::topology::Place;
+use super::{diagnosis, gid};
+use crate::config::Config;
+use crate::error::{Result, error};
+use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
+
+/// For a port that reports no limit. Every known NIC takes this much.
+const USUAL_MAX_MESSAGE: u32 = 1 << 30;
+
+/// An allowed port, before it has its position.
+pub(super) struct Candidate {
+    pub context: Arc<Context>,
+    pub port: u8,
+    pub state: Port,
+    pub link_layer: LinkLayer,
+    pub dma_buf: bool,
+    pub dir: DeviceDir,
+    pub place: Place,
+}
+
+pub struct Nic {
+    /// The position in [`super::Devices::nics`].
+    pub index: usize,
+    /// The device's name, with `_p2` and so on for ports after the first.
+    pub name: String,
+    pub context: Arc<Context>,
+    pub port: u8,
+    pub link_layer: LinkLayer,
+    pub caps: Caps,
+    pub max_message: u32,
+    /// 1 if the port is not a bond.
+    pub bond_members: usize,
+    /// Mbit/s at discovery, over all the members of a bond.
+    pub speed: u32,
+    pub numa_node: Option<u32>,
+    pub adaptive_routing: bool,
+    pub dma_buf: bool,
+    pub(super) place: Place,
+    /// What a user buffer gets on top of its rights.
+    pub(super) ordering: Access,
+    dir: DeviceDir,
+    config: Arc<Config>,
+    address: Mutex<Result<Address>>,
+    /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
+    last_gid: Mutex<Option<[u8; 16]>>,
+    pd: Mutex<Weak<Pd>>,
+    control: Arc<Pool>,
+}
+
+impl Nic {
+    pub(super) fn new(index: usize, candidate: Candidate, config: &Arc<Config>) -> Self {
+        let Candidate { context, port, state, link_layer, dma_buf, dir, place } = candidate;
+        let name = if port == 1 { context.name.clone() } else { format!("{}_p{port}", context.name) };
+        let gids = context.gids(port, &state, |index| dir.is_roce_v2(port, index));
+        let bond = gids.iter().find_map(|gid| dir.bond(port, gid.index));
+        let effective = config.query_port_speed.then(|| context.effective_speed(port)).flatten();
+        let nic = Self {
+            index,
+            address: Mutex::new(Err(error!(System, "{name} has not been queried"))),
+            name,
+            port,
+            link_layer,
+            caps: context.caps,
+            max_message: if state.max_message == 0 { USUAL_MAX_MESSAGE } else { state.max_message },
+            bond_members: bond.as_ref().map_or(1, |bond| bond.members),
+            speed: speed(state.speed, effective, bond),
+            numa_node: place.numa_node,
+            adaptive_routing: config.adaptive_routing.unwrap_or(link_layer == LinkLayer::InfiniBand),
+            dma_buf,
+            context,
+            place,
+            ordering: if config.pci_relaxed_ordering { Access::RELAXED_ORDERING } else { Access::LOCAL_READ },
+            dir,
+            config: config.clone(),
+            last_gid: Mutex::default(),
+            pd: Mutex::default(),
+            control: Arc::default(),
+        };
+        nic.refresh();
+        if let Err(error) = nic.address() {
+            log::log!(if state.active { log::Level::Warn } else { log::Level::Info }, "{error}");
+        }
+        nic
+    }
+
+    /// The address as of the last refresh, or why the NIC cannot be used now.
+    pub fn address(&self) -> Result<Address> {
+        self.address.lock().clone()
+    }
+
+    /// Queries the port and its GID table again. True if [`Nic::address`] has changed.
+    pub fn refresh(&self) -> bool {
+        let mut last_gid = self.last_gid.lock();
+        let address =
+            self.query(*last_gid).map_err(|error| error.context(format_args!("{self} is not usable")));
+        if let Ok(address) = &address {
+            *last_gid = Some(address.gid);
+        }
+        std::mem::replace(&mut *self.address.lock(), address.clone()) != address
+    }
+
+    fn query(&self, last_gid: Option<[u8; 16]>) -> Result<Address> {
+        let Self { port, link_layer, .. } = *self;
+        let state = self.context.query_port(port);
+        let state =
+            state.map_err(|cause| error!(System, "its port cannot be queried ({cause}); look in dmesg"))?;
+        if !state.active {
+            return Err(error!(System, "its port is {}; {}", state.state, diagnosis::bring_up(link_layer)));
+        }
+        let table = self.context.gids(port, &state, |index| self.dir.is_roce_v2(port, index));
+        let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
+        let roce = link_layer == LinkLayer::Ethernet;
+        if roce
+            && last_gid != Some(chosen.raw)
+            && let Some(doubt) = gid::doubt(&chosen, &table, &self.config)
+        {
+            log::warn!("{self}: {doubt}");
+        }
+        Ok(Address {
+            link_layer,
+            lid: state.lid,
+            gid: chosen.raw,
+            gid_index: chosen.index,
+            roce_v2: roce && chosen.roce_v2,
+            needs_grh: state.needs_grh,
+            mtu: state.mtu,
+            prefix_len: roce.then(|| prefix_len(&chosen)).flatten(),
+        })
+    }
+
+    /// Only its users keep the domain alive, so an idle process holds none.
+    pub fn pd(&self) -> Result<Arc<Pd>> {
+        let mut shared = self.pd.lock();
+        if let Some(pd) = shared.upgrade() {
+            return Ok(pd);
+        }
+        Pd::new(&self.context).inspect(|pd| *shared = Arc::downgrade(pd))
+    }
+
+    pub fn control_block(&self) -> Result<ControlBlock> {
+        self.control.take(|| self.pd())
+    }
+
+    /// For ranking only: 0 for a port of the same device, and more the farther apart.
+    pub fn pci_distance(&self, other: &Self) -> u32 {
+        self.place.distance(&other.place)
+    }
+
+    /// Whether a GPU reaches `other` as directly as it reaches this NIC.
+    pub fn shares_pcie_switch(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.context, &other.context) || self.place.shares_switch(&other.place)
+    }
+}
+
+impl fmt::Display for Nic {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&self.name)
+    }
+}
+
+/// On a bond some drivers report one member's speed and some the sum, so the members' own figures come first.
+fn speed(link: u32, effective: Option<u32>, bond: Option<Bond>) -> u32 {
+    match bond {
+        Some(Bond { speed: sum @ 1.., .. }) => sum,
+        Some(Bond { members, .. }) => effective.unwrap_or(link.saturating_mul(members as u32)),
+        None => effective.unwrap_or(link),
+    }
+}
+
+fn prefix_len(gid: &Gid) -> Option<u8> {
+    let ip = |socket: Option<SockaddrStorage>| {
+        let socket = socket?;
+        let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::V4(socket.ip()));
+        v4.or_else(|| socket.as_sockaddr_in6().map(|socket| IpAddr::V6(socket.ip())))
+    };
+    let interface =
+        nix::ifaddrs::getifaddrs().ok()?.find(|interface| ip(interface.address) == Some(gid::ip(gid)))?;
+    ipnet::ip_mask_to_prefix(ip(interface.netmask)?).ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bond_is_summed_once() {
+        let bond = |speed| Some(Bond { members: 2, speed });
+        assert_eq!(speed(100, None, None), 100);
+        assert_eq!(speed(100, Some(80), None), 80);
+        assert_eq!(speed(100, None, bond(200)), 200);
+        assert_eq!(speed(200, None, bond(200)), 200);
+        assert_eq!(speed(100, None, bond(0)), 200);
+        assert_eq!(speed(100, Some(200), bond(0)), 200);
+    }
+}
