@@ -1,0 +1,9 @@
+//! What the suite and the demo share: the choice of table, ranks that act in step, and connections between them.
+
+mod link;
+mod ranks;
+mod subject;
+
+pub use link::{End, Link};
+pub use ranks::{PeerLeft, Ranks};
+pub use subject::{Subject, softverbs};
