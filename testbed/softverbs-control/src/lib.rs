@@ -1,1 +1,28 @@
-//! Keel.
+//! Steers softverbs, the stand-in libibverbs, from a test.
+//!
+//! A [`Topology`] describes devices. Starting it gives a [`Fabric`], whose link faults reach every
+//! process on it. [`Softverbs`] is the library loaded in this process: failing calls, inspection and
+//! [`GpuBuffer`]s. Misuse panics, since the caller is a test.
+
+#[doc(hidden)]
+pub mod board;
+mod fabric;
+mod gpu;
+#[doc(hidden)]
+pub mod home;
+mod instance;
+#[doc(hidden)]
+pub mod mapping;
+mod protocol;
+mod sysfs;
+mod topology;
+
+pub use fabric::{EVENT_DEVICE_FATAL, Fabric, Link, Loss, Placement};
+pub use gpu::GpuBuffer;
+pub use instance::{Softverbs, library_dir, library_path};
+pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, Verb, WorkFault, WorkRecord};
+#[doc(hidden)]
+pub use protocol::{Command, GpuAllocation};
+pub use topology::{
+    Device, FABRIC_VARIABLE, Gid, GidType, LinkLayer, PeerMemory, Port, Presence, Speed, Topology,
+};

@@ -1,0 +1,224 @@
+//! A running fabric and its link faults, which reach every process on it.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use crate::board::{Board, Event, LOSE_ACKS, LOSE_DATA, PortState};
+use crate::home::Home;
+use crate::instance::{Softverbs, library_dir, library_path};
+use crate::protocol::Command;
+use crate::sysfs;
+use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
+
+pub const EVENT_DEVICE_FATAL: u16 = 8;
+const EVENT_PORT_ACTIVE: u16 = 9;
+const EVENT_PORT_ERR: u16 = 10;
+const EVENT_GID_CHANGE: u16 = 18;
+
+pub struct Fabric {
+    home: Home,
+}
+
+/// A port and its cable.
+#[derive(Clone, Copy)]
+pub struct Link<'a> {
+    fabric: &'a Fabric,
+    id: usize,
+    device: &'a Device,
+    number: u8,
+}
+
+/// What silently becomes of work requests in one direction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(u8)]
+pub enum Loss {
+    None = 0,
+    /// Nothing lands.
+    Data = LOSE_DATA,
+    /// Writes land and the receiver gets its completions, but the sender never hears of it.
+    Acks = LOSE_ACKS,
+}
+
+/// The order in which the bytes of one write land.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Placement {
+    InOrder = 0,
+    /// Runs of whole 128-byte lines, shuffled, with a pause among them.
+    Lines = 1,
+    /// As `Lines`, but writes of up to 1 KiB to host memory are shuffled byte by byte.
+    Torn = 2,
+}
+
+impl Topology {
+    /// Starts a fabric under a new name, which no other test meets.
+    pub fn start(mut self) -> Fabric {
+        static STARTED: AtomicU32 = AtomicU32::new(0);
+        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        self.name = format!("{}-{}-{time}", std::process::id(), STARTED.fetch_add(1, Relaxed));
+        Fabric::join(self)
+    }
+}
+
+impl Fabric {
+    /// Joins the fabric of exactly this topology and name, starting it if need be.
+    pub fn join(topology: Topology) -> Self {
+        Self { home: Home::open(topology).expect("cannot open the fabric") }
+    }
+
+    /// The fabric that this process's environment names.
+    pub fn from_environment() -> Self {
+        Self::join(Topology::from_environment().expect("cannot read the fabric's description"))
+    }
+
+    /// The variables that put a child on softverbs and on this fabric, for `Command::envs`.
+    pub fn environment(&self) -> Vec<(&'static str, OsString)> {
+        let mut search_path = library_dir().into_os_string();
+        if let Some(inherited) = std::env::var_os("LD_LIBRARY_PATH").filter(|path| !path.is_empty()) {
+            search_path.extend([":".into(), inherited]);
+        }
+        vec![
+            (FABRIC_VARIABLE, self.topology().encode().into()),
+            ("LD_LIBRARY_PATH", search_path),
+            ("NCCL_IBVERBS_LIB", library_path().into()),
+        ]
+    }
+
+    /// Loads softverbs and makes this process's later device lists come from this fabric.
+    pub fn enter(&self) -> Softverbs {
+        let softverbs = Softverbs::load();
+        softverbs.ask::<()>(&Command::Enter(self.topology().clone()));
+        softverbs
+    }
+
+    pub fn topology(&self) -> &Topology {
+        &self.home.topology
+    }
+
+    /// The folder that stands for `/sys`.
+    pub fn sysfs(&self) -> PathBuf {
+        self.home.sysfs()
+    }
+
+    pub fn links(&self) -> impl Iterator<Item = Link<'_>> {
+        let ports = self.topology().ports().enumerate();
+        ports.map(|(id, (device, number, _))| Link { fabric: self, id, device, number })
+    }
+
+    /// The first port of a device.
+    pub fn link(&self, device: &str) -> Link<'_> {
+        self.port(device, 1)
+    }
+
+    pub fn port(&self, device: &str, number: u8) -> Link<'_> {
+        self.links()
+            .find(|link| link.device.name == device && link.number == number)
+            .unwrap_or_else(|| panic!("the fabric has no port {device}:{number}"))
+    }
+
+    pub fn set_placement(&self, placement: Placement, seed: u64) {
+        self.board().placement_seed.store(seed, Relaxed);
+        self.board().placement.store(placement as u8, Relaxed);
+        self.board().changed();
+    }
+
+    /// Brings every port up and ends all loss, delay, rate and MTU limits.
+    pub fn heal(&self) {
+        for link in self.links() {
+            link.lose_sent(Loss::None);
+            link.set_delay(Duration::ZERO);
+            link.set_rate(None);
+            link.set_switch_mtu(u32::MAX);
+            link.up();
+        }
+    }
+
+    fn board(&self) -> &Board {
+        self.home.board()
+    }
+}
+
+impl Link<'_> {
+    /// Pulls the cable. Only this port's device gets an event.
+    pub fn down(self) {
+        self.set_up(false);
+    }
+
+    pub fn up(self) {
+        self.set_up(true);
+    }
+
+    fn set_up(self, up: bool) {
+        if self.state().up.swap(up, Relaxed) != up {
+            sysfs::set_state(&self.fabric.sysfs(), self.device, self.number, up)
+                .expect("cannot update sysfs");
+            self.raise_event(if up { EVENT_PORT_ACTIVE } else { EVENT_PORT_ERR });
+        }
+    }
+
+    /// Sets the fate of the requests that this port sends to one other.
+    pub fn lose_towards(self, responder: Link, loss: Loss) {
+        self.fabric.board().loss[self.id][responder.id].store(loss as u8, Relaxed);
+        self.fabric.board().changed();
+    }
+
+    /// Sets the fate of all requests that this port sends.
+    pub fn lose_sent(self, loss: Loss) {
+        self.fabric.links().for_each(|responder| self.lose_towards(responder, loss));
+    }
+
+    /// Sets the fate of all requests that are sent to this port.
+    pub fn lose_received(self, loss: Loss) {
+        self.fabric.links().for_each(|requester| requester.lose_towards(self, loss));
+    }
+
+    /// Holds each request that crosses this cable, in either direction, before it lands.
+    pub fn set_delay(self, delay: Duration) {
+        self.state().delay_ns.store(u64::try_from(delay.as_nanos()).unwrap_or(u64::MAX), Relaxed);
+        self.fabric.board().changed();
+    }
+
+    /// Limits each direction of the cable. All QPs of all processes share the rate.
+    pub fn set_rate(self, bytes_per_second: Option<u64>) {
+        self.state().bytes_per_second.store(bytes_per_second.unwrap_or(0), Relaxed);
+        self.state().free_at_ns.iter().for_each(|time| time.store(0, Relaxed));
+        self.fabric.board().changed();
+    }
+
+    /// Makes the switch drop packets of more payload than this. The port still reports its own MTU.
+    pub fn set_switch_mtu(self, bytes: u32) {
+        self.state().switch_mtu.store(bytes, Relaxed);
+        self.fabric.board().changed();
+    }
+
+    pub fn gid(self, index: usize) -> Option<Gid> {
+        self.state().gid(index)
+    }
+
+    /// Changes an entry, with an event. QPs that used the old entry fall silent.
+    pub fn set_gid(self, index: usize, gid: Option<Gid>) {
+        sysfs::set_gid(&self.fabric.sysfs(), self.device, self.number, index, gid)
+            .expect("cannot update sysfs");
+        self.state().set_gid(index, gid);
+        self.raise_event(EVENT_GID_CHANGE);
+    }
+
+    /// Kills the whole device for good: an event, all its QPs in error, and `EIO` for new objects.
+    pub fn kill_device(self) {
+        for link in self.fabric.links().filter(|link| link.device.name == self.device.name) {
+            link.state().fatal.store(true, Relaxed);
+        }
+        self.raise_event(EVENT_DEVICE_FATAL);
+    }
+
+    /// Sends a port event of any number, known or not, and changes nothing else.
+    pub fn raise_event(self, kind: u16) {
+        self.fabric.board().announce(Event { port: self.id, kind });
+    }
+
+    fn state(&self) -> &PortState {
+        &self.fabric.board().ports[self.id]
+    }
+}

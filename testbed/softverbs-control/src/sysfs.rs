@@ -1,0 +1,91 @@
+//! The imitation of `/sys` that `ibv_device.ibdev_path` points into.
+
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::topology::{Device, Gid, GidType, LinkLayer, PeerMemory, Topology};
+
+pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
+    // A killed process may have left half a tree.
+    fs::remove_dir_all(root).ok();
+    fs::create_dir_all(root.join("class/infiniband"))?;
+    topology.devices.iter().try_for_each(|device| create_device(root, device))?;
+    for (id, (device, number, port)) in topology.ports().enumerate() {
+        let folder = port_folder(root, device, number);
+        let ethernet = port.link_layer == LinkLayer::Ethernet;
+        write(&folder.join("link_layer"), if ethernet { "Ethernet" } else { "InfiniBand" })?;
+        set_state(root, device, number, port.active)?;
+        for (index, gid) in port.initial_gids(id).into_iter().enumerate() {
+            set_gid(root, device, number, index, gid)?;
+        }
+        if ethernet {
+            let (net, name) = (root.join("class/net"), netdev(device, number));
+            let members = port.bond_members.len() as u64;
+            write(&net.join(&name).join("speed"), &(port.megabits() * members.max(1)).to_string())?;
+            if members > 0 {
+                write(&net.join(&name).join("bonding/slaves"), &port.bond_members.join(" "))?;
+            }
+        }
+    }
+    match topology.peer_memory {
+        PeerMemory::None => Ok(()),
+        PeerMemory::Nvidia => write(&root.join("module/nvidia_peermem/version"), "1.0"),
+        PeerMemory::Amd => write(&root.join("kernel/mm/memory_peers/amdkfd/version"), "1.0"),
+    }
+}
+
+fn create_device(root: &Path, device: &Device) -> io::Result<()> {
+    let parent = root.join("devices").join(device.pci_path.as_deref().unwrap_or("virtual"));
+    let folder = parent.join("infiniband").join(&device.name);
+    write(&folder.join("node_type"), "1: CA")?;
+    if device.pci_path.is_some() {
+        write(&parent.join("numa_node"), &device.numa_node.to_string())?;
+        symlink(&parent, folder.join("device"))?;
+    }
+    symlink(&folder, root.join("class/infiniband").join(&device.name))
+}
+
+pub(crate) fn set_state(root: &Path, device: &Device, number: u8, active: bool) -> io::Result<()> {
+    write(&port_folder(root, device, number).join("state"), if active { "4: ACTIVE" } else { "1: DOWN" })
+}
+
+pub(crate) fn set_gid(
+    root: &Path,
+    device: &Device,
+    number: u8,
+    index: usize,
+    gid: Option<Gid>,
+) -> io::Result<()> {
+    let folder = port_folder(root, device, number);
+    let [address, kind, interface] =
+        ["gids", "gid_attrs/types", "gid_attrs/ndevs"].map(|part| folder.join(part).join(index.to_string()));
+    let Some(gid) = gid else {
+        for path in [address, kind, interface] {
+            fs::remove_file(path).ok();
+        }
+        return Ok(());
+    };
+    write(&address, &gid.address.segments().map(|segment| format!("{segment:04x}")).join(":"))?;
+    write(&kind, if gid.kind == GidType::RoceV2 { "RoCE v2" } else { "IB/RoCE v1" })?;
+    if gid.kind == GidType::InfiniBand { Ok(()) } else { write(&interface, &netdev(device, number)) }
+}
+
+fn port_folder(root: &Path, device: &Device, number: u8) -> PathBuf {
+    root.join(format!("class/infiniband/{}/ports/{number}", device.name))
+}
+
+fn netdev(device: &Device, number: u8) -> String {
+    device.ports[usize::from(number) - 1]
+        .netdev
+        .clone()
+        .unwrap_or_else(|| format!("{}p{number}", device.name))
+}
+
+/// Replaces a file in one step, so that a reader never finds it empty.
+fn write(path: &Path, line: &str) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let draft = path.with_extension("new");
+    fs::write(&draft, format!("{line}\n"))?;
+    fs::rename(draft, path)
+}

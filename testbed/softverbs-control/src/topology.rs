@@ -1,0 +1,299 @@
+//! The description of a fabric, as it travels in an environment variable.
+
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::board::{GID_TABLE_LEN, MAX_PORTS};
+
+/// Holds a [`Topology`] as JSON, or only a name for a fabric of the default devices.
+pub const FABRIC_VARIABLE: &str = "SOFTVERBS_FABRIC";
+const FORMAT_VERSION: u32 = 1;
+
+/// Every device of a fabric. All processes on the fabric see all of them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Topology {
+    version: u32,
+    /// Processes meet only if their whole topologies, names included, are equal.
+    pub name: String,
+    pub devices: Vec<Device>,
+    pub peer_memory: PeerMemory,
+}
+
+/// The driver that lets `ibv_reg_mr` pin GPU memory.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PeerMemory {
+    None,
+    Nvidia,
+    Amd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Device {
+    pub name: String,
+    pub ports: Vec<Port>,
+    /// The PCI chain below `devices/`, ending in the bus id. `None` makes a virtual device.
+    pub pci_path: Option<String>,
+    pub numa_node: i32,
+    pub presence: Presence,
+    /// The three object limits count per process.
+    pub max_qp: u32,
+    pub max_cq: u32,
+    pub max_mr: u32,
+    pub max_qp_wr: u32,
+    pub max_cqe: u32,
+    pub max_msg_sz: u32,
+    pub max_inline: u32,
+    pub ece: bool,
+    pub dma_buf: bool,
+    /// Whether the context is a `verbs_context`, which alone reports XDR in `active_speed_ex`.
+    pub extended_context: bool,
+    /// Whether `ibv_query_port_speed` answers.
+    pub port_speed_verb: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Presence {
+    Usable,
+    /// Listed, but opening it fails with `EACCES`.
+    Forbidden,
+    /// In sysfs only, as when its provider is not installed.
+    Unlisted,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Port {
+    pub link_layer: LinkLayer,
+    pub speed: Speed,
+    /// 1, 2, 4, 8 or 12.
+    pub lanes: u8,
+    /// 256, 512, 1024, 2048 or 4096.
+    pub mtu: u32,
+    pub active: bool,
+    /// Ports reach each other only on the same switch.
+    pub switch: u8,
+    /// `None` entries are holes. An empty table stands for the usual one of the link layer.
+    pub gids: Vec<Option<Gid>>,
+    pub pkeys: Vec<u16>,
+    /// The Ethernet interface; by default `DEVICEpPORT`.
+    pub netdev: Option<String>,
+    /// Makes the interface a bond of these, each of the port's speed.
+    pub bond_members: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LinkLayer {
+    InfiniBand = 1,
+    Ethernet = 2,
+}
+
+/// The speed of a lane, numbered as in `active_speed_ex`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Speed {
+    Sdr = 1,
+    Ddr = 2,
+    Qdr = 4,
+    Fdr = 16,
+    Edr = 32,
+    Hdr = 64,
+    Ndr = 128,
+    Xdr = 256,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gid {
+    pub address: Ipv6Addr,
+    pub kind: GidType,
+}
+
+/// Numbered as `enum ibv_gid_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GidType {
+    InfiniBand = 0,
+    RoceV1 = 1,
+    RoceV2 = 2,
+}
+
+impl Default for Topology {
+    fn default() -> Self {
+        Self::infiniband(8)
+    }
+}
+
+impl Topology {
+    /// Devices `soft0`, `soft1`, ... on one switch, at 400 Gb/s.
+    pub fn infiniband(devices: usize) -> Self {
+        Self::of(devices, LinkLayer::InfiniBand)
+    }
+
+    /// As [`Self::infiniband`], with link-local GIDs at 0 (v1) and 1 (v2) and IPv4 ones at 2 and 3.
+    pub fn roce(devices: usize) -> Self {
+        Self::of(devices, LinkLayer::Ethernet)
+    }
+
+    fn of(devices: usize, link_layer: LinkLayer) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            name: "default".into(),
+            devices: (0..devices).map(|index| Device::new(index, link_layer)).collect(),
+            peer_memory: PeerMemory::Nvidia,
+        }
+    }
+
+    pub fn device(mut self, index: usize, edit: impl FnOnce(&mut Device)) -> Self {
+        edit(&mut self.devices[index]);
+        self
+    }
+
+    pub fn each_device(mut self, mut edit: impl FnMut(usize, &mut Device)) -> Self {
+        self.devices.iter_mut().enumerate().for_each(|(index, device)| edit(index, device));
+        self
+    }
+
+    /// Edits the first port of a device.
+    pub fn port(self, device: usize, edit: impl FnOnce(&mut Port)) -> Self {
+        self.device(device, |device| edit(&mut device.ports[0]))
+    }
+
+    /// Puts device `i` on switch `i % rails`.
+    pub fn rails(self, rails: usize) -> Self {
+        self.each_device(|index, device| {
+            device.ports.iter_mut().for_each(|port| port.switch = (index % rails) as u8)
+        })
+    }
+
+    pub fn peer_memory(self, peer_memory: PeerMemory) -> Self {
+        Self { peer_memory, ..self }
+    }
+
+    /// The value for [`FABRIC_VARIABLE`].
+    pub fn encode(&self) -> String {
+        serde_json::to_string(self).expect("a topology is plain data")
+    }
+
+    /// Reads a value of [`FABRIC_VARIABLE`].
+    pub fn decode(text: &str) -> Result<Self, String> {
+        if text.starts_with('{') {
+            serde_json::from_str(text).map_err(|error| format!("{FABRIC_VARIABLE}: {error}"))
+        } else {
+            Ok(Self { name: text.into(), ..Self::default() })
+        }
+    }
+
+    pub fn from_environment() -> Result<Self, String> {
+        std::env::var(FABRIC_VARIABLE).map_or_else(|_| Ok(Self::default()), |text| Self::decode(&text))
+    }
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(format!("bad topology: {rule}"));
+        require(self.version == FORMAT_VERSION, "unknown format version")?;
+        require(self.ports().count() <= MAX_PORTS, "too many ports")?;
+        for device in &self.devices {
+            let name = &device.name;
+            require((1..64).contains(&name.len()) && !name.contains(['/', '.']), "unusable device name")?;
+            require(!device.ports.is_empty(), "a device needs a port")?;
+            require(device.max_qp_wr <= 1 << 16, "max_qp_wr is at most 65536")?;
+        }
+        self.ports().try_for_each(|(_, _, port)| {
+            require(port.gids.len() <= GID_TABLE_LEN, "too many GIDs")?;
+            require([1, 2, 4, 8, 12].contains(&port.lanes), "lanes must be 1, 2, 4, 8 or 12")?;
+            require(port.mtu.is_power_of_two() && (256..=4096).contains(&port.mtu), "not a verbs MTU")
+        })
+    }
+
+    /// Every port with its device and number. The position in this sequence is the port's id.
+    #[doc(hidden)]
+    pub fn ports(&self) -> impl Iterator<Item = (&Device, u8, &Port)> {
+        self.devices
+            .iter()
+            .flat_map(|device| (1..).zip(&device.ports).map(move |(n, port)| (device, n, port)))
+    }
+}
+
+impl Device {
+    /// Devices 0 and 1 share a PCIe switch, as do 2 and 3; each four share a root and a NUMA node.
+    pub fn new(index: usize, link_layer: LinkLayer) -> Self {
+        let (root, pair, side) = (index / 4, index / 2 % 2, index % 2);
+        let (slot, bus) = (pair + 1, 0x10 * (pair + 1));
+        let pci_path = format!(
+            "pci{root:04x}:00/{root:04x}:00:{slot:02x}.0/{root:04x}:{bus:02x}:00.0/\
+             {root:04x}:{:02x}:{side:02x}.0/{root:04x}:{:02x}:00.0",
+            bus + 1,
+            bus + 2 + side,
+        );
+        Self {
+            name: format!("soft{index}"),
+            ports: vec![Port::new(link_layer)],
+            pci_path: Some(pci_path),
+            numa_node: root as i32,
+            presence: Presence::Usable,
+            max_qp: 1 << 16,
+            max_cq: 1 << 16,
+            max_mr: 1 << 18,
+            max_qp_wr: 1 << 15,
+            max_cqe: (1 << 22) - 1,
+            max_msg_sz: 1 << 30,
+            max_inline: 828,
+            ece: true,
+            dma_buf: true,
+            extended_context: true,
+            port_speed_verb: true,
+        }
+    }
+}
+
+impl Port {
+    pub fn new(link_layer: LinkLayer) -> Self {
+        Self {
+            link_layer,
+            speed: Speed::Ndr,
+            lanes: 4,
+            mtu: 4096,
+            active: true,
+            switch: 0,
+            gids: Vec::new(),
+            pkeys: vec![0xffff],
+            netdev: None,
+            bond_members: Vec::new(),
+        }
+    }
+
+    /// The speed of one member, in Mb/s.
+    pub fn megabits(&self) -> u64 {
+        let lane = match self.speed {
+            Speed::Sdr => 2_500,
+            Speed::Ddr => 5_000,
+            Speed::Qdr => 10_000,
+            Speed::Fdr => 14_000,
+            Speed::Edr => 25_000,
+            Speed::Hdr => 50_000,
+            Speed::Ndr => 100_000,
+            Speed::Xdr => 200_000,
+        };
+        lane * u64::from(self.lanes)
+    }
+
+    pub(crate) fn initial_gids(&self, id: usize) -> Vec<Option<Gid>> {
+        if !self.gids.is_empty() {
+            return self.gids.clone();
+        }
+        let local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0x0200, 0x5eff, 0xfe00, id as u16 + 1);
+        let routed = Ipv4Addr::new(10, self.switch, 0, id as u8 + 1);
+        let gids = match self.link_layer {
+            LinkLayer::InfiniBand => vec![Gid { address: local, kind: GidType::InfiniBand }],
+            LinkLayer::Ethernet => vec![
+                Gid { address: local, kind: GidType::RoceV1 },
+                Gid { address: local, kind: GidType::RoceV2 },
+                Gid::ipv4(routed, GidType::RoceV1),
+                Gid::ipv4(routed, GidType::RoceV2),
+            ],
+        };
+        gids.into_iter().map(Some).collect()
+    }
+}
+
+impl Gid {
+    pub fn ipv4(address: impl Into<Ipv4Addr>, kind: GidType) -> Self {
+        Self { address: address.into().to_ipv6_mapped(), kind }
+    }
+}

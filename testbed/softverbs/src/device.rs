@@ -1,0 +1,224 @@
+//! Devices, their contexts, and what they report.
+
+use std::ffi::c_char;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use libc::{EACCES, EBUSY, EINVAL, EIO, ENOMEM, EPERM};
+use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr, ibv_port_state, verbs_context};
+use softverbs_control::board::GID_TABLE_LEN;
+use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, Speed, Verb};
+
+use crate::events::Events;
+use crate::node::Node;
+use crate::process::Process;
+use crate::send_queue::MAX_SGE;
+use crate::{Face, Result, Zeroed, exports, lock, require};
+
+pub const MAX_READS_IN_FLIGHT: u8 = 16;
+/// A locally administered identifier.
+pub const VENDOR_ID: u32 = 0x02_005e;
+
+#[repr(C)]
+pub struct Nic {
+    pub face: Face<ibv_device>,
+    pub node: &'static Node,
+    pub spec: &'static Device,
+    pub port_ids: Range<usize>,
+    pub pds: Users,
+    pub mrs: Users,
+    pub cqs: Users,
+    pub qps: Users,
+    pub bytes_written: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Context {
+    face: Face<verbs_context>,
+    pub nic: &'static Nic,
+    pub events: Events,
+    pub events_before_open: u32,
+    pub users: Users,
+}
+
+/// A count of the objects that hang on another.
+#[derive(Default)]
+pub struct Users(AtomicU32);
+
+impl Users {
+    pub fn add(&self) {
+        self.0.fetch_add(1, Relaxed);
+    }
+
+    pub fn remove(&self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.load(Relaxed)
+    }
+
+    pub fn require_below(&self, limit: u32) -> Result<()> {
+        require(self.count() < limit, ENOMEM)
+    }
+
+    pub fn require_none(&self) -> Result<()> {
+        require(self.count() == 0, EBUSY)
+    }
+}
+
+impl Nic {
+    pub fn new(node: &'static Node, index: usize) -> Self {
+        let devices = &node.home.topology.devices;
+        let spec = &devices[index];
+        let first_port = devices[..index].iter().map(|device| device.ports.len()).sum();
+        let sysfs = node.home.sysfs().display().to_string();
+        let mut face = ibv_device { node_type: rdma_sys::ibv_node_type::IBV_NODE_CA, ..Zeroed::zeroed() };
+        fill(&mut face.name, &spec.name);
+        fill(&mut face.dev_name, &format!("uverbs{index}"));
+        fill(&mut face.dev_path, &format!("{sysfs}/class/infiniband_verbs/uverbs{index}"));
+        fill(&mut face.ibdev_path, &format!("{sysfs}/class/infiniband/{}", spec.name));
+        Self {
+            face: Face::new(face),
+            node,
+            spec,
+            port_ids: first_port..first_port + spec.ports.len(),
+            pds: Users::default(),
+            mrs: Users::default(),
+            cqs: Users::default(),
+            qps: Users::default(),
+            bytes_written: AtomicU64::new(0),
+        }
+    }
+
+    /// Begins a verb: counts it, applies its faults, and keeps a forked child off its parent's objects.
+    #[inline]
+    pub fn call(&self, verb: Verb) -> Result<()> {
+        let process = Process::get();
+        process.faults.call(verb, &self.spec.name)?;
+        require(std::ptr::eq(process, self.node.process), EPERM)
+    }
+
+    /// As [`Self::call`], for the verbs that a dead device refuses.
+    pub fn call_alive(&self, verb: Verb) -> Result<()> {
+        self.call(verb)?;
+        self.require_alive()
+    }
+
+    pub fn require_alive(&self) -> Result<()> {
+        require(!self.node.board().ports[self.port_ids.start].fatal.load(Relaxed), EIO)
+    }
+
+    pub fn port_id(&self, number: u32) -> Result<usize> {
+        self.port_ids.clone().nth((number as usize).wrapping_sub(1)).ok_or(EINVAL)
+    }
+
+    pub fn port(&self, number: u32) -> Result<&'static Port> {
+        Ok(self.node.ports[self.port_id(number)?])
+    }
+
+    /// `None` is a hole.
+    pub fn gid(&self, port: u32, index: u32) -> Result<Option<Gid>> {
+        require((index as usize) < GID_TABLE_LEN, EINVAL)?;
+        Ok(self.node.board().ports[self.port_id(port)?].gid(index as usize))
+    }
+
+    pub fn attributes(&self) -> ibv_device_attr {
+        let spec = self.spec;
+        let guid = (u64::from(VENDOR_ID) << 40 | (self.port_ids.start as u64 + 1)).to_be();
+        let mut attributes = ibv_device_attr {
+            node_guid: guid,
+            sys_image_guid: guid,
+            max_mr_size: u64::MAX,
+            page_size_cap: !0xfff,
+            vendor_id: VENDOR_ID,
+            max_qp: spec.max_qp as i32,
+            max_qp_wr: spec.max_qp_wr as i32,
+            max_sge: MAX_SGE as i32,
+            max_sge_rd: MAX_SGE as i32,
+            max_cq: spec.max_cq as i32,
+            max_cqe: spec.max_cqe as i32,
+            max_mr: spec.max_mr as i32,
+            max_pd: i32::MAX,
+            max_qp_rd_atom: MAX_READS_IN_FLIGHT.into(),
+            max_qp_init_rd_atom: MAX_READS_IN_FLIGHT.into(),
+            max_pkeys: spec.ports[0].pkeys.len() as u16,
+            phys_port_cnt: spec.ports.len() as u8,
+            ..Zeroed::zeroed()
+        };
+        fill(&mut attributes.fw_ver, "softverbs");
+        attributes
+    }
+
+    /// The attributes, and `active_speed_ex`.
+    pub fn port_attributes(&self, number: u8) -> Result<(ibv_port_attr, u32)> {
+        const POLLING: u8 = 2;
+        const LINK_UP: u8 = 5;
+        const GRH_REQUIRED: u8 = 1;
+        let id = self.port_id(number.into())?;
+        let port = self.node.ports[id];
+        let active = self.node.board().ports[id].is_active();
+        let infiniband = port.link_layer == LinkLayer::InfiniBand;
+        let attributes = ibv_port_attr {
+            state: if active { ibv_port_state::IBV_PORT_ACTIVE } else { ibv_port_state::IBV_PORT_DOWN },
+            phys_state: if active { LINK_UP } else { POLLING },
+            max_mtu: rdma_sys::ibv_mtu::IBV_MTU_4096,
+            active_mtu: port.mtu.ilog2() - 7,
+            gid_tbl_len: GID_TABLE_LEN as i32,
+            max_msg_sz: self.spec.max_msg_sz,
+            pkey_tbl_len: port.pkeys.len() as u16,
+            lid: if infiniband { id as u16 + 1 } else { 0 },
+            active_width: 1
+                << [1, 4, 8, 12, 2].iter().position(|&lanes| lanes == port.lanes).ok_or(EINVAL)?,
+            // The old field has no room for XDR.
+            active_speed: (port.speed as u32).min(Speed::Ndr as u32) as u8,
+            link_layer: port.link_layer as u8,
+            flags: if infiniband { 0 } else { GRH_REQUIRED },
+            ..Zeroed::zeroed()
+        };
+        Ok((attributes, if port.speed == Speed::Xdr { Speed::Xdr as u32 } else { 0 }))
+    }
+}
+
+impl Context {
+    pub fn open(nic: &'static Nic) -> Result<*mut ibv_context> {
+        nic.call_alive(Verb::OpenDevice)?;
+        require(nic.spec.presence == Presence::Usable, EACCES)?;
+        let events = Events::new()?;
+        let mut face = verbs_context { sz: size_of::<verbs_context>(), ..Zeroed::zeroed() };
+        face.context.device = nic.face.get();
+        face.context.cmd_fd = -1;
+        face.context.async_fd = events.fd();
+        face.context.num_comp_vectors = 1;
+        exports::install_operations(&mut face, nic.spec.extended_context);
+        let events_before_open = nic.node.board().event_count();
+        let context = Arc::new(Self {
+            face: Face::new(face),
+            nic,
+            events,
+            events_before_open,
+            users: Users::default(),
+        });
+        lock(&nic.node.objects).contexts.push(context.clone());
+        Ok(context.pointer())
+    }
+
+    pub fn close(self: Arc<Self>) -> Result<()> {
+        self.nic.call(Verb::CloseDevice)?;
+        self.users.require_none()?;
+        lock(&self.nic.node.objects).contexts.retain(|context| !Arc::ptr_eq(context, &self));
+        Ok(())
+    }
+
+    pub fn pointer(&self) -> *mut ibv_context {
+        self.face.get().wrapping_byte_add(std::mem::offset_of!(verbs_context, context)).cast()
+    }
+}
+
+/// Copies text into a zeroed C string.
+fn fill(field: &mut [c_char], text: &str) {
+    let room = field.len() - 1;
+    field[..room].iter_mut().zip(text.bytes()).for_each(|(slot, byte)| *slot = byte as c_char);
+}

@@ -1,0 +1,81 @@
+//! The one thread of a node. It retries held work and delivers events, and otherwise sleeps.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr, thread};
+
+use softverbs_control::EVENT_DEVICE_FATAL;
+use softverbs_control::board::{Board, Event};
+
+use crate::events::AsyncEvent;
+use crate::lock;
+use crate::node::Node;
+
+const TICK: Duration = Duration::from_micros(200);
+const SLOWEST_TICK: Duration = Duration::from_millis(20);
+
+/// Starts the thread, which first runs `enrol`, since membership lasts as long as the claiming thread.
+pub fn start(
+    board: &Board,
+    enrol: impl FnOnce() -> Option<&'static Node> + Send + 'static,
+) -> io::Result<&'static Node> {
+    let (sender, receiver) = mpsc::channel();
+    let first_event = board.event_count();
+    thread::Builder::new().name("softverbs".into()).spawn(move || {
+        block_signals();
+        if let Some(node) = enrol() {
+            sender.send(node).ok();
+            run(node, first_event);
+        }
+    })?;
+    receiver.recv().map_err(|_| io::Error::other("too many processes are on it"))
+}
+
+fn block_signals() {
+    // SAFETY: the set is filled before it is used.
+    unsafe {
+        let mut all = mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+    }
+}
+
+fn run(node: &'static Node, mut event_cursor: u32) -> ! {
+    let member = node.local.member;
+    loop {
+        let rings = member.rings();
+        while let Some(event) = node.board().next_event(&mut event_cursor) {
+            deliver(node, event, event_cursor);
+        }
+        if node.arena().violated.swap(false, SeqCst) {
+            node.qps().iter().for_each(|qp| qp.notice_violation());
+        }
+        member.sleep(rings, retry_held_work(node));
+    }
+}
+
+/// Returns when to try again, if any work is still held.
+fn retry_held_work(node: &Node) -> Option<Duration> {
+    let started = Instant::now();
+    let mut qps = mem::take(&mut *lock(&node.held));
+    qps.retain(|qp| qp.retry());
+    let mut held = lock(&node.held);
+    held.append(&mut qps);
+    // Thousands of held QPs must not take a whole core.
+    let pause = started.elapsed().min(TICK * held.len() as u32).clamp(TICK, SLOWEST_TICK);
+    (!held.is_empty()).then_some(pause)
+}
+
+fn deliver(node: &Node, event: Event, events_so_far: u32) {
+    let Some(nic) = node.nics().iter().find(|nic| nic.port_ids.contains(&event.port)) else { return };
+    if event.kind == EVENT_DEVICE_FATAL && node.board().ports[event.port].fatal.load(Relaxed) {
+        node.qps().iter().filter(|qp| ptr::eq(qp.nic(), nic)).for_each(|qp| qp.fail());
+    }
+    let port_number = event.port - nic.port_ids.start + 1;
+    for context in &lock(&node.objects).contexts {
+        if ptr::eq(context.nic, nic) && context.events_before_open < events_so_far {
+            context.events.push(AsyncEvent { element: port_number, kind: event.kind.into() });
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Imitation GPU memory.
+//!
+//! Memory that needs a flush has three planes of equal size: the visible bytes, the bytes written,
+//! and for each written byte the port that wrote it. A flush moves its ports' bytes into view.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::{Arc, Mutex};
+
+use softverbs_control::GpuAllocation;
+use softverbs_control::mapping::Mapping;
+
+use crate::arena::{MrSlot, anonymous_file};
+use crate::{Result, errno_of, lock, require};
+
+pub const PAGE: u64 = 4096;
+
+#[derive(Default)]
+pub struct GpuHeap(Mutex<BTreeMap<u64, (File, Arc<GpuMemory>)>>);
+
+pub struct GpuMemory {
+    view: Mapping,
+    planes: Mapping,
+    inode: (u64, u64),
+    pub len: u64,
+    pub needs_flush: bool,
+}
+
+impl GpuHeap {
+    pub fn allocate(&self, len: usize, needs_flush: bool) -> io::Result<GpuAllocation> {
+        let len = len.max(1).next_multiple_of(PAGE as usize);
+        let size = if needs_flush { 3 * len } else { len };
+        let file = anonymous_file(c"softverbs-gpu", size)?;
+        let memory = GpuMemory {
+            // The extra page keeps neighbours apart.
+            view: Mapping::untouchable(&file, len + PAGE as usize)?,
+            planes: Mapping::read_write(&file, size)?,
+            inode: inode_of(file.as_raw_fd()).map_err(io::Error::from_raw_os_error)?,
+            len: len as u64,
+            needs_flush,
+        };
+        let allocation = GpuAllocation {
+            address: memory.view.address(),
+            backdoor: memory.planes.address(),
+            fd: file.as_raw_fd(),
+        };
+        lock(&self.0).insert(allocation.address as u64, (file, Arc::new(memory)));
+        Ok(allocation)
+    }
+
+    /// The memory itself lasts until its MRs are gone.
+    pub fn free(&self, address: u64) {
+        lock(&self.0).remove(&address);
+    }
+
+    /// The allocation that holds an address, and the offset in it.
+    pub fn find(&self, address: u64) -> Option<(Arc<GpuMemory>, u64)> {
+        let heap = lock(&self.0);
+        let (start, (_, memory)) = heap.range(..=address).next_back()?;
+        (address - start < memory.len + PAGE).then(|| (memory.clone(), address - start))
+    }
+
+    pub fn find_dma_buf(&self, fd: i32) -> Result<Arc<GpuMemory>> {
+        let inode = inode_of(fd)?;
+        let heap = lock(&self.0);
+        heap.values()
+            .map(|(_, memory)| memory)
+            .find(|memory| memory.inode == inode)
+            .cloned()
+            .ok_or(libc::EINVAL)
+    }
+}
+
+impl GpuMemory {
+    pub fn base(&self) -> u64 {
+        self.planes.address() as u64
+    }
+}
+
+fn inode_of(fd: i32) -> Result<(u64, u64)> {
+    // SAFETY: fstat accepts any descriptor, and all zeros is a valid result.
+    unsafe {
+        let mut status: libc::stat = std::mem::zeroed();
+        require(libc::fstat(fd, &mut status) == 0, errno_of(io::Error::last_os_error()))?;
+        Ok((status.st_dev, status.st_ino))
+    }
+}
+
+/// The mark that a port leaves in the third plane.
+pub fn mark_of(port: usize) -> u8 {
+    port as u8 + 1
+}
+
+/// Widens the MR's range of unflushed pages: the first in the low half, the end in the high half.
+pub fn note_unflushed(mr: &MrSlot, offset: u64, len: u64) {
+    let (first, end) = (offset / PAGE, (offset + len).div_ceil(PAGE));
+    let widen = |old: u64| match old {
+        0 => Some(end << 32 | first),
+        _ => Some(end.max(old >> 32) << 32 | first.min(old & 0xffff_ffff)),
+    };
+    mr.unflushed.fetch_update(SeqCst, SeqCst, widen).ok();
+}
+
+/// Makes visible what `ports` wrote through an MR.
+///
+/// # Safety
+/// The slot must describe GPU memory of this process that needs a flush and is still mapped.
+pub unsafe fn flush(mr: &MrSlot, ports: &Range<usize>) {
+    let pages = mr.unflushed.swap(0, SeqCst);
+    let (base, stride) = (mr.base.load(Relaxed), mr.plane_stride.load(Relaxed));
+    let marks = mark_of(ports.start)..mark_of(ports.end);
+    for offset in (pages & 0xffff_ffff) * PAGE..((pages >> 32) * PAGE).min(mr.len.load(Relaxed)) {
+        // SAFETY: the offset is inside the MR, which is inside each plane.
+        let [visible, written, mark] =
+            [0, 1, 2].map(|plane| unsafe { AtomicU8::from_ptr((base + plane * stride + offset) as *mut u8) });
+        if marks.contains(&mark.load(Acquire)) {
+            mark.store(0, Relaxed);
+            visible.store(written.load(Relaxed), Relaxed);
+        }
+    }
+}

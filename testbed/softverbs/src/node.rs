@@ -1,0 +1,139 @@
+//! This process's place on one fabric. It lasts as long as the process.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::os::fd::IntoRawFd;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use softverbs_control::board::{Board, MAX_MEMBERS};
+use softverbs_control::home::Home;
+use softverbs_control::mapping::Mapping;
+use softverbs_control::{Port, Topology};
+
+use crate::arena::{Arena, Indices, MAX_CQS, MAX_MRS, MAX_QPS, Rings, anonymous_file};
+use crate::device::{Context, Nic};
+use crate::memory::Mr;
+use crate::peer::Peer;
+use crate::process::Process;
+use crate::qp::Qp;
+use crate::{engine, lock};
+
+pub struct Node {
+    pub process: &'static Process,
+    pub home: &'static Home,
+    /// By port id.
+    pub ports: Vec<&'static Port>,
+    /// The member number.
+    pub number: u32,
+    pub local: Arc<Peer>,
+    pub objects: Mutex<Objects>,
+    /// QPs whose work the engine must try again.
+    pub held: Mutex<Vec<Arc<Qp>>>,
+    nics: OnceLock<Vec<Nic>>,
+    peers: Mutex<HashMap<u32, Arc<Peer>>>,
+    handles: AtomicU32,
+}
+
+/// The live objects, by handle, and the free parts of the arena.
+pub struct Objects {
+    pub contexts: Vec<Arc<Context>>,
+    pub qps: BTreeMap<u32, Arc<Qp>>,
+    pub mrs: BTreeMap<u32, Arc<Mr>>,
+    /// Those of `mrs` whose writes wait for a flush.
+    pub mrs_needing_flush: BTreeMap<u32, Arc<Mr>>,
+    pub qp_indices: Indices,
+    pub cq_indices: Indices,
+    pub mr_indices: Indices,
+    pub rings: Rings,
+}
+
+impl Node {
+    pub fn join(process: &'static Process, topology: Topology) -> io::Result<&'static Self> {
+        let home: &'static Home = Box::leak(Box::new(Home::open(topology)?));
+        let file = anonymous_file(c"softverbs-arena", size_of::<Arena>())?;
+        let arena = Mapping::read_write(&file, size_of::<Arena>())?;
+        // Peers open the arena through this descriptor, so it is never closed.
+        let arena_fd = file.into_raw_fd() as u32;
+        // Yama lets only ancestors write to a process unless it asks. Without Yama this fails harmlessly.
+        // SAFETY: the call takes no pointer.
+        unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
+        engine::start(home.board(), move || {
+            let board = home.board();
+            let (number, identity) = (0..MAX_MEMBERS)
+                .map(|_| board.next_member.fetch_add(1, Relaxed) as usize % MAX_MEMBERS)
+                .filter(|&number| number != 0)
+                .find_map(|number| Some((number, board.members[number].claim(arena_fd)?)))?;
+            Some(Self::new(
+                process,
+                home,
+                number as u32,
+                Peer::local(&board.members[number], identity, arena),
+            ))
+        })
+    }
+
+    fn new(process: &'static Process, home: &'static Home, number: u32, local: Peer) -> &'static Self {
+        let local = Arc::new(local);
+        let node: &'static Self = Box::leak(Box::new(Self {
+            process,
+            home,
+            ports: home.topology.ports().map(|(_, _, port)| port).collect(),
+            number,
+            peers: Mutex::new(HashMap::from([(number, local.clone())])),
+            local,
+            objects: Mutex::new(Objects {
+                contexts: Vec::new(),
+                qps: BTreeMap::new(),
+                mrs: BTreeMap::new(),
+                mrs_needing_flush: BTreeMap::new(),
+                qp_indices: Indices::new(MAX_QPS),
+                cq_indices: Indices::new(MAX_CQS),
+                mr_indices: Indices::new(MAX_MRS),
+                rings: Rings::default(),
+            }),
+            held: Mutex::default(),
+            nics: OnceLock::new(),
+            handles: AtomicU32::new(1),
+        }));
+        node.nics
+            .get_or_init(|| (0..home.topology.devices.len()).map(|index| Nic::new(node, index)).collect());
+        node
+    }
+
+    pub fn nics(&self) -> &[Nic] {
+        self.nics.get().map_or(&[], Vec::as_slice)
+    }
+
+    pub fn board(&self) -> &'static Board {
+        self.home.board()
+    }
+
+    pub fn arena(&self) -> &Arena {
+        self.local.arena()
+    }
+
+    /// A number that no other object of this node has had.
+    pub fn new_handle(&self) -> u32 {
+        self.handles.fetch_add(1, Relaxed)
+    }
+
+    /// The live process that hands out this QP number.
+    pub fn owner_of(&self, qpn: u32) -> Option<Arc<Peer>> {
+        let number = qpn / MAX_QPS as u32;
+        let mut peers = lock(&self.peers);
+        peers.retain(|_, peer| peer.is_alive());
+        if let Some(peer) = peers.get(&number) {
+            return Some(peer.clone());
+        }
+        let peer = Arc::new(Peer::remote(self.board().members.get(number as usize)?)?);
+        peers.insert(number, peer.clone());
+        Some(peer)
+    }
+
+    /// A snapshot, because a QP's lock is taken before the table's.
+    pub fn qps(&self) -> Vec<Arc<Qp>> {
+        lock(&self.objects).qps.values().cloned().collect()
+    }
+}

@@ -1,0 +1,51 @@
+//! The order in which the bytes of a write land.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use softverbs_control::Placement;
+use softverbs_control::board::Board;
+
+const LINE: u64 = 128;
+const LONGEST_TORN_WRITE: u64 = 1024;
+const MOST_RUNS_OF_LINES: u64 = 256;
+/// Long enough for a polling thread to run, even on the same core.
+const PAUSE: Duration = Duration::from_micros(50);
+
+/// Calls `place` with the offset and length of each piece of a write to `address`.
+#[inline]
+pub fn in_pieces<E>(
+    board: &Board,
+    address: u64,
+    len: u64,
+    is_gpu: bool,
+    mut place: impl FnMut(u64, u64) -> Result<(), E>,
+) -> Result<(), E> {
+    let placement = board.placement.load(Relaxed);
+    if placement == Placement::InOrder as u8 {
+        return place(0, len);
+    }
+    let torn = placement == Placement::Torn as u8 && !is_gpu && len <= LONGEST_TORN_WRITE;
+    let unit = if torn { 1 } else { len.div_ceil(MOST_RUNS_OF_LINES).next_multiple_of(LINE) };
+    let mut units: Vec<u64> = (address / unit..(address + len).div_ceil(unit)).collect();
+    for last in (1..units.len()).rev() {
+        units.swap(last, random_below(board, last + 1));
+    }
+    let pause_before = 1 + random_below(board, units.len().max(2) - 1);
+    for (position, index) in units.into_iter().enumerate() {
+        if position == pause_before {
+            std::thread::sleep(PAUSE);
+        }
+        let (start, end) = ((index * unit).max(address), ((index + 1) * unit).min(address + len));
+        place(start - address, end - start)?;
+    }
+    Ok(())
+}
+
+/// SplitMix64 on the fabric's seed.
+fn random_below(board: &Board, bound: usize) -> usize {
+    let mut value = board.placement_seed.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed);
+    value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    (value ^ value >> 31) as usize % bound
+}

@@ -1,0 +1,173 @@
+//! Addressing, and what the fabric does to the traffic of one QP.
+
+use std::net::Ipv6Addr;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use libc::{EINVAL, ENODATA, ETIMEDOUT};
+use rdma_sys::ibv_ah_attr;
+use softverbs_control::board::{Board, GID_TABLE_LEN, LOSE_ACKS, LOSE_DATA};
+use softverbs_control::{Gid, LinkLayer};
+
+use crate::device::Nic;
+use crate::node::Node;
+use crate::{Result, require};
+
+/// A QP's address vector, with the source GID as it was when the QP was connected.
+#[derive(Clone, Copy, Default)]
+pub struct Address {
+    pub port: usize,
+    dlid: u16,
+    global: Option<GlobalRoute>,
+    /// A QP connected to itself skips the wire and its faults.
+    to_itself: bool,
+}
+
+#[derive(Clone, Copy)]
+struct GlobalRoute {
+    source_index: usize,
+    source: Gid,
+    destination: Gid,
+}
+
+/// The state of a path at one revision of the board.
+#[derive(Clone, Copy, Default)]
+pub struct Route {
+    revision: Option<u32>,
+    /// The port that requests arrive at, if any do.
+    pub destination: Option<usize>,
+    pub acks_lost: bool,
+    /// The largest payload of a packet that gets through.
+    pub mtu: u32,
+    pub shaping: Shaping,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Shaping {
+    delay_ns: u64,
+    bottleneck: Option<Bottleneck>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Bottleneck {
+    bytes_per_second: u64,
+    direction: usize,
+    port: usize,
+}
+
+pub fn destination_gid(vector: &ibv_ah_attr) -> Ipv6Addr {
+    // SAFETY: both forms of a GID are plain bytes.
+    unsafe { vector.grh.dgid.raw }.into()
+}
+
+impl Address {
+    pub fn new(nic: &Nic, vector: &ibv_ah_attr, to_itself: bool) -> Result<Self> {
+        let port = nic.port_id(vector.port_num.into())?;
+        let ethernet = nic.node.ports[port].link_layer == LinkLayer::Ethernet;
+        require(vector.sl < 16 && (vector.is_global != 0 || !ethernet), EINVAL)?;
+        let mut address = Self { port, dlid: vector.dlid, global: None, to_itself };
+        if vector.is_global != 0 {
+            let source = nic.gid(vector.port_num.into(), vector.grh.sgid_index.into())?.ok_or(ENODATA)?;
+            let destination = Gid { address: destination_gid(vector), kind: source.kind };
+            let is_ipv4 = |gid: Gid| gid.address.to_ipv4_mapped().is_some();
+            require(is_ipv4(source) == is_ipv4(destination), EINVAL)?;
+            address.global =
+                Some(GlobalRoute { source_index: vector.grh.sgid_index.into(), source, destination });
+        }
+        // On Ethernet the kernel resolves the neighbour now. Silent loss does not stop that.
+        require(!ethernet || address.reachable_port(nic.node).is_some(), ETIMEDOUT)?;
+        Ok(address)
+    }
+
+    /// The port that has this address, on the same switch and link layer.
+    pub fn addressed_port(&self, node: &Node) -> Option<usize> {
+        let (board, from) = (node.board(), node.ports[self.port]);
+        let has_address = |id: usize| {
+            let holds = |gid| (0..GID_TABLE_LEN).any(|index| board.ports[id].gid(index) == Some(gid));
+            (from.link_layer == LinkLayer::Ethernet || usize::from(self.dlid) == id + 1)
+                && self.global.is_none_or(|global| holds(global.destination))
+        };
+        (0..node.ports.len()).find(|&id| {
+            node.ports[id].switch == from.switch
+                && node.ports[id].link_layer == from.link_layer
+                && has_address(id)
+        })
+    }
+
+    fn reachable_port(&self, node: &Node) -> Option<usize> {
+        let ports = &node.board().ports;
+        let from = &ports[self.port];
+        let source_remains =
+            self.global.is_none_or(|global| from.gid(global.source_index) == Some(global.source));
+        self.addressed_port(node)
+            .filter(|&to| self.to_itself || (source_remains && from.is_active() && ports[to].is_active()))
+    }
+}
+
+impl Route {
+    #[inline]
+    pub fn is_current(&self, board: &Board) -> bool {
+        self.revision == Some(board.revision.load(Acquire))
+    }
+
+    pub fn find(node: &Node, address: &Address) -> Self {
+        let board = node.board();
+        let clear = Self { revision: Some(board.revision.load(Acquire)), mtu: u32::MAX, ..Self::default() };
+        if address.to_itself {
+            return Self {
+                destination: address.addressed_port(node).or(address.global.map(|_| address.port)),
+                ..clear
+            };
+        }
+        let Some(to) = address.reachable_port(node) else { return clear };
+        let ends = [address.port, to];
+        let loss = board.loss[address.port][to].load(Relaxed);
+        let [mtu_here, mtu_there] =
+            ends.map(|id| node.ports[id].mtu.min(board.ports[id].switch_mtu.load(Relaxed)));
+        let [delay_here, delay_there] = ends.map(|id| board.ports[id].delay_ns.load(Relaxed));
+        let limits = ends.into_iter().enumerate().map(|(direction, port)| Bottleneck {
+            bytes_per_second: board.ports[port].bytes_per_second.load(Relaxed),
+            direction,
+            port,
+        });
+        Self {
+            destination: (loss != LOSE_DATA).then_some(to),
+            acks_lost: loss == LOSE_ACKS,
+            mtu: mtu_here.min(mtu_there),
+            shaping: Shaping {
+                delay_ns: if to == address.port {
+                    delay_here
+                } else {
+                    delay_here.saturating_add(delay_there)
+                },
+                bottleneck: limits.filter(|limit| limit.bytes_per_second != 0).min(),
+            },
+            ..clear
+        }
+    }
+}
+
+impl Shaping {
+    pub fn is_none(&self) -> bool {
+        self.delay_ns == 0 && self.bottleneck.is_none()
+    }
+
+    /// Books the wire for a request, and returns when it lands.
+    pub fn schedule(&self, board: &Board, len: u64) -> u64 {
+        let now = now_ns();
+        let sent = self.bottleneck.map_or(now, |Bottleneck { bytes_per_second, direction, port }| {
+            let free_at = &board.ports[port].free_at_ns[direction];
+            let duration = len.saturating_mul(1_000_000_000) / bytes_per_second;
+            free_at.fetch_max(now, Relaxed);
+            free_at.fetch_add(duration, Relaxed).saturating_add(duration)
+        });
+        sent.saturating_add(self.delay_ns)
+    }
+}
+
+/// A clock that all processes share.
+pub fn now_ns() -> u64 {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is valid for the call.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

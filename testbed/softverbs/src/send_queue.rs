@@ -1,0 +1,293 @@
+//! A QP's send queue: posting, order, completions and retry timers.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
+
+use libc::{EINVAL, ENOMEM};
+use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_RTS};
+use rdma_sys::ibv_wc_status::{
+    IBV_WC_RETRY_EXC_ERR, IBV_WC_RNR_RETRY_EXC_ERR, IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR,
+};
+use rdma_sys::{ibv_qp_attr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc_opcode, ibv_wr_opcode};
+use softverbs_control::{Opcode, WorkRecord};
+
+use crate::cq::Completion;
+use crate::peer::Peer;
+use crate::qp::{Qp, State};
+use crate::route::{Address, Route, now_ns};
+use crate::transfer::{Attempt, Setback};
+use crate::{Result, lock, require};
+
+pub const MAX_SGE: usize = 4;
+
+pub struct Work {
+    pub opcode: Opcode,
+    pub len: u64,
+    pub remote_address: u64,
+    pub rkey: u32,
+    pub immediate: u32,
+    pub inline: bool,
+    pub forced_status: Option<u32>,
+    segments: [ibv_sge; MAX_SGE],
+    segment_count: usize,
+    /// Inline data is copied only if it outstays the call that posted it.
+    inline_copy: Option<Box<[u8]>>,
+    wr_id: u64,
+    number: u32,
+    signalled: bool,
+    /// When a delayed or rate-limited request lands.
+    due_ns: Option<u64>,
+}
+
+pub struct SendQueue {
+    pub psn: u32,
+    posted: u32,
+    pending: VecDeque<Work>,
+    /// How many of the pending requests have landed without being acknowledged.
+    landed: usize,
+    route: Route,
+    peer: Option<Arc<Peer>>,
+    silent_since_ns: Option<u64>,
+    refused_since_ns: Option<u64>,
+}
+
+impl Qp {
+    /// # Safety
+    /// The request's scatter list, and its data if inline, must be readable.
+    pub unsafe fn post_send(&self, state: &mut State, request: &ibv_send_wr) -> Result<()> {
+        require(matches!(state.attributes.qp_state, IBV_QPS_RTS | IBV_QPS_ERR), EINVAL)?;
+        let sends = &mut state.sends;
+        require(
+            sends.posted.wrapping_sub(self.slot().sends_freed.load(Acquire)) < self.capacity.max_send_wr,
+            ENOMEM,
+        )?;
+        // SAFETY: by the caller's promise.
+        let mut work = unsafe { Work::new(self, request, sends.posted.wrapping_add(1)) }?;
+        work.forced_status = self.nic().node.process.faults.work(|| work.record(self));
+        sends.posted = work.number;
+        sends.pending.push_back(work);
+        if self.advance(state) {
+            if let Some(work) = state.sends.pending.back_mut().filter(|work| work.inline) {
+                // SAFETY: by the caller's promise.
+                unsafe { work.keep_inline_data() };
+            }
+            if !std::mem::replace(&mut state.listed, true) {
+                lock(&self.nic().node.held).extend(self.this.upgrade());
+                self.nic().node.local.member.ring();
+            }
+        }
+        Ok(())
+    }
+
+    /// The engine's attempt at held work. Returns whether some is still held.
+    pub fn retry(&self) -> bool {
+        let state = &mut *lock(&self.state);
+        state.listed = self.advance(state);
+        state.listed
+    }
+
+    fn advance(&self, state: &mut State) -> bool {
+        if state.attributes.qp_state == IBV_QPS_ERR {
+            state.sends.flush(self);
+        } else if !state.sends.pending.is_empty()
+            && let Err(status) = state.sends.run(self, &state.attributes, &state.address)
+        {
+            state.sends.complete_first(self, status);
+            self.enter_error(state);
+        }
+        !state.sends.pending.is_empty()
+    }
+}
+
+impl SendQueue {
+    pub fn new() -> Self {
+        Self {
+            psn: 0,
+            posted: 0,
+            // Room for the usual case, so that an unhindered post never allocates.
+            pending: VecDeque::with_capacity(1),
+            landed: 0,
+            route: Route::default(),
+            peer: None,
+            silent_since_ns: None,
+            refused_since_ns: None,
+        }
+    }
+
+    pub fn flush(&mut self, qp: &Qp) {
+        while !self.pending.is_empty() {
+            self.complete_first(qp, IBV_WC_WR_FLUSH_ERR);
+        }
+    }
+
+    /// Carries out all that can go now. An error is the status of the first pending request.
+    fn run(&mut self, qp: &Qp, attributes: &ibv_qp_attr, address: &Address) -> std::result::Result<(), u32> {
+        self.refresh(qp, attributes, address);
+        loop {
+            let attempt = Attempt { qp, route: &self.route, peer: self.peer.as_deref(), psn: self.psn };
+            let setback = if self.landed > 0 && attempt.is_acknowledged() {
+                (0..self.landed).for_each(|_| self.complete_first(qp, IBV_WC_SUCCESS));
+                continue;
+            } else if let Some(work) = self.pending.get(self.landed).filter(|work| work.is_due()) {
+                match attempt.carry_out(work) {
+                    Ok(next_psn) => {
+                        self.psn = next_psn;
+                        self.landed += 1;
+                        if self.landed == 1 && !self.route.acks_lost {
+                            self.complete_first(qp, IBV_WC_SUCCESS);
+                        }
+                        continue;
+                    }
+                    Err(setback) => Some(setback),
+                }
+            } else {
+                None
+            };
+            // Whatever holds a later request, the first one is waiting for its acknowledgement.
+            let setback = if self.landed > 0 { Some(Setback::Silence) } else { setback };
+            return setback.map_or(Ok(()), |setback| self.endure(setback, attributes));
+        }
+    }
+
+    fn refresh(&mut self, qp: &Qp, attributes: &ibv_qp_attr, address: &Address) {
+        let node = qp.nic().node;
+        if !self.route.is_current(node.board()) {
+            let old = std::mem::replace(&mut self.route, Route::find(node, address));
+            if old.shaping != self.route.shaping {
+                self.pending.iter_mut().for_each(|work| work.due_ns = None);
+            }
+        }
+        if self.peer.is_none() {
+            self.peer = node.owner_of(attributes.dest_qp_num);
+        }
+        if !self.route.shaping.is_none() {
+            let unsent =
+                self.pending.range(self.landed..).rev().take_while(|work| work.due_ns.is_none()).count();
+            for work in self.pending.range_mut(self.pending.len() - unsent..) {
+                work.due_ns = Some(self.route.shaping.schedule(node.board(), work.len));
+            }
+        }
+    }
+
+    /// Waits out a setback for as long as the QP's retry budget allows.
+    fn endure(&mut self, setback: Setback, attributes: &ibv_qp_attr) -> std::result::Result<(), u32> {
+        const FOR_EVER: u8 = 7;
+        let (since, budget_ns, status) = match setback {
+            Setback::Failure(status) => return Err(status),
+            Setback::Silence => {
+                let budget = (4096u64 << attributes.timeout) * (u64::from(attributes.retry_cnt) + 1);
+                (&mut self.silent_since_ns, (attributes.timeout != 0).then_some(budget), IBV_WC_RETRY_EXC_ERR)
+            }
+            Setback::NoReceive { timer } => {
+                self.silent_since_ns = None;
+                let budget = rnr_delay_ns(timer) * u64::from(attributes.rnr_retry);
+                let budget = (attributes.rnr_retry != FOR_EVER).then_some(budget);
+                (&mut self.refused_since_ns, budget, IBV_WC_RNR_RETRY_EXC_ERR)
+            }
+        };
+        let now = now_ns();
+        let waited = now - *since.get_or_insert(now);
+        if budget_ns.is_some_and(|budget| waited >= budget) { Err(status) } else { Ok(()) }
+    }
+
+    fn complete_first(&mut self, qp: &Qp, status: u32) {
+        let Some(work) = self.pending.pop_front() else { return };
+        self.landed = self.landed.saturating_sub(1);
+        (self.silent_since_ns, self.refused_since_ns) = (None, None);
+        if work.signalled || status != IBV_WC_SUCCESS {
+            let (opcode, len) = match work.opcode {
+                Opcode::Read => (ibv_wc_opcode::IBV_WC_RDMA_READ, work.len as u32),
+                _ => (ibv_wc_opcode::IBV_WC_RDMA_WRITE, 0),
+            };
+            let (wr_id, frees) = (work.wr_id, work.number);
+            qp.send_cq.push(Completion { wr_id, qpn: qp.qpn, status, opcode, len, immediate: 0, frees });
+        }
+    }
+}
+
+/// InfiniBand's RNR timer doubles every second code, from 10 µs; code 0 is the longest.
+fn rnr_delay_ns(code: u8) -> u64 {
+    match code {
+        0 => 10_000 << 16,
+        1 => 10_000,
+        _ if code % 2 == 0 => 10_000 << (code / 2),
+        _ => 15_000 << (code / 2),
+    }
+}
+
+impl Work {
+    unsafe fn new(qp: &Qp, request: &ibv_send_wr, number: u32) -> Result<Self> {
+        let opcode = match request.opcode {
+            ibv_wr_opcode::IBV_WR_RDMA_WRITE => Opcode::Write,
+            ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM => Opcode::WriteWithImmediate,
+            ibv_wr_opcode::IBV_WR_RDMA_READ => Opcode::Read,
+            _ => return Err(EINVAL),
+        };
+        require(request.num_sge as u32 <= qp.capacity.max_send_sge, EINVAL)?;
+        let mut segments = [ibv_sge { addr: 0, length: 0, lkey: 0 }; MAX_SGE];
+        let (mut segment_count, mut len) = (0, 0);
+        for index in 0..request.num_sge as usize {
+            // SAFETY: the caller's list has `num_sge` entries.
+            let segment = unsafe { *request.sg_list.add(index) };
+            // An empty entry's key is not checked.
+            segments[segment_count] = segment;
+            segment_count += usize::from(segment.length != 0);
+            len += u64::from(segment.length);
+        }
+        let inline = request.send_flags & ibv_send_flags::IBV_SEND_INLINE.0 != 0;
+        require(!inline || opcode != Opcode::Read, EINVAL)?;
+        require(!inline || len <= qp.capacity.max_inline_data.into(), ENOMEM)?;
+        // SAFETY: these are the unions' members for the three opcodes, and all are integers.
+        let (target, immediate) =
+            unsafe { (request.wr.rdma, request.imm_data_invalidated_rkey_union.imm_data) };
+        Ok(Self {
+            opcode,
+            len,
+            remote_address: target.remote_addr,
+            rkey: target.rkey,
+            immediate: if opcode == Opcode::WriteWithImmediate { immediate } else { 0 },
+            inline,
+            forced_status: None,
+            segments,
+            segment_count,
+            inline_copy: None,
+            wr_id: request.wr_id,
+            number,
+            signalled: qp.signals_all || request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0,
+            due_ns: None,
+        })
+    }
+
+    pub fn segments(&self) -> &[ibv_sge] {
+        &self.segments[..self.segment_count]
+    }
+
+    fn is_due(&self) -> bool {
+        self.due_ns.is_none_or(|due| due <= now_ns())
+    }
+
+    unsafe fn keep_inline_data(&mut self) {
+        // SAFETY: the caller is still inside the call that posted these ranges.
+        let bytes_of = |segment: &ibv_sge| unsafe {
+            std::slice::from_raw_parts(segment.addr as *const u8, segment.length as usize)
+        };
+        let copy = self.segments().iter().flat_map(bytes_of).copied().collect();
+        let addr = self.inline_copy.insert(copy).as_ptr() as u64;
+        self.segments[0] = ibv_sge { addr, length: self.len as u32, lkey: 0 };
+        self.segment_count = self.segment_count.min(1);
+    }
+
+    fn record(&self, qp: &Qp) -> WorkRecord {
+        WorkRecord {
+            device: qp.nic().spec.name.clone(),
+            qp_num: qp.qpn,
+            opcode: self.opcode,
+            len: self.len,
+            remote_address: self.remote_address,
+            immediate: self.immediate,
+            inline: self.inline,
+            signalled: self.signalled,
+        }
+    }
+}
