@@ -1,0 +1,8 @@
+//! Drives the built library through its C interface. Run `testbed/softverbs/build` first.
+
+mod devices;
+mod enforcement;
+mod faults;
+mod gpu;
+mod processes;
+mod rig;
