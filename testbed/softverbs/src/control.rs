@@ -31,8 +31,14 @@ fn obey(command: Command) -> Result<Value, String> {
             *lock(&process.entered) = Some(topology);
             Ok(Value::Null)
         }
-        Command::InjectCall(fault) => faults.edit(|plan| plan.calls.push(fault)).answer(),
-        Command::InjectWork(fault) => faults.edit(|plan| plan.work.push(fault)).answer(),
+        Command::InjectCall(fault) => {
+            faults.edit(|plan| plan.calls.push(fault));
+            Ok(Value::Null)
+        }
+        Command::InjectWork(fault) => {
+            faults.edit(|plan| plan.work.push(fault));
+            Ok(Value::Null)
+        }
         Command::ClearFaults => {
             faults.edit(|plan| plan.calls.drain(..).len() + plan.work.drain(..).len()).answer()
         }
@@ -46,7 +52,10 @@ fn obey(command: Command) -> Result<Value, String> {
         Command::Qps => {
             nodes.into_iter().flat_map(Node::qps).map(|qp| qp.info()).collect::<Vec<_>>().answer()
         }
-        Command::LogWork(on) => faults.edit(|plan| plan.logging = on).answer(),
+        Command::LogWork(on) => {
+            faults.edit(|plan| plan.logging = on);
+            Ok(Value::Null)
+        }
         Command::TakeWorkLog => faults.edit(|plan| std::mem::take(&mut plan.log)).answer(),
         Command::BytesWritten(device) => {
             let node = process.node().map_err(|errno| format!("no fabric: errno {errno}"))?;
@@ -56,7 +65,10 @@ fn obey(command: Command) -> Result<Value, String> {
         Command::AllocateGpu { len, needs_flush } => {
             process.gpu.allocate(len, needs_flush).map_err(|error| error.to_string())?.answer()
         }
-        Command::FreeGpu(address) => process.gpu.free(address as u64).answer(),
+        Command::FreeGpu(address) => {
+            process.gpu.free(address as u64);
+            Ok(Value::Null)
+        }
     }
 }
 

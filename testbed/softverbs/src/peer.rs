@@ -82,7 +82,7 @@ impl Peer {
 unsafe fn copy_within_process(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller gives two valid ranges of this length; words are written only where aligned.
     unsafe {
-        if len > 512 || (to as usize | len) % 8 != 0 {
+        if len > 512 || !(to as usize | len).is_multiple_of(8) {
             return std::ptr::copy(from, to, len);
         }
         for offset in (0..len).step_by(8) {

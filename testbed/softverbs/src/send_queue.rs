@@ -211,7 +211,7 @@ fn rnr_delay_ns(code: u8) -> u64 {
     match code {
         0 => 10_000 << 16,
         1 => 10_000,
-        _ if code % 2 == 0 => 10_000 << (code / 2),
+        _ if code.is_multiple_of(2) => 10_000 << (code / 2),
         _ => 15_000 << (code / 2),
     }
 }

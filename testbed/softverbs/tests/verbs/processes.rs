@@ -1,7 +1,7 @@
 //! Peers in other processes: running, stopped, killed and forked.
 
 use std::ffi::c_int;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -71,7 +71,7 @@ fn play_role_if_peer() {
     let (role, parent): (String, Card) = serde_json::from_str(&orders).unwrap();
     let end = End::open(1, LEN);
     assert_eq!((end.connect(parent, PATIENT), end.post_receive(0)), (0, 0));
-    writeln!(std::io::stderr(), "{}", serde_json::to_string(&end.card()).unwrap()).unwrap();
+    eprintln!("{}", serde_json::to_string(&end.card()).unwrap());
     if role == "echo" {
         end.run(end.notify(parent, end.wait().byte_len));
     } else {
@@ -178,4 +178,32 @@ fn a_forked_child_spares_its_parent_and_starts_afresh() {
     // SAFETY: the pid is this test's own child.
     unsafe { libc::waitpid(child, &mut status, 0) };
     assert_eq!((status, a.run(a.write(b.card(), 8))), (0, IBV_WC_SUCCESS));
+}
+
+#[test]
+fn another_process_writes_gpu_memory_that_needs_a_flush() {
+    play_role_if_peer();
+    let rig = Rig::infiniband();
+    let (host, gpu) = (End::open(0, LEN), rig.softverbs.gpu_buffer_needing_flush(LEN));
+    let target = End { mr: host.register(gpu.as_ptr(), LEN, ALL_ACCESS), ..host }.card();
+    let peer = Peer::start(&rig.fabric, target, "echo");
+    assert_eq!((host.connect(peer.card, PATIENT), host.post_receive(0)), (0, 0));
+    host.fill(3);
+    host.post(&[Request { flags: 0, ..host.notify(peer.card, 70_000) }]).unwrap();
+    assert_eq!((host.wait().byte_len, gpu.read(69_999, 2)), (70_000, vec![0, 0]));
+    let flusher = host.with_new_qp();
+    flusher.connect(flusher.card(), PATIENT);
+    assert_eq!((flusher.run(flusher.read(target, 1)), gpu.read(69_999, 2)), (IBV_WC_SUCCESS, vec![3, 0]));
+}
+
+#[test]
+fn a_new_peer_costs_no_descriptor() {
+    play_role_if_peer();
+    let rig = Rig::infiniband();
+    let end = End::open(0, LEN);
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let peer = Peer::start(&rig.fabric, end.card(), "echo");
+    let before = descriptors();
+    assert_eq!((end.connect(peer.card, PATIENT), end.run(end.write(peer.card, 8))), (0, IBV_WC_SUCCESS));
+    assert!(descriptors() <= before);
 }
