@@ -2,12 +2,11 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// The host, a NIC or a limit refused.
     System,
@@ -21,19 +20,39 @@ pub enum Kind {
 }
 
 /// One word wide, so that results on the data path stay in registers. Cheap to clone, as errors are sticky.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{}", .0.1)]
-pub struct Error(Arc<(Kind, String)>);
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Arc<Details>);
+
+#[derive(Debug)]
+struct Details {
+    kind: Kind,
+    message: String,
+    logged: AtomicBool,
+}
+
+impl PartialEq for Error {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.kind == other.0.kind && self.0.message == other.0.message
+    }
+}
 
 impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self(Arc::new((kind, message.to_string())))
+        Self(Arc::new(Details { kind, message: message.to_string(), logged: AtomicBool::new(false) }))
     }
 
     pub fn kind(&self) -> Kind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// A sticky error is returned again and again, and must not fill the log.
+    pub fn log_once(&self) {
+        if !self.0.logged.swap(true, Ordering::Relaxed) {
+            log::warn!("{self}");
+        }
     }
 
     /// Puts what was being done in front of the cause.

@@ -1,9 +1,31 @@
 //! Keel: an NCCL and RCCL network plugin over RDMA verbs.
+//!
+//! Each module depends only on those below it. `docs/architecture.md` describes them.
+
+mod abi;
+
+mod net;
+
+mod service;
+
+mod comm;
+
+mod control;
+
+mod transfer;
+
+mod path;
+
+mod session;
+
+pub mod device;
+
+pub mod verbs;
+
+mod sys;
+
+pub mod observe;
 
 pub mod config;
-pub mod device;
+
 pub mod error;
-pub mod verbs;
-pub mod observe {
-    pub mod leaks;
-}

@@ -74,7 +74,7 @@ impl NameFilter {
 
     fn covers(&self, entry: &Entry, name: &str, port: Option<u8>) -> bool {
         let named = if self.exact { name == entry.name } else { name.starts_with(&entry.name) };
-        named && port.is_none_or(|port| entry.port < 0 || entry.port == port.into())
+        named && port.is_none_or(|port| entry.port < 0 || entry.port == i16::from(port))
     }
 
     fn parse(text: &str) -> Option<Self> {

@@ -105,12 +105,17 @@ impl Cq {
         Ok(Arc::new(cq))
     }
 
-    /// Returns how many of `completions` are now initialised, or a negative number if the queue is broken.
-    #[inline]
-    pub fn poll(&self, completions: &mut [MaybeUninit<Completion>]) -> c_int {
-        let room = completions.len().min(c_int::MAX as usize) as c_int;
-        // SAFETY: the queue is alive, and `Completion` has the layout of `ibv_wc`.
-        unsafe { (self.poll)(self.raw.as_ptr(), room, completions.as_mut_ptr().cast()) }
+    /// Returns what has completed, or the provider's code if the queue is broken.
+    #[inline(always)]
+    pub fn poll<'a>(&self, space: &'a mut [MaybeUninit<Completion>]) -> Result<&'a [Completion], c_int> {
+        let room = space.len().min(c_int::MAX as usize) as c_int;
+        // SAFETY: the queue is alive, `Completion` has the layout of `ibv_wc`, and the provider has filled as many
+        // entries as it says.
+        unsafe {
+            let count = (self.poll)(self.raw.as_ptr(), room, space.as_mut_ptr().cast());
+            let count = usize::try_from(count).map_err(|_| count)?;
+            Ok(std::slice::from_raw_parts(space.as_ptr().cast(), count))
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod memory;
 mod port;
 mod qp;
 mod route;
+mod work;
 
 use std::ffi::c_int;
 use std::io;
@@ -26,6 +27,7 @@ pub use self::memory::{Access, DmaBuf, Mr, PinnedPages};
 pub use self::port::{Gid, Port};
 pub use self::qp::{Ece, Qp, QpSpec};
 pub use self::route::{RetryPolicy, Route};
+pub use self::work::{Operation, ReceiveBatch, SendRequest, Verb};
 use crate::error::{Result, error};
 use crate::observe::leaks;
 

@@ -160,7 +160,7 @@ impl Context {
         // SAFETY: the context is open, and the table has `room` entries of the size given.
         let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), room, 0, size_of::<RawGid>()) };
         table.truncate(count.try_into().ok()?);
-        let entries = table.iter().filter(|entry| entry.port == port.into() && is_configured(&entry.gid));
+        let entries = table.iter().filter(|entry| entry.port == u32::from(port) && is_configured(&entry.gid));
         let gids = entries.filter_map(|entry| {
             Some(Gid {
                 index: entry.index.try_into().ok()?,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -13,9 +14,12 @@ use rdma_sys::{
 use serde::{Deserialize, Serialize};
 
 use super::context::LIVE_QPS;
-use super::{Access, Context, Cq, Handle, Pd, RetryPolicy, Route, check, destroyed};
+use super::{
+    Access, Context, Cq, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendRequest, check,
+    destroyed,
+};
 use crate::error::{Error, Result, error};
-use crate::observe::leaks::Kind;
+use crate::observe::leaks::{self, Kind};
 
 const PSN_MASK: u32 = (1 << 24) - 1;
 /// 0.64 ms.
@@ -54,6 +58,7 @@ pub struct Qp {
     released: bool,
     cq: Arc<Cq>,
     pd: Arc<Pd>,
+    anchor: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Qp {
@@ -117,7 +122,24 @@ impl Qp {
         LIVE_QPS.fetch_add(1, Relaxed);
         let inline_limit = attributes.cap.max_inline_data.min(spec.inline);
         let (cq, pd) = (cq.clone(), pd.clone());
-        Ok(Self { raw, post_send, post_recv, number, inline_limit, port: spec.port, released: false, cq, pd })
+        Ok(Self {
+            raw,
+            post_send,
+            post_recv,
+            number,
+            inline_limit,
+            port: spec.port,
+            released: false,
+            cq,
+            pd,
+            anchor: None,
+        })
+    }
+
+    /// Keeps memory that the NIC may touch through this QP until the QP is gone: for ever, if it cannot be destroyed.
+    pub fn anchored_to(mut self, memory: Arc<dyn Send + Sync>) -> Self {
+        self.anchor = Some(memory);
+        self
     }
 
     #[inline]
@@ -232,22 +254,27 @@ impl Qp {
         self.release()
     }
 
-    /// Returns 0, or an error number with `bad` at the first request that was not posted.
+    /// Returns 0 or an error number.
     ///
     /// # Safety
-    /// `requests` is a valid list, and the memory that it names stays valid until the work has completed.
-    #[inline]
-    pub unsafe fn post_send(&self, requests: *mut ibv_send_wr, bad: &mut *mut ibv_send_wr) -> c_int {
-        // SAFETY: the QP is alive, and the caller answers for the requests.
-        unsafe { (self.post_send)(self.raw.as_ptr(), requests, bad) }
+    /// The memory that `operation` names stays valid until the work has completed or the QP is gone.
+    #[inline(always)]
+    pub unsafe fn post(&self, scratch: &mut SendRequest, operation: &Operation) -> c_int {
+        let mut bad = MaybeUninit::uninit();
+        // SAFETY: the QP is alive, the request is filled in, and the caller answers for the memory.
+        unsafe { (self.post_send)(self.raw.as_ptr(), scratch.fill(operation), bad.as_mut_ptr()) }
     }
 
-    /// # Safety
-    /// As for [`Qp::post_send`].
-    #[inline]
-    pub unsafe fn post_recv(&self, requests: *mut ibv_recv_wr, bad: &mut *mut ibv_recv_wr) -> c_int {
-        // SAFETY: the QP is alive, and the caller answers for the requests.
-        unsafe { (self.post_recv)(self.raw.as_ptr(), requests, bad) }
+    /// Posts `count` receives that take only an immediate. Returns 0 or an error number.
+    pub fn post_receives(&self, batch: &mut ReceiveBatch, mut count: usize) -> c_int {
+        let (mut bad, mut code) = (MaybeUninit::uninit(), 0);
+        while count > 0 && code == 0 {
+            let (first, taken) = batch.chain(count);
+            // SAFETY: the QP is alive, and the requests name no memory.
+            code = unsafe { (self.post_recv)(self.raw.as_ptr(), first, bad.as_mut_ptr()) };
+            count -= taken;
+        }
+        code
     }
 
     fn context(&self) -> &Context {
@@ -266,7 +293,9 @@ impl Qp {
         }
         // SAFETY: this runs once, and only as the QP is dropped.
         let code = unsafe { (self.context().library.ibv_destroy_qp)(self.raw.as_ptr()) };
-        destroyed(code, Kind::Qp, &self.context().name, (self.pd.clone(), self.cq.clone()))?;
+        let parents = (self.pd.clone(), self.cq.clone(), self.anchor.clone());
+        destroyed(code, Kind::Qp, &self.context().name, parents)
+            .inspect_err(|_| self.anchor.iter().for_each(|_| leaks::record(Kind::Memory)))?;
         LIVE_QPS.fetch_sub(1, Relaxed);
         Ok(())
     }

@@ -1,0 +1,229 @@
+//! The tables' functions outside the data path. A suffix names the first version with that signature.
+//!
+//! # Safety
+//! As NCCL calls them: each pointer that is not a handle is null, or valid for what its slot says it holds.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use super::guard::{Size, guard, handle, produce, required};
+use super::logger;
+use super::nccl::{self, ncclDebugLogger_t, ncclNetCommConfig_t, ncclProfilerCallback_t, ncclResult_t};
+use super::properties::{Members, Properties};
+use crate::device::MemoryKind;
+use crate::error::{Result, error};
+use crate::net::{HANDLE_LEN, Registering, connections, lifecycle};
+use crate::session::Role;
+
+type Out = *mut *mut c_void;
+/// Keel offloads nothing to the GPU, and RCCL may pass something else here, so it is never touched.
+type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
+
+pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
+    guard(|| {
+        logger::install(logger);
+        lifecycle::init()
+    })
+}
+
+pub extern "C" fn init_v10(logger: ncclDebugLogger_t, _: ncclProfilerCallback_t) -> ncclResult_t {
+    init_v6(logger)
+}
+
+pub unsafe extern "C" fn init_v11(
+    context: Out,
+    _communicator: u64,
+    config: *mut ncclNetCommConfig_t,
+    logger: ncclDebugLogger_t,
+    _: ncclProfilerCallback_t,
+) -> ncclResult_t {
+    // SAFETY: the module's promise.
+    unsafe {
+        produce(context, "ctx", || {
+            logger::install(logger);
+            lifecycle::init_context(traffic_class(config)?)
+        })
+    }
+}
+
+unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Result<Option<u8>> {
+    // SAFETY: the module's promise.
+    let class = unsafe { config.as_ref() }.map(|config| config.trafficClass).filter(|&class| class >= 0);
+    let narrow = |class| {
+        u8::try_from(class).map_err(|_| error!(InvalidArgument, "traffic class {class} is not in 0 to 255"))
+    };
+    class.map(narrow).transpose()
+}
+
+pub extern "C" fn finalize(context: *mut c_void) -> ncclResult_t {
+    guard(|| lifecycle::finalize(handle(context)))
+}
+
+/// Only a hint, and Keel sizes nothing by it.
+pub extern "C" fn set_net_attr(_context: *mut c_void, _hints: *mut nccl::ncclNetAttr_t) -> ncclResult_t {
+    nccl::ncclSuccess
+}
+
+pub unsafe extern "C" fn devices(count: *mut c_int) -> ncclResult_t {
+    guard(|| {
+        let (out, count) = (required(count, "ndev")?, lifecycle::device_count());
+        // SAFETY: the module's promise.
+        unsafe { out.write(*count.as_ref().unwrap_or(&0) as c_int) };
+        count.map(drop)
+    })
+}
+
+pub unsafe extern "C" fn get_properties<P: Properties>(dev: c_int, properties: *mut P) -> ncclResult_t {
+    guard(|| {
+        let (out, device) = (required(properties, "props")?, lifecycle::device(dev)?);
+        // SAFETY: the module's promise.
+        unsafe { out.write(P::of(&device)) };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn make_v_device<M: Members>(dev: *mut c_int, members: *mut M) -> ncclResult_t {
+    guard(|| {
+        let (out, members) = (required(dev, "d")?, required(members, "props")?);
+        // SAFETY: the module's promise.
+        let (count, room) = unsafe { members.as_ref() }.parts();
+        let misfit =
+            || error!(InvalidUsage, "cannot fuse {count} devices: this table takes 1 to {}", room.len());
+        let fused = lifecycle::fuse(room.get(..count.widen()).ok_or_else(misfit)?)?;
+        // SAFETY: the module's promise.
+        unsafe { out.write(fused as c_int) };
+        Ok(())
+    })
+}
+
+pub unsafe extern "C" fn listen_v6(dev: c_int, bytes: *mut c_void, listener: Out) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { listen_v11(null_mut(), dev, bytes, listener) }
+}
+
+pub unsafe extern "C" fn listen_v11(
+    context: *mut c_void,
+    dev: c_int,
+    bytes: *mut c_void,
+    listener: Out,
+) -> ncclResult_t {
+    // SAFETY: the module's promise. An array of bytes needs no alignment.
+    unsafe {
+        produce(listener, "listenComm", || {
+            let out = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?;
+            let (listener, invitation) = connections::listen(handle(context), dev)?;
+            out.write(invitation);
+            Ok(listener)
+        })
+    }
+}
+
+unsafe fn connect(
+    context: *mut c_void,
+    dev: c_int,
+    config: *const ncclNetCommConfig_t,
+    bytes: *mut c_void,
+    comm: Out,
+) -> ncclResult_t {
+    // SAFETY: the module's promise. An array of bytes needs no alignment.
+    unsafe {
+        produce(comm, "sendComm", || {
+            let invitation = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?.read();
+            connections::connect(handle(context), dev, traffic_class(config)?, &invitation)
+        })
+    }
+}
+
+pub unsafe extern "C" fn connect_v6(dev: c_int, bytes: *mut c_void, comm: Out) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { connect(null_mut(), dev, null_mut(), bytes, comm) }
+}
+
+pub unsafe extern "C" fn connect_v7(dev: c_int, bytes: *mut c_void, comm: Out, _: Offload) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { connect_v6(dev, bytes, comm) }
+}
+
+pub unsafe extern "C" fn connect_v10(
+    dev: c_int,
+    config: *mut ncclNetCommConfig_t,
+    bytes: *mut c_void,
+    comm: Out,
+    _: Offload,
+) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { connect(null_mut(), dev, config, bytes, comm) }
+}
+
+pub unsafe extern "C" fn connect_v11(
+    context: *mut c_void,
+    dev: c_int,
+    bytes: *mut c_void,
+    comm: Out,
+    _: Offload,
+) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { connect(context, dev, null_mut(), bytes, comm) }
+}
+
+pub unsafe extern "C" fn accept_v6(listener: *mut c_void, comm: Out) -> ncclResult_t {
+    // SAFETY: the module's promise.
+    unsafe { produce(comm, "recvComm", || connections::accept(handle(listener))) }
+}
+
+pub unsafe extern "C" fn accept_v7(listener: *mut c_void, comm: Out, _: Offload) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { accept_v6(listener, comm) }
+}
+
+pub unsafe extern "C" fn reg_mr<S: Size>(
+    comm: *mut c_void,
+    data: *mut c_void,
+    size: S,
+    kind: c_int,
+    memory: Out,
+) -> ncclResult_t {
+    // SAFETY: the same promise. NCCL's own transport also reads a descriptor of -1 as none.
+    unsafe { reg_mr_dma_buf(comm, data, size.widen(), kind, 0, -1, memory) }
+}
+
+pub unsafe extern "C" fn reg_mr_dma_buf(
+    comm: *mut c_void,
+    data: *mut c_void,
+    len: usize,
+    kind: c_int,
+    offset: u64,
+    fd: c_int,
+    memory: Out,
+) -> ncclResult_t {
+    let register = || {
+        let kind = match kind as u32 {
+            nccl::NCCL_PTR_HOST => MemoryKind::Host,
+            nccl::NCCL_PTR_CUDA | nccl::NCCL_PTR_DMABUF => MemoryKind::Gpu,
+            _ => return Err(error!(InvalidArgument, "memory type {kind} is neither host (1) nor GPU (2)")),
+        };
+        let dma_buf = (fd != -1).then_some((fd, offset));
+        connections::register(
+            handle(comm),
+            Registering { address: data.expose_provenance(), len, kind, dma_buf },
+        )
+    };
+    // SAFETY: the module's promise.
+    unsafe { produce(memory, "mhandle", register) }
+}
+
+pub extern "C" fn dereg_mr(comm: *mut c_void, memory: *mut c_void) -> ncclResult_t {
+    guard(|| connections::deregister(handle(comm), handle(memory)))
+}
+
+pub extern "C" fn close_send(comm: *mut c_void) -> ncclResult_t {
+    guard(|| connections::close(handle(comm), Role::Sender))
+}
+
+pub extern "C" fn close_recv(comm: *mut c_void) -> ncclResult_t {
+    guard(|| connections::close(handle(comm), Role::Receiver))
+}
+
+pub extern "C" fn close_listen(listener: *mut c_void) -> ncclResult_t {
+    guard(|| connections::close_listener(handle(listener)))
+}

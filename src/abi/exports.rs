@@ -1,0 +1,60 @@
+//! The functions of `keel.h`.
+
+use std::ffi::{CString, c_char, c_void};
+use std::sync::Arc;
+
+use super::guard::guard;
+use crate::net::extras;
+
+fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
+    let mut result = T::default();
+    guard(|| {
+        result = body();
+        Ok(())
+    });
+    result
+}
+
+/// # Safety
+/// `buffer` is null, or has room for `size` bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn keel_snapshot(buffer: *mut c_char, size: usize) -> usize {
+    let json = guarded(extras::snapshot);
+    if let Some(room) = size.checked_sub(1).filter(|_| !buffer.is_null()) {
+        let len = json.len().min(room);
+        // SAFETY: the caller's promise.
+        unsafe {
+            buffer.copy_from_nonoverlapping(json.as_ptr().cast(), len);
+            buffer.add(len).write(0);
+        }
+    }
+    json.len()
+}
+
+/// # Safety
+/// `callback` may be called with `user` from any thread, until it is replaced.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn keel_on_session_end(
+    callback: Option<unsafe extern "C" fn(*const c_char, *mut c_void)>,
+    user: *mut c_void,
+) {
+    let user = user.expose_provenance();
+    let sink = callback.map(|callback| {
+        Arc::new(move |json: &str| {
+            let json = CString::new(json).unwrap_or_default();
+            // SAFETY: the caller's promise.
+            unsafe { callback(json.as_ptr(), std::ptr::with_exposed_provenance_mut(user)) };
+        }) as _
+    });
+    guarded(|| extras::on_session_end(sink));
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn keel_cancel_all() -> usize {
+    guarded(extras::cancel_all)
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn minibatch_begin_hook() {
+    guarded(extras::begin_step);
+}

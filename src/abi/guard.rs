@@ -1,0 +1,85 @@
+//! The one panic guard, the one error map, and the conversions that every call shares.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+use super::nccl::{self, ncclResult_t};
+use crate::error::{Error, Kind, Result, error};
+use crate::session::handle::Handle;
+use crate::sys::thread::contain;
+
+#[inline(always)]
+pub fn guard(body: impl FnOnce() -> Result<()>) -> ncclResult_t {
+    contain(body).map_or_else(refuse, |()| nccl::ncclSuccess)
+}
+
+#[cold]
+#[inline(never)]
+fn refuse(error: Error) -> ncclResult_t {
+    let _ = contain(|| {
+        error.log_once();
+        Ok(())
+    });
+    match error.kind() {
+        Kind::System => nccl::ncclSystemError,
+        Kind::Internal => nccl::ncclInternalError,
+        Kind::InvalidArgument => nccl::ncclInvalidArgument,
+        Kind::InvalidUsage => nccl::ncclInvalidUsage,
+        Kind::Remote => nccl::ncclRemoteError,
+    }
+}
+
+#[inline(always)]
+pub fn handle(pointer: *mut c_void) -> Handle {
+    Handle(pointer.addr() as u64)
+}
+
+#[inline(always)]
+pub fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
+    NonNull::new(pointer).ok_or_else(|| null_argument(name))
+}
+
+#[cold]
+fn null_argument(name: &str) -> Error {
+    error!(InvalidArgument, "the argument `{name}` is NULL")
+}
+
+/// Stores the handle that `make` returns, and NULL if it fails: NCCL reuses these slots without clearing them.
+///
+/// # Safety
+/// `out` is null or writable.
+#[inline(always)]
+pub unsafe fn produce(
+    out: *mut *mut c_void,
+    name: &str,
+    make: impl FnOnce() -> Result<Handle>,
+) -> ncclResult_t {
+    guard(|| {
+        let out = required(out, name)?;
+        // SAFETY: the caller's promise.
+        let store =
+            |handle: Handle| unsafe { out.write(std::ptr::without_provenance_mut(handle.0 as usize)) };
+        store(Handle::NULL);
+        make().map(store)
+    })
+}
+
+/// A size in either of the widths that the tables use.
+pub trait Size: Copy {
+    /// A negative size becomes a huge one, which every check refuses.
+    fn widen(self) -> usize;
+}
+
+impl Size for c_int {
+    #[inline(always)]
+    fn widen(self) -> usize {
+        self as usize
+    }
+}
+
+impl Size for usize {
+    #[inline(always)]
+    fn widen(self) -> usize {
+        self
+    }
+}

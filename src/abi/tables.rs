@@ -1,0 +1,66 @@
+//! The symbols that NCCL looks for. Each is the same plugin behind another version's signatures.
+#![allow(non_upper_case_globals)]
+
+use super::calls::*;
+use super::data::*;
+use super::nccl::*;
+
+#[repr(transparent)]
+pub struct Table<T>(T);
+
+// SAFETY: a table holds only pointers to code and to a constant string.
+unsafe impl<T> Sync for Table<T> {}
+
+/// The slots that every version fills alike, and then those that differ.
+macro_rules! table {
+    ($symbol:ident: $type:ident { $($slot:ident: $function:expr),+ } $(without $($absent:ident),+)?) => {
+        #[unsafe(no_mangle)]
+        pub static $symbol: Table<$type> = Table($type {
+            name: c"keel".as_ptr(),
+            devices: Some(devices),
+            getProperties: Some(get_properties),
+            regMr: Some(reg_mr),
+            regMrDmaBuf: Some(reg_mr_dma_buf),
+            deregMr: Some(dereg_mr),
+            iflush: Some(iflush),
+            test: Some(test),
+            closeSend: Some(close_send),
+            closeRecv: Some(close_recv),
+            closeListen: Some(close_listen),
+            $($slot: Some($function),)+
+            $($($absent: None,)+)?
+        });
+    };
+}
+
+table!(ncclNetPlugin_v6: ncclNet_v6_t {
+    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept_v6, isend: isend_v6, irecv: irecv_v6
+});
+
+table!(ncclNetPlugin_v7: ncclNet_v7_t {
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
+} without getDeviceMr, irecvConsumed);
+
+table!(ncclNetPlugin_v8: ncclNet_v8_t {
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
+} without getDeviceMr, irecvConsumed);
+
+table!(ncclNetPlugin_v9: ncclNet_v9_t {
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    makeVDevice: make_v_device
+} without getDeviceMr, irecvConsumed);
+
+table!(ncclNetPlugin_v10: ncclNet_v10_t {
+    init: init_v10, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    makeVDevice: make_v_device
+} without getDeviceMr, irecvConsumed);
+
+table!(ncclNetPlugin_v11: ncclNet_v11_t {
+    init: init_v11, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
+} without getDeviceMr, irecvConsumed);
+
+table!(ncclNetPlugin_v12: ncclNet_v12_t {
+    init: init_v11, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
+} without getDeviceMr, irecvConsumed);

@@ -1,0 +1,177 @@
+//! What the service does to a comm. Each step holds the comm's lock only for a moment: slow verbs calls happen
+//! on parts that were taken out.
+
+use std::time::{Duration, Instant};
+
+use super::data::{acknowledge, take_notice};
+use super::fault::{Fault, LinkFault};
+use super::flush::Loopback;
+use super::wire::Wire;
+use super::{Comm, Machine};
+use crate::error::{Error, Result};
+use crate::session::handle::Handle;
+use crate::transfer::memory::Keys;
+use crate::transfer::{Delivered, Shape};
+use crate::verbs::Completion;
+
+#[derive(Default)]
+pub struct Attention {
+    /// Something has changed that the session must act on.
+    pub wake: bool,
+    /// Work waits in software and the owner is not advancing it.
+    pub help: bool,
+}
+
+/// What the NIC may still do to a registration.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    None,
+    /// By a send or a flush, which finishes without the peer's help.
+    Read,
+    Written,
+}
+
+impl Comm {
+    /// Keeps a comm moving that gets no calls, and watches its lanes.
+    pub fn tick(&mut self, now: Instant, stall: Duration) -> Attention {
+        let starved = std::mem::take(&mut self.starved);
+        let before = self.pulse();
+        if self.is_waiting_for_data()
+            || self.wire.as_ref().is_some_and(Wire::awaits_completion)
+            || self.has_backlog()
+        {
+            self.progress();
+        }
+        let waits_for_peer = starved || self.is_waiting_for_data() || self.has_backlog();
+        let stalled_rail = self.wire.as_mut().and_then(|wire| wire.watch(waits_for_peer, now, stall));
+        self.take_wire_fault();
+        let changed =
+            std::mem::replace(&mut self.stalled_rail, stalled_rail).is_some() != stalled_rail.is_some();
+        Attention {
+            wake: changed | std::mem::take(&mut self.alarm),
+            help: self.has_backlog() && self.pulse() != before,
+        }
+    }
+
+    /// Changes whenever something is acknowledged or arrives.
+    pub fn pulse(&self) -> (u64, u64) {
+        let arrived = match &self.machine {
+            Machine::Sender(_) => 0,
+            Machine::Receiver(receiver) => receiver.arrived(),
+        };
+        (self.wire.as_ref().map_or(0, Wire::progress), arrived)
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        match &self.machine {
+            Machine::Sender(sender) => sender.has_backlog(),
+            Machine::Receiver(receiver) => receiver.has_backlog(),
+        }
+    }
+
+    fn is_waiting_for_data(&self) -> bool {
+        matches!(&self.machine, Machine::Receiver(receiver) if receiver.is_waiting())
+    }
+
+    pub fn has_undelivered_sends(&self) -> bool {
+        matches!(&self.machine, Machine::Sender(sender) if sender.undelivered() > 0)
+    }
+
+    pub fn open_requests(&self) -> usize {
+        match &self.machine {
+            Machine::Sender(sender) => sender.open_requests(),
+            Machine::Receiver(receiver) => receiver.open_requests(),
+        }
+    }
+
+    pub fn use_of(&self, memory: Handle) -> Use {
+        match &self.machine {
+            Machine::Sender(sender) if sender.may_read(memory.index()) => Use::Read,
+            Machine::Receiver(receiver) if receiver.may_be_written(memory.index()) => Use::Written,
+            _ if self.flusher.may_read(memory.index()) => Use::Read,
+            _ => Use::None,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// Returns the error that stands, which names both ends.
+    pub fn fail(&mut self, cause: &Error) -> Error {
+        self.failure.get_or_insert_with(|| cause.context(&self.label)).clone()
+    }
+
+    pub fn link_fault(&self) -> Option<LinkFault> {
+        self.link_fault.clone()
+    }
+
+    pub fn stalled_rail(&self) -> Option<u8> {
+        self.stalled_rail
+    }
+
+    /// The first half of a fence. Nothing is posted or completed after it.
+    pub fn take_wire(&mut self) -> Option<Wire> {
+        self.stalled_rail = None;
+        self.wire.take()
+    }
+
+    /// The second half, with what [`Wire::fence`] found.
+    pub fn absorb(&mut self, unseen: &[Completion]) {
+        let mut violation = None;
+        for completion in unseen {
+            match &mut self.machine {
+                Machine::Sender(sender) => acknowledge(sender, completion),
+                Machine::Receiver(receiver) => take_notice(receiver, completion, &mut violation),
+            }
+        }
+        violation.into_iter().for_each(|violation| self.note(Fault::Fatal(violation)));
+    }
+
+    pub fn delivered(&self) -> Delivered {
+        match &self.machine {
+            Machine::Sender(sender) => sender.delivered(),
+            Machine::Receiver(receiver) => receiver.delivered(),
+        }
+    }
+
+    /// Only on a fenced comm.
+    pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
+        match &mut self.machine {
+            Machine::Sender(sender) => sender.settle(theirs),
+            Machine::Receiver(receiver) => receiver.settle(theirs)?,
+        }
+        Ok(())
+    }
+
+    /// Flushes wait from now until [`Self::settle_flushes`].
+    pub fn take_loopback(&mut self) -> Option<Loopback> {
+        self.flusher.take_loopback()
+    }
+
+    /// An address in each GPU registration, with its keys.
+    pub fn gpu_samples(&self) -> Vec<(u64, Keys)> {
+        self.regions.on_gpu().map(|region| (region.address, region.keys)).collect()
+    }
+
+    pub fn is_flushing(&self) -> bool {
+        self.flusher.is_busy()
+    }
+
+    pub fn settle_flushes(&mut self) {
+        self.flusher.settle();
+    }
+
+    /// Starts an epoch, and replays the journal.
+    pub fn resume(&mut self, wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
+        match &mut self.machine {
+            Machine::Sender(sender) => sender.resume(shape, wire.cuts),
+            Machine::Receiver(receiver) => receiver.resume(shape, wire.notices),
+        }
+        loopback.into_iter().for_each(|loopback| self.flusher.resume(loopback));
+        (self.wire, self.link_fault, self.flushes_itself) = (Some(wire), None, flushes_itself);
+        if self.has_backlog() {
+            self.progress();
+        }
+    }
+}

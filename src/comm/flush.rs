@@ -1,0 +1,200 @@
+//! Makes received bytes visible to the GPU, by reading one of them back through every NIC that writes.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::fault::Fault;
+use super::lone::Lone;
+use super::supplies::Supplies;
+use crate::control::message::{RemoteBlock, TrafficClass};
+use crate::device::Nic;
+use crate::error::{Result, error};
+use crate::session::handle::{Handle, Kind};
+use crate::session::slab::Slab;
+use crate::transfer::memory::{Buffer, Keys, Regions};
+use crate::verbs::{Access, Address, Verb};
+
+const DEPTH: u32 = 16;
+/// A NIC whose port is down may never answer its own read.
+const PARTING_LIMIT: Duration = Duration::from_millis(100);
+
+/// Self-connected queue pairs on an epoch's NICs, made on first use.
+pub struct Loopback {
+    supplies: Supplies,
+    rails: Vec<(Arc<Nic>, Address)>,
+    /// With the rail whose key each uses.
+    readers: Vec<(usize, Lone)>,
+}
+
+impl Loopback {
+    pub fn new(supplies: Supplies, rails: Vec<(Arc<Nic>, Address)>) -> Self {
+        Self { supplies, rails, readers: Vec::new() }
+    }
+
+    fn reader(&self, rail: usize) -> Result<Lone> {
+        let (nic, address) = &self.rails[rail];
+        let reader = Lone::new(&self.supplies, nic, address, DEPTH, Access::REMOTE_READ)?;
+        let manner = self.supplies.manner(address.mtu, TrafficClass::default());
+        reader.connect(&self.supplies, &reader.contact, manner)?;
+        Ok(reader)
+    }
+
+    /// The first rail on each NIC.
+    fn distinct_rails(&self) -> impl Iterator<Item = usize> {
+        let nic = |rail: usize| self.rails[rail].0.index;
+        (0..self.rails.len()).filter(move |&rail| (0..rail).all(|earlier| nic(earlier) != nic(rail)))
+    }
+
+    fn open(&mut self) -> Result<()> {
+        if self.readers.is_empty() {
+            self.readers =
+                self.distinct_rails().map(|rail| Ok((rail, self.reader(rail)?))).collect::<Result<_>>()?;
+        }
+        Ok(())
+    }
+
+    /// Flushes all that the old NICs wrote before a session leaves them, since no later flush can.
+    ///
+    /// Where a NIC cannot do it any more, its queue pairs have at least been destroyed, which takes the driver
+    /// far longer than a write stays in flight on PCIe.
+    pub fn part(mut self, samples: &[(u64, Keys)]) {
+        // They may be what failed.
+        self.readers.clear();
+        for rail in self.distinct_rails().filter(|_| !samples.is_empty()) {
+            let flushed = self.reader(rail).and_then(|mut reader| {
+                let deadline = Instant::now() + PARTING_LIMIT;
+                let mut unread =
+                    samples.iter().map(|&(address, keys)| RemoteBlock { address, key: keys[rail] });
+                while Instant::now() < deadline {
+                    match reader.has_room().then(|| unread.next()) {
+                        Some(Some(byte)) => reader.post(Verb::Read, byte, 1),
+                        Some(None) if reader.is_idle() => return Ok(()),
+                        _ => reader.poll(),
+                    }
+                    .map_err(Fault::into_error)?;
+                    std::thread::yield_now();
+                }
+                Err(error!(System, "it did not answer"))
+            });
+            if let Err(cause) = flushed {
+                log::info!("no last flush through {}: {cause}", self.rails[rail].0);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Flush {
+    number: u64,
+    region: u32,
+}
+
+enum State {
+    /// Everything written so far has been flushed, and nothing is being written.
+    Settled,
+    /// `first` is the number of the loopback's first flush.
+    Reading { loopback: Loopback, first: u64 },
+    /// The service has the loopback, or it has failed.
+    Waiting,
+}
+
+/// Flushes finish in the order in which they began.
+pub struct Flusher {
+    requests: Slab<Flush>,
+    unposted: VecDeque<Buffer>,
+    begun: u64,
+    finished: u64,
+    state: State,
+    /// A failed loopback, kept so that the service can part with its NICs.
+    broken: Option<Loopback>,
+}
+
+impl Flusher {
+    pub fn new(slot: usize) -> Self {
+        let requests = Slab::growing(Handle::first(Kind::Flush, slot));
+        Self {
+            requests,
+            unposted: VecDeque::new(),
+            begun: 0,
+            finished: 0,
+            state: State::Settled,
+            broken: None,
+        }
+    }
+
+    /// A null handle means that there is nothing to wait for.
+    pub fn begin(&mut self, buffer: Buffer) -> Result<Handle> {
+        match &mut self.state {
+            State::Settled => return Ok(Handle::NULL),
+            State::Reading { loopback, .. } => {
+                loopback.open().map_err(|cause| cause.context("cannot flush"))?
+            }
+            State::Waiting => {}
+        }
+        let (handle, flush) =
+            self.requests.claim().ok_or_else(|| error!(Internal, "a million flushes are open"))?;
+        *flush = Flush { number: self.begun, region: buffer.region };
+        self.begun += 1;
+        self.unposted.push_back(buffer);
+        Ok(handle)
+    }
+
+    pub fn advance(&mut self, regions: &Regions) -> Result<(), Fault> {
+        self.read(regions).inspect_err(|_| self.broken = self.take_loopback())
+    }
+
+    fn read(&mut self, regions: &Regions) -> Result<(), Fault> {
+        let State::Reading { loopback: Loopback { readers, .. }, first } = &mut self.state else {
+            return Ok(());
+        };
+        readers.iter_mut().try_for_each(|(_, reader)| reader.poll())?;
+        self.finished = *first + readers.iter().map(|(_, reader)| reader.completed()).min().unwrap_or(0);
+        while readers.iter().all(|(_, reader)| reader.has_room()) {
+            let Some(buffer) = self.unposted.pop_front() else { break };
+            for (rail, reader) in readers.iter_mut() {
+                let byte = RemoteBlock { address: buffer.address, key: regions.of(&buffer).keys[*rail] };
+                reader.post(Verb::Read, byte, 1)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` for a stale handle. A finished flush is released.
+    pub fn take_if_finished(&mut self, handle: Handle) -> Option<bool> {
+        let is_finished = self.requests.get(handle)?.number < self.finished;
+        Some(is_finished && self.requests.release(handle))
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.finished < self.begun
+    }
+
+    /// Whether open flushes can finish without a new epoch.
+    pub fn is_reading(&self) -> bool {
+        matches!(self.state, State::Reading { .. })
+    }
+
+    pub fn may_read(&self, region: usize) -> bool {
+        self.requests
+            .iter()
+            .any(|(_, flush)| flush.number >= self.finished && flush.region as usize == region)
+    }
+
+    /// Flushes wait from now until [`Self::settle`].
+    pub fn take_loopback(&mut self) -> Option<Loopback> {
+        match std::mem::replace(&mut self.state, State::Waiting) {
+            State::Reading { loopback, .. } => Some(loopback),
+            _ => self.broken.take(),
+        }
+    }
+
+    pub fn settle(&mut self) {
+        self.unposted.clear();
+        (self.finished, self.state) = (self.begun, State::Settled);
+    }
+
+    pub fn resume(&mut self, loopback: Loopback) {
+        self.state = State::Reading { loopback, first: self.begun };
+    }
+}

@@ -1,0 +1,114 @@
+//! Building a wire's lanes, connecting them, and taking them down.
+
+use std::sync::Arc;
+
+use super::supplies::{Depths, Supplies};
+use super::wire::{Lane, Wire};
+use crate::control::message::{Endpoints, Terms, TrafficClass};
+use crate::device::Nic;
+use crate::error::{Error, Result, error};
+use crate::session::Role;
+use crate::transfer::sender::Cuts;
+use crate::transfer::{LINE, MAX_GROUP, WINDOW};
+use crate::verbs::{Access, Address, Completion, Cq, status};
+
+/// A longer message goes as several writes, whose completions show that a slow rail is still moving.
+const LONGEST_WRITE: u32 = 1 << 20;
+/// A receiver posts credits on its first lane, and only pings on the others.
+const CREDIT_DEPTH: u32 = 32;
+const PING_DEPTH: u32 = 2;
+
+impl Wire {
+    /// `rails` has this end's NIC and address for each rail of `terms`.
+    pub fn build(
+        supplies: &Supplies,
+        role: Role,
+        rails: &[(Arc<Nic>, Address)],
+        terms: Terms,
+    ) -> Result<(Self, Endpoints)> {
+        let shape = terms.shape;
+        let lanes_per_rail = u32::from(shape.lanes_per_rail);
+        // A completion queue has room for all that its lanes can have posted.
+        let queues = if role == Role::Sender { lanes_per_rail } else { 2 * lanes_per_rail };
+        let caps = rails.iter().map(|(nic, _)| nic.caps.max_qp_wr.min(nic.caps.max_cqe / queues));
+        let depth = caps.fold(WINDOW as u32, u32::min);
+        if depth < MAX_GROUP as u32 {
+            return Err(error!(
+                System,
+                "the NIC's queues hold only {depth} requests for each of {lanes_per_rail} queue pairs, and Keel needs \
+                 {MAX_GROUP}; lower NCCL_IB_QPS_PER_CONNECTION"
+            ));
+        }
+        let depths = |lane| match role {
+            Role::Sender => Depths { sends: depth, receives: 1 },
+            Role::Receiver if lane == 0 => Depths { sends: depth.min(CREDIT_DEPTH), receives: depth },
+            Role::Receiver => Depths { sends: PING_DEPTH, receives: depth },
+        };
+
+        let anchor = supplies.anchor(&rails[0].0, shape.lanes())?;
+        let cqs =
+            rails.iter().map(|(nic, _)| Cq::new(&nic.context, depth * queues)).collect::<Result<Vec<_>>>()?;
+        let (mut lanes, mut contacts) = (Vec::new(), Vec::new());
+        for lane in 0..shape.lanes() {
+            let (cq, (nic, address)) = (&cqs[lane % rails.len()], &rails[lane % rails.len()]);
+            let (qp, mut contact) =
+                supplies.queue_pair((nic, address), cq, &anchor, depths(lane), Access::REMOTE_WRITE)?;
+            contact.ece = supplies.config.ece_enable.then(|| qp.query_ece()).flatten();
+            lanes.push(Lane::new(qp, lane, depths(lane).sends, role));
+            contacts.push(contact);
+        }
+        let ring = if role == Role::Sender { anchor.remote_block() } else { Default::default() };
+        let longest_write = rails.iter().map(|(nic, _)| nic.max_message).fold(LONGEST_WRITE, u32::min);
+        let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
+        let wire = Self::new(lanes, cqs, nics, anchor, depth as usize);
+        Ok((wire, Endpoints { terms, lanes: contacts, ring, longest_write }))
+    }
+
+    /// An error comes with its rail. The receiver's `ours` is left with the ECE options that it agreed to.
+    pub fn connect(
+        &mut self,
+        supplies: &Supplies,
+        role: Role,
+        ours: &mut Endpoints,
+        theirs: &Endpoints,
+    ) -> Result<(), (u8, Error)> {
+        let Terms { rails, class, .. } = &ours.terms;
+        let credit_class = TrafficClass { tc: supplies.config.fifo_tc.unwrap_or(class.tc), ..*class };
+        let class = if role == Role::Sender { *class } else { credit_class };
+        for (index, (own, other)) in ours.lanes.iter_mut().zip(&theirs.lanes).enumerate() {
+            let (qp, rail) = (&self.lanes[index].qp, index % rails.len());
+            let on_rail = |error| (rail as u8, error);
+            let agreed = own.ece.and(other.ece);
+            agreed.map_or(Ok(()), |ece| qp.set_ece(&ece)).map_err(on_rail)?;
+            supplies.connect(qp, own, other, supplies.manner(rails[rail].mtu, class)).map_err(on_rail)?;
+            own.ece = agreed.and_then(|_| qp.query_ece());
+        }
+        let longest_write = (ours.longest_write.min(theirs.longest_write) / LINE).max(1) * LINE;
+        let threshold = u32::try_from(supplies.config.ar_threshold).unwrap_or(u32::MAX);
+        let spreads = self.nics.iter().any(|nic| nic.adaptive_routing);
+        self.cuts =
+            Cuts { longest_write, longest_with_notice: if spreads { threshold } else { longest_write } };
+        self.remote_ring = theirs.ring;
+        if role == Role::Receiver {
+            self.stock().map_err(|fault| (0, fault.into_error()))?;
+        }
+        Ok(())
+    }
+
+    /// Stops the lanes and destroys them. Returns the successful completions that nobody had seen, and an error
+    /// if a lane may still be running.
+    pub fn fence(self) -> (Vec<Completion>, Result<()>) {
+        let stopped: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
+        let mut unseen = Vec::new();
+        for cq in &self.cqs {
+            while let Ok(batch @ [_, ..]) = cq.poll(&mut [std::mem::MaybeUninit::uninit(); 16]) {
+                unseen.extend(batch.iter().filter(|completion| completion.status == status::SUCCESS));
+            }
+        }
+        let mut outcome = Ok(());
+        for (lane, stopped) in self.lanes.into_iter().zip(stopped) {
+            outcome = lane.qp.destroy().or(stopped).and(outcome);
+        }
+        (unseen, outcome)
+    }
+}

@@ -1,0 +1,90 @@
+//! What lives under a comm's own lock: the transfer machines, joined to verbs.
+//!
+//! The data path here allocates nothing and formats nothing until something goes wrong. It never repairs
+//! anything either: it notes the fault and raises [`Comm::alarm`], and the service does the rest.
+
+mod care;
+mod data;
+pub mod fault;
+mod flush;
+mod lanes;
+pub mod lone;
+pub mod registry;
+pub mod supplies;
+pub mod wire;
+
+pub use self::care::Use;
+pub use self::data::{Posting, stale_request};
+use self::fault::LinkFault;
+use self::flush::Flusher;
+pub use self::flush::Loopback;
+use self::wire::Wire;
+use crate::error::Error;
+use crate::observe::journal::StepLog;
+use crate::session::Role;
+use crate::transfer::memory::Regions;
+use crate::transfer::receiver::Receiver;
+use crate::transfer::sender::Sender;
+
+#[expect(clippy::large_enum_variant, reason = "a box would add a load to every call")]
+enum Machine {
+    Sender(Sender),
+    Receiver(Receiver),
+}
+
+pub struct Comm {
+    machine: Machine,
+    /// `None` between epochs. Sends are then declined, and receives wait in the journal.
+    wire: Option<Wire>,
+    pub regions: Regions,
+    flusher: Flusher,
+    /// Sticky. Requests that were delivered before it are still reported done.
+    failure: Option<Error>,
+    link_fault: Option<LinkFault>,
+    stalled_rail: Option<u8>,
+    /// There is a fault that the service has not been told of.
+    pub alarm: bool,
+    /// Declines sends, for a drill.
+    pub paused: bool,
+    /// A send was declined since the last tick.
+    starved: bool,
+    /// NCCL would not ask for the flush that this epoch's NICs need.
+    flushes_itself: bool,
+    warned_of_truncation: bool,
+    /// Both ends, for messages.
+    label: String,
+    pub step_log: Option<Box<StepLog>>,
+    pub totals: Totals,
+}
+
+/// What has been reported done.
+#[derive(Clone, Copy, Default, serde::Serialize)]
+pub struct Totals {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl Comm {
+    pub fn new(role: Role, slot: usize, label: String, keeps_step_log: bool) -> Self {
+        Self {
+            machine: match role {
+                Role::Sender => Machine::Sender(Sender::new(slot)),
+                Role::Receiver => Machine::Receiver(Receiver::new(slot)),
+            },
+            wire: None,
+            regions: Regions::new(slot),
+            flusher: Flusher::new(slot),
+            failure: None,
+            link_fault: None,
+            stalled_rail: None,
+            alarm: false,
+            paused: false,
+            starved: false,
+            flushes_itself: false,
+            warned_of_truncation: false,
+            label,
+            step_log: keeps_step_log.then(Box::default),
+            totals: Totals::default(),
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! The lanes of one epoch: posts the transfer machines' work, and keeps count of what each queue holds.
+
+use std::mem::MaybeUninit;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::fault::Fault;
+use super::supplies::Anchor;
+use crate::control::message::RemoteBlock;
+use crate::device::{ControlBlock, Nic};
+use crate::session::Role;
+use crate::transfer::credit::Ring;
+use crate::transfer::receiver::ReceiveWire;
+use crate::transfer::sender::{Cuts, Receipt, SendWire, Write};
+use crate::transfer::watchdog::{Finding, Reading, Watchdog};
+use crate::verbs::{Completion, Cq, Operation, Qp, ReceiveBatch, SendRequest, Verb, opcode, status};
+
+const POLL_BATCH: usize = 16;
+/// Receives are posted again this many at a time.
+const RESTOCK_BATCH: usize = 16;
+const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
+
+pub struct Wire {
+    pub(super) lanes: Vec<Lane>,
+    /// One for each rail.
+    pub(super) cqs: Vec<Arc<Cq>>,
+    pub(super) nics: Vec<Arc<Nic>>,
+    /// The sender's credit ring, or the receiver's staging ring: its address and local key.
+    ring: (u64, u32),
+    _anchor: Arc<Anchor>,
+    pub(super) remote_ring: RemoteBlock,
+    pub(super) cuts: Cuts,
+    /// The receives that each lane holds when it is fully stocked.
+    pub(super) notices: usize,
+    /// Receives used up and not posted again, over all lanes.
+    consumed: usize,
+    scratch: SendRequest,
+    /// The first thing that went wrong, until the comm takes it.
+    pub(super) fault: Option<Fault>,
+}
+
+pub(super) struct Lane {
+    pub qp: Qp,
+    /// Counts of work requests, which wrap. `signalled` is `posted` as of the last signalled one.
+    posted: u16,
+    signalled: u16,
+    acknowledged: u16,
+    depth: u16,
+    consumed: usize,
+    receives: ReceiveBatch,
+    watchdog: Watchdog,
+}
+
+/// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
+#[derive(Clone, Copy)]
+pub(super) struct WorkId(pub u64);
+
+impl WorkId {
+    const NO_RECEIPT: Receipt = Receipt { send: 0, bytes: 0, ends_part: false };
+
+    #[inline(always)]
+    fn new(posted: u16, lane: usize, receipt: Receipt) -> Self {
+        let receipt =
+            u64::from(receipt.send) << 32 | u64::from(receipt.ends_part) << 31 | u64::from(receipt.bytes);
+        Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
+    }
+
+    #[inline(always)]
+    pub fn lane(self) -> usize {
+        usize::from((self.0 >> 40) as u8)
+    }
+
+    #[inline(always)]
+    pub fn receipt(self) -> Receipt {
+        Receipt {
+            send: (self.0 >> 32) as u8,
+            bytes: self.0 as u32 & !(1 << 31),
+            ends_part: self.0 >> 31 & 1 != 0,
+        }
+    }
+}
+
+impl Lane {
+    pub fn new(qp: Qp, index: usize, depth: u32, role: Role) -> Self {
+        let batch = if role == Role::Receiver { RESTOCK_BATCH } else { 1 };
+        let receives = ReceiveBatch::new(WorkId::new(0, index, WorkId::NO_RECEIPT).0, batch);
+        let (depth, watchdog) = (depth as u16, Watchdog::default());
+        Self { qp, posted: 0, signalled: 0, acknowledged: 0, depth, consumed: 0, receives, watchdog }
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.posted.wrapping_sub(self.acknowledged) < self.depth
+    }
+
+    fn awaits_completion(&self) -> bool {
+        self.signalled != self.acknowledged
+    }
+}
+
+impl Wire {
+    pub(super) fn new(
+        lanes: Vec<Lane>,
+        cqs: Vec<Arc<Cq>>,
+        nics: Vec<Arc<Nic>>,
+        anchor: Arc<Anchor>,
+        notices: usize,
+    ) -> Self {
+        Self {
+            lanes,
+            cqs,
+            nics,
+            ring: (anchor.block.addr(), anchor.block.lkey()),
+            _anchor: anchor,
+            remote_ring: RemoteBlock::default(),
+            cuts: Cuts::NARROWEST,
+            notices,
+            consumed: 0,
+            scratch: SendRequest::default(),
+            fault: None,
+        }
+    }
+
+    /// Hands every successful completion to `on_success`.
+    #[inline(always)]
+    pub(super) fn poll(&mut self, mut on_success: impl FnMut(&Completion)) {
+        let mut space = [MaybeUninit::uninit(); POLL_BATCH];
+        let mut rail = 0;
+        while let Some(cq) = self.cqs.get(rail) {
+            let batch = cq.poll(&mut space).unwrap_or_else(|code| {
+                self.note_refusal("ibv_poll_cq", code, rail);
+                &[]
+            });
+            for completion in batch {
+                if completion.status != status::SUCCESS {
+                    self.note_failure(completion, rail);
+                    continue;
+                }
+                let lane = &mut self.lanes[WorkId(completion.wr_id).lane()];
+                if completion.opcode == opcode::RECV_WITH_IMM {
+                    lane.consumed += 1;
+                    self.consumed += 1;
+                } else {
+                    lane.acknowledged = (completion.wr_id >> 48) as u16;
+                }
+                on_success(completion);
+            }
+            rail += usize::from(batch.len() < POLL_BATCH);
+        }
+    }
+
+    /// Posts `operation`, after filling in its id. It is signalled if it has a receipt.
+    #[inline(always)]
+    fn post(&mut self, index: usize, mut operation: Operation, receipt: Option<Receipt>) {
+        let lane = &mut self.lanes[index];
+        lane.posted = lane.posted.wrapping_add(1);
+        if receipt.is_some() {
+            lane.signalled = lane.posted;
+        }
+        operation.id = WorkId::new(lane.posted, index, receipt.unwrap_or(WorkId::NO_RECEIPT)).0;
+        operation.signalled = receipt.is_some();
+        operation.inline &= operation.len.wrapping_sub(1) < lane.qp.inline_limit();
+        // SAFETY: the local bytes are the ring, to which the lanes are anchored, or a send's buffer, which was
+        // checked against a registration that is not released until the send is delivered or the wire is fenced.
+        let code = unsafe { lane.qp.post(&mut self.scratch, &operation) };
+        if code != 0 {
+            self.note_refusal("ibv_post_send", code, index);
+        }
+    }
+
+    #[inline(always)]
+    fn write_ring(&mut self, lane: usize, bytes: Range<usize>, signalled: bool) {
+        let offset = bytes.start as u64;
+        let operation = Operation {
+            id: 0,
+            verb: Verb::Write,
+            local: (self.ring.0 + offset, self.ring.1),
+            remote: (self.remote_ring.address.wrapping_add(offset), self.remote_ring.key),
+            len: bytes.len() as u32,
+            signalled,
+            inline: true,
+        };
+        self.post(lane, operation, signalled.then_some(WorkId::NO_RECEIPT));
+    }
+
+    /// Fills a new receiver's lanes with receives.
+    pub(super) fn stock(&mut self) -> Result<(), Fault> {
+        self.lanes.iter_mut().for_each(|lane| lane.consumed = self.notices);
+        self.restock();
+        self.fault.take().map_or(Ok(()), Err)
+    }
+
+    #[inline(never)]
+    fn restock(&mut self) {
+        self.consumed = 0;
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            let code = lane.qp.post_receives(&mut lane.receives, std::mem::take(&mut lane.consumed));
+            if code != 0 {
+                self.note_refusal("ibv_post_recv", code, index);
+            }
+        }
+    }
+
+    pub(super) fn awaits_completion(&self) -> bool {
+        self.lanes.iter().any(Lane::awaits_completion)
+    }
+
+    /// Changes whenever work is acknowledged.
+    pub(super) fn progress(&self) -> u64 {
+        self.lanes.iter().map(|lane| u64::from(lane.acknowledged)).sum()
+    }
+
+    /// Pings the lanes that are due. Returns a rail that has stalled.
+    pub(super) fn watch(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Option<u8> {
+        let mut stalled = None;
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            let reading = Reading {
+                acknowledged: lane.acknowledged,
+                awaits_completion: lane.awaits_completion(),
+                has_unsignalled: lane.posted != lane.signalled,
+                waits_for_peer,
+            };
+            match lane.watchdog.check(reading, now, stall) {
+                Finding::Fine => {}
+                // An empty write names no memory, so it needs no key.
+                Finding::Ping => self.write_ring(index, 0..0, true),
+                Finding::Stalled => stalled = Some((index % self.cqs.len()) as u8),
+            }
+        }
+        stalled
+    }
+
+    #[cold]
+    fn note_refusal(&mut self, call: &str, code: i32, lane: usize) {
+        let rail = lane % self.nics.len();
+        self.fault.get_or_insert_with(|| Fault::of_call(call, code, rail as u8, &self.nics[rail].name));
+    }
+
+    /// What is flushed after a failure adds nothing, but a fatal status outranks all that came before it.
+    #[cold]
+    fn note_failure(&mut self, completion: &Completion, rail: usize) {
+        if self.fault.is_none() || completion.status != status::FLUSHED {
+            match (Fault::of_completion(completion, rail as u8, &self.nics[rail].name), &self.fault) {
+                (Fault::Link(_), Some(_)) | (_, Some(Fault::Fatal(_))) => {}
+                (fault, _) => self.fault = Some(fault),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn shared_ring(&self) -> &Ring {
+        // SAFETY: the anchor keeps the page alive. It is aligned and large enough, and it is only ever accessed
+        // through these atomics and by the NIC.
+        unsafe { &*(self.ring.0 as *const Ring) }
+    }
+}
+
+impl SendWire for Wire {
+    #[inline(always)]
+    fn ring(&self) -> &Ring {
+        self.shared_ring()
+    }
+
+    #[inline(always)]
+    fn has_room(&self, lane: usize) -> bool {
+        self.lanes[lane].has_room()
+    }
+
+    #[inline(always)]
+    fn write(&mut self, lane: usize, write: &Write) {
+        let operation = Operation {
+            id: 0,
+            verb: write.notice.map_or(Verb::Write, |notice| Verb::WriteWithImmediate(notice.0)),
+            local: (write.source, write.source_key),
+            remote: (write.target, write.target_key),
+            len: write.len,
+            signalled: false,
+            inline: !write.on_gpu,
+        };
+        self.post(lane, operation, write.receipt);
+    }
+}
+
+impl ReceiveWire for Wire {
+    #[inline(always)]
+    fn staging(&self) -> &Ring {
+        self.shared_ring()
+    }
+
+    #[inline(always)]
+    fn has_room(&self) -> bool {
+        self.lanes[0].has_room()
+    }
+
+    #[inline(always)]
+    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
+        if self.consumed + expected > self.notices {
+            self.restock();
+        }
+        let lane = &self.lanes[0];
+        let signalled = lane.posted.wrapping_sub(lane.signalled) + 1 >= lane.depth / 2;
+        self.write_ring(0, bytes, signalled);
+        // After the credit, which the sender may be waiting for.
+        if self.consumed >= RESTOCK_BATCH {
+            self.restock();
+        }
+    }
+}

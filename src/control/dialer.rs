@@ -1,0 +1,180 @@
+//! Looks for a peer whose link is missing or silent, at all of its addresses, and finds out whether it is dead.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::Token;
+
+use super::door::Caller;
+use super::frame::{Frame, Violation};
+use super::link::{Broken, Link, Sockets};
+use super::message::Identity;
+use super::peer::Peer;
+use crate::session::ProcessKey;
+
+/// A fresh SYN is quicker than TCP's growing pauses. A dial that the peer's kernel took has no limit: it is stopped.
+const CONNECT_LIMIT: Duration = Duration::from_millis(1500);
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(400);
+/// Time for a living peer to disprove a refusal, by answering at another address or dialling us.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
+
+#[derive(Default)]
+pub struct Dialer {
+    searches: HashMap<ProcessKey, Search>,
+    owners: HashMap<Token, ProcessKey>,
+}
+
+struct Search {
+    peer: Arc<Peer>,
+    began: Instant,
+    next_round: Instant,
+    pause: Duration,
+    dials: Vec<Dial>,
+    refusal: Option<(Instant, String)>,
+}
+
+struct Dial {
+    link: Link,
+    address: SocketAddr,
+    began: Instant,
+    greeted: bool,
+}
+
+impl Dialer {
+    pub fn seek(&mut self, peer: &Arc<Peer>, now: Instant) {
+        self.searches.entry(peer.key).or_insert_with(|| Search {
+            peer: peer.clone(),
+            began: now,
+            next_round: now,
+            pause: FIRST_PAUSE,
+            dials: Vec::new(),
+            refusal: None,
+        });
+    }
+
+    pub fn stop(&mut self, peer: ProcessKey) {
+        for dial in self.searches.remove(&peer).into_iter().flat_map(|search| search.dials) {
+            self.owners.remove(&dial.link.token);
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.searches.values().any(|search| search.pause < LONGEST_PAUSE || search.refusal.is_some())
+    }
+
+    /// Whether a hello of ours may be crossing one of the peer's right now.
+    pub fn has_just_greeted(&self, peer: ProcessKey, now: Instant) -> bool {
+        let mut dials = self.searches.get(&peer).into_iter().flat_map(|search| &search.dials);
+        dials.any(|dial| dial.greeted && now < dial.began + CONNECT_LIMIT)
+    }
+
+    /// Starts the dials that are due. Returns the peers that are dead, each with the proof.
+    pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<(Arc<Peer>, String)> {
+        let (mut dead, mut over) = (Vec::new(), Vec::new());
+        for search in self.searches.values_mut() {
+            // Held by the directory and this search alone, so no session needs it.
+            let is_unwanted = Arc::strong_count(&search.peer) <= 2;
+            if let Some((_, proof)) = search.refusal.take_if(|(at, _)| now >= *at + BENEFIT_OF_DOUBT) {
+                dead.push((search.peer.clone(), proof));
+                over.push(search.peer.key);
+            } else if is_unwanted && now > search.began + sockets.config.hold.max(CONNECT_LIMIT) {
+                over.push(search.peer.key);
+            } else if now >= search.next_round {
+                search.dial_round(sockets, &mut self.owners, now);
+            }
+        }
+        over.into_iter().for_each(|peer| self.stop(peer));
+        dead
+    }
+
+    /// Returns the link once the peer has welcomed it.
+    pub fn on_ready(&mut self, token: Token, me: &Identity, now: Instant) -> Option<(Arc<Peer>, Caller)> {
+        let search = self.searches.get_mut(self.owners.get(&token)?)?;
+        let position = search.dials.iter().position(|dial| dial.link.token == token)?;
+        let Some(answer) = search.dials[position].advance(me, &search.peer).transpose() else {
+            search.report(None);
+            return None;
+        };
+        let Dial { link, address, .. } = search.dials.swap_remove(position);
+        self.owners.remove(&token);
+        match answer {
+            Ok(Frame::Welcome { from, generation }) if from.key == search.peer.key => {
+                return Some((search.peer.clone(), Caller { link, identity: from, generation }));
+            }
+            Ok(_) | Err(Broken::Violation(Violation::Junk)) => {
+                search.refused(address, "another process answers there, or the handle's token is wrong", now);
+            }
+            Err(broken) => search.failed(address, broken, now),
+        }
+        None
+    }
+}
+
+impl Search {
+    fn dial_round(&mut self, sockets: &mut Sockets, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
+        let is_late = |dial: &mut Dial| !dial.greeted && now >= dial.began + CONNECT_LIMIT;
+        for late in self.dials.extract_if(.., is_late).collect::<Vec<_>>() {
+            owners.remove(&late.link.token);
+            self.report(Some(format!("no answer at {}", late.address)));
+        }
+        for address in self.peer.addresses() {
+            if self.dials.iter().any(|dial| dial.address == address) {
+                continue;
+            }
+            match sockets.dial(address) {
+                Ok(link) => {
+                    owners.insert(link.token, self.peer.key);
+                    self.dials.push(Dial { link, address, began: now, greeted: false });
+                }
+                Err(error) => self.failed(address, error.into(), now),
+            }
+        }
+        self.next_round = now + self.pause;
+        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+    }
+
+    fn failed(&mut self, address: SocketAddr, broken: Broken, now: Instant) {
+        match broken {
+            Broken::Io(error) if error.kind() == ErrorKind::ConnectionRefused => {
+                self.refused(address, "nothing listens there", now);
+            }
+            Broken::Violation(version @ Violation::Version(_)) => {
+                self.refused(address, &version.to_string(), now)
+            }
+            _ => self.report(Some(format!("dialling {address}: {broken}"))),
+        }
+    }
+
+    /// Only the first address is proof. The others may be private ones that lead to some other host from here.
+    fn refused(&mut self, address: SocketAddr, why: &str, now: Instant) {
+        let proof = format!("its address is {address}, and {why}");
+        if self.peer.addresses().first() == Some(&address) {
+            self.refusal.get_or_insert((now, proof.clone()));
+        }
+        self.report(Some(proof));
+    }
+
+    fn report(&self, failure: Option<String>) {
+        self.peer.note_dials(self.dials.iter().any(|dial| dial.greeted), failure);
+    }
+}
+
+impl Dial {
+    fn advance(&mut self, me: &Identity, peer: &Peer) -> Result<Option<Frame>, Broken> {
+        if !self.greeted {
+            if !self.link.is_connected()? {
+                return Ok(None);
+            }
+            self.greeted = true;
+            self.link.send(
+                &Frame::Hello { to: peer.key, from: me.clone(), generation: peer.generation() }.encode(),
+            );
+        }
+        self.link.flush();
+        self.link.receive()
+    }
+}

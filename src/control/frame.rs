@@ -1,0 +1,138 @@
+//! The bytes on a link: a preamble that no version will change, then frames that each begin with their length.
+
+use serde::{Deserialize, Serialize};
+
+use super::PROTOCOL_VERSION;
+use super::message::{Identity, Message};
+use crate::session::ProcessKey;
+
+const MAGIC: [u8; 6] = *b"KEELnk";
+const PREAMBLE_LEN: usize = MAGIC.len() + 2;
+const LENGTH_LEN: usize = 4;
+/// The longest first frame. It bounds what a stranger can make us hold.
+const MAX_GREETING: usize = 1024;
+const MAX_FRAME: usize = 256 * 1024;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Frame {
+    /// `generation` counts the links that the two have had, so that a late hello cannot replace a newer link.
+    Hello {
+        to: ProcessKey,
+        from: Identity,
+        generation: u64,
+    },
+    Welcome {
+        from: Identity,
+        generation: u64,
+    },
+    /// The process that was asked for is not here.
+    Stranger,
+    Message {
+        sequence: u64,
+        message: Message,
+    },
+    /// Every message before this one has come.
+    Ack {
+        next: u64,
+    },
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("it does not speak Keel's protocol")]
+    Junk,
+    #[error("it speaks protocol version {0} and this Keel {PROTOCOL_VERSION}")]
+    Version(u16),
+    #[error("it sent a control message of {0} bytes, and the limit is {1}")]
+    TooLong(usize, usize),
+    #[error("it sent a malformed control message")]
+    Malformed,
+}
+
+pub fn preamble() -> Vec<u8> {
+    [&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes()].concat()
+}
+
+impl Frame {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = postcard::to_extend(self, vec![0; LENGTH_LEN]).expect("a vector takes any frame");
+        let len = (bytes.len() - LENGTH_LEN) as u32;
+        bytes[..LENGTH_LEN].copy_from_slice(&len.to_le_bytes());
+        bytes
+    }
+}
+
+#[derive(Default)]
+pub struct Decoder {
+    bytes: Vec<u8>,
+    past_preamble: bool,
+    past_greeting: bool,
+}
+
+impl Decoder {
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    pub fn next_frame(&mut self) -> Result<Option<Frame>, Violation> {
+        if !self.past_preamble {
+            if self.bytes.iter().zip(MAGIC).any(|(&seen, expected)| seen != expected) {
+                return Err(Violation::Junk);
+            }
+            let Some(&[.., low, high]) = self.bytes.first_chunk::<PREAMBLE_LEN>() else { return Ok(None) };
+            match u16::from_le_bytes([low, high]) {
+                PROTOCOL_VERSION => self.bytes.drain(..PREAMBLE_LEN),
+                other => return Err(Violation::Version(other)),
+            };
+            self.past_preamble = true;
+        }
+        let Some((length, rest)) = self.bytes.split_first_chunk::<LENGTH_LEN>() else { return Ok(None) };
+        let len = u32::from_le_bytes(*length) as usize;
+        let limit = if self.past_greeting { MAX_FRAME } else { MAX_GREETING };
+        if len > limit {
+            return Err(Violation::TooLong(len, limit));
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        let frame = postcard::from_bytes(body).map_err(|_| Violation::Malformed)?;
+        self.bytes.drain(..LENGTH_LEN + len);
+        if self.bytes.is_empty() {
+            // Thousands of links are idle for most of their lives.
+            self.bytes = Vec::new();
+        }
+        self.past_greeting = true;
+        Ok(Some(frame))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<Vec<Frame>, Violation> {
+        let (mut decoder, mut frames) = (Decoder::default(), Vec::new());
+        for &byte in bytes {
+            decoder.feed(&[byte]);
+            frames.extend(decoder.next_frame()?);
+        }
+        Ok(frames)
+    }
+
+    #[test]
+    fn frames_arrive_whole_however_they_are_cut() {
+        let bytes = [preamble(), Frame::Stranger.encode(), Frame::Ack { next: 300 }.encode()].concat();
+        assert!(matches!(decode(&bytes).unwrap()[..], [Frame::Stranger, Frame::Ack { next: 300 }]));
+    }
+
+    #[test]
+    fn bad_input_is_refused_as_early_as_it_shows() {
+        let after_greeting = |tail: &[u8]| [&preamble(), &Frame::Stranger.encode(), tail].concat();
+        assert_eq!(decode(b"G").unwrap_err(), Violation::Junk);
+        assert_eq!(decode(b"KEELnk\x07\0").unwrap_err(), Violation::Version(7));
+        assert_eq!(
+            decode(&[preamble(), vec![0, 8, 0, 0]].concat()).unwrap_err(),
+            Violation::TooLong(2048, 1024)
+        );
+        assert!(matches!(decode(&after_greeting(&[0, 0, 8, 0])), Err(Violation::TooLong(_, MAX_FRAME))));
+        assert_eq!(decode(&after_greeting(&[1, 0, 0, 0, 99])).unwrap_err(), Violation::Malformed);
+    }
+}

@@ -1,0 +1,105 @@
+//! One non-blocking TCP connection that carries frames.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mio::net::TcpStream;
+use mio::{Interest, Registry, Token};
+use socket2::{SockRef, TcpKeepalive};
+
+use super::frame::{self, Decoder, Frame, Violation};
+use crate::config::Config;
+use crate::sys::fork::ParentOnly;
+
+/// TCP alone would back off for a quarter of an hour before it gave a dead route up.
+const UNACKNOWLEDGED_LIMIT: Duration = Duration::from_secs(3);
+const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Broken {
+    #[error("it closed the link")]
+    Closed,
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Violation(#[from] Violation),
+}
+
+/// Sets sockets up, and gives each a token that is never used again.
+pub struct Sockets {
+    pub registry: Registry,
+    pub config: Arc<Config>,
+    pub next_token: usize,
+}
+
+impl Sockets {
+    pub fn dial(&mut self, address: SocketAddr) -> io::Result<Link> {
+        self.adopt(ParentOnly::open(|| TcpStream::connect(address))?)
+    }
+
+    pub fn adopt(&mut self, mut stream: ParentOnly<TcpStream>) -> io::Result<Link> {
+        let socket = SockRef::from(&*stream);
+        // Some sandboxed kernels lack these. Silence is also noticed without them, only later.
+        let _ = socket.set_tcp_nodelay(true);
+        let _ = socket.set_tcp_user_timeout(Some(UNACKNOWLEDGED_LIMIT));
+        let _ = socket.set_tcp_keepalive(
+            &TcpKeepalive::new().with_time(KEEPALIVE_IDLE).with_interval(Duration::from_secs(1)),
+        );
+        self.config.socket_rcvbuf.map_or(Ok(()), |size| socket.set_recv_buffer_size(size))?;
+        self.config.socket_sndbuf.map_or(Ok(()), |size| socket.set_send_buffer_size(size))?;
+        let token = Token(self.next_token);
+        self.next_token += 1;
+        self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble() })
+    }
+}
+
+pub struct Link {
+    stream: ParentOnly<TcpStream>,
+    pub token: Token,
+    decoder: Decoder,
+    unsent: Vec<u8>,
+}
+
+impl Link {
+    /// Whether a dial has reached the other host's kernel.
+    pub fn is_connected(&self) -> io::Result<bool> {
+        self.stream.take_error()?.map_or_else(|| Ok(self.stream.peer_addr().is_ok()), Err)
+    }
+
+    pub fn send(&mut self, bytes: &[u8]) {
+        self.unsent.extend_from_slice(bytes);
+        self.flush();
+    }
+
+    /// A broken link also turns readable, and is dealt with then.
+    pub fn flush(&mut self) {
+        while !self.unsent.is_empty() {
+            match self.stream.write(&self.unsent) {
+                Ok(written) if written == self.unsent.len() => self.unsent = Vec::new(),
+                Ok(written @ 1..) => drop(self.unsent.drain(..written)),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                _ => return,
+            }
+        }
+    }
+
+    /// `None` when there is nothing more for now.
+    pub fn receive(&mut self) -> Result<Option<Frame>, Broken> {
+        let mut chunk = [0; 4096];
+        loop {
+            if let Some(frame) = self.decoder.next_frame()? {
+                return Ok(Some(frame));
+            }
+            match self.stream.read(&mut chunk) {
+                Ok(0) => return Err(Broken::Closed),
+                Ok(count) => self.decoder.feed(&chunk[..count]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! What peers say to each other.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::path::inventory::Inventory;
+use crate::path::{NicSet, Rail};
+use crate::session::{ProcessKey, Role};
+use crate::transfer::agreement::Step;
+use crate::transfer::{Delivered, Shape};
+use crate::verbs::{Address, Ece};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub key: ProcessKey,
+    pub host: String,
+    pub pid: u32,
+    /// Where its listener is, best first.
+    pub addresses: Vec<SocketAddr>,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{} pid {}", printable(&self.host), self.pid)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Message {
+    /// Sent first, and again after every change.
+    Inventory(Inventory),
+    /// Asks only to be acknowledged.
+    Nudge,
+    /// `id` is the sender's number for the session.
+    Session { id: u64, to: Role, signal: Signal },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Signal {
+    /// To the receiver: a session for the listener with this token.
+    Open {
+        token: u128,
+    },
+    Step(Step<Endpoints>),
+    /// To the receiver: `connect` has returned, so `accept` may.
+    Claim,
+    /// To the receiver: why the next epoch begins.
+    Recovering {
+        cause: String,
+        planned: bool,
+    },
+    /// To the sender. Unless it is `certain`, the receiver's lanes are still up and it only misses acknowledgements.
+    Suspect {
+        epoch: u32,
+        rail: Option<u8>,
+        cause: String,
+        certain: bool,
+    },
+    /// To the sender: the acknowledgements came after all.
+    Calm,
+    /// To the sender: the receiver has fenced this epoch for a drill.
+    Drill {
+        epoch: u32,
+    },
+    /// To the sender: the NICs to which the receiver's GPU memory lets it move.
+    Reach(NicSet),
+    Probe {
+        number: u32,
+        nic: u8,
+        mtu: u32,
+        class: TrafficClass,
+        from: Contact,
+    },
+    ProbeReady {
+        number: u32,
+        answer: Result<(Contact, RemoteBlock), String>,
+    },
+    ProbeOver {
+        number: u32,
+    },
+    /// This end is fenced for good.
+    Close {
+        delivered: Delivered,
+        failure: Option<String>,
+    },
+}
+
+/// One queue pair, as its peer must know it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    pub address: Address,
+    pub qpn: u32,
+    pub psn: u32,
+    pub ece: Option<Ece>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemoteBlock {
+    pub address: u64,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TrafficClass {
+    pub sl: u8,
+    pub tc: u8,
+}
+
+/// What the sender decided for an epoch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub rails: Vec<Rail>,
+    pub shape: Shape,
+    pub class: TrafficClass,
+    /// The rails in words, for the receiver's log.
+    pub path: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Endpoints {
+    pub terms: Terms,
+    pub lanes: Vec<Contact>,
+    /// Where credits go. Only the sender fills it in.
+    pub ring: RemoteBlock,
+    /// The longest write that every NIC of this end takes.
+    pub longest_write: u32,
+}
+
+/// A peer's text, made safe for one line of a log or a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|letter| if letter.is_control() { '?' } else { letter }).collect()
+}

@@ -1,0 +1,202 @@
+//! The channel to one process. Any thread may send; only the service thread receives.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::Token;
+use parking_lot::Mutex;
+
+use super::directory::Bell;
+use super::frame::{Frame, Violation};
+use super::interfaces::MAX_ADDRESSES;
+use super::link::{Broken, Link};
+use super::message::{Identity, Message};
+use crate::error::Error;
+use crate::path::book::Book;
+use crate::path::inventory::Inventory;
+use crate::session::ProcessKey;
+
+/// Acknowledgements come within a tenth of this.
+const SILENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Responsive,
+    /// Its kernel takes connections, but the process says nothing.
+    Stopped,
+    Unreachable,
+}
+
+pub struct Peer {
+    pub key: ProcessKey,
+    /// Host and pid.
+    pub name: String,
+    pub paths: Mutex<Book>,
+    pub inventory: Mutex<Option<Arc<Inventory>>>,
+    channel: Mutex<Channel>,
+    bell: Arc<Bell>,
+}
+
+#[derive(Default)]
+struct Channel {
+    link: Option<Link>,
+    generation: u64,
+    /// The first is the peer's own choice once it has spoken, and until then the one in its handle.
+    addresses: Vec<SocketAddr>,
+    /// Sent and not acknowledged. The last has the sequence number `next_to_send - 1`.
+    outbox: VecDeque<Vec<u8>>,
+    next_to_send: u64,
+    next_to_receive: u64,
+    owes_ack: bool,
+    unanswered_since: Option<Instant>,
+    kernel_answers: bool,
+    last_dial_failure: Option<String>,
+    death: Option<Error>,
+    /// A process reaches itself without a socket.
+    to_self: Option<Vec<Message>>,
+}
+
+impl Peer {
+    pub(super) fn new(identity: &Identity, is_self: bool, bell: Arc<Bell>) -> Self {
+        let addresses = identity.addresses.iter().copied().take(MAX_ADDRESSES).collect();
+        let channel =
+            Mutex::new(Channel { addresses, to_self: is_self.then(Vec::new), ..Channel::default() });
+        let (key, name) = (identity.key, identity.to_string());
+        Self { key, name, paths: Mutex::default(), inventory: Mutex::default(), channel, bell }
+    }
+
+    /// Never blocks. The message arrives once and in order, on this link or a later one, unless the peer dies.
+    pub fn send(&self, message: Message) {
+        let channel = &mut *self.channel.lock();
+        if channel.death.is_some() {
+            return;
+        }
+        if let Some(messages) = &mut channel.to_self {
+            messages.push(message);
+        } else {
+            let bytes = Frame::Message { sequence: channel.next_to_send, message }.encode();
+            channel.next_to_send += 1;
+            channel.unanswered_since.get_or_insert_with(Instant::now);
+            channel.link.iter_mut().for_each(|link| link.send(&bytes));
+            channel.outbox.push_back(bytes);
+        }
+        if channel.link.is_none() {
+            self.bell.ring(self.key);
+        }
+    }
+
+    /// Keeps [`Self::standing`] current while there is nothing else to say.
+    pub fn nudge(&self) {
+        let channel = self.channel.lock();
+        let is_quiet = channel.outbox.is_empty() && channel.to_self.is_none();
+        drop(channel);
+        if is_quiet {
+            self.send(Message::Nudge);
+        }
+    }
+
+    pub fn standing(&self, now: Instant) -> Standing {
+        let channel = self.channel.lock();
+        match channel.kernel_answers {
+            _ if channel.is_healthy(now) => Standing::Responsive,
+            true => Standing::Stopped,
+            false => Standing::Unreachable,
+        }
+    }
+
+    /// For a message about a peer that is not responsive.
+    pub fn why_unreachable(&self) -> String {
+        let failure = self.channel.lock().last_dial_failure.clone();
+        failure.unwrap_or_else(|| "it does not answer".to_owned())
+    }
+
+    pub fn death(&self) -> Option<Error> {
+        self.channel.lock().death.clone()
+    }
+
+    pub(super) fn addresses(&self) -> Vec<SocketAddr> {
+        self.channel.lock().addresses.clone()
+    }
+
+    /// 0 if there has never been a link.
+    pub(super) fn generation(&self) -> u64 {
+        self.channel.lock().generation
+    }
+
+    pub(super) fn note_dials(&self, kernel_answers: bool, failure: Option<String>) {
+        let mut channel = self.channel.lock();
+        channel.kernel_answers = kernel_answers;
+        channel.last_dial_failure = failure.or(channel.last_dial_failure.take());
+    }
+
+    /// Takes `link` in place of any other, whose token it returns, and repeats what may have been lost.
+    pub(super) fn adopt(&self, mut link: Link, identity: Identity, generation: u64) -> Option<Token> {
+        let mut channel = self.channel.lock();
+        link.send(&channel.outbox.iter().flatten().copied().collect::<Vec<u8>>());
+        channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
+        channel.generation = generation;
+        channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
+        (channel.kernel_answers, channel.last_dial_failure) = (false, None);
+        channel.link.replace(link).map(|old| old.token)
+    }
+
+    /// Takes in what has arrived. After an error the link is gone.
+    pub(super) fn receive(&self, messages: &mut Vec<Message>) -> Result<(), Broken> {
+        let mut channel = self.channel.lock();
+        messages.extend(channel.to_self.iter_mut().flat_map(std::mem::take));
+        channel.receive(messages).inspect_err(|_| channel.link = None)
+    }
+
+    /// Acknowledges what has come. False if the peer must be dialled.
+    pub(super) fn tick(&self, now: Instant) -> bool {
+        let channel = &mut *self.channel.lock();
+        if let Some(link) = &mut channel.link
+            && std::mem::take(&mut channel.owes_ack)
+        {
+            link.send(&Frame::Ack { next: channel.next_to_receive }.encode());
+        }
+        channel.link.is_none() || channel.is_healthy(now)
+    }
+
+    /// Returns the token of the link that it still had.
+    pub(super) fn bury(&self, death: Error) -> Option<Token> {
+        let mut channel = self.channel.lock();
+        channel.death = Some(death);
+        channel.outbox.clear();
+        channel.link.take().map(|link| link.token)
+    }
+}
+
+impl Channel {
+    fn is_healthy(&self, now: Instant) -> bool {
+        let is_silent =
+            self.unanswered_since.is_some_and(|since| now.saturating_duration_since(since) >= SILENCE);
+        self.to_self.is_some() || self.link.is_some() && !is_silent
+    }
+
+    fn receive(&mut self, messages: &mut Vec<Message>) -> Result<(), Broken> {
+        let Some(link) = &mut self.link else { return Ok(()) };
+        link.flush();
+        while let Some(frame) = link.receive()? {
+            match frame {
+                Frame::Message { sequence, message } if sequence <= self.next_to_receive => {
+                    self.owes_ack = true;
+                    if sequence == self.next_to_receive {
+                        self.next_to_receive += 1;
+                        messages.push(message);
+                    }
+                }
+                Frame::Ack { next } if next <= self.next_to_send => {
+                    let unacknowledged = (self.next_to_send - next) as usize;
+                    self.outbox.drain(..self.outbox.len().saturating_sub(unacknowledged));
+                    self.unanswered_since = (!self.outbox.is_empty()).then(Instant::now);
+                }
+                _ => return Err(Violation::Malformed.into()),
+            }
+        }
+        Ok(())
+    }
+}

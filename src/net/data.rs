@@ -1,0 +1,75 @@
+//! The data path: from a handle to its comm, under that comm's own lock.
+
+use super::{PROCESS, Posting};
+use crate::comm::{Comm, stale_request};
+use crate::error::{Error, Result, error};
+use crate::service::Seat;
+use crate::session::handle::{Handle, Kind};
+
+/// A null handle declines.
+#[inline(always)]
+pub fn send(comm: Handle, posting: Posting) -> Result<Handle> {
+    with_comm(comm, |comm| comm.send(posting))
+}
+
+#[inline(always)]
+pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
+    with_comm(comm, |comm| comm.receive(count, posting))
+}
+
+/// A null handle means that there is nothing to wait for.
+pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
+    with_comm(comm, |comm| comm.flush(count, posting))
+}
+
+/// Once the request is done, calls `report` with each position and size, and releases it.
+#[inline(always)]
+pub fn test(request: Handle, mut report: impl FnMut(usize, u32)) -> Result<bool> {
+    with_seat(request, stale_request, |Seat { comm, .. }| {
+        if request.is(Kind::Receive) {
+            comm.test_receive(request, report)
+        } else if request.is(Kind::Send) {
+            Ok(comm.test_send(request)?.map(|size| report(0, size)).is_some())
+        } else {
+            comm.test_flush(request)
+        }
+    })
+}
+
+#[inline(always)]
+fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
+    with_seat(comm, stale_comm, |seat| match seat.handle == comm && !comm.is_null() {
+        true => action(&mut seat.comm),
+        false => Err(stale_comm(comm)),
+    })
+}
+
+/// Runs `action` on whatever sits in the handle's slot now, which may not be what the handle was made for.
+#[inline(always)]
+pub(super) fn with_seat<T>(
+    handle: Handle,
+    stale: fn(Handle) -> Error,
+    action: impl FnOnce(&mut Seat) -> Result<T>,
+) -> Result<T> {
+    let Some(slot) = PROCESS.get().and_then(|process| process.shared.slots.find(handle)) else {
+        return Err(stale(handle));
+    };
+    let mut seat = slot.lock();
+    let Some(seat) = seat.as_deref_mut() else { return Err(stale(handle)) };
+    let outcome = action(seat);
+    if seat.comm.alarm {
+        raise_alarm(seat);
+    }
+    outcome
+}
+
+#[cold]
+fn raise_alarm(seat: &mut Seat) {
+    seat.comm.alarm = false;
+    seat.session.wake();
+}
+
+#[cold]
+pub(super) fn stale_comm(comm: Handle) -> Error {
+    error!(InvalidArgument, "comm {comm} is NULL or stale: it was already closed, or never made")
+}

@@ -1,0 +1,30 @@
+//! What `keel.h` offers the application, beside NCCL's tables.
+
+use super::{lifecycle, process};
+use crate::service::Sink;
+use crate::service::snapshot::{self, Snapshot};
+
+pub fn snapshot() -> String {
+    let service = lifecycle::running_service();
+    snapshot::to_json(&Snapshot::of(service.as_deref(), process().shared.steps.current()))
+}
+
+pub fn on_session_end(sink: Option<Sink>) {
+    *process().shared.on_session_end.lock() = sink;
+}
+
+pub fn cancel_all() -> usize {
+    lifecycle::running_service().map_or(0, |service| service.cancel_all())
+}
+
+pub fn begin_step() {
+    let service = lifecycle::running_service();
+    service.iter().for_each(|service| service.journal_step());
+    let step = process().shared.steps.advance();
+    if lifecycle::config().is_some_and(|config| config.drill && config.drill_step == step) {
+        match service {
+            Some(service) => service.drill(step),
+            None => log::warn!("no drill at step {step}: no connection goes through Keel"),
+        }
+    }
+}

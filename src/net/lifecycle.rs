@@ -1,0 +1,140 @@
+//! `init`, `finalize` and the device list.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::process;
+use crate::config::Config;
+use crate::control::interfaces::allowed_addresses;
+use crate::device::{Device, Devices};
+use crate::error::{Result, error};
+use crate::service::Service;
+use crate::session::handle::{Handle, Kind};
+
+#[derive(Default)]
+pub(super) struct Lifecycle {
+    runtime: Option<Runtime>,
+    /// Each with its traffic class. Tables before v11 have no `finalize`, and share the null one for good.
+    contexts: HashMap<Handle, Option<u8>>,
+}
+
+/// Lives from the first `init` to the last `finalize`.
+struct Runtime {
+    config: Arc<Config>,
+    devices: Arc<Devices>,
+    addresses: Vec<SocketAddr>,
+    /// Started on first use: NCCL also initialises plugins that it then does not use.
+    service: Option<Arc<Service>>,
+}
+
+/// For the tables without contexts. It may be repeated.
+pub fn init() -> Result<()> {
+    process().lifecycle.lock().open(Handle::NULL, None)
+}
+
+pub fn init_context(traffic_class: Option<u8>) -> Result<Handle> {
+    let context = Handle::unique(Kind::Context);
+    process().lifecycle.lock().open(context, traffic_class).map(|()| context)
+}
+
+/// Some releases of NCCL call it with null after a failed `init`.
+pub fn finalize(context: Handle) -> Result<()> {
+    if context.is_null() {
+        return Ok(());
+    }
+    let mut lifecycle = process().lifecycle.lock();
+    lifecycle.contexts.remove(&context).ok_or_else(|| stale_context(context))?;
+    let service = lifecycle.service();
+    let last = if lifecycle.contexts.is_empty() { lifecycle.runtime.take() } else { None };
+    // Sessions tell the application that they have ended, and it may call back.
+    drop(lifecycle);
+    if let Some(service) = service {
+        service.reap_context(context);
+        last.iter().for_each(|_| service.stop());
+    }
+    Ok(())
+}
+
+pub fn device_count() -> Result<usize> {
+    Ok(devices()?.count())
+}
+
+pub fn device(dev: i32) -> Result<Arc<Device>> {
+    devices()?.get(dev)
+}
+
+pub fn fuse(members: &[i32]) -> Result<usize> {
+    devices()?.fuse(members)
+}
+
+fn devices() -> Result<Arc<Devices>> {
+    Ok(process().lifecycle.lock().runtime()?.devices.clone())
+}
+
+/// The service if it has been started.
+pub(super) fn running_service() -> Option<Arc<Service>> {
+    process().lifecycle.lock().service()
+}
+
+pub(super) fn config() -> Option<Arc<Config>> {
+    Some(process().lifecycle.lock().runtime.as_ref()?.config.clone())
+}
+
+/// All that a new connection needs: the service, the device, and the context's traffic class.
+pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Service>, Arc<Device>, Option<u8>)> {
+    let mut lifecycle = process().lifecycle.lock();
+    let traffic_class = lifecycle.contexts.get(&context).copied();
+    let Runtime { config, devices, addresses, service } = lifecycle.runtime()?;
+    let traffic_class =
+        traffic_class.or(context.is_null().then_some(None)).ok_or_else(|| stale_context(context))?;
+    let device = devices.get(dev)?;
+    let service = match service {
+        Some(service) => service,
+        None => service.insert(Service::start(config, devices, addresses.clone(), &process().shared)?),
+    };
+    Ok((service.clone(), device, traffic_class))
+}
+
+impl Lifecycle {
+    fn open(&mut self, context: Handle, traffic_class: Option<u8>) -> Result<()> {
+        if self.runtime.is_none() {
+            self.runtime =
+                Some(Runtime::new().map_err(|error| error.context("Keel cannot be used in this process"))?);
+        }
+        self.contexts.insert(context, traffic_class);
+        Ok(())
+    }
+
+    fn runtime(&mut self) -> Result<&mut Runtime> {
+        let missing = || {
+            error!(InvalidUsage, "the plugin is not initialised: init failed, was not called, or was undone")
+        };
+        self.runtime.as_mut().ok_or_else(missing)
+    }
+
+    fn service(&self) -> Option<Arc<Service>> {
+        self.runtime.as_ref()?.service.clone()
+    }
+}
+
+impl Runtime {
+    fn new() -> Result<Self> {
+        let config = Arc::new(Config::from_env()?);
+        let devices = Arc::new(Devices::discover(&config)?);
+        let addresses = allowed_addresses(&config)?;
+        let nics = devices.nics().iter().take(devices.count());
+        let nics: Vec<_> = nics.map(|nic| format!("[{}]{nic}/{}", nic.index, nic.link_layer)).collect();
+        log::info!(
+            "version {}, using {}; control on {}",
+            env!("CARGO_PKG_VERSION"),
+            nics.join(" "),
+            addresses[0].ip()
+        );
+        Ok(Self { config, devices, addresses, service: None })
+    }
+}
+
+fn stale_context(context: Handle) -> crate::error::Error {
+    error!(InvalidArgument, "context {context} is stale: it was already finalized, or never made")
+}

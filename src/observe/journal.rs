@@ -1,0 +1,62 @@
+//! The records of one training step on one comm. They never hold payload.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Serialize;
+
+/// For each comm and step. Further messages are only counted.
+const MOST_RECORDS: usize = 4096;
+const MOST_OPEN_REQUESTS: usize = 256;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Record {
+    pub sequence: u64,
+    pub size: u32,
+    pub tag: i32,
+    /// Nanoseconds since 1970.
+    pub posted_ns: u64,
+    pub done_ns: u64,
+}
+
+pub struct Records {
+    pub kept: Vec<Record>,
+    pub dropped: u64,
+}
+
+impl Default for Records {
+    fn default() -> Self {
+        Self { kept: Vec::with_capacity(MOST_RECORDS), dropped: 0 }
+    }
+}
+
+pub struct StepLog {
+    /// By request index.
+    posted_ns: [u64; MOST_OPEN_REQUESTS],
+    pub records: Records,
+}
+
+impl Default for StepLog {
+    fn default() -> Self {
+        Self { posted_ns: [0; MOST_OPEN_REQUESTS], records: Records::default() }
+    }
+}
+
+impl StepLog {
+    pub fn posted(&mut self, request: usize) {
+        self.posted_ns[request % MOST_OPEN_REQUESTS] = now_ns();
+    }
+
+    #[inline(never)]
+    pub fn done(&mut self, request: usize, sequence: u64, size: u32, tag: i32) {
+        if self.records.kept.len() == MOST_RECORDS {
+            self.records.dropped += 1;
+            return;
+        }
+        let posted_ns = self.posted_ns[request % MOST_OPEN_REQUESTS];
+        self.records.kept.push(Record { sequence, size, tag, posted_ns, done_ns: now_ns().max(posted_ns) });
+    }
+}
+
+fn now_ns() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}

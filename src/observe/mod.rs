@@ -1,0 +1,6 @@
+//! What Keel counts and records about itself.
+#![forbid(unsafe_code)]
+
+pub mod journal;
+pub mod journal_file;
+pub mod leaks;

@@ -1,0 +1,112 @@
+//! What is known about the paths to one peer. All sessions with it share this, and it holds no verbs object.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use super::Pair;
+
+/// Faults this far apart are not a flapping link.
+const FORGIVEN_AFTER: Duration = Duration::from_secs(600);
+const MOST_DOUBLINGS: u32 = 6;
+/// The longest pauses between probes of a preferred pair. A port event ends a pause at once.
+const RECHECK_BROKEN: Duration = Duration::from_secs(8);
+const RECHECK_NEVER_WORKED: Duration = Duration::from_secs(300);
+
+/// The revisions of a pair's two NICs.
+pub type Revisions = (u32, u32);
+
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    /// The largest MTU that passed, or why none did.
+    pub outcome: Result<u32, String>,
+    pub at: Instant,
+    revisions: Revisions,
+}
+
+#[derive(Default)]
+pub struct Book(HashMap<Pair, Record>);
+
+#[derive(Default)]
+struct Record {
+    verdict: Option<Verdict>,
+    /// Some session is probing. After this time, others stop waiting for it.
+    probe_due: Option<Instant>,
+    good_since: Option<Instant>,
+    ever_good: bool,
+    failures_in_a_row: u32,
+    faults: u32,
+    last_fault: Option<Instant>,
+}
+
+/// What to do about a preferred pair that a session is not using.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Homecoming {
+    Probe,
+    WaitUntil(Instant),
+    GoBack,
+}
+
+impl Book {
+    pub fn verdict(&self, pair: Pair, revisions: Revisions) -> Option<&Verdict> {
+        self.0.get(&pair)?.verdict.as_ref().filter(|verdict| verdict.revisions == revisions)
+    }
+
+    pub fn probe_due(&self, pair: Pair) -> Option<Instant> {
+        self.0.get(&pair)?.probe_due
+    }
+
+    pub fn set_probe_due(&mut self, pair: Pair, due: Option<Instant>) {
+        self.0.entry(pair).or_default().probe_due = due;
+    }
+
+    pub fn record(&mut self, pair: Pair, revisions: Revisions, outcome: Result<u32, String>, now: Instant) {
+        let record = self.0.entry(pair).or_default();
+        if record.verdict.as_ref().is_some_and(|verdict| verdict.revisions != revisions) {
+            (record.good_since, record.failures_in_a_row) = (None, 0);
+        }
+        if outcome.is_ok() {
+            record.good_since.get_or_insert(now);
+            (record.ever_good, record.failures_in_a_row) = (true, 0);
+        } else {
+            record.good_since = None;
+            record.failures_in_a_row += 1;
+        }
+        record.verdict = Some(Verdict { outcome, at: now, revisions });
+    }
+
+    /// A session left this pair because it failed. Those that leave for the same fault count once.
+    pub fn note_fault(&mut self, pair: Pair, began: Instant, now: Instant) {
+        let record = self.0.entry(pair).or_default();
+        record.good_since = None;
+        match record.last_fault {
+            Some(last) if last >= began => return,
+            Some(last) if now.saturating_duration_since(last) < FORGIVEN_AFTER => record.faults += 1,
+            _ => record.faults = 0,
+        }
+        record.last_fault = Some(now);
+    }
+
+    /// A pair must pass probes for `delay`, doubled for each recent fault, before sessions go back to it.
+    pub fn homecoming(&self, pair: Pair, revisions: Revisions, delay: Duration, now: Instant) -> Homecoming {
+        let (Some(record), Some(verdict)) = (self.0.get(&pair), self.verdict(pair, revisions)) else {
+            return Homecoming::Probe;
+        };
+        let next_probe = match (&verdict.outcome, record.good_since) {
+            (Ok(_), Some(since)) => {
+                let proven_at = since + delay * (1 << record.faults.min(MOST_DOUBLINGS));
+                if verdict.at >= proven_at && now.saturating_duration_since(verdict.at) < RECHECK_BROKEN {
+                    return Homecoming::GoBack;
+                }
+                proven_at.min(verdict.at + RECHECK_BROKEN)
+            }
+            (Ok(_), None) => now,
+            (Err(_), _) if record.ever_good => verdict.at + backoff(record, RECHECK_BROKEN),
+            (Err(_), _) => verdict.at + RECHECK_BROKEN + backoff(record, RECHECK_NEVER_WORKED),
+        };
+        if next_probe <= now { Homecoming::Probe } else { Homecoming::WaitUntil(next_probe) }
+    }
+}
+
+fn backoff(record: &Record, longest: Duration) -> Duration {
+    longest.min(Duration::from_millis(250) * (1 << record.failures_in_a_row.min(16)))
+}

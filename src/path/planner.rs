@@ -1,0 +1,244 @@
+//! Chooses a session's rails from the probe results, and says which probes are still wanted.
+
+use std::time::{Duration, Instant};
+
+use super::book::{Book, Revisions, Verdict};
+use super::inventory::Inventory;
+use super::{NicSet, Pair, Rail};
+use crate::verbs::Address;
+
+/// Probes of lesser pairs that start together, once better ones have failed or are late.
+const WIDEST_BATCH: usize = 4;
+const MOST_IN_FLIGHT: usize = 16;
+const RETRY_PREFERRED: Duration = Duration::from_millis(100);
+const RETRY_OTHER: Duration = Duration::from_millis(1500);
+const MOST_EXPLAINED: usize = 12;
+
+/// One end, as the sender sees it.
+#[derive(Clone, Copy)]
+pub struct Side<'a> {
+    pub inventory: &'a Inventory,
+    /// The members of the device that NCCL chose.
+    pub home: &'a [u8],
+    /// Narrowed by GPU registrations.
+    pub allowed: NicSet,
+}
+
+pub struct Planner<'a> {
+    pub sender: Side<'a>,
+    pub receiver: Side<'a>,
+    /// The pairs that the session runs on, or last ran on.
+    pub current: &'a [Rail],
+    /// Older probe results prove nothing.
+    pub trust_from: Option<Instant>,
+    /// Subnet-aware routing, with the length of a subnet's prefix.
+    pub subnet_prefix: Option<u8>,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Decision {
+    /// Empty while a better pair may still pass, or none has.
+    pub rails: Vec<Rail>,
+    pub probe: Vec<Pair>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Tier {
+    Home,
+    /// Members of the same two devices, paired otherwise.
+    Crossed,
+    Standby,
+}
+
+impl Planner<'_> {
+    pub fn decide(&self, book: &Book, now: Instant) -> Decision {
+        let home = self.home_pairs();
+        let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.verdict(book, pair)?.outcome.clone().ok()? });
+        if let Some(rails) = home.iter().map(proven).collect() {
+            return Decision { rails, probe: Vec::new() };
+        }
+
+        let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
+        let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
+        for (tier, pair) in self.ranked(&home) {
+            let shares_a_nic =
+                |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
+            if tier == Tier::Crossed && rails.iter().any(shares_a_nic)
+                || tier == Tier::Standby && !rails.is_empty()
+            {
+                continue;
+            }
+            let preferred = tier == Tier::Home || self.current.iter().any(|rail| rail.pair == pair);
+            let due = book.probe_due(pair);
+            in_flight += usize::from(due.is_some());
+            match (self.verdict(book, pair), due) {
+                (Some(&Verdict { outcome: Ok(mtu), .. }), _) => rails.push(Rail { pair, mtu }),
+                (Some(failed), _) => {
+                    passed_over += 1;
+                    if due.is_none()
+                        && now >= failed.at + if preferred { RETRY_PREFERRED } else { RETRY_OTHER }
+                    {
+                        retries.push((!preferred, failed.at, pair));
+                    }
+                }
+                (None, Some(due)) if now >= due => {
+                    passed_over += 1;
+                    undecided |= preferred;
+                }
+                (None, _) => {
+                    undecided = true;
+                    let has_room = awaited <= passed_over.min(WIDEST_BATCH - 1) && in_flight < MOST_IN_FLIGHT;
+                    if due.is_none() && (preferred || has_room) {
+                        probe.push(pair);
+                        in_flight += 1;
+                    }
+                    awaited += 1;
+                }
+            }
+        }
+        if !undecided && !rails.is_empty() {
+            return Decision { rails, probe: Vec::new() };
+        }
+        retries.sort();
+        let room = MOST_IN_FLIGHT.saturating_sub(in_flight);
+        let retries = retries.iter().enumerate().filter(|&(rank, &(lesser, ..))| !lesser || rank < room);
+        probe.extend(retries.map(|(_, &(.., pair))| pair));
+        Decision { rails: Vec::new(), probe }
+    }
+
+    /// The pairs that NCCL's choice of devices implies. The end with fewer members repeats them.
+    pub fn home_pairs(&self) -> Vec<Pair> {
+        let (senders, receivers) = (self.sender.home, self.receiver.home);
+        let members =
+            senders.iter().cycle().zip(receivers.iter().cycle()).take(senders.len().max(receivers.len()));
+        let mut pairs = Vec::new();
+        for (&sender, &receiver) in members {
+            let pair = self.on_one_subnet(Pair { sender, receiver });
+            if !pairs.contains(&pair) {
+                pairs.push(pair);
+            }
+        }
+        pairs
+    }
+
+    fn on_one_subnet(&self, pair: Pair) -> Pair {
+        let Some(bits) = self.subnet_prefix else { return pair };
+        let others = self.sender.inventory.indices().map(|sender| Pair { sender, ..pair });
+        let local = others.filter(|&other| {
+            self.addresses(other).is_ok_and(|(ours, theirs)| ours.shares_prefix(theirs, bits))
+        });
+        local.min_by_key(|other| self.sender.inventory.distance(other.sender, &[pair.sender])).unwrap_or(pair)
+    }
+
+    /// Every pair that could work, best first.
+    fn ranked(&self, home: &[Pair]) -> Vec<(Tier, Pair)> {
+        let mut ranked = Vec::new();
+        for pair in self.all_pairs() {
+            let Ok((ours, theirs)) = self.addresses(pair) else { continue };
+            let near = self.sender.inventory.distance(pair.sender, self.sender.home);
+            let far = self.receiver.inventory.distance(pair.receiver, self.receiver.home);
+            let tier = match near.max(far) {
+                _ if home.contains(&pair) => Tier::Home,
+                0 => Tier::Crossed,
+                _ => Tier::Standby,
+            };
+            // Hosts are usually alike, so NICs at the same position usually share a rail.
+            let skew = pair.sender.abs_diff(pair.receiver);
+            ranked.push((
+                tier,
+                !ours.same_subnet(theirs),
+                near.max(far),
+                near.saturating_add(far),
+                skew,
+                pair,
+            ));
+        }
+        ranked.sort();
+        ranked.into_iter().map(|(tier, .., pair)| (tier, pair)).collect()
+    }
+
+    fn all_pairs(&self) -> impl Iterator<Item = Pair> + use<> {
+        let receivers = self.receiver.inventory.indices();
+        let senders = self.sender.inventory.indices();
+        senders.flat_map(move |sender| receivers.clone().map(move |receiver| Pair { sender, receiver }))
+    }
+
+    /// The sender's and the receiver's address, or why the pair is not worth a probe.
+    pub fn addresses(&self, pair: Pair) -> Result<(&Address, &Address), &str> {
+        let (ours, theirs) = (self.sender.address(pair.sender)?, self.receiver.address(pair.receiver)?);
+        if ours.link_layer != theirs.link_layer {
+            return Err("one is InfiniBand and the other Ethernet");
+        }
+        Ok((ours, theirs))
+    }
+
+    pub fn revisions(&self, pair: Pair) -> Revisions {
+        let revision = |side: &Side, nic| side.inventory.get(nic).map_or(0, |state| state.revision);
+        (revision(&self.sender, pair.sender), revision(&self.receiver, pair.receiver))
+    }
+
+    pub fn verdict<'b>(&self, book: &'b Book, pair: Pair) -> Option<&'b Verdict> {
+        self.addresses(pair).ok()?;
+        book.verdict(pair, self.revisions(pair))
+            .filter(|verdict| self.trust_from.is_none_or(|from| verdict.at >= from))
+    }
+
+    /// Why a pair is known not to work.
+    pub fn objection(&self, book: &Book, pair: Pair) -> Option<String> {
+        match self.addresses(pair) {
+            Err(reason) => Some(reason.to_owned()),
+            Ok(_) => self.verdict(book, pair)?.outcome.clone().err(),
+        }
+    }
+
+    pub fn name(&self, pair: Pair) -> String {
+        format!(
+            "{} -> {}",
+            self.sender.inventory.name(pair.sender),
+            self.receiver.inventory.name(pair.receiver)
+        )
+    }
+
+    /// What was tried and why each failed, best first, with pairs that failed alike listed together.
+    pub fn explain(&self, book: &Book) -> String {
+        let home = self.home_pairs();
+        let mut pairs = home.clone();
+        pairs.extend(
+            self.ranked(&home).into_iter().filter(|(tier, _)| *tier != Tier::Home).map(|(_, pair)| pair),
+        );
+        pairs.extend(self.all_pairs().filter(|pair| !home.contains(pair) && self.addresses(*pair).is_err()));
+        let mut groups: Vec<(String, Vec<String>)> = Vec::new();
+        for pair in pairs {
+            let reason = self.objection(book, pair).unwrap_or_else(|| "no result yet".to_owned());
+            match groups.iter_mut().find(|(known, _)| *known == reason) {
+                Some((_, names)) => names.push(self.name(pair)),
+                None => groups.push((reason, vec![self.name(pair)])),
+            }
+        }
+        let lines = groups.into_iter().map(|(reason, names)| format!("[{}: {reason}]", shorten(names, ", ")));
+        shorten(lines.collect(), " ")
+    }
+}
+
+impl Side<'_> {
+    fn address(&self, nic: u8) -> Result<&Address, &str> {
+        let state = self.inventory.get(nic).ok_or("the handle names a NIC that its process does not have")?;
+        let address = state.address.as_ref().map_err(String::as_str)?;
+        if !self.allowed.contains(nic) {
+            return Err(TOO_FAR_FOR_GPU);
+        }
+        Ok(address)
+    }
+}
+
+pub const TOO_FAR_FOR_GPU: &str = "GPU memory keeps the connection under the PCIe switch of the NIC that NCCL chose, \
+    since LL128 is only safe there; set NCCL_PROTO=^LL128 or NCCL_KEEL_FAR_GPU_MOVES=1 to allow any NIC";
+
+fn shorten(mut items: Vec<String>, separator: &str) -> String {
+    if items.len() > MOST_EXPLAINED {
+        let rest = items.len() - MOST_EXPLAINED;
+        items.truncate(MOST_EXPLAINED);
+        items.push(format!("and {rest} more"));
+    }
+    items.join(separator)
+}

@@ -1,0 +1,164 @@
+//! Runs a session on a worker, from its first step to the one path by which every session ends.
+
+use std::time::Instant;
+
+use super::course::Course;
+use super::follow::Follow;
+use super::lead::Lead;
+use super::session::Stage;
+use super::snapshot::SessionEnd;
+use super::{Outcome, Session};
+use crate::comm::Comm;
+use crate::control::message::{Signal, printable};
+use crate::error::{Error, Result, error};
+use crate::session::Role;
+use crate::session::limits::Claim;
+use crate::session::turnstile::Turn;
+use crate::sys::thread::contain;
+use crate::transfer::Delivered;
+use crate::transfer::agreement::End;
+
+pub enum Event {
+    Signal(Signal),
+    /// The handshake may begin.
+    Turn(Turn),
+    Drill,
+    /// NCCL has stopped polling the connect.
+    Abandoned,
+}
+
+pub enum Duty {
+    Lead(Box<Lead>),
+    Follow(Follow),
+}
+
+impl Duty {
+    pub fn role(&self) -> Role {
+        match self {
+            Self::Lead(_) => Role::Sender,
+            Self::Follow(_) => Role::Receiver,
+        }
+    }
+}
+
+pub struct Driver {
+    /// `None` once the session has ended.
+    duty: Option<Duty>,
+    course: Course,
+    /// `None` once it has been reaped.
+    claim: Option<Claim>,
+    timer: Option<Instant>,
+    report: Option<SessionEnd>,
+}
+
+impl Driver {
+    pub fn new(duty: Duty, claim: Claim) -> Self {
+        Self {
+            course: Course::new(duty.role()),
+            duty: Some(duty),
+            claim: Some(claim),
+            timer: None,
+            report: None,
+        }
+    }
+
+    pub fn step(&mut self, session: &Session) {
+        let now = Instant::now();
+        self.timer = self.timer.filter(|&timer| timer > now);
+        match contain(|| self.try_step(session)) {
+            Ok(Some(next)) if self.timer.is_none_or(|timer| next < timer) => {
+                session.wake_at(*self.timer.insert(next))
+            }
+            Ok(_) => {}
+            Err(cause) => self.end(session, Outcome::Failed, cause),
+        }
+    }
+
+    /// Returns when to look again.
+    fn try_step(&mut self, session: &Session) -> Result<Option<Instant>> {
+        // Read first, so that what the peer said before it died is in the inbox.
+        let death = session.peer.death();
+        for event in session.take_events() {
+            match (event, &mut self.duty) {
+                (_, None) => {}
+                (Event::Signal(Signal::Close { delivered, failure }), _) => {
+                    self.follow_peer_out(session, &delivered, failure)
+                }
+                (Event::Abandoned, _) => {
+                    self.end(session, Outcome::Expired, error!(InvalidUsage, "it was abandoned"))
+                }
+                (event, Some(Duty::Lead(lead))) => lead.handle(session, &mut self.course, event)?,
+                (event, Some(Duty::Follow(follow))) => follow.handle(session, &mut self.course, event)?,
+            }
+        }
+        let Some(duty) = &mut self.duty else { return Ok(None) };
+        if let Some(failure) = session.with_comm(|comm| comm.failure().cloned())?.or(death) {
+            return Err(failure);
+        }
+        match duty {
+            Duty::Lead(lead) => lead.step(session, &mut self.course, Instant::now()),
+            Duty::Follow(follow) => follow.step(session, &mut self.course, Instant::now()),
+        }
+    }
+
+    /// What the peer saw delivered still counts, so a peer that finished and left loses us nothing.
+    fn follow_peer_out(&mut self, session: &Session, theirs: &Delivered, failure: Option<String>) {
+        let mut works = self.course.works.at(session);
+        let settled = works.stop_lanes().and_then(|_| works.settle(theirs));
+        let (outcome, cause) = match (settled, failure) {
+            (Err(cause), _) => (Outcome::Failed, cause),
+            (_, Some(text)) => (Outcome::Failed, error!(Remote, "the peer failed: {}", printable(&text))),
+            (_, None) => (
+                Outcome::PeerClosed,
+                error!(Remote, "the peer has closed its end. If that is early, look in its log"),
+            ),
+        };
+        self.end(session, outcome, cause);
+    }
+
+    /// Fences, fails what is still open, and tells the peer. Only the first call has any effect.
+    pub fn end(&mut self, session: &Session, outcome: Outcome, cause: Error) {
+        let Some(duty) = self.duty.take() else { return };
+        let delivered = self.course.works.at(session).stop_lanes().unwrap_or_default();
+        let failure = session.with_comm(|comm| comm.fail(&cause)).unwrap_or(cause);
+        if outcome != Outcome::PeerClosed {
+            let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);
+            session.send(Signal::Close { delivered, failure: has_failed.then(|| failure.to_string()) });
+        }
+        // Waits for any probe that a worker is connecting.
+        drop(duty);
+        if outcome == Outcome::Failed {
+            log::info!("{failure}");
+        }
+        self.report = Some(SessionEnd::of(session, outcome, &failure));
+
+        let mut status = session.status.lock();
+        let is_held = status.stage == Stage::Open;
+        // Neither open nor ready, while it is reaped. Its error shows only afterwards, when it holds nothing.
+        status.stage = if is_held { Stage::Open } else { Stage::Connecting };
+        drop(status);
+        if !is_held {
+            self.reap(session);
+        }
+        let mut status = session.status.lock();
+        (status.end, status.trouble) = (Some((outcome, failure)), None);
+    }
+
+    /// Gives back all that an ended session holds: queue pairs and their queues, then registrations, then memory.
+    pub fn reap(&mut self, session: &Session) {
+        let Some(claim) = self.claim.take() else { return };
+        drop(session.with_comm(Comm::take_loopback));
+        session.service.journal_step_of(session);
+        let mut registry = session.registry.lock();
+        registry.clear();
+        let seat = session.take_seat();
+        drop(registry);
+        drop((seat, session.service.sessions.remove(session.key()), claim));
+        session.status.lock().stage = Stage::Over;
+    }
+
+    /// Once, after the session has ended.
+    pub fn take_report(&mut self) -> Option<SessionEnd> {
+        self.report.take()
+    }
+}

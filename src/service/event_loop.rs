@@ -1,0 +1,163 @@
+//! The service thread. It never blocks on a peer or in a slow verbs call: those go to the workers.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Token};
+
+use super::driver::Event;
+use super::{Service, Session, table};
+use crate::config::Config;
+use crate::control::directory::Directory;
+use crate::control::message::{Message, Signal};
+use crate::control::peer::Peer;
+use crate::control::switchboard::{News, Switchboard};
+use crate::device::Devices;
+use crate::error::{Result, error};
+use crate::path::inventory::Inventory;
+use crate::session::Role;
+use crate::sys::thread::contain;
+use crate::verbs::{self, Context};
+
+const TICK: Duration = Duration::from_millis(100);
+const DIALLING_TICK: Duration = Duration::from_millis(10);
+/// For comms whose backlog nobody else advances.
+const HELPING_TICK: Duration = Duration::from_millis(1);
+
+pub struct EventLoop {
+    poll: Poll,
+    switchboard: Switchboard,
+    /// Each with the time at which it last moved.
+    helped: Vec<(Arc<Session>, Instant)>,
+    next_tick: Instant,
+}
+
+impl EventLoop {
+    pub fn open(
+        config: &Arc<Config>,
+        devices: &Devices,
+        addresses: Vec<SocketAddr>,
+        inventory: Inventory,
+    ) -> Result<Self> {
+        let refused =
+            |cause: io::Error| error!(System, "cannot watch for events: {cause}; check `ulimit -n`");
+        let poll = Poll::new().map_err(refused)?;
+        for (index, context) in devices.contexts().iter().enumerate() {
+            poll.registry()
+                .register(&mut SourceFd(&context.async_fd()), Token(index), Interest::READABLE)
+                .map_err(refused)?;
+        }
+        let switchboard = Switchboard::open(poll.registry(), config, addresses, inventory)?;
+        Ok(Self { poll, switchboard, helped: Vec::new(), next_tick: Instant::now() + TICK })
+    }
+
+    pub fn directory(&self) -> Arc<Directory> {
+        self.switchboard.directory.clone()
+    }
+
+    pub fn run(mut self, service: &Arc<Service>) {
+        let mut events = Events::with_capacity(256);
+        while !service.stopping.load(Ordering::Acquire) {
+            if let Err(error) = contain(|| self.turn(service, &mut events)) {
+                error.log_once();
+                std::thread::sleep(TICK);
+            }
+        }
+    }
+
+    fn turn(&mut self, service: &Arc<Service>, events: &mut Events) -> Result<()> {
+        let longest_sleep = match self.helped.is_empty() {
+            false => HELPING_TICK,
+            true if self.switchboard.is_busy() => DIALLING_TICK,
+            true => TICK,
+        };
+        let sleep = longest_sleep.min(self.next_tick.saturating_duration_since(Instant::now()));
+        match self.poll.poll(events, Some(sleep)) {
+            // This process was stopped and continued. What came meanwhile is read before any deadline is judged.
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => return Ok(()),
+            polled => polled.map_err(|cause| error!(System, "cannot wait for events: {cause}"))?,
+        }
+        let now = Instant::now();
+        for token in events.iter().map(|event| event.token()) {
+            match service.devices.contexts().get(token.0) {
+                Some(context) => take_device_events(service, context),
+                None => self.switchboard.on_ready(token, now),
+            }
+        }
+        if now >= self.next_tick {
+            self.next_tick = now + TICK;
+            self.tick(service, now);
+        }
+        for (peer, news) in self.switchboard.advance(now) {
+            route(service, &peer, news);
+        }
+        self.helped.retain_mut(|(session, moved_at)| {
+            let Some(has_moved) = session.help() else { return false };
+            *moved_at = if has_moved { now } else { *moved_at };
+            now < *moved_at + TICK
+        });
+        Ok(())
+    }
+
+    fn tick(&mut self, service: &Service, now: Instant) {
+        self.switchboard.tick(now);
+        service.connects.expire(service.config.connect_idle, now);
+        for session in service.sessions.all() {
+            if session.tick(now) && !self.helped.iter().any(|(helped, _)| helped.id == session.id) {
+                self.helped.push((session, now));
+            }
+        }
+    }
+}
+
+fn route(service: &Arc<Service>, peer: &Arc<Peer>, news: News) {
+    let wake_all = || service.sessions.with_peer(peer.key).iter().for_each(Session::wake);
+    match news {
+        News::Message(Message::Nudge) => {}
+        News::Message(Message::Inventory(inventory)) => {
+            *peer.inventory.lock() = Some(Arc::new(inventory));
+            wake_all();
+        }
+        News::Message(Message::Session { id, to, signal }) => {
+            match (service.sessions.get(table::key(peer.key, to, id)), signal) {
+                (Some(session), signal) => session.post(Event::Signal(signal)),
+                (None, Signal::Open { token }) if to == Role::Receiver => service.admit(peer, id, token),
+                // The session has ended here, and the peer will hear of it.
+                (None, _) => {}
+            }
+        }
+        News::Died(death) => {
+            log::debug!("{death}");
+            service.mentions.forget(peer.key);
+            wake_all();
+        }
+    }
+}
+
+fn take_device_events(service: &Service, context: &Arc<Context>) {
+    let mut has_changed = false;
+    while let Some(event) = context.next_event() {
+        let name = &context.name;
+        has_changed |= event.port().is_some();
+        match event {
+            verbs::Event::DeviceFatal if service.config.return_async_events => {
+                log::warn!("{name} had a fatal error and is not used any more; look in dmesg");
+                service.nics.lose(context);
+                has_changed = true;
+            }
+            verbs::Event::DeviceFatal | verbs::Event::CqError => {
+                log::warn!("{name} reports {event:?}; look in dmesg")
+            }
+            // Its completions carry the error to the session.
+            verbs::Event::QpError { qp_num, what } => log::warn!("{name} reports on QP {qp_num}: {what}"),
+            _ => log::debug!("{name} reports {event:?}"),
+        }
+    }
+    if has_changed {
+        service.refresh_nics(|nic| Arc::ptr_eq(&nic.context, context));
+    }
+}

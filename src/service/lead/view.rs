@@ -1,0 +1,161 @@
+//! Both ends' NICs as the sender sees them at one moment, and what it concludes from the book about them.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::comm::fault::LinkFault;
+use crate::control::message::{Terms, TrafficClass, printable};
+use crate::path::inventory::Inventory;
+use crate::path::planner::{Planner, Side};
+use crate::path::{NicSet, Rail};
+use crate::service::Session;
+use crate::service::course::Course;
+use crate::service::trouble::Nature;
+use crate::sys::random::nonce;
+use crate::transfer::{MAX_LANES, Shape};
+
+pub struct View {
+    sender: End,
+    receiver: End,
+    subnet_prefix: Option<u8>,
+}
+
+struct End {
+    inventory: Arc<Inventory>,
+    home: Vec<u8>,
+    allowed: NicSet,
+}
+
+impl End {
+    fn side(&self) -> Side<'_> {
+        Side { inventory: &self.inventory, home: &self.home, allowed: self.allowed }
+    }
+}
+
+impl View {
+    /// `None` until the peer has sent its inventory.
+    pub fn of(session: &Session, remote_home: &[u8], remote_reach: NicSet) -> Option<Self> {
+        let (config, inventory) = (&session.service.config, session.peer.inventory.lock().clone()?);
+        let home = session.device.members.iter().map(|nic| nic.index as u8).collect();
+        Some(Self {
+            sender: End { inventory: session.service.nics.inventory(), home, allowed: session.reach() },
+            receiver: End { inventory, home: remote_home.to_vec(), allowed: remote_reach },
+            subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
+        })
+    }
+
+    pub fn planner<'a>(&'a self, course: &'a Course) -> Planner<'a> {
+        let trust_from = course.trouble.as_ref().and_then(|trouble| trouble.trust_from);
+        Planner { current: course.works.rails(), trust_from, ..self.bare_planner() }
+    }
+
+    fn bare_planner(&self) -> Planner<'_> {
+        let (sender, receiver) = (self.sender.side(), self.receiver.side());
+        Planner { sender, receiver, current: &[], trust_from: None, subnet_prefix: self.subnet_prefix }
+    }
+
+    pub fn terms(&self, session: &Session, rails: Vec<Rail>, class: TrafficClass) -> Terms {
+        let config = &session.service.config;
+        // A bond hashes each queue pair onto one member.
+        let members =
+            |end: &End, nic| end.inventory.get(nic).map_or(1, |state| usize::from(state.bond_members));
+        let bonds = rails.iter().map(|Rail { pair, .. }| {
+            members(&self.sender, pair.sender).max(members(&self.receiver, pair.receiver))
+        });
+        let shape = Shape {
+            rails: rails.len() as u8,
+            lanes_per_rail: bonds.fold(config.qps_per_connection, usize::max).min(MAX_LANES / rails.len())
+                as u8,
+            stripe_on_every_lane: config.split_data_on_qps,
+            seed: nonce(),
+        };
+        Terms { path: self.describe(&rails), rails, shape, class }
+    }
+
+    fn describe(&self, rails: &[Rail]) -> String {
+        let planner = self.bare_planner();
+        let names = rails.iter().map(|rail| format!("{} (MTU {})", planner.name(rail.pair), rail.mtu));
+        printable(&names.collect::<Vec<_>>().join(" and "))
+    }
+
+    /// Why the path that the session is on does not work, if that is known.
+    pub fn objection_to(&self, session: &Session, course: &Course) -> Option<String> {
+        let (planner, book) = (self.planner(course), session.peer.paths.lock());
+        planner.current.iter().find_map(|rail| planner.objection(&book, rail.pair))
+    }
+
+    pub fn is_proven(&self, session: &Session, course: &Course) -> bool {
+        let (planner, book) = (self.planner(course), session.peer.paths.lock());
+        planner
+            .current
+            .iter()
+            .all(|rail| planner.verdict(&book, rail.pair).is_some_and(|verdict| verdict.outcome.is_ok()))
+    }
+
+    pub fn has_lost_home(&self, session: &Session, course: &Course) -> bool {
+        let (planner, book) = (self.planner(course), session.peer.paths.lock());
+        planner.home_pairs().into_iter().all(|pair| planner.objection(&book, pair).is_some())
+    }
+
+    pub fn tried(&self, session: &Session, course: &Course) -> String {
+        format!(" Tried: {}", printable(&self.planner(course).explain(&session.peer.paths.lock())))
+    }
+
+    /// Holds a fault against the rail that it names, or against all.
+    pub fn blame(&self, session: &Session, rails: &[Rail], fault: &LinkFault) {
+        let (planner, mut book) = (self.bare_planner(), session.peer.paths.lock());
+        for (_, rail) in rails
+            .iter()
+            .enumerate()
+            .filter(|&(index, _)| fault.rail.is_none_or(|rail| index == usize::from(rail)))
+        {
+            book.record(rail.pair, planner.revisions(rail.pair), Err(fault.cause.clone()), Instant::now());
+        }
+    }
+
+    /// An epoch has begun on `rails`. Notes which were left, and says once for each peer what is amiss.
+    pub fn review(&self, session: &Session, before: &[Rail], rails: &[Rail], nature: Nature, began: Instant) {
+        let (planner, peer) = (self.bare_planner(), &session.peer);
+        let is_used = |pair| rails.iter().any(|rail| rail.pair == pair);
+        let mut remarks = Vec::new();
+        let mut book = peer.paths.lock();
+        for rail in before.iter().filter(|rail| nature == Nature::Fault && !is_used(rail.pair)) {
+            book.note_fault(rail.pair, began, Instant::now());
+        }
+        for pair in
+            planner.home_pairs().into_iter().filter(|&pair| nature == Nature::Connecting && !is_used(pair))
+        {
+            let (name, reason) = (planner.name(pair), planner.objection(&book, pair).unwrap_or_default());
+            let text =
+                format!("{name}, which NCCL chose, does not work ({reason}). Using {}", self.describe(rails));
+            remarks.push((name, text));
+        }
+        drop(book);
+        for Rail { pair, mtu } in rails {
+            let Ok((ours, theirs)) = planner.addresses(*pair) else { continue };
+            let name = planner.name(*pair);
+            if *mtu < ours.mtu.max(theirs.mtu) {
+                let culprit = if *mtu < ours.mtu.min(theirs.mtu) {
+                    "a switch between them drops larger packets"
+                } else {
+                    "they differ"
+                };
+                let text = format!(
+                    "{name} runs with an MTU of {mtu}: the ports have {} and {}, and {culprit}. Give every port on the \
+                     way the same MTU",
+                    ours.mtu, theirs.mtu
+                );
+                remarks.push((text.clone(), text));
+            }
+            if session.service.config.warn_rail_local && pair.sender != pair.receiver {
+                let text = format!("{name} is not rail-local (NCCL_IB_WARN_RAIL_LOCAL)");
+                remarks.push((text.clone(), text));
+            }
+        }
+        for (_, text) in
+            remarks.iter().filter(|(topic, _)| session.service.mentions.is_first(peer.key, topic))
+        {
+            log::warn!("connections to {}: {}", peer.name, printable(text));
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The background thread and its workers: handshakes, recovery, reaping and queries.
+#![forbid(unsafe_code)]
+
+mod connects;
+mod course;
+mod drill;
+mod driver;
+mod event_loop;
+mod follow;
+mod lead;
+mod listeners;
+mod memory;
+mod mentions;
+mod nics;
+mod pool;
+mod probe;
+mod probing;
+mod session;
+pub mod snapshot;
+mod steps;
+mod table;
+mod trouble;
+mod works;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
+
+use parking_lot::Mutex;
+
+use self::connects::Connects;
+pub use self::connects::Dialling;
+use self::event_loop::EventLoop;
+use self::listeners::Listeners;
+pub use self::memory::Registering;
+use self::mentions::Mentions;
+use self::nics::Nics;
+use self::pool::Pool;
+pub use self::session::{Outcome, Seat, Session};
+use self::steps::Journal;
+use self::table::Table;
+use crate::config::Config;
+use crate::control::directory::Directory;
+use crate::device::{Devices, Nic};
+use crate::error::{Result, error};
+use crate::session::handle::Handle;
+use crate::session::limits::Limits;
+use crate::session::slots::Slots;
+use crate::session::turnstile::Turnstile;
+use crate::sys::thread;
+
+/// Takes the JSON that describes a session's end.
+pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// What outlives every service of the process.
+#[derive(Default)]
+pub struct Shared {
+    pub slots: Slots<Seat>,
+    pub on_session_end: Mutex<Option<Sink>>,
+    pub steps: steps::Counter,
+}
+
+pub struct Service {
+    config: Arc<Config>,
+    devices: Arc<Devices>,
+    shared: &'static Shared,
+    nics: Nics,
+    directory: Arc<Directory>,
+    limits: Limits,
+    handshakes: Arc<Turnstile>,
+    sessions: Table,
+    listeners: Listeners,
+    connects: Connects,
+    /// Runs the sessions.
+    workers: Pool,
+    /// Connects probes, which is where an unreachable address blocks.
+    probers: Pool,
+    journal: Option<Journal>,
+    mentions: Mentions,
+    stopping: AtomicBool,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Service {
+    pub fn start(
+        config: &Arc<Config>,
+        devices: &Arc<Devices>,
+        addresses: Vec<SocketAddr>,
+        shared: &'static Shared,
+    ) -> Result<Arc<Self>> {
+        let nics = Nics::new(devices);
+        let event_loop = EventLoop::open(config, devices, addresses, (*nics.inventory()).clone())?;
+        let directory = event_loop.directory();
+        let service = Arc::new(Self {
+            config: config.clone(),
+            devices: devices.clone(),
+            shared,
+            nics,
+            journal: Journal::start(config, &directory.me)?,
+            directory,
+            limits: Limits::new(config),
+            handshakes: Turnstile::new(config.max_handshakes as u64),
+            sessions: Table::default(),
+            listeners: Listeners::default(),
+            connects: Connects::default(),
+            workers: Pool::start("keel-worker", 4, 2)?,
+            probers: Pool::start("keel-probe", 4, 3)?,
+            mentions: Mentions::default(),
+            stopping: AtomicBool::new(false),
+            thread: Mutex::default(),
+        });
+        let served = service.clone();
+        *service.thread.lock() = Some(thread::spawn("keel-service", move || event_loop.run(&served))?);
+        Ok(service)
+    }
+
+    /// Reaps all that a finalized context left behind.
+    pub fn reap_context(&self, context: Handle) {
+        self.listeners.forget_context(context);
+        self.connects.forget_context(context);
+        for session in self.sessions.all().into_iter().filter(|session| session.context == context) {
+            session.close(Outcome::Finalized);
+        }
+    }
+
+    /// Fails every session. NCCL still closes the comms that it holds.
+    pub fn cancel_all(&self) -> usize {
+        let cancelled = error!(InvalidUsage, "the application cancelled it with keel_cancel_all");
+        self.sessions
+            .all()
+            .iter()
+            .filter(|session| session.abort(Outcome::Cancelled, cancelled.clone()))
+            .count()
+    }
+
+    /// When this returns, no thread, socket or verbs object of the service is left.
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::Release);
+        self.directory.bell.wake();
+        self.thread.lock().take().into_iter().for_each(thread::join);
+        self.reap_context(Handle::NULL);
+        self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
+        self.workers.stop();
+        self.probers.stop();
+        self.journal.iter().for_each(Journal::stop);
+    }
+
+    /// Queries these NICs again, and tells peers and sessions if any has changed.
+    fn refresh_nics(&self, which: impl Fn(&Nic) -> bool) {
+        if self.nics.refresh(which, |inventory| self.directory.publish(inventory)) {
+            self.sessions.all().iter().for_each(Session::wake);
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A few threads for calls that can block. No peer gets all of them, so an unreachable one holds up no other.
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::error::Result;
+use crate::session::ProcessKey;
+use crate::sys::thread;
+
+type Job = Box<dyn FnOnce() + Send>;
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+struct Shared {
+    queues: Mutex<Queues>,
+    changed: Condvar,
+    most_per_peer: usize,
+}
+
+#[derive(Default)]
+struct Queues {
+    ready: VecDeque<(ProcessKey, Job)>,
+    peers: HashMap<ProcessKey, Share>,
+    /// The number only keeps equal times apart.
+    timers: BTreeMap<(Instant, u64), Job>,
+    timers_set: u64,
+    stopped: bool,
+}
+
+#[derive(Default)]
+struct Share {
+    /// Ready or running.
+    admitted: usize,
+    waiting: VecDeque<Job>,
+}
+
+impl Pool {
+    pub fn start(name: &str, threads: usize, most_per_peer: usize) -> Result<Self> {
+        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), most_per_peer });
+        let pool = Self { shared, threads: Mutex::default() };
+        for _ in 0..threads {
+            let shared = pool.shared.clone();
+            pool.threads.lock().push(thread::spawn(name, move || shared.work())?);
+        }
+        Ok(pool)
+    }
+
+    pub fn submit(&self, peer: ProcessKey, job: impl FnOnce() + Send + 'static) {
+        let mut queues = self.shared.queues.lock();
+        if queues.stopped {
+            return;
+        }
+        let share = queues.peers.entry(peer).or_default();
+        if share.admitted == self.shared.most_per_peer {
+            return share.waiting.push_back(Box::new(job));
+        }
+        share.admitted += 1;
+        queues.ready.push_back((peer, Box::new(job)));
+        drop(queues);
+        self.shared.changed.notify_one();
+    }
+
+    /// `job` must not block.
+    pub fn at(&self, time: Instant, job: impl FnOnce() + Send + 'static) {
+        let mut queues = self.shared.queues.lock();
+        queues.timers_set += 1;
+        let key = (time, queues.timers_set);
+        queues.timers.insert(key, Box::new(job));
+        if queues.timers.first_key_value().is_some_and(|(first, _)| *first == key) {
+            self.shared.changed.notify_one();
+        }
+    }
+
+    /// Waits for the running jobs, and drops the others.
+    pub fn stop(&self) {
+        let left =
+            std::mem::replace(&mut *self.shared.queues.lock(), Queues { stopped: true, ..Queues::default() });
+        self.shared.changed.notify_all();
+        std::mem::take(&mut *self.threads.lock()).into_iter().for_each(thread::join);
+        drop(left);
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        let mut queues = self.queues.lock();
+        while !queues.stopped {
+            let next_timer = queues.timers.first_key_value().map(|(&(time, _), _)| time);
+            if let Some((_, job)) =
+                next_timer.filter(|&time| time <= Instant::now()).and_then(|_| queues.timers.pop_first())
+            {
+                MutexGuard::unlocked(&mut queues, || run(job));
+            } else if let Some((peer, job)) = queues.ready.pop_front() {
+                // This job may block, and this thread may be the only one that knows when the next timer is due.
+                if next_timer.is_some_and(|time| time < Instant::now() + SOON) {
+                    self.changed.notify_one();
+                }
+                MutexGuard::unlocked(&mut queues, || run(job));
+                queues.finish(peer);
+            } else if let Some(time) = next_timer {
+                self.changed.wait_until(&mut queues, time);
+            } else {
+                self.changed.wait(&mut queues);
+            }
+        }
+    }
+}
+
+/// Longer than any job blocks.
+const SOON: std::time::Duration = std::time::Duration::from_secs(3);
+
+impl Queues {
+    fn finish(&mut self, peer: ProcessKey) {
+        let Entry::Occupied(mut share) = self.peers.entry(peer) else { return };
+        match share.get_mut().waiting.pop_front() {
+            Some(job) => self.ready.push_back((peer, job)),
+            None if share.get().admitted == 1 => drop(share.remove()),
+            None => share.get_mut().admitted -= 1,
+        }
+    }
+}
+
+fn run(job: Job) {
+    let outcome = thread::contain(|| {
+        job();
+        Ok(())
+    });
+    outcome.unwrap_or_else(|panic| panic.log_once());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::channel;
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_peer_whose_jobs_block_holds_up_neither_another_peer_nor_a_timer() {
+        let pool = Pool::start("test", 3, 2).unwrap();
+        let blocker = Arc::new(Mutex::new(()));
+        let blocked = blocker.lock();
+        let (done, finished) = channel();
+        for _ in 0..10 {
+            let (blocker, done) = (blocker.clone(), done.clone());
+            pool.submit(ProcessKey(1), move || {
+                let _unblocked = blocker.lock();
+                done.send("slow").unwrap();
+            });
+        }
+        let timer_done = done.clone();
+        pool.submit(ProcessKey(2), move || done.send("other").unwrap());
+        let next = || finished.recv_timeout(Duration::from_secs(60)).unwrap();
+        assert_eq!(next(), "other");
+        pool.at(Instant::now() + Duration::from_millis(5), move || timer_done.send("timer").unwrap());
+        assert_eq!(next(), "timer");
+        drop(blocked);
+        assert!((0..10).all(|_| next() == "slow"));
+    }
+}

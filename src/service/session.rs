@@ -1,0 +1,244 @@
+//! One connection: who is at each end, where it stands, and the locks around its parts.
+//!
+//! Locks are taken in this order: driver, registry, comm, then any one of the small ones.
+
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::driver::{Driver, Duty, Event};
+use super::{Service, snapshot, table};
+use crate::comm::Comm;
+use crate::comm::registry::Registry;
+use crate::comm::supplies::Supplies;
+use crate::control::message::{Message, Signal};
+use crate::control::peer::Peer;
+use crate::device::{Device, Nic};
+use crate::error::{Error, Result, error};
+use crate::session::Role;
+use crate::session::handle::{Handle, Kind};
+use crate::session::slots::Lease;
+use crate::verbs::Mr;
+
+const SCHEDULED: u8 = 1;
+const WOKEN: u8 = 2;
+
+/// What a comm's handle leads to.
+pub struct Seat {
+    /// Null once a close has begun.
+    pub handle: Handle,
+    pub comm: Comm,
+    pub session: Arc<Session>,
+}
+
+pub struct Session {
+    pub id: u64,
+    /// The sender's id, which both ends use in messages.
+    pub(super) number: u64,
+    pub role: Role,
+    pub(super) handle: Handle,
+    pub(super) context: Handle,
+    pub(super) peer: Arc<Peer>,
+    pub(super) device: Arc<Device>,
+    pub(super) service: Arc<Service>,
+    pub(super) created: Instant,
+    pub(super) registry: Mutex<Registry>,
+    pub(super) has_gpu_memory: AtomicBool,
+    pub(super) status: Mutex<Status>,
+    lease: Lease<Seat>,
+    driver: Mutex<Driver>,
+    inbox: Mutex<Vec<Event>>,
+    schedule: AtomicU8,
+    pub(super) me: Weak<Self>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    #[default]
+    Connecting,
+    /// The next `connect` returns it.
+    Ready,
+    /// NCCL has the sender's comm, and may have the receiver's.
+    Open,
+    /// It ended before it was open, or has been closed.
+    Over,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Closed,
+    PeerClosed,
+    Failed,
+    /// NCCL stopped polling its `connect`.
+    Expired,
+    Cancelled,
+    Finalized,
+}
+
+#[derive(Clone, Default)]
+pub struct Status {
+    pub stage: Stage,
+    pub end: Option<(Outcome, Error)>,
+    pub epoch: u32,
+    pub path: String,
+    pub recoveries: u32,
+    /// What it is recovering from, and since when.
+    pub trouble: Option<(String, Instant)>,
+}
+
+impl Session {
+    /// Takes the limits, enters the table, and creates no verbs object yet.
+    pub(super) fn create(
+        service: &Arc<Service>,
+        (peer, number): (&Arc<Peer>, Option<u64>),
+        (context, device): (Handle, &Arc<Device>),
+        duty: Duty,
+    ) -> Result<Arc<Self>> {
+        let claim = service.limits.sessions.take(peer.key, 1)?;
+        let lease = service.shared.slots.lease()?;
+        let (id, role) = (service.sessions.next_id(), duty.role());
+        let session = Arc::new_cyclic(|me| Self {
+            id,
+            number: number.unwrap_or(id),
+            role,
+            handle: Handle::first(Kind::Comm, lease.number),
+            context,
+            peer: peer.clone(),
+            device: device.clone(),
+            service: service.clone(),
+            created: Instant::now(),
+            registry: Mutex::new(Registry::new(if role == Role::Sender { Mr::lkey } else { Mr::rkey })),
+            has_gpu_memory: AtomicBool::new(false),
+            status: Mutex::default(),
+            lease,
+            driver: Mutex::new(Driver::new(duty, claim)),
+            inbox: Mutex::default(),
+            schedule: AtomicU8::new(0),
+            me: me.clone(),
+        });
+        let comm = Comm::new(role, session.lease.number, session.to_string(), service.journal.is_some());
+        *session.lease.slot.lock() =
+            Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
+        service.sessions.insert(&session);
+        Ok(session)
+    }
+
+    pub(super) fn key(&self) -> table::Key {
+        table::key(self.peer.key, self.role, self.number)
+    }
+
+    pub(super) fn supplies(&self) -> Supplies {
+        let Service { config, limits, .. } = &*self.service;
+        Supplies { config: config.clone(), queue_pairs: limits.queue_pairs.clone(), owner: self.peer.key }
+    }
+
+    /// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.
+    pub(super) fn is_near(&self, nic: &Nic) -> bool {
+        self.device.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
+    }
+
+    pub(super) fn send(&self, signal: Signal) {
+        self.peer.send(Message::Session { id: self.number, to: self.role.opposite(), signal });
+    }
+
+    /// Fails once the session has been reaped.
+    pub(super) fn with_comm<T>(&self, action: impl FnOnce(&mut Comm) -> T) -> Result<T> {
+        let closed = || error!(InvalidArgument, "{self}: it was closed during this call");
+        Ok(action(&mut self.lease.slot.lock().as_mut().ok_or_else(closed)?.comm))
+    }
+
+    pub(super) fn take_seat(&self) -> Option<Box<Seat>> {
+        self.lease.slot.lock().take()
+    }
+
+    pub(super) fn post(self: &Arc<Self>, event: Event) {
+        self.inbox.lock().push(event);
+        self.wake();
+    }
+
+    pub(super) fn take_events(&self) -> Vec<Event> {
+        std::mem::take(&mut self.inbox.lock())
+    }
+
+    /// Has a worker look at the session. Never blocks.
+    pub fn wake(self: &Arc<Self>) {
+        if self.schedule.fetch_or(SCHEDULED | WOKEN, Ordering::AcqRel) & SCHEDULED == 0 {
+            self.submit();
+        }
+    }
+
+    fn submit(self: &Arc<Self>) {
+        let session = self.clone();
+        self.service.workers.submit(self.peer.key, move || {
+            session.schedule.swap(SCHEDULED, Ordering::AcqRel);
+            session.drive(|driver| driver.step(&session));
+            if session.schedule.compare_exchange(SCHEDULED, 0, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                session.submit();
+            }
+        });
+    }
+
+    pub(super) fn wake_at(&self, time: Instant) {
+        let me = self.me.clone();
+        self.service.workers.at(time, move || me.upgrade().iter().for_each(Self::wake));
+    }
+
+    /// Tells the application, with no lock held, if `action` ended the session. True if it did.
+    fn drive(&self, action: impl FnOnce(&mut Driver)) -> bool {
+        let mut driver = self.driver.lock();
+        action(&mut driver);
+        let report = driver.take_report();
+        drop(driver);
+        let sink = report.as_ref().and_then(|_| self.service.shared.on_session_end.lock().clone());
+        sink.zip(report.as_ref()).into_iter().for_each(|(sink, report)| sink(&snapshot::to_json(report)));
+        report.is_some()
+    }
+
+    /// Fences the session and fails its open requests. False if it had ended before.
+    pub(super) fn abort(&self, outcome: Outcome, cause: Error) -> bool {
+        self.drive(|driver| driver.end(self, outcome, cause))
+    }
+
+    /// When this returns, the session holds nothing.
+    pub fn close(&self, outcome: Outcome) {
+        if outcome == Outcome::Closed {
+            self.linger(Comm::has_undelivered_sends);
+        }
+        self.drive(|driver| {
+            driver.end(self, outcome, error!(InvalidUsage, "it was closed"));
+            driver.reap(self);
+        });
+    }
+
+    /// True if the comm needs [`Self::help`].
+    pub(super) fn tick(self: &Arc<Self>, now: Instant) -> bool {
+        // A comm that is being called holds its lock often, but briefly.
+        let attention = self.with_comm(|comm| comm.tick(now, self.service.config.stall)).unwrap_or_default();
+        if attention.wake {
+            self.wake();
+        }
+        attention.help
+    }
+
+    /// Advances a backlog. Returns whether anything moved, or `None` when there is no backlog any more.
+    pub(super) fn help(&self) -> Option<bool> {
+        let Some(mut seat) = self.lease.slot.try_lock() else { return Some(false) };
+        let comm = &mut seat.as_mut()?.comm;
+        let before = comm.pulse();
+        comm.progress();
+        comm.has_backlog().then(|| comm.pulse() != before)
+    }
+}
+
+impl std::fmt::Display for Session {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (me, device) = (&self.service.directory.me, self.device.name.to_string_lossy());
+        let direction = if self.role == Role::Sender { "to" } else { "from" };
+        write!(formatter, "connection {} on {device} of {me} {direction} {}", self.id, self.peer.name)
+    }
+}

@@ -1,0 +1,191 @@
+//! Limits in total and per peer. A [`Claim`] is taken before the thing is made, and gives itself back.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::ProcessKey;
+use crate::config::Config;
+use crate::error::{Result, error};
+
+pub struct Limits {
+    pub sessions: Arc<Limit>,
+    pub queue_pairs: Arc<Limit>,
+    pub registered_bytes: Arc<Limit>,
+}
+
+impl Limits {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            sessions: Limit::new("sessions", "SESSIONS", config.max_sessions, config.max_sessions_per_peer),
+            queue_pairs: Limit::new("queue pairs", "QPS", config.max_qps, config.max_qps_per_peer),
+            registered_bytes: Limit::new(
+                "registered bytes",
+                "REGISTERED_BYTES",
+                config.max_registered_bytes,
+                config.max_registered_bytes_per_peer,
+            ),
+        }
+    }
+}
+
+pub struct Limit {
+    noun: &'static str,
+    setting: &'static str,
+    total: u64,
+    per_peer: u64,
+    books: Mutex<Books>,
+}
+
+/// `None` stands for the whole process.
+type Scope = Option<ProcessKey>;
+
+#[derive(Default)]
+struct Books {
+    used: HashMap<Scope, u64>,
+    sharers: HashMap<(Scope, u64), u64>,
+    refusals: u64,
+}
+
+#[derive(Serialize)]
+pub struct Usage {
+    pub used: u64,
+    pub limit: u64,
+    pub limit_per_peer: u64,
+    pub refusals: u64,
+}
+
+impl Limit {
+    fn new(noun: &'static str, setting: &'static str, total: u64, per_peer: u64) -> Arc<Self> {
+        Arc::new(Self { noun, setting, total, per_peer, books: Mutex::default() })
+    }
+
+    pub fn take(self: &Arc<Self>, owner: ProcessKey, amount: u64) -> Result<Claim> {
+        self.claim(Share { owner, amount, thing: None })
+    }
+
+    /// Claims that name the same `thing` count once.
+    pub fn take_shared(self: &Arc<Self>, owner: ProcessKey, amount: u64, thing: u64) -> Result<Claim> {
+        self.claim(Share { owner, amount, thing: Some(thing) })
+    }
+
+    fn claim(self: &Arc<Self>, share: Share) -> Result<Claim> {
+        let mut books = self.books.lock();
+        let bounds = [
+            (None, self.total, "in this process", ""),
+            (Some(share.owner), self.per_peer, "per peer", "_PER_PEER"),
+        ];
+        for (scope, limit, whose, suffix) in bounds {
+            let counted = share.thing.is_some_and(|thing| books.sharers.contains_key(&(scope, thing)));
+            let used = books.used.get(&scope).copied().unwrap_or(0);
+            if !counted && used.saturating_add(share.amount) > limit {
+                books.refusals += 1;
+                let (noun, setting, amount) = (self.noun, self.setting, share.amount);
+                return Err(error!(
+                    System,
+                    "the limit of {limit} {noun} {whose} is reached ({used} in use, {amount} more wanted); \
+                     raise NCCL_KEEL_MAX_{setting}{suffix}"
+                ));
+            }
+        }
+        for scope in share.scopes() {
+            if share.thing.is_none_or(|thing| add(&mut books.sharers, (scope, thing), 1) == 1) {
+                add(&mut books.used, scope, share.amount);
+            }
+        }
+        Ok(Claim { limit: self.clone(), share })
+    }
+
+    pub fn usage(&self) -> Usage {
+        let books = self.books.lock();
+        let used = books.used.get(&None).copied().unwrap_or(0);
+        Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: books.refusals }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Share {
+    owner: ProcessKey,
+    amount: u64,
+    thing: Option<u64>,
+}
+
+impl Share {
+    fn scopes(self) -> [Scope; 2] {
+        [None, Some(self.owner)]
+    }
+}
+
+#[must_use]
+pub struct Claim {
+    limit: Arc<Limit>,
+    share: Share,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut books = self.limit.books.lock();
+        for scope in self.share.scopes() {
+            if self.share.thing.is_none_or(|thing| subtract(&mut books.sharers, (scope, thing), 1) == 0) {
+                subtract(&mut books.used, scope, self.share.amount);
+            }
+        }
+    }
+}
+
+fn add<K: Eq + Hash>(counts: &mut HashMap<K, u64>, key: K, amount: u64) -> u64 {
+    let count = counts.entry(key).or_default();
+    *count += amount;
+    *count
+}
+
+fn subtract<K: Eq + Hash>(counts: &mut HashMap<K, u64>, key: K, amount: u64) -> u64 {
+    let Entry::Occupied(mut count) = counts.entry(key) else { return 0 };
+    let left = count.get().saturating_sub(amount);
+    match left {
+        0 => count.remove(),
+        _ => count.insert(left),
+    };
+    left
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE_PEER: ProcessKey = ProcessKey(1);
+    const OTHER_PEER: ProcessKey = ProcessKey(2);
+
+    fn refusal(claim: Result<Claim>) -> String {
+        claim.err().expect("over the limit").to_string()
+    }
+
+    #[test]
+    fn a_refusal_names_the_limit_that_was_hit_and_takes_nothing() {
+        let limit = Limit::new("sessions", "SESSIONS", 3, 2);
+        let first = limit.take(ONE_PEER, 2).unwrap();
+        assert!(refusal(limit.take(ONE_PEER, 1)).ends_with("NCCL_KEEL_MAX_SESSIONS_PER_PEER"));
+        assert!(refusal(limit.take(OTHER_PEER, 2)).ends_with("NCCL_KEEL_MAX_SESSIONS"));
+        assert_eq!((limit.usage().used, limit.usage().refusals), (2, 2));
+        drop(first);
+        assert!(limit.take(OTHER_PEER, 2).is_ok());
+        assert!(limit.books.lock().used.is_empty());
+    }
+
+    #[test]
+    fn a_shared_thing_counts_once_until_its_last_claim_goes() {
+        let limit = Limit::new("registered bytes", "REGISTERED_BYTES", 100, 100);
+        let mut claims =
+            Vec::from([ONE_PEER, ONE_PEER, OTHER_PEER].map(|owner| limit.take_shared(owner, 80, 7).unwrap()));
+        assert!(limit.take_shared(OTHER_PEER, 80, 8).is_err());
+        while !claims.is_empty() {
+            assert_eq!(limit.usage().used, 80);
+            drop(claims.remove(0));
+        }
+        assert_eq!(limit.usage().used, 0);
+    }
+}

@@ -1,0 +1,125 @@
+//! A forked child neither keeps our sockets nor sees our state.
+//!
+//! A data-loader worker that held a copy of a socket would hide its parent's death from every peer.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, RawFd};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+
+// The standard mutex is a bare futex, which a child may unlock. parking_lot's shares a table with other threads.
+static PARENT_ONLY: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static IN_CHILD: OnceLock<fn()> = OnceLock::new();
+
+thread_local! {
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
+}
+
+fn parent_only() -> MutexGuard<'static, BTreeSet<RawFd>> {
+    PARENT_ONLY.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// From now on every forked child closes the [`ParentOnly`] descriptors and runs `in_child`.
+pub fn watch(in_child: fn()) {
+    static INSTALL: Once = Once::new();
+    IN_CHILD.get_or_init(|| in_child);
+    INSTALL.call_once(|| {
+        // SAFETY: the handlers stay mapped, as the library is linked with nodelete.
+        unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(after_fork_in_parent), Some(after_fork_in_child))
+        };
+    });
+}
+
+extern "C" fn before_fork() {
+    let _ = HELD_ACROSS_FORK.try_with(|held| held.replace(Some(parent_only())));
+}
+
+extern "C" fn after_fork_in_parent() {
+    let _ = HELD_ACROSS_FORK.try_with(RefCell::take);
+}
+
+extern "C" fn after_fork_in_child() {
+    if let Ok(Some(mut descriptors)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+        for &descriptor in descriptors.iter() {
+            // SAFETY: its owner is never dropped or used in the child, which has none of our threads or state.
+            unsafe { libc::close(descriptor) };
+        }
+        std::mem::forget(std::mem::take(&mut *descriptors));
+    }
+    if let Some(in_child) = IN_CHILD.get() {
+        in_child();
+    }
+}
+
+/// Owns a descriptor that forked children close.
+pub struct ParentOnly<T: AsRawFd>(Option<T>);
+
+impl<T: AsRawFd> ParentOnly<T> {
+    /// No fork happens while `open` runs, so it must not block.
+    pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
+        let mut descriptors = parent_only();
+        let owner = open()?;
+        descriptors.insert(owner.as_raw_fd());
+        Ok(Self(Some(owner)))
+    }
+}
+
+impl<T: AsRawFd> Deref for ParentOnly<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("present until dropped")
+    }
+}
+
+impl<T: AsRawFd> DerefMut for ParentOnly<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect("present until dropped")
+    }
+}
+
+impl<T: AsRawFd> Drop for ParentOnly<T> {
+    fn drop(&mut self) {
+        let mut descriptors = parent_only();
+        if let Some(owner) = self.0.take() {
+            descriptors.remove(&owner.as_raw_fd());
+        }
+    }
+}
+
+/// A value that is made once, never freed, and can be forgotten by a forked child.
+pub struct PerProcess<T: Sync + 'static>(AtomicPtr<T>);
+
+impl<T: Sync> PerProcess<T> {
+    pub const fn empty() -> Self {
+        Self(AtomicPtr::new(null_mut()))
+    }
+
+    #[inline(always)]
+    pub fn get(&self) -> Option<&'static T> {
+        // SAFETY: the pointer is null or a leaked box, published with release ordering.
+        unsafe { self.0.load(Ordering::Acquire).as_ref() }
+    }
+
+    pub fn get_or_init(&self, make: impl Fn() -> T) -> &'static T {
+        loop {
+            if let Some(value) = self.get() {
+                return value;
+            }
+            let fresh = Box::into_raw(Box::new(make()));
+            if self.0.compare_exchange(null_mut(), fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: another thread won, so this box was never shared.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+
+    pub fn forget(&self) {
+        self.0.store(null_mut(), Ordering::Release);
+    }
+}

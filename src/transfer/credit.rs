@@ -1,0 +1,124 @@
+//! A credit advertises one buffer. The sender polls for it while the NIC may be writing it in any byte order,
+//! so it carries a checksum over its contents, its sequence number and the epoch's seed.
+
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::memory::Keys;
+use super::{MAX_GROUP, Shape, WINDOW, slot_of};
+
+const NARROW: usize = 4;
+/// With a key for each rail.
+const WIDE: usize = 8;
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+pub type Ring = [AtomicU64; WINDOW * WIDE];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Credit {
+    pub address: u64,
+    pub capacity: u32,
+    pub tag: i32,
+    pub first_key: u32,
+    /// Buffers in the receive that this one belongs to.
+    pub group_len: u8,
+}
+
+#[derive(Clone, Copy)]
+pub struct Format {
+    seed: u64,
+    wide: bool,
+}
+
+impl Format {
+    pub fn of(shape: &Shape) -> Self {
+        Self { seed: shape.seed, wide: shape.rails > 1 }
+    }
+
+    /// The bytes of the ring that hold `count` credits, which must not wrap.
+    #[inline(always)]
+    pub fn bytes(self, first: u64, count: usize) -> Range<usize> {
+        let start = self.word_of(first) * 8;
+        start..start + count * 8 * if self.wide { WIDE } else { NARROW }
+    }
+
+    #[inline(always)]
+    pub fn write(self, ring: &Ring, sequence: u64, credit: &Credit, keys: &Keys) {
+        let at = self.word_of(sequence);
+        let words = [
+            credit.address,
+            join(credit.capacity, credit.tag as u32),
+            join(credit.first_key, u32::from(credit.group_len) << 16 | u32::from(sequence as u16)),
+        ];
+        let mut sum = self.checksum(sequence, words);
+        if self.wide {
+            for (word, pair) in ring[at + NARROW..at + WIDE].iter().zip(keys.chunks_exact(2)) {
+                word.store(join(pair[0], pair[1]), Relaxed);
+                sum = self.extend(sum, join(pair[0], pair[1]));
+            }
+        }
+        for (word, value) in ring[at..at + NARROW].iter().zip([words[0], words[1], words[2], sum]) {
+            word.store(value, Relaxed);
+        }
+    }
+
+    /// `None` until the whole credit is there. It then stays as it is until its message has arrived.
+    #[inline(always)]
+    pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
+        let at = self.word_of(sequence);
+        let header = ring[at + 2].load(Relaxed);
+        if (header >> 32) as u16 != sequence as u16 {
+            return None;
+        }
+        let words = [ring[at].load(Relaxed), ring[at + 1].load(Relaxed), header];
+        let mut sum = self.checksum(sequence, words);
+        if self.wide {
+            sum = ring[at + NARROW..at + WIDE]
+                .iter()
+                .fold(sum, |sum, word| self.extend(sum, word.load(Relaxed)));
+        }
+        let credit = Credit {
+            address: words[0],
+            capacity: words[1] as u32,
+            tag: (words[1] >> 32) as i32,
+            first_key: header as u32,
+            group_len: (header >> 48) as u8,
+        };
+        let sound = (1..=MAX_GROUP).contains(&credit.group_len.into());
+        (sum == ring[at + 3].load(Relaxed) && sound).then_some(credit)
+    }
+
+    /// The key on `rail` of a credit that [`Self::read`] has returned.
+    pub fn key(self, ring: &Ring, sequence: u64, rail: usize) -> u32 {
+        let word = if self.wide { NARROW + rail / 2 } else { 2 };
+        (ring[self.word_of(sequence) + word].load(Relaxed) >> (rail % 2 * 32)) as u32
+    }
+
+    #[inline(always)]
+    fn word_of(self, sequence: u64) -> usize {
+        if self.wide { slot_of(sequence) * WIDE } else { slot_of(sequence) * NARROW }
+    }
+
+    #[inline(always)]
+    fn checksum(self, sequence: u64, words: [u64; 3]) -> u64 {
+        let head = fold(words[0] ^ self.seed, words[1] ^ ODD.wrapping_add(sequence));
+        self.extend(head, words[2])
+    }
+
+    #[inline(always)]
+    fn extend(self, sum: u64, word: u64) -> u64 {
+        fold(sum ^ ODD, word ^ self.seed)
+    }
+}
+
+#[inline(always)]
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[inline(always)]
+fn fold(left: u64, right: u64) -> u64 {
+    let product = u128::from(left) * u128::from(right);
+    product as u64 ^ (product >> 64) as u64
+}

@@ -1,0 +1,113 @@
+//! What the data path knows about a comm's registrations.
+
+use super::MAX_RAILS;
+use crate::error::{Error, Result, error};
+use crate::session::handle::{Handle, Kind};
+use crate::session::slab::Slab;
+
+/// By rail: local keys at the sender, remote keys at the receiver.
+pub type Keys = [u32; MAX_RAILS];
+
+#[derive(Clone, Copy, Default)]
+pub struct Region {
+    pub address: u64,
+    pub len: u64,
+    pub on_gpu: bool,
+    pub keys: Keys,
+}
+
+/// A buffer that lies inside its registration.
+#[derive(Clone, Copy, Default)]
+pub struct Buffer {
+    pub address: u64,
+    pub len: u32,
+    pub region: u32,
+}
+
+pub struct Regions(Slab<Region>);
+
+impl Regions {
+    pub fn new(slot: usize) -> Self {
+        let mut slab = Slab::growing(Handle::first(Kind::Memory, slot));
+        // Entry 0 stands for no memory, so that empty buffers need no case of their own.
+        slab.claim();
+        Self(slab)
+    }
+
+    pub fn insert(&mut self, region: Region) -> Result<Handle> {
+        let full = || error!(System, "a connection holds at most a million memory handles");
+        let (handle, entry) = self.0.claim().ok_or_else(full)?;
+        *entry = region;
+        Ok(handle)
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        if let Some(region) = self.0.get_mut(handle) {
+            *region = Region::default();
+            self.0.release(handle);
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.in_use() - 1
+    }
+
+    pub fn contains(&self, handle: Handle) -> bool {
+        handle.index() != 0 && self.0.get(handle).is_some()
+    }
+
+    pub fn set_keys(&mut self, handle: Handle, keys: Keys) {
+        if let Some(region) = self.0.get_mut(handle) {
+            region.keys = keys;
+        }
+    }
+
+    #[inline(always)]
+    pub fn of(&self, buffer: &Buffer) -> &Region {
+        &self.0[buffer.region as usize]
+    }
+
+    /// `len` is at most [`super::MAX_MESSAGE`].
+    #[inline(always)]
+    pub fn check(&self, handle: Handle, address: u64, len: u32) -> Result<Buffer> {
+        match self.0.get(handle) {
+            _ if len == 0 && handle.is_null() => Ok(Buffer::default()),
+            Some(_) if len == 0 => Ok(Buffer::default()),
+            Some(region) if address.wrapping_sub(region.address).saturating_add(len.into()) <= region.len => {
+                Ok(Buffer { address, len, region: handle.index() as u32 })
+            }
+            region => Err(misfit(handle, region, address, len)),
+        }
+    }
+
+    /// False too if the buffer's registration has been released.
+    pub fn is_on_gpu(&self, buffer: &Buffer) -> bool {
+        let region = self.of(buffer);
+        region.on_gpu && buffer.address.wrapping_sub(region.address) < region.len
+    }
+
+    pub fn on_gpu(&self) -> impl Iterator<Item = &Region> {
+        self.0.iter().map(|(_, region)| region).filter(|region| region.on_gpu && region.len > 0)
+    }
+}
+
+pub fn unknown_handle(handle: Handle) -> Error {
+    error!(
+        InvalidArgument,
+        "memory handle {handle} is not registered on this connection, or was already released"
+    )
+}
+
+#[cold]
+fn misfit(handle: Handle, region: Option<&Region>, address: u64, len: u32) -> Error {
+    match region {
+        _ if address == 0 => error!(InvalidArgument, "the buffer is NULL but its size is {len} bytes"),
+        None => unknown_handle(handle),
+        Some(region) => error!(
+            InvalidArgument,
+            "the buffer of {len} bytes at {address:#x} lies outside its registration of {} bytes at {:#x}",
+            region.len,
+            region.address
+        ),
+    }
+}

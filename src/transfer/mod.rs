@@ -1,0 +1,77 @@
+//! The data path and the agreement on epochs, as state machines that do no I/O. `docs/protocol.md` has the formats.
+//!
+//! A session's messages are numbered in the order in which their buffers were posted. Its *journal* is the
+//! requests not yet reported done. It runs on *lanes* (queue pairs) over one or more *rails* (NIC pairs).
+#![forbid(unsafe_code)]
+
+pub mod agreement;
+pub mod credit;
+pub mod memory;
+pub mod notice;
+pub mod receiver;
+pub mod sender;
+#[cfg(test)]
+mod simulation;
+pub mod stripes;
+pub mod watchdog;
+
+use serde::{Deserialize, Serialize};
+
+/// Credits that the sender may hold at once.
+pub const WINDOW: usize = 64;
+/// Sends, or receives, open on one comm.
+pub const MAX_REQUESTS: usize = 256;
+/// Buffers in one receive.
+pub const MAX_GROUP: usize = 8;
+pub const MAX_RAILS: usize = 8;
+pub const MAX_LANES: usize = 128;
+/// `test` reports sizes as `int`.
+pub const MAX_MESSAGE: usize = i32::MAX as usize;
+/// A GPU polls lines of this size for their flag, so no write may begin or end inside one.
+pub const LINE: u32 = 128;
+
+/// What both ends know about the lanes of one epoch. Lane `n` runs on rail `n % rails`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shape {
+    pub rails: u8,
+    pub lanes_per_rail: u8,
+    /// Whether a striped message has a part on every lane, or on one lane of each rail.
+    pub stripe_on_every_lane: bool,
+    /// New in each epoch, so that no old credit passes for a current one.
+    pub seed: u64,
+}
+
+impl Shape {
+    pub const SINGLE_LANE: Self = Self { rails: 1, lanes_per_rail: 1, stripe_on_every_lane: false, seed: 0 };
+
+    pub fn lanes(&self) -> usize {
+        usize::from(self.rails) * usize::from(self.lanes_per_rail)
+    }
+
+    pub fn parts_per_stripe(&self) -> u8 {
+        if self.stripe_on_every_lane { self.lanes() as u8 } else { self.rails }
+    }
+
+    pub fn is_valid(&self) -> bool {
+        usize::from(self.rails) <= MAX_RAILS && (1..=MAX_LANES).contains(&self.lanes())
+    }
+}
+
+/// The messages that one end saw complete.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delivered {
+    pub all_below: u64,
+    /// Sequence number and size of later ones.
+    pub also: Vec<(u64, u32)>,
+}
+
+impl Delivered {
+    pub fn contains(&self, sequence: u64) -> bool {
+        sequence < self.all_below || self.also.iter().any(|&(seen, _)| seen == sequence)
+    }
+}
+
+#[inline(always)]
+fn slot_of(sequence: u64) -> usize {
+    sequence as usize % WINDOW
+}

@@ -1,0 +1,372 @@
+//! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
+
+use std::collections::VecDeque;
+
+use super::credit::{Credit, Format, Ring};
+use super::memory::{Buffer, Regions};
+use super::notice::Notice;
+use super::stripes::Stripes;
+use super::{Delivered, LINE, MAX_REQUESTS, Shape, WINDOW, slot_of};
+use crate::session::handle::{Handle, Kind};
+use crate::session::slab::Slab;
+
+pub trait SendWire {
+    fn ring(&self) -> &Ring;
+    fn has_room(&self, lane: usize) -> bool;
+    /// A failure shows later, as a fault of the wire.
+    fn write(&mut self, lane: usize, write: &Write);
+}
+
+#[derive(Clone, Copy)]
+pub struct Write {
+    pub source: u64,
+    pub source_key: u32,
+    /// The CPU must not read it, so it cannot go inline.
+    pub on_gpu: bool,
+    pub target: u64,
+    pub target_key: u32,
+    pub len: u32,
+    pub notice: Option<Notice>,
+    /// Comes back through [`Sender::on_acknowledged`].
+    pub receipt: Option<Receipt>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub send: u8,
+    pub bytes: u32,
+    pub ends_part: bool,
+}
+
+/// How a part is cut into writes.
+#[derive(Clone, Copy)]
+pub struct Cuts {
+    /// A multiple of [`LINE`].
+    pub longest_write: u32,
+    /// The most that may travel with the notice. Adaptive routing spreads only plain writes.
+    pub longest_with_notice: u32,
+}
+
+impl Cuts {
+    pub const NARROWEST: Self = Self { longest_write: LINE, longest_with_notice: 0 };
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Send {
+    pub buffer: Buffer,
+    pub tag: i32,
+    pub sequence: u64,
+    parts_left: u8,
+    /// The poll in which a part of it last finished; 0 for none.
+    last_poll: u32,
+}
+
+impl Send {
+    #[inline(always)]
+    pub fn is_delivered(&self) -> bool {
+        self.parts_left == 0
+    }
+}
+
+/// What is left to post of a send's share on one lane.
+struct Part {
+    send: u8,
+    striped: bool,
+    offset: u32,
+    end: u32,
+    written: u32,
+    target: u64,
+    target_key: u32,
+}
+
+/// The oldest receive that still has a buffer to fill. `len` is 0 until its first credit has come.
+#[derive(Default)]
+struct Group {
+    first: u64,
+    len: u8,
+    matched: u8,
+}
+
+pub struct Sender {
+    sends: Slab<Send>,
+    group: Group,
+    /// By slot, the newest message seen delivered: its sequence number plus one, and its size.
+    acknowledged: [(u64, u32); WINDOW],
+    undelivered: usize,
+    /// Sends that wait for their credit to come again in this epoch.
+    replays: VecDeque<u8>,
+    lanes: Vec<VecDeque<Part>>,
+    /// Parts and replays not yet posted.
+    backlog: usize,
+    /// A message shorter than this is one write on lane 0, and skips the planning.
+    direct_below: u32,
+    shape: Shape,
+    format: Format,
+    cuts: Cuts,
+    stripes: Stripes,
+    poll: u32,
+}
+
+impl Sender {
+    pub fn new(slot: usize) -> Self {
+        let shape = Shape::SINGLE_LANE;
+        Self {
+            sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
+            group: Group::default(),
+            acknowledged: [(0, 0); WINDOW],
+            undelivered: 0,
+            replays: VecDeque::new(),
+            lanes: Vec::new(),
+            backlog: 0,
+            direct_below: 0,
+            shape,
+            format: Format::of(&shape),
+            cuts: Cuts::NARROWEST,
+            stripes: Stripes::new(shape),
+            poll: 1,
+        }
+    }
+
+    /// Returns the request and the bytes that fit the receive. `None` declines, with no effect.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        wire: &mut impl SendWire,
+        regions: &Regions,
+        mut buffer: Buffer,
+        tag: i32,
+    ) -> Option<(Handle, u32)> {
+        if self.backlog > 0 && !self.replays.is_empty() {
+            return None;
+        }
+        let (position, credit) = self.find_credit(wire.ring(), tag)?;
+        let (handle, send) = self.sends.claim()?;
+        let sequence = self.group.first + u64::from(position);
+        buffer.len = buffer.len.min(credit.capacity);
+        *send = Send { buffer, tag, sequence, parts_left: 1, last_poll: 0 };
+        self.group.fill(position, credit.group_len);
+        self.undelivered += 1;
+
+        let index = handle.index() as u8;
+        if buffer.len < self.direct_below && self.backlog == 0 && wire.has_room(0) {
+            let region = regions.of(&buffer);
+            let write = Write {
+                source: buffer.address,
+                source_key: region.keys[0],
+                on_gpu: region.on_gpu,
+                target: credit.address,
+                target_key: credit.first_key,
+                len: buffer.len,
+                notice: Some(Notice::new(sequence, false, 0)),
+                receipt: Some(Receipt { send: index, bytes: buffer.len, ends_part: true }),
+            };
+            wire.write(0, &write);
+        } else {
+            self.plan(wire.ring(), index, credit.address);
+            self.post_backlog(wire, regions);
+        }
+        Some((handle, buffer.len))
+    }
+
+    /// A tag only chooses among the unfilled buffers of the oldest receive.
+    #[inline(always)]
+    fn find_credit(&self, ring: &Ring, tag: i32) -> Option<(u8, Credit)> {
+        let mut position = self.group.matched.trailing_ones() as u8;
+        loop {
+            let credit = self.format.read(ring, self.group.first + u64::from(position))?;
+            if credit.tag == tag {
+                return Some((position, credit));
+            }
+            position = (position + 1..credit.group_len).find(|next| self.group.matched & 1 << next == 0)?;
+        }
+    }
+
+    fn plan(&mut self, ring: &Ring, index: u8, target: u64) {
+        let send = &mut self.sends[index.into()];
+        let striped = self.stripes.is_striped(send.buffer.len);
+        (send.parts_left, send.last_poll) = (0, 0);
+        let mut offset = 0;
+        self.stripes.split(send.buffer.len, |lane, len| {
+            let target_key = self.format.key(ring, send.sequence, lane % usize::from(self.shape.rails));
+            let end = offset + len;
+            self.lanes[lane].push_back(Part {
+                send: index,
+                striped,
+                offset,
+                end,
+                written: 0,
+                target,
+                target_key,
+            });
+            offset = end;
+            send.parts_left += 1;
+        });
+        self.backlog += usize::from(send.parts_left);
+    }
+
+    /// Posts what had to wait for room or for a credit. Follows every poll of the completions.
+    #[inline(always)]
+    pub fn advance(&mut self, wire: &mut impl SendWire, regions: &Regions) {
+        self.poll = self.poll.wrapping_add(2);
+        if self.backlog > 0 {
+            self.post_backlog(wire, regions);
+        }
+    }
+
+    #[inline(never)]
+    fn post_backlog(&mut self, wire: &mut impl SendWire, regions: &Regions) {
+        while let Some(&index) = self.replays.front() {
+            let Some(credit) = self.format.read(wire.ring(), self.sends[index.into()].sequence) else {
+                break;
+            };
+            self.replays.pop_front();
+            self.backlog -= 1;
+            self.plan(wire.ring(), index, credit.address);
+        }
+        for (lane, parts) in self.lanes.iter_mut().enumerate() {
+            while let Some(part) = parts.front_mut().filter(|_| wire.has_room(lane)) {
+                let rail = lane % usize::from(self.shape.rails);
+                let write = part.cut(&self.sends[part.send.into()], regions, rail, self.cuts);
+                wire.write(lane, &write);
+                if write.notice.is_some() {
+                    parts.pop_front();
+                    self.backlog -= 1;
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn on_acknowledged(&mut self, lane: usize, receipt: Receipt) {
+        if self.shape.rails > 1 {
+            self.weigh(lane % usize::from(self.shape.rails), receipt);
+        }
+        if receipt.ends_part {
+            let send = &mut self.sends[receipt.send.into()];
+            send.parts_left -= 1;
+            if send.is_delivered() {
+                self.undelivered -= 1;
+                let newest = &mut self.acknowledged[slot_of(send.sequence)];
+                if newest.0 <= send.sequence {
+                    *newest = (send.sequence + 1, send.buffer.len);
+                }
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn weigh(&mut self, rail: usize, receipt: Receipt) {
+        self.stripes.on_acknowledged(rail, receipt.bytes);
+        if receipt.ends_part {
+            let send = &mut self.sends[receipt.send.into()];
+            // Within one poll, the order of completions is only the order in which the rails are polled.
+            let previous = std::mem::replace(&mut send.last_poll, self.poll);
+            if send.parts_left == 1 && previous != 0 && previous != self.poll {
+                self.stripes.on_finished_last(rail);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn request(&self, handle: Handle) -> Option<&Send> {
+        self.sends.get(handle)
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, handle: Handle) {
+        self.sends.release(handle);
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.sends.in_use()
+    }
+
+    pub fn undelivered(&self) -> usize {
+        self.undelivered
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.backlog > 0
+    }
+
+    pub fn may_read(&self, region: usize) -> bool {
+        self.sends.iter().any(|(_, send)| !send.is_delivered() && send.buffer.region as usize == region)
+    }
+
+    pub fn delivered(&self) -> Delivered {
+        let seen = self.acknowledged.iter().filter_map(|&(next, size)| Some((next.checked_sub(1)?, size)));
+        Delivered { all_below: 0, also: seen.collect() }
+    }
+
+    /// Takes the receiver's word for sends whose acknowledgement was lost. The wire must be fenced.
+    pub fn settle(&mut self, theirs: &Delivered) {
+        for index in self.journal() {
+            let send = &mut self.sends[index.into()];
+            if theirs.contains(send.sequence) {
+                send.parts_left = 0;
+                self.undelivered -= 1;
+            }
+        }
+    }
+
+    /// Starts an epoch. Every undelivered send goes again, whole, once its credit has.
+    pub fn resume(&mut self, shape: Shape, cuts: Cuts) {
+        self.replays = self.journal().into();
+        self.backlog = self.replays.len();
+        self.lanes = (0..shape.lanes()).map(|_| VecDeque::with_capacity(WINDOW)).collect();
+        self.direct_below =
+            if shape.lanes() == 1 { cuts.longest_with_notice.min(cuts.longest_write) + 1 } else { 0 };
+        (self.shape, self.format, self.cuts, self.stripes) =
+            (shape, Format::of(&shape), cuts, Stripes::new(shape));
+    }
+
+    /// The undelivered sends, oldest first.
+    fn journal(&self) -> Vec<u8> {
+        let mut open: Vec<_> = self.sends.iter().filter(|(_, send)| !send.is_delivered()).collect();
+        open.sort_by_key(|(_, send)| send.sequence);
+        open.iter().map(|(handle, _)| handle.index() as u8).collect()
+    }
+}
+
+impl Group {
+    #[inline(always)]
+    fn fill(&mut self, position: u8, len: u8) {
+        if self.len == 0 {
+            self.len = len;
+        }
+        self.matched |= 1 << position;
+        if self.matched.trailing_ones() >= self.len.into() {
+            *self = Self { first: self.first + u64::from(self.len), len: 0, matched: 0 };
+        }
+    }
+}
+
+impl Part {
+    /// Takes the next write off the front. The last one carries the notice.
+    fn cut(&mut self, send: &Send, regions: &Regions, rail: usize, cuts: Cuts) -> Write {
+        let left = self.end - self.offset;
+        let is_last = left < LINE || left <= cuts.longest_with_notice.min(cuts.longest_write);
+        let len = if is_last { left } else { cuts.longest_write.min(left / LINE * LINE) };
+        // Each full-length write is signalled, so that a long message shows progress.
+        let bytes = match (is_last, len == cuts.longest_write) {
+            (true, _) => Some(len + self.written % cuts.longest_write),
+            (false, true) => Some(len),
+            (false, false) => None,
+        };
+        let region = regions.of(&send.buffer);
+        let write = Write {
+            source: send.buffer.address + u64::from(self.offset),
+            source_key: region.keys[rail],
+            on_gpu: region.on_gpu,
+            target: self.target.wrapping_add(self.offset.into()),
+            target_key: self.target_key,
+            len,
+            notice: is_last.then(|| Notice::new(send.sequence, self.striped, self.written)),
+            receipt: bytes.map(|bytes| Receipt { send: self.send, bytes, ends_part: is_last }),
+        };
+        self.offset += len;
+        self.written += len;
+        write
+    }
+}
