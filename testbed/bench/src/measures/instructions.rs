@@ -1,0 +1,97 @@
+//! Own instructions, by callgrind: those of the transport's library, and of whatever it calls but verbs.
+
+use std::collections::HashMap;
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::bench::Bench;
+use crate::protocol::{Load, Order};
+use crate::results::{Bound, Figure, Measurement};
+use crate::worker::COUNTED_FUNCTION;
+
+const REPEATS: usize = 4096;
+
+pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
+    let loads = [
+        (
+            "lone",
+            Load::Lone,
+            Figure::new("Own instructions, one message", "").versus_baseline(Bound::AtMost(0.5)),
+        ),
+        ("window", Load::Window, Figure::new("Own instructions, 8 receives posted", "")),
+        ("empty-test", Load::EmptyTest, Figure::new("Own instructions, empty test", "")),
+    ];
+    for transport in &bench.transports {
+        let stem = bench.options.folder().join(format!("callgrind.{}", transport.name.replace('/', "_")));
+        let stem = stem.display();
+        let options = "--quiet --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
+        let mut valgrind: Vec<_> =
+            ["valgrind"].into_iter().chain(options.split(' ')).map(String::from).collect();
+        valgrind.push(format!("--toggle-collect={COUNTED_FUNCTION}"));
+        valgrind.push(format!("--dump-after={COUNTED_FUNCTION}"));
+        valgrind.push(format!("--callgrind-out-file={stem}"));
+        let mut worker = bench.local(transport, &valgrind)?;
+        let mut summary = String::new();
+        for (index, (name, load, figure)) in loads.iter().enumerate() {
+            worker.ask::<()>(&Order::Count { load: *load, repeats: REPEATS })?;
+            let profile = format!("{stem}.{name}");
+            fs::rename(format!("{stem}.{}", index + 1), &profile).context("callgrind left no profile")?;
+            let text = fs::read_to_string(&profile)?;
+            let costs = own_costs(&text, &transport.library)?;
+            let each = |count: u64| count as f64 / REPEATS as f64;
+            out.record(figure.clone(), &transport.name, each(costs.iter().map(|(_, count)| count).sum()));
+            summary += &format!("{}\n", figure.name);
+            summary
+                .extend(costs.iter().map(|&(function, count)| format!("{:9.1}  {function}\n", each(count))));
+        }
+        fs::write(format!("{stem}.txt"), summary)?;
+    }
+    Ok(())
+}
+
+/// From a profile with no compression: the library's functions, and the outside ones that they call with all
+/// that those call in turn. The costliest comes first.
+fn own_costs<'a>(profile: &'a str, library: &Path) -> Result<Vec<(&'a str, u64)>> {
+    let mut costs = HashMap::new();
+    let (mut object, mut function, mut callee_object, mut callee) = ("", "", None, None);
+    for line in profile.lines() {
+        match line.split_once('=') {
+            Some(("ob", name)) => object = name,
+            Some(("fn", name)) => function = name,
+            Some(("cob", name)) => callee_object = Some(name),
+            Some(("cfn", name)) => callee = Some(name),
+            None if line.starts_with(|first: char| first.is_ascii_digit()) => {
+                let count: u64 = line.split(' ').nth(1).unwrap_or("0").parse()?;
+                let payer = match (callee.take(), callee_object.take().unwrap_or(object)) {
+                    _ if Path::new(object) != library => continue,
+                    (None, _) => function,
+                    (Some(_), to) if to == object || to.contains("/libibverbs.so") => continue,
+                    (Some(callee), _) => callee,
+                };
+                *costs.entry(payer).or_default() += count;
+            }
+            _ => {}
+        }
+    }
+    ensure!(!costs.is_empty(), "the profile has nothing from {}", library.display());
+    let mut costs: Vec<_> = costs.into_iter().collect();
+    costs.sort_by_key(|&(function, count)| (std::cmp::Reverse(count), function));
+    Ok(costs)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn libc_counts_only_when_the_plugin_calls_it() {
+        let profile = "ob=/driver\nfn=main\n1 1000\ncob=/plugin\ncfn=isend\ncalls=1 5\n1 547\n\
+            ob=/plugin\nfn=isend\n5 30\ncfn=post\ncalls=1 9\n6 510\ncob=/libc\ncfn=memset\ncalls=1 0\n7 7\n\
+            fn=post\n9 10\ncob=/lib/libibverbs.so.1\ncfn=post_send\ncalls=1 0\n9 500\n\
+            ob=/libc\nfn=memset\n0 207\n";
+        let costs = own_costs(profile, Path::new("/plugin")).unwrap();
+        assert_eq!(costs, [("isend", 30), ("post", 10), ("memset", 7)]);
+    }
+}

@@ -1,0 +1,48 @@
+//! The conductor's end of a worker.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+
+use crate::protocol::Order;
+
+pub struct Worker {
+    child: Child,
+    answers: BufReader<ChildStdout>,
+}
+
+impl Worker {
+    pub fn start(mut command: Command) -> Result<Self> {
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child = child.with_context(|| format!("cannot run {:?}", command.get_program()))?;
+        let answers = BufReader::new(child.stdout.take().expect("it is piped"));
+        Ok(Self { child, answers })
+    }
+
+    /// Gives an order without waiting, so that the peer can be given its part.
+    pub fn tell(&mut self, order: &Order) -> Result<()> {
+        let line = serde_json::to_string(order)? + "\n";
+        let orders = self.child.stdin.as_mut().expect("it is open until the drop");
+        orders.write_all(line.as_bytes()).context("the worker has ended")
+    }
+
+    pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let mut line = String::new();
+        ensure!(self.answers.read_line(&mut line)? > 0, "the worker has ended");
+        serde_json::from_str(&line).with_context(|| format!("the worker answered {line:?}"))
+    }
+
+    pub fn ask<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
+        self.tell(order)?;
+        self.answer()
+    }
+}
+
+impl Drop for Worker {
+    /// Waiting closes the worker's input, which ends it. Every wait inside a worker has a limit.
+    fn drop(&mut self) {
+        let _ = self.child.wait();
+    }
+}
