@@ -15,17 +15,21 @@ pub struct RdmaObjects {
 }
 
 /// What the kernel holds for process `pid`, by `rdma resource show`. It sees no device of softverbs.
+///
+/// The "pid" that the kernel notes for an object is that of the thread that made it, so every thread's counts.
 pub fn rdma_objects(pid: u32) -> Result<RdmaObjects> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let owners: Vec<_> = threads.map(|thread| format!(" pid {} ", thread.file_name().display())).collect();
     let count = |kind| {
         let output = Command::new("rdma")
-            .args(["resource", "show", kind, "pid", &pid.to_string()])
+            .args(["resource", "show", kind])
             .output()
             .map_err(|cause| Error::setup("cannot run `rdma`, from iproute2", cause))?;
         if !output.status.success() {
             return Err(Error::setup("rdma resource show", String::from_utf8_lossy(&output.stderr).trim()));
         }
-        let owner = format!(" pid {pid} ");
-        Ok(String::from_utf8_lossy(&output.stdout).lines().filter(|line| line.contains(&owner)).count())
+        let listing = String::from_utf8_lossy(&output.stdout);
+        Ok(listing.lines().filter(|line| owners.iter().any(|owner| line.contains(owner))).count())
     };
     Ok(RdmaObjects { qps: count("qp")?, cqs: count("cq")?, mrs: count("mr")?, pds: count("pd")? })
 }
