@@ -1,0 +1,233 @@
+//! The lanes of one epoch. They promise only what verbs does: one lane's writes take effect in order, and a
+//! notice or an acknowledgement follows its data. The bytes of one write land in any order.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::buffers::{Buffers, offset_of, pieces};
+use super::dice::Dice;
+use super::scenario::{Terms, Workload};
+use crate::transfer::credit::Ring;
+use crate::transfer::notice::Notice;
+use crate::transfer::receiver::ReceiveWire;
+use crate::transfer::sender::{Receipt, SendWire, Write};
+
+/// A write that has left the sender. It can land after the sender's fence, until the receiver's.
+struct Packet {
+    write: Write,
+    message: usize,
+    pieces: Vec<Range<usize>>,
+}
+
+#[derive(Default)]
+struct Lane {
+    posted: VecDeque<Write>,
+    flying: VecDeque<Packet>,
+    /// One for each write that has landed. An unsignalled one keeps its place in the queue until a later receipt.
+    landed: VecDeque<Option<Receipt>>,
+    places_taken: usize,
+    notices: VecDeque<(Notice, u32)>,
+    /// The receives that the receiver was promised, less the notices that it has taken.
+    stock: usize,
+    is_cut: bool,
+}
+
+/// The rings outlive epochs, with whatever was left in them.
+pub struct Fabric {
+    ring: Box<Ring>,
+    staging: Box<Ring>,
+    pub link: Link,
+}
+
+pub struct Link {
+    pub terms: Terms,
+    pub sender_is_open: bool,
+    pub receiver_is_open: bool,
+    pub loses_acknowledgements: bool,
+    pub loses_notices: bool,
+    lanes: Vec<Lane>,
+    /// For each write of credits, the bytes that have yet to land, with their places.
+    credits: VecDeque<Vec<(usize, u8)>>,
+    credits_unacknowledged: usize,
+}
+
+impl Link {
+    pub fn new(terms: Terms) -> Self {
+        Self {
+            terms,
+            sender_is_open: false,
+            receiver_is_open: false,
+            loses_acknowledgements: false,
+            loses_notices: false,
+            lanes: (0..terms.shape.lanes()).map(|_| Lane::default()).collect(),
+            credits: VecDeque::new(),
+            credits_unacknowledged: 0,
+        }
+    }
+
+    pub fn cut_a_lane(&mut self, dice: &mut Dice) {
+        let lane = dice.below(self.lanes.len());
+        self.lanes[lane].is_cut = true;
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.loses_acknowledgements || self.loses_notices || self.lanes.iter().any(|lane| lane.is_cut)
+    }
+
+    /// A lane that passes `test`, and its rail.
+    fn pick(&mut self, dice: &mut Dice, test: impl Fn(&Lane) -> bool) -> Option<(&mut Lane, usize)> {
+        let (count, first) = (self.lanes.len(), dice.below(self.lanes.len()));
+        let index = (first..count).chain(0..first).find(|&index| test(&self.lanes[index]))?;
+        Some((&mut self.lanes[index], index % usize::from(self.terms.shape.rails)))
+    }
+
+    /// The sender's NIC reads some buffers.
+    pub fn fetch(&mut self, dice: &mut Dice, sources: &Buffers) -> bool {
+        if !self.sender_is_open {
+            return false;
+        }
+        let Some((lane, rail)) = self.pick(dice, |lane| !lane.posted.is_empty()) else { return false };
+        for write in lane.posted.drain(..dice.some_of(lane.posted.len())) {
+            let mut message = 0;
+            if write.len > 0 {
+                message = sources.access(write.source, write.source_key, rail);
+                assert_eq!(write.on_gpu, Buffers::is_on_gpu(write.source));
+            }
+            lane.flying.push_back(Packet { write, message, pieces: pieces(write.target, write.len) });
+        }
+        true
+    }
+
+    /// The receiver's NIC writes some lines.
+    pub fn land(&mut self, dice: &mut Dice, targets: &mut Buffers, workload: &Workload) -> bool {
+        if !self.receiver_is_open {
+            return false;
+        }
+        let (acknowledges, notifies) =
+            (self.sender_is_open && !self.loses_acknowledgements, !self.loses_notices);
+        let Some((lane, rail)) = self.pick(dice, |lane| !lane.flying.is_empty() && !lane.is_cut) else {
+            return false;
+        };
+        while let Some(Packet { write, message, pieces }) = lane.flying.front_mut() {
+            for _ in 0..dice.some_of(pieces.len()) {
+                let piece = dice.take(pieces);
+                let expected = &workload.payloads[targets.access(write.target, write.target_key, rail)];
+                let bytes = &workload.payloads[*message][offset_of(write.source)..];
+                targets.land(write.target + piece.start as u64, &bytes[piece], expected);
+            }
+            if !pieces.is_empty() {
+                break;
+            }
+            lane.notices.extend(write.notice.filter(|_| notifies).map(|notice| (notice, write.len)));
+            assert!(lane.notices.len() <= lane.stock, "a notice found no receive posted");
+            lane.landed.extend(acknowledges.then_some(write.receipt));
+            lane.flying.pop_front();
+            if dice.one_in(3) {
+                break;
+            }
+        }
+        true
+    }
+
+    /// Takes some of the completions of each of the sender's lanes.
+    pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, Receipt)) -> bool {
+        let mut any = false;
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            let seen = dice.some_of(lane.landed.len());
+            let Some(last) = lane.landed.range(..seen).rposition(Option::is_some) else { continue };
+            lane.places_taken -= last + 1;
+            lane.landed.drain(..=last).flatten().for_each(|receipt| take(index, receipt));
+            any = true;
+        }
+        any
+    }
+
+    /// Takes some of the completions of each of the receiver's lanes.
+    pub fn poll_notices(&mut self, dice: &mut Dice, mut take: impl FnMut(Notice, u32)) -> bool {
+        let mut any = false;
+        for lane in &mut self.lanes {
+            let seen = dice.some_of(lane.notices.len());
+            lane.stock -= seen;
+            lane.notices.drain(..seen).for_each(|(notice, len)| take(notice, len));
+            any |= seen > 0;
+        }
+        any
+    }
+}
+
+impl Fabric {
+    pub fn new(terms: Terms) -> Self {
+        Self { ring: empty_ring(), staging: empty_ring(), link: Link::new(terms) }
+    }
+
+    /// The sender's NIC writes some bytes of the oldest write of credits, or acknowledges one.
+    pub fn land_credits(&mut self, dice: &mut Dice) -> bool {
+        let link = &mut self.link;
+        if !link.sender_is_open || link.lanes[0].is_cut {
+            return false;
+        }
+        let Some(bytes) = link.credits.front_mut() else {
+            return !link.loses_acknowledgements && std::mem::take(&mut link.credits_unacknowledged) > 0;
+        };
+        for _ in 0..dice.some_of(bytes.len()) {
+            let (at, byte) = dice.take(bytes);
+            set_byte(&self.ring, at, byte);
+        }
+        if bytes.is_empty() {
+            link.credits.pop_front();
+        }
+        true
+    }
+}
+
+impl SendWire for Fabric {
+    fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    fn has_room(&self, lane: usize) -> bool {
+        self.link.lanes[lane].places_taken < self.link.terms.send_depth
+    }
+
+    fn write(&mut self, lane: usize, write: &Write) {
+        assert!(SendWire::has_room(self, lane), "a write on a full lane");
+        assert!(write.len <= self.link.terms.longest_write, "a write longer than the NIC takes");
+        self.link.lanes[lane].places_taken += 1;
+        self.link.lanes[lane].posted.push_back(*write);
+    }
+}
+
+impl ReceiveWire for Fabric {
+    fn staging(&self) -> &Ring {
+        &self.staging
+    }
+
+    fn has_room(&self) -> bool {
+        self.link.credits_unacknowledged < self.link.terms.credit_depth
+    }
+
+    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
+        assert!(ReceiveWire::has_room(self), "credits on a full lane");
+        let window = self.link.terms.window;
+        assert!(expected <= window, "credits for {expected} notices, on lanes that hold {window}");
+        self.link.lanes.iter_mut().for_each(|lane| lane.stock = lane.stock.max(expected));
+        self.link.credits_unacknowledged += 1;
+        self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
+    }
+}
+
+pub fn empty_ring() -> Box<Ring> {
+    Box::new(std::array::from_fn(|_| AtomicU64::new(0)))
+}
+
+pub fn byte(ring: &Ring, at: usize) -> u8 {
+    ring[at / 8].load(Relaxed).to_ne_bytes()[at % 8]
+}
+
+pub fn set_byte(ring: &Ring, at: usize, byte: u8) {
+    let mut word = ring[at / 8].load(Relaxed).to_ne_bytes();
+    word[at % 8] = byte;
+    ring[at / 8].store(u64::from_ne_bytes(word), Relaxed);
+}

@@ -1,0 +1,123 @@
+//! Random runs, and small ones with a fault at every step.
+
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::for_all;
+use super::scenario::{Fault, Message, Terms, Workload, faults, receives, terms};
+use super::world::{Tally, run};
+use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, WINDOW};
+
+/// A test whose faults never made recovery do anything would pass for nothing.
+fn assert_recovery_was_tried(runs: &[Tally]) {
+    assert!(runs.iter().any(|run| run.sends_settled > 0), "no acknowledgement was lost");
+    assert!(runs.iter().any(|run| run.receives_settled > 0), "no notice was lost");
+    assert!(runs.iter().any(|run| run.replays > 0), "nothing was replayed");
+    assert!(runs.iter().any(|run| run.late_writes > 0), "no write landed late");
+}
+
+fn random_runs(
+    cases: u32,
+    receives: impl Strategy<Value = Vec<Vec<Message>>>,
+    epochs: impl Strategy<Value = Vec<Terms>>,
+) {
+    let runs = RefCell::new(Vec::new());
+    let depths = select(&[1, 2, 8, 40, MAX_REQUESTS][..]);
+    for_all(
+        cases,
+        (receives, depths, epochs, any::<u64>(), faults()),
+        |(receives, depth, terms, seed, faults)| {
+            let workload = Workload::new(&receives, depth);
+            runs.borrow_mut().extend((0..4).map(|order| run(&workload, &terms, seed ^ order, &faults)));
+        },
+    );
+    assert_recovery_was_tried(&runs.borrow());
+}
+
+fn epochs_with_the_full_window() -> impl Strategy<Value = Vec<Terms>> {
+    vec(terms().prop_map(|terms| Terms { window: WINDOW, ..terms }), 1..5)
+}
+
+#[test]
+fn short_messages_outlive_random_faults() {
+    random_runs(1200, receives(1500, 1..40), epochs_with_the_full_window());
+}
+
+#[test]
+fn striped_messages_outlive_random_faults() {
+    random_runs(400, receives(100_000, 1..12), epochs_with_the_full_window());
+}
+
+#[test]
+fn backlogs_deeper_than_the_window_outlive_random_faults() {
+    random_runs(120, receives(300, 100..300), epochs_with_the_full_window());
+}
+
+#[test]
+fn the_window_may_shrink_and_grow_between_epochs() {
+    random_runs(400, receives(1500, 10..60), vec(terms(), 2..5));
+}
+
+fn message(tag: i32, len: u32, capacity: u32) -> Message {
+    Message { tag, len, capacity }
+}
+
+/// Adds each fault at each later step to `earlier`, until there are `count`.
+fn strike_everywhere(
+    attempt: &impl Fn(&[(usize, Fault)]) -> Tally,
+    earlier: &[(usize, Fault)],
+    count: usize,
+    runs: &mut Vec<Tally>,
+) {
+    for fault in Fault::ALL {
+        for gap in 0.. {
+            let faults = [earlier, &[(gap, fault)]].concat();
+            let tally = catch_unwind(AssertUnwindSafe(|| attempt(&faults)))
+                .unwrap_or_else(|_| panic!("with the faults {faults:?}"));
+            if tally.faults < faults.len() {
+                break;
+            }
+            runs.push(tally);
+            if faults.len() < count {
+                strike_everywhere(attempt, &faults, count, runs);
+            }
+        }
+    }
+}
+
+fn exhaust(workload: &Workload, terms: &[Terms], seeds: u64, faults: usize) {
+    let mut runs = Vec::new();
+    for seed in 0..seeds {
+        strike_everywhere(&|faults| run(workload, terms, seed, faults), &[], faults, &mut runs);
+    }
+    assert_recovery_was_tried(&runs);
+}
+
+#[test]
+fn groups_outlive_two_faults_at_any_steps() {
+    let receives = [
+        vec![message(1, 300, 300), message(0, 0, 64), message(1, 256, 130)],
+        vec![message(2, 128, 512)],
+        vec![message(0, 129, 129)],
+    ];
+    let narrow = Terms { longest_write: LINE, longest_with_notice: 0, ..Terms::on_rails(2) };
+    exhaust(&Workload::new(&receives, 2), &[Terms::PLAIN, narrow], 1, 2);
+}
+
+#[test]
+fn stripes_outlive_two_faults_at_any_steps() {
+    let receives = [vec![message(0, 16_400, 16_500)], vec![message(0, 200, 200)]];
+    exhaust(&Workload::new(&receives, 2), &[Terms::on_rails(2), Terms::on_rails(2), Terms::PLAIN], 1, 2);
+}
+
+#[test]
+fn a_ring_that_wraps_outlives_a_fault_at_any_step() {
+    let group = |len| (0..len % MAX_GROUP + 1).map(|tag| message(tag as i32 % 3, 128, 128)).collect();
+    let receives: Vec<_> = (0..WINDOW / 2).map(group).collect();
+    let shallow = Terms { send_depth: MAX_GROUP, credit_depth: 4, ..Terms::on_rails(3) };
+    exhaust(&Workload::new(&receives, 20), &[Terms::PLAIN, shallow], 2, 1);
+}

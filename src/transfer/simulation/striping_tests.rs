@@ -1,0 +1,168 @@
+//! Where messages are cut, and how well a sender fills rails of given speeds, in virtual time.
+
+use std::collections::VecDeque;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use super::buffers::Buffers;
+use super::fabric::empty_ring;
+use super::for_all;
+use super::scenario::{Terms, shapes};
+use crate::transfer::credit::{Credit, Format, Ring};
+use crate::transfer::memory::Keys;
+use crate::transfer::sender::{Receipt, SendWire, Sender, Write};
+use crate::transfer::stripes::Stripes;
+use crate::transfer::{LINE, MAX_MESSAGE, WINDOW};
+
+const POLL_EVERY_NS: u64 = 200;
+const MESSAGES: u64 = 600;
+const SIZES: [u32; 3] = [128 << 10, 1 << 20, 4 << 20];
+
+#[test]
+fn parts_cover_the_message_and_meet_on_lines() {
+    let len = prop_oneof![0..100_000u32, 0..1u32 << 24, 0..=MAX_MESSAGE as u32, Just(MAX_MESSAGE as u32)];
+    for_all(500, (shapes(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(shape, history)| {
+        let mut stripes = Stripes::new(shape);
+        for (len, (rail, acknowledged), times_last) in history {
+            let (mut lanes, mut end) = (Vec::new(), 0);
+            stripes.split(len, |lane, part| {
+                assert!(end % LINE == 0 || end == len, "a part begins at byte {end} of {len}");
+                assert!(lane < shape.lanes() && !lanes.contains(&lane), "lane {lane} after {lanes:?}");
+                lanes.push(lane);
+                end += part;
+            });
+            assert_eq!(end, len);
+            assert_eq!(
+                lanes.len(),
+                if stripes.is_striped(len) { shape.parts_per_stripe().into() } else { 1 }
+            );
+            let rail = usize::from(rail % shape.rails);
+            stripes.on_acknowledged(rail, acknowledged);
+            (0..times_last).for_each(|_| stripes.on_finished_last(rail));
+        }
+    });
+}
+
+struct Rail {
+    bytes_per_ns: u64,
+    busy_until: u64,
+    carried: u64,
+    receipts: VecDeque<(u64, Receipt)>,
+}
+
+/// A sender on rails that each carry one write after another, with a receiver that is never late.
+struct Model {
+    sender: Sender,
+    wire: TimedWire,
+    format: Format,
+    sent: u64,
+}
+
+struct TimedWire {
+    ring: Box<Ring>,
+    rails: Vec<Rail>,
+    now: u64,
+}
+
+impl SendWire for TimedWire {
+    fn ring(&self) -> &Ring {
+        &self.ring
+    }
+
+    fn has_room(&self, lane: usize) -> bool {
+        self.rails[lane].receipts.len() < WINDOW
+    }
+
+    fn write(&mut self, lane: usize, write: &Write) {
+        let rail = &mut self.rails[lane];
+        rail.busy_until = rail.busy_until.max(self.now) + u64::from(write.len).div_ceil(rail.bytes_per_ns);
+        rail.carried += u64::from(write.len);
+        rail.receipts.extend(write.receipt.map(|receipt| (rail.busy_until, receipt)));
+    }
+}
+
+impl Model {
+    fn new(speeds: &[u64]) -> Self {
+        let (mut terms, mut sender) = (Terms::on_rails(speeds.len() as u8), Sender::new(0));
+        terms.shape.seed = 0x5eed;
+        sender.resume(terms.shape, terms.cuts());
+        let rail =
+            |&bytes_per_ns| Rail { bytes_per_ns, busy_until: 0, carried: 0, receipts: VecDeque::new() };
+        let wire = TimedWire { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
+        Self { sender, wire, format: Format::of(&terms.shape), sent: 0 }
+    }
+
+    /// Returns the fraction of the rails' summed speed that a stream reaches, learning included.
+    fn stream(&mut self, size: u32, depth: usize) -> f64 {
+        let Self { sender, wire, format, sent } = self;
+        let (began, last, mut open) = (wire.now, *sent + MESSAGES, VecDeque::new());
+        let mut sources = Buffers::new();
+        let (_, buffer) = sources.open(0, size);
+        while *sent < last || !open.is_empty() {
+            while *sent < last && open.len() < depth {
+                let credit = Credit { address: 1 << 40, capacity: size, tag: 0, first_key: 0, group_len: 1 };
+                format.write(&wire.ring, *sent, &credit, &Keys::default());
+                open.push_back(sender.send(wire, &sources.regions, buffer, 0).unwrap().0);
+                *sent += 1;
+            }
+            let next = wire.rails.iter().filter_map(|rail| Some(rail.receipts.front()?.0)).min();
+            wire.now = next.unwrap().next_multiple_of(POLL_EVERY_NS);
+            for (lane, rail) in wire.rails.iter_mut().enumerate() {
+                let due = rail.receipts.partition_point(|&(at, _)| at <= wire.now);
+                rail.receipts.drain(..due).for_each(|(_, receipt)| sender.on_acknowledged(lane, receipt));
+            }
+            sender.advance(wire, &sources.regions);
+            while let Some(&oldest) =
+                open.front().filter(|&&send| sender.request(send).unwrap().is_delivered())
+            {
+                sender.release(oldest);
+                open.pop_front();
+            }
+        }
+        let possible = (wire.now - began) * wire.rails.iter().map(|rail| rail.bytes_per_ns).sum::<u64>();
+        (MESSAGES * u64::from(size)) as f64 / possible as f64
+    }
+}
+
+fn sizes_and_depths() -> impl Iterator<Item = (u32, usize)> {
+    SIZES.into_iter().flat_map(|size| [(size, 1), (size, 8)])
+}
+
+#[test]
+fn rails_at_four_to_one_reach_nine_tenths_of_their_sum() {
+    for speeds in [&[12, 3][..], &[3, 12], &[12, 3, 12]] {
+        for (size, depth) in sizes_and_depths() {
+            let reached = Model::new(speeds).stream(size, depth);
+            assert!(reached > 0.9, "{reached:.3} of {speeds:?}, with {depth} x {size} bytes");
+        }
+    }
+}
+
+#[test]
+fn equal_rails_carry_equal_shares() {
+    for rails in [2, 3, 4] {
+        for (size, depth) in sizes_and_depths().chain([(4096, 1), (4096, 8)]) {
+            let mut model = Model::new(&vec![12; rails]);
+            model.stream(size, depth);
+            for rail in &model.wire.rails {
+                let share = (rail.carried * rails as u64) as f64 / (MESSAGES * u64::from(size)) as f64;
+                assert!(
+                    (0.95..1.05).contains(&share),
+                    "{share:.3} on one of {rails}, with {depth} x {size} bytes"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rail_that_was_slow_wins_its_share_back() {
+    for (size, depth) in sizes_and_depths() {
+        let mut model = Model::new(&[12, 3]);
+        model.stream(size, depth);
+        model.wire.rails[1].bytes_per_ns = 12;
+        let reached = model.stream(size, depth);
+        assert!(reached > 0.9, "{reached:.3}, with {depth} x {size} bytes");
+    }
+}

@@ -1,0 +1,254 @@
+//! Both ends, their callers, and the loop that picks who moves next.
+
+use super::buffers::Buffers;
+use super::dice::Dice;
+use super::fabric::Fabric;
+use super::recovery::Control;
+use super::scenario::{Fault, Terms, Workload};
+use crate::session::Role;
+use crate::session::handle::Handle;
+use crate::transfer::MAX_GROUP;
+use crate::transfer::receiver::{Receiver, Target};
+use crate::transfer::sender::Sender;
+
+/// Turns in a row in which nothing happens, before a run counts as hung.
+const HUNG_AFTER: usize = 20_000;
+const MOST_STEPS: usize = 1_000_000;
+
+/// What happened in a run, so that tests can tell that their faults struck where it matters.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub steps: usize,
+    pub faults: usize,
+    pub sends_settled: usize,
+    pub receives_settled: usize,
+    pub replays: usize,
+    pub late_writes: usize,
+}
+
+struct OpenSend {
+    handle: Handle,
+    message: usize,
+    slot: usize,
+}
+
+struct OpenReceive {
+    handle: Handle,
+    group: usize,
+    slots: [usize; MAX_GROUP],
+}
+
+pub struct World<'a> {
+    workload: &'a Workload,
+    /// Epochs take these in turn.
+    pub terms: &'a [Terms],
+    pub dice: Dice,
+    pub fabric: Fabric,
+    pub control: Control,
+    pub sender: Sender,
+    pub sources: Buffers,
+    pub receiver: Receiver,
+    pub targets: Buffers,
+    pub tally: Tally,
+    unsent: Vec<usize>,
+    sends: Vec<OpenSend>,
+    groups_posted: usize,
+    receives: Vec<OpenReceive>,
+}
+
+/// Returns whether anything happened.
+type Actor = fn(&mut World) -> bool;
+
+const ACTORS: [Actor; 9] = [
+    |world| world.post_receives(),
+    |world| world.test_receives(),
+    |world| world.post_sends(),
+    |world| world.test_sends(),
+    |world| world.fabric.link.fetch(&mut world.dice, &world.sources),
+    |world| world.land(),
+    |world| world.fabric.land_credits(&mut world.dice),
+    |world| world.deliver_control(),
+    |world| world.serve(),
+];
+
+/// Each fault comes with the steps between it and the one before. Panics if a rule is broken.
+pub fn run(workload: &Workload, terms: &[Terms], seed: u64, faults: &[(usize, Fault)]) -> Tally {
+    let mut world = World::new(workload, terms, seed);
+    // Some actors are much slower than others, so that queues build up in front of them.
+    let turns: Vec<Actor> =
+        ACTORS.iter().flat_map(|&actor| std::iter::repeat_n(actor, 1 << world.dice.below(4))).collect();
+    let (mut last_fault, mut idle) = (0, 0);
+    while !world.is_finished() {
+        if let Some(&(gap, fault)) = faults.get(world.tally.faults)
+            && world.tally.steps == last_fault + gap
+        {
+            world.strike(fault);
+            (last_fault, world.tally.faults) = (world.tally.steps, world.tally.faults + 1);
+        } else if turns[world.dice.below(turns.len())](&mut world) {
+            (world.tally.steps, idle) = (world.tally.steps + 1, 0);
+        } else {
+            idle += 1;
+        }
+        assert!(idle < HUNG_AFTER && world.tally.steps < MOST_STEPS, "the run never ends: {:?}", world.tally);
+    }
+    world.check_that_nothing_is_left();
+    world.tally
+}
+
+impl<'a> World<'a> {
+    fn new(workload: &'a Workload, terms: &'a [Terms], seed: u64) -> Self {
+        Self {
+            workload,
+            terms,
+            dice: Dice(seed),
+            fabric: Fabric::new(terms[0]),
+            control: Control::new(),
+            sender: Sender::new(0),
+            sources: Buffers::new(),
+            receiver: Receiver::new(0),
+            targets: Buffers::new(),
+            tally: Tally::default(),
+            unsent: (0..workload.messages.len()).collect(),
+            sends: Vec::new(),
+            groups_posted: 0,
+            receives: Vec::new(),
+        }
+    }
+
+    fn is_finished(&self) -> bool {
+        self.unsent.is_empty() && self.sends.is_empty() && self.receives.is_empty()
+    }
+
+    fn check_that_nothing_is_left(&mut self) {
+        assert!(!self.fabric.link.fetch(&mut self.dice, &self.sources), "a write outlived its send");
+        assert!(!self.land(), "a write outlived its receive");
+        assert_eq!(self.receiver.arrived(), self.workload.messages.len() as u64);
+        assert_eq!((self.sender.open_requests(), self.sender.undelivered()), (0, 0));
+        assert_eq!((self.receiver.open_requests(), self.receiver.is_waiting()), (0, false));
+    }
+
+    fn land(&mut self) -> bool {
+        let landed = self.fabric.link.land(&mut self.dice, &mut self.targets, self.workload);
+        self.tally.late_writes += usize::from(landed && !self.fabric.link.sender_is_open);
+        landed
+    }
+
+    fn post_receives(&mut self) -> bool {
+        let room = self.workload.depth - self.receives.len();
+        let count = self.dice.some_of(room.min(self.workload.groups.len() - self.groups_posted));
+        (0..count).for_each(|_| self.post_receive());
+        count > 0
+    }
+
+    fn post_receive(&mut self) {
+        let (group, mut slots) = (self.groups_posted, [0; MAX_GROUP]);
+        let numbers = &self.workload.groups[group];
+        let handle = self.receiver.receive(numbers.len(), |position| {
+            let message = self.workload.messages[numbers.start + position];
+            let (slot, buffer) = self.targets.open(numbers.start + position, message.capacity);
+            self.targets.clear(slot, message.capacity);
+            slots[position] = slot;
+            Ok(Target { buffer, tag: message.tag, size: 0 })
+        });
+        self.receives.push(OpenReceive { handle: handle.unwrap(), group, slots });
+        self.groups_posted += 1;
+        if self.control.is_running(Role::Receiver) {
+            self.receiver.advance(&mut self.fabric, &self.targets.regions);
+        }
+    }
+
+    pub fn take_notices(&mut self) -> bool {
+        self.fabric
+            .link
+            .poll_notices(&mut self.dice, |notice, len| self.receiver.on_notice(notice, len).unwrap())
+    }
+
+    fn test_receives(&mut self) -> bool {
+        let mut moved = false;
+        if self.control.is_running(Role::Receiver) {
+            moved = self.take_notices();
+            if self.receiver.has_backlog() {
+                self.receiver.advance(&mut self.fabric, &self.targets.regions);
+            }
+        }
+        let open = self.receives.len();
+        self.receives.retain(|&OpenReceive { handle, group, slots }| {
+            let receive = self.receiver.request(handle).unwrap();
+            if !receive.is_delivered() {
+                return true;
+            }
+            let numbers = self.workload.groups[group].clone();
+            assert_eq!(receive.targets().len(), numbers.len());
+            for ((target, number), slot) in receive.targets().iter().zip(numbers).zip(slots) {
+                let size = self.workload.messages[number].size();
+                assert_eq!(target.size, size, "the size of message {number}");
+                let (filled, rest) = self.targets.close(slot).split_at(size as usize);
+                assert!(
+                    self.workload.payloads[number].starts_with(filled),
+                    "message {number} has wrong bytes"
+                );
+                assert!(rest.iter().all(|&byte| byte == 0), "bytes were written after message {number}");
+            }
+            self.receiver.release(handle);
+            false
+        });
+        moved || self.receives.len() < open
+    }
+
+    fn post_sends(&mut self) -> bool {
+        let tries = if self.control.is_running(Role::Sender) { 1 << self.dice.below(5) } else { 0 };
+        (0..tries).filter(|_| self.post_send()).count() > 0
+    }
+
+    /// Each tag has a sender of its own, which may be ahead of the others.
+    fn post_send(&mut self) -> bool {
+        let Workload { messages, groups, .. } = self.workload;
+        let Some(&oldest) = self.unsent.first() else { return false };
+        let tag = messages[self.unsent[self.dice.below(self.unsent.len().min(MAX_GROUP + 2))]].tag;
+        let at = self.unsent.iter().position(|&number| messages[number].tag == tag).unwrap();
+        let message = self.unsent[at];
+        let (slot, buffer) = self.sources.open(message, messages[message].len);
+        let Some((handle, sent)) = self.sender.send(&mut self.fabric, &self.sources.regions, buffer, tag)
+        else {
+            self.sources.close(slot);
+            return false;
+        };
+        assert_eq!(sent, messages[message].size(), "the size of send {message}");
+        assert!(
+            groups[groups.partition_point(|group| group.end <= oldest)].contains(&message),
+            "send {message} overtook the receive of {oldest}"
+        );
+        self.unsent.remove(at);
+        self.sends.push(OpenSend { handle, message, slot });
+        true
+    }
+
+    pub fn take_receipts(&mut self) -> bool {
+        self.fabric
+            .link
+            .poll_receipts(&mut self.dice, |lane, receipt| self.sender.on_acknowledged(lane, receipt))
+    }
+
+    fn test_sends(&mut self) -> bool {
+        let mut moved = false;
+        if self.control.is_running(Role::Sender) {
+            moved = self.take_receipts();
+            self.sender.advance(&mut self.fabric, &self.sources.regions);
+        }
+        let open = self.sends.len();
+        self.sends.retain(|&OpenSend { handle, message, slot }| {
+            let send = self.sender.request(handle).unwrap();
+            if !send.is_delivered() {
+                return true;
+            }
+            assert_eq!(
+                (send.sequence, send.buffer.len),
+                (message as u64, self.workload.messages[message].size())
+            );
+            self.sender.release(handle);
+            self.sources.close(slot);
+            false
+        });
+        moved || self.sends.len() < open
+    }
+}
