@@ -1,0 +1,54 @@
+//! Hosts and containers that are set up badly, with the real libibverbs and kernel.
+
+use anyhow::{Result, ensure};
+use keel_driver::Code;
+
+use super::Case;
+use crate::end::protocol::Order;
+use crate::fabric::{A0, Backend, Side};
+use crate::rig::{Rig, Setup};
+
+const NO_NODES: &str = r#"mount -t tmpfs none /dev/infiniband; exec "$@""#;
+const NO_PROVIDER: &str = r#"mount -t tmpfs none /etc/libibverbs.d; exec "$@""#;
+const NO_PERMISSION: &str = r#"mount -t tmpfs none /mnt; cp -a /dev/infiniband/. /mnt; chmod 0 /mnt/uverbs*
+    mount --bind /mnt /dev/infiniband; exec setpriv --bounding-set -dac_override "$@""#;
+const LOW_MEMLOCK: &str = r#"ulimit -l 4096; exec setpriv --bounding-set -ipc_lock "$@""#;
+
+pub fn cases() -> Vec<Case> {
+    let cases = [
+        hidden("no_device_nodes", NO_NODES, ["no device node in /dev/infiniband", "--device"]),
+        hidden("no_provider", NO_PROVIDER, ["no provider", "ibverbs-providers"]),
+        hidden("no_permission", NO_PERMISSION, ["no permission", "read and write access"]),
+        Case::new("low_memlock_limit", confined(LOW_MEMLOCK), low_memlock),
+    ];
+    cases.into_iter().map(|case| case.only_on(Backend::SoftRoce)).collect()
+}
+
+fn confined(line: &'static str) -> Setup {
+    Setup { confinement: Some(line), ..Setup::one_nic() }
+}
+
+fn hidden(name: &str, line: &'static str, [cause, remedy]: [&'static str; 2]) -> Case {
+    Case::new(name, confined(line), move |rig| {
+        let (order, device) = (rig.opening(Side::A), rig.name(A0));
+        let failure = rig.end(Side::A).refusal(&order)?;
+        ensure!(failure.code.is_some(), "init did not fail: {}", failure.text);
+        rig.end(Side::A).expect_warnings(&[&[&device, cause, remedy]])
+    })
+}
+
+/// The registration fails with the figures and the remedy, and the stream goes on.
+fn low_memlock(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    let failure = rig.end(Side::A).refusal(&Order::Register(8 << 20))?;
+    ensure!(failure.code == Some(Code::SYSTEM_ERROR.0), "the wrong error: {}", failure.text);
+    let words = [
+        "register 8388608 bytes",
+        "limit is 4194304 bytes",
+        "has pinned",
+        "ulimit -l unlimited",
+        "CAP_IPC_LOCK",
+    ];
+    rig.end(Side::A).expect_warnings(&[&words])?;
+    rig.flow()
+}

@@ -1,0 +1,95 @@
+//! When not to recover, and when to give up.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::Case;
+use super::recovering::{FAULT, MOVED, RECOVERED, expect_recovery};
+use crate::end::protocol::Memory;
+use crate::fabric::Fault::{self, *};
+use crate::fabric::Wiring::{Flat, Rails};
+use crate::fabric::{A0, B0, B1, Backend, Nic};
+use crate::rig::{Rig, Setup};
+
+/// Several times as long as a stall, so that one would be acted on.
+const LOAD_LASTS: Duration = Duration::from_secs(4);
+const SLOW: Fault = Slow { bytes_per_second: 200_000 };
+/// Longer than a stall, and than all the retries of a probe.
+const JAM: Fault = Congested(Duration::from_millis(1400));
+
+pub fn cases() -> Vec<Case> {
+    let on = Setup::on;
+    let short_hold = || Setup::one_nic().with("NCCL_KEEL_HOLD_MSEC", "2500");
+    let no_recovery = || on(Rails).with("NCCL_KEEL_RECOVERY", "0");
+    let on_gpu = || Setup { memory: [Memory::Gpu; 2], ..on(Flat) };
+    vec![
+        Case::new("jam_on_one_rail", on(Rails), |rig| jam(rig, &[(B0, JAM)])),
+        Case::new("jam_on_every_rail", on(Rails), |rig| jam(rig, &[(B0, JAM), (B1, JAM)])),
+        load("congestion", on(Rails), (B0, Congested(Duration::from_millis(200)))),
+        load("slow_rail", on(Rails), (B0, SLOW)),
+        load("slow_member_of_a_fused_device", on(Rails).fused(), (B1, SLOW)),
+        hold("hold_ends_after_a_pulled_cable", short_hold(), (B0, Cable), "is not usable"),
+        hold("hold_ends_after_silent_loss", short_hold(), (A0, DataLost), "was acknowledged"),
+        hold(
+            "hold_ends_under_gpu_memory",
+            on_gpu().with("NCCL_KEEL_HOLD_MSEC", "2500"),
+            (B0, Cable),
+            "LL128",
+        )
+        .only_on(Backend::Softverbs),
+        Case::new("gpu_memory_moves_far_without_ll128", on_gpu().with("NCCL_PROTO", "^LL128"), far_move)
+            .only_on(Backend::Softverbs),
+        refusal("no_recovery_from_a_pulled_cable", no_recovery(), (B0, Cable)),
+        refusal("no_recovery_from_silent_loss", no_recovery(), (A0, DataLost)),
+    ]
+}
+
+/// A path that is merely slow is left alone, without a word.
+fn load(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
+    Case::new(name, setup, move |rig| {
+        rig.start()?;
+        rig.inject(&[fault])?;
+        rig.linger(LOAD_LASTS)?;
+        rig.flow_by(1)?;
+        rig.expect_warnings(&[])
+    })
+}
+
+/// Acknowledgements come later than a stall allows, again and again. That is worth one move at most.
+fn jam(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
+    rig.start()?;
+    rig.inject(faults)?;
+    rig.linger(2 * LOAD_LASTS)?;
+    rig.flow_by(1)?;
+    for end in &rig.ends {
+        let counts = [FAULT, RECOVERED, MOVED].map(|words| end.count_warnings(words));
+        ensure!(counts[0] <= 1 && counts[1] + counts[2] <= 1, "a storm: {:#?}", end.warnings);
+    }
+    rig.repair(faults)?;
+    rig.flow()
+}
+
+fn hold(name: &str, setup: Setup, fault: (Nic, Fault), cause: &'static str) -> Case {
+    Case::new(name, setup, move |rig| {
+        rig.start()?;
+        rig.inject(&[fault])?;
+        let words =
+            ["no path came back within 2.5 s", "NCCL_KEEL_HOLD_MSEC", "History: at 0.0 s", "Tried:", cause];
+        rig.expect_failure(&[&[FAULT], &words])
+    })
+}
+
+fn far_move(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    rig.inject(&[(B0, Cable)])?;
+    expect_recovery(rig, (A0, B1))
+}
+
+fn refusal(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
+    Case::new(name, setup, move |rig| {
+        rig.start()?;
+        rig.inject(&[fault])?;
+        rig.expect_failure(&[&["NCCL_KEEL_RECOVERY=0", &rig.name(fault.0)]])
+    })
+}

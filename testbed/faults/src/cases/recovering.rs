@@ -1,0 +1,204 @@
+//! Faults that strike a running stream, with default settings.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use super::Case;
+use crate::bench::{self, Row};
+use crate::end::protocol::Memory;
+use crate::fabric::Fault::{self, *};
+use crate::fabric::Wiring::{Flat, HiddenRails, Rails};
+use crate::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
+use crate::rig::{Rig, Setup};
+
+pub const FAULT: &str = ": fault: ";
+pub const RECOVERED: &str = ": recovered after";
+pub const MOVED: &str = ": moved to";
+/// Every fault's line says what to look at.
+pub const REMEDY: &str = "check";
+/// Retries of 67 ms run out in half a second. With the defaults they take 34 s, and on Soft-RoCE for ever.
+const SHORT_RETRIES: [(&str, &str); 2] = [("NCCL_IB_TIMEOUT", "14"), ("NCCL_IB_RETRY_CNT", "6")];
+const OUTAGE: Duration = Duration::from_millis(1500);
+
+pub fn cases() -> Vec<Case> {
+    let on = Setup::on;
+    let short_retries = || Setup { settings: SHORT_RETRIES.to_vec(), ..Setup::one_nic() };
+    let on_gpu = |memory| Setup { memory, ..on(Flat) };
+    vec![
+        cable("cable_at_the_sender_flat", on(Flat), A0, (A1, B0)),
+        cable("cable_at_the_receiver_flat", on(Flat), B0, (A0, B1)),
+        cable("cable_at_the_sender_on_rails", on(Rails), A0, (A1, B1)),
+        cable("cable_at_the_receiver_on_rails", on(Rails), B0, (A1, B1)),
+        cable("cable_on_rails_of_one_subnet", on(HiddenRails), B0, (A1, B1)),
+        cable("cable_at_the_sender_fused_on_rails", on(Rails).fused(), A0, (A1, B1)),
+        cable("cable_at_the_receiver_fused_flat", on(Flat).fused(), B1, (A0, B0)),
+        cable("cable_under_gpu_memory", on_gpu([Memory::Gpu, Memory::DmaBuf]), A0, (A1, B0))
+            .only_on(Backend::Softverbs),
+        cable("cable_under_dma_buf", on_gpu([Memory::DmaBuf, Memory::Gpu]), A0, (A1, B0))
+            .only_on(Backend::Softverbs),
+        silent("silent_loss_of_data", on(Rails), (A0, DataLost)),
+        silent("silent_loss_of_credits", on(Rails), (B0, DataLost)),
+        silent("silent_loss_of_acks_of_data", on(Rails).fused(), (A0, AcksLost)),
+        silent("silent_loss_of_acks_of_credits", on(Rails), (B0, AcksLost)),
+        silent("silent_loss_of_everything", on(HiddenRails), (B0, BlackHole)),
+        outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), bench::ONLY_NIC),
+        outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), bench::ONLY_NIC),
+        outage("outage_without_an_event", short_retries(), (B0, RoceDropped), bench::ONLY_NIC),
+        outage("address_re_added", Setup::one_nic(), (A0, NoAddress), bench::ADDRESS),
+        outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), bench::ADDRESS),
+        Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).timed(),
+        Case::new("two_cables_at_once", on(Flat), both_ends_at_once).timed(),
+        Case::new("two_faults_in_a_row", on(Rails), second_fault).timed(),
+        Case::new("flapping_is_damped", on(Rails).with("NCCL_KEEL_FAILBACK_MSEC", "100"), flapping),
+        Case::new("many_connections_share_a_line", on(Rails), many_connections),
+        Case::new("switch_mtu_shrinks", Setup::one_nic(), switch_mtu_shrinks),
+    ]
+}
+
+/// Traffic must resume on `path`, with one line for the fault and one for the recovery at each end.
+pub fn expect_recovery(rig: &mut Rig, (from, to): (Nic, Nic)) -> Result<()> {
+    rig.hear(RECOVERED)?;
+    rig.flow()?;
+    rig.expect_warnings(&[&[FAULT, REMEDY], &[RECOVERED, &rig.path(from, to)]])
+}
+
+fn expect_failback(rig: &mut Rig, rail: usize) -> Result<()> {
+    rig.hear(MOVED)?;
+    rig.flow()?;
+    let home = rig.path(Nic { rail, ..A0 }, Nic { rail, ..B0 });
+    rig.expect_warnings(&[&[MOVED, &format!("{home} works again")]])
+}
+
+fn cable(name: &str, setup: Setup, nic: Nic, refuge: (Nic, Nic)) -> Case {
+    let is_fused = setup.chosen.len() > 2;
+    let run = move |rig: &mut Rig| {
+        rig.start()?;
+        rig.inject(&[(nic, Cable)])?;
+        rig.hear(&format!("{} is not usable", rig.name(nic)))?;
+        expect_recovery(rig, refuge)?;
+        rig.record(bench::CABLE)?;
+        rig.repair(&[(nic, Cable)])?;
+        expect_failback(rig, nic.rail)?;
+        rig.record(bench::FAILBACK)?;
+        if !is_fused {
+            // The stream has really left the standby NICs if it does not miss them.
+            rig.inject(&[(A1, Cable), (B1, Cable)])?;
+            rig.flow()?;
+        }
+        rig.expect_warnings(&[])
+    };
+    Case::new(name, setup, run).timed()
+}
+
+fn silent(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
+    let run = move |rig: &mut Rig| {
+        rig.start()?;
+        rig.inject(&[fault])?;
+        expect_recovery(rig, (A1, B1))?;
+        rig.record(bench::SILENT_LOSS)?;
+        rig.repair(&[fault])?;
+        expect_failback(rig, 0)?;
+        rig.record(bench::FAILBACK)
+    };
+    Case::new(name, setup, run).timed()
+}
+
+fn outage(name: &str, setup: Setup, fault: (Nic, Fault), row: Row) -> Case {
+    let run = move |rig: &mut Rig| {
+        rig.start()?;
+        rig.inject(&[fault])?;
+        rig.hear(FAULT)?;
+        rig.linger(OUTAGE)?;
+        rig.repair(&[fault])?;
+        expect_recovery(rig, (A0, B0))?;
+        rig.record(row)
+    };
+    Case::new(name, setup, run).timed()
+}
+
+/// The table passes through several states, and a quick recovery may meet the next. Lines then come in pairs.
+fn expect_paired_lines(rig: &mut Rig, most_pairs: usize, path: &str) -> Result<()> {
+    rig.hear(RECOVERED)?;
+    rig.flow()?;
+    let is_settled = |rig: &Rig| {
+        rig.ends.iter().all(|end| {
+            end.warnings.last().is_some_and(|line| line.contains(RECOVERED) && line.contains(path))
+        })
+    };
+    rig.wait("recovery", is_settled)?;
+    rig.ends.iter_mut().try_for_each(|end| {
+        let pair: [&[&str]; 2] = [&[FAULT, REMEDY], &[RECOVERED]];
+        end.expect_warnings(&pair.repeat(end.count_warnings(FAULT).min(most_pairs)))
+    })
+}
+
+fn gid_moves(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    for nic in [A0, B0] {
+        rig.inject(&[(nic, GidMoved)])?;
+        expect_paired_lines(rig, 2, &rig.path(A0, B0))?;
+        rig.record(bench::ADDRESS)?;
+    }
+    Ok(())
+}
+
+fn both_ends_at_once(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    rig.inject(&[(A0, Cable), (B0, Cable)])?;
+    expect_paired_lines(rig, 2, &rig.path(A1, B1))?;
+    rig.record(bench::TWO_FAULTS)
+}
+
+/// The search meets a silent standby rail, which then loses its cable as well. It returns before the first does.
+fn second_fault(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    rig.inject(&[(B1, BlackHole), (A0, Cable)])?;
+    rig.hear(FAULT)?;
+    rig.inject(&[(A1, Cable)])?;
+    rig.linger(OUTAGE / 3)?;
+    rig.repair(&[(A1, Cable)])?;
+    rig.linger(OUTAGE / 3)?;
+    rig.repair(&[(B1, BlackHole)])?;
+    expect_recovery(rig, (A1, B1))?;
+    rig.record(bench::TWO_FAULTS)
+}
+
+/// The port stays up for five times the first delay, so an undamped stream would follow every flap.
+fn flapping(rig: &mut Rig) -> Result<()> {
+    const FLAPS: usize = 8;
+    rig.start()?;
+    for _ in 0..FLAPS {
+        rig.inject(&[(A0, Cable)])?;
+        rig.flow()?;
+        rig.repair(&[(A0, Cable)])?;
+        rig.linger(Duration::from_millis(500))?;
+    }
+    let is_home =
+        |rig: &Rig| rig.ends.iter().all(|end| end.warnings.last().is_some_and(|line| line.contains(MOVED)));
+    rig.wait("failback", is_home)?;
+    rig.flow()?;
+    let trips = rig.ends[0].count_warnings(MOVED);
+    ensure!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
+    let trip: [&[&str]; 3] = [&[FAULT], &[RECOVERED], &[MOVED]];
+    rig.expect_warnings(&trip.repeat(trips))
+}
+
+fn many_connections(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    (0..5).try_for_each(|_| rig.connect(Side::A))?;
+    rig.flow()?;
+    rig.inject(&[(B0, Cable)])?;
+    expect_recovery(rig, (A1, B1))
+}
+
+fn switch_mtu_shrinks(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    rig.inject(&[(B0, SwitchMtu)])?;
+    rig.hear(RECOVERED)?;
+    rig.flow()?;
+    let lines: [&[&str]; 3] =
+        [&[FAULT, REMEDY], &[RECOVERED, "(MTU 1024)"], &["a switch between them drops"]];
+    rig.end(Side::A).expect_warnings(&lines)?;
+    rig.end(Side::B).expect_warnings(&lines[..2])
+}

@@ -1,0 +1,111 @@
+//! Two sides with two NICs each, and what can go wrong between them.
+
+mod rxe;
+mod soft;
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    A,
+    B,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Nic {
+    pub side: Side,
+    pub rail: usize,
+}
+
+pub const A0: Nic = Nic { side: Side::A, rail: 0 };
+pub const A1: Nic = Nic { side: Side::A, rail: 1 };
+pub const B0: Nic = Nic { side: Side::B, rail: 0 };
+pub const B1: Nic = Nic { side: Side::B, rail: 1 };
+pub const NICS: [Nic; 4] = [A0, A1, B0, B1];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wiring {
+    /// One switch and one subnet.
+    Flat,
+    /// A switch and a subnet for each rail.
+    Rails,
+    /// A switch for each rail, which the addresses do not give away.
+    HiddenRails,
+}
+
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub wiring: Wiring,
+    /// The NIC whose interface has an MTU of 1500. The others have 4200.
+    pub small_mtu: Option<Nic>,
+}
+
+/// Something wrong with a NIC or its switch port.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Cable,
+    /// As a pulled cable, and the GIDs go too.
+    InterfaceDown,
+    NoAddress,
+    /// The address is at a later index of the GID table, behind a hole.
+    GidMoved,
+    /// The requests that it sends vanish. Its acknowledgements pass.
+    DataLost,
+    /// The requests that it sends land, but it never hears so.
+    AcksLost,
+    /// ARP passes, and UDP 4791 does not.
+    RoceDropped,
+    /// The link stays up, and nothing passes.
+    BlackHole,
+    /// The switch port has an MTU of 1500.
+    SwitchMtu,
+    Slow {
+        bytes_per_second: u64,
+    },
+    /// What is sent to it waits this long in the switch.
+    Congested(Duration),
+}
+
+pub trait Fabric {
+    /// The verbs device's name.
+    fn name(&self, nic: Nic) -> String;
+    /// What a process needs to be on this fabric.
+    fn environment(&self) -> Vec<(&'static str, OsString)>;
+    /// Makes the faults present or absent, as nearly at once as it can.
+    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    SoftRoce,
+    Softverbs,
+}
+
+impl Backend {
+    /// Only the guest's network is ours to rewire.
+    pub fn at_hand() -> Self {
+        if Path::new("/run/keel-guest").exists() { Self::SoftRoce } else { Self::Softverbs }
+    }
+
+    /// Fabrics of different jobs do not touch each other.
+    pub fn fabric(self, job: usize, layout: Layout) -> Result<Box<dyn Fabric>> {
+        Ok(match self {
+            Self::SoftRoce => Box::new(rxe::Rxe::new(job, layout)?),
+            Self::Softverbs => Box::new(soft::Soft::new(layout)),
+        })
+    }
+}
+
+impl Side {
+    pub fn letter(self) -> char {
+        ['a', 'b'][self as usize]
+    }
+
+    pub fn other(self) -> Self {
+        [Self::B, Self::A][self as usize]
+    }
+}

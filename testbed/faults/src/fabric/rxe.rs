@@ -1,0 +1,175 @@
+//! The fabric in the guest: two of the rails that `rxe-fabric` made, left as they were found.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use keel_driver::PATIENCE;
+
+use super::{Fabric, Fault, Layout, NICS, Nic, Wiring};
+use crate::rig::GLANCE;
+
+const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
+/// The opcode is the first byte after the IP and UDP headers.
+const ACKNOWLEDGE: &str = "match u8 0x11 0xff at 28";
+const EVERYTHING: &str = "protocol all u32 match u32 0 0";
+
+pub struct Rxe {
+    first_rail: usize,
+    layout: Layout,
+    present: Vec<(Nic, Fault)>,
+}
+
+/// Lines for the batch modes of `ip` and `tc`.
+#[derive(Default)]
+struct Script {
+    ip: Vec<String>,
+    tc: Vec<String>,
+}
+
+impl Rxe {
+    pub fn new(job: usize, layout: Layout) -> Result<Self> {
+        let fabric = Self { first_rail: 2 * job, layout, present: Vec::new() };
+        fabric.wire(true)?;
+        Ok(fabric)
+    }
+
+    fn link(&self, nic: Nic) -> String {
+        format!("{}{}", nic.side.letter(), self.first_rail + nic.rail)
+    }
+
+    fn address(&self, nic: Nic, wiring: Wiring) -> String {
+        let prefix = if wiring == Wiring::Rails { 24 } else { 16 };
+        format!("10.77.{}.{}/{prefix} dev {}", self.first_rail + nic.rail, nic.side as u8 + 1, self.link(nic))
+    }
+
+    /// Goes from plain rails to the layout, or back.
+    fn wire(&self, forth: bool) -> Result<()> {
+        let (from, to) = match forth {
+            true => (Wiring::Rails, self.layout.wiring),
+            false => (self.layout.wiring, Wiring::Rails),
+        };
+        let mut script = Script::default();
+        for nic in NICS {
+            let link = self.link(nic);
+            if from != to {
+                let switch = self.first_rail + if to == Wiring::Flat { 0 } else { nic.rail };
+                script.ip.extend([
+                    format!("link set sw{link} master sw{switch}"),
+                    format!("address del {}", self.address(nic, from)),
+                    format!("address add {}", self.address(nic, to)),
+                ]);
+            }
+            if self.layout.small_mtu == Some(nic) {
+                script.ip.push(format!("link set {link} mtu {}", mtu(forth)));
+            }
+        }
+        script.run()?;
+        if forth { self.await_ports() } else { Ok(()) }
+    }
+
+    fn await_ports(&self) -> Result<()> {
+        let start = Instant::now();
+        for name in NICS.map(|nic| self.name(nic)) {
+            let read = |file| fs::read_to_string(format!("/sys/class/infiniband/{name}/ports/1/{file}"));
+            let lacking = || format!("{name} is missing: each job needs two rails (rxe-fabric --rails)");
+            while !read("state").with_context(lacking)?.contains("ACTIVE")
+                || !read("gids/1")?.contains(":ffff:")
+            {
+                ensure!(start.elapsed() < PATIENCE, "{name} did not come up");
+                thread::sleep(GLANCE);
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&self, script: &mut Script, nic: Nic, fault: Fault, present: bool) {
+        let (link, address) = (self.link(nic), self.address(nic, self.layout.wiring));
+        let state = if present { "down" } else { "up" };
+        let mut filter = |rules: &[(&str, &str, &str)]| {
+            script.tc.push(format!("qdisc {} dev sw{link} clsact", if present { "add" } else { "del" }));
+            for (rank, (direction, packets, action)) in (1..).zip(rules).filter(|_| present) {
+                script.tc.push(format!(
+                    "filter add dev sw{link} {direction} pref {rank} {packets} action {action}"
+                ));
+            }
+        };
+        let acks = format!("{ROCE} {ACKNOWLEDGE}");
+        match fault {
+            Fault::DataLost => filter(&[("ingress", &acks, "pass"), ("ingress", ROCE, "drop")]),
+            Fault::AcksLost => filter(&[("egress", &acks, "drop")]),
+            Fault::RoceDropped => filter(&[("ingress", ROCE, "drop"), ("egress", ROCE, "drop")]),
+            Fault::BlackHole => filter(&[("ingress", EVERYTHING, "drop"), ("egress", EVERYTHING, "drop")]),
+            Fault::Cable => script.ip.push(format!("link set sw{link} {state}")),
+            Fault::InterfaceDown => script.ip.push(format!("link set {link} {state}")),
+            Fault::NoAddress => {
+                script.ip.push(format!("address {} {address}", if present { "del" } else { "add" }))
+            }
+            Fault::GidMoved => {
+                // A new address takes the first free index.
+                let filler =
+                    format!("10.78.{}.{}/32 dev {link}", self.first_rail + nic.rail, nic.side as u8 + 1);
+                script.ip.push(format!("address del {address}"));
+                script.ip.extend(present.then(|| format!("address add {filler}")));
+                script.ip.push(format!("address add {address}"));
+                script.ip.extend(present.then(|| format!("address del {filler}")));
+            }
+            Fault::SwitchMtu => script.ip.push(format!("link set sw{link} mtu {}", mtu(present))),
+            Fault::Slow { .. } | Fault::Congested(_) if !present => {
+                script.tc.push(format!("qdisc del dev sw{link} root"))
+            }
+            Fault::Slow { bytes_per_second } => script.tc.push(format!(
+                "qdisc add dev sw{link} root tbf rate {bytes_per_second}bps burst 32k limit 8m"
+            )),
+            Fault::Congested(delay) => {
+                script.tc.push(format!("qdisc add dev sw{link} root netem delay {}ms", delay.as_millis()))
+            }
+        }
+    }
+}
+
+impl Fabric for Rxe {
+    fn name(&self, nic: Nic) -> String {
+        format!("rxe_{}", self.link(nic))
+    }
+
+    fn environment(&self) -> Vec<(&'static str, OsString)> {
+        Vec::new()
+    }
+
+    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
+        let mut script = Script::default();
+        faults.iter().for_each(|&(nic, fault)| self.add(&mut script, nic, fault, present));
+        self.present.retain(|fault| !faults.contains(fault));
+        self.present.extend(faults.iter().filter(|_| present));
+        script.run()
+    }
+}
+
+impl Drop for Rxe {
+    fn drop(&mut self) {
+        if let Err(error) = self.set(&self.present.clone(), false).and_then(|()| self.wire(false)) {
+            eprintln!("cannot restore the rails, so later cases may fail: {error:#}");
+        }
+    }
+}
+
+impl Script {
+    fn run(self) -> Result<()> {
+        for (program, lines) in
+            [("tc", self.tc), ("ip", self.ip)].iter().filter(|(_, lines)| !lines.is_empty())
+        {
+            let mut child = Command::new(program).args(["-batch", "-"]).stdin(Stdio::piped()).spawn()?;
+            writeln!(child.stdin.take().context("no pipe")?, "{}", lines.join("\n"))?;
+            ensure!(child.wait()?.success(), "{program} refused one of {lines:?}");
+        }
+        Ok(())
+    }
+}
+
+fn mtu(small: bool) -> u32 {
+    if small { 1500 } else { 4200 }
+}

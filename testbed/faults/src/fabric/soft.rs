@@ -1,0 +1,97 @@
+//! The fabric on softverbs.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::Result;
+use softverbs_control::{Gid, GidType, Loss, Placement, Topology};
+
+use super::{Fabric, Fault, Layout, Nic, Wiring};
+
+/// Without a delay no work would ever be in flight when a fault strikes.
+const CABLE_DELAY: Duration = Duration::from_micros(300);
+const USUAL_INDEX: usize = 1;
+const LATER_INDEX: usize = 3;
+/// The largest RoCE payload in a frame of 1500 bytes.
+const SMALL_MTU: u32 = 1024;
+
+pub struct Soft {
+    fabric: softverbs_control::Fabric,
+    wiring: Wiring,
+}
+
+impl Soft {
+    /// Side a's NICs share a PCIe switch, and side b's do not.
+    pub fn new(layout: Layout) -> Self {
+        let mut topology = Topology::roce(5);
+        topology.devices.remove(3);
+        for (nic, device) in super::NICS.into_iter().zip(&mut topology.devices) {
+            device.name = name(nic);
+            let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
+            let port = &mut device.ports[0];
+            port.gids =
+                vec![Some(Gid { address: link_local, kind: GidType::RoceV2 }), Some(gid(nic, layout.wiring))];
+            port.switch = if layout.wiring == Wiring::Flat { 0 } else { nic.rail as u8 };
+            if layout.small_mtu == Some(nic) {
+                port.mtu = SMALL_MTU;
+            }
+        }
+        let fabric = topology.start();
+        fabric.set_placement(Placement::Torn, 1);
+        fabric.links().for_each(|link| link.set_delay(CABLE_DELAY));
+        Self { fabric, wiring: layout.wiring }
+    }
+
+    fn set_one(&self, nic: Nic, fault: Fault, present: bool) {
+        let (link, gid) = (self.fabric.link(&name(nic)), gid(nic, self.wiring));
+        let loss = |loss| if present { loss } else { Loss::None };
+        match fault {
+            Fault::Cable if present => link.down(),
+            Fault::Cable => link.up(),
+            Fault::InterfaceDown => {
+                self.set_one(nic, Fault::Cable, present);
+                self.set_one(nic, Fault::NoAddress, present);
+            }
+            Fault::NoAddress => link.set_gid(USUAL_INDEX, (!present).then_some(gid)),
+            Fault::GidMoved => {
+                let (from, to) =
+                    if present { (USUAL_INDEX, LATER_INDEX) } else { (LATER_INDEX, USUAL_INDEX) };
+                link.set_gid(from, None);
+                link.set_gid(to, Some(gid));
+            }
+            Fault::DataLost => link.lose_sent(loss(Loss::Data)),
+            Fault::AcksLost => link.lose_sent(loss(Loss::Acks)),
+            Fault::RoceDropped | Fault::BlackHole => {
+                link.lose_sent(loss(Loss::Data));
+                link.lose_received(loss(Loss::Data));
+            }
+            Fault::SwitchMtu => link.set_switch_mtu(if present { SMALL_MTU } else { u32::MAX }),
+            Fault::Slow { bytes_per_second } => link.set_rate(present.then_some(bytes_per_second)),
+            Fault::Congested(delay) => link.set_delay(if present { delay } else { CABLE_DELAY }),
+        }
+    }
+}
+
+impl Fabric for Soft {
+    fn name(&self, nic: Nic) -> String {
+        name(nic)
+    }
+
+    fn environment(&self) -> Vec<(&'static str, OsString)> {
+        self.fabric.environment()
+    }
+
+    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
+        faults.iter().for_each(|&(nic, fault)| self.set_one(nic, fault, present));
+        Ok(())
+    }
+}
+
+fn name(nic: Nic) -> String {
+    format!("soft_{}{}", nic.side.letter(), nic.rail)
+}
+
+fn gid(nic: Nic, wiring: Wiring) -> Gid {
+    let subnet = if wiring == Wiring::Rails { nic.rail as u8 } else { 0 };
+    Gid::ipv4([10, 77, subnet, 10 * nic.rail as u8 + nic.side as u8 + 1], GidType::RoceV2)
+}

@@ -1,0 +1,63 @@
+//! Two processes stream verified data through the plugin while this one breaks the network between them.
+
+mod bench;
+mod cases;
+mod dice;
+mod end;
+mod fabric;
+mod process;
+mod rig;
+mod runner;
+mod soak;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::fabric::Backend;
+use crate::runner::Runner;
+
+/// Streams verified data through Keel while the network fails: on Soft-RoCE in the guest, else on softverbs.
+#[derive(Parser)]
+struct Arguments {
+    #[command(subcommand)]
+    mode: Mode,
+    /// Cases that run side by side. In the guest each needs two rails of its own.
+    #[arg(long, global = true, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    jobs: u8,
+    /// Print both ends' logs for cases that pass, too.
+    #[arg(long, global = true)]
+    verbose: bool,
+}
+
+#[derive(Subcommand)]
+enum Mode {
+    /// Runs the cases whose names contain one of the filters, or all.
+    Test { filters: Vec<String> },
+    /// Repeats the cases that measure a pause, and prints the longest against its target.
+    Bench {
+        filters: Vec<String>,
+        #[arg(long, default_value_t = 3)]
+        repeats: usize,
+    },
+    /// Injects random faults, shared out among the jobs.
+    Soak {
+        #[arg(long)]
+        faults: u64,
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+    },
+    /// One end of the streams, which the other modes start.
+    #[command(hide = true)]
+    End,
+}
+
+fn main() -> Result<()> {
+    let Arguments { mode, jobs, verbose } = Arguments::parse();
+    let runner = Runner { backend: Backend::at_hand(), jobs: jobs.into(), verbose };
+    match mode {
+        Mode::Test { filters } => runner.run(&cases::matching(runner.backend, &filters)?).map(drop),
+        Mode::Bench { filters, repeats } => bench::run(&runner, &filters, repeats),
+        Mode::Soak { faults, seed } => soak::run(&runner, faults, seed),
+        Mode::End => end::serve(),
+    }
+}

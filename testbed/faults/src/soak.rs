@@ -1,0 +1,106 @@
+//! Seeded random faults, often overlapping, under traffic in both directions.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::cases::Case;
+use crate::dice::Dice;
+use crate::end::protocol::Memory;
+use crate::fabric::{A0, A1, B0, B1, Backend, Fault, Nic, Side, Wiring};
+use crate::rig::{Figure, Rig, Setup};
+use crate::runner::Runner;
+
+const FAULTS: [Fault; 12] = [
+    Fault::Cable,
+    Fault::Cable,
+    Fault::InterfaceDown,
+    Fault::NoAddress,
+    Fault::GidMoved,
+    Fault::DataLost,
+    Fault::AcksLost,
+    Fault::AcksLost,
+    Fault::RoceDropped,
+    Fault::BlackHole,
+    Fault::SwitchMtu,
+    Fault::Congested(Duration::from_millis(150)),
+];
+/// The first rail carries most of the traffic, so it gets most of the faults.
+const TARGETS: [Nic; 6] = [A0, B0, A0, B0, A1, B1];
+
+/// Job `n` draws its set-up and faults from `seed + n`, so `--jobs 1` with that seed repeats it alone.
+pub fn run(runner: &Runner, faults: u64, seed: u64) -> Result<()> {
+    let jobs = runner.jobs as u64;
+    let share = |job| faults / jobs + u64::from(job < faults % jobs);
+    let cases: Vec<_> = (0..jobs).map(|job| case(runner.backend, seed + job, share(job))).collect();
+    let mut total = (0, 0, 0);
+    for figure in runner.run(&cases)? {
+        if let Figure::Soaked { faults, recoveries, bytes } = figure {
+            total = (total.0 + faults, total.1 + recoveries, total.2 + bytes);
+        }
+    }
+    let (faults, recoveries, bytes) = total;
+    println!("{faults} faults, {recoveries} recoveries and moves, {} MiB verified, no leak", bytes >> 20);
+    ensure!(recoveries > 0, "no fault met a stream");
+    Ok(())
+}
+
+fn case(backend: Backend, seed: u64, faults: u64) -> Case {
+    let mut dice = Dice::new(seed);
+    let mut setup = Setup::on(dice.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails]))
+        .with("NCCL_KEEL_STALL_MSEC", "200")
+        .with("NCCL_KEEL_FAILBACK_MSEC", "2")
+        .with("NCCL_KEEL_FAR_GPU_MOVES", "1")
+        .with("NCCL_IB_QPS_PER_CONNECTION", dice.pick(&["1", "1", "2"]))
+        .with("NCCL_IB_SPLIT_DATA_ON_QPS", dice.pick(&["0", "1"]));
+    if dice.pick(&[false, true]) {
+        setup = setup.fused();
+    }
+    if backend == Backend::Softverbs {
+        setup.memory =
+            [(); 2].map(|()| dice.pick(&[Memory::Host, Memory::Host, Memory::Gpu, Memory::DmaBuf]));
+    }
+    Case::new(format!("soak::{faults}_faults_from_seed_{seed}"), setup, move |rig| {
+        soak(rig, Dice::new(!seed), faults)
+    })
+}
+
+fn soak(rig: &mut Rig, mut dice: Dice, faults: u64) -> Result<()> {
+    rig.start()?;
+    rig.connect(Side::B)?;
+    let mut injected = 0;
+    while injected < faults {
+        injected += round(rig, &mut dice, faults - injected)?;
+    }
+    let is_recovery = |line: &str| line.contains(": recovered after") || line.contains(": moved to");
+    let recoveries = rig.ends[0].log.iter().filter(|(_, line)| is_recovery(line)).count() as u64;
+    // Both ends count each byte.
+    let bytes = rig.streams().map(|stream| stream.bytes).sum::<u64>() / 2;
+    rig.figures.push(Figure::Soaked { faults: injected, recoveries, bytes });
+    Ok(())
+}
+
+/// A few faults in quick succession. Traffic must flow whenever a rail is whole. Returns how many there were.
+fn round(rig: &mut Rig, dice: &mut Dice, most: u64) -> Result<u64> {
+    let mut present: Vec<(Nic, Fault)> = Vec::new();
+    for _ in 0..dice.pick(&[1, 1, 2, 3]).min(most) {
+        let fault = (dice.pick(&TARGETS), dice.pick(&FAULTS));
+        if present.iter().all(|&(nic, _)| nic != fault.0) {
+            rig.inject(&[fault])?;
+            present.push(fault);
+            rig.linger(Duration::from_millis(dice.pick(&[0, 1, 3, 10, 50, 300])))?;
+        }
+    }
+    let count = present.len() as u64;
+    while !present.is_empty() {
+        let has_whole_rail = present.iter().all(|(nic, _)| nic.rail == present[0].0.rail);
+        // A repair that does not wait meets a recovery half done.
+        if has_whole_rail && dice.below(4) > 0 {
+            rig.flow()?;
+        } else {
+            rig.linger(Duration::from_millis(dice.pick(&[0, 5, 100, 600])))?;
+        }
+        rig.repair(&[present.swap_remove(dice.below(present.len()))])?;
+    }
+    rig.flow().map(|()| count)
+}
