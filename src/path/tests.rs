@@ -1,1 +1,145 @@
+//! The planner and the book, on made-up hosts and a made-up clock.
 
+mod choice;
+mod homecoming;
+mod probing;
+
+use std::net::Ipv4Addr;
+use std::time::{Duration, Instant};
+
+use super::book::Book;
+use super::inventory::{Inventory, NicState};
+use super::planner::{Decision, Planner, Side};
+use super::{NicSet, Pair, Rail};
+use crate::verbs::{Address, LinkLayer};
+
+const MTU: u32 = 4096;
+const NO_ANSWER: &str = "no answer";
+/// When a probe counts as late.
+const DUE_AFTER: Duration = Duration::from_millis(50);
+
+fn pair((sender, receiver): (u8, u8)) -> Pair {
+    Pair { sender, receiver }
+}
+
+fn ends(pair: Pair) -> (u8, u8) {
+    (pair.sender, pair.receiver)
+}
+
+struct Host {
+    inventory: Inventory,
+    home: Vec<u8>,
+    allowed: NicSet,
+}
+
+impl Host {
+    /// All NICs are on one subnet. NICs 0 and 1 share a PCIe switch, as do 2 and 3, and so on.
+    fn new(name: &str, nics: u8, home: &[u8]) -> Self {
+        let nic = |index: u8| NicState {
+            name: format!("{name}{index}"),
+            address: Ok(Address {
+                link_layer: LinkLayer::Ethernet,
+                lid: 0,
+                gid: Ipv4Addr::new(10, 0, 0, index).to_ipv6_mapped().octets(),
+                gid_index: 1,
+                roce_v2: true,
+                needs_grh: false,
+                mtu: MTU,
+                prefix_len: Some(24),
+            }),
+            revision: 0,
+            bond_members: 1,
+            distances: (0..nics).map(|other| if other / 2 == index / 2 { 1 } else { 4 }).collect(),
+        };
+        Self { inventory: Inventory((0..nics).map(nic).collect()), home: home.to_vec(), allowed: NicSet::ALL }
+    }
+
+    fn address(&mut self, nic: usize) -> &mut Address {
+        self.inventory.0[nic].address.as_mut().unwrap()
+    }
+
+    fn set_subnets(&mut self, subnets: &[u8]) {
+        subnets.iter().enumerate().for_each(|(nic, &subnet)| self.address(nic).gid[14] = subnet);
+    }
+
+    fn unplug(&mut self, nic: usize) {
+        let state = &mut self.inventory.0[nic];
+        state.address = Err(format!("{} is down", state.name));
+        state.revision += 1;
+    }
+
+    fn side(&self) -> Side<'_> {
+        Side { inventory: &self.inventory, home: &self.home, allowed: self.allowed }
+    }
+}
+
+/// Plays the service's part: starts the probes that the planner asks for, and records their results.
+struct Search {
+    sender: Host,
+    receiver: Host,
+    current: Vec<Rail>,
+    trust_from: Option<Instant>,
+    subnet_prefix: Option<u8>,
+    book: Book,
+    now: Instant,
+    probed: Vec<(u8, u8)>,
+}
+
+impl Search {
+    fn new(nics: u8, sender_home: &[u8], receiver_home: &[u8]) -> Self {
+        Self {
+            sender: Host::new("a", nics, sender_home),
+            receiver: Host::new("b", nics, receiver_home),
+            current: Vec::new(),
+            trust_from: None,
+            subnet_prefix: None,
+            book: Book::default(),
+            now: Instant::now(),
+            probed: Vec::new(),
+        }
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        Planner {
+            sender: self.sender.side(),
+            receiver: self.receiver.side(),
+            current: &self.current,
+            trust_from: self.trust_from,
+            subnet_prefix: self.subnet_prefix,
+        }
+    }
+
+    fn decide(&self) -> Decision {
+        self.planner().decide(&self.book, self.now)
+    }
+
+    fn rails(&self) -> Vec<(u8, u8)> {
+        self.decide().rails.iter().map(|rail| ends(rail.pair)).collect()
+    }
+
+    /// Returns the probes that start now.
+    fn launch(&mut self) -> Vec<(u8, u8)> {
+        let wanted = self.decide().probe;
+        wanted.iter().for_each(|&pair| self.book.set_probe_due(pair, Some(self.now + DUE_AFTER)));
+        self.probed.extend(wanted.iter().copied().map(ends));
+        wanted.into_iter().map(ends).collect()
+    }
+
+    fn finish(&mut self, probe: (u8, u8), passes: bool) {
+        let (pair, outcome) = (pair(probe), if passes { Ok(MTU) } else { Err(NO_ANSWER.to_owned()) });
+        self.book.set_probe_due(pair, None);
+        self.book.record(pair, self.planner().revisions(pair), outcome, self.now);
+    }
+
+    /// Answers every probe at once, until no more are wanted. Returns the rails, if any.
+    fn settle(&mut self, works: impl Fn((u8, u8)) -> bool) -> Vec<(u8, u8)> {
+        loop {
+            let probes = self.launch();
+            if probes.is_empty() {
+                return self.rails();
+            }
+            assert!(self.probed.len() < 1000, "the search never ends");
+            probes.into_iter().for_each(|probe| self.finish(probe, works(probe)));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Which pairs a session ends up on, and what is said when there is none.
+
+use super::{NO_ANSWER, Search, ends, pair};
+use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::path::{NicSet, Rail};
+use crate::verbs::LinkLayer;
+
+#[test]
+fn a_working_home_is_all_that_is_probed() {
+    let mut search = Search::new(4, &[2], &[1]);
+    assert_eq!(search.settle(|_| true), [(2, 1)]);
+    assert_eq!(search.probed, [(2, 1)]);
+}
+
+#[test]
+fn a_rail_has_the_mtu_that_passed() {
+    let mut search = Search::new(1, &[0], &[0]);
+    search.book.record(pair((0, 0)), (0, 0), Ok(1024), search.now);
+    assert_eq!(search.decide().rails, [Rail { pair: pair((0, 0)), mtu: 1024 }]);
+}
+
+#[test]
+fn fused_members_pair_in_order_and_the_shorter_end_repeats() {
+    assert_eq!(Search::new(4, &[0, 1], &[3, 2]).settle(|_| true), [(0, 3), (1, 2)]);
+    assert_eq!(Search::new(4, &[0, 1, 2], &[2, 3]).settle(|_| true), [(0, 2), (1, 3), (2, 2)]);
+    assert_eq!(Search::new(4, &[1], &[2, 3]).settle(|_| true), [(1, 2), (1, 3)]);
+}
+
+#[test]
+fn the_nearest_standby_stands_in_and_the_healthy_end_stays() {
+    let mut search = Search::new(4, &[2], &[2]);
+    search.sender.unplug(2);
+    assert_eq!(search.settle(|_| true), [(3, 2)]);
+    assert_eq!(search.probed, [(3, 2)]);
+}
+
+#[test]
+fn on_a_rail_only_fabric_both_ends_move() {
+    let mut search = Search::new(8, &[4], &[4]);
+    search.receiver.unplug(4);
+    assert_eq!(search.settle(|(sender, receiver)| sender == receiver), [(5, 5)]);
+}
+
+#[test]
+fn pairs_on_one_subnet_go_before_nearer_ones_behind_a_router() {
+    let mut search = Search::new(4, &[0], &[0]);
+    search.sender.set_subnets(&[0, 9, 2, 3]);
+    search.receiver.set_subnets(&[0, 1, 2, 3]);
+    search.sender.unplug(0);
+    assert_eq!(search.settle(|_| true), [(2, 2)]);
+}
+
+#[test]
+fn subnet_aware_routing_chooses_the_home_pair_by_prefix() {
+    let mut search = Search::new(4, &[0], &[0]);
+    search.sender.set_subnets(&[1, 7, 7, 3]);
+    search.receiver.set_subnets(&[7]);
+    let mut home = |prefix| {
+        search.subnet_prefix = prefix;
+        ends(search.planner().home_pairs()[0])
+    };
+    assert_eq!([None, Some(24), Some(16)].map(&mut home), [(0, 0), (1, 0), (0, 0)]);
+}
+
+#[test]
+fn members_that_are_cabled_crosswise_all_carry_traffic() {
+    let mut search = Search::new(4, &[0, 1], &[0, 1]);
+    assert_eq!(search.settle(|(sender, receiver)| sender != receiver), [(0, 1), (1, 0)]);
+}
+
+#[test]
+fn a_fused_device_that_loses_a_member_runs_on_the_rest() {
+    let mut search = Search::new(4, &[0, 1], &[0, 1]);
+    search.sender.unplug(0);
+    assert_eq!(search.settle(|_| true), [(1, 1)]);
+}
+
+#[test]
+fn unlike_link_layers_are_never_probed() {
+    let mut search = Search::new(2, &[0], &[0]);
+    search.receiver.address(0).link_layer = LinkLayer::InfiniBand;
+    assert_eq!(search.settle(|_| false), []);
+    search.probed.sort();
+    assert_eq!(search.probed, [(0, 1), (1, 1)]);
+    assert!(search.planner().explain(&search.book).starts_with("[a0 -> b0, a1 -> b0: one is InfiniBand"));
+}
+
+#[test]
+fn gpu_memory_at_either_end_rules_out_far_nics_even_if_they_passed() {
+    let far_only = |(sender, receiver)| sender > 1 && receiver > 1;
+    for narrows_sender in [true, false] {
+        let mut search = Search::new(4, &[0], &[0]);
+        assert_eq!(search.settle(far_only), [(2, 2)]);
+        let host = if narrows_sender { &mut search.sender } else { &mut search.receiver };
+        host.allowed = [0, 1].into_iter().collect();
+        assert_eq!(search.settle(far_only), []);
+        assert!(search.planner().explain(&search.book).contains(TOO_FAR_FOR_GPU));
+    }
+}
+
+#[test]
+fn a_nic_set_holds_only_what_fits() {
+    let set: NicSet = [0, 63, 64, 200].into_iter().collect();
+    assert_eq!((0..=u8::MAX).filter(|&nic| set.contains(nic)).collect::<Vec<_>>(), [0, 63]);
+}
+
+#[test]
+fn a_home_that_the_peer_does_not_have_is_explained_and_passed_over() {
+    let mut search = Search::new(1, &[0], &[200]);
+    assert_eq!(search.settle(|_| true), [(0, 0)]);
+    assert!(search.planner().explain(&search.book).starts_with("[a0 -> an unknown NIC: the handle names"));
+}
+
+#[test]
+fn the_explanation_starts_at_home_and_groups_like_failures() {
+    let mut search = Search::new(2, &[1], &[1]);
+    search.sender.unplug(0);
+    search.finish((1, 1), false);
+    assert_eq!(
+        search.planner().explain(&search.book),
+        format!("[a1 -> b1: {NO_ANSWER}] [a1 -> b0: no result yet] [a0 -> b0, a0 -> b1: a0 is down]")
+    );
+}
+
+#[test]
+fn the_explanation_of_a_large_host_is_cut_short() {
+    let mut search = Search::new(8, &[0], &[0]);
+    assert_eq!(search.settle(|_| false), []);
+    let text = search.planner().explain(&search.book);
+    assert_eq!(text.matches("->").count(), 12);
+    assert!(text.ends_with(&format!("and 52 more: {NO_ANSWER}]")), "{text}");
+}
