@@ -32,6 +32,7 @@ struct Lane {
     /// The receives that the receiver was promised, less the notices that it has taken.
     stock: usize,
     is_cut: bool,
+    is_delayed: bool,
 }
 
 /// The rings outlive epochs, with whatever was left in them.
@@ -70,6 +71,11 @@ impl Link {
     pub fn cut_a_lane(&mut self, dice: &mut Dice) {
         let lane = dice.below(self.lanes.len());
         self.lanes[lane].is_cut = true;
+    }
+
+    pub fn delay_a_lane(&mut self, dice: &mut Dice) {
+        let lane = dice.below(self.lanes.len());
+        self.lanes[lane].is_delayed = true;
     }
 
     pub fn is_damaged(&self) -> bool {
@@ -135,7 +141,7 @@ impl Link {
     pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, Receipt)) -> bool {
         let mut any = false;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
-            let seen = dice.some_of(lane.landed.len());
+            let seen = if lane.is_delayed && !dice.one_in(16) { 0 } else { dice.some_of(lane.landed.len()) };
             let Some(last) = lane.landed.range(..seen).rposition(Option::is_some) else { continue };
             lane.places_taken -= last + 1;
             lane.landed.drain(..=last).flatten().for_each(|receipt| take(index, receipt));

@@ -10,7 +10,7 @@ use proptest::sample::select;
 use super::for_all;
 use super::scenario::{Fault, Message, Terms, Workload, faults, receives, terms};
 use super::world::{Tally, run};
-use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, WINDOW};
+use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, Shape, WINDOW};
 
 /// A test whose faults never made recovery do anything would pass for nothing.
 fn assert_recovery_was_tried(runs: &[Tally]) {
@@ -111,7 +111,7 @@ fn groups_outlive_two_faults_at_any_steps() {
 #[test]
 fn stripes_outlive_two_faults_at_any_steps() {
     let receives = [vec![message(0, 16_400, 16_500)], vec![message(0, 200, 200)]];
-    exhaust(&Workload::new(&receives, 2), &[Terms::on_rails(2), Terms::on_rails(2), Terms::PLAIN], 1, 2);
+    exhaust(&Workload::new(&receives, 2), &[Terms::on_rails(2), Terms::on_rails(2), Terms::PLAIN], 3, 2);
 }
 
 #[test]
@@ -120,4 +120,16 @@ fn a_ring_that_wraps_outlives_a_fault_at_any_step() {
     let receives: Vec<_> = (0..WINDOW / 2).map(group).collect();
     let shallow = Terms { send_depth: MAX_GROUP, credit_depth: 4, ..Terms::on_rails(3) };
     exhaust(&Workload::new(&receives, 20), &[Terms::PLAIN, shallow], 2, 1);
+}
+
+/// On three lanes, two messages that share a slot do not share a lane.
+#[test]
+fn an_acknowledgement_that_is_a_lap_late_hides_no_lost_notice() {
+    let workload = Workload::new(&vec![vec![message(0, 8, 8)]; 3 * WINDOW], MAX_REQUESTS);
+    let terms = [Terms { shape: Shape { lanes_per_rail: 3, ..Shape::SINGLE_LANE }, ..Terms::PLAIN }];
+    let attempt = |seed: usize| {
+        let faults = [(8, Fault::DelayAcknowledgements), (seed % 80, Fault::LoseNotices)];
+        run(&workload, &terms, seed as u64, &faults)
+    };
+    assert_recovery_was_tried(&(0..1000).map(attempt).collect::<Vec<_>>());
 }

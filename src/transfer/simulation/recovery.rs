@@ -59,6 +59,7 @@ impl World<'_> {
                 [Role::Sender, Role::Receiver].into_iter().for_each(|role| self.suspect(role))
             }
             Fault::CutLane => self.fabric.link.cut_a_lane(&mut self.dice),
+            Fault::DelayAcknowledgements => self.fabric.link.delay_a_lane(&mut self.dice),
             Fault::LoseAcknowledgements => self.fabric.link.loses_acknowledgements = true,
             Fault::LoseNotices => self.fabric.link.loses_notices = true,
             Fault::FailConnect => {

@@ -91,6 +91,8 @@ pub enum Fault {
     BothSuspect,
     /// One lane carries nothing more.
     CutLane,
+    /// One lane's acknowledgements come long after the others'.
+    DelayAcknowledgements,
     /// Writes still land, and the sender never hears of it.
     LoseAcknowledgements,
     /// Writes still land and are acknowledged, and the receiver never hears of it.
@@ -102,11 +104,12 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::SenderSuspects,
         Self::ReceiverSuspects,
         Self::BothSuspect,
         Self::CutLane,
+        Self::DelayAcknowledgements,
         Self::LoseAcknowledgements,
         Self::LoseNotices,
         Self::FailConnect,
