@@ -5,6 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::verbs::Address;
 
 pub const MAX_NICS: usize = 64;
+/// Is added to the distance between two NICs that share no PCIe switch.
+pub const BEYOND_SWITCH: u32 = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory(pub Vec<NicState>);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::book::{Book, Revisions, Verdict};
-use super::inventory::Inventory;
+use super::inventory::{BEYOND_SWITCH, Inventory};
 use super::{NicSet, Pair, Rail};
 use crate::verbs::Address;
 
@@ -12,6 +12,8 @@ const WIDEST_BATCH: usize = 4;
 const MOST_IN_FLIGHT: usize = 16;
 const RETRY_PREFERRED: Duration = Duration::from_millis(100);
 const RETRY_OTHER: Duration = Duration::from_millis(1500);
+/// A new connection does not give up before this many pairs have failed. All of them could take minutes.
+const LEAST_TRIED: usize = 8;
 const MOST_EXPLAINED: usize = 12;
 
 /// One end, as the sender sees it.
@@ -48,6 +50,8 @@ enum Tier {
     /// Members of the same two devices, paired otherwise.
     Crossed,
     Standby,
+    /// Beyond the PCIe switch, for a new connection: NCCL may yet register GPU memory, which must not go there.
+    Far,
 }
 
 impl Planner<'_> {
@@ -60,11 +64,12 @@ impl Planner<'_> {
 
         let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
         let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
+        let mut is_near_pair_late = false;
         for (tier, pair) in self.ranked(&home) {
             let shares_a_nic =
                 |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
             if tier == Tier::Crossed && rails.iter().any(shares_a_nic)
-                || tier == Tier::Standby && !rails.is_empty()
+                || tier >= Tier::Standby && !rails.is_empty()
             {
                 continue;
             }
@@ -72,7 +77,10 @@ impl Planner<'_> {
             let due = book.probe_due(pair);
             in_flight += usize::from(due.is_some());
             match (self.verdict(book, pair), due) {
-                (Some(&Verdict { outcome: Ok(mtu), .. }), _) => rails.push(Rail { pair, mtu }),
+                (Some(&Verdict { outcome: Ok(mtu), .. }), _) => {
+                    undecided |= tier == Tier::Far && is_near_pair_late;
+                    rails.push(Rail { pair, mtu });
+                }
                 (Some(failed), _) => {
                     passed_over += 1;
                     if due.is_none()
@@ -84,6 +92,7 @@ impl Planner<'_> {
                 (None, Some(due)) if now >= due => {
                     passed_over += 1;
                     undecided |= preferred;
+                    is_near_pair_late |= tier != Tier::Far;
                 }
                 (None, _) => {
                     undecided = true;
@@ -121,6 +130,13 @@ impl Planner<'_> {
         pairs
     }
 
+    /// The pairs that must have failed before a new connection may.
+    pub fn best_pairs(&self) -> Vec<Pair> {
+        let mut pairs = self.home_pairs();
+        pairs.extend(self.ranked(&pairs).into_iter().take(LEAST_TRIED).map(|(_, pair)| pair));
+        pairs
+    }
+
     fn on_one_subnet(&self, pair: Pair) -> Pair {
         let Some(bits) = self.subnet_prefix else { return pair };
         let others = self.sender.inventory.indices().map(|sender| Pair { sender, ..pair });
@@ -140,6 +156,7 @@ impl Planner<'_> {
             let tier = match near.max(far) {
                 _ if home.contains(&pair) => Tier::Home,
                 0 => Tier::Crossed,
+                BEYOND_SWITCH.. if self.current.is_empty() => Tier::Far,
                 _ => Tier::Standby,
             };
             // Hosts are usually alike, so NICs at the same position usually share a rail.
@@ -168,6 +185,9 @@ impl Planner<'_> {
         let (ours, theirs) = (self.sender.address(pair.sender)?, self.receiver.address(pair.receiver)?);
         if ours.link_layer != theirs.link_layer {
             return Err("one is InfiniBand and the other Ethernet");
+        }
+        if ours.ip().map(|ip| ip.is_ipv4()) != theirs.ip().map(|ip| ip.is_ipv4()) {
+            return Err("one has an IPv4 address and the other none; check `ip address` at both ends");
         }
         Ok((ours, theirs))
     }

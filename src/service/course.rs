@@ -17,6 +17,10 @@ use crate::transfer::agreement::{Agreement, Phase, Step};
 /// A fault this soon after a recovery that moved nothing continues the same trouble, and its budget.
 const RELAPSE_WITHIN: Duration = Duration::from_secs(60);
 const NUDGE_AFTER: Duration = Duration::from_millis(500);
+/// Some drivers send no event for some changes, so sessions in trouble also look at the NICs, this often.
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+/// Sessions that fail together need only one of them to look.
+const LOOK_IS_FRESH_FOR: Duration = Duration::from_millis(20);
 
 pub struct Course {
     pub agreement: Agreement,
@@ -24,11 +28,19 @@ pub struct Course {
     pub trouble: Option<Trouble>,
     /// The last one, and when it seemed over.
     past_trouble: Option<(Trouble, Instant)>,
+    /// The present trouble began with a change of one of this end's own NICs.
+    began_here: bool,
 }
 
 impl Course {
     pub fn new(role: Role) -> Self {
-        Self { agreement: Agreement::new(role), works: Works::default(), trouble: None, past_trouble: None }
+        Self {
+            agreement: Agreement::new(role),
+            works: Works::default(),
+            trouble: None,
+            past_trouble: None,
+            began_here: false,
+        }
     }
 
     pub fn is_running(&self) -> bool {
@@ -44,7 +56,19 @@ impl Course {
         if !self.is_running() {
             return Ok(self.works.setback.take());
         }
-        Ok(self.works.changed_nic(session).or(session.with_comm(|comm| comm.link_fault())?))
+        let failed_work = session.with_comm(|comm| comm.link_fault())?;
+        // Work can fail before the port's event is read, and the port's state makes the better cause.
+        if failed_work.is_some() && session.service.nics.is_time_to_look(Instant::now(), LOOK_IS_FRESH_FOR) {
+            session.service.refresh_nics(|_| true);
+        }
+        let change = self.works.changed_nic(session);
+        self.began_here = change.is_some() && self.trouble.is_none();
+        Ok(change.or(failed_work))
+    }
+
+    /// Nothing says that the network has failed the peer, which cannot help with a recovery until it runs again.
+    pub fn only_waits_for_stopped_peer(&self, standing: Standing) -> bool {
+        self.began_here && standing == Standing::Stopped
     }
 
     pub fn stall(&self, session: &Session) -> Result<Option<LinkFault>> {
@@ -74,7 +98,8 @@ impl Course {
     pub fn abandon(&mut self, session: &Session, now: Instant) -> Result<bool> {
         let was_running = self.is_running();
         self.agreement.abandon(&mut self.works.at(session))?;
-        let past = self.past_trouble.take().filter(|(_, ended)| now < *ended + RELAPSE_WITHIN);
+        let began = self.trouble.as_ref().map_or(now, |trouble| trouble.began);
+        let past = self.past_trouble.take().filter(|(_, ended)| began < *ended + RELAPSE_WITHIN);
         let (true, Some((past, _)), Some(trouble)) =
             (was_running && !self.works.had_progress, past, &mut self.trouble)
         else {
@@ -96,10 +121,11 @@ impl Course {
         }
         if !std::mem::replace(&mut trouble.announced, true) && trouble.nature != Nature::Planned {
             let level = session.service.mentions.level_of_event(session.peer.key, session.id, cause);
-            let hold = config.hold.as_secs_f32();
+            let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
             log::log!(
                 level,
-                "{session}: fault: {cause}. No data is lost; looking for a path for up to {hold} s"
+                "{session}: fault: {cause}. No data is lost; looking for a path for up to {hold} s. Meanwhile \
+                 check the cables, switch ports and addresses of {path}"
             );
         }
         Ok(())
@@ -151,7 +177,7 @@ impl Course {
     pub fn look_around(&self, session: &Session, now: Instant) -> Standing {
         if self.trouble.as_ref().is_some_and(|trouble| trouble.age(now) > NUDGE_AFTER) {
             session.peer.nudge();
-            if session.service.nics.is_time_to_look(now) {
+            if session.service.nics.is_time_to_look(now, LOOK_AGAIN_AFTER) {
                 session.service.refresh_nics(|_| true);
             }
         }

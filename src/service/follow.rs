@@ -5,14 +5,15 @@ use std::time::{Duration, Instant};
 use super::Session;
 use super::course::Course;
 use super::driver::Event;
-use super::probe::Probe;
+use super::probe::{Probe, SMALLEST_MTU};
 use super::session::Stage;
 use super::trouble::{Nature, Trouble};
 use crate::comm::fault::LinkFault;
-use crate::control::message::{Contact, Signal, TrafficClass, printable};
+use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass, printable};
 use crate::control::peer::Standing;
 use crate::error::{Kind, Result, error};
 
+/// From its answer, however long that waited for a thread.
 const PROBE_LIFETIME: Duration = Duration::from_secs(10);
 const MOST_PROBES: usize = 64;
 /// The sender knows more about what was tried, so its error should come first.
@@ -20,10 +21,35 @@ const SENDER_GOES_FIRST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Follow {
-    /// Each with its number and the time at which it is dropped.
-    probes: Vec<(u32, Instant, Probe)>,
+    probes: Vec<Answering>,
     has_probed: bool,
     has_reported_stall: bool,
+}
+
+struct Answering {
+    number: u32,
+    probe: Probe,
+    /// Where to write, from when the sender is ready until the write is over.
+    target: Option<RemoteBlock>,
+    expires: Option<Instant>,
+    is_over: bool,
+}
+
+impl Answering {
+    /// False once it has been freed.
+    fn advance(&mut self, session: &Session, now: Instant) -> bool {
+        let number = self.number;
+        let fail = |reason| Signal::ProbeReady { number, answer: Err(reason) };
+        if let Some(outcome) = self.target.and_then(|target| self.probe.write(target, SMALLEST_MTU, now)) {
+            session.send(outcome.map_or_else(fail, |_| Signal::ProbeOver { number }));
+            self.target = None;
+        }
+        self.expires = self.expires.or_else(|| self.probe.has_answered().then(|| now + PROBE_LIFETIME));
+        if self.expires.is_some_and(|expires| now >= expires) && !std::mem::replace(&mut self.is_over, true) {
+            session.send(fail("the probe expired before the sender had finished it".to_owned()));
+        }
+        !self.is_over || !self.probe.try_free()
+    }
 }
 
 impl Follow {
@@ -48,15 +74,22 @@ impl Follow {
                 match self.answer(session, number, nic, (from, mtu, class)) {
                     Err(error) if is_first && error.kind() != Kind::Remote => return Err(error),
                     Err(error) => session.send(Signal::ProbeReady { number, answer: Err(error.to_string()) }),
-                    Ok(probe) => self.probes.push((number, now + PROBE_LIFETIME, probe)),
+                    Ok(probe) => self.probes.push(Answering {
+                        number,
+                        probe,
+                        target: None,
+                        expires: None,
+                        is_over: false,
+                    }),
                 }
             }
+            Event::Signal(Signal::ProbeReady { number, answer }) => {
+                self.probe(number)
+                    .for_each(|probe| probe.target = answer.as_ref().ok().map(|&(_, block)| block));
+            }
             Event::Signal(Signal::ProbeOver { number }) => {
-                self.probes
-                    .iter_mut()
-                    .filter(|(known, ..)| *known == number)
-                    .for_each(|(_, end, _)| *end = now);
-                self.sweep(now);
+                self.probe(number).for_each(|probe| (probe.target, probe.is_over) = (None, true));
+                self.advance_probes(session, now);
             }
             Event::Drill if course.is_running() => {
                 course.enter(session, Nature::Planned, super::drill::CAUSE, now);
@@ -73,27 +106,32 @@ impl Follow {
         session: &Session,
         number: u32,
         nic: u8,
-        theirs: (Contact, u32, TrafficClass),
+        (theirs, mtu, class): (Contact, u32, TrafficClass),
     ) -> Result<Probe> {
         if self.probes.len() >= MOST_PROBES {
             return Err(error!(Remote, "{MOST_PROBES} probes are already running"));
         }
-        let (probe, ours) = Probe::new(session, &session.service.nics.inventory(), nic)?;
-        probe.connect(session, theirs, move |session, lone, connected| {
-            let answer = connected.map(|()| (ours, lone.block())).map_err(|error| error.to_string());
-            session.send(Signal::ProbeReady { number, answer });
-            Ok(())
-        });
+        let (probe, _) = Probe::new(session, &session.service.nics.inventory(), nic)?;
+        // Its write stands for the credits, which may have a traffic class of their own.
+        let class = TrafficClass { tc: session.service.config.fifo_tc.unwrap_or(class.tc), ..class };
+        probe.connect(session, number, (theirs, mtu, class));
         Ok(probe)
     }
 
-    fn sweep(&mut self, now: Instant) {
-        self.probes.retain(|(_, end, probe)| now < *end || !probe.try_free());
+    fn probe(&mut self, number: u32) -> impl Iterator<Item = &mut Answering> {
+        self.probes.iter_mut().filter(move |probe| probe.number == number)
+    }
+
+    /// Returns when to look again.
+    fn advance_probes(&mut self, session: &Session, now: Instant) -> Option<Instant> {
+        self.probes.retain_mut(|probe| probe.advance(session, now));
+        let running = self.probes.iter().filter(|probe| !probe.is_over);
+        running.filter_map(|answering| answering.probe.next_poll(now).or(answering.expires)).min()
     }
 
     /// Returns when to look again.
     pub fn step(&mut self, session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
-        self.sweep(now);
+        let next_poll = self.advance_probes(session, now);
         if let Some(fault) = course.certain_fault(session)? {
             course.enter(session, Nature::Fault, &fault.cause, now);
             course.announce(session, &fault.cause)?;
@@ -114,8 +152,7 @@ impl Follow {
                 _ => {}
             }
         }
-        let next_sweep = self.probes.iter().map(|&(_, end, _)| end).filter(|&end| end > now).min();
-        Ok(hold(session, course, now)?.into_iter().chain(next_sweep).min())
+        Ok(hold(session, course, now)?.into_iter().chain(next_poll).min())
     }
 }
 
@@ -126,8 +163,10 @@ fn suspect(session: &Session, course: &Course, LinkFault { rail, cause }: LinkFa
 /// Fails when the budget is spent. Returns when to look again.
 fn hold(session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
     let standing = course.look_around(session, now);
+    let only_waits = course.only_waits_for_stopped_peer(standing);
     let Some(trouble) = &mut course.trouble else { return Ok(None) };
-    let counts = matches!(trouble.nature, Nature::Fault | Nature::Stall) || standing == Standing::Unreachable;
+    let counts = matches!(trouble.nature, Nature::Fault | Nature::Stall) && !only_waits
+        || standing == Standing::Unreachable;
     let config = &session.service.config;
     let limit = if config.recovery { config.hold } else { config.stall * 2 };
     if trouble.budget.advance(now, counts) > limit + SENDER_GOES_FIRST {

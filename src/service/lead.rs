@@ -42,6 +42,8 @@ pub struct Lead {
     path_has_failed: bool,
     /// Recent rebuilds on the same path after a stall, and when the last was.
     rebuilds: Option<(u32, Instant)>,
+    /// Since when every epoch has stalled without moving anything.
+    barren_since: Option<Instant>,
 }
 
 impl Lead {
@@ -56,6 +58,7 @@ impl Lead {
             remote_stall: None,
             path_has_failed: false,
             rebuilds: None,
+            barren_since: None,
         }
     }
 
@@ -90,6 +93,7 @@ impl Lead {
             Event::Signal(Signal::ProbeReady { number, answer }) => {
                 self.probing.on_answer(session, number, answer)
             }
+            Event::Signal(Signal::ProbeOver { number }) => self.probing.on_over(number),
             Event::Signal(Signal::Drill { epoch }) if epoch == current => self.drill(session, course, now)?,
             Event::Drill if course.is_running() => self.drill(session, course, now)?,
             _ => {}
@@ -164,7 +168,9 @@ impl Lead {
         let planned = course.trouble.as_ref().is_some_and(|trouble| trouble.nature == Nature::Planned);
         session.send(Signal::Recovering { cause: cause.to_owned(), planned });
         (self.remote_stall, self.path_has_failed) = (None, false);
-        course.abandon(session, now)
+        let is_relapse = course.abandon(session, now)?;
+        self.barren_since.take_if(|_| course.works.had_progress);
+        Ok(is_relapse)
     }
 
     /// Probes for a path, and offers it once both ends have fenced.
@@ -213,7 +219,8 @@ impl Lead {
             self.path_has_failed = true;
             course.announce(session, &format!("{}, and a probe of that path fails", stall.cause))?;
         }
-        if rails.is_empty() || !session.service.config.recovery {
+        let config = &session.service.config;
+        if rails.is_empty() || !config.recovery {
             return Ok(());
         }
         if rails == course.works.rails() {
@@ -223,18 +230,31 @@ impl Lead {
                 .filter(|&(_, at)| now < at + PATIENCE_RESETS_AFTER)
                 .map_or(0, |(count, _)| count);
             let stalls = (1 << recent.min(MOST_DOUBLINGS)) - u32::from(self.path_has_failed);
-            if course
-                .trouble
-                .as_ref()
-                .is_some_and(|trouble| trouble.age(now) < session.service.config.stall * stalls)
+            if let Some(trouble) =
+                course.trouble.as_mut().filter(|trouble| trouble.age(now) < config.stall * stalls)
             {
+                // The path may yet fail while this end is patient.
+                trouble.trust_from =
+                    trouble.trust_from.filter(|&from| now < from + config.stall).or(Some(now));
                 return Ok(());
             }
             self.rebuilds = Some((recent + 1, now));
         }
         course.trouble.iter_mut().for_each(|trouble| trouble.nature = Nature::Fault);
         course.announce(session, &stall.cause)?;
-        self.begin_epoch(session, course, &stall.cause, now).map(drop)
+        if !self.begin_epoch(session, course, &stall.cause, now)? {
+            return Ok(());
+        }
+        // Probes pass and lanes do not, so other pairs get their turn, and the hold runs.
+        view.blame(session, &course.works.attempted, stall);
+        if now > *self.barren_since.get_or_insert(now) + config.hold {
+            return Err(course.held_in_vain(
+                session,
+                session.peer.standing(now),
+                &view.tried(session, course),
+            ));
+        }
+        Ok(())
     }
 
     /// All is well. If the session is away from the NICs that NCCL chose, it looks for the way back.
@@ -298,7 +318,7 @@ fn hold(
         Nature::Planned => {
             (is_searching || standing == Standing::Unreachable, config.hold.max(config.probe_deadline))
         }
-        Nature::Fault => (true, config.hold),
+        Nature::Fault => (!course.only_waits_for_stopped_peer(standing), config.hold),
         Nature::Stall => {
             let hold = if config.recovery { config.hold } else { Duration::ZERO };
             (view.is_none_or(|view| !view.is_proven(session, course)), hold.max(LEAST_HOLD_OF_A_STALL))
@@ -328,8 +348,8 @@ fn hold(
             session.peer.why_unreachable()
         ));
     }
-    // A peer that is only slow to answer has not made any pair fail.
-    if is_spent && is_searching && view.is_some_and(|view| view.has_lost_home(session, course)) {
+    // A peer that is only slow to answer, or whose probes queue behind those of others, has not made any pair fail.
+    if is_spent && is_searching && view.is_some_and(|view| view.has_lost_the_best(session, course)) {
         return Err(error!(
             Remote,
             "no pair of NICs can carry RDMA to the peer. Check the cabling, or allow more NICs in NCCL_IB_HCA.{}",

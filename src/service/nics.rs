@@ -1,5 +1,6 @@
 //! This process's inventory, kept current.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -7,11 +8,13 @@ use parking_lot::Mutex;
 
 use crate::device::{Devices, Nic};
 use crate::error::{Result, error};
-use crate::path::inventory::{Inventory, NicState};
+use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
 use crate::verbs::{Address, Context};
 
-/// Some drivers send no event for some changes, so sessions in trouble also look, this often.
-const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
+const MOST_ROUTES: usize = 1 << 16;
+
+/// One of this process's NICs, and a GID that it has tried to reach.
+type Route = (u8, [u8; 16]);
 
 pub struct Nics {
     nics: Vec<Arc<Nic>>,
@@ -19,6 +22,8 @@ pub struct Nics {
     /// Which NICs had a fatal event. Held throughout a refresh, so that changes are published in order.
     lost: Mutex<Vec<bool>>,
     last_look: Mutex<Instant>,
+    /// Whether each has ever resolved.
+    routes: Mutex<HashMap<Route, bool>>,
 }
 
 impl Nics {
@@ -31,7 +36,13 @@ impl Nics {
                 address: nic.address().map_err(|error| error.to_string()),
                 revision: 0,
                 bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
-                distances: nics.iter().map(|other| nic.pci_distance(other)).collect(),
+                distances: nics
+                    .iter()
+                    .map(|other| {
+                        nic.pci_distance(other)
+                            + if nic.shares_pcie_switch(other) { 0 } else { BEYOND_SWITCH }
+                    })
+                    .collect(),
             }
         };
         let inventory = Mutex::new(Arc::new(Inventory(nics.iter().map(state).collect())));
@@ -40,6 +51,7 @@ impl Nics {
             nics,
             inventory,
             last_look: Mutex::new(Instant::now()),
+            routes: Mutex::default(),
         }
     }
 
@@ -55,6 +67,19 @@ impl Nics {
         Ok((self.nics[usize::from(index)].clone(), address))
     }
 
+    /// It has been tried, and connecting to it will probably block for a second again.
+    pub fn has_never_resolved(&self, route: Route) -> bool {
+        self.routes.lock().get(&route) == Some(&false)
+    }
+
+    pub fn note_resolution(&self, route: Route, has_resolved: bool) {
+        let mut routes = self.routes.lock();
+        if routes.len() == MOST_ROUTES {
+            routes.clear();
+        }
+        *routes.entry(route).or_default() |= has_resolved;
+    }
+
     /// Takes effect with the next refresh.
     pub fn lose(&self, context: &Arc<Context>) {
         let mut lost = self.lost.lock();
@@ -64,9 +89,9 @@ impl Nics {
             .for_each(|nic| lost[nic.index] = true);
     }
 
-    pub fn is_time_to_look(&self, now: Instant) -> bool {
+    pub fn is_time_to_look(&self, now: Instant, interval: Duration) -> bool {
         let mut last_look = self.last_look.lock();
-        let is_time = now >= *last_look + LOOK_AGAIN_AFTER;
+        let is_time = now >= *last_look + interval;
         if is_time {
             *last_look = now;
         }

@@ -1,27 +1,22 @@
-//! The sender's probes. Each writes one packet of every MTU, smallest first: the last to be acknowledged is the path's.
+//! The sender's probes. A pair passes with the largest packet that was acknowledged, if the receiver's write is too.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Session;
-use super::probe::Probe;
-use crate::comm::fault::Fault;
+use super::probe::{Probe, SMALLEST_MTU};
 use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass, printable};
 use crate::control::peer::Peer;
 use crate::error::{Kind, Result};
 use crate::path::Pair;
 use crate::path::book::Revisions;
 use crate::path::planner::Planner;
-use crate::verbs::Verb;
 
-const SMALLEST_MTU: u32 = 256;
 /// How long other pairs wait for a probe's answer, and then for its writes.
 const ANSWER_DUE: Duration = Duration::from_millis(300);
+/// When traffic waits, a lesser pair soon is worth more than a better one late.
+const ANSWER_DUE_IN_RECOVERY: Duration = Duration::from_millis(100);
 const WRITES_DUE: Duration = Duration::from_millis(100);
-/// A little over the probe's retries, for devices that round those up.
-const WRITES_LIMIT: Duration = Duration::from_millis(1200);
-const SILENT: &str = "RDMA writes get no acknowledgement, although the address resolves; check that both NICs are on \
-    one fabric, and that nothing drops RoCE (UDP 4791)";
 
 pub struct Probing {
     peer: Arc<Peer>,
@@ -41,7 +36,9 @@ struct Running {
     revisions: Revisions,
     mtu: u32,
     due: Instant,
-    writing_since: Option<Instant>,
+    /// Where to write, once the receiver has answered.
+    target: Option<RemoteBlock>,
+    way_back_works: bool,
 }
 
 impl Probing {
@@ -63,7 +60,13 @@ impl Probing {
         planner: &Planner,
         choose: impl FnOnce(&crate::path::book::Book) -> (Vec<Pair>, T),
     ) -> Result<T> {
-        let due = Instant::now() + ANSWER_DUE;
+        // A probe from before a NIC changed would take a second to fail, and keep a new one from starting.
+        let is_stale = |running: &Running| running.revisions != planner.revisions(running.pair);
+        while let Some(index) = self.running.iter().position(is_stale) {
+            self.finish(session, index, None);
+        }
+        let due =
+            Instant::now() + if planner.current.is_empty() { ANSWER_DUE } else { ANSWER_DUE_IN_RECOVERY };
         let mut book = self.peer.paths.lock();
         let (pairs, rest) = choose(&book);
         pairs.iter().for_each(|&pair| book.set_probe_due(pair, Some(due)));
@@ -91,7 +94,16 @@ impl Probing {
         self.launched += 1;
         let (number, revisions) = (self.launched, planner.revisions(pair));
         session.send(Signal::Probe { number, nic: pair.receiver, mtu, class: self.class, from });
-        self.running.push(Running { probe, number, pair, revisions, mtu, due, writing_since: None });
+        self.running.push(Running {
+            probe,
+            number,
+            pair,
+            revisions,
+            mtu,
+            due,
+            target: None,
+            way_back_works: false,
+        });
         Ok(())
     }
 
@@ -105,17 +117,24 @@ impl Probing {
         let (theirs, block) = match answer {
             Ok(ready) => ready,
             Err(reason) => {
-                return self.finish(session, index, Some(Err(format!("at the peer, {}", printable(&reason)))));
+                return self.finish(
+                    session,
+                    index,
+                    Some(Err(format!("at the peer, {}", printable(&reason)))),
+                );
             }
         };
         let running = &mut self.running[index];
         running.due = Instant::now() + WRITES_DUE;
         self.peer.paths.lock().set_probe_due(running.pair, Some(running.due));
-        let sizes = sizes(running.mtu);
-        running.probe.connect(session, (theirs, running.mtu, self.class), move |_, lone, connected| {
-            connected?;
-            { sizes }.try_for_each(|size| lone.post(Verb::Write, block, size)).map_err(Fault::into_error)
-        });
+        running.target = Some(block);
+        running.probe.connect(session, number, (theirs, running.mtu, self.class));
+    }
+
+    /// The receiver's write has been acknowledged.
+    pub fn on_over(&mut self, number: u32) {
+        let running = self.running.iter_mut().filter(|running| running.number == number);
+        running.for_each(|running| running.way_back_works = true);
     }
 
     /// Enters the results that are in. Returns when to look for more.
@@ -130,11 +149,7 @@ impl Probing {
             self.doubted.extend(doubt.filter(|_| !is_confirmed));
             self.finish(session, index, is_confirmed.then_some(outcome));
         }
-        let youngest = self.running.iter().filter_map(|running| running.writing_since).max()?;
-        Some(
-            now + (now.saturating_duration_since(youngest) / 4)
-                .clamp(Duration::from_micros(200), Duration::from_millis(40)),
-        )
+        self.running.iter().filter_map(|running| running.probe.next_poll(now)).min()
     }
 
     /// A path has been found, or none is needed. Probes that are late are held against their pairs, so that
@@ -168,23 +183,7 @@ impl Drop for Probing {
 
 impl Running {
     fn outcome(&mut self, now: Instant) -> Option<Result<u32, String>> {
-        let mut state = self.probe.try_state()?;
-        if let Err(error) = state.connected.as_ref()? {
-            return Some(Err(error.to_string()));
-        }
-        let since = *self.writing_since.get_or_insert(now);
-        let polled = state.lone.poll();
-        if polled.is_ok() && !state.lone.is_idle() && now < since + WRITES_LIMIT {
-            return None;
-        }
-        Some(match (sizes(self.mtu).take(state.lone.completed() as usize).last(), polled) {
-            (_, Err(Fault::Fatal(error))) => Err(error.to_string()),
-            (Some(largest), _) => Ok(largest),
-            (None, _) => Err(SILENT.to_owned()),
-        })
+        let outcome = self.probe.write(self.target?, self.mtu, now)?;
+        (outcome.is_err() || self.way_back_works).then_some(outcome)
     }
-}
-
-fn sizes(mtu: u32) -> impl Iterator<Item = u32> + Send {
-    (0..5).map(|doublings| SMALLEST_MTU << doublings).take_while(move |&size| size <= mtu.max(SMALLEST_MTU))
 }

@@ -92,9 +92,9 @@ impl View {
             .all(|rail| planner.verdict(&book, rail.pair).is_some_and(|verdict| verdict.outcome.is_ok()))
     }
 
-    pub fn has_lost_home(&self, session: &Session, course: &Course) -> bool {
+    pub fn has_lost_the_best(&self, session: &Session, course: &Course) -> bool {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
-        planner.home_pairs().into_iter().all(|pair| planner.objection(&book, pair).is_some())
+        planner.best_pairs().into_iter().all(|pair| planner.objection(&book, pair).is_some())
     }
 
     pub fn tried(&self, session: &Session, course: &Course) -> String {

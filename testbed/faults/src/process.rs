@@ -8,8 +8,13 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use keel_driver::PATIENCE;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::end::protocol::{Answer, Failure, Order, Status};
+
+/// NCCL limits the length of a line, so a long warning comes in pieces.
+const CONTINUED: &str = "(continued)";
 
 pub struct Process {
     child: Child,
@@ -31,6 +36,10 @@ impl Process {
         Ok(Self { child, channel, status, log: Vec::new(), warnings: Vec::new() })
     }
 
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.child.id().try_into()?), signal)?)
+    }
+
     pub fn tell(&mut self, order: &Order) -> Result<()> {
         let line = serde_json::to_string(order)? + "\n";
         self.channel.get_mut().write_all(line.as_bytes()).context("an end has died")
@@ -45,7 +54,11 @@ impl Process {
         self.status = status;
         for (is_warning, text) in log {
             self.log.push((Instant::now(), format!("{} {text}", if is_warning { "WARN" } else { "info" })));
-            self.warnings.extend(is_warning.then_some(text));
+            match (text.split_once(CONTINUED), self.warnings.last_mut()) {
+                _ if !is_warning => {}
+                (Some((_, rest)), Some(line)) => line.push_str(rest),
+                _ => self.warnings.push(text),
+            }
         }
         Ok(result)
     }

@@ -208,13 +208,15 @@ impl Rig {
         self.ends.iter_mut().try_for_each(|end| end.expect_warnings(lines))
     }
 
-    /// Both ends must fail with `ncclRemoteError`, having warned with just these lines.
-    pub fn expect_failure(&mut self, lines: &[&[&str]]) -> Result<()> {
+    /// Both ends must fail with `ncclRemoteError`, and their last warning must say why in these words.
+    pub fn expect_failure(&mut self, words: &[&str]) -> Result<()> {
         self.watch("error at both ends", |rig| Ok(rig.ends.iter().all(|end| end.status.failure.is_some())))?;
         for end in &mut self.ends {
             let failure = end.status.failure.clone().context("the error is not sticky")?;
             ensure!(failure.code == Some(Code::REMOTE_ERROR.0), "the wrong error: {}", failure.text);
-            end.expect_warnings(lines)?;
+            let earlier = end.warnings.drain(..end.warnings.len().saturating_sub(1)).collect();
+            end.expect_warnings(&[words])?;
+            end.warnings = earlier;
         }
         Ok(())
     }

@@ -1,15 +1,17 @@
 //! When not to recover, and when to give up.
 
+use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::sys::signal::Signal;
 
 use super::Case;
 use super::recovering::{FAULT, MOVED, RECOVERED, expect_recovery};
 use crate::end::protocol::Memory;
 use crate::fabric::Fault::{self, *};
 use crate::fabric::Wiring::{Flat, Rails};
-use crate::fabric::{A0, B0, B1, Backend, Nic};
+use crate::fabric::{A0, B0, B1, Backend, Nic, Side};
 use crate::rig::{Rig, Setup};
 
 /// Several times as long as a stall, so that one would be acted on.
@@ -26,6 +28,7 @@ pub fn cases() -> Vec<Case> {
     vec![
         Case::new("jam_on_one_rail", on(Rails), |rig| jam(rig, &[(B0, JAM)])),
         Case::new("jam_on_every_rail", on(Rails), |rig| jam(rig, &[(B0, JAM), (B1, JAM)])),
+        Case::new("hold_waits_for_a_stopped_peer", short_hold(), stopped_peer).only_on(Backend::Softverbs),
         load("congestion", on(Rails), (B0, Congested(Duration::from_millis(200)))),
         load("slow_rail", on(Rails), (B0, SLOW)),
         load("slow_member_of_a_fused_device", on(Rails).fused(), (B1, SLOW)),
@@ -76,8 +79,21 @@ fn hold(name: &str, setup: Setup, fault: (Nic, Fault), cause: &'static str) -> C
         rig.inject(&[fault])?;
         let words =
             ["no path came back within 2.5 s", "NCCL_KEEL_HOLD_MSEC", "History: at 0.0 s", "Tried:", cause];
-        rig.expect_failure(&[&[FAULT], &words])
+        rig.expect_failure(&words)?;
+        rig.end(Side::A).expect_warnings(&[&[FAULT]])
     })
+}
+
+/// The port is back at once. Only the peer, which is stopped for well over the hold, delays the recovery.
+fn stopped_peer(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    rig.end(Side::B).signal(Signal::SIGSTOP)?;
+    rig.inject(&[(A0, Cable)])?;
+    thread::sleep(Duration::from_millis(500));
+    rig.repair(&[(A0, Cable)])?;
+    thread::sleep(2 * LOAD_LASTS);
+    rig.end(Side::B).signal(Signal::SIGCONT)?;
+    expect_recovery(rig, (A0, B0))
 }
 
 fn far_move(rig: &mut Rig) -> Result<()> {
@@ -90,6 +106,7 @@ fn refusal(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
     Case::new(name, setup, move |rig| {
         rig.start()?;
         rig.inject(&[fault])?;
-        rig.expect_failure(&[&["NCCL_KEEL_RECOVERY=0", &rig.name(fault.0)]])
+        rig.expect_failure(&["NCCL_KEEL_RECOVERY=0", &rig.name(fault.0)])?;
+        rig.expect_warnings(&[])
     })
 }

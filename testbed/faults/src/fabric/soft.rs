@@ -23,8 +23,8 @@ pub struct Soft {
 impl Soft {
     /// Side a's NICs share a PCIe switch, and side b's do not.
     pub fn new(layout: Layout) -> Self {
-        let mut topology = Topology::roce(5);
-        topology.devices.remove(3);
+        let mut topology = Topology::roce(7);
+        topology.devices = [0, 1, 4, 6].map(|index| topology.devices[index].clone()).into();
         for (nic, device) in super::NICS.into_iter().zip(&mut topology.devices) {
             device.name = name(nic);
             let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
