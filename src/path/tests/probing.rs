@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{DUE_AFTER, MTU, Search, pair};
 use crate::path::Rail;
+use crate::path::inventory::BEYOND_SWITCH;
 
 const MOMENT: Duration = Duration::from_millis(1);
 
@@ -112,4 +113,23 @@ fn retries_are_bounded_and_reach_every_pair_in_turn() {
     search.probed.sort();
     search.probed.dedup();
     assert_eq!(search.probed.len(), 64);
+}
+
+#[test]
+fn only_a_new_connection_waits_for_a_late_pair_before_it_leaves_the_pcie_switch() {
+    for has_run in [false, true] {
+        let mut search = Search::new(4, &[0], &[0]);
+        search.sender.inventory.0[2].distances[0] += BEYOND_SWITCH;
+        search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
+        search.sender.unplug(0);
+        search.sender.unplug(3);
+        search.receiver.allowed = [0].into_iter().collect();
+        assert_eq!(search.launch(), [(1, 0)]);
+        search.now += DUE_AFTER;
+        assert_eq!(search.launch(), [(2, 0)]);
+        search.finish((2, 0), true);
+        assert_eq!(search.rails().is_empty(), !has_run);
+        search.finish((1, 0), false);
+        assert_eq!(search.rails(), [(2, 0)]);
+    }
 }
