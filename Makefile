@@ -4,6 +4,8 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 export NCCL_SOCKET_IFNAME := lo
 OUT := target/release
 
+.PHONY: bench bench-page test-bench
+.PHONY: bench-recovery soak test-faults
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
@@ -17,12 +19,12 @@ build:
 
 test-programs: build
 	@testbed/install mpi
-	cargo build --release -p keel-mpi-tests -p keel-driver
+	cargo build --release -p keel-mpi-tests -p keel-driver -p keel-bench -p keel-faults
 
 demo: test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-softverbs test-loader test-guest
+test: test-cargo test-softverbs test-loader test-bench test-faults test-guest
 
 test-cargo: test-programs
 	cargo test --release --workspace
@@ -34,8 +36,27 @@ test-loader: test-programs
 	@testbed/install wheels
 	testbed/loader-test
 
-test-guest: test-programs
+test-bench: test-programs
+	@testbed/install bench
+	testbed/bench/check softverbs
+
+test-faults: test-programs
+	$(OUT)/keel-faults test --jobs 24
+	$(OUT)/keel-faults soak --jobs 12 --faults 96
+
+# `make soak SEED=1000` draws other faults.
+SEED := 1
+soak: test-programs
 	@testbed/install guest
+	$(OUT)/keel-faults soak --jobs 20 --faults 880 --seed $(SEED)
+	testbed/rxe-vm --rails 6 $(OUT)/keel-faults soak --jobs 3 --faults 120 --seed $(SEED)
+
+bench-recovery: test-programs
+	@testbed/install guest
+	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
+
+test-guest: test-programs
+	@testbed/install bench guest
 	testbed/guest-suites
 
 # Checks the suite itself, on NVIDIA's transport. It is no part of `test`.
@@ -43,6 +64,15 @@ test-nvidia: test-programs
 	@testbed/install guest wheels
 	KEEL_NCCL=$$(testbed/fetch-nccl 2.32.3) && export KEEL_NCCL && \
 	    testbed/rxe-vm --flat --timeout 1200 mpi-tests/run nvidia
+
+bench: test-programs
+	@testbed/install bench guest wheels
+	testbed/bench/run
+
+bench-page:
+	@testbed/install build
+	cargo build --release -p keel-bench
+	$(OUT)/keel-bench render docs/performance.md $(wildcard target/bench/results.json)
 
 lint:
 	@testbed/install build mpi lint

@@ -5,14 +5,21 @@
 
 mod bench;
 mod contender;
+mod machine;
 mod measures;
+mod options;
+mod page;
+mod perftest;
+mod plot;
 mod process;
 mod protocol;
 mod results;
 mod tables;
+mod team;
 mod worker;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
@@ -21,20 +28,36 @@ use clap::Parser;
 #[derive(Parser)]
 enum Command {
     /// Take measures, and merge them into the results file
-    Run(Box<bench::Options>),
+    Run(Box<options::Options>),
     /// Print the names of the measures, each after the place where it runs
     List,
+    /// Print the tables of a results file
+    Show { results: PathBuf },
+    /// Merge results into PAGE's own (PAGE.json), and redraw its tables and its plot (PAGE.svg)
+    Render { page: PathBuf, results: Vec<PathBuf> },
     #[command(hide = true)]
-    Worker { library: PathBuf, devices: String },
+    Worker { library: PathBuf },
 }
 
-fn main() -> Result<()> {
-    match Command::parse() {
-        Command::Run(options) => bench::run(&options),
+fn main() -> ExitCode {
+    carry_out(Command::parse()).map_or_else(
+        |error| {
+            eprintln!("keel-bench: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn carry_out(command: Command) -> Result<()> {
+    match command {
+        Command::Run(options) => bench::run(&options)?,
         Command::List => {
-            measures::ALL.iter().for_each(|measure| println!("{} {}", measure.place.name(), measure.name));
-            Ok(())
+            measures::ALL.iter().for_each(|measure| println!("{} {}", measure.place.name(), measure.name))
         }
-        Command::Worker { library, devices } => worker::serve(&library, &devices),
+        Command::Show { results } => page::show(&results)?,
+        Command::Render { page, results } => page::render(&page, &results)?,
+        Command::Worker { library } => worker::serve(&library)?,
     }
+    Ok(())
 }

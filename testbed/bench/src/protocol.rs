@@ -1,4 +1,6 @@
-//! What the conductor asks of a worker. Orders and answers are JSON, one a line.
+//! What the conductor asks of a worker. Orders and answers are JSON, one a line. Times are in seconds.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -8,8 +10,34 @@ pub const SMALL: usize = 8;
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// Runs a load on a connection within the process, in the function that callgrind watches.
+    /// Makes connections within the process until it has `total`. Answers the time for each new one.
+    Grow { total: usize, threads: usize },
+    /// Runs a load on the first of those, in the function that callgrind watches.
     Count { load: Load, repeats: usize },
+    /// Visits those in turn, shared among the threads. Answers the transport's own time for one repeat.
+    Time { load: Load, repeats: usize, threads: usize, span: Duration },
+    /// Answers the time of a registration that one of `regions` others covers.
+    HitCache { regions: usize, span: Duration },
+
+    /// Sets the size of the one buffer that connections to the peer share.
+    Reserve { bytes: usize },
+    /// Answers the handles, and the time taken.
+    Listen { count: usize },
+    /// Connects `width` at a time, and sends a first message on each. Answers an [`Outcome`].
+    Connect { handles: Vec<Vec<u8>>, width: usize },
+    /// The peer's part of `Connect`. Answers an [`Outcome`].
+    Accept { width: usize },
+    /// Plays one end of some traffic on the first connection. Answers an [`Outcome`].
+    Play { traffic: Traffic, messages: usize, is_sender: bool },
+
+    /// Answers the process's processor time.
+    ProcessorTime,
+    /// Answers its resident memory in KiB.
+    Resident,
+    /// Answers its QPs, CQs, MRs and sockets.
+    Objects,
+    /// Answers the packets that its device has sent.
+    Packets,
 }
 
 /// Work for one thread that drives both ends of a connection.
@@ -17,8 +45,23 @@ pub enum Order {
 pub enum Load {
     /// `irecv`, `isend` and a `test` of each, for one small message.
     Lone,
-    /// The same for a small message that is one of [`STEPS`] in flight.
+    /// The same while [`STEPS`] receives are posted.
     Window,
     /// One `test` of a receive that nothing was sent to.
     EmptyTest,
+}
+
+/// Work for two processes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Traffic {
+    /// [`STEPS`] messages in flight.
+    Stream { size: usize },
+    /// A small message, then the peer's, which needs a connection each way.
+    PingPong,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Outcome {
+    pub seconds: f64,
+    pub wrong_sizes: u64,
 }

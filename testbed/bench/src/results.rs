@@ -26,6 +26,8 @@ pub struct Measurement {
     pub figures: Vec<Figure>,
     /// Messages whose size a contender misreported.
     pub wrong_sizes: BTreeMap<String, u64>,
+    /// Turns that a contender failed, and took again in new processes.
+    pub restarts: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

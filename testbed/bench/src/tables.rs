@@ -13,7 +13,7 @@ pub fn figures(measurements: &[&Measurement]) -> String {
     contenders.dedup();
     let names = contenders.iter().map(|name| name.to_string());
     let mut rows =
-        vec![row("Figure".into(), names, ["Ratio (range)", "Target", "Verdict"].map(String::from))];
+        vec![row("Figure".into(), names, ["Ratio or value (range)", "Target", "Verdict"].map(String::from))];
     for figure in figures() {
         let values = contenders.iter().map(|name| figure.value(name).map(|value| number(value.median)));
         let mut judgements = figure.targets.iter().map(|target| judge(figure, target));
@@ -26,10 +26,12 @@ pub fn figures(measurements: &[&Measurement]) -> String {
         );
     }
     let mut text = markdown(&rows);
-    for measurement in measurements {
-        for (contender, count) in measurement.wrong_sizes.iter().filter(|(_, count)| **count > 0) {
-            text +=
-                &format!("\nWrong sizes that {contender} reported in `{}`: {count}.\n", measurement.measure);
+    for Measurement { measure, wrong_sizes, restarts, .. } in measurements {
+        for (what, counts) in [("Wrong sizes reported", wrong_sizes), ("Turns failed and retaken", restarts)]
+        {
+            text.extend(
+                counts.iter().map(|(who, count)| format!("\n{what} by {who} in `{measure}`: {count}.\n")),
+            );
         }
     }
     text

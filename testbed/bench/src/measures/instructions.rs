@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::bench::Bench;
+use crate::bench::{Bench, Fabric, Side};
 use crate::protocol::{Load, Order};
 use crate::results::{Bound, Figure, Measurement};
 use crate::worker::COUNTED_FUNCTION;
@@ -32,7 +32,8 @@ pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
         valgrind.push(format!("--toggle-collect={COUNTED_FUNCTION}"));
         valgrind.push(format!("--dump-after={COUNTED_FUNCTION}"));
         valgrind.push(format!("--callgrind-out-file={stem}"));
-        let mut worker = bench.local(transport, &valgrind)?;
+        let mut worker = bench.worker(transport, &Fabric::softverbs(), Side::Sender, &valgrind)?;
+        worker.ask::<f64>(&Order::Grow { total: 1, threads: 1 })?;
         let mut summary = String::new();
         for (index, (name, load, figure)) in loads.iter().enumerate() {
             worker.ask::<()>(&Order::Count { load: *load, repeats: REPEATS })?;

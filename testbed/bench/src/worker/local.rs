@@ -1,16 +1,24 @@
 //! Connections whose two ends are driven by one thread.
 
-use std::ffi::c_int;
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use keel_driver::{Net, Pair, Registration, Request};
+use keel_driver::{Buffer, Pair, Registration, Request};
 
+use super::{Device, sampler};
 use crate::protocol::{Load, SMALL, STEPS};
 
 /// Enough messages to go round any of a contender's rings.
 const WARM_UP: usize = 1024;
 
-pub struct Loop {
+pub struct Loops {
+    loops: Vec<Loop>,
+    /// A page for each thread, shared by its connections so that buffers add nothing to their cost.
+    pages: Vec<Buffer>,
+}
+
+struct Loop {
     pair: Pair,
     source: Registration,
     sink: Registration,
@@ -23,20 +31,67 @@ fn keel_bench_counted(work: &mut dyn FnMut() -> Result<()>) -> Result<()> {
     std::hint::black_box(std::hint::black_box(work)())
 }
 
-impl Loop {
-    pub fn new(net: &Net, device: c_int) -> Result<Self> {
-        let pair = net.pair(device, device)?;
-        let (source, sink) = (pair.send.allocate(SMALL * STEPS)?, pair.recv.allocate(SMALL * STEPS)?);
-        Ok(Self { pair, source, sink })
+fn on_threads<T: Send>(threads: usize, work: impl Fn(usize) -> Result<T> + Sync) -> Result<Vec<T>> {
+    thread::scope(|scope| {
+        let work = &work;
+        let running: Vec<_> = (0..threads).map(|thread| scope.spawn(move || work(thread))).collect();
+        running.into_iter().map(|thread| thread.join().expect("a progress thread panicked")).collect()
+    })
+}
+
+impl Loops {
+    pub fn new() -> Self {
+        Self { loops: Vec::new(), pages: Vec::new() }
+    }
+
+    /// Connection `n` belongs to thread `n % threads`.
+    pub fn grow(&mut self, device: &Device, total: usize, threads: usize) -> Result<f64> {
+        self.pages.resize_with(threads, || Buffer::new(2 * SMALL * STEPS));
+        let (new, start) = (self.loops.len()..total, Instant::now());
+        let shares = on_threads(threads, |thread| {
+            let share = new.clone().filter(|at| at % threads == thread);
+            Ok(share.map(|_| Loop::new(device, &self.pages[thread])).collect::<Result<Vec<_>>>()?.into_iter())
+        });
+        let (seconds, mut shares) = (start.elapsed().as_secs_f64(), shares?);
+        self.loops.extend(new.clone().filter_map(|at| shares[at % threads].next()));
+        Ok(seconds / new.len().max(1) as f64)
     }
 
     pub fn count(&self, load: Load, repeats: usize) -> Result<()> {
-        self.run(load, WARM_UP)?;
-        keel_bench_counted(&mut || self.run(load, repeats))
+        self.loops[0].run(load, WARM_UP)?;
+        keel_bench_counted(&mut || self.loops[0].run(load, repeats))
     }
 
-    /// `repeats` is a multiple of [`STEPS`].
-    pub fn run(&self, load: Load, repeats: usize) -> Result<()> {
+    /// The mean over the threads. The clock and the samples get a pass each, since sampling takes time.
+    pub fn time(&self, load: Load, repeats: usize, threads: usize, span: Duration) -> Result<f64> {
+        let times = on_threads(threads, |thread| {
+            let share: Vec<_> = self.loops.iter().skip(thread).step_by(threads).collect();
+            let pass = |span| -> Result<f64> {
+                let (start, mut done) = (Instant::now(), 0);
+                while done == 0 || start.elapsed() < span {
+                    share.iter().try_for_each(|one| one.run(load, repeats))?;
+                    done += share.len() * repeats;
+                }
+                Ok(start.elapsed().as_secs_f64() / done as f64)
+            };
+            pass(span / 4)?;
+            Ok(pass(span / 4)? * sampler::own_share(|| pass(span / 2).map(drop))?)
+        })?;
+        Ok(times.iter().sum::<f64>() / threads as f64)
+    }
+}
+
+impl Loop {
+    /// A connection that has carried a message, so that nothing put off until then escapes the clock.
+    fn new(device: &Device, page: &Buffer) -> Result<Self> {
+        let (pair, half) = (device.net.pair(device.index, device.index)?, SMALL * STEPS);
+        let source = pair.send.register(&page.part(0..half))?;
+        let sink = pair.recv.register(&page.part(half..2 * half))?;
+        let new = Self { pair, source, sink };
+        new.run(Load::Lone, 1).map(|()| new)
+    }
+
+    fn run(&self, load: Load, repeats: usize) -> Result<()> {
         match load {
             Load::Lone => (0..repeats).try_for_each(|_| self.finish(self.expect(0)?, 0)),
             Load::Window => self.slide(repeats),

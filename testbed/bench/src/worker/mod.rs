@@ -1,9 +1,14 @@
 //! A process that holds one contender's table, and carries out orders.
 
+mod cache;
+mod census;
 mod local;
+mod remote;
+mod sampler;
 
 use std::ffi::c_int;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use anyhow::Result;
@@ -11,18 +16,29 @@ use keel_driver::{Library, Nccl, Net, log};
 use serde_json::{Value, json};
 
 use crate::contender::NCCL_FILE;
+use crate::machine;
 use crate::protocol::Order;
 
 pub const COUNTED_FUNCTION: &str = "keel_bench_counted";
 
-struct State {
+struct Device {
     net: Net,
-    device: c_int,
+    index: c_int,
 }
 
-/// `devices` names one device, or several to fuse.
-pub fn serve(library: &Path, devices: &str) -> Result<()> {
-    let outcome = State::open(library, devices).and_then(|mut state| {
+struct State<'a> {
+    library: &'a Path,
+    device: Device,
+    local: local::Loops,
+    remote: remote::Ends,
+    cache: cache::Regions,
+}
+
+pub fn serve(library: &Path) -> Result<()> {
+    let outcome = Device::open(library).and_then(|device| {
+        let (local, remote, cache) = (local::Loops::new(), remote::Ends::new(0), cache::Regions::default());
+        // Exiting frees thousands of connections faster than closing them does.
+        let mut state = ManuallyDrop::new(State { library, device, local, remote, cache });
         for line in io::stdin().lines() {
             println!("{}", state.carry_out(serde_json::from_str(&line?)?)?);
         }
@@ -31,23 +47,44 @@ pub fn serve(library: &Path, devices: &str) -> Result<()> {
     outcome.inspect_err(|_| log::warnings().iter().for_each(|warning| eprintln!("WARN {warning}")))
 }
 
-impl State {
-    fn open(library: &Path, devices: &str) -> Result<Self> {
+impl Device {
+    /// The one that `NCCL_IB_HCA` leaves, or the fusion of several.
+    fn open(library: &Path) -> Result<Self> {
         let table = match library.ends_with(NCCL_FILE) {
             true => Nccl::open(library)?.verbs_table()?,
             false => Library::open(library)?.table(12)?,
         };
         let net = table.open()?;
-        let members = devices.split(',').map(|name| net.device_named(name)).collect::<Result<Vec<_>, _>>()?;
-        let device = if let [only] = members[..] { only } else { net.fuse(&members)? };
-        Ok(Self { net, device })
+        let members: Vec<_> = (0..net.devices()?).collect();
+        anyhow::ensure!(!members.is_empty(), "{} found no device", library.display());
+        let index = if members.len() == 1 { 0 } else { net.fuse(&members)? };
+        Ok(Self { net, index })
     }
+}
 
+impl State<'_> {
     fn carry_out(&mut self, order: Order) -> Result<Value> {
+        let Self { library, device, local, remote, cache } = self;
         Ok(match order {
-            Order::Count { load, repeats } => {
-                json!(local::Loop::new(&self.net, self.device)?.count(load, repeats)?)
+            Order::Grow { total, threads } => json!(local.grow(device, total, threads)?),
+            Order::Count { load, repeats } => json!(local.count(load, repeats)?),
+            Order::Time { load, repeats, threads, span } => {
+                sampler::watch(library)?;
+                json!(local.time(load, repeats, threads, span)?)
             }
+            Order::HitCache { regions, span } => json!(cache.time_hits(device, regions, span)?),
+            Order::Reserve { bytes } => {
+                *remote = remote::Ends::new(bytes);
+                Value::Null
+            }
+            Order::Listen { count } => json!(remote.listen(device, count)?),
+            Order::Connect { handles, width } => json!(remote.connect(device, &handles, width)?),
+            Order::Accept { width } => json!(remote.accept(width)?),
+            Order::Play { traffic, messages, is_sender } => json!(remote.play(traffic, messages, is_sender)?),
+            Order::ProcessorTime => json!(census::processor_time()),
+            Order::Resident => json!(machine::kibibytes("/proc/self/smaps_rollup", "Rss")?),
+            Order::Objects => json!(census::objects()?),
+            Order::Packets => json!(census::packets(std::env::var("NCCL_IB_HCA")?.trim_start_matches('='))?),
         })
     }
 }

@@ -1,0 +1,66 @@
+//! How the cost of a message and of a connection changes with the number of connections.
+
+use anyhow::{Context, Result};
+
+use crate::bench::{Bench, Fabric, Side};
+use crate::contender::Transport;
+use crate::protocol::{Load, Order};
+use crate::results::{Figure, Measurement};
+
+pub const NAME: &str = "growth";
+pub const COSTS: [(&str, &str); 3] =
+    [("Own time per message", "ns"), ("Set-up per connection", "µs"), ("Memory per connection", "KiB")];
+pub const THREADS: [usize; 2] = [1, 2];
+/// Ten times as many would take NVIDIA's transport 20,000 descriptors and over 10 GiB.
+const MOST_FOR_NVIDIA: usize = 1000;
+
+/// What the names of one curve's figures begin with. The number of connections follows.
+pub fn curve(cost: &str, threads: usize) -> String {
+    format!("{cost}, {threads} thread{}, at ", if threads == 1 { "" } else { "s" })
+}
+
+pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
+    let mut counts: Vec<_> = bench.options.connections.iter().map(|&count| count as usize).collect();
+    counts.sort_unstable();
+    counts.dedup();
+    // This fixes the order of the table.
+    for (cost, threads) in COSTS.iter().flat_map(|cost| THREADS.map(|threads| (cost, threads))) {
+        out.figures.extend(counts.iter().map(|&count| figure(cost, threads, count)));
+    }
+    for threads in THREADS {
+        for turn in bench.options.turns(3, bench.transports.len()) {
+            let transport = &bench.transports[turn];
+            climb(bench, out, transport, threads, &counts).context(transport.name.clone())?;
+        }
+    }
+    Ok(())
+}
+
+fn figure((cost, unit): &(&str, &str), threads: usize, connections: usize) -> Figure {
+    Figure::new(format!("{}{connections}", curve(cost, threads)), unit)
+}
+
+/// A new process goes through the counts.
+fn climb(
+    bench: &Bench,
+    out: &mut Measurement,
+    transport: &Transport,
+    threads: usize,
+    counts: &[usize],
+) -> Result<()> {
+    let mut worker = bench.worker(transport, &Fabric::softverbs(), Side::Sender, &[])?;
+    let time = |span| Order::Time { load: Load::Lone, repeats: 1, threads, span };
+    // What a process or a thread needs only once is made before the count starts.
+    worker.ask::<f64>(&Order::Grow { total: threads, threads })?;
+    worker.ask::<f64>(&time(bench.options.turn() / 10))?;
+    let base: f64 = worker.ask(&Order::Resident)?;
+    for &total in counts.iter().filter(|&&total| !transport.is_nvidia() || total <= MOST_FOR_NVIDIA) {
+        let setup: f64 = worker.ask(&Order::Grow { total, threads })?;
+        let message: f64 = worker.ask(&time(bench.options.turn()))?;
+        let memory = (worker.ask::<f64>(&Order::Resident)? - base) / (total - threads) as f64;
+        for (cost, value) in COSTS.iter().zip([1e9 * message, 1e6 * setup, memory]) {
+            out.record(figure(cost, threads, total), &transport.name, value);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,66 @@
+//! perftest as the limit: bare RDMA writes, with no credits and no notice to the receiver.
+
+use std::process::{Child, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+
+use crate::bench::{Bench, Side};
+use crate::options::name_and_port;
+use crate::protocol::{SMALL, STEPS, Traffic};
+
+/// A server whose client has failed ends by itself, also on another host.
+const LIMIT_SECONDS: u64 = 120;
+const SERVER_START: Duration = Duration::from_secs(20);
+
+/// Gives the time for each message, or for each round trip.
+pub fn play(bench: &Bench, devices: &[String; 2], traffic: Traffic, messages: usize) -> Result<f64> {
+    let test = match traffic {
+        Traffic::Stream { size } => {
+            format!("ib_write_bw --size={size} --tx-depth={STEPS} --noPeak --output=message_rate")
+        }
+        Traffic::PingPong => format!("ib_write_lat --size={SMALL} --output=latency"),
+    };
+    let gid = env::var("NCCL_IB_GID_INDEX").map(|index| format!("--gid-index={index}")).unwrap_or_default();
+    let command = |side: Side, server: &str| {
+        let (name, port) = name_and_port(&devices[side as usize]);
+        let line = format!(
+            "timeout {LIMIT_SECONDS} {test} --iters={messages} --CPU-freq --ib-dev={name} --ib-port={port} {gid} {server}"
+        );
+        let mut command = bench.command(side, &line.split_whitespace().map(String::from).collect::<Vec<_>>());
+        command.stdin(Stdio::null());
+        command
+    };
+    let host =
+        bench.options.peer.as_deref().map_or("127.0.0.1", |peer| peer.rsplit('@').next().unwrap_or(peer));
+    let mut server =
+        command(Side::Receiver, "").stdout(Stdio::null()).spawn().context("cannot run perftest")?;
+    let printed = run_client(&mut server, || command(Side::Sender, host).output())?;
+    server.wait()?;
+    let value: f64 = printed.trim().parse().with_context(|| format!("perftest printed {printed:?}"))?;
+    Ok(match traffic {
+        // Millions of messages a second.
+        Traffic::Stream { .. } => 1e-6 / value,
+        // Microseconds one way.
+        Traffic::PingPong => 2e-6 * value,
+    })
+}
+
+/// The server does not say when it listens, so the client tries until it is let in.
+fn run_client(
+    server: &mut Child,
+    client: impl Fn() -> std::io::Result<std::process::Output>,
+) -> Result<String> {
+    let start = Instant::now();
+    loop {
+        thread::sleep(Duration::from_millis(50));
+        let output = client()?;
+        if output.status.success() {
+            return Ok(String::from_utf8(output.stdout)?);
+        }
+        if server.try_wait()?.is_some() || start.elapsed() > SERVER_START {
+            bail!("perftest failed: {}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+        }
+    }
+}
