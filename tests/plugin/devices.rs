@@ -1,0 +1,196 @@
+//! The devices that NCCL is offered, and their properties.
+
+use keel_driver::Properties;
+use softverbs_control::{LinkLayer, PeerMemory, Port, Speed};
+
+use crate::rig::*;
+
+fn each<T>(net: &Net, field: impl Fn(Properties) -> T) -> Result<Vec<T>> {
+    (0..net.devices()?).map(|device| net.properties(device).map(&field)).collect()
+}
+
+#[test]
+fn every_version_gets_every_property() {
+    for version in VERSIONS {
+        case().version(version).run(|rig, net| {
+            let found = net.properties(1)?;
+            let pci_path = rig.fabric.topology().devices[1].pci_path.as_ref().unwrap();
+            let since = |first, value| (version >= first).then_some(value);
+            let expected = Properties {
+                name: "soft1".into(),
+                pci_path: Some(format!(
+                    "{}/devices/{pci_path}",
+                    rig.fabric.sysfs().canonicalize().unwrap().display()
+                )),
+                guid: found.guid,
+                ptr_support: PTR_HOST | PTR_CUDA | PTR_DMABUF,
+                speed: 400_000,
+                port: 0,
+                latency: 0.0,
+                max_comms: 1 << 16,
+                max_recvs: 8,
+                device_type: since(7, 0),
+                device_version: since(7, 0),
+                reg_is_global: since(8, 1),
+                force_flush: since(9, 0),
+                members: (version >= 9).then(|| vec![1]),
+                max_p2p_bytes: (version >= 9).then_some(i32::MAX as usize),
+                max_coll_bytes: (version >= 9).then_some(512 << 20),
+                max_multi_request_size: since(11, 1),
+                rail_id: (version >= 12).then_some(-1),
+                plane_id: (version >= 12).then_some(-1),
+            };
+            assert_eq!((net.devices()?, &found), (4, &expected));
+            assert!(found.guid != 0 && found.guid != net.properties(0)?.guid);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn every_version_talks_to_every_other() {
+    case().version(6).run_bare(|_| {
+        let nets = VERSIONS.map(|version| Keel::load().table(version).open()).collect::<Result<Vec<_>>>()?;
+        let mut couples = nets.iter().flat_map(|sender| nets.iter().map(move |receiver| (sender, receiver)));
+        couples.try_for_each(|(sender, receiver)| sender.pair_with(0, receiver, 1)?.transfer(5000, 1))
+    });
+}
+
+#[test]
+fn speeds_go_up_to_xdr_with_or_without_the_speed_verb() {
+    let links = [
+        (Speed::Sdr, 1),
+        (Speed::Fdr, 4),
+        (Speed::Edr, 12),
+        (Speed::Hdr, 2),
+        (Speed::Xdr, 4),
+        (Speed::Xdr, 8),
+    ];
+    for has_verb in [true, false] {
+        let topology = Topology::infiniband(links.len()).each_device(|index, device| {
+            (device.ports[0].speed, device.ports[0].lanes) = links[index];
+            device.port_speed_verb = has_verb;
+        });
+        case_on(topology).run(|_, net| {
+            assert_eq!(
+                each(net, |device| device.speed)?,
+                [2_500, 56_000, 300_000, 100_000, 800_000, 1_600_000]
+            );
+            Ok(())
+        });
+    }
+}
+
+fn two_ports_each() -> Topology {
+    Topology::roce(2).each_device(|_, device| device.ports.push(Port::new(LinkLayer::Ethernet)))
+}
+
+#[test]
+fn each_active_port_is_a_device() {
+    case_on(two_ports_each().port(1, |port| port.active = false)).run(|rig, net| {
+        assert_eq!(each(net, |device| device.name)?, ["soft0", "soft0_p2", "soft1_p2"]);
+        let pair = net.pair(1, 2)?;
+        assert!(rig.verbs.qps().iter().map(|qp| qp.port).eq([2, 2]));
+        pair.transfer(4096, 1)
+    });
+}
+
+#[test]
+fn nccl_ib_hca_chooses_ports_and_names_rails() {
+    for (list, expected) in [
+        ("soft1", &[("soft1", -1, -1), ("soft1_p2", -1, -1)][..]),
+        ("^soft0:1,soft1", &[("soft0_p2", -1, -1)]),
+        (" \"=soft0:2:0:5, soft1:1:3\"\r", &[("soft0_p2", 0, 5), ("soft1", 3, -1)]),
+    ] {
+        case_on(two_ports_each()).set("NCCL_IB_HCA", list).run(|_, net| {
+            let found = each(net, |device| (device.name, device.rail_id.unwrap(), device.plane_id.unwrap()))?;
+            assert!(
+                found.iter().map(|(name, rail, plane)| (&**name, *rail, *plane)).eq(expected.iter().copied()),
+                "{found:?}"
+            );
+            assert_eq!(mentions(&[]), 0);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn devices_are_in_pci_order_unless_told_otherwise() {
+    for (setting, expected) in [("", ["soft0", "soft1"]), ("0", ["soft1", "soft0"])] {
+        let mut topology = Topology::infiniband(2);
+        topology.devices.reverse();
+        case_on(topology).set("NCCL_IB_DEVICE_PCI_ORDER", setting).run(|_, net| {
+            assert_eq!(each(net, |device| device.name)?, expected);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn gpu_memory_is_claimed_and_taken_only_where_the_host_has_it() {
+    for module in [PeerMemory::None, PeerMemory::Nvidia, PeerMemory::Amd] {
+        for dma_buf in [false, true] {
+            let topology = Topology::infiniband(2).each_device(|_, device| device.dma_buf = dma_buf);
+            case_on(topology.peer_memory(module)).run(|rig, net| {
+                let (pair, claimed) = (net.pair(0, 1)?, net.properties(0)?.ptr_support);
+                for (memory, bit, is_there, remedy) in [
+                    (Memory::Gpu, PTR_CUDA, module != PeerMemory::None, "modprobe nvidia_peermem"),
+                    (Memory::DmaBuf, PTR_DMABUF, dma_buf, "NCCL_DMABUF_ENABLE=0"),
+                ] {
+                    assert_eq!(claimed & bit != 0, is_there);
+                    match rig.hold_both(&pair, memory, 4096) {
+                        Ok((source, target)) if is_there => deliver(&pair, &source, &target, 4096, 1)?,
+                        outcome if is_there => drop(outcome?),
+                        outcome => refused(outcome, Code::SYSTEM_ERROR, &[remedy]),
+                    }
+                }
+                Ok(())
+            });
+        }
+    }
+}
+
+#[test]
+fn a_fused_device_sums_its_members_and_stripes_over_them() {
+    const SIZE: usize = 1 << 20;
+    case().run(|rig, net| {
+        let (near, far) = (net.fuse(&[0, 1])?, net.fuse(&[2, 3])?);
+        let fused = net.properties(near)?;
+        assert_eq!((&*fused.name, fused.speed, fused.members), ("soft0+soft1", 800_000, Some(vec![0, 1])));
+        for (sender, receiver, writers, in_use) in [
+            (near, far, ["soft0", "soft1"], &["soft0", "soft1", "soft2", "soft3"][..]),
+            (near, 2, ["soft0", "soft1"], &["soft0", "soft1", "soft2"]),
+            (2, near, ["soft2", "soft2"], &["soft0", "soft1", "soft2"]),
+        ] {
+            let pair = net.pair(sender, receiver)?;
+            let (source, target) = rig.hold_both(&pair, Memory::Gpu, SIZE)?;
+            let work = rig.work_of(|| deliver(&pair, &source, &target, SIZE, 1))?;
+            let mut parts = target.writes_in(&work);
+            parts.retain(|(_, write)| write.len > 0);
+            assert!(
+                parts
+                    .iter()
+                    .map(|(_, write)| (&*write.device, write.len))
+                    .eq(writers.map(|nic| (nic, 1 << 19)))
+            );
+            assert_ne!(parts[0].1.qp_num, parts[1].1.qp_num);
+            assert_eq!(rig.devices_in_use(), in_use);
+            pair.stream(Plan::mixed(100, 100_000))?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn fusion_is_refused_with_its_reason() {
+    let topology = || Topology::infiniband(5).port(1, |port| port.link_layer = LinkLayer::Ethernet);
+    for (merging, members, reason) in
+        [("1", [0, 4], "NUMA"), ("1", [0, 1], "InfiniBand and RoCE"), ("0", [2, 3], "NCCL_IB_MERGE_NICS")]
+    {
+        case_on(topology()).set("NCCL_IB_MERGE_NICS", merging).run(|_, net| {
+            refused(net.fuse(&members), Code::INVALID_USAGE, &[reason]);
+            assert_eq!(net.devices()?, 5);
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,136 @@
+//! Failed completions and asynchronous events.
+
+use keel_driver::poll_until;
+use softverbs_control::WorkFault;
+
+use crate::rig::*;
+
+// Values of `ibv_wc_status`.
+const LOCAL_PROTECTION: u32 = 4;
+const FLUSHED: u32 = 5;
+const REMOTE_ACCESS: u32 = 10;
+const RETRY_EXCEEDED: u32 = 12;
+
+fn fail_on(rig: &Rig, device: &str, opcode: Opcode, nth: u64, status: u32) {
+    rig.verbs.inject_work(WorkFault { nth, status, device: Some(device.into()), opcode: Some(opcode) });
+}
+
+fn recoveries() -> Vec<u64> {
+    sessions().iter().map(|session| session["recoveries"].as_u64().unwrap()).collect()
+}
+
+#[test]
+fn a_protection_error_is_fatal_at_both_ends_with_the_acs_hint() {
+    for status in [LOCAL_PROTECTION, REMOTE_ACCESS] {
+        case().run(|rig, net| {
+            let (pair, bystander) = (net.pair(0, 1)?, net.pair(0, 1)?);
+            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            let created = rig.verbs.calls(Verb::CreateQp);
+            fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, status);
+            for request in begin(&pair, &source, &target, 4096)? {
+                refused(
+                    request.wait_for(HANG),
+                    Code::REMOTE_ERROR,
+                    &[&format!("status {status}"), "ACS", "IOMMU"],
+                );
+                assert_eq!(request.test().unwrap_err().code(), Some(Code::REMOTE_ERROR));
+            }
+            assert!(pair.send.isend(source.all(), 0).is_err() && pair.recv.recv(target.all(), 0).is_err());
+            assert_eq!(
+                (rig.verbs.calls(Verb::CreateQp), mentions(&[])),
+                (created, 0),
+                "retried, or said again"
+            );
+            bystander.transfer(4096, 1)
+        });
+    }
+}
+
+#[test]
+fn a_protection_error_in_a_flush_is_fatal_at_both_ends() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        fail_on(rig, "soft1", Opcode::Read, 1, LOCAL_PROTECTION);
+        refused(deliver(&pair, &source, &target, 4096, 1), Code::REMOTE_ERROR, &["ACS"]);
+        refused(poll_until("isend", HANG, || pair.send.isend(source.all(), 0)), Code::REMOTE_ERROR, &["ACS"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_link_error_in_data_or_credits_is_recovered() {
+    for status in [RETRY_EXCEEDED, FLUSHED] {
+        for (device, opcode) in
+            [("soft0", Opcode::WriteWithImmediate), ("soft0", Opcode::Write), ("soft1", Opcode::Write)]
+        {
+            case().run(|rig, net| {
+                let pair = net.pair(0, 1)?;
+                fail_on(rig, device, opcode, 20, status);
+                pair.stream(Plan::mixed(300, 30_000))?;
+                assert_eq!((rig.verbs.clear_faults(), recoveries()), (0, vec![1, 1]));
+                warned(&["fault:", &format!("{device} reported"), &format!("status {status}")]);
+                Ok(())
+            });
+        }
+    }
+}
+
+#[test]
+fn a_link_error_in_a_flush_is_recovered_and_the_data_shows() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        fail_on(rig, "soft1", Opcode::Read, 1, RETRY_EXCEEDED);
+        (1..4).try_for_each(|seed| deliver(&pair, &source, &target, 4096, seed))?;
+        assert_eq!((rig.verbs.clear_faults(), recoveries()), (0, vec![1, 1]));
+        Ok(())
+    });
+}
+
+#[test]
+fn with_recovery_off_a_link_error_fails_both_ends() {
+    case().set("NCCL_KEEL_RECOVERY", 0).run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+        fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, RETRY_EXCEEDED);
+        for request in begin(&pair, &source, &target, 64)? {
+            refused(request.wait_for(HANG), Code::REMOTE_ERROR, &["status 12", "NCCL_KEEL_RECOVERY=0"]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_dead_device_is_left_by_old_and_new_connections() {
+    for (device, path) in [("soft0", "soft1 -> soft2"), ("soft2", "soft0 -> soft3")] {
+        case().run(|rig, net| {
+            let pair = net.pair(0, 2)?;
+            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            deliver(&pair, &source, &target, 4096, 1)?;
+            rig.fabric.link(device).kill_device();
+            deliver(&pair, &source, &target, 4096, 2)?;
+            eventually("the warning", || mentions(&[device, "fatal error and is not used any more"]) == 1);
+            let later = net.pair(0, 2)?;
+            await_path(path);
+            later.transfer(4096, 3)
+        });
+    }
+}
+
+#[test]
+fn unknown_and_harmless_events_disturb_nothing() {
+    case().run(|rig, net| {
+        let (pair, _witness) = (net.pair(0, 1)?, net.pair(2, 2)?);
+        // LID, P_Key and subnet manager changes that change nothing, and events of newer kernels.
+        for kind in [11, 12, 13, 17, 18, 20, 999] {
+            ["soft0", "soft1"].iter().for_each(|device| rig.fabric.link(device).raise_event(kind));
+        }
+        // Events are taken in order, so once this one has been, all have.
+        rig.fabric.link("soft2").down();
+        eventually("the last event", || recoveries()[2..] == [1, 1]);
+        pair.stream(Plan::mixed(100, 10_000))?;
+        assert_eq!(recoveries()[..2], [0, 0]);
+        Ok(())
+    });
+}

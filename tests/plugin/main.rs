@@ -1,0 +1,19 @@
+//! The built library, driven through its C tables on softverbs. Run `make build` first.
+
+mod allocation;
+mod bad_input;
+mod devices;
+mod diagnoses;
+mod failing_verbs;
+mod faults;
+mod library;
+mod limits;
+mod moves;
+mod paths;
+mod proxy;
+mod queue_pairs;
+mod registration;
+mod rig;
+mod sessions;
+mod transfers;
+mod traps;

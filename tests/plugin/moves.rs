@@ -1,0 +1,196 @@
+//! Sessions that move to another NIC, and the memory that moves with them.
+
+use softverbs_control::Loss;
+
+use crate::rig::*;
+
+const SLOT: usize = 20_000;
+const ALLOWING_FAR_MOVES: [(&str, &str); 3] =
+    [("NCCL_PROTO", "^LL128"), ("NCCL_PROTO", "Simple"), ("NCCL_KEEL_FAR_GPU_MOVES", "1")];
+
+#[test]
+fn registrations_groups_and_flushes_survive_a_move() {
+    let slot = |at: usize| at * SLOT..(at + 1) * SLOT;
+    for (version, cable, path) in [
+        (6, "soft0", "soft1 -> soft2"),
+        (7, "soft2", "soft0 -> soft3"),
+        (8, "soft2", "soft0 -> soft3"),
+        (9, "soft0", "soft1 -> soft2"),
+        (10, "soft2", "soft0 -> soft3"),
+        (11, "soft0", "soft1 -> soft2"),
+        (12, "soft2", "soft0 -> soft3"),
+    ] {
+        case().version(version).run(|rig, net| {
+            let pair = net.pair(0, 2)?;
+            let held = Memory::ALL.map(|memory| rig.hold_both(&pair, memory, 2 * SLOT).unwrap());
+            let targets = |at| held.iter().map(move |(_, target)| target.slice(slot(at)));
+            let post = |at| pair.recv.recv_group(&targets(at).zip(0..).collect::<Vec<_>>());
+            let send = |kind: usize, at| {
+                held[kind].0.view.fill(slot(at), (kind * 2 + at) as u64);
+                pair.send.send(held[kind].0.slice(slot(at)), kind as i32)
+            };
+            let receives = [post(0)?, post(1)?];
+
+            // Of the first group, one message has arrived unflushed, one is under way, and one is not yet sent.
+            send(1, 0)?.wait_for(HANG)?;
+            rig.fabric.link("soft0").lose_sent(Loss::Data);
+            let under_way = send(2, 0)?;
+            rig.fabric.link(cable).down();
+            rig.fabric.link("soft0").lose_towards(rig.fabric.link("soft3"), Loss::None);
+            let sends = [under_way, send(0, 0)?, send(2, 1)?, send(0, 1)?, send(1, 1)?];
+            assert_eq!(finish(sends.iter().chain(&receives))?[5..], [[SLOT; 3]; 2]);
+            await_path(path);
+
+            for at in 0..2 {
+                finish(&pair.recv.iflush(&targets(at).collect::<Vec<_>>())?)?;
+                (0..3).try_for_each(|kind| held[kind].1.view.verify(slot(at), (kind * 2 + at) as u64))?;
+            }
+            assert!(mentions(&["fault:", cable]) > 0 && mentions(&["recovered", path]) > 0);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_flush_that_is_open_during_a_move_finishes() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, net.fuse(&[2, 3])?)?;
+        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 8 * SLOT)?;
+        source.view.fill(0..8 * SLOT, 1);
+        finish(&begin(&pair, &source, &target, 8 * SLOT)?)?;
+        let flush = pair.recv.iflush(&[target.all()])?.unwrap();
+        rig.fabric.link("soft2").down();
+        eventually("the move", || sessions().iter().all(|session| session["recoveries"] == 1));
+        flush.wait_for(HANG)?;
+        target.view.verify(0..8 * SLOT, 1)?;
+        deliver(&pair, &source, &target, 8 * SLOT, 2)
+    });
+}
+
+#[test]
+fn a_standby_nic_holds_nothing_before_a_move_or_after_the_way_back() {
+    case().set("NCCL_KEEL_FAILBACK_MSEC", 50).run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, SLOT)?;
+        deliver(&pair, &source, &target, SLOT, 1)?;
+        let at_home = rig.verbs.live();
+        assert_eq!((rig.devices_in_use(), at_home.pds), (vec!["soft0".into(), "soft2".into()], 2));
+        assert_eq!(["soft1", "soft3"].map(|standby| rig.verbs.bytes_written(standby)), [0, 0]);
+
+        rig.fabric.link("soft2").down();
+        await_path("soft0 -> soft3");
+        deliver(&pair, &source, &target, SLOT, 2)?;
+        rig.fabric.link("soft2").up();
+        await_path("soft0 -> soft2");
+        deliver(&pair, &source, &target, SLOT, 3)?;
+        eventually("the standby's release", || rig.verbs.live() == at_home);
+        assert!(rig.verbs.mrs().iter().all(|mr| ["soft0", "soft2"].contains(&&*mr.device)));
+        Ok(())
+    });
+}
+
+fn cut_switch(rig: &Rig, devices: [&str; 2]) {
+    devices.iter().for_each(|device| rig.fabric.link(device).down());
+}
+
+#[test]
+fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
+    for (switch, path) in [(["soft0", "soft1"], "soft1 -> soft2"), (["soft2", "soft3"], "soft0 -> soft3")] {
+        case().run(|rig, net| {
+            let pair = net.pair(0, 2)?;
+            let (source, target) = rig.hold_both(&pair, Memory::Gpu, SLOT)?;
+            cut_switch(rig, switch);
+            eventually("the reason for the hold", || {
+                mentions(&["PCIe switch", "NCCL_KEEL_FAR_GPU_MOVES"]) > 0
+            });
+            assert!(sessions().iter().all(|session| session["state"] == "recovering"));
+            rig.fabric.link(switch[1]).up();
+            await_path(path);
+            deliver(&pair, &source, &target, SLOT, 1)
+        });
+    }
+}
+
+#[test]
+fn a_hold_for_gpu_memory_ends_with_its_reason_and_spares_host_memory() {
+    case().set("NCCL_KEEL_HOLD_MSEC", 1000).set("NCCL_PROTO", "LL128,Simple").run(|rig, net| {
+        let (pair, on_host) = (net.pair(0, 2)?, net.pair(0, 2)?);
+        let target = rig.hold(&pair.recv, Memory::DmaBuf, SLOT)?;
+        let receive = pair.recv.recv(target.all(), 0)?;
+        cut_switch(rig, ["soft2", "soft3"]);
+        let cause = ["NCCL_KEEL_HOLD_MSEC", "PCIe switch", "NCCL_PROTO=^LL128"];
+        refused(receive.wait_for(HANG), Code::REMOTE_ERROR, &cause);
+        on_host.transfer(SLOT, 1)
+    });
+}
+
+#[test]
+fn a_far_move_can_be_allowed_and_keel_then_flushes_by_itself() {
+    for (variable, value) in ALLOWING_FAR_MOVES {
+        case().set(variable, value).run(|rig, net| {
+            let pair = net.pair(0, 2)?;
+            let early = rig.hold_both(&pair, Memory::Gpu, SLOT)?;
+            cut_switch(rig, ["soft2", "soft3"]);
+            await_far_move();
+            for (source, target) in [early, rig.hold_both(&pair, Memory::DmaBuf, SLOT)?] {
+                source.view.fill(0..SLOT, 1);
+                finish(&begin(&pair, &source, &target, SLOT)?)?;
+                target.view.verify(0..SLOT, 1)?;
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_session_that_has_moved_far_takes_no_gpu_memory() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        rig.fabric.link("soft2").down();
+        await_path("-> soft3");
+        rig.hold_both(&pair, Memory::Gpu, SLOT)
+            .and_then(|(source, target)| deliver(&pair, &source, &target, SLOT, 1))?;
+        rig.fabric.link("soft3").down();
+        await_far_move();
+        for memory in [Memory::Gpu, Memory::DmaBuf] {
+            refused(
+                rig.hold(&pair.recv, memory, SLOT),
+                Code::INVALID_USAGE,
+                &["it runs on soft", "PCIe switch"],
+            );
+        }
+        pair.transfer(SLOT, 2)
+    });
+}
+
+#[test]
+fn a_move_passes_over_a_nic_that_cannot_take_the_memory() {
+    let topology = Topology::infiniband(4).device(3, |device| device.dma_buf = false);
+    case_on(topology).set("NCCL_KEEL_FAR_GPU_MOVES", 1).run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, SLOT)?;
+        rig.fabric.link("soft2").down();
+        await_far_move();
+        deliver(&pair, &source, &target, SLOT, 1)
+    });
+}
+
+#[test]
+fn a_move_stays_among_the_allowed_nics_and_may_use_a_port_that_was_down_at_init() {
+    let topology = Topology::infiniband(4).port(3, |port| port.active = false);
+    case_on(topology).set("NCCL_IB_HCA", "^soft1").run(|rig, net| {
+        let pair = net.pair(0, net.device_named("soft2")?)?;
+        cut_switch(rig, ["soft0", "soft2"]);
+        rig.fabric.link("soft3").up();
+        await_path("soft3 -> soft3");
+        pair.transfer(SLOT, 1)
+    });
+}
+
+/// Waits until the receiver has left the PCIe switch of `soft2` and `soft3`.
+fn await_far_move() {
+    let is_far = |path: &str| path.contains("-> soft0") || path.contains("-> soft1");
+    eventually("a far move", || {
+        sessions().iter().all(|it| it["state"] == "running" && is_far(text(&it["path"])))
+    });
+}
