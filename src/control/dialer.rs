@@ -21,6 +21,10 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
 /// Time for a living peer to disprove a refusal, by answering at another address or dialling us.
 const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
+/// Enough to learn that a peer which nobody needs has died, and to forget it.
+const LEAST_SEARCH: Duration = Duration::from_secs(2);
+/// No round begins beyond this, or losing the control network would cost a socket for each address of each peer.
+const MOST_UNANSWERED_DIALS: usize = 256;
 
 #[derive(Default)]
 pub struct Dialer {
@@ -76,18 +80,27 @@ impl Dialer {
     pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<(Arc<Peer>, String)> {
         let (mut dead, mut over) = (Vec::new(), Vec::new());
         for search in self.searches.values_mut() {
-            // Held by the directory and this search alone, so no session needs it.
-            let is_unwanted = Arc::strong_count(&search.peer) <= 2;
+            search.drop_late_dials(&mut self.owners, now);
             if let Some((_, proof)) = search.refusal.take_if(|(at, _)| now >= *at + BENEFIT_OF_DOUBT) {
                 dead.push((search.peer.clone(), proof));
                 over.push(search.peer.key);
-            } else if is_unwanted && now > search.began + sockets.config.hold.max(CONNECT_LIMIT) {
+            } else if search.is_pointless(sockets.config.hold, now) {
                 over.push(search.peer.key);
-            } else if now >= search.next_round {
-                search.dial_round(sockets, &mut self.owners, now);
             }
         }
         over.into_iter().for_each(|peer| self.stop(peer));
+
+        let mut unanswered: usize = self.searches.values().map(Search::unanswered).sum();
+        let mut due: Vec<_> = self.searches.values_mut().filter(|search| now >= search.next_round).collect();
+        due.sort_by_cached_key(|search| (!search.is_wanted(), search.next_round));
+        for search in due {
+            if unanswered >= MOST_UNANSWERED_DIALS {
+                break;
+            }
+            unanswered -= search.unanswered();
+            search.dial_round(sockets, &mut self.owners, now);
+            unanswered += search.unanswered();
+        }
         dead
     }
 
@@ -115,12 +128,30 @@ impl Dialer {
 }
 
 impl Search {
-    fn dial_round(&mut self, sockets: &mut Sockets, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
+    /// Only a session or a link holds the peer besides the directory and this search.
+    fn is_wanted(&self) -> bool {
+        Arc::strong_count(&self.peer) > 2
+    }
+
+    fn is_pointless(&self, hold: Duration, now: Instant) -> bool {
+        !self.is_wanted()
+            && now > self.began + LEAST_SEARCH
+            && (now > self.began + hold || !self.peer.has_session_mail())
+    }
+
+    fn unanswered(&self) -> usize {
+        self.dials.iter().filter(|dial| !dial.greeted).count()
+    }
+
+    fn drop_late_dials(&mut self, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
         let is_late = |dial: &mut Dial| !dial.greeted && now >= dial.began + CONNECT_LIMIT;
         for late in self.dials.extract_if(.., is_late).collect::<Vec<_>>() {
             owners.remove(&late.link.token);
             self.report(Some(format!("no answer at {}", late.address)));
         }
+    }
+
+    fn dial_round(&mut self, sockets: &mut Sockets, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
         for address in self.peer.addresses() {
             if self.dials.iter().any(|dial| dial.address == address) {
                 continue;

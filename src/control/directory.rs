@@ -38,7 +38,7 @@ impl Bell {
 pub struct Directory {
     pub me: Identity,
     pub bell: Arc<Bell>,
-    /// Inbound links that were dropped without having shown the key.
+    /// Links that were dropped because they showed no key, or broke the protocol.
     pub strangers_dropped: AtomicU64,
     entries: Mutex<Entries>,
 }

@@ -61,7 +61,14 @@ impl Door {
     pub fn accept(&mut self, sockets: &mut Sockets, directory: &Directory, now: Instant) -> Vec<Caller> {
         let mut callers = Vec::new();
         loop {
-            let stream = match ParentOnly::open(|| self.listener.accept().map(|(stream, _)| stream)) {
+            // Asking the socket later would fail for a link that has been reset.
+            let mut from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
+            let accept = || {
+                let stream;
+                (stream, from) = self.listener.accept()?;
+                Ok(stream)
+            };
+            let stream = match ParentOnly::open(accept) {
                 Ok(stream) => stream,
                 Err(error)
                     if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) =>
@@ -78,7 +85,7 @@ impl Door {
                     return callers;
                 }
             };
-            let (Ok(from), Ok(to)) = (stream.peer_addr(), stream.local_addr()) else { continue };
+            let Ok(to) = stream.local_addr() else { continue };
             if !directory.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
                 turn_away(directory, from, "it came in on an interface that NCCL_SOCKET_IFNAME leaves out");
                 continue;
@@ -137,7 +144,7 @@ impl Door {
     }
 }
 
-fn turn_away(directory: &Directory, from: SocketAddr, why: impl Display) {
+pub fn turn_away(directory: &Directory, from: impl Display, why: impl Display) {
     let count = directory.strangers_dropped.fetch_add(1, Relaxed) + 1;
     // A scanner must not flood the job's log.
     if count <= 16 || count.is_power_of_two() {

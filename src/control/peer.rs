@@ -25,7 +25,8 @@ const SILENCE: Duration = Duration::from_secs(1);
 #[serde(rename_all = "snake_case")]
 pub enum Standing {
     Responsive,
-    /// Its kernel takes connections, but the process says nothing.
+    /// The process says nothing, but its kernel takes connections, or no dial has failed yet. Silence alone proves
+    /// nothing: it may be this process that was stopped.
     Stopped,
     Unreachable,
 }
@@ -49,10 +50,12 @@ struct Channel {
     /// Sent and not acknowledged. The last has the sequence number `next_to_send - 1`.
     outbox: VecDeque<Vec<u8>>,
     next_to_send: u64,
+    /// What `next_to_send` was after the last message about a session.
+    past_session_mail: u64,
     next_to_receive: u64,
     owes_ack: bool,
     unanswered_since: Option<Instant>,
-    kernel_answers: bool,
+    /// Since its host last answered.
     last_dial_failure: Option<String>,
     death: Option<Error>,
     /// A process reaches itself without a socket.
@@ -77,6 +80,9 @@ impl Peer {
         if let Some(messages) = &mut channel.to_self {
             messages.push(message);
         } else {
+            if matches!(message, Message::Session { .. }) {
+                channel.past_session_mail = channel.next_to_send + 1;
+            }
             let bytes = Frame::Message { sequence: channel.next_to_send, message }.encode();
             channel.next_to_send += 1;
             channel.unanswered_since.get_or_insert_with(Instant::now);
@@ -100,10 +106,10 @@ impl Peer {
 
     pub fn standing(&self, now: Instant) -> Standing {
         let channel = self.channel.lock();
-        match channel.kernel_answers {
+        match channel.last_dial_failure {
             _ if channel.is_healthy(now) => Standing::Responsive,
-            true => Standing::Stopped,
-            false => Standing::Unreachable,
+            None => Standing::Stopped,
+            Some(_) => Standing::Unreachable,
         }
     }
 
@@ -121,15 +127,20 @@ impl Peer {
         self.channel.lock().addresses.clone()
     }
 
+    /// Whether it may have yet to hear about a session, such as how one ended.
+    pub(super) fn has_session_mail(&self) -> bool {
+        let channel = self.channel.lock();
+        channel.next_to_send - (channel.outbox.len() as u64) < channel.past_session_mail
+    }
+
     /// 0 if there has never been a link.
     pub(super) fn generation(&self) -> u64 {
         self.channel.lock().generation
     }
 
-    pub(super) fn note_dials(&self, kernel_answers: bool, failure: Option<String>) {
+    pub(super) fn note_dials(&self, host_answers: bool, failure: Option<String>) {
         let mut channel = self.channel.lock();
-        channel.kernel_answers = kernel_answers;
-        channel.last_dial_failure = failure.or(channel.last_dial_failure.take());
+        channel.last_dial_failure = failure.or(channel.last_dial_failure.take()).filter(|_| !host_answers);
     }
 
     /// Takes `link` in place of any other, whose token it returns, and repeats what may have been lost.
@@ -139,7 +150,7 @@ impl Peer {
         channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
         channel.generation = generation;
         channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
-        (channel.kernel_answers, channel.last_dial_failure) = (false, None);
+        channel.last_dial_failure = None;
         channel.link.replace(link).map(|old| old.token)
     }
 
@@ -181,6 +192,7 @@ impl Channel {
         let Some(link) = &mut self.link else { return Ok(()) };
         link.flush();
         while let Some(frame) = link.receive()? {
+            self.last_dial_failure = None;
             match frame {
                 Frame::Message { sequence, message } if sequence <= self.next_to_receive => {
                     self.owes_ack = true;

@@ -10,7 +10,7 @@ use mio::{Registry, Token, Waker};
 
 use super::dialer::Dialer;
 use super::directory::Directory;
-use super::door::{Caller, Door};
+use super::door::{Caller, Door, turn_away};
 use super::frame::Frame;
 use super::link::{Broken, Sockets};
 use super::message::{Identity, Message};
@@ -156,6 +156,7 @@ impl Switchboard {
         match broken {
             // It would only say the same again on a new link.
             Broken::Violation(violation) => {
+                turn_away(&self.directory, &peer.name, &violation);
                 self.bury(peer, error!(Remote, "{} was cut off: {violation}", peer.name))
             }
             _ => {

@@ -1,4 +1,4 @@
-//! A process's step journal on disk: JSON lines, of which the newest are kept. `docs/recovery.md` has the format.
+//! A process's step journal on disk: JSON lines, of which the newest are kept. `docs/steps.md` has the format.
 
 use std::fs::{self, File};
 use std::io::{self, Write};

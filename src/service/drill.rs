@@ -1,6 +1,5 @@
 //! Proves recovery on a live job: holds new work, breaks every path of the process, and times the repair.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::driver::Event;
@@ -12,24 +11,19 @@ pub const CAUSE: &str = "a drill (NCCL_KEEL_DRILL)";
 const LONGEST_DRAIN: Duration = Duration::from_secs(1);
 const LONGEST_REPAIR: Duration = Duration::from_secs(10);
 
-/// Declines new sends until it is dropped, however the drill ends.
-struct Pause<'a>(&'a [Arc<Session>]);
+/// Declines a session's new sends until it is dropped, however the drill ends.
+struct Pause<'a>(&'a Session);
 
 impl<'a> Pause<'a> {
-    fn new(sessions: &'a [Arc<Session>]) -> Self {
-        let pause = Self(sessions);
-        pause.set(true);
-        pause
-    }
-
-    fn set(&self, paused: bool) {
-        self.0.iter().for_each(|session| drop(session.with_comm(|comm| comm.paused = paused)));
+    fn new(session: &'a Session) -> Self {
+        let _ = session.with_comm(|comm| comm.paused = true);
+        Self(session)
     }
 }
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        self.set(false);
+        let _ = self.0.with_comm(|comm| comm.paused = false);
     }
 }
 
@@ -39,8 +33,11 @@ impl Service {
             return log::warn!("no drill at step {step}: NCCL_KEEL_RECOVERY=0 forbids a recovery");
         }
         let mut sessions = self.sessions.all();
-        sessions.retain(|session| matches!(&*session.status.lock(), status if status.stage == Stage::Open && status.end.is_none()));
-        let _pause = Pause::new(&sessions);
+        sessions.retain(|session| {
+            let status = session.status.lock();
+            status.stage == Stage::Open && status.end.is_none()
+        });
+        let pauses: Vec<_> = sessions.iter().map(|session| Pause::new(session)).collect();
         wait_until(LONGEST_DRAIN, || {
             sessions.iter().all(|session| {
                 let is_busy = session.with_comm(|comm| {
@@ -52,21 +49,23 @@ impl Service {
         });
 
         let began = Instant::now();
-        let before: Vec<u32> = sessions.iter().map(|session| session.status.lock().recoveries).collect();
+        let mut waiting: Vec<_> =
+            pauses.into_iter().map(|pause| (pause.0.status.lock().recoveries, pause)).collect();
         sessions.iter().for_each(|session| session.post(Event::Drill));
-        let count = |test: fn(&super::session::Status, u32) -> bool| {
-            sessions
-                .iter()
-                .zip(&before)
-                .filter(|(session, before)| test(&session.status.lock(), **before))
-                .count()
-        };
-        let waiting = || count(|status, before| status.recoveries == before && status.end.is_none());
-        wait_until(LONGEST_REPAIR, || waiting() == 0);
+        let mut recovered = 0;
+        wait_until(LONGEST_REPAIR, || {
+            // Each sends again as soon as it is back, so that one stopped peer holds up no other.
+            waiting.retain(|(before, Pause(session))| {
+                let status = session.status.lock();
+                recovered += usize::from(status.recoveries > *before);
+                status.recoveries == *before && status.end.is_none()
+            });
+            waiting.is_empty()
+        });
 
-        let (recovered, total) = (count(|status, before| status.recoveries > before), sessions.len());
+        let total = sessions.len();
         let took = began.elapsed().as_secs_f64() * 1000.0;
-        let rest = match waiting() {
+        let rest = match waiting.len() {
             0 => String::new(),
             waiting => {
                 format!("; {waiting} still wait for their peers or a path, and go on in the background")
@@ -78,7 +77,7 @@ impl Service {
     }
 }
 
-fn wait_until(limit: Duration, is_done: impl Fn() -> bool) {
+fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) {
     let deadline = Instant::now() + limit;
     while !is_done() && Instant::now() < deadline {
         std::thread::sleep(Duration::from_millis(1));

@@ -2,18 +2,20 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 
 use super::{Service, Session};
+use crate::comm::Comm;
 use crate::config::Config;
 use crate::control::message::Identity;
 use crate::error::Result;
 use crate::observe::journal::Records;
 use crate::observe::journal_file::{Entry, JournalFile};
 use crate::session::Role;
-use crate::sys::thread;
+use crate::sys::{exit, thread};
 
 /// Records that wait for a slow disk. Beyond this they are dropped and counted.
 const MOST_QUEUED_RECORDS: u64 = 1 << 20;
@@ -36,7 +38,8 @@ impl Counter {
 
 pub struct Journal {
     writer: Mutex<Option<(SyncSender<Entry>, JoinHandle<()>)>>,
-    queued: std::sync::Arc<AtomicU64>,
+    queued: Arc<AtomicU64>,
+    watches_exit: Once,
     /// Records that never reached the writer.
     pub dropped: AtomicU64,
 }
@@ -47,7 +50,7 @@ impl Journal {
         let Some(folder) = &config.journal_dir else { return Ok(None) };
         let mut file = JournalFile::new(folder, &me.host, me.pid, config.journal_max_bytes);
         let (sender, entries) = sync_channel::<Entry>(MOST_QUEUED_ENTRIES);
-        let queued = std::sync::Arc::new(AtomicU64::new(0));
+        let queued = Arc::new(AtomicU64::new(0));
         let unwritten = queued.clone();
         let writer = thread::spawn("keel-journal", move || {
             let mut is_failing = false;
@@ -63,7 +66,12 @@ impl Journal {
                 is_failing = written.is_err();
             }
         })?;
-        Ok(Some(Self { writer: Mutex::new(Some((sender, writer))), queued, dropped: AtomicU64::new(0) }))
+        Ok(Some(Self {
+            writer: Mutex::new(Some((sender, writer))),
+            queued,
+            watches_exit: Once::new(),
+            dropped: AtomicU64::new(0),
+        }))
     }
 
     fn submit(&self, entry: Entry) {
@@ -93,8 +101,22 @@ impl Service {
         }
     }
 
+    fn finish_journal(&self) {
+        self.journal_step();
+        self.journal.iter().for_each(Journal::stop);
+    }
+
     pub(super) fn journal_step_of(&self, session: &Session) {
         let Some(journal) = &self.journal else { return };
+        journal.watches_exit.call_once(|| {
+            let service = Arc::downgrade(&session.service);
+            exit::before_exit(move || service.upgrade().iter().for_each(|service| service.finish_journal()));
+        });
+        let has_records = |comm: &mut Comm| comm.step_log.iter().any(|log| !log.records.kept.is_empty());
+        if session.with_comm(has_records) != Ok(true) {
+            return;
+        }
+        // Allocated here, outside the comm's lock.
         let mut records = Records::default();
         let _ = session.with_comm(|comm| {
             comm.step_log.iter_mut().for_each(|log| std::mem::swap(&mut log.records, &mut records))

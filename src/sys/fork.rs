@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
 
 // The standard mutex is a bare futex, which a child may unlock. parking_lot's shares a table with other threads.
 static PARENT_ONLY: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
-static IN_CHILD: OnceLock<fn()> = OnceLock::new();
+static IN_CHILD: OnceLock<fn(&InChild)> = OnceLock::new();
 
 thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
@@ -23,8 +23,11 @@ fn parent_only() -> MutexGuard<'static, BTreeSet<RawFd>> {
     PARENT_ONLY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Proof that this is a child that has just been forked, and so has one thread.
+pub struct InChild(());
+
 /// From now on every forked child closes the [`ParentOnly`] descriptors and runs `in_child`.
-pub fn watch(in_child: fn()) {
+pub fn watch(in_child: fn(&InChild)) {
     static INSTALL: Once = Once::new();
     IN_CHILD.get_or_init(|| in_child);
     INSTALL.call_once(|| {
@@ -52,7 +55,7 @@ extern "C" fn after_fork_in_child() {
         std::mem::forget(std::mem::take(&mut *descriptors));
     }
     if let Some(in_child) = IN_CHILD.get() {
-        in_child();
+        in_child(&InChild(()));
     }
 }
 
@@ -100,8 +103,7 @@ impl<T: Sync> PerProcess<T> {
         Self(AtomicPtr::new(null_mut()))
     }
 
-    #[inline(always)]
-    pub fn get(&self) -> Option<&'static T> {
+    fn get(&self) -> Option<&'static T> {
         // SAFETY: the pointer is null or a leaked box, published with release ordering.
         unsafe { self.0.load(Ordering::Acquire).as_ref() }
     }

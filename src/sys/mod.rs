@@ -1,5 +1,7 @@
-//! What it takes to live inside another program's process: forks, threads and randomness.
+//! What it takes to live inside another program's process: forks, exits, threads, locks and randomness.
 
+pub mod exit;
 pub mod fork;
+pub mod lock;
 pub mod random;
 pub mod thread;

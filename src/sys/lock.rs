@@ -1,0 +1,99 @@
+//! A comm's lock. Its owner takes it millions of times a second and anyone else holds it only for moments, so
+//! it costs one atomic exchange where a sleeping lock costs two.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use parking_lot::lock_api::{self, GuardSend, RawMutex};
+
+use super::fork::InChild;
+
+pub type BriefLock<T> = lock_api::Mutex<RawBriefLock, T>;
+pub type BriefGuard<'a, T> = lock_api::MutexGuard<'a, RawBriefLock, T>;
+
+const SPINS: u32 = 200;
+const YIELDS: u32 = 20;
+/// The holder has lost its core, perhaps to this very thread.
+const NAP: Duration = Duration::from_micros(50);
+
+pub struct RawBriefLock {
+    held: AtomicBool,
+    /// Newcomers let these go first, or a busy owner would starve them.
+    waiters: AtomicU32,
+}
+
+// SAFETY: only the thread whose exchange finds `held` false proceeds, and acquire and release order its accesses.
+unsafe impl RawMutex for RawBriefLock {
+    const INIT: Self = Self { held: AtomicBool::new(false), waiters: AtomicU32::new(0) };
+    type GuardMarker = GuardSend;
+
+    #[inline(always)]
+    fn lock(&self) {
+        if !self.try_lock() {
+            self.wait();
+        }
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> bool {
+        self.waiters.load(Relaxed) == 0 && !self.held.swap(true, Acquire)
+    }
+
+    #[inline(always)]
+    unsafe fn unlock(&self) {
+        self.held.store(false, Release);
+    }
+}
+
+impl RawBriefLock {
+    #[cold]
+    fn wait(&self) {
+        (0..SPINS + YIELDS).take_while(|_| self.waiters.load(Relaxed) > 0).for_each(pause);
+        self.waiters.fetch_add(1, Relaxed);
+        let mut round = 0;
+        while self.held.load(Relaxed) || self.held.swap(true, Acquire) {
+            pause(round);
+            round = round.saturating_add(1);
+        }
+        self.waiters.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Takes a lock from whichever threads held it or waited for it in the parent.
+pub fn seize<'a, T>(lock: &'a BriefLock<T>, _: &InChild) -> BriefGuard<'a, T> {
+    // SAFETY: those threads do not exist here, and the one that forked was not inside Keel.
+    let raw = unsafe { lock.raw() };
+    raw.waiters.store(0, Relaxed);
+    raw.held.store(false, Relaxed);
+    lock.lock()
+}
+
+fn pause(round: u32) {
+    match round {
+        ..SPINS => std::hint::spin_loop(),
+        _ if round < SPINS + YIELDS => std::thread::yield_now(),
+        _ => std::thread::sleep(NAP),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_update_is_lost_among_threads() {
+        let count = BriefLock::new(0u32);
+        std::thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| {
+                    for _ in 0..50_000 {
+                        let mut count = count.lock();
+                        *count = std::hint::black_box(*count) + 1;
+                    }
+                });
+            }
+        });
+        assert_eq!(count.into_inner(), 200_000);
+    }
+}
