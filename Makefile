@@ -27,6 +27,7 @@ demo: test-programs
 test: test-cargo test-softverbs test-loader test-bench test-faults test-guest
 
 test-cargo: test-programs
+	@testbed/install wheels  # for python3, which runs the example in docs/steps.md
 	cargo test --release --workspace
 
 test-softverbs: test-programs
@@ -57,6 +58,8 @@ bench-recovery: test-programs
 
 test-guest: test-programs
 	@testbed/install bench guest
+	install "$$(cargo test --release --workspace --test peers --no-run --message-format json | \
+	    grep -o '$(OUT)/deps/peers-[0-9a-f]*' | tail -n 1)" $(OUT)/keel-peers-tests
 	testbed/guest-suites
 
 # Checks the suite itself, on NVIDIA's transport. It is no part of `test`.

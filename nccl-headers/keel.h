@@ -32,7 +32,7 @@ size_t keel_cancel_all(void);
 
 /* Call it at the start of each training step. It numbers the steps from 0, and hands the last step's records to
  * the journal if NCCL_KEEL_JOURNAL_DIR is set. With NCCL_KEEL_DRILL=1, step number MINIBATCH_HOOK also runs a
- * recovery drill, which takes at most 11 seconds. docs/recovery.md has more. */
+ * recovery drill, which takes at most 11 seconds. docs/steps.md has more. */
 void minibatch_begin_hook(void);
 
 #ifdef __cplusplus

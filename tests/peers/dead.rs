@@ -1,0 +1,177 @@
+//! Peers that are killed, leave, fail or vanish.
+
+use std::time::{Duration, Instant};
+
+use keel_driver::Code;
+use nix::sys::signal::Signal;
+use softverbs_control::Loss;
+
+use crate::bed::{Bed, Rank, Side, note_time, wait_until};
+use crate::orders::{DEPTH, ENDLESS, Order};
+use crate::relay::Relay;
+
+/// The victim sends on one connection and receives on another.
+fn kill_under_traffic(with_worker: bool) {
+    let bed = Bed::new();
+    let [survivor, victim] = bed.pair(&[]);
+    let bystander = bed.rank(Side::B, &[]);
+    let (to_victim, from_victim) = (survivor.stream_to(&victim), victim.stream_to(&survivor));
+    let other = survivor.stream_to(&bystander);
+    let (_, unused_handle) = victim.listen(0);
+    let worker = with_worker.then(|| bed.fork(&victim));
+
+    let killed = Instant::now();
+    victim.signal(Signal::SIGKILL);
+    assert_eq!([to_victim.send.failure(), from_victim.recv.failure()], [Code::REMOTE_ERROR; 2]);
+    note_time(if with_worker { "kill to error, with a worker" } else { "kill to error" }, killed);
+
+    for direction in ["to", "from"] {
+        survivor.warning(&[&format!("{direction} {}:", victim.name()), "exited or was killed"]);
+    }
+    assert_eq!(survivor.connect(unused_handle, 0).failure(), Code::REMOTE_ERROR);
+    survivor.warning(&["cannot connect", &victim.name()]);
+    other.finish();
+    bystander.deliver(&survivor, 20);
+    worker.inspect(|worker| assert_eq!(worker.snapshot()["pid"], worker.pid, "the worker lives on"));
+    survivor.leave();
+}
+
+#[test]
+fn a_killed_peer_fails_sends_and_receives_and_nothing_else() {
+    kill_under_traffic(false);
+}
+
+#[test]
+fn a_forked_worker_does_not_hide_a_kill() {
+    kill_under_traffic(true);
+}
+
+#[test]
+fn a_peer_that_is_killed_while_stopped_fails_a_connect() {
+    let bed = Bed::new();
+    let [survivor, victim] = bed.pair(&[]);
+    let (_, handle) = victim.listen(0);
+    victim.signal(Signal::SIGSTOP);
+    let connect = survivor.connect(handle, 0);
+    std::thread::sleep(Duration::from_millis(300));
+    assert_eq!(survivor.each("peers", "standing"), ["stopped"]);
+    victim.signal(Signal::SIGKILL);
+    assert_eq!(connect.failure(), Code::REMOTE_ERROR);
+    survivor.warning(&[&victim.name(), "exited or was killed"]);
+    survivor.leave();
+}
+
+/// The receiver makes no call from before the messages are sent until it knows that the sender has gone.
+fn sender_goes_first(go: fn(&Rank)) {
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[]);
+    let stream = sender.deliver(&receiver, 0);
+    stream.recv.allow(DEPTH);
+    wait_until("the receives", || stream.recv.progress().posted == DEPTH);
+    stream.recv.hold(true);
+    stream.send.allow(DEPTH);
+    stream.send.reaches(DEPTH);
+    go(&sender);
+    wait_until("the sender to be missed", || receiver.each("peers", "name").is_empty());
+
+    stream.recv.hold(false);
+    stream.recv.reaches(DEPTH);
+    assert_eq!(receiver.warnings(), [""; 0]);
+    stream.recv.allow(DEPTH + 1);
+    assert_eq!(stream.recv.failure(), Code::REMOTE_ERROR);
+    receiver.warning(&[&sender.name()]);
+    receiver.leave();
+}
+
+#[test]
+fn a_sender_that_closed_and_left_loses_nothing() {
+    sender_goes_first(Rank::leave);
+}
+
+#[test]
+fn a_sender_that_just_exited_loses_nothing() {
+    sender_goes_first(Rank::exit);
+}
+
+#[test]
+fn a_receiver_that_closed_and_left_confirms_unacknowledged_sends_on_softverbs() {
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_STALL_MSEC", "60000")]);
+    let stream = sender.deliver(&receiver, 0);
+    bed.softverbs().link("soft0").lose_sent(Loss::Acks);
+    stream.ends().into_iter().for_each(|end| end.allow(1));
+    stream.recv.reaches(1);
+    assert_eq!(stream.send.progress().messages, 0);
+    receiver.leave();
+    stream.send.reaches(1);
+    assert_eq!(sender.warnings(), [""; 0]);
+    sender.leave();
+}
+
+/// With the control link cut first, no sign of the death gets out.
+fn vanish(under_traffic: bool) {
+    let hold = Duration::from_secs(2);
+    let bed = Bed::new();
+    let [survivor, victim] = bed.pair(&[("NCCL_KEEL_HOLD_MSEC", &hold.as_millis().to_string())]);
+    let relay = Relay::between([&survivor, &victim]);
+    let messages = if under_traffic { ENDLESS } else { DEPTH };
+    let (to_victim, from_victim) =
+        (relay.dial(&survivor, &victim, messages), relay.dial(&victim, &survivor, messages));
+    [to_victim, from_victim].into_iter().for_each(|stream| stream.reaches(DEPTH));
+    let waiting = [to_victim.send, from_victim.recv];
+    waiting.into_iter().for_each(|flow| flow.allow(ENDLESS));
+    // Lets the last credits be acknowledged, so that a rank that only waits has nothing in flight.
+    std::thread::sleep(Duration::from_millis(500));
+
+    relay.set_cut(true);
+    let vanished = Instant::now();
+    victim.signal(Signal::SIGKILL);
+    for flow in waiting {
+        assert_eq!(flow.failure(), Code::REMOTE_ERROR);
+        assert!(vanished.elapsed() >= hold, "it gave up before the budget was spent");
+    }
+    note_time("vanishing to error, with a hold of 2 s", vanished);
+    for direction in ["to", "from"] {
+        survivor.warning(&[&format!("{direction} {}:", victim.name()), "NCCL_KEEL_HOLD_MSEC"]);
+    }
+    survivor.leave();
+}
+
+#[test]
+fn a_vanished_host_is_an_error_under_traffic() {
+    vanish(true);
+}
+
+#[test]
+fn a_vanished_host_is_an_error_for_a_rank_that_only_waits() {
+    vanish(false);
+}
+
+#[test]
+fn a_cancel_at_one_end_reaches_the_other() {
+    let bed = Bed::new();
+    let [near, far] = bed.pair(&[]);
+    let (outward, inward) = (near.stream_to(&far), far.stream_to(&near));
+    assert_eq!(near.ask::<usize>(Order::CancelAll), 2);
+    assert_eq!([outward.recv.failure(), inward.send.failure()], [Code::REMOTE_ERROR; 2]);
+    far.warning(&[&near.name(), "keel_cancel_all"]);
+    near.deliver(&far, 20);
+    [near, far].iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_fatal_completion_at_either_end_reaches_the_other_on_softverbs() {
+    const LOCAL_PROTECTION_ERROR: u32 = 4;
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[]);
+    for (failing, other) in [(&sender, &receiver), (&receiver, &sender)] {
+        let idle = sender.deliver(&receiver, 0);
+        let stream = sender.stream_to(&receiver);
+        failing.order(Order::FailWork(LOCAL_PROTECTION_ERROR));
+        assert_eq!(stream.ends().map(|end| end.failure()), [Code::REMOTE_ERROR; 2]);
+        other.warning(&["the peer failed", &failing.name(), "status 4"]);
+        idle.ends().into_iter().for_each(|end| end.allow(20));
+        idle.reaches(20);
+    }
+    [sender, receiver].iter().for_each(Rank::leave);
+}

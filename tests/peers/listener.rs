@@ -1,0 +1,190 @@
+//! What else may reach a rank's listener, and handles that are not right.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::time::Duration;
+
+use keel_driver::{Code, PATIENCE};
+use nix::sys::signal::Signal;
+use socket2::SockRef;
+
+use crate::bed::{Bed, Rank, Side, wait_until};
+use crate::orders::{Holdings, Order};
+use crate::relay::{address_in, filter};
+
+const PREAMBLE: &[u8] = b"KEELnk\x01\0";
+/// Offsets in a handle.
+const VERSION: usize = 8;
+const PROCESS_KEY: usize = 16;
+const LISTENER_TOKEN: usize = 32;
+
+fn visit(handle: &[u8], bytes: &[u8]) -> TcpStream {
+    let mut link = TcpStream::connect(address_in(handle)).unwrap();
+    link.set_read_timeout(Some(PATIENCE)).unwrap();
+    link.write_all(bytes).unwrap();
+    link
+}
+
+/// All that the listener said before it dropped the link.
+fn last_words(mut link: TcpStream) -> Vec<u8> {
+    let mut heard = Vec::new();
+    if let Err(error) = link.read_to_end(&mut heard) {
+        assert_eq!(error.kind(), ErrorKind::ConnectionReset);
+    }
+    heard
+}
+
+fn key_in(handle: &[u8]) -> u128 {
+    u128::from_le_bytes(*handle[PROCESS_KEY..].first_chunk().unwrap())
+}
+
+fn greeting_from(own_key: u128, addresses: &[SocketAddr], key: u128) -> Vec<u8> {
+    let (hello, generation) = (0u32, 0u64);
+    let frame =
+        postcard::to_stdvec(&(hello, key, (own_key, "visitor", 1u32, addresses), generation)).unwrap();
+    [PREAMBLE, &(frame.len() as u32).to_le_bytes(), &frame].concat()
+}
+
+/// From a process that has no address, so that the rank has nowhere to dial.
+fn greeting(key: u128) -> Vec<u8> {
+    greeting_from(1, &[], key)
+}
+
+fn wait_for_dropped(rank: &Rank, count: usize) {
+    wait_until("links to be counted", || rank.snapshot()["links_dropped"].as_u64() >= Some(count as u64));
+    assert_eq!(rank.snapshot()["links_dropped"], count);
+}
+
+#[test]
+fn each_kind_of_stranger_is_dropped_counted_and_named() {
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "1000")]);
+    let stream = sender.stream_to(&receiver);
+    let handle: Vec<u8> = receiver.ask(Order::Address);
+    let sockets = receiver.ask::<Holdings>(Order::Holdings).sockets;
+    let key = key_in(&handle);
+    let too_long = u32::MAX.to_le_bytes();
+    let strangers = [
+        (b"GET /health HTTP/1.1\r\n\r\n".to_vec(), "does not speak Keel's protocol"),
+        (b"KEELnk\x63\0".to_vec(), "protocol version 99"),
+        (greeting(key ^ 1), "wrong token"),
+        ([PREAMBLE, &[1, 0, 0, 0, 0x7f]].concat(), "malformed"),
+        ([PREAMBLE, &too_long].concat(), "4294967295 bytes, and the limit is 1024"),
+        ([&greeting(key)[..], &too_long].concat(), "4294967295 bytes, and the limit is 262144"),
+        (Vec::new(), "NCCL_KEEL_LINK_DEADLINE_MSEC"),
+        (greeting(key)[..20].to_vec(), "NCCL_KEEL_LINK_DEADLINE_MSEC"),
+    ];
+    for (earlier, (bytes, cause)) in strangers.iter().enumerate() {
+        let heard = last_words(visit(&handle, bytes));
+        wait_for_dropped(&receiver, earlier + 1);
+        wait_until(cause, || receiver.log().last().is_some_and(|line| line.contains(cause)));
+        if cause.contains("version") {
+            assert_eq!(heard, PREAMBLE, "another release must learn which this one is");
+        }
+    }
+
+    drop(visit(&handle, b""));
+    wait_for_dropped(&receiver, strangers.len() + 1);
+    // A health check that resets its link before the rank has taken it.
+    receiver.signal(Signal::SIGSTOP);
+    SockRef::from(&visit(&handle, b"")).set_linger(Some(Duration::ZERO)).unwrap();
+    receiver.signal(Signal::SIGCONT);
+    wait_for_dropped(&receiver, strangers.len() + 2);
+
+    wait_until("their sockets to close", || receiver.ask::<Holdings>(Order::Holdings).sockets == sockets);
+    assert_eq!(receiver.each("peers", "name"), [sender.name()]);
+    stream.finish();
+    [sender, receiver].iter().for_each(Rank::leave);
+}
+
+#[test]
+fn hundreds_of_silent_links_cost_little_and_delay_no_peer() {
+    const LINKS: usize = 600;
+    const DEFAULT_MOST_PENDING: usize = 256;
+    let bed = Bed::new();
+    // No deadline comes to the rank's aid.
+    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "600000")]);
+    let handle: Vec<u8> = receiver.ask(Order::Address);
+    receiver.snapshot();
+    let before: Holdings = receiver.ask(Order::Holdings);
+
+    let silent: Vec<_> = (0..LINKS).map(|_| visit(&handle, b"")).collect();
+    wait_for_dropped(&receiver, LINKS - DEFAULT_MOST_PENDING);
+    let during: Holdings = receiver.ask(Order::Holdings);
+    assert!(during.fds <= before.fds + DEFAULT_MOST_PENDING + 1, "{before:?} became {during:?}");
+    assert!(during.resident_kib < before.resident_kib + 8192, "{before:?} became {during:?}");
+    assert_eq!(during.threads, before.threads);
+    sender.deliver(&receiver, 100);
+
+    drop(silent);
+    wait_for_dropped(&receiver, LINKS);
+    assert!(receiver.log().len() < 40, "the log is flooded");
+    [sender, receiver].iter().for_each(Rank::leave);
+}
+
+#[test]
+fn losing_many_idle_peers_costs_few_sockets_and_not_for_long() {
+    const PEERS: u128 = 50;
+    const ADDRESSES: usize = 16;
+    const MOST_DIALS: usize = 256 + ADDRESSES;
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[]);
+    let handle: Vec<u8> = receiver.ask(Order::Address);
+    let sockets = || receiver.ask::<Holdings>(Order::Holdings).sockets;
+    let before = sockets();
+    let holes = [(); ADDRESSES].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+    holes.iter().for_each(|hole| filter(SockRef::from(hole), true));
+    let addresses = holes.each_ref().map(|hole| hole.local_addr().unwrap());
+
+    for peer in 0..PEERS {
+        visit(&handle, &greeting_from(peer, &addresses, key_in(&handle))).read_exact(&mut [0]).unwrap();
+    }
+    let mut most = 0;
+    wait_until("the dials to end", || {
+        let now = sockets() - before;
+        most = most.max(now);
+        now == 0
+    });
+    assert!(most <= MOST_DIALS + PEERS as usize, "{most} sockets");
+    sender.deliver(&receiver, 20);
+    [sender, receiver].iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_damaged_handle_fails_its_connect_and_spares_the_listener() {
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[]);
+    let (recv, handle) = receiver.listen(20);
+    for (at, code, cause) in [
+        (VERSION, Code::INVALID_USAGE, "protocol version 3"),
+        (PROCESS_KEY, Code::REMOTE_ERROR, "the handle's token is wrong"),
+        (LISTENER_TOKEN, Code::REMOTE_ERROR, "no listener with the handle's token"),
+    ] {
+        let mut damaged = handle.clone();
+        damaged[at] ^= 2;
+        assert_eq!(sender.connect(damaged, 20).failure(), code);
+        sender.warning(&[cause]);
+    }
+    sender.connect(handle, 20).reaches(20);
+    recv.reaches(20);
+    [sender, receiver].iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_handle_of_nvidias_transport_is_named_and_never_dialled() {
+    let bed = Bed::new();
+    let rank = bed.rank(Side::A, &[]);
+    let fallen_back = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    fallen_back.set_nonblocking(true).unwrap();
+    // A `sockaddr_in` in a union of 28 bytes, NCCL's socket magic at 32, and zeros.
+    let mut handle = vec![0; 128];
+    handle[..2].copy_from_slice(&(libc::AF_INET as u16).to_ne_bytes());
+    handle[2..4].copy_from_slice(&fallen_back.local_addr().unwrap().port().to_be_bytes());
+    handle[4..8].copy_from_slice(&Ipv4Addr::LOCALHOST.octets());
+    handle[32..40].copy_from_slice(&0x564a_b9f2_fc4b_9d6c_u64.to_ne_bytes());
+
+    assert_eq!(rank.connect(handle, 0).failure(), Code::INTERNAL_ERROR);
+    rank.warning(&["NCCL's own transport", "fell back", "NCCL_NET=keel"]);
+    assert_eq!(fallen_back.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+    rank.leave();
+}

@@ -1,0 +1,18 @@
+//! What happens between processes: deaths, stops, the control link, forks and the step hook.
+//!
+//! Each rank is a child that runs this program again and drives the built library through its C tables.
+//! `docs/testing.md` says how to run the cases on Soft-RoCE, and how to see their timings.
+
+mod bed;
+mod control_link;
+mod dead;
+mod drill;
+mod fork;
+mod hook;
+mod journal;
+mod listener;
+mod orders;
+mod rank;
+mod relay;
+mod ring;
+mod stopped;
