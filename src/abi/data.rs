@@ -5,15 +5,41 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::guard::{Size, guard, handle, produce, required};
+use super::guard::{Size, guard, handle, null_argument, pointer, produce, produce_unguarded, required};
 use super::nccl::ncclResult_t;
 use crate::error::Result;
-use crate::net::{MAX_GROUP, Posting, data};
+use crate::net::{MAX_GROUP, Posting, Tested, data};
+use crate::session::handle::Handle;
 
 type Pointers = *mut *mut c_void;
 
+/// Stores the request that the short way returns, or else takes the long way.
 #[inline(always)]
-pub unsafe extern "C" fn isend_v6<S: Size>(
+unsafe fn post(
+    request: Pointers,
+    short: impl FnOnce() -> Option<Handle>,
+    long: impl FnOnce() -> Result<Handle>,
+) -> ncclResult_t {
+    // SAFETY: the module's promise.
+    guard(|| unsafe {
+        match (!request.is_null()).then(short).flatten() {
+            Some(handle) => request.write(pointer(handle)),
+            None => aside(move || produce_unguarded(request, "request", long))?,
+        }
+        Ok(())
+    })
+}
+
+/// Keeps the long way's code and registers out of the short one.
+#[cold]
+#[inline(never)]
+fn aside(long: impl FnOnce() -> Result<()>) -> Result<()> {
+    long()
+}
+
+/// `V` gives each caller a copy of its own, which is what makes the compiler inline the guard.
+#[inline(always)]
+pub unsafe extern "C" fn isend_v6<S: Size, const V: u8>(
     comm: *mut c_void,
     buffer: *mut c_void,
     size: S,
@@ -28,7 +54,13 @@ pub unsafe extern "C" fn isend_v6<S: Size>(
         memory: handle(memory),
     };
     // SAFETY: the module's promise.
-    unsafe { produce(request, "request", || data::send(handle(comm), posting)) }
+    unsafe {
+        post(
+            request,
+            move || data::send_plain(handle(comm), posting),
+            move || data::send(handle(comm), posting),
+        )
+    }
 }
 
 pub unsafe extern "C" fn isend_v10(
@@ -41,41 +73,59 @@ pub unsafe extern "C" fn isend_v10(
     request: Pointers,
 ) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { isend_v6(comm, buffer, size, tag, memory, request) }
+    unsafe { isend_v6::<_, 10>(comm, buffer, size, tag, memory, request) }
 }
 
-/// Reads the parallel arrays. The result may only be called with a position below `n`; tags may be null.
-#[inline(always)]
-unsafe fn postings<S: Size>(
-    n: c_int,
+/// The parallel arrays of `irecv` and `iflush`. A flush has no tags.
+#[derive(Clone, Copy)]
+struct Arrays<S> {
     buffers: Pointers,
     sizes: *mut S,
     tags: Option<*mut c_int>,
     memories: Pointers,
-) -> Result<impl Fn(usize) -> Posting> {
-    let is_missing =
-        buffers.is_null() || sizes.is_null() || memories.is_null() || tags.is_some_and(|tags| tags.is_null());
-    // A wrong count is the graver mistake, and is reported by the caller.
-    if is_missing && (1..=MAX_GROUP).contains(&n.widen()) {
-        required(buffers, "data")?;
-        required(sizes, "sizes")?;
-        required(memories, "mhandles")?;
-        tags.map(|tags| required(tags, "tags")).transpose()?;
-    }
-    // SAFETY: the module's promise, and no array is null if there is any valid position.
-    Ok(move |at| unsafe {
-        Posting {
-            address: buffers.add(at).read().expose_provenance() as u64,
-            len: sizes.add(at).read().widen(),
-            tag: tags.map_or(0, |tags| tags.add(at).read()),
-            memory: handle(memories.add(at).read()),
+}
+
+impl<S: Size> Arrays<S> {
+    #[inline(always)]
+    fn missing(self) -> Option<&'static str> {
+        match self {
+            _ if self.buffers.is_null() => Some("data"),
+            _ if self.sizes.is_null() => Some("sizes"),
+            _ if self.tags.is_some_and(|tags| tags.is_null()) => Some("tags"),
+            _ => self.memories.is_null().then_some("mhandles"),
         }
-    })
+    }
+
+    /// # Safety
+    /// No array is missing, and each reaches `at`.
+    #[inline(always)]
+    unsafe fn read(self, at: usize) -> Posting {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Posting {
+                address: self.buffers.add(at).read().expose_provenance() as u64,
+                len: self.sizes.add(at).read().widen(),
+                tag: self.tags.map_or(0, |tags| tags.add(at).read()),
+                memory: handle(self.memories.add(at).read()),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The result is called only with positions below `n`, and only if `n` is a valid count.
+    unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> Posting> {
+        match self.missing() {
+            // A wrong count is the graver mistake, and is reported by the caller.
+            Some(name) if (1..=MAX_GROUP).contains(&n.widen()) => Err(null_argument(name)),
+            // SAFETY: the caller's promise and the module's.
+            _ => Ok(move |at| unsafe { self.read(at) }),
+        }
+    }
 }
 
 /// `*request` may hold NCCL's hint that no completion is needed. Ignoring it is always safe.
 #[inline(always)]
-pub unsafe extern "C" fn irecv_v6<S: Size>(
+pub unsafe extern "C" fn irecv_v6<S: Size, const V: u8>(
     comm: *mut c_void,
     n: c_int,
     buffers: Pointers,
@@ -84,11 +134,20 @@ pub unsafe extern "C" fn irecv_v6<S: Size>(
     memories: Pointers,
     request: Pointers,
 ) -> ncclResult_t {
+    let arrays = Arrays { buffers, sizes, tags: Some(tags), memories };
     // SAFETY: the module's promise. `receive` asks only for positions below a valid count.
     unsafe {
-        produce(request, "request", || {
-            data::receive(handle(comm), n.widen(), postings(n, buffers, sizes, Some(tags), memories)?)
-        })
+        post(
+            request,
+            move || {
+                if n == 1 && arrays.missing().is_none() {
+                    data::receive_plain(handle(comm), arrays.read(0))
+                } else {
+                    None
+                }
+            },
+            move || data::receive(handle(comm), n.widen(), arrays.reader(n)?),
+        )
     }
 }
 
@@ -103,7 +162,7 @@ pub unsafe extern "C" fn irecv_v10(
     request: Pointers,
 ) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { irecv_v6(comm, n, buffers, sizes, tags, memories, request) }
+    unsafe { irecv_v6::<_, 10>(comm, n, buffers, sizes, tags, memories, request) }
 }
 
 pub unsafe extern "C" fn iflush(
@@ -114,26 +173,30 @@ pub unsafe extern "C" fn iflush(
     memories: Pointers,
     request: Pointers,
 ) -> ncclResult_t {
+    let arrays = Arrays { buffers, sizes, tags: None, memories };
     // SAFETY: the module's promise. `flush` asks only for positions below a valid count.
-    unsafe {
-        produce(request, "request", || {
-            data::flush(handle(comm), n.widen(), postings(n, buffers, sizes, None, memories)?)
-        })
-    }
+    unsafe { produce(request, "request", || data::flush(handle(comm), n.widen(), arrays.reader(n)?)) }
 }
 
 pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mut c_int) -> ncclResult_t {
+    // SAFETY: the module's promise. Positions are those of the request's own buffers.
+    let report = move |at: usize, size: u32| unsafe {
+        if !sizes.is_null() {
+            sizes.add(at).write(size as c_int);
+        }
+    };
     guard(|| {
         let done = required(done, "done")?;
-        // SAFETY: the module's promise. Positions are those of the request's own buffers.
-        unsafe {
-            done.write(0);
-            let is_done = data::test(handle(request), |at, size| {
-                if !sizes.is_null() {
-                    sizes.add(at).write(size as c_int);
-                }
-            })?;
-            done.write(is_done.into());
+        // SAFETY: the module's promise.
+        let set_done = move |is_done: bool| unsafe { done.write(is_done.into()) };
+        set_done(false);
+        match data::test_plain(handle(request)) {
+            Some(Tested::Pending) => {}
+            Some(Tested::Done(size)) => {
+                report(0, size);
+                set_done(true);
+            }
+            None => aside(move || data::test(handle(request), report).map(set_done))?,
         }
         Ok(())
     })

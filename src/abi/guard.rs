@@ -40,7 +40,7 @@ pub fn required<T>(pointer: *mut T, name: &str) -> Result<NonNull<T>> {
 }
 
 #[cold]
-fn null_argument(name: &str) -> Error {
+pub fn null_argument(name: &str) -> Error {
     error!(InvalidArgument, "the argument `{name}` is NULL")
 }
 
@@ -54,14 +54,28 @@ pub unsafe fn produce(
     name: &str,
     make: impl FnOnce() -> Result<Handle>,
 ) -> ncclResult_t {
-    guard(|| {
-        let out = required(out, name)?;
-        // SAFETY: the caller's promise.
-        let store =
-            |handle: Handle| unsafe { out.write(std::ptr::without_provenance_mut(handle.0 as usize)) };
-        store(Handle::NULL);
-        make().map(store)
-    })
+    // SAFETY: the same promise.
+    guard(|| unsafe { produce_unguarded(out, name, make) })
+}
+
+/// # Safety
+/// As for [`produce`].
+#[inline(always)]
+pub unsafe fn produce_unguarded(
+    out: *mut *mut c_void,
+    name: &str,
+    make: impl FnOnce() -> Result<Handle>,
+) -> Result<()> {
+    let out = required(out, name)?;
+    // SAFETY: the caller's promise.
+    let store = |handle| unsafe { out.write(pointer(handle)) };
+    store(Handle::NULL);
+    make().map(store)
+}
+
+#[inline(always)]
+pub fn pointer(handle: Handle) -> *mut c_void {
+    std::ptr::without_provenance_mut(handle.0 as usize)
 }
 
 /// A size in either of the widths that the tables use.

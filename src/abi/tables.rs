@@ -34,19 +34,19 @@ macro_rules! table {
 }
 
 table!(ncclNetPlugin_v6: ncclNet_v6_t {
-    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept_v6, isend: isend_v6, irecv: irecv_v6
+    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept_v6, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
 });
 
 table!(ncclNetPlugin_v7: ncclNet_v7_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v8: ncclNet_v8_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v9: ncclNet_v9_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>,
     makeVDevice: make_v_device
 } without getDeviceMr, irecvConsumed);
 

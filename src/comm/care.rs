@@ -3,11 +3,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::data::{acknowledge, take_notice};
+use super::completion::Completes;
 use super::fault::{Fault, LinkFault};
 use super::flush::Loopback;
 use super::wire::Wire;
-use super::{Comm, Machine};
+use super::{Comm, Machine, Totals};
 use crate::error::{Error, Result};
 use crate::session::handle::Handle;
 use crate::transfer::memory::Keys;
@@ -36,6 +36,10 @@ impl Comm {
     pub fn tick(&mut self, now: Instant, stall: Duration) -> Attention {
         let starved = std::mem::take(&mut self.starved);
         let before = self.pulse();
+        // Credits that wait for company, from a receiver that may have gone quiet.
+        if let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {
+            receiver.advance(wire, &self.regions);
+        }
         if self.is_waiting_for_data()
             || self.wire.as_ref().is_some_and(Wire::awaits_completion)
             || self.has_backlog()
@@ -113,19 +117,25 @@ impl Comm {
     /// The first half of a fence. Nothing is posted or completed after it.
     pub fn take_wire(&mut self) -> Option<Wire> {
         self.stalled_rail = None;
+        self.take_wire_fault();
         self.wire.take()
     }
 
     /// The second half, with what [`Wire::fence`] found.
     pub fn absorb(&mut self, unseen: &[Completion]) {
-        let mut violation = None;
-        for completion in unseen {
-            match &mut self.machine {
-                Machine::Sender(sender) => acknowledge(sender, completion),
-                Machine::Receiver(receiver) => take_notice(receiver, completion, &mut violation),
-            }
-        }
-        violation.into_iter().for_each(|violation| self.note(Fault::Fatal(violation)));
+        let absorbed = match &mut self.machine {
+            Machine::Sender(sender) => sender.absorb(unseen),
+            Machine::Receiver(receiver) => receiver.absorb(unseen),
+        };
+        absorbed.unwrap_or_else(|violation| self.note(Fault::Fatal(violation)));
+    }
+
+    pub fn totals(&self) -> Totals {
+        let messages = match &self.machine {
+            Machine::Sender(sender) => sender.reported(),
+            Machine::Receiver(receiver) => receiver.reported(),
+        };
+        Totals { messages, bytes: self.bytes_done }
     }
 
     pub fn delivered(&self) -> Delivered {
@@ -154,6 +164,21 @@ impl Comm {
         self.regions.on_gpu().map(|region| (region.address, region.keys)).collect()
     }
 
+    /// If a flush waits for its readers, what they are made from.
+    pub fn unopened_loopback(&self) -> Option<Loopback> {
+        self.flusher.unopened().map(Loopback::blueprint)
+    }
+
+    /// Returns the loopback if it is no longer wanted, so that it is destroyed outside the lock.
+    pub fn install_loopback(&mut self, opened: Result<Loopback, Fault>) -> Option<Loopback> {
+        let unwanted = self.flusher.install(opened).unwrap_or_else(|fault| {
+            self.note(fault);
+            None
+        });
+        self.progress();
+        unwanted
+    }
+
     pub fn is_flushing(&self) -> bool {
         self.flusher.is_busy()
     }
@@ -163,11 +188,12 @@ impl Comm {
     }
 
     /// Starts an epoch, and replays the journal.
-    pub fn resume(&mut self, wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
+    pub fn resume(&mut self, mut wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
         match &mut self.machine {
             Machine::Sender(sender) => sender.resume(shape, wire.cuts),
             Machine::Receiver(receiver) => receiver.resume(shape, wire.notices),
         }
+        wire.is_plain &= !flushes_itself && self.step_log.is_none() && self.failure.is_none();
         loopback.into_iter().for_each(|loopback| self.flusher.resume(loopback));
         (self.wire, self.link_fault, self.flushes_itself) = (Some(wire), None, flushes_itself);
         if self.has_backlog() {

@@ -1,16 +1,12 @@
-//! `isend`, `irecv`, `iflush` and `test`.
+//! `isend`, `irecv`, `iflush` and `test` in every case. `plain` has a shorter way for the usual one.
 
 use super::fault::Fault;
-use super::wire::WorkId;
 use super::{Comm, Machine};
 use crate::error::{Error, Result, error};
 use crate::session::handle::Handle;
 use crate::transfer::memory::Buffer;
-use crate::transfer::notice::Notice;
-use crate::transfer::receiver::{Receiver, Target};
-use crate::transfer::sender::Sender;
+use crate::transfer::receiver::{Receive, Target};
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
-use crate::verbs::{Completion, opcode};
 
 /// A buffer as the caller describes it.
 #[derive(Clone, Copy)]
@@ -24,7 +20,6 @@ pub struct Posting {
 
 impl Comm {
     /// A null handle declines.
-    #[inline(always)]
     pub fn send(&mut self, posting: Posting) -> Result<Handle> {
         let Machine::Sender(sender) = &mut self.machine else { return Err(wrong_end("isend", "receive")) };
         if posting.len > MAX_MESSAGE {
@@ -41,13 +36,13 @@ impl Comm {
             }
             return Ok(Handle::NULL);
         };
-        if wire.fault.is_some() || sent != buffer.len || self.step_log.is_some() {
-            self.after_posting(handle, (sent != buffer.len).then_some((buffer.len, sent)));
+        if sent != buffer.len {
+            self.warn_of_truncation(buffer.len, sent);
         }
+        self.after_posting(handle);
         Ok(handle)
     }
 
-    #[inline(always)]
     pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
         let Machine::Receiver(receiver) = &mut self.machine else { return Err(wrong_end("irecv", "send")) };
         if !(1..=MAX_GROUP).contains(&count) {
@@ -71,25 +66,24 @@ impl Comm {
         if let Some(wire) = &mut self.wire {
             receiver.advance(wire, &self.regions);
         }
-        if self.wire.as_ref().is_some_and(|wire| wire.fault.is_some()) || self.step_log.is_some() {
-            self.after_posting(handle, None);
-        }
+        self.after_posting(handle);
         Ok(handle)
     }
 
-    #[cold]
-    fn after_posting(&mut self, handle: Handle, truncation: Option<(u32, u32)>) {
+    fn after_posting(&mut self, handle: Handle) {
         self.step_log.iter_mut().for_each(|log| log.posted(handle.index()));
-        if let Some((len, sent)) = truncation
-            && !std::mem::replace(&mut self.warned_of_truncation, true)
-        {
+        self.take_wire_fault();
+    }
+
+    #[cold]
+    fn warn_of_truncation(&mut self, len: u32, sent: u32) {
+        if !std::mem::replace(&mut self.warned_of_truncation, true) {
             log::warn!(
-                "{}: a send of {len} bytes was cut to the {sent} of its receive. The ranks probably disagree on a \
-                 collective's size, or on their NCCL settings",
+                "{}: a send of {len} bytes was cut to the {sent} of its receive. NCCL 2.20 to 2.23 do this with \
+                 registered buffers; otherwise the ranks disagree on a collective's size or on their settings",
                 self.label
             );
         }
-        self.take_wire_fault();
     }
 
     /// A null handle means that no flush is needed.
@@ -100,8 +94,11 @@ impl Comm {
         }
         let mut last_on_gpu = None;
         for Posting { address, len, memory, .. } in (0..count).map(posting) {
-            let buffer =
-                self.regions.check(memory, address, u32::try_from(len).map_err(|_| bad_size(len))?)?;
+            if len > MAX_MESSAGE {
+                return Err(bad_size(len));
+            }
+            // One byte is read. NCCL 2.20 to 2.23 pass a size that may run past the registration's end.
+            let buffer = self.regions.check(memory, address, len.min(1) as u32)?;
             last_on_gpu = self.regions.of(&buffer).on_gpu.then_some(buffer).or(last_on_gpu);
         }
         last_on_gpu.map_or(Ok(Handle::NULL), |buffer| self.begin_flush(buffer))
@@ -109,31 +106,19 @@ impl Comm {
 
     fn begin_flush(&mut self, buffer: Buffer) -> Result<Handle> {
         let handle = self.flusher.begin(buffer)?;
+        self.alarm |= self.flusher.unopened().is_some();
         self.advance_flushes();
         Ok(handle)
     }
 
     /// The size, once the send is done.
-    #[inline(always)]
     pub fn test_send(&mut self, handle: Handle) -> Result<Option<u32>> {
+        self.progress();
         let Machine::Sender(sender) = &mut self.machine else { return Err(stale_request(handle)) };
-        let Some(send) = sender.request(handle) else { return Err(stale_request(handle)) };
-        if (!send.is_delivered() || sender.has_backlog())
-            && let Some(wire) = &mut self.wire
-        {
-            wire.poll(|completion| acknowledge(sender, completion));
-            sender.advance(wire, &self.regions);
-            if wire.fault.is_some() {
-                self.take_wire_fault();
-                return Ok(None);
-            }
-        }
-        let Some(&send) = sender.request(handle).filter(|send| send.is_delivered()) else {
+        let Some(send) = sender.finish(handle).ok_or_else(|| stale_request(handle))? else {
             return self.unless_failed(None);
         };
-        sender.release(handle);
-        self.totals.messages += 1;
-        self.totals.bytes += u64::from(send.buffer.len);
+        self.bytes_done += u64::from(send.buffer.len);
         if let Some(log) = &mut self.step_log {
             log.done(handle.index(), send.sequence, send.buffer.len, send.tag);
         }
@@ -141,35 +126,19 @@ impl Comm {
     }
 
     /// Once the receive is done, calls `report` with each position and size.
-    #[inline(always)]
     pub fn test_receive(&mut self, handle: Handle, mut report: impl FnMut(usize, u32)) -> Result<bool> {
+        self.progress();
         if self.flushes_itself && !self.flush_before_reporting(handle)? {
             return Ok(false);
         }
         let Machine::Receiver(receiver) = &mut self.machine else { return Err(stale_request(handle)) };
-        let Some(receive) = receiver.request(handle) else { return Err(stale_request(handle)) };
-        if (!receive.is_delivered() || receiver.has_backlog())
-            && !self.flushes_itself
-            && let Some(wire) = &mut self.wire
-        {
-            let mut violation = None;
-            wire.poll(|completion| take_notice(receiver, completion, &mut violation));
-            if receiver.has_backlog() {
-                receiver.advance_apart(wire, &self.regions);
-            }
-            if wire.fault.is_some() || violation.is_some() {
-                violation.into_iter().for_each(|violation| self.note(Fault::Fatal(violation)));
-                self.take_wire_fault();
-                return Ok(false);
-            }
-        }
-        let Some(receive) = receiver.request(handle).filter(|receive| receive.is_delivered()) else {
+        let receive = receiver.request(handle).ok_or_else(|| stale_request(handle))?;
+        if !receive.is_delivered() {
             return self.unless_failed(false);
-        };
+        }
         for (position, target) in receive.targets().iter().enumerate() {
             report(position, target.size);
-            self.totals.messages += 1;
-            self.totals.bytes += u64::from(target.size);
+            self.bytes_done += u64::from(target.size);
             if let Some(log) = &mut self.step_log {
                 log.done(handle.index(), receive.first_sequence + position as u64, target.size, target.tag);
             }
@@ -181,7 +150,6 @@ impl Comm {
     /// Whether the receive may be reported as it stands.
     #[cold]
     fn flush_before_reporting(&mut self, handle: Handle) -> Result<bool> {
-        self.progress();
         let Some(receive) = self.machine.receive(handle).filter(|receive| receive.is_delivered()) else {
             return Ok(true);
         };
@@ -207,21 +175,18 @@ impl Comm {
     }
 
     /// Takes in completions, and posts what was waiting for them.
-    #[inline(never)]
     pub fn progress(&mut self) {
-        let mut violation = None;
         match (&mut self.machine, &mut self.wire) {
             (Machine::Sender(sender), Some(wire)) => {
-                wire.poll(|completion| acknowledge(sender, completion));
+                wire.poll(sender);
                 sender.advance(wire, &self.regions);
             }
             (Machine::Receiver(receiver), Some(wire)) => {
-                wire.poll(|completion| take_notice(receiver, completion, &mut violation));
-                receiver.advance_apart(wire, &self.regions);
+                wire.poll(receiver);
+                receiver.advance_if_due(wire, &self.regions);
             }
             (_, None) => {}
         }
-        violation.into_iter().for_each(|violation| self.note(Fault::Fatal(violation)));
         self.take_wire_fault();
         self.advance_flushes();
     }
@@ -234,7 +199,6 @@ impl Comm {
         }
     }
 
-    #[cold]
     pub(super) fn take_wire_fault(&mut self) {
         if let Some(fault) = self.wire.as_mut().and_then(|wire| wire.fault.take()) {
             self.note(fault);
@@ -243,6 +207,7 @@ impl Comm {
 
     #[cold]
     pub(super) fn note(&mut self, fault: Fault) {
+        self.wire.iter_mut().for_each(|wire| wire.is_plain = false);
         match fault {
             Fault::Link(fault) if self.link_fault.is_none() => self.link_fault = Some(fault),
             Fault::Fatal(error) if self.failure.is_none() => self.failure = Some(error.context(&self.label)),
@@ -258,26 +223,11 @@ impl Comm {
 }
 
 impl Machine {
-    fn receive(&mut self, handle: Handle) -> Option<&mut crate::transfer::receiver::Receive> {
+    fn receive(&mut self, handle: Handle) -> Option<&mut Receive> {
         match self {
             Self::Receiver(receiver) => receiver.request(handle),
             Self::Sender(_) => None,
         }
-    }
-}
-
-#[inline(always)]
-pub(super) fn acknowledge(sender: &mut Sender, completion: &Completion) {
-    let id = WorkId(completion.wr_id);
-    sender.on_acknowledged(id.lane(), id.receipt());
-}
-
-#[inline(always)]
-pub(super) fn take_notice(receiver: &mut Receiver, completion: &Completion, violation: &mut Option<Error>) {
-    if completion.opcode == opcode::RECV_WITH_IMM
-        && let Err(error) = receiver.on_notice(Notice(u32::from_be(completion.imm_data)), completion.byte_len)
-    {
-        *violation = Some(error);
     }
 }
 

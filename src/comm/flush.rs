@@ -1,15 +1,17 @@
 //! Makes received bytes visible to the GPU, by reading one of them back through every NIC that writes.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::fault::Fault;
+use parking_lot::Mutex;
+
+use super::fault::{Fault, LinkFault};
 use super::lone::Lone;
 use super::supplies::Supplies;
 use crate::control::message::{RemoteBlock, TrafficClass};
 use crate::device::Nic;
-use crate::error::{Result, error};
+use crate::error::{Kind as ErrorKind, Result, error};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 use crate::transfer::memory::{Buffer, Keys, Regions};
@@ -17,7 +19,18 @@ use crate::verbs::{Access, Address, Verb};
 
 const DEPTH: u32 = 16;
 /// A NIC whose port is down may never answer its own read.
-const PARTING_LIMIT: Duration = Duration::from_millis(100);
+const PARTING_LIMIT: Duration = Duration::from_millis(50);
+const MUTE_FOR: Duration = Duration::from_secs(5);
+
+/// NICs that have just failed a parting flush. The other sessions that leave them do not each wait again.
+#[derive(Default)]
+pub struct MuteNics(Mutex<HashMap<usize, Instant>>);
+
+impl MuteNics {
+    fn contains(&self, nic: &Nic) -> bool {
+        self.0.lock().get(&nic.index).is_some_and(|since| since.elapsed() < MUTE_FOR)
+    }
+}
 
 /// Self-connected queue pairs on an epoch's NICs, made on first use.
 pub struct Loopback {
@@ -34,6 +47,7 @@ impl Loopback {
 
     fn reader(&self, rail: usize) -> Result<Lone> {
         let (nic, address) = &self.rails[rail];
+        let address = &nic.loopback_address(address);
         let reader = Lone::new(&self.supplies, nic, address, DEPTH, Access::REMOTE_READ)?;
         let manner = self.supplies.manner(address.mtu, TrafficClass::default());
         reader.connect(&self.supplies, &reader.contact, manner)?;
@@ -46,22 +60,36 @@ impl Loopback {
         (0..self.rails.len()).filter(move |&rail| (0..rail).all(|earlier| nic(earlier) != nic(rail)))
     }
 
-    fn open(&mut self) -> Result<()> {
-        if self.readers.is_empty() {
-            self.readers =
-                self.distinct_rails().map(|rail| Ok((rail, self.reader(rail)?))).collect::<Result<_>>()?;
-        }
-        Ok(())
+    pub(super) fn blueprint(&self) -> Self {
+        Self::new(self.supplies.clone(), self.rails.clone())
+    }
+
+    /// Makes the readers, which can block. It is a link fault if a NIC is no longer at its address.
+    pub fn open(mut self) -> Result<Self, Fault> {
+        let open = |rail: usize| match (self.reader(rail), &self.rails[rail]) {
+            (Ok(reader), _) => Ok((rail, reader)),
+            (Err(error), (nic, address)) if error.kind() == ErrorKind::Remote || has_moved(nic, address) => {
+                Err(Fault::Link(LinkFault {
+                    rail: Some(rail as u8),
+                    cause: format!("cannot flush: {error}"),
+                }))
+            }
+            (Err(error), _) => Err(Fault::Fatal(error.context("cannot flush"))),
+        };
+        self.readers = self.distinct_rails().map(open).collect::<Result<_, _>>()?;
+        Ok(self)
     }
 
     /// Flushes all that the old NICs wrote before a session leaves them, since no later flush can.
     ///
     /// Where a NIC cannot do it any more, its queue pairs have at least been destroyed, which takes the driver
     /// far longer than a write stays in flight on PCIe.
-    pub fn part(mut self, samples: &[(u64, Keys)]) {
+    pub fn part(mut self, samples: &[(u64, Keys)], mute: &MuteNics) {
         // They may be what failed.
         self.readers.clear();
-        for rail in self.distinct_rails().filter(|_| !samples.is_empty()) {
+        for rail in
+            self.distinct_rails().filter(|&rail| !samples.is_empty() && !mute.contains(&self.rails[rail].0))
+        {
             let flushed = self.reader(rail).and_then(|mut reader| {
                 let deadline = Instant::now() + PARTING_LIMIT;
                 let mut unread =
@@ -78,10 +106,17 @@ impl Loopback {
                 Err(error!(System, "it did not answer"))
             });
             if let Err(cause) = flushed {
+                mute.0.lock().insert(self.rails[rail].0.index, Instant::now());
                 log::info!("no last flush through {}: {cause}", self.rails[rail].0);
             }
         }
     }
+}
+
+/// Asks the device itself: the event may not have come yet. The service learns of the change by its own refresh.
+fn has_moved(nic: &Nic, address: &Address) -> bool {
+    nic.refresh();
+    nic.address().ok().as_ref() != Some(address)
 }
 
 #[derive(Default)]
@@ -125,12 +160,8 @@ impl Flusher {
 
     /// A null handle means that there is nothing to wait for.
     pub fn begin(&mut self, buffer: Buffer) -> Result<Handle> {
-        match &mut self.state {
-            State::Settled => return Ok(Handle::NULL),
-            State::Reading { loopback, .. } => {
-                loopback.open().map_err(|cause| cause.context("cannot flush"))?
-            }
-            State::Waiting => {}
+        if matches!(self.state, State::Settled) {
+            return Ok(Handle::NULL);
         }
         let (handle, flush) =
             self.requests.claim().ok_or_else(|| error!(Internal, "a million flushes are open"))?;
@@ -138,6 +169,29 @@ impl Flusher {
         self.begun += 1;
         self.unposted.push_back(buffer);
         Ok(handle)
+    }
+
+    /// The loopback, if a flush waits for the service to open it.
+    pub fn unopened(&self) -> Option<&Loopback> {
+        match &self.state {
+            State::Reading { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
+                Some(loopback)
+            }
+            _ => None,
+        }
+    }
+
+    /// Hands `opened` back if no flush waits for it any more.
+    pub fn install(&mut self, opened: Result<Loopback, Fault>) -> Result<Option<Loopback>, Fault> {
+        match (opened, &mut self.state) {
+            (Ok(opened), State::Reading { loopback, .. }) => *loopback = opened,
+            (Err(fault), State::Reading { .. }) => {
+                self.broken = self.take_loopback();
+                return Err(fault);
+            }
+            (opened, _) => return Ok(opened.ok()),
+        }
+        Ok(None)
     }
 
     pub fn advance(&mut self, regions: &Regions) -> Result<(), Fault> {
@@ -150,7 +204,7 @@ impl Flusher {
         };
         readers.iter_mut().try_for_each(|(_, reader)| reader.poll())?;
         self.finished = *first + readers.iter().map(|(_, reader)| reader.completed()).min().unwrap_or(0);
-        while readers.iter().all(|(_, reader)| reader.has_room()) {
+        while !readers.is_empty() && readers.iter().all(|(_, reader)| reader.has_room()) {
             let Some(buffer) = self.unposted.pop_front() else { break };
             for (rail, reader) in readers.iter_mut() {
                 let byte = RemoteBlock { address: buffer.address, key: regions.of(&buffer).keys[*rail] };

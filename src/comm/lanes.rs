@@ -97,17 +97,21 @@ impl Wire {
 
     /// Stops the lanes and destroys them. Returns the successful completions that nobody had seen, and an error
     /// if a lane may still be running.
-    pub fn fence(self) -> (Vec<Completion>, Result<()>) {
+    pub fn fence(self, is_lost: impl Fn(&Nic) -> bool) -> (Vec<Completion>, Result<()>) {
         let stopped: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
         let mut unseen = Vec::new();
-        for cq in &self.cqs {
+        for cq in self.cqs.iter() {
             while let Ok(batch @ [_, ..]) = cq.poll(&mut [std::mem::MaybeUninit::uninit(); 16]) {
                 unseen.extend(batch.iter().filter(|completion| completion.status == status::SUCCESS));
             }
         }
         let mut outcome = Ok(());
-        for (lane, stopped) in self.lanes.into_iter().zip(stopped) {
-            outcome = lane.qp.destroy().or(stopped).and(outcome);
+        for (index, (lane, stopped)) in self.lanes.into_items().zip(stopped).enumerate() {
+            // After a reset or an unplug, verbs refuses everything, but the kernel has destroyed it all.
+            let fenced = lane.qp.destroy().or(stopped);
+            if fenced.is_err() && !is_lost(&self.nics[index % self.nics.len()]) {
+                outcome = fenced;
+            }
         }
         (unseen, outcome)
     }

@@ -4,12 +4,15 @@
 //! anything either: it notes the fault and raises [`Comm::alarm`], and the service does the rest.
 
 mod care;
+mod completion;
 mod data;
 pub mod fault;
 mod flush;
 mod lanes;
 pub mod lone;
+mod plain;
 pub mod registry;
+mod several;
 pub mod supplies;
 pub mod wire;
 
@@ -17,7 +20,8 @@ pub use self::care::Use;
 pub use self::data::{Posting, stale_request};
 use self::fault::LinkFault;
 use self::flush::Flusher;
-pub use self::flush::Loopback;
+pub use self::flush::{Loopback, MuteNics};
+pub use self::plain::Tested;
 use self::wire::Wire;
 use crate::error::Error;
 use crate::observe::journal::StepLog;
@@ -26,7 +30,8 @@ use crate::transfer::memory::Regions;
 use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::Sender;
 
-#[expect(clippy::large_enum_variant, reason = "a box would add a load to every call")]
+/// With a tag of its own, which is quicker to test than a niche.
+#[repr(u8)]
 enum Machine {
     Sender(Sender),
     Receiver(Receiver),
@@ -54,7 +59,7 @@ pub struct Comm {
     /// Both ends, for messages.
     label: String,
     pub step_log: Option<Box<StepLog>>,
-    pub totals: Totals,
+    bytes_done: u64,
 }
 
 /// What has been reported done.
@@ -84,7 +89,7 @@ impl Comm {
             warned_of_truncation: false,
             label,
             step_log: keeps_step_log.then(Box::default),
-            totals: Totals::default(),
+            bytes_done: 0,
         }
     }
 }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::completion::{Completes, WorkId};
 use super::fault::Fault;
+use super::several::Several;
 use super::supplies::Anchor;
 use crate::control::message::RemoteBlock;
 use crate::device::{ControlBlock, Nic};
@@ -22,9 +24,9 @@ const RESTOCK_BATCH: usize = 16;
 const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
 
 pub struct Wire {
-    pub(super) lanes: Vec<Lane>,
+    pub(super) lanes: Several<Lane>,
     /// One for each rail.
-    pub(super) cqs: Vec<Arc<Cq>>,
+    pub(super) cqs: Several<Arc<Cq>>,
     pub(super) nics: Vec<Arc<Nic>>,
     /// The sender's credit ring, or the receiver's staging ring: its address and local key.
     ring: (u64, u32),
@@ -35,9 +37,13 @@ pub struct Wire {
     pub(super) notices: usize,
     /// Receives used up and not posted again, over all lanes.
     consumed: usize,
+    /// Credits are signalled at least twice in each round of their queue.
+    signal_mask: u16,
     scratch: SendRequest,
     /// The first thing that went wrong, until the comm takes it.
     pub(super) fault: Option<Fault>,
+    /// One lane, and nothing amiss or unusual: calls may take the short way.
+    pub(super) is_plain: bool,
 }
 
 pub(super) struct Lane {
@@ -50,35 +56,6 @@ pub(super) struct Lane {
     consumed: usize,
     receives: ReceiveBatch,
     watchdog: Watchdog,
-}
-
-/// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
-#[derive(Clone, Copy)]
-pub(super) struct WorkId(pub u64);
-
-impl WorkId {
-    const NO_RECEIPT: Receipt = Receipt { send: 0, bytes: 0, ends_part: false };
-
-    #[inline(always)]
-    fn new(posted: u16, lane: usize, receipt: Receipt) -> Self {
-        let receipt =
-            u64::from(receipt.send) << 32 | u64::from(receipt.ends_part) << 31 | u64::from(receipt.bytes);
-        Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
-    }
-
-    #[inline(always)]
-    pub fn lane(self) -> usize {
-        usize::from((self.0 >> 40) as u8)
-    }
-
-    #[inline(always)]
-    pub fn receipt(self) -> Receipt {
-        Receipt {
-            send: (self.0 >> 32) as u8,
-            bytes: self.0 as u32 & !(1 << 31),
-            ends_part: self.0 >> 31 & 1 != 0,
-        }
-    }
 }
 
 impl Lane {
@@ -108,8 +85,10 @@ impl Wire {
         notices: usize,
     ) -> Self {
         Self {
-            lanes,
-            cqs,
+            is_plain: lanes.len() == 1,
+            signal_mask: (1 << (lanes[0].depth / 2).ilog2()) - 1,
+            lanes: Several::new(lanes),
+            cqs: Several::new(cqs),
             nics,
             ring: (anchor.block.addr(), anchor.block.lkey()),
             _anchor: anchor,
@@ -122,32 +101,50 @@ impl Wire {
         }
     }
 
-    /// Hands every successful completion to `on_success`.
+    /// Hands what has completed to `machine`.
+    pub(super) fn poll(&mut self, machine: &mut impl Completes) {
+        for rail in 0..self.cqs.count() {
+            while self.poll_batch::<false, _>(rail, machine) == POLL_BATCH {}
+        }
+    }
+
+    /// Takes one batch from the only lane. False if there was nothing.
     #[inline(always)]
-    pub(super) fn poll(&mut self, mut on_success: impl FnMut(&Completion)) {
+    pub(super) fn poll_plain(&mut self, machine: &mut impl Completes) -> bool {
+        self.poll_batch::<true, _>(0, machine) > 0
+    }
+
+    #[inline(always)]
+    fn poll_batch<const ONE_LANE: bool, M: Completes>(&mut self, rail: usize, machine: &mut M) -> usize {
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
-        let mut rail = 0;
-        while let Some(cq) = self.cqs.get(rail) {
-            let batch = cq.poll(&mut space).unwrap_or_else(|code| {
+        let batch = match self.cqs[rail].poll(&mut space) {
+            Ok([]) => return 0,
+            Ok(batch) => batch,
+            Err(code) => {
                 self.note_refusal("ibv_poll_cq", code, rail);
-                &[]
-            });
-            for completion in batch {
-                if completion.status != status::SUCCESS {
-                    self.note_failure(completion, rail);
+                return 0;
+            }
+        };
+        for completion in batch {
+            if completion.status != status::SUCCESS {
+                self.note_failure(completion, rail);
+                continue;
+            }
+            let lane = &mut self.lanes[if ONE_LANE { 0 } else { WorkId(completion.wr_id).lane() }];
+            if M::TAKES_NOTICES && completion.opcode == opcode::RECV_WITH_IMM {
+                lane.consumed += 1;
+                self.consumed += 1;
+            } else {
+                lane.acknowledged = WorkId(completion.wr_id).posted();
+                if M::TAKES_NOTICES {
                     continue;
                 }
-                let lane = &mut self.lanes[WorkId(completion.wr_id).lane()];
-                if completion.opcode == opcode::RECV_WITH_IMM {
-                    lane.consumed += 1;
-                    self.consumed += 1;
-                } else {
-                    lane.acknowledged = (completion.wr_id >> 48) as u16;
-                }
-                on_success(completion);
             }
-            rail += usize::from(batch.len() < POLL_BATCH);
+            if let Err(violation) = machine.complete::<ONE_LANE>(completion) {
+                self.note(Fault::Fatal(violation));
+            }
         }
+        batch.len()
     }
 
     /// Posts `operation`, after filling in its id. It is signalled if it has a receipt.
@@ -186,7 +183,7 @@ impl Wire {
 
     /// Fills a new receiver's lanes with receives.
     pub(super) fn stock(&mut self) -> Result<(), Fault> {
-        self.lanes.iter_mut().for_each(|lane| lane.consumed = self.notices);
+        (0..self.lanes.count()).for_each(|index| self.lanes[index].consumed = self.notices);
         self.restock();
         self.fault.take().map_or(Ok(()), Err)
     }
@@ -194,7 +191,7 @@ impl Wire {
     #[inline(never)]
     fn restock(&mut self) {
         self.consumed = 0;
-        for index in 0..self.lanes.len() {
+        for index in 0..self.lanes.count() {
             let lane = &mut self.lanes[index];
             let code = lane.qp.post_receives(&mut lane.receives, std::mem::take(&mut lane.consumed));
             if code != 0 {
@@ -215,7 +212,7 @@ impl Wire {
     /// Pings the lanes that are due. Returns a rail that has stalled.
     pub(super) fn watch(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Option<u8> {
         let mut stalled = None;
-        for index in 0..self.lanes.len() {
+        for index in 0..self.lanes.count() {
             let lane = &mut self.lanes[index];
             let reading = Reading {
                 acknowledged: lane.acknowledged,
@@ -227,7 +224,7 @@ impl Wire {
                 Finding::Fine => {}
                 // An empty write names no memory, so it needs no key.
                 Finding::Ping => self.write_ring(index, 0..0, true),
-                Finding::Stalled => stalled = Some((index % self.cqs.len()) as u8),
+                Finding::Stalled => stalled = Some((index % self.cqs.count()) as u8),
             }
         }
         stalled
@@ -236,17 +233,23 @@ impl Wire {
     #[cold]
     fn note_refusal(&mut self, call: &str, code: i32, lane: usize) {
         let rail = lane % self.nics.len();
-        self.fault.get_or_insert_with(|| Fault::of_call(call, code, rail as u8, &self.nics[rail].name));
+        self.note(Fault::of_call(call, code, rail as u8, &self.nics[rail].name));
     }
 
-    /// What is flushed after a failure adds nothing, but a fatal status outranks all that came before it.
     #[cold]
     fn note_failure(&mut self, completion: &Completion, rail: usize) {
+        // What is flushed after a failure adds nothing.
         if self.fault.is_none() || completion.status != status::FLUSHED {
-            match (Fault::of_completion(completion, rail as u8, &self.nics[rail].name), &self.fault) {
-                (Fault::Link(_), Some(_)) | (_, Some(Fault::Fatal(_))) => {}
-                (fault, _) => self.fault = Some(fault),
-            }
+            self.note(Fault::of_completion(completion, rail as u8, &self.nics[rail].name));
+        }
+    }
+
+    /// The first fault stands, unless a fatal one follows it.
+    #[cold]
+    fn note(&mut self, fault: Fault) {
+        self.is_plain = false;
+        if matches!((&self.fault, &fault), (None, _) | (Some(Fault::Link(_)), Fault::Fatal(_))) {
+            self.fault = Some(fault);
         }
     }
 
@@ -300,9 +303,7 @@ impl ReceiveWire for Wire {
         if self.consumed + expected > self.notices {
             self.restock();
         }
-        let lane = &self.lanes[0];
-        let signalled = lane.posted.wrapping_sub(lane.signalled) + 1 >= lane.depth / 2;
-        self.write_ring(0, bytes, signalled);
+        self.write_ring(0, bytes, self.lanes[0].posted & self.signal_mask == self.signal_mask);
         // After the credit, which the sender may be waiting for.
         if self.consumed >= RESTOCK_BATCH {
             self.restock();

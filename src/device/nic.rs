@@ -139,6 +139,19 @@ impl Nic {
         })
     }
 
+    /// An address at which the NIC can reach itself now, even if its port is down or `before` is gone.
+    pub fn loopback_address(&self, before: &Address) -> Address {
+        let Ok(state) = self.context.query_port(self.port) else { return before.clone() };
+        let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
+        let likeness = |gid: &&Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2);
+        table.iter().max_by_key(likeness).map_or(before.clone(), |gid| Address {
+            lid: if state.lid == 0 { before.lid } else { state.lid },
+            gid: gid.raw,
+            gid_index: gid.index,
+            ..before.clone()
+        })
+    }
+
     /// Only its users keep the domain alive, so an idle process holds none.
     pub fn pd(&self) -> Result<Arc<Pd>> {
         let mut shared = self.pd.lock();

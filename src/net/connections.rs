@@ -62,7 +62,7 @@ pub fn close(comm: Handle, role: Role) -> Result<()> {
                 "closeSend and closeRecv were mixed up for {}", seat.session
             ));
         }
-        seat.handle = Handle::NULL;
+        seat.handle = comm.next_generation();
         Ok(seat.session.clone())
     })?;
     session.close(Outcome::Closed);

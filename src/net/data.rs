@@ -1,18 +1,32 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
-use super::{PROCESS, Posting};
-use crate::comm::{Comm, stale_request};
+use super::Posting;
+use crate::comm::{Comm, Tested, stale_request};
 use crate::error::{Error, Result, error};
-use crate::service::Seat;
+use crate::service::{SEATS, Seat};
 use crate::session::handle::{Handle, Kind};
 
-/// A null handle declines.
+/// The short way. `None` has no effect, and leaves the call to [`send`].
 #[inline(always)]
+pub fn send_plain(comm: Handle, posting: Posting) -> Option<Handle> {
+    SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?.send_plain(posting)
+}
+
+#[inline(always)]
+pub fn receive_plain(comm: Handle, posting: Posting) -> Option<Handle> {
+    SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?.receive_plain(posting)
+}
+
+#[inline(always)]
+pub fn test_plain(request: Handle) -> Option<Tested> {
+    SEATS.of(request).try_lock()?.as_deref_mut()?.comm.test_plain(request)
+}
+
+/// A null handle declines.
 pub fn send(comm: Handle, posting: Posting) -> Result<Handle> {
     with_comm(comm, |comm| comm.send(posting))
 }
 
-#[inline(always)]
 pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
     with_comm(comm, |comm| comm.receive(count, posting))
 }
@@ -23,7 +37,6 @@ pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> 
 }
 
 /// Once the request is done, calls `report` with each position and size, and releases it.
-#[inline(always)]
 pub fn test(request: Handle, mut report: impl FnMut(usize, u32)) -> Result<bool> {
     with_seat(request, stale_request, |Seat { comm, .. }| {
         if request.is(Kind::Receive) {
@@ -38,10 +51,7 @@ pub fn test(request: Handle, mut report: impl FnMut(usize, u32)) -> Result<bool>
 
 #[inline(always)]
 fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
-    with_seat(comm, stale_comm, |seat| match seat.handle == comm && !comm.is_null() {
-        true => action(&mut seat.comm),
-        false => Err(stale_comm(comm)),
-    })
+    with_seat(comm, stale_comm, |seat| action(seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?))
 }
 
 /// Runs `action` on whatever sits in the handle's slot now, which may not be what the handle was made for.
@@ -51,10 +61,7 @@ pub(super) fn with_seat<T>(
     stale: fn(Handle) -> Error,
     action: impl FnOnce(&mut Seat) -> Result<T>,
 ) -> Result<T> {
-    let Some(slot) = PROCESS.get().and_then(|process| process.shared.slots.find(handle)) else {
-        return Err(stale(handle));
-    };
-    let mut seat = slot.lock();
+    let mut seat = SEATS.of(handle).lock();
     let Some(seat) = seat.as_deref_mut() else { return Err(stale(handle)) };
     let outcome = action(seat);
     if seat.comm.alarm {

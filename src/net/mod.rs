@@ -9,10 +9,10 @@ pub mod lifecycle;
 use parking_lot::Mutex;
 
 use self::lifecycle::Lifecycle;
-use crate::service::Shared;
+use crate::service::{SEATS, Shared};
 use crate::sys::fork::{self, PerProcess};
 
-pub use crate::comm::Posting;
+pub use crate::comm::{Posting, Tested};
 pub use crate::control::invitation::HANDLE_LEN;
 pub use crate::service::Registering;
 pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -28,7 +28,10 @@ static PROCESS: PerProcess<Process> = PerProcess::empty();
 
 fn process() -> &'static Process {
     PROCESS.get_or_init(|| {
-        fork::watch(|| PROCESS.forget());
+        fork::watch(|child| {
+            PROCESS.forget();
+            SEATS.forget_all(child);
+        });
         Process::default()
     })
 }

@@ -91,6 +91,11 @@ impl Driver {
                 (event, Some(Duty::Follow(follow))) => follow.handle(session, &mut self.course, event)?,
             }
         }
+        // Also after the end: what a peer sent before it left must still be flushed.
+        if let Ok(Some(loopback)) = session.with_comm(|comm| comm.unopened_loopback()) {
+            let opened = loopback.open();
+            drop(session.with_comm(|comm| comm.install_loopback(opened)));
+        }
         let Some(duty) = &mut self.duty else { return Ok(None) };
         if let Some(failure) = session.with_comm(|comm| comm.failure().cloned())?.or(death) {
             return Err(failure);

@@ -40,23 +40,26 @@ use self::pool::Pool;
 pub use self::session::{Outcome, Seat, Session};
 use self::steps::Journal;
 use self::table::Table;
+use crate::comm::MuteNics;
 use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::device::{Devices, Nic};
 use crate::error::{Result, error};
 use crate::session::handle::Handle;
 use crate::session::limits::Limits;
-use crate::session::slots::Slots;
+use crate::session::slots::{Slots, Vacancies};
 use crate::session::turnstile::Turnstile;
 use crate::sys::thread;
 
 /// Takes the JSON that describes a session's end.
 pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
 
+pub static SEATS: Slots<Seat> = Slots::empty();
+
 /// What outlives every service of the process.
 #[derive(Default)]
 pub struct Shared {
-    pub slots: Slots<Seat>,
+    vacancies: Vacancies,
     pub on_session_end: Mutex<Option<Sink>>,
     pub steps: steps::Counter,
 }
@@ -78,6 +81,7 @@ pub struct Service {
     probers: Pool,
     journal: Option<Journal>,
     mentions: Mentions,
+    mute_nics: MuteNics,
     stopping: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -107,6 +111,7 @@ impl Service {
             workers: Pool::start("keel-worker", 4, 2)?,
             probers: Pool::start("keel-probe", 4, 3)?,
             mentions: Mentions::default(),
+            mute_nics: MuteNics::default(),
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
         });

@@ -89,6 +89,10 @@ impl Nics {
             .for_each(|nic| lost[nic.index] = true);
     }
 
+    pub fn is_lost(&self, nic: &Nic) -> bool {
+        self.lost.lock()[nic.index]
+    }
+
     pub fn is_time_to_look(&self, now: Instant, interval: Duration) -> bool {
         let mut last_look = self.last_look.lock();
         let is_time = now >= *last_look + interval;

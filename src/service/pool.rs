@@ -2,23 +2,25 @@
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Instant;
-
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
 
 use crate::error::Result;
 use crate::session::ProcessKey;
 use crate::sys::thread;
 
+const LONGEST_JOB: Duration = Duration::from_secs(3);
+
 type Job = Box<dyn FnOnce() + Send>;
 
 pub struct Pool {
     shared: Arc<Shared>,
-    threads: Mutex<Vec<JoinHandle<()>>>,
+    threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
 }
 
+/// The standard primitives are bare futexes. parking_lot keeps sleepers in a process-wide table, which a forked
+/// child would inherit with entries for threads that it does not have.
 struct Shared {
     queues: Mutex<Queues>,
     changed: Condvar,
@@ -45,7 +47,7 @@ struct Share {
 impl Pool {
     pub fn start(name: &str, threads: usize, most_per_peer: usize) -> Result<Self> {
         let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), most_per_peer });
-        let pool = Self { shared, threads: Mutex::default() };
+        let pool = Self { shared, threads: Default::default() };
         for _ in 0..threads {
             let shared = pool.shared.clone();
             pool.threads.lock().push(thread::spawn(name, move || shared.work())?);
@@ -54,7 +56,7 @@ impl Pool {
     }
 
     pub fn submit(&self, peer: ProcessKey, job: impl FnOnce() + Send + 'static) {
-        let mut queues = self.shared.queues.lock();
+        let mut queues = self.shared.queues();
         if queues.stopped {
             return;
         }
@@ -70,7 +72,7 @@ impl Pool {
 
     /// `job` must not block.
     pub fn at(&self, time: Instant, job: impl FnOnce() + Send + 'static) {
-        let mut queues = self.shared.queues.lock();
+        let mut queues = self.shared.queues();
         queues.timers_set += 1;
         let key = (time, queues.timers_set);
         queues.timers.insert(key, Box::new(job));
@@ -82,7 +84,7 @@ impl Pool {
     /// Waits for the running jobs, and drops the others.
     pub fn stop(&self) {
         let left =
-            std::mem::replace(&mut *self.shared.queues.lock(), Queues { stopped: true, ..Queues::default() });
+            std::mem::replace(&mut *self.shared.queues(), Queues { stopped: true, ..Queues::default() });
         self.shared.changed.notify_all();
         std::mem::take(&mut *self.threads.lock()).into_iter().for_each(thread::join);
         drop(left);
@@ -96,32 +98,38 @@ impl Drop for Pool {
 }
 
 impl Shared {
+    fn queues(&self) -> MutexGuard<'_, Queues> {
+        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn work(&self) {
-        let mut queues = self.queues.lock();
+        let mut queues = self.queues();
         while !queues.stopped {
-            let next_timer = queues.timers.first_key_value().map(|(&(time, _), _)| time);
+            let first_timer = queues.timers.first_key_value();
+            let until_timer =
+                first_timer.map(|((time, _), _)| time.saturating_duration_since(Instant::now()));
             if let Some((_, job)) =
-                next_timer.filter(|&time| time <= Instant::now()).and_then(|_| queues.timers.pop_first())
+                until_timer.filter(Duration::is_zero).and_then(|_| queues.timers.pop_first())
             {
-                MutexGuard::unlocked(&mut queues, || run(job));
+                drop(queues);
+                run(job);
+                queues = self.queues();
             } else if let Some((peer, job)) = queues.ready.pop_front() {
+                drop(queues);
                 // This job may block, and this thread may be the only one that knows when the next timer is due.
-                if next_timer.is_some_and(|time| time < Instant::now() + SOON) {
+                if until_timer.is_some_and(|wait| wait < LONGEST_JOB) {
                     self.changed.notify_one();
                 }
-                MutexGuard::unlocked(&mut queues, || run(job));
+                run(job);
+                queues = self.queues();
                 queues.finish(peer);
-            } else if let Some(time) = next_timer {
-                self.changed.wait_until(&mut queues, time);
             } else {
-                self.changed.wait(&mut queues);
+                let wait = until_timer.unwrap_or(Duration::MAX);
+                queues = self.changed.wait_timeout(queues, wait).unwrap_or_else(PoisonError::into_inner).0;
             }
         }
     }
 }
-
-/// Longer than any job blocks.
-const SOON: std::time::Duration = std::time::Duration::from_secs(3);
 
 impl Queues {
     fn finish(&mut self, peer: ProcessKey) {
@@ -145,7 +153,6 @@ fn run(job: Job) {
 #[cfg(test)]
 mod tests {
     use std::sync::mpsc::channel;
-    use std::time::Duration;
 
     use super::*;
 

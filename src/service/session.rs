@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::driver::{Driver, Duty, Event};
-use super::{Service, snapshot, table};
+use super::{SEATS, Service, snapshot, table};
 use crate::comm::Comm;
 use crate::comm::registry::Registry;
 use crate::comm::supplies::Supplies;
@@ -28,10 +28,17 @@ const WOKEN: u8 = 2;
 
 /// What a comm's handle leads to.
 pub struct Seat {
-    /// Null once a close has begun.
+    /// Changed when a close begins.
     pub handle: Handle,
     pub comm: Comm,
     pub session: Arc<Session>,
+}
+
+impl Seat {
+    #[inline(always)]
+    pub fn comm_of(&mut self, handle: Handle) -> Option<&mut Comm> {
+        (self.handle == handle).then_some(&mut self.comm)
+    }
 }
 
 pub struct Session {
@@ -100,7 +107,7 @@ impl Session {
         duty: Duty,
     ) -> Result<Arc<Self>> {
         let claim = service.limits.sessions.take(peer.key, 1)?;
-        let lease = service.shared.slots.lease()?;
+        let lease = SEATS.lease(&service.shared.vacancies)?;
         let (id, role) = (service.sessions.next_id(), duty.role());
         let session = Arc::new_cyclic(|me| Self {
             id,
@@ -217,7 +224,6 @@ impl Session {
 
     /// True if the comm needs [`Self::help`].
     pub(super) fn tick(self: &Arc<Self>, now: Instant) -> bool {
-        // A comm that is being called holds its lock often, but briefly.
         let attention = self.with_comm(|comm| comm.tick(now, self.service.config.stall)).unwrap_or_default();
         if attention.wake {
             self.wake();

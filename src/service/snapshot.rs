@@ -121,7 +121,7 @@ impl Activity {
 
 impl SessionState {
     fn of(session: &Session) -> Self {
-        let counts = session.with_comm(|comm| (comm.open_requests(), comm.regions.count(), comm.totals));
+        let counts = session.with_comm(|comm| (comm.open_requests(), comm.regions.count(), comm.totals()));
         let (open_requests, registrations, totals) = counts.unwrap_or_default();
         let status = session.status.lock().clone();
         let state = match (&status.end, &status.trouble, status.stage) {

@@ -124,7 +124,7 @@ impl AtWork<'_> {
         let (pulse, wire) = self.session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
         let Some(wire) = wire else { return self.session.with_comm(|comm| comm.delivered()) };
         self.works.had_progress = pulse != self.works.pulse_at_resume;
-        let (unseen, stopped) = wire.fence();
+        let (unseen, stopped) = wire.fence(|nic| self.session.service.nics.is_lost(nic));
         let delivered = self.session.with_comm(|comm| {
             comm.absorb(&unseen);
             comm.delivered()
@@ -142,7 +142,7 @@ impl End for AtWork<'_> {
         let _registry = self.session.registry.lock();
         let (loopback, samples) =
             self.session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?;
-        loopback.into_iter().for_each(|loopback| loopback.part(&samples));
+        loopback.into_iter().for_each(|loopback| loopback.part(&samples, &self.session.service.mute_nics));
         self.session.with_comm(Comm::settle_flushes)?;
         Ok(delivered)
     }

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 /// A longer gap between two looks means that this process was stopped itself.
 const LONGEST_STEP: Duration = Duration::from_secs(3);
+const STEP_WHILE_STOPPED: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy)]
 pub struct Budget {
@@ -20,7 +21,7 @@ impl Budget {
     pub fn advance(&mut self, now: Instant, counts: bool) -> Duration {
         let step = now.saturating_duration_since(std::mem::replace(&mut self.last_look, now));
         if counts {
-            self.spent += step.min(LONGEST_STEP);
+            self.spent += if step > LONGEST_STEP { STEP_WHILE_STOPPED } else { step };
         }
         self.spent
     }
@@ -37,6 +38,6 @@ mod tests {
         let mut budget = Budget::start(start);
         assert_eq!(budget.advance(at(1), true), Duration::from_secs(1));
         assert_eq!(budget.advance(at(100), false), Duration::from_secs(1));
-        assert_eq!(budget.advance(at(1000), true), Duration::from_secs(1) + LONGEST_STEP);
+        assert_eq!(budget.advance(at(1000), true), Duration::from_secs(1) + STEP_WHILE_STOPPED);
     }
 }

@@ -1,20 +1,19 @@
 //! What NCCL holds in place of pointers. A handle is never dereferenced, so a stale or made-up one is only an error.
 //!
-//! From the top: kind (4 bits), the comm's slot (18), a generation (22), an index within the comm (20).
+//! From the top: a generation (23 bits), the kind (3), the comm's slot (18), an index within the comm (20).
 
 use crate::sys::random::nonce;
 
 pub const SLOT_BITS: u32 = 18;
 pub const INDEX_BITS: u32 = 20;
-const KIND_SHIFT: u32 = 60;
-const SLOT_SHIFT: u32 = KIND_SHIFT - SLOT_BITS;
+const KIND_SHIFT: u32 = INDEX_BITS + SLOT_BITS;
+const GENERATION_SHIFT: u32 = KIND_SHIFT + 3;
 const INDEX_MASK: u64 = (1 << INDEX_BITS) - 1;
-const GENERATION_MASK: u64 = (1 << SLOT_SHIFT) - 1 - INDEX_MASK;
 
-/// The top bit is set in every kind, so no user-space pointer passes for a handle.
+/// None is 0, so no handle is null, or one of NCCL's small sentinels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    Context = 0x9,
+    Context = 1,
     Listener,
     Comm,
     Memory,
@@ -31,22 +30,21 @@ impl Handle {
 
     /// Starts from a random generation, so that it differs from what the slot's last comm handed out.
     pub fn first(kind: Kind, slot: usize) -> Self {
-        Self((kind as u64) << KIND_SHIFT | (slot as u64) << SLOT_SHIFT | nonce() & GENERATION_MASK)
+        Self(nonce() << GENERATION_SHIFT | (kind as u64) << KIND_SHIFT | (slot as u64) << INDEX_BITS)
     }
 
     /// For things that are looked up in a map.
     pub fn unique(kind: Kind) -> Self {
-        Self((kind as u64) << KIND_SHIFT | nonce() >> (64 - KIND_SHIFT))
+        Self(Self::first(kind, 0).0 | nonce() >> (64 - KIND_SHIFT))
     }
 
     #[inline(always)]
     pub fn next_generation(self) -> Self {
-        Self(self.0 & !GENERATION_MASK | self.0.wrapping_add(1 << INDEX_BITS) & GENERATION_MASK)
+        Self(self.0.wrapping_add(1 << GENERATION_SHIFT))
     }
 
-    #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
-        self.0 >> KIND_SHIFT == kind as u64
+        self.0 >> KIND_SHIFT & 7 == kind as u64
     }
 
     #[inline(always)]
@@ -56,7 +54,7 @@ impl Handle {
 
     #[inline(always)]
     pub fn slot(self) -> usize {
-        (self.0 >> SLOT_SHIFT) as usize & ((1 << SLOT_BITS) - 1)
+        (self.0 >> INDEX_BITS) as usize & ((1 << SLOT_BITS) - 1)
     }
 
     #[inline(always)]

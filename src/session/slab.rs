@@ -11,7 +11,6 @@ pub struct Slab<T> {
     entries: Vec<Entry<T>>,
     first_free: u64,
     limit: usize,
-    in_use: usize,
     next: Handle,
 }
 
@@ -29,31 +28,26 @@ impl<T: Default> Slab<T> {
 
     pub fn growing(first: Handle) -> Self {
         let limit = (1 << INDEX_BITS) - 1;
-        Self { entries: Vec::new(), first_free: END_OF_FREE_LIST, limit, in_use: 0, next: first }
+        Self { entries: Vec::new(), first_free: END_OF_FREE_LIST, limit, next: first }
     }
 
     /// The value is whatever its last user left.
-    #[inline(always)]
     pub fn claim(&mut self) -> Option<(Handle, &mut T)> {
-        if self.first_free == END_OF_FREE_LIST && !self.extend() {
-            return None;
+        if self.first_free == END_OF_FREE_LIST && self.entries.len() < self.limit {
+            self.first_free = self.entries.len() as u64;
+            self.entries.push(Entry { handle: Handle(END_OF_FREE_LIST), value: T::default() });
         }
+        self.reclaim()
+    }
+
+    /// Claims only an entry that has been used before.
+    #[inline(always)]
+    pub fn reclaim(&mut self) -> Option<(Handle, &mut T)> {
         let entry = self.entries.get_mut(self.first_free as usize)?;
         let handle = Handle(self.next.0 | self.first_free);
         self.first_free = std::mem::replace(&mut entry.handle, handle).0;
         self.next = self.next.next_generation();
-        self.in_use += 1;
         Some((handle, &mut entry.value))
-    }
-
-    #[cold]
-    fn extend(&mut self) -> bool {
-        let has_room = self.entries.len() < self.limit;
-        if has_room {
-            self.first_free = self.entries.len() as u64;
-            self.entries.push(Entry { handle: Handle(END_OF_FREE_LIST), value: T::default() });
-        }
-        has_room
     }
 }
 
@@ -69,19 +63,28 @@ impl<T> Slab<T> {
         (entry.handle == handle).then_some(&mut entry.value)
     }
 
-    /// False if the handle is stale.
+    /// Releases the entry if `finish` returns something. The outer `None` is for a stale handle.
     #[inline(always)]
+    pub fn release_if<R>(
+        &mut self,
+        handle: Handle,
+        finish: impl FnOnce(&T) -> Option<R>,
+    ) -> Option<Option<R>> {
+        let entry = self.entries.get_mut(handle.index()).filter(|entry| entry.handle == handle)?;
+        let result = finish(&entry.value);
+        if result.is_some() {
+            entry.handle = Handle(std::mem::replace(&mut self.first_free, handle.index() as u64));
+        }
+        Some(result)
+    }
+
+    /// False if the handle is stale.
     pub fn release(&mut self, handle: Handle) -> bool {
-        let Some(entry) = self.entries.get_mut(handle.index()).filter(|entry| entry.handle == handle) else {
-            return false;
-        };
-        entry.handle = Handle(std::mem::replace(&mut self.first_free, handle.index() as u64));
-        self.in_use -= 1;
-        true
+        self.release_if(handle, |_| Some(())).is_some()
     }
 
     pub fn in_use(&self) -> usize {
-        self.in_use
+        self.iter().count()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {

@@ -1,68 +1,58 @@
 //! From a handle to its comm's lock, without a lock or a reference count that comms share.
 
 use std::collections::VecDeque;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::handle::{Handle, SLOT_BITS};
 use crate::error::{Result, error};
+use crate::sys::fork::InChild;
+use crate::sys::lock::{self, BriefLock};
 
-const CHUNK: usize = 256;
-const CHUNKS: usize = (1 << SLOT_BITS) / CHUNK;
+const SLOTS: usize = 1 << SLOT_BITS;
 
-/// A cache line each, so that two progress threads never share one.
+pub type Slot<T> = BriefLock<Option<Box<T>>>;
+
+/// So that two progress threads never share one.
 #[repr(align(64))]
-pub struct Slot<T>(Mutex<Option<Box<T>>>);
+struct CacheLine<T>(T);
 
-impl<T> Slot<T> {
-    #[inline(always)]
-    pub fn lock(&self) -> MutexGuard<'_, Option<Box<T>>> {
-        self.0.lock()
-    }
-
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, Option<Box<T>>>> {
-        self.0.try_lock()
-    }
-}
-
-/// Slots are never freed, so a thread with a stale handle finds an empty or reused slot, not freed memory.
+/// A thread with a stale handle finds an empty or reused slot, never freed memory.
+///
+/// It is meant for a static. All its bytes are zero, so only the pages in use take memory.
 pub struct Slots<T> {
-    chunks: [OnceLock<Box<[Slot<T>; CHUNK]>>; CHUNKS],
-    vacancies: Mutex<Vacancies>,
+    slots: [CacheLine<Slot<T>>; SLOTS],
+    ever_used: AtomicUsize,
 }
 
+/// The numbers that have been given back. A forked child has a list of its own.
 #[derive(Default)]
-struct Vacancies {
-    returned: VecDeque<usize>,
-    first_unused: usize,
-}
-
-impl<T> Default for Slots<T> {
-    fn default() -> Self {
-        Self { chunks: [const { OnceLock::new() }; CHUNKS], vacancies: Mutex::default() }
-    }
-}
+pub struct Vacancies(Mutex<VecDeque<usize>>);
 
 impl<T> Slots<T> {
-    #[inline(always)]
-    pub fn find(&self, handle: Handle) -> Option<&Slot<T>> {
-        Some(&self.chunks[handle.slot() / CHUNK].get()?[handle.slot() % CHUNK])
+    pub const fn empty() -> Self {
+        Self { slots: [const { CacheLine(BriefLock::new(None)) }; SLOTS], ever_used: AtomicUsize::new(0) }
     }
 
-    pub fn lease(&'static self) -> Result<Lease<T>> {
-        let mut vacancies = self.vacancies.lock();
-        let number = match vacancies.returned.pop_front() {
-            Some(number) => number,
-            None if vacancies.first_unused < CHUNK * CHUNKS => {
-                vacancies.first_unused += 1;
-                vacancies.first_unused - 1
-            }
-            None => return Err(error!(System, "a process holds at most {} connections", CHUNK * CHUNKS)),
-        };
-        let empty = || Box::new([const { Slot(Mutex::new(None)) }; CHUNK]);
-        let slot = &self.chunks[number / CHUNK].get_or_init(empty)[number % CHUNK];
-        Ok(Lease { number, slot, slots: self })
+    #[inline(always)]
+    pub fn of(&self, handle: Handle) -> &Slot<T> {
+        &self.slots[handle.slot()].0
+    }
+
+    pub fn lease(&'static self, vacancies: &'static Vacancies) -> Result<Lease<T>> {
+        let unused =
+            || self.ever_used.fetch_update(Relaxed, Relaxed, |used| (used < SLOTS).then_some(used + 1)).ok();
+        let number = vacancies.0.lock().pop_front().or_else(unused);
+        let number = number.ok_or_else(|| error!(System, "a process holds at most {SLOTS} connections"))?;
+        Ok(Lease { number, slot: &self.slots[number].0, vacancies })
+    }
+
+    /// Makes the parent's handles stale, and tears nothing down.
+    pub fn forget_all(&self, child: &InChild) {
+        for CacheLine(slot) in &self.slots[..self.ever_used.swap(0, Relaxed)] {
+            std::mem::forget(lock::seize(slot, child).take());
+        }
     }
 }
 
@@ -70,11 +60,11 @@ impl<T> Slots<T> {
 pub struct Lease<T: 'static> {
     pub number: usize,
     pub slot: &'static Slot<T>,
-    slots: &'static Slots<T>,
+    vacancies: &'static Vacancies,
 }
 
 impl<T> Drop for Lease<T> {
     fn drop(&mut self) {
-        self.slots.vacancies.lock().returned.push_back(self.number);
+        self.vacancies.0.lock().push_back(self.number);
     }
 }

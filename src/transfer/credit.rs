@@ -33,7 +33,13 @@ pub struct Format {
 
 impl Format {
     pub fn of(shape: &Shape) -> Self {
-        Self { seed: shape.seed, wide: shape.rails > 1 }
+        Self { seed: shape.seed ^ ODD, wide: shape.rails > 1 }
+    }
+
+    /// For a caller that knows there is one rail, so that the compiler knows too.
+    #[inline(always)]
+    pub fn narrow(self) -> Self {
+        Self { wide: false, ..self }
     }
 
     /// The bytes of the ring that hold `count` credits, which must not wrap.
@@ -58,14 +64,21 @@ impl Format {
                 sum = self.extend(sum, join(pair[0], pair[1]));
             }
         }
-        for (word, value) in ring[at..at + NARROW].iter().zip([words[0], words[1], words[2], sum]) {
-            word.store(value, Relaxed);
-        }
+        ring[at].store(words[0], Relaxed);
+        ring[at + 1].store(words[1], Relaxed);
+        ring[at + 2].store(words[2], Relaxed);
+        ring[at + 3].store(sum, Relaxed);
     }
 
     /// `None` until the whole credit is there. It then stays as it is until its message has arrived.
-    #[inline(always)]
     pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
+        self.read_any_group(ring, sequence)
+            .filter(|credit| (1..=MAX_GROUP).contains(&credit.group_len.into()))
+    }
+
+    /// For a caller that checks the group's length itself.
+    #[inline(always)]
+    pub fn read_any_group(self, ring: &Ring, sequence: u64) -> Option<Credit> {
         let at = self.word_of(sequence);
         let header = ring[at + 2].load(Relaxed);
         if (header >> 32) as u16 != sequence as u16 {
@@ -78,15 +91,13 @@ impl Format {
                 .iter()
                 .fold(sum, |sum, word| self.extend(sum, word.load(Relaxed)));
         }
-        let credit = Credit {
+        (sum == ring[at + 3].load(Relaxed)).then_some(Credit {
             address: words[0],
             capacity: words[1] as u32,
             tag: (words[1] >> 32) as i32,
             first_key: header as u32,
             group_len: (header >> 48) as u8,
-        };
-        let sound = (1..=MAX_GROUP).contains(&credit.group_len.into());
-        (sum == ring[at + 3].load(Relaxed) && sound).then_some(credit)
+        })
     }
 
     /// The key on `rail` of a credit that [`Self::read`] has returned.
@@ -102,13 +113,12 @@ impl Format {
 
     #[inline(always)]
     fn checksum(self, sequence: u64, words: [u64; 3]) -> u64 {
-        let head = fold(words[0] ^ self.seed, words[1] ^ ODD.wrapping_add(sequence));
-        self.extend(head, words[2])
+        self.extend(self.extend(words[0] ^ self.seed.wrapping_add(sequence), words[1]), words[2])
     }
 
     #[inline(always)]
     fn extend(self, sum: u64, word: u64) -> u64 {
-        fold(sum ^ ODD, word ^ self.seed)
+        fold(sum, word ^ self.seed)
     }
 }
 

@@ -67,17 +67,23 @@ impl Regions {
         &self.0[buffer.region as usize]
     }
 
-    /// `len` is at most [`super::MAX_MESSAGE`].
+    /// A buffer that lies inside its registration, with that registration.
     #[inline(always)]
+    pub fn find(&self, handle: Handle, address: u64, len: u32) -> Option<(Buffer, &Region)> {
+        let region = self.0.get(handle)?;
+        let end = address.wrapping_sub(region.address).checked_add(len.into())?;
+        (end <= region.len).then_some((Buffer { address, len, region: handle.index() as u32 }, region))
+    }
+
+    /// Like [`Self::find`], but an empty buffer needs no memory, and a refusal says why.
     pub fn check(&self, handle: Handle, address: u64, len: u32) -> Result<Buffer> {
-        match self.0.get(handle) {
-            _ if len == 0 && handle.is_null() => Ok(Buffer::default()),
-            Some(_) if len == 0 => Ok(Buffer::default()),
-            Some(region) if address.wrapping_sub(region.address).saturating_add(len.into()) <= region.len => {
-                Ok(Buffer { address, len, region: handle.index() as u32 })
-            }
-            region => Err(misfit(handle, region, address, len)),
+        let region = self.0.get(handle);
+        if len == 0 && (handle.is_null() || region.is_some()) {
+            return Ok(Buffer::default());
         }
+        self.find(handle, address, len)
+            .map(|(buffer, _)| buffer)
+            .ok_or_else(|| misfit(handle, region, address, len))
     }
 
     /// False too if the buffer's registration has been released.

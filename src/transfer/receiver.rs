@@ -4,12 +4,16 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::credit::{Credit, Format, Ring};
-use super::memory::{Buffer, Regions};
+use super::memory::{Buffer, Keys, Regions};
 use super::notice::Notice;
 use super::{Delivered, MAX_GROUP, MAX_REQUESTS, Shape, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
+
+/// After a message this small, a credit costs as many packets as the data, and is worth saving.
+const SMALL: u32 = 4096;
+const NOT_STREAMING: u32 = u32::MAX;
 
 pub trait ReceiveWire {
     /// Where credits are laid out before they are sent.
@@ -26,6 +30,19 @@ pub struct Target {
     pub tag: i32,
     /// What arrived, once it has.
     pub size: u32,
+}
+
+impl Target {
+    #[inline(always)]
+    fn credit(&self, keys: &Keys, group_len: u8) -> Credit {
+        Credit {
+            address: self.buffer.address,
+            capacity: self.buffer.len,
+            tag: self.tag,
+            first_key: keys[0],
+            group_len,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -49,14 +66,22 @@ impl Receive {
     pub fn is_delivered(&self) -> bool {
         self.unfilled == 0
     }
+
+    #[inline(always)]
+    fn open(&mut self, count: u8, first_sequence: u64) {
+        (self.count, self.unfilled) = (count, ((1u32 << count) - 1) as u8);
+        (self.first_sequence, self.flush) = (first_sequence, Handle::NULL);
+    }
 }
 
 /// A message inside the window.
 #[derive(Clone, Copy, Default)]
+#[repr(C, align(8))]
 struct Expected {
     receive: u8,
     position: u8,
-    parts: u8,
+    /// Of a striped message, so far.
+    parts: u16,
     size: u32,
 }
 
@@ -65,16 +90,18 @@ pub struct Receiver {
     /// Receives for which the window has no room yet.
     waiting: VecDeque<u8>,
     window: [Expected; WINDOW],
-    /// A bit for each slot whose message has not arrived.
-    awaited: u64,
+    /// A bit for each slot whose message has arrived ahead of an older one.
+    early: u64,
     /// Sequence numbers: `oldest <= advertised <= admitted <= posted`. Everything before `oldest` has arrived.
     oldest: u64,
     advertised: u64,
     admitted: u64,
     posted: u64,
     window_len: u64,
-    parts_per_stripe: u8,
+    parts_per_stripe: u16,
     format: Format,
+    /// The size of the receive that was just reported, until the next is posted.
+    just_reported: u32,
 }
 
 impl Receiver {
@@ -83,7 +110,7 @@ impl Receiver {
             receives: Slab::fixed(Handle::first(Kind::Receive, slot), MAX_REQUESTS),
             waiting: VecDeque::with_capacity(MAX_REQUESTS),
             window: [Expected::default(); WINDOW],
-            awaited: 0,
+            early: 0,
             oldest: 0,
             advertised: 0,
             admitted: 0,
@@ -91,11 +118,11 @@ impl Receiver {
             window_len: WINDOW as u64,
             parts_per_stripe: 1,
             format: Format::of(&Shape::SINGLE_LANE),
+            just_reported: NOT_STREAMING,
         }
     }
 
     /// Opens a receive of `count` buffers, 1 to [`MAX_GROUP`]. On an error it has no effect.
-    #[inline(always)]
     pub fn receive(
         &mut self,
         count: usize,
@@ -113,16 +140,59 @@ impl Receiver {
                 }
             }
         }
-        receive.count = count as u8;
-        receive.unfilled = ((1u32 << count) - 1) as u8;
-        receive.first_sequence = self.posted;
-        receive.flush = Handle::NULL;
+        receive.open(count as u8, self.posted);
         let nothing_waits = self.admitted == self.posted;
         self.posted += count as u64;
         if !(nothing_waits && self.admit(handle.index() as u8, count as u8)) {
             self.waiting.push_back(handle.index() as u8);
         }
         Ok(handle)
+    }
+
+    /// The usual case: one buffer, on a wire of one lane with room for its credit. `None` has no effect, and leaves
+    /// the receive to [`Self::receive`].
+    ///
+    /// In a running stream of small messages, the credit waits for company while the sender holds more than wait.
+    /// The first receives of a comm, and any that does not follow a report, never wait: their poster may go quiet.
+    #[inline(always)]
+    pub fn receive_plain(
+        &mut self,
+        wire: &mut impl ReceiveWire,
+        regions: &Regions,
+        keys: &Keys,
+        target: Target,
+    ) -> Option<Handle> {
+        let sequence = self.posted;
+        let expected = sequence + 1 - self.oldest;
+        if self.admitted != sequence || expected > self.window_len || !wire.has_room() {
+            return None;
+        }
+        let (handle, receive) = self.receives.reclaim()?;
+        (receive.targets[0].buffer, receive.targets[0].tag) = (target.buffer, target.tag);
+        receive.open(1, sequence);
+        self.expect(sequence, handle.index() as u8, 0);
+        (self.admitted, self.posted) = (sequence + 1, sequence + 1);
+
+        if expected > 2 {
+            let follows_small = std::mem::replace(&mut self.just_reported, NOT_STREAMING) <= SMALL;
+            if follows_small && sequence >= WINDOW as u64 && !self.are_credits_due() {
+                return Some(handle);
+            }
+        }
+        if self.advertised == sequence {
+            self.advertised += 1;
+            self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);
+            wire.send_credits(self.format.narrow().bytes(sequence, 1), expected as usize);
+        } else {
+            self.advance(wire, regions);
+        }
+        Some(handle)
+    }
+
+    /// Whether as many credits wait as the sender holds, or more wait than would in a stream.
+    #[inline(always)]
+    fn are_credits_due(&self) -> bool {
+        self.posted - self.advertised >= self.advertised - self.oldest || self.admitted != self.posted
     }
 
     /// A group enters the window whole, or the sender could wait for a tag that is not advertised.
@@ -132,35 +202,42 @@ impl Receiver {
             return false;
         }
         for position in 0..count {
-            let slot = slot_of(self.admitted);
-            self.window[slot] = Expected { receive, position, parts: 0, size: 0 };
-            self.awaited |= 1 << slot;
+            self.expect(self.admitted, receive, position);
             self.admitted += 1;
         }
         true
     }
 
-    /// Sends the credits that the window and the wire have room for.
     #[inline(always)]
+    fn expect(&mut self, sequence: u64, receive: u8, position: u8) {
+        self.window[slot_of(sequence)] = Expected { receive, position, parts: 0, size: 0 };
+    }
+
+    /// [`Self::advance`], unless the credits that wait can go on waiting for company.
+    #[inline(always)]
+    pub fn advance_if_due(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
+        if self.has_backlog() && self.are_credits_due() {
+            self.advance(wire, regions);
+        }
+    }
+
+    /// Sends the credits that the window and the wire have room for.
+    #[inline(never)]
     pub fn advance(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
         if self.admitted != self.posted {
             self.admit_waiting();
         }
-        while self.advertised < self.admitted && wire.has_room() {
+        // A new epoch may have a smaller window than what was admitted before it.
+        let limit = self.admitted.min(self.oldest + self.window_len);
+        while self.advertised < limit && wire.has_room() {
             let first = self.advertised;
-            let count = ((self.admitted - first) as usize).min(WINDOW - slot_of(first));
+            let count = ((limit - first) as usize).min(WINDOW - slot_of(first));
             for sequence in first..first + count as u64 {
                 self.stage(wire.staging(), regions, sequence);
             }
             self.advertised += count as u64;
             wire.send_credits(self.format.bytes(first, count), (self.advertised - self.oldest) as usize);
         }
-    }
-
-    /// [`Self::advance`], for callers that seldom need it and should stay small.
-    #[inline(never)]
-    pub fn advance_apart(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
-        self.advance(wire, regions);
     }
 
     #[inline(never)]
@@ -176,53 +253,81 @@ impl Receiver {
     #[inline(always)]
     fn stage(&self, ring: &Ring, regions: &Regions, sequence: u64) {
         // After a change of epoch, the window has gaps where messages had already arrived.
-        if self.awaited & 1 << slot_of(sequence) == 0 {
+        if self.is_early(sequence) {
             return;
         }
         let expected = self.window[slot_of(sequence)];
         let receive = &self.receives[expected.receive.into()];
-        let Target { buffer, tag, .. } = receive.targets[usize::from(expected.position) % MAX_GROUP];
-        let keys = &regions.of(&buffer).keys;
-        let (address, capacity) = (buffer.address, buffer.len);
-        let credit = Credit { address, capacity, tag, first_key: keys[0], group_len: receive.count };
-        self.format.write(ring, sequence, &credit, keys);
+        let target = receive.targets[usize::from(expected.position) % MAX_GROUP];
+        let keys = &regions.of(&target.buffer).keys;
+        self.format.write(ring, sequence, &target.credit(keys, receive.count), keys);
     }
 
     /// An error means that the peer broke the protocol.
     #[inline(always)]
     pub fn on_notice(&mut self, notice: Notice, last_write: u32) -> Result<()> {
+        if notice != Notice::new(self.oldest, false, 0) || self.oldest >= self.advertised || self.early != 0 {
+            return self.on_unusual_notice(notice, last_write);
+        }
+        self.fill(self.oldest, last_write.into())?;
+        self.oldest += 1;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_unusual_notice(&mut self, notice: Notice, last_write: u32) -> Result<()> {
+        let sequence = self.oldest + slot_of((notice.slot() as u64).wrapping_sub(self.oldest)) as u64;
+        if sequence >= self.admitted || self.is_early(sequence) {
+            return Err(violation("a message for which no receive is open"));
+        }
         let expected = &mut self.window[notice.slot()];
         let size = u64::from(expected.size) + notice.part_size(last_write);
-        if notice.is_striped()
-            && expected.parts + 1 < self.parts_per_stripe
-            && self.awaited & 1 << notice.slot() != 0
-        {
-            expected.parts += 1;
-            expected.size = size.min(u32::MAX.into()) as u32;
+        if notice.is_striped() && expected.parts + 1 < self.parts_per_stripe {
+            (expected.parts, expected.size) = (expected.parts + 1, size.min(u32::MAX.into()) as u32);
             return Ok(());
         }
-        self.deliver(notice.slot(), size)
+        self.deliver(sequence, size)
+    }
+
+    fn deliver(&mut self, sequence: u64, size: u64) -> Result<()> {
+        self.fill(sequence, size)?;
+        self.window[slot_of(sequence)].size = size as u32;
+        self.early |= 1 << slot_of(sequence);
+        while self.is_early(self.oldest) {
+            self.early &= !(1 << slot_of(self.oldest));
+            self.oldest += 1;
+        }
+        // A message may be settled before its credit has gone again.
+        self.advertised = self.advertised.max(self.oldest);
+        Ok(())
     }
 
     #[inline(always)]
-    fn deliver(&mut self, slot: usize, size: u64) -> Result<()> {
-        if self.awaited & 1 << slot == 0 {
-            return Err(violation("a message for which no receive is open"));
-        }
-        let expected = &mut self.window[slot];
+    fn fill(&mut self, sequence: u64, size: u64) -> Result<()> {
+        let expected = self.window[slot_of(sequence)];
         let receive = &mut self.receives[expected.receive.into()];
         let position = usize::from(expected.position) % MAX_GROUP;
         if size > receive.targets[position].buffer.len.into() {
             return Err(violation("a message longer than its receive"));
         }
-        expected.size = size as u32;
         receive.targets[position].size = size as u32;
         receive.unfilled &= !(1 << position);
-        self.awaited &= !(1 << slot);
-        let arrived_in_a_row = self.awaited.rotate_right(slot_of(self.oldest) as u32).trailing_zeros();
-        self.oldest = self.admitted.min(self.oldest + u64::from(arrived_in_a_row));
-        self.advertised = self.advertised.max(self.oldest);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn is_early(&self, sequence: u64) -> bool {
+        self.early & 1 << slot_of(sequence) != 0
+    }
+
+    /// Releases a receive of one buffer if it is delivered, and returns its size.
+    #[inline(always)]
+    pub fn finish_plain(&mut self, handle: Handle) -> Option<u32> {
+        let size = |receive: &Receive| {
+            (receive.is_delivered() && receive.count == 1).then_some(receive.targets[0].size)
+        };
+        self.just_reported = self.receives.release_if(handle, size)??;
+        Some(self.just_reported)
     }
 
     #[inline(always)]
@@ -239,8 +344,13 @@ impl Receiver {
         self.receives.in_use()
     }
 
+    /// How many messages have been reported done.
+    pub fn reported(&self) -> u64 {
+        self.posted - self.receives.iter().map(|(_, receive)| u64::from(receive.count)).sum::<u64>()
+    }
+
     pub fn arrived(&self) -> u64 {
-        self.admitted - u64::from(self.awaited.count_ones())
+        self.oldest + u64::from(self.early.count_ones())
     }
 
     pub fn is_waiting(&self) -> bool {
@@ -261,8 +371,7 @@ impl Receiver {
     }
 
     pub fn delivered(&self) -> Delivered {
-        let arrived =
-            (self.oldest..self.admitted).filter(|&sequence| self.awaited & 1 << slot_of(sequence) == 0);
+        let arrived = (self.oldest..self.admitted).filter(|&sequence| self.is_early(sequence));
         let also = arrived.map(|sequence| (sequence, self.window[slot_of(sequence)].size)).collect();
         Delivered { all_below: self.oldest, also }
     }
@@ -273,8 +382,8 @@ impl Receiver {
             if sequence >= self.admitted {
                 return Err(violation("word of a message that was never asked for"));
             }
-            if sequence >= self.oldest && self.awaited & 1 << slot_of(sequence) != 0 {
-                self.deliver(slot_of(sequence), size.into())?;
+            if sequence >= self.oldest && !self.is_early(sequence) {
+                self.deliver(sequence, size.into())?;
             }
         }
         Ok(())
@@ -283,13 +392,13 @@ impl Receiver {
     /// Starts an epoch whose lanes each hold `notices`. Parts of messages count for nothing: they come again.
     pub fn resume(&mut self, shape: Shape, notices: usize) {
         for (slot, expected) in self.window.iter_mut().enumerate() {
-            if self.awaited & 1 << slot != 0 {
+            if self.early & 1 << slot == 0 {
                 (expected.parts, expected.size) = (0, 0);
             }
         }
         self.advertised = self.oldest;
         self.window_len = notices.clamp(MAX_GROUP, WINDOW) as u64;
-        (self.parts_per_stripe, self.format) = (shape.parts_per_stripe(), Format::of(&shape));
+        (self.parts_per_stripe, self.format) = (shape.parts_per_stripe().into(), Format::of(&shape));
     }
 }
 

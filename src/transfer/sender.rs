@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::credit::{Credit, Format, Ring};
-use super::memory::{Buffer, Regions};
+use super::memory::{Buffer, Region, Regions};
 use super::notice::Notice;
 use super::stripes::Stripes;
 use super::{Delivered, LINE, MAX_REQUESTS, Shape, WINDOW, slot_of};
@@ -90,9 +90,8 @@ struct Group {
 pub struct Sender {
     sends: Slab<Send>,
     group: Group,
-    /// By slot, the newest message seen delivered: its sequence number plus one, and its size.
-    acknowledged: [(u64, u32); WINDOW],
-    undelivered: usize,
+    /// By slot, the size of the newest message.
+    sizes: [u32; WINDOW],
     /// Sends that wait for their credit to come again in this epoch.
     replays: VecDeque<u8>,
     lanes: Vec<VecDeque<Part>>,
@@ -113,8 +112,7 @@ impl Sender {
         Self {
             sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
             group: Group::default(),
-            acknowledged: [(0, 0); WINDOW],
-            undelivered: 0,
+            sizes: [0; WINDOW],
             replays: VecDeque::new(),
             lanes: Vec::new(),
             backlog: 0,
@@ -128,7 +126,6 @@ impl Sender {
     }
 
     /// Returns the request and the bytes that fit the receive. `None` declines, with no effect.
-    #[inline(always)]
     pub fn send(
         &mut self,
         wire: &mut impl SendWire,
@@ -136,7 +133,10 @@ impl Sender {
         mut buffer: Buffer,
         tag: i32,
     ) -> Option<(Handle, u32)> {
-        if self.backlog > 0 && !self.replays.is_empty() {
+        if let Some(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag) {
+            return (!handle.is_null()).then_some((handle, buffer.len));
+        }
+        if !self.replays.is_empty() {
             return None;
         }
         let (position, credit) = self.find_credit(wire.ring(), tag)?;
@@ -144,28 +144,48 @@ impl Sender {
         let sequence = self.group.first + u64::from(position);
         buffer.len = buffer.len.min(credit.capacity);
         *send = Send { buffer, tag, sequence, parts_left: 1, last_poll: 0 };
+        self.sizes[slot_of(sequence)] = buffer.len;
         self.group.fill(position, credit.group_len);
-        self.undelivered += 1;
-
-        let index = handle.index() as u8;
-        if buffer.len < self.direct_below && self.backlog == 0 && wire.has_room(0) {
-            let region = regions.of(&buffer);
-            let write = Write {
-                source: buffer.address,
-                source_key: region.keys[0],
-                on_gpu: region.on_gpu,
-                target: credit.address,
-                target_key: credit.first_key,
-                len: buffer.len,
-                notice: Some(Notice::new(sequence, false, 0)),
-                receipt: Some(Receipt { send: index, bytes: buffer.len, ends_part: true }),
-            };
-            wire.write(0, &write);
+        if self.is_one_write(wire, buffer.len) {
+            wire.write(0, &whole(handle, sequence, regions.of(&buffer), buffer, &credit));
         } else {
-            self.plan(wire.ring(), index, credit.address);
+            self.plan(wire.ring(), handle.index() as u8, credit.address);
             self.post_backlog(wire, regions);
         }
         Some((handle, buffer.len))
+    }
+
+    /// The usual case: one write, for a receive of one buffer that it fits. A null handle declines. `None` has no
+    /// effect either, and leaves the send to [`Self::send`].
+    #[inline(always)]
+    pub fn send_plain(
+        &mut self,
+        wire: &mut impl SendWire,
+        region: &Region,
+        buffer: Buffer,
+        tag: i32,
+    ) -> Option<Handle> {
+        if !self.is_one_write(wire, buffer.len) || self.group.len != 0 {
+            return None;
+        }
+        let sequence = self.group.first;
+        let Some(credit) = self.format.narrow().read_any_group(wire.ring(), sequence) else {
+            return Some(Handle::NULL);
+        };
+        if credit.group_len != 1 || credit.tag != tag || credit.capacity < buffer.len {
+            return None;
+        }
+        let (handle, send) = self.sends.reclaim()?;
+        (send.buffer, send.tag, send.sequence, send.parts_left) = (buffer, tag, sequence, 1);
+        self.sizes[slot_of(sequence)] = buffer.len;
+        self.group.first += 1;
+        wire.write(0, &whole(handle, sequence, region, buffer, &credit));
+        Some(handle)
+    }
+
+    #[inline(always)]
+    fn is_one_write(&self, wire: &impl SendWire, len: u32) -> bool {
+        len < self.direct_below && self.backlog == 0 && wire.has_room(0)
     }
 
     /// A tag only chooses among the unfilled buffers of the oldest receive.
@@ -241,16 +261,14 @@ impl Sender {
         if self.shape.rails > 1 {
             self.weigh(lane % usize::from(self.shape.rails), receipt);
         }
+        self.on_acknowledged_plain(receipt);
+    }
+
+    /// For a caller that knows there is one rail.
+    #[inline(always)]
+    pub fn on_acknowledged_plain(&mut self, receipt: Receipt) {
         if receipt.ends_part {
-            let send = &mut self.sends[receipt.send.into()];
-            send.parts_left -= 1;
-            if send.is_delivered() {
-                self.undelivered -= 1;
-                let newest = &mut self.acknowledged[slot_of(send.sequence)];
-                if newest.0 <= send.sequence {
-                    *newest = (send.sequence + 1, send.buffer.len);
-                }
-            }
+            self.sends[receipt.send.into()].parts_left -= 1;
         }
     }
 
@@ -272,17 +290,23 @@ impl Sender {
         self.sends.get(handle)
     }
 
+    /// Releases the send if it is delivered. The outer `None` is for a stale handle.
     #[inline(always)]
-    pub fn release(&mut self, handle: Handle) {
-        self.sends.release(handle);
+    pub fn finish(&mut self, handle: Handle) -> Option<Option<Send>> {
+        self.sends.release_if(handle, |send| send.is_delivered().then_some(*send))
     }
 
     pub fn open_requests(&self) -> usize {
         self.sends.in_use()
     }
 
+    /// How many messages have been reported done.
+    pub fn reported(&self) -> u64 {
+        self.group.first + u64::from(self.group.matched.count_ones()) - self.open_requests() as u64
+    }
+
     pub fn undelivered(&self) -> usize {
-        self.undelivered
+        self.journal().len()
     }
 
     #[inline(always)]
@@ -295,8 +319,15 @@ impl Sender {
     }
 
     pub fn delivered(&self) -> Delivered {
-        let seen = self.acknowledged.iter().filter_map(|&(next, size)| Some((next.checked_sub(1)?, size)));
-        Delivered { all_below: 0, also: seen.collect() }
+        let Group { first, len, matched } = self.group;
+        let open: Vec<_> =
+            self.journal().into_iter().map(|index| self.sends[index.into()].sequence).collect();
+        // The receiver advertised this group, so it has seen all that is a window older.
+        let end = first + u64::from(len);
+        let sent = (end.saturating_sub(WINDOW as u64)..end)
+            .filter(|&at| at < first || matched & 1 << (at - first) != 0);
+        let also = sent.filter(|at| !open.contains(at)).map(|at| (at, self.sizes[slot_of(at)]));
+        Delivered { all_below: 0, also: also.collect() }
     }
 
     /// Takes the receiver's word for sends whose acknowledgement was lost. The wire must be fenced.
@@ -305,7 +336,6 @@ impl Sender {
             let send = &mut self.sends[index.into()];
             if theirs.contains(send.sequence) {
                 send.parts_left = 0;
-                self.undelivered -= 1;
             }
         }
     }
@@ -326,6 +356,20 @@ impl Sender {
         let mut open: Vec<_> = self.sends.iter().filter(|(_, send)| !send.is_delivered()).collect();
         open.sort_by_key(|(_, send)| send.sequence);
         open.iter().map(|(handle, _)| handle.index() as u8).collect()
+    }
+}
+
+#[inline(always)]
+fn whole(handle: Handle, sequence: u64, region: &Region, buffer: Buffer, credit: &Credit) -> Write {
+    Write {
+        source: buffer.address,
+        source_key: region.keys[0],
+        on_gpu: region.on_gpu,
+        target: credit.address,
+        target_key: credit.first_key,
+        len: buffer.len,
+        notice: Some(Notice::new(sequence, false, 0)),
+        receipt: Some(Receipt { send: handle.index() as u8, bytes: buffer.len, ends_part: true }),
     }
 }
 

@@ -58,6 +58,13 @@ fn backlogs_deeper_than_the_window_outlive_random_faults() {
 }
 
 #[test]
+fn streams_whose_credits_go_in_batches_outlive_random_faults() {
+    let singly =
+        receives(300, 40..80).prop_map(|groups| groups.concat().into_iter().map(|only| vec![only]).collect());
+    random_runs(120, singly, Just(vec![Terms::PLAIN]));
+}
+
+#[test]
 fn the_window_may_shrink_and_grow_between_epochs() {
     random_runs(400, receives(1500, 10..60), vec(terms(), 2..5));
 }

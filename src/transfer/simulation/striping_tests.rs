@@ -116,7 +116,7 @@ impl Model {
             while let Some(&oldest) =
                 open.front().filter(|&&send| sender.request(send).unwrap().is_delivered())
             {
-                sender.release(oldest);
+                sender.finish(oldest);
                 open.pop_front();
             }
         }

@@ -143,18 +143,30 @@ impl<'a> World<'a> {
     fn post_receive(&mut self) {
         let (group, mut slots) = (self.groups_posted, [0; MAX_GROUP]);
         let numbers = &self.workload.groups[group];
-        let handle = self.receiver.receive(numbers.len(), |position| {
-            let message = self.workload.messages[numbers.start + position];
-            let (slot, buffer) = self.targets.open(numbers.start + position, message.capacity);
-            self.targets.clear(slot, message.capacity);
-            slots[position] = slot;
-            Ok(Target { buffer, tag: message.tag, size: 0 })
-        });
-        self.receives.push(OpenReceive { handle: handle.unwrap(), group, slots });
-        self.groups_posted += 1;
-        if self.control.is_running(Role::Receiver) {
-            self.receiver.advance(&mut self.fabric, &self.targets.regions);
+        let mut targets = Vec::new();
+        for (number, slot) in numbers.clone().zip(&mut slots) {
+            let message = self.workload.messages[number];
+            let buffer;
+            (*slot, buffer) = self.targets.open(number, message.capacity);
+            self.targets.clear(*slot, message.capacity);
+            targets.push(Target { buffer, tag: message.tag, size: 0 });
         }
+        let (regions, is_running) = (&self.targets.regions, self.control.is_running(Role::Receiver));
+        let plain = match targets[..] {
+            [only] if is_running && self.fabric.link.terms.shape.lanes() == 1 => {
+                self.receiver.receive_plain(&mut self.fabric, regions, &regions.of(&only.buffer).keys, only)
+            }
+            _ => None,
+        };
+        let handle = plain.unwrap_or_else(|| {
+            let handle = self.receiver.receive(targets.len(), |position| Ok(targets[position])).unwrap();
+            if is_running {
+                self.receiver.advance(&mut self.fabric, regions);
+            }
+            handle
+        });
+        self.receives.push(OpenReceive { handle, group, slots });
+        self.groups_posted += 1;
     }
 
     pub fn take_notices(&mut self) -> bool {
@@ -167,9 +179,7 @@ impl<'a> World<'a> {
         let mut moved = false;
         if self.control.is_running(Role::Receiver) {
             moved = self.take_notices();
-            if self.receiver.has_backlog() {
-                self.receiver.advance(&mut self.fabric, &self.targets.regions);
-            }
+            self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }
         let open = self.receives.len();
         self.receives.retain(|&OpenReceive { handle, group, slots }| {
@@ -189,7 +199,9 @@ impl<'a> World<'a> {
                 );
                 assert!(rest.iter().all(|&byte| byte == 0), "bytes were written after message {number}");
             }
-            self.receiver.release(handle);
+            if self.receiver.finish_plain(handle).is_none() {
+                self.receiver.release(handle);
+            }
             false
         });
         moved || self.receives.len() < open
@@ -245,7 +257,7 @@ impl<'a> World<'a> {
                 (send.sequence, send.buffer.len),
                 (message as u64, self.workload.messages[message].size())
             );
-            self.sender.release(handle);
+            self.sender.finish(handle);
             self.sources.close(slot);
             false
         });

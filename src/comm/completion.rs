@@ -1,0 +1,79 @@
+//! What a successful completion means to each end.
+
+use crate::error::Result;
+use crate::transfer::notice::Notice;
+use crate::transfer::receiver::Receiver;
+use crate::transfer::sender::{Receipt, Sender};
+use crate::verbs::{Completion, opcode};
+
+/// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
+#[derive(Clone, Copy)]
+pub(super) struct WorkId(pub u64);
+
+impl WorkId {
+    pub const NO_RECEIPT: Receipt = Receipt { send: 0, bytes: 0, ends_part: false };
+
+    #[inline(always)]
+    pub fn new(posted: u16, lane: usize, receipt: Receipt) -> Self {
+        let receipt =
+            u64::from(receipt.send) << 32 | u64::from(receipt.ends_part) << 31 | u64::from(receipt.bytes);
+        Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
+    }
+
+    #[inline(always)]
+    pub fn posted(self) -> u16 {
+        (self.0 >> 48) as u16
+    }
+
+    #[inline(always)]
+    pub fn lane(self) -> usize {
+        usize::from((self.0 >> 40) as u8)
+    }
+
+    #[inline(always)]
+    fn receipt(self) -> Receipt {
+        Receipt {
+            send: (self.0 >> 32) as u8,
+            bytes: self.0 as u32 & !(1 << 31),
+            ends_part: self.0 >> 31 & 1 != 0,
+        }
+    }
+}
+
+pub(super) trait Completes: Sized {
+    /// A receiver cares only for notices, and a sender only for its own writes.
+    const TAKES_NOTICES: bool;
+
+    /// An error means that the peer broke the protocol.
+    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()>;
+
+    /// Takes what a fence found.
+    fn absorb(&mut self, unseen: &[Completion]) -> Result<()> {
+        let mut own =
+            unseen.iter().filter(|seen| (seen.opcode == opcode::RECV_WITH_IMM) == Self::TAKES_NOTICES);
+        own.try_for_each(|completion| self.complete::<false>(completion))
+    }
+}
+
+impl Completes for Sender {
+    const TAKES_NOTICES: bool = false;
+
+    #[inline(always)]
+    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
+        let id = WorkId(completion.wr_id);
+        match ONE_LANE {
+            true => self.on_acknowledged_plain(id.receipt()),
+            false => self.on_acknowledged(id.lane(), id.receipt()),
+        }
+        Ok(())
+    }
+}
+
+impl Completes for Receiver {
+    const TAKES_NOTICES: bool = true;
+
+    #[inline(always)]
+    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
+        self.on_notice(Notice(u32::from_be(completion.imm_data)), completion.byte_len)
+    }
+}
