@@ -50,7 +50,7 @@ SEED := 1
 soak: test-programs
 	@testbed/install guest
 	$(OUT)/keel-faults soak --jobs 20 --faults 880 --seed $(SEED)
-	testbed/rxe-vm --rails 6 $(OUT)/keel-faults soak --jobs 3 --faults 120 --seed $(SEED)
+	testbed/rxe-vm --rails 8 $(OUT)/keel-faults soak --jobs 4 --faults 120 --seed $(SEED)
 
 bench-recovery: test-programs
 	@testbed/install guest

@@ -148,7 +148,7 @@ impl Lead {
         let is_relapse = self.begin_epoch(session, course, &fault.cause, now)?;
         // Its probe passed, so without this the search would choose the same pair again and again.
         if let Some(view) = self.view(session).filter(|_| is_relapse || !had_started) {
-            view.blame(session, &course.works.attempted, &fault);
+            view.blame(session, course, &fault);
         }
         Ok(())
     }
@@ -246,7 +246,7 @@ impl Lead {
             return Ok(());
         }
         // Probes pass and lanes do not, so other pairs get their turn, and the hold runs.
-        view.blame(session, &course.works.attempted, stall);
+        view.blame(session, course, stall);
         if now > *self.barren_since.get_or_insert(now) + config.hold {
             return Err(course.held_in_vain(
                 session,

@@ -101,15 +101,18 @@ impl View {
         format!(" Tried: {}", printable(&self.planner(course).explain(&session.peer.paths.lock())))
     }
 
-    /// Holds a fault against the rail that it names, or against all.
-    pub fn blame(&self, session: &Session, rails: &[Rail], fault: &LinkFault) {
+    /// Holds a fault against the rail of the last attempt that it names, or against all.
+    pub fn blame(&self, session: &Session, course: &Course, fault: &LinkFault) {
+        let (rails, now) = (&course.works.attempted, Instant::now());
+        let began = course.trouble.as_ref().map_or(now, |trouble| trouble.began);
         let (planner, mut book) = (self.bare_planner(), session.peer.paths.lock());
         for (_, rail) in rails
             .iter()
             .enumerate()
             .filter(|&(index, _)| fault.rail.is_none_or(|rail| index == usize::from(rail)))
         {
-            book.record(rail.pair, planner.revisions(rail.pair), Err(fault.cause.clone()), Instant::now());
+            book.record(rail.pair, planner.revisions(rail.pair), Err(fault.cause.clone()), now);
+            book.note_fault(rail.pair, began, now);
         }
     }
 

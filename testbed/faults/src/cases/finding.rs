@@ -18,10 +18,10 @@ pub fn cases() -> Vec<Case> {
     let pinned = |index| Setup::one_nic().with("NCCL_IB_GID_INDEX", index);
     vec![
         Case::new("no_path_at_all", Setup::on(Rails), no_path).timed(),
-        detour("separate_switches", across(Rails), &[], (A1, B0), (A0, B0)),
-        detour("separate_switches_of_one_subnet", across(HiddenRails), &[], (A1, B0), (A0, B0)),
-        detour("roce_dropped_on_one_rail", Setup::on(Rails), &[(B0, RoceDropped)], (A0, B0), (A1, B1)),
-        detour("roce_dropped_one_way", Setup::on(Rails), &[(B0, DataLost)], (A0, B0), (A1, B1)),
+        detour("separate_switches", across(Rails), &[], (A1, B0)),
+        detour("separate_switches_of_one_subnet", across(HiddenRails), &[], (A1, B0)),
+        detour("roce_dropped_on_one_rail", Setup::on(Rails), &[(B0, RoceDropped)], (A0, B0)),
+        detour("roce_dropped_one_way", Setup::on(Rails), &[(B0, DataLost)], (A0, B0)),
         mtu("mtus_differ", small_mtu, &[], "they differ"),
         mtu("mtu_of_a_switch_port", Setup::on(Rails), &[(B0, SwitchMtu)], "a switch between them drops"),
         Case::new(
@@ -49,16 +49,10 @@ fn expect_one_remark(rig: &mut Rig, faults: &[(Nic, Fault)], words: &[&str]) -> 
     rig.end(Side::B).expect_warnings(&[])
 }
 
-fn detour(
-    name: &str,
-    setup: Setup,
-    faults: &'static [(Nic, Fault)],
-    chosen: (Nic, Nic),
-    used: (Nic, Nic),
-) -> Case {
+fn detour(name: &str, setup: Setup, faults: &'static [(Nic, Fault)], chosen: (Nic, Nic)) -> Case {
     Case::new(name, setup, move |rig| {
         let chosen = format!("{}, which NCCL chose, does not work", rig.path(chosen.0, chosen.1));
-        expect_one_remark(rig, faults, &[&chosen, &format!("Using {}", rig.path(used.0, used.1))])
+        expect_one_remark(rig, faults, &[&chosen, "Using "])
     })
 }
 

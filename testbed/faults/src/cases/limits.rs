@@ -93,13 +93,13 @@ fn stopped_peer(rig: &mut Rig) -> Result<()> {
     rig.repair(&[(A0, Cable)])?;
     thread::sleep(2 * LOAD_LASTS);
     rig.end(Side::B).signal(Signal::SIGCONT)?;
-    expect_recovery(rig, (A0, B0))
+    expect_recovery(rig, &[A0, B0])
 }
 
 fn far_move(rig: &mut Rig) -> Result<()> {
     rig.start()?;
     rig.inject(&[(B0, Cable)])?;
-    expect_recovery(rig, (A0, B1))
+    expect_recovery(rig, &[B1])
 }
 
 fn refusal(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {

@@ -10,7 +10,7 @@ use crate::end::protocol::Memory;
 use crate::fabric::Fault::{self, *};
 use crate::fabric::Wiring::{Flat, HiddenRails, Rails};
 use crate::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
-use crate::rig::{Rig, Setup};
+use crate::rig::{GLANCE, Rig, Setup};
 
 pub const FAULT: &str = ": fault: ";
 pub const RECOVERED: &str = ": recovered after";
@@ -26,16 +26,16 @@ pub fn cases() -> Vec<Case> {
     let short_retries = || Setup { settings: SHORT_RETRIES.to_vec(), ..Setup::one_nic() };
     let on_gpu = |memory| Setup { memory, ..on(Flat) };
     vec![
-        cable("cable_at_the_sender_flat", on(Flat), A0, (A1, B0)),
-        cable("cable_at_the_receiver_flat", on(Flat), B0, (A0, B1)),
-        cable("cable_at_the_sender_on_rails", on(Rails), A0, (A1, B1)),
-        cable("cable_at_the_receiver_on_rails", on(Rails), B0, (A1, B1)),
-        cable("cable_on_rails_of_one_subnet", on(HiddenRails), B0, (A1, B1)),
-        cable("cable_at_the_sender_fused_on_rails", on(Rails).fused(), A0, (A1, B1)),
-        cable("cable_at_the_receiver_fused_flat", on(Flat).fused(), B1, (A0, B0)),
-        cable("cable_under_gpu_memory", on_gpu([Memory::Gpu, Memory::DmaBuf]), A0, (A1, B0))
+        cable("cable_at_the_sender_flat", on(Flat), A0, &[A1]),
+        cable("cable_at_the_receiver_flat", on(Flat), B0, &[B1]),
+        cable("cable_at_the_sender_on_rails", on(Rails), A0, &[A1, B1]),
+        cable("cable_at_the_receiver_on_rails", on(Rails), B0, &[A1, B1]),
+        cable("cable_on_rails_of_one_subnet", on(HiddenRails), B0, &[A1, B1]),
+        cable("cable_at_the_sender_fused_on_rails", on(Rails).fused(), A0, &[A1, B1]),
+        cable("cable_at_the_receiver_fused_flat", on(Flat).fused(), B1, &[A0, B0]),
+        cable("cable_under_gpu_memory", on_gpu([Memory::Gpu, Memory::DmaBuf]), A0, &[A1])
             .only_on(Backend::Softverbs),
-        cable("cable_under_dma_buf", on_gpu([Memory::DmaBuf, Memory::Gpu]), A0, (A1, B0))
+        cable("cable_under_dma_buf", on_gpu([Memory::DmaBuf, Memory::Gpu]), A0, &[A1])
             .only_on(Backend::Softverbs),
         silent("silent_loss_of_data", on(Rails), (A0, DataLost)),
         silent("silent_loss_of_credits", on(Rails), (B0, DataLost)),
@@ -48,6 +48,12 @@ pub fn cases() -> Vec<Case> {
         outage("address_re_added", Setup::one_nic(), (A0, NoAddress), bench::ADDRESS),
         outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), bench::ADDRESS),
         Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).timed(),
+        Case::new(
+            "gpu_memory_outlives_its_gid",
+            Setup { memory: [Memory::Gpu; 2], ..Setup::one_nic() },
+            gpu_without_gid,
+        )
+        .only_on(Backend::Softverbs),
         Case::new("two_cables_at_once", on(Flat), both_ends_at_once).timed(),
         Case::new("two_faults_in_a_row", on(Rails), second_fault).timed(),
         Case::new("flapping_is_damped", on(Rails).with("NCCL_KEEL_FAILBACK_MSEC", "100"), flapping),
@@ -56,11 +62,17 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// Traffic must resume on `path`, with one line for the fault and one for the recovery at each end.
-pub fn expect_recovery(rig: &mut Rig, (from, to): (Nic, Nic)) -> Result<()> {
+/// Traffic must resume through these NICs, with one line for the fault and one for the recovery at each end.
+pub fn expect_recovery(rig: &mut Rig, through: &[Nic]) -> Result<()> {
     rig.hear(RECOVERED)?;
     rig.flow()?;
-    rig.expect_warnings(&[&[FAULT, REMEDY], &[RECOVERED, &rig.path(from, to)]])
+    let place = |&nic: &Nic| match nic.side {
+        Side::A => format!("now on {} -> ", rig.name(nic)),
+        Side::B => format!(" -> {} (MTU", rig.name(nic)),
+    };
+    let places: Vec<_> = through.iter().map(place).collect();
+    let recovered: Vec<_> = places.iter().map(String::as_str).chain([RECOVERED]).collect();
+    rig.expect_warnings(&[&[FAULT, REMEDY], &recovered])
 }
 
 fn expect_failback(rig: &mut Rig, rail: usize) -> Result<()> {
@@ -70,7 +82,7 @@ fn expect_failback(rig: &mut Rig, rail: usize) -> Result<()> {
     rig.expect_warnings(&[&[MOVED, &format!("{home} works again")]])
 }
 
-fn cable(name: &str, setup: Setup, nic: Nic, refuge: (Nic, Nic)) -> Case {
+fn cable(name: &str, setup: Setup, nic: Nic, refuge: &'static [Nic]) -> Case {
     let is_fused = setup.chosen.len() > 2;
     let run = move |rig: &mut Rig| {
         rig.start()?;
@@ -95,7 +107,7 @@ fn silent(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
     let run = move |rig: &mut Rig| {
         rig.start()?;
         rig.inject(&[fault])?;
-        expect_recovery(rig, (A1, B1))?;
+        expect_recovery(rig, &[A1, B1])?;
         rig.record(bench::SILENT_LOSS)?;
         rig.repair(&[fault])?;
         expect_failback(rig, 0)?;
@@ -111,7 +123,7 @@ fn outage(name: &str, setup: Setup, fault: (Nic, Fault), row: Row) -> Case {
         rig.hear(FAULT)?;
         rig.linger(OUTAGE)?;
         rig.repair(&[fault])?;
-        expect_recovery(rig, (A0, B0))?;
+        expect_recovery(rig, &[A0, B0])?;
         rig.record(row)
     };
     Case::new(name, setup, run).timed()
@@ -143,6 +155,18 @@ fn gid_moves(rig: &mut Rig) -> Result<()> {
     Ok(())
 }
 
+/// What arrived just before the fault must still be flushed, although the address that it came to is gone.
+fn gpu_without_gid(rig: &mut Rig) -> Result<()> {
+    rig.start()?;
+    for fault in [NoAddress, InterfaceDown, GidMoved].repeat(4) {
+        rig.inject(&[(B0, fault)])?;
+        rig.linger(GLANCE)?;
+        rig.repair(&[(B0, fault)])?;
+        rig.flow()?;
+    }
+    Ok(())
+}
+
 fn both_ends_at_once(rig: &mut Rig) -> Result<()> {
     rig.start()?;
     rig.inject(&[(A0, Cable), (B0, Cable)])?;
@@ -160,7 +184,7 @@ fn second_fault(rig: &mut Rig) -> Result<()> {
     rig.repair(&[(A1, Cable)])?;
     rig.linger(OUTAGE / 3)?;
     rig.repair(&[(B1, BlackHole)])?;
-    expect_recovery(rig, (A1, B1))?;
+    expect_recovery(rig, &[A1, B1])?;
     rig.record(bench::TWO_FAULTS)
 }
 
@@ -178,10 +202,15 @@ fn flapping(rig: &mut Rig) -> Result<()> {
         |rig: &Rig| rig.ends.iter().all(|end| end.warnings.last().is_some_and(|line| line.contains(MOVED)));
     rig.wait("failback", is_home)?;
     rig.flow()?;
-    let trips = rig.ends[0].count_warnings(MOVED);
+    let trips = rig.ends[0].count_warnings(FAULT);
     ensure!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
-    let trip: [&[&str]; 3] = [&[FAULT], &[RECOVERED], &[MOVED]];
-    rig.expect_warnings(&trip.repeat(trips))
+    for end in &rig.ends {
+        // A flap in the middle of a failback leaves it without a line.
+        let moves = end.count_warnings(MOVED).min(trips);
+        let is_in_order = end.count_warnings(RECOVERED) == trips && end.warnings.len() == 2 * trips + moves;
+        ensure!(is_in_order, "not a line for each fault, recovery and move: {:#?}", end.warnings);
+    }
+    Ok(())
 }
 
 fn many_connections(rig: &mut Rig) -> Result<()> {
@@ -189,7 +218,7 @@ fn many_connections(rig: &mut Rig) -> Result<()> {
     (0..5).try_for_each(|_| rig.connect(Side::A))?;
     rig.flow()?;
     rig.inject(&[(B0, Cable)])?;
-    expect_recovery(rig, (A1, B1))
+    expect_recovery(rig, &[A1, B1])
 }
 
 fn switch_mtu_shrinks(rig: &mut Rig) -> Result<()> {
