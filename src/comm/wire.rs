@@ -162,6 +162,8 @@ impl Wire {
         // checked against a registration that is not released until the send is delivered or the wire is fenced.
         let code = unsafe { lane.qp.post(&mut self.scratch, &operation) };
         if code != 0 {
+            // Nothing may follow it: a later notice would vouch for these bytes too.
+            lane.depth = 0;
             self.note_refusal("ibv_post_send", code, index);
         }
     }
