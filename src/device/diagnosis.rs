@@ -1,5 +1,6 @@
 //! Why a device cannot be used, and what to do about it.
 
+use std::fs::File;
 use std::io;
 use std::path::Path;
 
@@ -22,7 +23,12 @@ pub(super) fn unlisted(sys: &Path, dev: &Path, name: &str) -> String {
     .into()
 }
 
-pub(super) fn unopened(cause: &io::Error) -> String {
+/// For a device that libibverbs lists and cannot open.
+pub(super) fn unopened(sys: &Path, dev: &Path, name: &str, cause: &io::Error) -> String {
+    // When it is denied the node, libibverbs tries other paths, and reports that the last of them is missing.
+    let node = sysfs::verbs_node(sys, name).map(|node| dev.join("infiniband").join(node));
+    let denial = node.and_then(|node| File::options().read(true).write(true).open(node).err());
+    let cause = denial.as_ref().filter(|_| cause.kind() == io::ErrorKind::NotFound).unwrap_or(cause);
     match cause.kind() {
         io::ErrorKind::PermissionDenied => format!(
             "no permission to open it ({cause}); give this user read and write access to /dev/infiniband/uverbs*, \
@@ -73,6 +79,16 @@ mod tests {
         assert_eq!(reason(), NO_NODE);
         write(host.path(), "dev/infiniband/uverbs3", "");
         assert!(reason().contains("no provider"));
-        assert!(unopened(&io::Error::from_raw_os_error(libc::EPERM)).contains("no permission"));
+        let unopened = |errno| {
+            let cause = io::Error::from_raw_os_error(errno);
+            unopened(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0", &cause)
+        };
+        assert!(unopened(libc::EPERM).contains("no permission"));
+        // Not even root can write to a folder, so the node's own error must show.
+        let node = host.path().join("dev/infiniband/uverbs3");
+        std::fs::remove_file(&node).unwrap();
+        assert_eq!(unopened(libc::ENOENT), NO_NODE);
+        std::fs::create_dir(&node).unwrap();
+        assert!(unopened(libc::ENOENT).contains("Is a directory"));
     }
 }

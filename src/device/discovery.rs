@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use log::{info, warn};
+use log::warn;
 
 use super::diagnosis;
 use super::nic::{Candidate, Nic};
@@ -22,10 +22,17 @@ pub(super) struct Host {
 }
 
 pub(super) fn survey(config: &Arc<Config>) -> Result<Host> {
-    let listed = Library::open(config.verbs_lib.as_deref())?.devices().unwrap_or_else(|cause| {
-        info!("libibverbs cannot list devices: {cause}");
-        Vec::new()
-    });
+    let listed = match Library::open(config.verbs_lib.as_deref())?.devices() {
+        Ok(listed) => listed,
+        // The kernel has no verbs at all, and sysfs tells what is missing.
+        Err(cause) if cause.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
+        Err(cause) => {
+            return Err(error!(
+                System,
+                "libibverbs cannot list devices: {cause}. Try `ibv_devices` where the job runs"
+            ));
+        }
+    };
     let root = listed.first().map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root().to_owned());
     let mut survey =
         Survey { config, found: Vec::new(), seen: Vec::new(), faults: Vec::new(), passed_over: Vec::new() };
@@ -72,7 +79,11 @@ impl Survey<'_> {
     fn add_device(&mut self, device: &Listed) {
         let context = match &device.context {
             Ok(context) => context,
-            Err(cause) => return self.add_fault(&device.name, diagnosis::unopened(cause)),
+            Err(cause) => {
+                let dir = DeviceDir::new(&device.sysfs);
+                let reason = diagnosis::unopened(dir.root(), "/dev".as_ref(), &device.name, cause);
+                return self.add_fault(&device.name, reason);
+            }
         };
         let mut dma_buf = None;
         for port in 1..=context.ports {
