@@ -5,12 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::process;
-use crate::config::Config;
+use crate::config::{Config, MOST_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
 use crate::device::{Device, Devices};
 use crate::error::{Result, error};
 use crate::service::Service;
-use crate::session::handle::{Handle, Kind};
+use crate::session::handle::{Handle, Kind, SLOT_BITS};
+
+const _: () = assert!(MOST_SESSIONS == 1 << SLOT_BITS);
 
 #[derive(Default)]
 pub(super) struct Lifecycle {
