@@ -34,7 +34,10 @@ pub enum Use {
 impl Comm {
     /// Keeps a comm moving that gets no calls, and watches its lanes.
     pub fn tick(&mut self, now: Instant, stall: Duration) -> Attention {
-        let starved = std::mem::take(&mut self.starved);
+        let starved = match &mut self.machine {
+            Machine::Sender(sender) => sender.take_starved(),
+            Machine::Receiver(_) => false,
+        };
         let before = self.pulse();
         // Credits that wait for company, from a receiver that may have gone quiet.
         if let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {

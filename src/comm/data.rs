@@ -30,7 +30,6 @@ impl Comm {
             return self.unless_failed(Handle::NULL);
         };
         let Some((handle, sent)) = sender.send(wire, &self.regions, buffer, posting.tag) else {
-            self.starved = true;
             if sender.has_backlog() {
                 self.progress();
             }

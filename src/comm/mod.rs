@@ -51,8 +51,6 @@ pub struct Comm {
     pub alarm: bool,
     /// Declines sends, for a drill.
     pub paused: bool,
-    /// A send was declined since the last tick.
-    starved: bool,
     /// NCCL would not ask for the flush that this epoch's NICs need.
     flushes_itself: bool,
     warned_of_truncation: bool,
@@ -84,7 +82,6 @@ impl Comm {
             stalled_rail: None,
             alarm: false,
             paused: false,
-            starved: false,
             flushes_itself: false,
             warned_of_truncation: false,
             label,

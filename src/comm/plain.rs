@@ -23,11 +23,7 @@ impl Comm {
             return None;
         }
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
-        let handle = sender.send_plain(wire, region, buffer, posting.tag)?;
-        if handle.is_null() {
-            self.starved = true;
-        }
-        Some(handle)
+        sender.send_plain(wire, region, buffer, posting.tag)
     }
 
     #[inline(always)]
@@ -58,11 +54,11 @@ impl Comm {
                 sender.finish(handle)??.buffer.len
             }
             Machine::Receiver(receiver) => {
-                let has_news = receiver.request(handle)?.is_delivered() || wire.poll_plain(receiver);
-                receiver.advance_if_due(wire, &self.regions);
-                if !has_news {
+                if !receiver.request(handle)?.is_delivered() && !wire.poll_plain(receiver) {
+                    receiver.advance_if_due(wire, &self.regions);
                     return Some(Tested::Pending);
                 }
+                receiver.advance_if_due(wire, &self.regions);
                 receiver.finish_plain(handle)?
             }
             Machine::Sender(_) => return None,

@@ -1,7 +1,8 @@
 //! The registrations behind a comm's memory handles. It has a lock of its own, so that a slow `regMr` stalls no traffic.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::device::{Nic, Registration};
 use crate::error::{Error, Result};
@@ -14,7 +15,7 @@ pub struct Registry {
     /// This end's NIC on each rail.
     rails: Vec<Arc<Nic>>,
     key: fn(&Mr) -> u32,
-    held: BTreeMap<u64, Held>,
+    held: FxHashMap<Handle, Held>,
     on_gpu: usize,
 }
 
@@ -49,7 +50,7 @@ impl Held {
 impl Registry {
     /// `key` picks the key that this end's data path needs.
     pub fn new(key: fn(&Mr) -> u32) -> Self {
-        Self { rails: Vec::new(), key, held: BTreeMap::new(), on_gpu: 0 }
+        Self { rails: Vec::new(), key, held: FxHashMap::default(), on_gpu: 0 }
     }
 
     pub fn rails(&self) -> &[Arc<Nic>] {
@@ -64,16 +65,16 @@ impl Registry {
     pub fn add(&mut self, mut held: Held, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
         let handle = publish(held.keys(&self.rails, self.key).map_err(|(_, error)| error)?)?;
         self.on_gpu += usize::from(held.on_gpu);
-        self.held.insert(handle.0, held);
+        self.held.insert(handle, held);
         Ok(handle)
     }
 
     pub fn remove(&mut self, handle: Handle) -> Option<Held> {
-        self.held.remove(&handle.0).inspect(|held| self.on_gpu -= usize::from(held.on_gpu))
+        self.held.remove(&handle).inspect(|held| self.on_gpu -= usize::from(held.on_gpu))
     }
 
     pub fn clear(&mut self) {
-        (self.held, self.on_gpu) = (BTreeMap::new(), 0);
+        (self.held, self.on_gpu) = (FxHashMap::default(), 0);
     }
 
     /// Registers everything on new rails, and returns the new keys. An error comes with its rail.
@@ -84,7 +85,7 @@ impl Registry {
         rails: Vec<Arc<Nic>>,
         home: &[Arc<Nic>],
     ) -> Result<Vec<(Handle, Keys)>, (u8, Error)> {
-        let rekey = |(&handle, held): (&u64, &mut Held)| Ok((Handle(handle), held.keys(&rails, self.key)?));
+        let rekey = |(&handle, held): (&Handle, &mut Held)| Ok((handle, held.keys(&rails, self.key)?));
         let keys = self.held.iter_mut().map(rekey).collect::<Result<_, _>>();
         if keys.is_ok() {
             self.rails = rails;

@@ -1,11 +1,11 @@
 //! Limits in total and per peer. A [`Claim`] is taken before the thing is made, and gives itself back.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::ProcessKey;
@@ -46,8 +46,8 @@ type Scope = Option<ProcessKey>;
 
 #[derive(Default)]
 struct Books {
-    used: HashMap<Scope, u64>,
-    sharers: HashMap<(Scope, u64), u64>,
+    used: FxHashMap<Scope, u64>,
+    sharers: FxHashMap<(Scope, u64), u64>,
     refusals: u64,
 }
 
@@ -137,13 +137,13 @@ impl Drop for Claim {
     }
 }
 
-fn add<K: Eq + Hash>(counts: &mut HashMap<K, u64>, key: K, amount: u64) -> u64 {
+fn add<K: Eq + Hash>(counts: &mut FxHashMap<K, u64>, key: K, amount: u64) -> u64 {
     let count = counts.entry(key).or_default();
     *count += amount;
     *count
 }
 
-fn subtract<K: Eq + Hash>(counts: &mut HashMap<K, u64>, key: K, amount: u64) -> u64 {
+fn subtract<K: Eq + Hash>(counts: &mut FxHashMap<K, u64>, key: K, amount: u64) -> u64 {
     let Entry::Occupied(mut count) = counts.entry(key) else { return 0 };
     let left = count.get().saturating_sub(amount);
     match left {

@@ -14,6 +14,8 @@ pub struct Slab<T> {
     next: Handle,
 }
 
+/// On a cache line of its own, which also makes finding one a shift.
+#[repr(align(64))]
 struct Entry<T> {
     /// While free, the index of the next free entry. That is never its own, so no handle can match it.
     handle: Handle,

@@ -55,7 +55,7 @@ impl Format {
         let words = [
             credit.address,
             join(credit.capacity, credit.tag as u32),
-            join(credit.first_key, u32::from(credit.group_len) << 16 | u32::from(sequence as u16)),
+            join(credit.first_key, u32::from(credit.group_len) << 24 | u32::from(sequence as u16)),
         ];
         let mut sum = self.checksum(sequence, words);
         if self.wide {
@@ -96,7 +96,7 @@ impl Format {
             capacity: words[1] as u32,
             tag: (words[1] >> 32) as i32,
             first_key: header as u32,
-            group_len: (header >> 48) as u8,
+            group_len: (header >> 56) as u8,
         })
     }
 

@@ -311,7 +311,7 @@ impl Receiver {
             return Err(violation("a message longer than its receive"));
         }
         receive.targets[position].size = size as u32;
-        receive.unfilled &= !(1 << position);
+        receive.unfilled ^= 1 << position;
         Ok(())
     }
 
@@ -324,7 +324,7 @@ impl Receiver {
     #[inline(always)]
     pub fn finish_plain(&mut self, handle: Handle) -> Option<u32> {
         let size = |receive: &Receive| {
-            (receive.is_delivered() && receive.count == 1).then_some(receive.targets[0].size)
+            (receive.count == 1 && receive.is_delivered()).then_some(receive.targets[0].size)
         };
         self.just_reported = self.receives.release_if(handle, size)??;
         Some(self.just_reported)

@@ -34,6 +34,7 @@ pub struct Write {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receipt {
     pub send: u8,
+    /// What to take off the rail's backlog. A wire of one lane keeps none.
     pub bytes: u32,
     pub ends_part: bool,
 }
@@ -104,6 +105,7 @@ pub struct Sender {
     cuts: Cuts,
     stripes: Stripes,
     poll: u32,
+    starved: bool,
 }
 
 impl Sender {
@@ -122,6 +124,7 @@ impl Sender {
             cuts: Cuts::NARROWEST,
             stripes: Stripes::new(shape),
             poll: 1,
+            starved: false,
         }
     }
 
@@ -139,7 +142,9 @@ impl Sender {
         if !self.replays.is_empty() {
             return None;
         }
-        let (position, credit) = self.find_credit(wire.ring(), tag)?;
+        let found = self.find_credit(wire.ring(), tag);
+        self.starved |= found.is_none();
+        let (position, credit) = found?;
         let (handle, send) = self.sends.claim()?;
         let sequence = self.group.first + u64::from(position);
         buffer.len = buffer.len.min(credit.capacity);
@@ -170,6 +175,7 @@ impl Sender {
         }
         let sequence = self.group.first;
         let Some(credit) = self.format.narrow().read_any_group(wire.ring(), sequence) else {
+            self.starved = true;
             return Some(Handle::NULL);
         };
         if credit.group_len != 1 || credit.tag != tag || credit.capacity < buffer.len {
@@ -296,6 +302,11 @@ impl Sender {
         self.sends.release_if(handle, |send| send.is_delivered().then_some(*send))
     }
 
+    /// Whether a send has been declined for want of a credit since this was last asked.
+    pub fn take_starved(&mut self) -> bool {
+        std::mem::take(&mut self.starved)
+    }
+
     pub fn open_requests(&self) -> usize {
         self.sends.in_use()
     }
@@ -369,7 +380,7 @@ fn whole(handle: Handle, sequence: u64, region: &Region, buffer: Buffer, credit:
         target_key: credit.first_key,
         len: buffer.len,
         notice: Some(Notice::new(sequence, false, 0)),
-        receipt: Some(Receipt { send: handle.index() as u8, bytes: buffer.len, ends_part: true }),
+        receipt: Some(Receipt { send: handle.index() as u8, bytes: 0, ends_part: true }),
     }
 }
 
