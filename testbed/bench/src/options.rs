@@ -19,10 +19,6 @@ pub struct Options {
     /// About how long a timed turn lasts
     #[arg(long, value_name = "MSEC", default_value_t = 200, value_parser = value_parser!(u64).range(1..=60_000))]
     turn: u64,
-    /// The message sizes of `bandwidth`
-    #[arg(long, value_name = "KIB", value_delimiter = ',', default_values = ["128", "1024", "16384"],
-        value_parser = value_parser!(u32).range(1..=1 << 20))]
-    pub sizes: Vec<u32>,
     /// The connection counts of `growth`
     #[arg(long, value_name = "COUNTS", value_delimiter = ',', default_values = ["10", "100", "1000", "10000"],
         value_parser = value_parser!(u32).range(4..))]

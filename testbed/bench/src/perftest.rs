@@ -18,7 +18,7 @@ const SERVER_START: Duration = Duration::from_secs(20);
 pub fn play(bench: &Bench, devices: &[String; 2], traffic: Traffic, messages: usize) -> Result<f64> {
     let test = match traffic {
         Traffic::Stream { size } => {
-            format!("ib_write_bw --size={size} --tx-depth={STEPS} --noPeak --output=message_rate")
+            format!("ib_write_bw --size={size} --tx-depth={STEPS} --noPeak --report_gbits --output=bandwidth")
         }
         Traffic::PingPong => format!("ib_write_lat --size={SMALL} --output=latency"),
     };
@@ -40,8 +40,8 @@ pub fn play(bench: &Bench, devices: &[String; 2], traffic: Traffic, messages: us
     server.wait()?;
     let value: f64 = printed.trim().parse().with_context(|| format!("perftest printed {printed:?}"))?;
     Ok(match traffic {
-        // Millions of messages a second.
-        Traffic::Stream { .. } => 1e-6 / value,
+        // Gigabits a second.
+        Traffic::Stream { size } => 8e-9 * size as f64 / value,
         // Microseconds one way.
         Traffic::PingPong => 2e-6 * value,
     })

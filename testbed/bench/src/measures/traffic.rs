@@ -47,37 +47,25 @@ pub fn rate(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let figure = Figure::new("Small-message rate", "1/s").versus_baseline(Bound::AtLeast(1.2));
     let race =
         Race { figure, traffic: SMALL_STREAM, rounds: 11, turn: bench.options.turn(), convert: &f64::recip };
-    race.run_alone(bench, out)
+    race.run_on_one_rail(bench, out)
 }
 
 pub fn latency(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let figure = Figure::new("Small-message latency", "µs").versus_baseline(Bound::AtMost(1.0));
     let convert = &|round_trip| 1e6 * round_trip / 2.0;
     Race { figure, traffic: Traffic::PingPong, rounds: 11, turn: bench.options.turn(), convert }
-        .run_alone(bench, out)
+        .run_on_one_rail(bench, out)
 }
 
-pub fn bandwidth(bench: &Bench, out: &mut Measurement) -> Result<()> {
-    let sizes = || bench.options.sizes.iter().map(|&kib| kib as usize * 1024);
-    let fabric = single_rail(bench)?;
-    let mut teams = Team::of_each(bench, &fabric, sizes().max().unwrap_or(0));
-    for size in sizes() {
-        let name =
-            if size % (1 << 20) == 0 { format!("{} MiB", size >> 20) } else { format!("{} KiB", size >> 10) };
-        let figure = Figure::new(format!("Bandwidth, {name}"), "MB/s")
-            .versus_baseline(Bound::AtLeast(1.0))
-            .target(Some(PERFTEST), Bound::AtLeast(0.95));
-        let (traffic, convert) = (Traffic::Stream { size }, &megabytes_a_second(size));
-        // The fewest messages of a large size outlast a turn in the guest.
-        let rounds = if size > 1 << 20 { 3 } else { 7 };
-        Race { figure, traffic, rounds, turn: bench.options.turn(), convert }.run(
-            bench,
-            out,
-            &mut teams,
-            Some(&fabric),
-        )?;
-    }
-    Ok(())
+pub fn bandwidth<const KIB: usize>(bench: &Bench, out: &mut Measurement) -> Result<()> {
+    let name = if KIB < 1024 { format!("{KIB} KiB") } else { format!("{} MiB", KIB / 1024) };
+    let figure = Figure::new(format!("Bandwidth, {name}"), "MB/s")
+        .versus_baseline(Bound::AtLeast(1.0))
+        .target(Some(PERFTEST), Bound::AtLeast(0.95));
+    // In the guest, even the fewest messages of a large size outlast a turn.
+    let (size, rounds) = (KIB * 1024, if KIB > 1024 { 3 } else { 9 });
+    let (traffic, convert) = (Traffic::Stream { size }, &megabytes_a_second(size));
+    Race { figure, traffic, rounds, turn: bench.options.turn(), convert }.run_on_one_rail(bench, out)
 }
 
 pub fn fused(bench: &Bench, out: &mut Measurement) -> Result<()> {
@@ -101,9 +89,10 @@ fn megabytes_a_second(size: usize) -> impl Fn(f64) -> f64 {
 }
 
 impl Race<'_> {
-    fn run_alone(&self, bench: &Bench, out: &mut Measurement) -> Result<()> {
+    fn run_on_one_rail(&self, bench: &Bench, out: &mut Measurement) -> Result<()> {
         let fabric = single_rail(bench)?;
-        self.run(bench, out, &mut Team::of_each(bench, &fabric, SMALL), Some(&fabric))
+        let size = if let Traffic::Stream { size } = self.traffic { size } else { SMALL };
+        self.run(bench, out, &mut Team::of_each(bench, &fabric, size), Some(&fabric))
     }
 
     /// perftest takes its turns on `limit`.

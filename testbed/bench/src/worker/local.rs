@@ -9,8 +9,9 @@ use keel_driver::{Buffer, Pair, Registration, Request};
 use super::{Device, sampler};
 use crate::protocol::{Load, SMALL, STEPS};
 
-/// Enough messages to go round any of a contender's rings.
-const WARM_UP: usize = 1024;
+/// The slots in NVIDIA's ring of credits.
+const FIRST_LAP: usize = 256;
+const WARM_UP: usize = 4 * FIRST_LAP;
 
 pub struct Loops {
     loops: Vec<Loop>,
@@ -54,6 +55,8 @@ impl Loops {
         });
         let (seconds, mut shares) = (start.elapsed().as_secs_f64(), shares?);
         self.loops.extend(new.clone().filter_map(|at| shares[at % threads].next()));
+        // Page faults on a ring's first lap are no part of a message's cost.
+        self.loops[new.clone()].iter().try_for_each(|one| one.run(Load::Lone, FIRST_LAP))?;
         Ok(seconds / new.len().max(1) as f64)
     }
 
