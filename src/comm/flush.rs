@@ -94,16 +94,24 @@ impl Loopback {
                 let deadline = Instant::now() + PARTING_LIMIT;
                 let mut unread =
                     samples.iter().map(|&(address, keys)| RemoteBlock { address, key: keys[rail] });
-                while Instant::now() < deadline {
+                loop {
+                    // Judged before the poll, so that a thread that was held up does not blame the NIC.
+                    let (is_late, completed) = (Instant::now() > deadline, reader.completed());
                     match reader.has_room().then(|| unread.next()) {
-                        Some(Some(byte)) => reader.post(Verb::Read, byte, 1),
+                        Some(Some(byte)) => reader.post(Verb::Read, byte, 1).map_err(Fault::into_error)?,
                         Some(None) if reader.is_idle() => return Ok(()),
-                        _ => reader.poll(),
+                        _ => {
+                            reader.poll().map_err(Fault::into_error)?;
+                            if reader.completed() > completed {
+                                continue;
+                            }
+                            if is_late {
+                                return Err(error!(System, "it did not answer"));
+                            }
+                            std::thread::yield_now();
+                        }
                     }
-                    .map_err(Fault::into_error)?;
-                    std::thread::yield_now();
                 }
-                Err(error!(System, "it did not answer"))
             });
             if let Err(cause) = flushed {
                 mute.0.lock().insert(self.rails[rail].0.index, Instant::now());
