@@ -65,7 +65,7 @@ impl Planner<'_> {
         let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
         let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
         let mut is_near_pair_late = false;
-        for (tier, pair) in self.ranked(&home) {
+        for (rank, (tier, pair)) in self.ranked(&home).into_iter().enumerate() {
             let shares_a_nic =
                 |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
             if tier == Tier::Crossed && rails.iter().any(shares_a_nic)
@@ -83,10 +83,12 @@ impl Planner<'_> {
                 }
                 (Some(failed), _) => {
                     passed_over += 1;
+                    // With the preferred NICs down, the best pair that is left is the likeliest way out.
+                    let is_urgent = preferred || rank == 0;
                     if due.is_none()
-                        && now >= failed.at + if preferred { RETRY_PREFERRED } else { RETRY_OTHER }
+                        && now >= failed.at + if is_urgent { RETRY_PREFERRED } else { RETRY_OTHER }
                     {
-                        retries.push((!preferred, failed.at, pair));
+                        retries.push((!is_urgent, failed.at, pair));
                     }
                 }
                 (None, Some(due)) if now >= due => {

@@ -120,8 +120,10 @@ impl Course {
             return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery"));
         }
         if !std::mem::replace(&mut trouble.announced, true) && trouble.nature != Nature::Planned {
-            let level = session.service.mentions.level_of_event(session.peer.key, session.id, cause);
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
+            // Sessions on one path may meet the same fault under different names.
+            let topic = format!("fault on {path}");
+            let level = session.service.mentions.level_of_event(session.peer.key, session.id, &topic);
             log::log!(
                 level,
                 "{session}: fault: {cause}. No data is lost; looking for a path for up to {hold} s. Meanwhile \

@@ -123,6 +123,7 @@ impl Lead {
             if matches!(course.agreement.phase, Phase::Fencing | Phase::Agreed) {
                 self.search(session, course, view, now)?;
             }
+            view.mention_gpu_limit(session, course);
         }
         let next_look = hold(session, course, view.as_ref(), now)?;
         Ok([next_poll, next_homecoming, next_look].into_iter().flatten().min())

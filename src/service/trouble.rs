@@ -26,6 +26,7 @@ pub struct Trouble {
     pub silence: Budget,
     /// The log has been told.
     pub announced: bool,
+    pub told_of_gpu: bool,
     history: Vec<String>,
     omitted: usize,
 }
@@ -39,6 +40,7 @@ impl Trouble {
             budget: Budget::start(now),
             silence: Budget::start(now),
             announced: false,
+            told_of_gpu: false,
             history: Vec::new(),
             omitted: 0,
         }

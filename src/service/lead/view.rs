@@ -6,7 +6,7 @@ use std::time::Instant;
 use crate::comm::fault::LinkFault;
 use crate::control::message::{Terms, TrafficClass, printable};
 use crate::path::inventory::Inventory;
-use crate::path::planner::{Planner, Side};
+use crate::path::planner::{Planner, Side, TOO_FAR_FOR_GPU};
 use crate::path::{NicSet, Rail};
 use crate::service::Session;
 use crate::service::course::Course;
@@ -95,6 +95,25 @@ impl View {
     pub fn has_lost_the_best(&self, session: &Session, course: &Course) -> bool {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
         planner.best_pairs().into_iter().all(|pair| planner.objection(&book, pair).is_some())
+    }
+
+    /// Says once for a trouble that the NICs near the GPU have failed, and that others are out of bounds.
+    pub fn mention_gpu_limit(&self, session: &Session, course: &mut Course) {
+        let bars_a_nic = |end: &End| {
+            let is_usable = |nic| end.inventory.get(nic).is_some_and(|state| state.address.is_ok());
+            end.inventory.indices().any(|nic| is_usable(nic) && !end.allowed.contains(nic))
+        };
+        let is_news =
+            course.trouble.as_ref().is_some_and(|trouble| trouble.announced && !trouble.told_of_gpu);
+        if is_news
+            && [&self.sender, &self.receiver].into_iter().any(bars_a_nic)
+            && self.has_lost_the_best(session, course)
+        {
+            course.trouble.iter_mut().for_each(|trouble| trouble.told_of_gpu = true);
+            let level =
+                session.service.mentions.level_of_event(session.peer.key, session.id, TOO_FAR_FOR_GPU);
+            log::log!(level, "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}");
+        }
     }
 
     pub fn tried(&self, session: &Session, course: &Course) -> String {

@@ -74,13 +74,15 @@ fn jam(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
 }
 
 fn hold(name: &str, setup: Setup, fault: (Nic, Fault), cause: &'static str) -> Case {
+    let is_on_gpu = setup.memory.contains(&Memory::Gpu);
     Case::new(name, setup, move |rig| {
         rig.start()?;
         rig.inject(&[fault])?;
         let words =
             ["no path came back within 2.5 s", "NCCL_KEEL_HOLD_MSEC", "History: at 0.0 s", "Tried:", cause];
         rig.expect_failure(&words)?;
-        rig.end(Side::A).expect_warnings(&[&[FAULT]])
+        let lines: [&[&str]; 2] = [&[FAULT], &["holding, although other NICs are up", "NCCL_PROTO"]];
+        rig.end(Side::A).expect_warnings(&lines[..1 + usize::from(is_on_gpu)])
     })
 }
 

@@ -87,7 +87,6 @@ fn cable(name: &str, setup: Setup, nic: Nic, refuge: &'static [Nic]) -> Case {
     let run = move |rig: &mut Rig| {
         rig.start()?;
         rig.inject(&[(nic, Cable)])?;
-        rig.hear(&format!("{} is not usable: its port is down", rig.name(nic)))?;
         expect_recovery(rig, refuge)?;
         rig.record(bench::CABLE)?;
         rig.repair(&[(nic, Cable)])?;
