@@ -14,12 +14,13 @@ use crate::transfer::memory::Keys;
 use crate::transfer::{Delivered, Shape};
 use crate::verbs::Completion;
 
-#[derive(Default)]
 pub struct Attention {
     /// Something has changed that the session must act on.
     pub wake: bool,
     /// Work waits in software and the owner is not advancing it.
     pub help: bool,
+    /// Nothing will change until somebody calls.
+    pub is_at_rest: bool,
 }
 
 /// What the NIC may still do to a registration.
@@ -57,6 +58,7 @@ impl Comm {
         Attention {
             wake: changed | std::mem::take(&mut self.alarm),
             help: self.has_backlog() && self.pulse() != before,
+            is_at_rest: self.wire.as_ref().is_none_or(|wire| !waits_for_peer && !wire.awaits_completion()),
         }
     }
 

@@ -14,9 +14,11 @@ use crate::verbs::{Access, Address, Completion, Cq, status};
 
 /// A longer message goes as several writes, whose completions show that a slow rail is still moving.
 const LONGEST_WRITE: u32 = 1 << 20;
+/// One under a power of two, since drivers add a spare entry and then round up.
+const SEND_DEPTH: u32 = WINDOW as u32 - 1;
 /// A receiver posts credits on its first lane, and only pings on the others.
-const CREDIT_DEPTH: u32 = 32;
-const PING_DEPTH: u32 = 2;
+const CREDIT_DEPTH: u32 = 31;
+const PING_DEPTH: u32 = 3;
 
 impl Wire {
     /// `rails` has this end's NIC and address for each rail of `terms`.
@@ -40,14 +42,14 @@ impl Wire {
             ));
         }
         let depths = |lane| match role {
-            Role::Sender => Depths { sends: depth, receives: 1 },
+            Role::Sender => Depths { sends: depth.min(SEND_DEPTH), receives: 1 },
             Role::Receiver if lane == 0 => Depths { sends: depth.min(CREDIT_DEPTH), receives: depth },
             Role::Receiver => Depths { sends: PING_DEPTH, receives: depth },
         };
 
+        let entries = lanes_per_rail * (depths(0).sends + if role == Role::Sender { 0 } else { depth });
         let anchor = supplies.anchor(&rails[0].0, shape.lanes())?;
-        let cqs =
-            rails.iter().map(|(nic, _)| Cq::new(&nic.context, depth * queues)).collect::<Result<Vec<_>>>()?;
+        let cqs = rails.iter().map(|(nic, _)| Cq::new(&nic.context, entries)).collect::<Result<Vec<_>>>()?;
         let (mut lanes, mut contacts) = (Vec::new(), Vec::new());
         for lane in 0..shape.lanes() {
             let (cq, (nic, address)) = (&cqs[lane % rails.len()], &rails[lane % rails.len()]);

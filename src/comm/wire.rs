@@ -37,7 +37,7 @@ pub struct Wire {
     pub(super) notices: usize,
     /// Receives used up and not posted again, over all lanes.
     consumed: usize,
-    /// Credits are signalled at least twice in each round of their queue.
+    /// Credits are signalled about twice in each round of their queue.
     signal_mask: u16,
     scratch: SendRequest,
     /// The first thing that went wrong, until the comm takes it.
@@ -86,7 +86,7 @@ impl Wire {
     ) -> Self {
         Self {
             is_plain: lanes.len() == 1,
-            signal_mask: (1 << (lanes[0].depth / 2).ilog2()) - 1,
+            signal_mask: (1 << lanes[0].depth.div_ceil(2).ilog2()) - 1,
             lanes: Several::new(lanes),
             cqs: Several::new(cqs),
             nics,

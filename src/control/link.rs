@@ -70,8 +70,12 @@ impl Link {
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
-        self.unsent.extend_from_slice(bytes);
+        self.queue(bytes);
         self.flush();
+    }
+
+    pub fn queue(&mut self, bytes: &[u8]) {
+        self.unsent.extend_from_slice(bytes);
     }
 
     /// A broken link also turns readable, and is dealt with then.

@@ -43,6 +43,11 @@ pub enum Signal {
     Open {
         token: u128,
     },
+    /// To the receiver: it can build its queue pairs for these terms while the sender builds its own.
+    Prepare {
+        epoch: u32,
+        terms: Terms,
+    },
     Step(Step<Endpoints>),
     /// To the receiver: `connect` has returned, so `accept` may.
     Claim,

@@ -73,6 +73,15 @@ impl Peer {
 
     /// Never blocks. The message arrives once and in order, on this link or a later one, unless the peer dies.
     pub fn send(&self, message: Message) {
+        self.post(message, Link::send);
+    }
+
+    /// Like [`Self::send`], but it waits for the next message or tick, which saves the peer a wake-up.
+    pub fn send_with_next(&self, message: Message) {
+        self.post(message, Link::queue);
+    }
+
+    fn post(&self, message: Message, hand_over: fn(&mut Link, &[u8])) {
         let channel = &mut *self.channel.lock();
         if channel.death.is_some() {
             return;
@@ -86,7 +95,7 @@ impl Peer {
             let bytes = Frame::Message { sequence: channel.next_to_send, message }.encode();
             channel.next_to_send += 1;
             channel.unanswered_since.get_or_insert_with(Instant::now);
-            channel.link.iter_mut().for_each(|link| link.send(&bytes));
+            channel.link.iter_mut().for_each(|link| hand_over(link, &bytes));
             channel.outbox.push_back(bytes);
         }
         if channel.link.is_none() {
@@ -164,10 +173,11 @@ impl Peer {
     /// Acknowledges what has come. False if the peer must be dialled.
     pub(super) fn tick(&self, now: Instant) -> bool {
         let channel = &mut *self.channel.lock();
-        if let Some(link) = &mut channel.link
-            && std::mem::take(&mut channel.owes_ack)
-        {
-            link.send(&Frame::Ack { next: channel.next_to_receive }.encode());
+        if let Some(link) = &mut channel.link {
+            if std::mem::take(&mut channel.owes_ack) {
+                link.queue(&Frame::Ack { next: channel.next_to_receive }.encode());
+            }
+            link.flush();
         }
         channel.link.is_none() || channel.is_healthy(now)
     }

@@ -8,7 +8,7 @@ use super::trouble::{Nature, Trouble};
 use super::works::Works;
 use crate::comm::Comm;
 use crate::comm::fault::LinkFault;
-use crate::control::message::{Endpoints, printable};
+use crate::control::message::{Endpoints, Terms, printable};
 use crate::control::peer::Standing;
 use crate::error::{Error, Result, error};
 use crate::session::Role;
@@ -145,6 +145,13 @@ impl Course {
                 trouble.age(now).as_millis()
             );
         }
+    }
+
+    pub fn prepare(&mut self, session: &Session, epoch: u32, terms: Terms) -> Result<()> {
+        if (epoch, Phase::Agreed) == (self.agreement.epoch, self.agreement.phase) {
+            self.works.at(session).build(terms)?;
+        }
+        Ok(())
     }
 
     /// Returns the trouble that the step has ended, if it has.

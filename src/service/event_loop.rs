@@ -1,5 +1,6 @@
 //! The service thread. It never blocks on a peer or in a slow verbs call: those go to the workers.
 
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::driver::Event;
-use super::{Service, Session, table};
+use super::{SEATS, Seat, Service, Session, table};
 use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::control::message::{Message, Signal};
@@ -32,7 +33,7 @@ pub struct EventLoop {
     poll: Poll,
     switchboard: Switchboard,
     /// Each with the time at which it last moved.
-    helped: Vec<(Arc<Session>, Instant)>,
+    helped: HashMap<u64, (Arc<Session>, Instant)>,
     next_tick: Instant,
 }
 
@@ -52,7 +53,7 @@ impl EventLoop {
                 .map_err(refused)?;
         }
         let switchboard = Switchboard::open(poll.registry(), config, addresses, inventory)?;
-        Ok(Self { poll, switchboard, helped: Vec::new(), next_tick: Instant::now() + TICK })
+        Ok(Self { poll, switchboard, helped: HashMap::new(), next_tick: Instant::now() + TICK })
     }
 
     pub fn directory(&self) -> Arc<Directory> {
@@ -95,7 +96,7 @@ impl EventLoop {
         for (peer, news) in self.switchboard.advance(now) {
             route(service, &peer, news);
         }
-        self.helped.retain_mut(|(session, moved_at)| {
+        self.helped.retain(|_, (session, moved_at)| {
             let Some(has_moved) = session.help() else { return false };
             *moved_at = if has_moved { now } else { *moved_at };
             now < *moved_at + TICK
@@ -106,11 +107,16 @@ impl EventLoop {
     fn tick(&mut self, service: &Service, now: Instant) {
         self.switchboard.tick(now);
         service.connects.expire(service.config.connect_idle, now);
-        for session in service.sessions.all() {
-            if session.tick(now) && !self.helped.iter().any(|(helped, _)| helped.id == session.id) {
-                self.helped.push((session, now));
+        SEATS.visit_active(|Seat { comm, session, .. }| {
+            let attention = comm.tick(now, service.config.stall);
+            if attention.wake {
+                session.wake();
             }
-        }
+            if attention.help {
+                self.helped.entry(session.id).or_insert_with(|| (session.clone(), now));
+            }
+            attention.is_at_rest
+        });
     }
 }
 

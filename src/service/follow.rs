@@ -63,6 +63,7 @@ impl Follow {
                 self.has_reported_stall = false;
                 course.take_step(session, step)?;
             }
+            Event::Signal(Signal::Prepare { epoch, terms }) => course.prepare(session, epoch, terms)?,
             Event::Signal(Signal::Claim) => session.status.lock().stage = Stage::Open,
             Event::Signal(Signal::Recovering { cause, planned }) => {
                 let cause = printable(&cause);

@@ -68,7 +68,7 @@ impl Lead {
             Event::Turn(turn) => {
                 self.turn = Some(turn);
                 course.trouble = Some(Trouble::new(Nature::Connecting, now));
-                session.send(Signal::Open { token: self.token });
+                session.send_with_next(Signal::Open { token: self.token });
             }
             Event::Signal(Signal::Step(step)) => {
                 let before = course.works.rails().to_vec();
@@ -182,7 +182,9 @@ impl Lead {
         }
         self.probing.cancel(session, true, now);
         let mut works = course.works.at(session);
-        match works.build(view.terms(session, rails, self.class))? {
+        let terms = view.terms(session, rails, self.class);
+        session.send(Signal::Prepare { epoch: course.agreement.epoch, terms: terms.clone() });
+        match works.build(terms)? {
             Some(ours) => course.agreement.offer(ours, &mut works),
             None => session.wake_at(now),
         }

@@ -153,6 +153,10 @@ impl Session {
         self.peer.send(Message::Session { id: self.number, to: self.role.opposite(), signal });
     }
 
+    pub(super) fn send_with_next(&self, signal: Signal) {
+        self.peer.send_with_next(Message::Session { id: self.number, to: self.role.opposite(), signal });
+    }
+
     /// Fails once the session has been reaped.
     pub(super) fn with_comm<T>(&self, action: impl FnOnce(&mut Comm) -> T) -> Result<T> {
         let closed = || error!(InvalidArgument, "{self}: it was closed during this call");
@@ -220,15 +224,6 @@ impl Session {
             driver.end(self, outcome, error!(InvalidUsage, "it was closed"));
             driver.reap(self);
         });
-    }
-
-    /// True if the comm needs [`Self::help`].
-    pub(super) fn tick(self: &Arc<Self>, now: Instant) -> bool {
-        let attention = self.with_comm(|comm| comm.tick(now, self.service.config.stall)).unwrap_or_default();
-        if attention.wake {
-            self.wake();
-        }
-        attention.help
     }
 
     /// Advances a backlog. Returns whether anything moved, or `None` when there is no backlog any more.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Session;
+use super::session::Stage;
 use crate::comm::fault::LinkFault;
 use crate::comm::wire::Wire;
 use crate::comm::{Comm, Loopback};
@@ -13,7 +14,7 @@ use crate::path::Rail;
 use crate::path::planner::TOO_FAR_FOR_GPU;
 use crate::session::Role;
 use crate::transfer::Delivered;
-use crate::transfer::agreement::{End, Step};
+use crate::transfer::agreement::{End, Step, StepKind};
 use crate::verbs::Address;
 
 #[derive(Default)]
@@ -70,6 +71,9 @@ pub struct AtWork<'a> {
 impl AtWork<'_> {
     /// Makes this end's queue pairs and registers its memory for them. `None` leaves a setback.
     pub fn build(&mut self, terms: Terms) -> Result<Option<Endpoints>> {
+        if !terms.shape.is_valid() || terms.rails.len() != usize::from(terms.shape.rails) {
+            return Err(misfit());
+        }
         self.works.attempted = terms.rails.clone();
         let built = self.try_build(terms);
         self.works.built = self.unless_setback(built)?;
@@ -152,22 +156,11 @@ impl End for AtWork<'_> {
     }
 
     fn connect(&mut self, theirs: Endpoints) -> Result<Option<Endpoints>> {
-        let Terms { shape, rails, .. } = &theirs.terms;
-        let is_ours = self.works.built.as_ref().is_none_or(|built| built.ours.terms == theirs.terms);
-        if !is_ours
-            || !shape.is_valid()
-            || rails.len() != usize::from(shape.rails)
-            || theirs.lanes.len() != shape.lanes()
-        {
-            return Err(error!(
-                Remote,
-                "the peer broke the protocol with queue pairs that do not fit its terms"
-            ));
-        }
-        if self.session.role == Role::Receiver {
-            self.build(theirs.terms.clone())?;
-        }
+        // A setback has left nothing to connect.
         let Some(mut built) = self.works.built.take() else { return Ok(None) };
+        if built.ours.terms != theirs.terms || built.ours.lanes.len() != theirs.lanes.len() {
+            return Err(misfit());
+        }
         let connected =
             built.wire.connect(&self.session.supplies(), self.session.role, &mut built.ours, &theirs);
         self.works.built =
@@ -190,6 +183,14 @@ impl End for AtWork<'_> {
     }
 
     fn send(&mut self, step: Step<Endpoints>) {
+        // A new connection's claim follows at once, and the receiver can do nothing before it.
+        if step.kind == StepKind::Go && self.session.status.lock().stage != Stage::Open {
+            return self.session.send_with_next(Signal::Step(step));
+        }
         self.session.send(Signal::Step(step));
     }
+}
+
+fn misfit() -> Error {
+    error!(Remote, "the peer broke the protocol with queue pairs that do not fit its terms")
 }

@@ -48,6 +48,16 @@ impl<T> Slots<T> {
         Ok(Lease { number, slot: &self.slots[number].0, vacancies })
     }
 
+    /// Visits what has been used since it was last at rest. `visit` returns whether it is at rest now.
+    pub fn visit_active(&self, mut visit: impl FnMut(&mut T) -> bool) {
+        let slots = self.slots[..self.ever_used.load(Relaxed)].iter().map(|CacheLine(slot)| slot);
+        for mut guard in slots.filter(|slot| lock::was_used(slot)).map(Slot::lock) {
+            if guard.as_deref_mut().is_none_or(&mut visit) {
+                lock::release_as_unused(guard);
+            }
+        }
+    }
+
     /// Makes the parent's handles stale, and tears nothing down.
     pub fn forget_all(&self, child: &InChild) {
         for CacheLine(slot) in &self.slots[..self.ever_used.swap(0, Relaxed)] {

@@ -2,7 +2,7 @@
 //! it costs one atomic exchange where a sleeping lock costs two.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::time::Duration;
 
 use parking_lot::lock_api::{self, GuardSend, RawMutex};
@@ -17,15 +17,20 @@ const YIELDS: u32 = 20;
 /// The holder has lost its core, perhaps to this very thread.
 const NAP: Duration = Duration::from_micros(50);
 
+const UNUSED: u8 = 0;
+const HELD: u8 = 1;
+/// Free, and taken at some time since [`release_as_unused`].
+const USED: u8 = 2;
+
 pub struct RawBriefLock {
-    held: AtomicBool,
+    state: AtomicU8,
     /// Newcomers let these go first, or a busy owner would starve them.
     waiters: AtomicU32,
 }
 
-// SAFETY: only the thread whose exchange finds `held` false proceeds, and acquire and release order its accesses.
+// SAFETY: only the thread whose exchange finds it not held proceeds, and acquire and release order its accesses.
 unsafe impl RawMutex for RawBriefLock {
-    const INIT: Self = Self { held: AtomicBool::new(false), waiters: AtomicU32::new(0) };
+    const INIT: Self = Self { state: AtomicU8::new(UNUSED), waiters: AtomicU32::new(0) };
     type GuardMarker = GuardSend;
 
     #[inline(always)]
@@ -37,12 +42,12 @@ unsafe impl RawMutex for RawBriefLock {
 
     #[inline(always)]
     fn try_lock(&self) -> bool {
-        self.waiters.load(Relaxed) == 0 && !self.held.swap(true, Acquire)
+        self.waiters.load(Relaxed) == 0 && self.state.swap(HELD, Acquire) != HELD
     }
 
     #[inline(always)]
     unsafe fn unlock(&self) {
-        self.held.store(false, Release);
+        self.state.store(USED, Release);
     }
 }
 
@@ -52,7 +57,7 @@ impl RawBriefLock {
         (0..SPINS + YIELDS).take_while(|_| self.waiters.load(Relaxed) > 0).for_each(pause);
         self.waiters.fetch_add(1, Relaxed);
         let mut round = 0;
-        while self.held.load(Relaxed) || self.held.swap(true, Acquire) {
+        while self.state.load(Relaxed) == HELD || self.state.swap(HELD, Acquire) == HELD {
             pause(round);
             round = round.saturating_add(1);
         }
@@ -60,12 +65,26 @@ impl RawBriefLock {
     }
 }
 
+/// Whether anybody has taken the lock since [`release_as_unused`]. A watcher can thus pass over what is at rest,
+/// at no cost to the owner.
+pub fn was_used<T>(lock: &BriefLock<T>) -> bool {
+    // SAFETY: it is only looked at.
+    unsafe { lock.raw() }.state.load(Relaxed) != UNUSED
+}
+
+pub fn release_as_unused<T>(guard: BriefGuard<'_, T>) {
+    let lock = BriefGuard::mutex(&guard);
+    std::mem::forget(guard);
+    // SAFETY: the guard is gone, and this does what its drop would have done.
+    unsafe { lock.raw() }.state.store(UNUSED, Release);
+}
+
 /// Takes a lock from whichever threads held it or waited for it in the parent.
 pub fn seize<'a, T>(lock: &'a BriefLock<T>, _: &InChild) -> BriefGuard<'a, T> {
     // SAFETY: those threads do not exist here, and the one that forked was not inside Keel.
     let raw = unsafe { lock.raw() };
     raw.waiters.store(0, Relaxed);
-    raw.held.store(false, Relaxed);
+    raw.state.store(UNUSED, Relaxed);
     lock.lock()
 }
 
@@ -80,6 +99,15 @@ fn pause(round: u32) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn any_use_shows_until_the_lock_is_released_as_unused() {
+        let lock = BriefLock::new(());
+        drop(lock.try_lock());
+        assert!(was_used(&lock));
+        release_as_unused(lock.lock());
+        assert!(!was_used(&lock) && lock.try_lock().is_some() && was_used(&lock));
+    }
 
     #[test]
     fn no_update_is_lost_among_threads() {
