@@ -105,7 +105,6 @@ impl Comm {
 
     fn begin_flush(&mut self, buffer: Buffer) -> Result<Handle> {
         let handle = self.flusher.begin(buffer)?;
-        self.alarm |= self.flusher.unopened().is_some();
         self.advance_flushes();
         Ok(handle)
     }
@@ -191,6 +190,7 @@ impl Comm {
     }
 
     fn advance_flushes(&mut self) {
+        self.alarm |= self.flusher.unopened().is_some();
         if self.flusher.is_busy()
             && let Err(fault) = self.flusher.advance(&self.regions)
         {

@@ -11,7 +11,7 @@ use super::lone::Lone;
 use super::supplies::Supplies;
 use crate::control::message::{RemoteBlock, TrafficClass};
 use crate::device::Nic;
-use crate::error::{Kind as ErrorKind, Result, error};
+use crate::error::{Error, Kind as ErrorKind, Result, error};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 use crate::transfer::memory::{Buffer, Keys, Regions};
@@ -66,15 +66,18 @@ impl Loopback {
 
     /// Makes the readers, which can block. It is a link fault if a NIC is no longer at its address.
     pub fn open(mut self) -> Result<Self, Fault> {
-        let open = |rail: usize| match (self.reader(rail), &self.rails[rail]) {
-            (Ok(reader), _) => Ok((rail, reader)),
-            (Err(error), (nic, address)) if error.kind() == ErrorKind::Remote || has_moved(nic, address) => {
-                Err(Fault::Link(LinkFault {
-                    rail: Some(rail as u8),
-                    cause: format!("cannot flush: {error}"),
-                }))
+        let open = |rail: usize| {
+            let (nic, address) = &self.rails[rail];
+            // The port may have been down for just that moment.
+            let again =
+                |error: Error| if error.kind() == ErrorKind::Remote { self.reader(rail) } else { Err(error) };
+            match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
+                Ok(reader) => Ok((rail, reader)),
+                Err(error) if has_moved(nic, address) => {
+                    Err(Fault::Link(LinkFault { rail: Some(rail as u8), cause: error.to_string() }))
+                }
+                Err(error) => Err(Fault::Fatal(error)),
             }
-            (Err(error), _) => Err(Fault::Fatal(error.context("cannot flush"))),
         };
         self.readers = self.distinct_rails().map(open).collect::<Result<_, _>>()?;
         Ok(self)

@@ -10,6 +10,7 @@ use mio::Token;
 
 use super::door::Caller;
 use super::frame::{Frame, Violation};
+use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link, Sockets};
 use super::message::Identity;
 use super::peer::Peer;
@@ -94,11 +95,14 @@ impl Dialer {
         let mut due: Vec<_> = self.searches.values_mut().filter(|search| now >= search.next_round).collect();
         due.sort_by_cached_key(|search| (!search.is_wanted(), search.next_round));
         for search in due {
-            if unanswered >= MOST_UNANSWERED_DIALS {
-                break;
-            }
+            // One socket, in place of the link that was lost, proves a death or finds a new peer in time.
+            let addresses = match unanswered < MOST_UNANSWERED_DIALS {
+                true => MAX_ADDRESSES,
+                false if search.pause == FIRST_PAUSE => 1,
+                false => continue,
+            };
             unanswered -= search.unanswered();
-            search.dial_round(sockets, &mut self.owners, now);
+            search.dial_round(sockets, &mut self.owners, addresses, now);
             unanswered += search.unanswered();
         }
         dead
@@ -151,8 +155,14 @@ impl Search {
         }
     }
 
-    fn dial_round(&mut self, sockets: &mut Sockets, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
-        for address in self.peer.addresses() {
+    fn dial_round(
+        &mut self,
+        sockets: &mut Sockets,
+        owners: &mut HashMap<Token, ProcessKey>,
+        most: usize,
+        now: Instant,
+    ) {
+        for address in self.peer.addresses().into_iter().take(most) {
             if self.dials.iter().any(|dial| dial.address == address) {
                 continue;
             }

@@ -85,6 +85,10 @@ pub enum Signal {
     ProbeOver {
         number: u32,
     },
+    /// To the sender: it took so long that the probe was freed. That says nothing about the path.
+    ProbeExpired {
+        number: u32,
+    },
     /// This end is fenced for good.
     Close {
         delivered: Delivered,

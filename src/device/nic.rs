@@ -1,10 +1,8 @@
 //! One port of an RDMA device.
 
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
-use nix::sys::socket::SockaddrStorage;
 use parking_lot::Mutex;
 
 use super::control::{ControlBlock, Pool};
@@ -13,6 +11,7 @@ use super::topology::Place;
 use super::{diagnosis, gid};
 use crate::config::Config;
 use crate::error::{Result, error};
+use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
 
 /// For a port that reports no limit. Every known NIC takes this much.
@@ -135,7 +134,7 @@ impl Nic {
             roce_v2: roce && chosen.roce_v2,
             needs_grh: state.needs_grh,
             mtu: state.mtu,
-            prefix_len: roce.then(|| prefix_len(&chosen)).flatten(),
+            prefix_len: roce.then(|| Interface::with(gid::ip(&chosen))?.prefix_len()).flatten(),
         })
     }
 
@@ -189,17 +188,6 @@ fn speed(link: u32, effective: Option<u32>, bond: Option<Bond>) -> u32 {
         Some(Bond { members, .. }) => effective.unwrap_or(link.saturating_mul(members as u32)),
         None => effective.unwrap_or(link),
     }
-}
-
-fn prefix_len(gid: &Gid) -> Option<u8> {
-    let ip = |socket: Option<SockaddrStorage>| {
-        let socket = socket?;
-        let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::V4(socket.ip()));
-        v4.or_else(|| socket.as_sockaddr_in6().map(|socket| IpAddr::V6(socket.ip())))
-    };
-    let interface =
-        nix::ifaddrs::getifaddrs().ok()?.find(|interface| ip(interface.address) == Some(gid::ip(gid)))?;
-    ipnet::ip_mask_to_prefix(ip(interface.netmask)?).ok()
 }
 
 #[cfg(test)]

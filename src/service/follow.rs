@@ -46,9 +46,16 @@ impl Answering {
         }
         self.expires = self.expires.or_else(|| self.probe.has_answered().then(|| now + PROBE_LIFETIME));
         if self.expires.is_some_and(|expires| now >= expires) && !std::mem::replace(&mut self.is_over, true) {
-            session.send(fail("the probe expired before the sender had finished it".to_owned()));
+            session.send(Signal::ProbeExpired { number });
         }
         !self.is_over || !self.probe.try_free()
+    }
+}
+
+impl Drop for Follow {
+    /// Those that only queue go first, or each would be started and waited for in turn.
+    fn drop(&mut self) {
+        self.probes.retain(|answering| !answering.probe.try_free());
     }
 }
 

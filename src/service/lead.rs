@@ -88,6 +88,7 @@ impl Lead {
                     self.remote_stall = Some(fault);
                 }
             }
+            Event::Signal(Signal::ProbeExpired { number }) => self.probing.on_expired(session, number),
             Event::Signal(Signal::Calm) => self.remote_stall = None,
             Event::Signal(Signal::Reach(reach)) => self.remote_reach = reach,
             Event::Signal(Signal::ProbeReady { number, answer }) => {

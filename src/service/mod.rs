@@ -109,7 +109,7 @@ impl Service {
             listeners: Listeners::default(),
             connects: Connects::default(),
             workers: Pool::start("keel-worker", 4, 2)?,
-            probers: Pool::start("keel-probe", 4, 3)?,
+            probers: Pool::start("keel-probe", 8, 3)?,
             mentions: Mentions::default(),
             mute_nics: MuteNics::default(),
             stopping: AtomicBool::new(false),

@@ -16,6 +16,7 @@ use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass};
 use crate::error::Result;
 use crate::path::inventory::Inventory;
 use crate::session::ProcessKey;
+use crate::sys::interface::Interface;
 use crate::verbs::{Access, Verb};
 
 pub const SMALLEST_MTU: u32 = 256;
@@ -72,6 +73,11 @@ impl Probe {
             let Some(session) = me.upgrade() else { return };
             if let Some(State { lone, connected }) = &mut *state.lock() {
                 let manner = Manner { mtu, class, timeout: TIMEOUT, retry_cnt: RETRY_COUNT };
+                if let Some((interface, remote)) =
+                    lone.contact.address.ip().and_then(Interface::with).zip(theirs.address.ip())
+                {
+                    interface.resolve(remote);
+                }
                 let outcome = lone.connect(&session.supplies(), &theirs, manner);
                 session.service.nics.note_resolution(route, outcome.is_ok());
                 let answer = outcome.as_ref().map(|()| (lone.contact.clone(), lone.block()));

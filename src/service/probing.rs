@@ -137,6 +137,12 @@ impl Probing {
         running.for_each(|running| running.way_back_works = true);
     }
 
+    /// Without a result, the planner asks for the probe again.
+    pub fn on_expired(&mut self, session: &Session, number: u32) {
+        let index = self.running.iter().position(|running| running.number == number);
+        index.into_iter().for_each(|index| self.finish(session, index, None));
+    }
+
     /// Enters the results that are in. Returns when to look for more.
     pub fn advance(&mut self, session: &Session, now: Instant) -> Option<Instant> {
         self.abandoned.retain(|probe| !probe.try_free());
@@ -164,6 +170,7 @@ impl Probing {
 
     fn finish(&mut self, session: &Session, index: usize, outcome: Option<Result<u32, String>>) {
         let Running { probe, number, pair, revisions, .. } = self.running.swap_remove(index);
+        log::debug!("{session}: probe of {pair:?}: {outcome:?}");
         session.send(Signal::ProbeOver { number });
         if !probe.try_free() {
             self.abandoned.push(probe);
@@ -178,6 +185,9 @@ impl Drop for Probing {
     fn drop(&mut self) {
         let mut book = self.peer.paths.lock();
         self.running.iter().for_each(|running| book.set_probe_due(running.pair, None));
+        drop(book);
+        // Those that only queue go first, or each would be started and waited for in turn.
+        self.running.retain(|running| !running.probe.try_free());
     }
 }
 

@@ -124,7 +124,7 @@ impl AtWork<'_> {
 
     /// Fences the lanes, and leaves flushes working.
     pub fn stop_lanes(&mut self) -> Result<Delivered> {
-        self.works.built = None;
+        (self.works.built, self.works.setback) = (None, None);
         let (pulse, wire) = self.session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
         let Some(wire) = wire else { return self.session.with_comm(|comm| comm.delivered()) };
         self.works.had_progress = pulse != self.works.pulse_at_resume;

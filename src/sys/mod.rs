@@ -1,7 +1,8 @@
-//! What it takes to live inside another program's process: forks, exits, threads, locks and randomness.
+//! What it takes to live inside another program's process: forks, exits, threads, locks, interfaces and randomness.
 
 pub mod exit;
 pub mod fork;
+pub mod interface;
 pub mod lock;
 pub mod random;
 pub mod thread;

@@ -173,12 +173,12 @@ impl Receiver {
         self.expect(sequence, handle.index() as u8, 0);
         (self.admitted, self.posted) = (sequence + 1, sequence + 1);
 
-        if expected > 2 {
-            let follows_small = std::mem::replace(&mut self.just_reported, NOT_STREAMING) <= SMALL;
-            if follows_small && sequence >= WINDOW as u64 && !self.are_credits_due() {
-                return Some(handle);
-            }
+        if expected > 2 && self.just_reported <= SMALL && sequence >= WINDOW as u64 && !self.are_credits_due()
+        {
+            self.just_reported = NOT_STREAMING;
+            return Some(handle);
         }
+        self.just_reported = NOT_STREAMING;
         if self.advertised == sequence {
             self.advertised += 1;
             self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);

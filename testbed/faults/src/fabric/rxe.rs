@@ -16,9 +16,6 @@ const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 479
 /// The opcode is the first byte after the IP and UDP headers.
 const ACKNOWLEDGE: &str = "match u8 0x11 0xff at 28";
 const EVERYTHING: &str = "protocol all u32 match u32 0 0";
-/// Over a bare veth an ARP reply comes before the kernel has begun to wait for it, and `ibv_modify_qp` then sits
-/// out its whole second. A cable takes time.
-const CABLE_DELAY: &str = "netem delay 2ms";
 
 pub struct Rxe {
     first_rail: usize,
@@ -58,9 +55,6 @@ impl Rxe {
         let mut script = Script::default();
         for nic in NICS {
             let link = self.link(nic);
-            script
-                .tc
-                .push(format!("qdisc {} dev {link} root {CABLE_DELAY}", if forth { "add" } else { "del" }));
             if from != to {
                 let switch = self.first_rail + if to == Wiring::Flat { 0 } else { nic.rail };
                 script.ip.extend([
