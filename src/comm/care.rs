@@ -126,7 +126,7 @@ impl Comm {
         self.wire.take()
     }
 
-    /// The second half, with what [`Wire::fence`] found.
+    /// The second half, with what [`Wire::stop`] found.
     pub fn absorb(&mut self, unseen: &[Completion]) {
         let absorbed = match &mut self.machine {
             Machine::Sender(sender) => sender.absorb(unseen),

@@ -20,6 +20,16 @@ impl WorkId {
         Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
     }
 
+    /// A failed completion has no opcode, so a receive is marked by a receipt that a receiver never writes.
+    pub fn of_receive(lane: usize) -> Self {
+        Self::new(0, lane, Receipt { ends_part: true, ..Self::NO_RECEIPT })
+    }
+
+    /// Only at a receiver.
+    pub fn is_receive(self) -> bool {
+        self.receipt().ends_part
+    }
+
     #[inline(always)]
     pub fn posted(self) -> u16 {
         (self.0 >> 48) as u16

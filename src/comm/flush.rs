@@ -85,7 +85,7 @@ impl Loopback {
 
     /// Flushes all that the old NICs wrote before a session leaves them, since no later flush can.
     ///
-    /// Where a NIC cannot do it any more, its queue pairs have at least been destroyed, which takes the driver
+    /// Where a NIC cannot do it any more, its lanes have at least been drained, and a recovery takes
     /// far longer than a write stays in flight on PCIe.
     pub fn part(mut self, samples: &[(u64, Keys)], mute: &MuteNics) {
         // They may be what failed.

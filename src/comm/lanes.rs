@@ -1,6 +1,8 @@
 //! Building a wire's lanes, connecting them, and taking them down.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::supplies::{Depths, Supplies};
 use super::wire::{Lane, Wire};
@@ -19,6 +21,7 @@ const SEND_DEPTH: u32 = WINDOW as u32 - 1;
 /// A receiver posts credits on its first lane, and only pings on the others.
 const CREDIT_DEPTH: u32 = 31;
 const PING_DEPTH: u32 = 3;
+const DRAIN_LIMIT: Duration = Duration::from_millis(20);
 
 impl Wire {
     /// `rails` has this end's NIC and address for each rail of `terms`.
@@ -97,24 +100,46 @@ impl Wire {
         Ok(())
     }
 
-    /// Stops the lanes and destroys them. Returns the successful completions that nobody had seen, and an error
-    /// if a lane may still be running.
-    pub fn fence(self, is_lost: impl Fn(&Nic) -> bool) -> (Vec<Completion>, Result<()>) {
-        let stopped: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
-        let mut unseen = Vec::new();
-        for cq in self.cqs.iter() {
-            while let Ok(batch @ [_, ..]) = cq.poll(&mut [std::mem::MaybeUninit::uninit(); 16]) {
-                unseen.extend(batch.iter().filter(|completion| completion.status == status::SUCCESS));
+    /// Moves the lanes to the error state, and drains them.
+    pub fn stop(mut self) -> (Vec<Completion>, Stopped) {
+        let in_error: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
+        let (mut unseen, deadline) = (Vec::new(), Instant::now() + DRAIN_LIMIT);
+        let is_drained = loop {
+            for rail in 0..self.cqs.count() {
+                while let Ok(batch @ [_, ..]) = self.cqs[rail].poll(&mut [MaybeUninit::uninit(); 16]) {
+                    batch.iter().for_each(|completion| self.note_last_words(completion));
+                    unseen.extend(batch.iter().filter(|seen| seen.status == status::SUCCESS));
+                }
             }
-        }
-        let mut outcome = Ok(());
-        for (index, (lane, stopped)) in self.lanes.into_items().zip(stopped).enumerate() {
+            let is_drained = self.lanes.iter().all(|lane| lane.is_drained());
+            if is_drained || in_error.iter().any(Result::is_err) || Instant::now() > deadline {
+                break is_drained && in_error.iter().all(Result::is_ok);
+            }
+            std::thread::yield_now();
+        };
+        (unseen, Stopped { wire: self, in_error, is_drained })
+    }
+}
+
+/// Lanes that only remain to be destroyed.
+pub struct Stopped {
+    wire: Wire,
+    in_error: Vec<Result<()>>,
+    /// Their completions prove that the NIC is done with them. Otherwise only destroying them does.
+    pub is_drained: bool,
+}
+
+impl Stopped {
+    /// An error means that a lane may still be running.
+    pub fn destroy(self, is_lost: impl Fn(&Nic) -> bool) -> Result<()> {
+        let (nics, mut outcome) = (self.wire.nics, Ok(()));
+        for (index, (lane, in_error)) in self.wire.lanes.into_items().zip(self.in_error).enumerate() {
             // After a reset or an unplug, verbs refuses everything, but the kernel has destroyed it all.
-            let fenced = lane.qp.destroy().or(stopped);
-            if fenced.is_err() && !is_lost(&self.nics[index % self.nics.len()]) {
+            let fenced = lane.qp.destroy().or(in_error);
+            if fenced.is_err() && !is_lost(&nics[index % nics.len()]) {
                 outcome = fenced;
             }
         }
-        (unseen, outcome)
+        outcome
     }
 }

@@ -21,6 +21,7 @@ pub use self::data::{Posting, stale_request};
 use self::fault::LinkFault;
 use self::flush::Flusher;
 pub use self::flush::{Loopback, MuteNics};
+pub use self::lanes::Stopped;
 pub use self::plain::Tested;
 use self::wire::Wire;
 use crate::error::Error;

@@ -56,19 +56,38 @@ pub(super) struct Lane {
     consumed: usize,
     receives: ReceiveBatch,
     watchdog: Watchdog,
+    role: Role,
+    /// The queue that touches this end's buffers has given a failed completion, so it has stopped.
+    has_stopped: bool,
 }
 
 impl Lane {
     pub fn new(qp: Qp, index: usize, depth: u32, role: Role) -> Self {
         let batch = if role == Role::Receiver { RESTOCK_BATCH } else { 1 };
-        let receives = ReceiveBatch::new(WorkId::new(0, index, WorkId::NO_RECEIPT).0, batch);
+        let receives = ReceiveBatch::new(WorkId::of_receive(index).0, batch);
         let (depth, watchdog) = (depth as u16, Watchdog::default());
-        Self { qp, posted: 0, signalled: 0, acknowledged: 0, depth, consumed: 0, receives, watchdog }
+        Self {
+            qp,
+            posted: 0,
+            signalled: 0,
+            acknowledged: 0,
+            depth,
+            consumed: 0,
+            receives,
+            watchdog,
+            role,
+            has_stopped: false,
+        }
     }
 
     #[inline(always)]
     fn has_room(&self) -> bool {
         self.posted.wrapping_sub(self.acknowledged) < self.depth
+    }
+
+    /// For a lane in the error state.
+    pub fn is_drained(&self) -> bool {
+        self.has_stopped || self.role == Role::Sender && self.posted == self.acknowledged
     }
 
     fn awaits_completion(&self) -> bool {
@@ -238,8 +257,20 @@ impl Wire {
         self.note(Fault::of_call(call, code, rail as u8, &self.nics[rail].name));
     }
 
+    /// Keeps track of how far a failing lane has drained.
+    pub(super) fn note_last_words(&mut self, completion: &Completion) {
+        let id = WorkId(completion.wr_id);
+        let lane = &mut self.lanes[id.lane()];
+        if completion.status != status::SUCCESS {
+            lane.has_stopped |= lane.role == Role::Sender || id.is_receive();
+        } else if completion.opcode != opcode::RECV_WITH_IMM {
+            lane.acknowledged = id.posted();
+        }
+    }
+
     #[cold]
     fn note_failure(&mut self, completion: &Completion, rail: usize) {
+        self.note_last_words(completion);
         // What is flushed after a failure adds nothing.
         if self.fault.is_none() || completion.status != status::FLUSHED {
             self.note(Fault::of_completion(completion, rail as u8, &self.nics[rail].name));

@@ -109,7 +109,7 @@ impl Driver {
     /// What the peer saw delivered still counts, so a peer that finished and left loses us nothing.
     fn follow_peer_out(&mut self, session: &Session, theirs: &Delivered, failure: Option<String>) {
         let mut works = self.course.works.at(session);
-        let settled = works.stop_lanes().and_then(|_| works.settle(theirs));
+        let settled = works.destroy_lanes().and_then(|_| works.settle(theirs));
         let (outcome, cause) = match (settled, failure) {
             (Err(cause), _) => (Outcome::Failed, cause),
             (_, Some(text)) => (Outcome::Failed, error!(Remote, "the peer failed: {}", printable(&text))),
@@ -124,7 +124,7 @@ impl Driver {
     /// Fences, fails what is still open, and tells the peer. Only the first call has any effect.
     pub fn end(&mut self, session: &Session, outcome: Outcome, cause: Error) {
         let Some(duty) = self.duty.take() else { return };
-        let delivered = self.course.works.at(session).stop_lanes().unwrap_or_default();
+        let delivered = self.course.works.at(session).destroy_lanes().unwrap_or_default();
         let failure = session.with_comm(|comm| comm.fail(&cause)).unwrap_or(cause);
         if outcome != Outcome::PeerClosed {
             let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);

@@ -2,23 +2,30 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::Session;
 use super::session::Stage;
 use crate::comm::fault::LinkFault;
 use crate::comm::wire::Wire;
-use crate::comm::{Comm, Loopback};
+use crate::comm::{Comm, Loopback, Stopped};
 use crate::control::message::{Endpoints, Signal, Terms};
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result, error};
 use crate::path::Rail;
 use crate::path::planner::TOO_FAR_FOR_GPU;
-use crate::session::Role;
+use crate::session::{ProcessKey, Role};
 use crate::transfer::Delivered;
 use crate::transfer::agreement::{End, Step, StepKind};
 use crate::verbs::Address;
 
+/// They share one peer's part of the pool.
+const SPENT_LANES: ProcessKey = ProcessKey(1);
+
 #[derive(Default)]
 pub struct Works {
+    /// Lanes of earlier epochs that another thread is to destroy.
+    spent: Vec<Arc<Mutex<Option<Stopped>>>>,
     /// The next epoch's wire, until it runs.
     built: Option<Built>,
     /// Of the epoch that runs, or ran last. `None` until one has.
@@ -122,18 +129,35 @@ impl AtWork<'_> {
         }
     }
 
-    /// Fences the lanes, and leaves flushes working.
-    pub fn stop_lanes(&mut self) -> Result<Delivered> {
+    /// Fences the lanes and destroys them, with those of earlier epochs. Flushes go on working.
+    pub fn destroy_lanes(&mut self) -> Result<Delivered> {
+        let delivered = self.stop_lanes(false);
+        self.works.spent.drain(..).for_each(|spent| drop(spent.lock().take()));
+        delivered
+    }
+
+    /// Destroying a queue pair can take seconds on a dead link, so a recovery leaves that to another thread.
+    fn stop_lanes(&mut self, is_in_a_hurry: bool) -> Result<Delivered> {
+        let session = self.session;
         (self.works.built, self.works.setback) = (None, None);
-        let (pulse, wire) = self.session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
-        let Some(wire) = wire else { return self.session.with_comm(|comm| comm.delivered()) };
+        let (pulse, wire) = session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
+        let Some(wire) = wire else { return session.with_comm(|comm| comm.delivered()) };
         self.works.had_progress = pulse != self.works.pulse_at_resume;
-        let (unseen, stopped) = wire.fence(|nic| self.session.service.nics.is_lost(nic));
-        let delivered = self.session.with_comm(|comm| {
+        let (unseen, stopped) = wire.stop();
+        let mut fenced = Ok(());
+        if is_in_a_hurry && stopped.is_drained {
+            let spent = Arc::new(Mutex::new(Some(stopped)));
+            self.works.spent.retain(|earlier| Arc::strong_count(earlier) > 1);
+            self.works.spent.push(spent.clone());
+            session.service.probers.submit(SPENT_LANES, move || *spent.lock() = None);
+        } else {
+            fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
+        }
+        let delivered = session.with_comm(|comm| {
             comm.absorb(&unseen);
             comm.delivered()
         });
-        stopped.and(delivered)
+        fenced.and(delivered)
     }
 }
 
@@ -141,7 +165,7 @@ impl End for AtWork<'_> {
     type Endpoints = Endpoints;
 
     fn fence(&mut self) -> Result<Delivered> {
-        let delivered = self.stop_lanes()?;
+        let delivered = self.stop_lanes(true)?;
         // Held so that no buffer is deregistered while it is read.
         let _registry = self.session.registry.lock();
         let (loopback, samples) =
