@@ -31,6 +31,8 @@ struct Record {
     verdict: Option<Verdict>,
     /// Some session is probing. After this time, others stop waiting for it.
     probe_due: Option<Instant>,
+    /// The last probe passed, but only after a wait.
+    is_sluggish: bool,
     good_since: Option<Instant>,
     ever_good: bool,
     failures_in_a_row: u32,
@@ -57,6 +59,14 @@ impl Book {
 
     pub fn set_probe_due(&mut self, pair: Pair, due: Option<Instant>) {
         self.0.entry(pair).or_default().probe_due = due;
+    }
+
+    pub fn is_sluggish(&self, pair: Pair) -> bool {
+        self.0.get(&pair).is_some_and(|record| record.is_sluggish)
+    }
+
+    pub fn set_sluggish(&mut self, pair: Pair, is_sluggish: bool) {
+        self.0.entry(pair).or_default().is_sluggish = is_sluggish;
     }
 
     pub fn record(&mut self, pair: Pair, revisions: Revisions, outcome: Result<u32, String>, now: Instant) {

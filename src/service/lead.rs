@@ -27,6 +27,8 @@ const LONGEST_TURN: Duration = Duration::from_secs(1);
 /// A stall that probes cannot explain is borne twice as long each time, unless the last was this long ago.
 const PATIENCE_RESETS_AFTER: Duration = Duration::from_secs(60);
 const MOST_DOUBLINGS: u32 = 6;
+/// A queue that has just drained lets a probe through before a tick has seen the data go.
+const TIME_TO_SEE_PROGRESS: Duration = Duration::from_millis(150);
 /// Time for a probe to show whether a stall is a fault.
 const LEAST_HOLD_OF_A_STALL: Duration = Duration::from_secs(2);
 
@@ -228,7 +230,15 @@ impl Lead {
             return Ok(());
         }
         if rails == course.works.rails() {
-            // The path works, but the lanes may sit in a long retransmission timeout, or on a dead ECMP route.
+            // A probe that had to queue shows congestion, which new lanes would only add to. It is tried again.
+            let Some(passed_at) = view.passed_promptly_at(session, course) else {
+                course.trouble.iter_mut().for_each(|trouble| trouble.trust_from = Some(now));
+                return Ok(());
+            };
+            if now < passed_at + TIME_TO_SEE_PROGRESS {
+                return Ok(());
+            }
+            // The path is clear, so the lanes sit in a long retransmission timeout, or on a dead ECMP route.
             let recent = self
                 .rebuilds
                 .filter(|&(_, at)| now < at + PATIENCE_RESETS_AFTER)

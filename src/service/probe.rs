@@ -25,6 +25,7 @@ const TIMEOUT: u8 = 15;
 const RETRY_COUNT: u8 = 6;
 /// A little over those retries, for devices that round them up.
 const WRITES_LIMIT: Duration = Duration::from_millis(1200);
+const PROMPT: Duration = Duration::from_millis(60);
 /// One write for each MTU.
 const DEPTH: u32 = 5;
 /// Probes of addresses that have never resolved share one peer's part of the pool, and so crowd out no other.
@@ -36,6 +37,8 @@ pub struct Probe {
     nic: u8,
     state: Arc<Mutex<Option<State>>>,
     writes: Writes,
+    /// Its writes had to queue, or to be sent again.
+    pub is_sluggish: bool,
 }
 
 struct State {
@@ -56,7 +59,7 @@ impl Probe {
         let lone = Lone::new(&session.supplies(), &device, &address, DEPTH, Access::REMOTE_WRITE)?;
         let contact = lone.contact.clone();
         let state = Arc::new(Mutex::new(Some(State { lone, connected: None })));
-        Ok((Self { nic, state, writes: Writes::NotPosted }, contact))
+        Ok((Self { nic, state, writes: Writes::NotPosted, is_sluggish: false }, contact))
     }
 
     /// Connects in the background, tells the peer what came of it, and wakes the session.
@@ -98,6 +101,9 @@ impl Probe {
     pub fn write(&mut self, target: RemoteBlock, mtu: u32, now: Instant) -> Option<Result<u32, String>> {
         if !matches!(self.writes, Writes::Over(_)) {
             self.writes = self.advance(target, mtu, now)?;
+        }
+        if let Writes::PostedAt(since) = self.writes {
+            self.is_sluggish = now > since + PROMPT;
         }
         if let Writes::Over(outcome) = &self.writes { Some(outcome.clone()) } else { None }
     }

@@ -172,12 +172,16 @@ impl Probing {
         let Running { probe, number, pair, revisions, .. } = self.running.swap_remove(index);
         log::debug!("{session}: probe of {pair:?}: {outcome:?}");
         session.send(Signal::ProbeOver { number });
+        let is_sluggish = probe.is_sluggish;
         if !probe.try_free() {
             self.abandoned.push(probe);
         }
         let mut book = self.peer.paths.lock();
         book.set_probe_due(pair, None);
-        outcome.into_iter().for_each(|outcome| book.record(pair, revisions, outcome, Instant::now()));
+        if let Some(outcome) = outcome {
+            book.record(pair, revisions, outcome, Instant::now());
+            book.set_sluggish(pair, is_sluggish);
+        }
     }
 }
 

@@ -84,6 +84,15 @@ impl View {
         planner.current.iter().find_map(|rail| planner.objection(&book, rail.pair))
     }
 
+    /// When the last of the present rails passed its probe. `None` if one passed only after a wait.
+    pub fn passed_promptly_at(&self, session: &Session, course: &Course) -> Option<Instant> {
+        let (planner, book) = (self.planner(course), session.peer.paths.lock());
+        let passed = |rail: &Rail| {
+            Some(planner.verdict(&book, rail.pair).filter(|_| !book.is_sluggish(rail.pair))?.at)
+        };
+        planner.current.iter().map(passed).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
     pub fn is_proven(&self, session: &Session, course: &Course) -> bool {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
         planner

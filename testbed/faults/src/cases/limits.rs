@@ -16,7 +16,8 @@ use crate::rig::{Rig, Setup};
 
 /// Several times as long as a stall, so that one would be acted on.
 const LOAD_LASTS: Duration = Duration::from_secs(4);
-const SLOW: Fault = Slow { bytes_per_second: 200_000 };
+/// Soft-RoCE's window then queues for less than a probe waits. Behind a longer queue the path counts as jammed.
+const SLOW: Fault = Slow { bytes_per_second: 600_000 };
 /// Longer than a stall, and than all the retries of a probe.
 const JAM: Fault = Congested(Duration::from_millis(1400));
 
