@@ -2,6 +2,7 @@
 
 mod allocation;
 mod bad_input;
+mod credits;
 mod devices;
 mod diagnoses;
 mod failing_verbs;

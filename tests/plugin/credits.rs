@@ -1,0 +1,90 @@
+//! When credits share a write, and when they must not wait.
+
+use std::collections::VecDeque;
+
+use keel_driver::poll_until;
+
+use crate::rig::*;
+
+const STEPS: usize = 8;
+const CREDIT: u64 = 32;
+
+/// How many credits each write carried. The messages here go with a notice, and a ping is empty.
+fn batches(work: &[WorkRecord]) -> Vec<u64> {
+    let credits = work.iter().filter(|record| record.opcode == Opcode::Write && record.len > 0);
+    credits.map(|record| record.len / CREDIT).collect()
+}
+
+/// Keeps 8 receives open over `messages` messages, and ends just after posting one.
+fn stream(
+    pair: &Pair,
+    (source, target): &(Held, Held),
+    size: usize,
+    messages: usize,
+) -> Result<VecDeque<Request>> {
+    let post = || pair.recv.recv(target.slice(0..size), 0);
+    let mut open = (0..STEPS).map(|_| post()).collect::<Result<VecDeque<_>>>()?;
+    for _ in 0..messages {
+        finish(&[pair.send.send(source.slice(0..size), 0)?])?;
+        finish(&open.pop_front())?;
+        open.push_back(post()?);
+    }
+    Ok(open)
+}
+
+/// The receiver makes no call until every send is done.
+fn drain(pair: &Pair, source: &Held, size: usize, open: VecDeque<Request>) -> Result<()> {
+    for _ in &open {
+        finish(&[poll_until("a credit", HANG, || pair.send.isend(source.slice(0..size), 0))?])?;
+    }
+    finish(&open).map(|sizes| assert_eq!(sizes, vec![[size]; open.len()]))
+}
+
+#[test]
+fn only_a_stream_of_small_messages_has_its_credits_batched() {
+    for (size, is_batched) in [(8, true), (8192, false)] {
+        case().run(|rig, net| {
+            let pair = net.pair(0, 1)?;
+            let buffers = rig.hold_both(&pair, Memory::Host, size)?;
+            let work =
+                rig.work_of(|| drain(&pair, &buffers.0, size, stream(&pair, &buffers, size, 1000)?))?;
+            let batches = batches(&work);
+            assert_eq!(batches.iter().sum::<u64>(), 1000 + STEPS as u64);
+            assert!(if is_batched {
+                batches.len() < 500
+            } else {
+                batches.iter().all(|&credits| credits == 1)
+            });
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_receiver_that_goes_quiet_at_any_point_of_a_stream_still_gets_its_messages() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        (100..100 + STEPS)
+            .try_for_each(|messages| drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, messages)?))
+    });
+}
+
+#[test]
+fn a_lone_receive_or_a_burst_is_advertised_before_irecv_returns() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 200)?)?;
+        for burst in 1..=STEPS {
+            let mut open = VecDeque::new();
+            let work = rig.work_of(|| {
+                (0..burst)
+                    .try_for_each(|_| pair.recv.recv(buffers.1.slice(0..8), 0).map(|new| open.push_back(new)))
+            })?;
+            assert_eq!(batches(&work), vec![1; burst]);
+            drain(&pair, &buffers.0, 8, open)?;
+        }
+        Ok(())
+    });
+}
