@@ -1,0 +1,144 @@
+//! The document in which a process describes itself. `docs/observability.md` lists the fields.
+//!
+//! Fields are only ever added, and a reader takes a missing one for zero. So states are text, not enums.
+
+use serde::{Deserialize, Serialize};
+
+use super::counters::Counters;
+use super::leaks;
+
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    pub version: u32,
+    pub host: String,
+    pub pid: u32,
+    /// Host and pid, as peers and log lines give them. Empty before the first `listen` or `connect`, like `id`.
+    pub name: String,
+    /// Tells apart containers that have one host name and one pid.
+    pub id: String,
+    /// The launcher's, if it set one.
+    pub rank: Option<u32>,
+    pub command: String,
+    /// When this was taken, in nanoseconds since 1970.
+    pub time_ns: u64,
+    pub step: Option<u64>,
+    /// Ended sessions included, as for peers and NICs.
+    pub counters: Counters,
+    /// Verbs objects held now.
+    pub objects: Objects,
+    pub leaked: leaks::Counts,
+    pub sessions: Vec<Session>,
+    pub peers: Vec<Peer>,
+    pub nics: Vec<Nic>,
+    /// `None` before the first `listen` or `connect`.
+    pub limits: Option<Limits>,
+    pub listeners: usize,
+    pub handshakes_waiting: usize,
+    pub links_dropped: u64,
+    pub journal_records_dropped: u64,
+    pub events_dropped: u64,
+    pub tracing: bool,
+    /// The newest last.
+    pub recent_faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Session {
+    pub id: u64,
+    /// The sender's `id`, so the same at both ends.
+    pub number: u64,
+    /// `sender` or `receiver`.
+    pub role: String,
+    pub peer: String,
+    pub peer_id: String,
+    pub device: String,
+    /// `connecting`, `running`, `recovering`, `peer_closed`, `failed` or `ended`.
+    pub state: String,
+    pub age_ms: u64,
+    pub epoch: u32,
+    pub path: String,
+    pub rails: Vec<Rail>,
+    pub open_requests: usize,
+    pub registrations: usize,
+    /// `credit` (a send is declined because the peer has posted no receive), `wire` (a send is not yet
+    /// acknowledged), `data` (a receive is not yet filled), `path` (it recovers) or `connect`.
+    pub waiting_for: Option<String>,
+    /// How long it has waited with nothing arriving or being acknowledged.
+    pub waiting_ms: u64,
+    #[serde(flatten)]
+    pub counters: Counters,
+    pub objects: Objects,
+    pub trouble: Option<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rail {
+    pub nic: String,
+    pub peer_nic: String,
+    /// At a sender: what this rail carried per second of having work, over about the last two such seconds.
+    pub busy_bytes_per_s: Option<u64>,
+    /// At a sender: for how much of the last two seconds it had work, from 0 to 1.
+    pub busy_share: f32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peer {
+    pub name: String,
+    pub id: String,
+    /// `responsive`, `stopped`, `unreachable`, or `dead` while a session with it is still held.
+    pub standing: String,
+    pub counters: Counters,
+    pub objects: Objects,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Nic {
+    pub name: String,
+    pub is_up: bool,
+    pub speed_mbps: u64,
+    pub counters: Counters,
+    pub objects: Objects,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Objects {
+    pub qps: u64,
+    pub cqs: u64,
+    pub mrs: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Limits {
+    pub sessions: Usage,
+    pub queue_pairs: Usage,
+    pub registered_bytes: Usage,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Usage {
+    pub used: u64,
+    pub limit: u64,
+    pub limit_per_peer: u64,
+    pub refusals: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fault {
+    pub time_ns: u64,
+    /// The event's type.
+    pub kind: String,
+    pub session: Option<u64>,
+    pub text: String,
+}
