@@ -2,6 +2,8 @@
 
 mod devices;
 mod output;
+#[allow(dead_code)]
+mod plugin;
 mod settings;
 
 use std::io::{self, Write};
@@ -39,11 +41,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::default().default_filter_or("warn"))
-        .format(|out, record| {
-            writeln!(out, "keel: {}: {}", record.level().as_str().to_lowercase(), record.args())
-        })
-        .init();
+    plugin::install_logger();
     let report = match Arguments::parse().command {
         Command::Devices { json } => devices::report(json),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),

@@ -40,6 +40,6 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [Stri
     rows.iter().map(line).collect()
 }
 
-fn printable(text: String) -> String {
+pub fn printable(text: String) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
 }

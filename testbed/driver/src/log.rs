@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_char, c_int, c_ulong};
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use crate::abi::Logger;
 
@@ -18,6 +18,7 @@ pub const LOGGER: Logger = keel_driver_log;
 const KEPT_LINES: usize = 10_000;
 
 static LINES: Mutex<VecDeque<Line>> = Mutex::new(VecDeque::new());
+static FORWARD: OnceLock<fn(c_int, &str)> = OnceLock::new();
 static ECHO_LEVEL: LazyLock<c_int> = LazyLock::new(|| match std::env::var("NCCL_DEBUG") {
     Ok(level) if level.eq_ignore_ascii_case("warn") => WARN,
     Ok(level) if !level.is_empty() => c_int::MAX,
@@ -29,6 +30,11 @@ pub struct Line {
     pub level: c_int,
     pub flags: c_ulong,
     pub text: String,
+}
+
+/// From now on each line goes to `receiver`, with its level, and is neither kept nor printed. The first call wins.
+pub fn forward_to(receiver: fn(c_int, &str)) {
+    FORWARD.get_or_init(|| receiver);
 }
 
 /// The lines since the last [`take`].
@@ -65,6 +71,9 @@ unsafe extern "C" {
 unsafe extern "C" fn keel_driver_record(level: c_int, flags: c_ulong, text: *const c_char) {
     // SAFETY: logger.c passes the string that it has just formatted.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
+    if let Some(receiver) = FORWARD.get() {
+        return receiver(level, &text);
+    }
     if level <= *ECHO_LEVEL {
         eprintln!("[{}] {} {text}", std::process::id(), if level == WARN { "WARN" } else { "INFO" });
     }
