@@ -5,7 +5,7 @@ export NCCL_SOCKET_IFNAME := lo
 OUT := target/release
 
 .PHONY: bench bench-page test-bench
-.PHONY: bench-recovery soak test-faults
+.PHONY: guest-programs bench-recovery soak test-faults
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
@@ -56,10 +56,15 @@ bench-recovery: test-programs
 	@testbed/install guest
 	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
 
-test-guest: test-programs
+# Gives the test programs that the guest runs names that do not change.
+guest-programs: test-programs
+	for name in peers tool; do \
+	    install "$$(cargo test --release --workspace --test $$name --no-run --message-format json-render-diagnostics | \
+	        grep -o "$(OUT)/deps/$$name-[0-9a-f]*" | tail -n 1)" $(OUT)/keel-$$name-tests || exit; \
+	done
+
+test-guest: guest-programs
 	@testbed/install bench guest
-	install "$$(cargo test --release --workspace --test peers --no-run --message-format json | \
-	    grep -o '$(OUT)/deps/peers-[0-9a-f]*' | tail -n 1)" $(OUT)/keel-peers-tests
 	testbed/guest-suites
 
 # Checks the suite itself, on NVIDIA's transport. It is no part of `test`.

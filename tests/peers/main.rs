@@ -3,7 +3,6 @@
 //! Each rank is a child that runs this program again and drives the built library through its C tables.
 //! `docs/testing.md` says how to run the cases on Soft-RoCE, and how to see their timings.
 
-mod bed;
 mod control_link;
 mod dead;
 mod drill;
@@ -11,8 +10,10 @@ mod fork;
 mod hook;
 mod journal;
 mod listener;
-mod orders;
-mod rank;
 mod relay;
 mod ring;
 mod stopped;
+
+use keel_ranks::{bed, orders};
+
+keel_ranks::entry_point!();

@@ -4,7 +4,6 @@ mod bench;
 mod cases;
 mod dice;
 mod end;
-mod fabric;
 mod process;
 mod rig;
 mod runner;
@@ -12,6 +11,7 @@ mod soak;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
+use keel_faults::fabric;
 
 use crate::fabric::Backend;
 use crate::runner::Runner;

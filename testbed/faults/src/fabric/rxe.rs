@@ -3,14 +3,13 @@
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use keel_driver::PATIENCE;
 
 use super::{Fabric, Fault, Layout, NICS, Nic, Wiring};
-use crate::rig::GLANCE;
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 /// The opcode is the first byte after the IP and UDP headers.
@@ -80,7 +79,7 @@ impl Rxe {
                 || !read("gids/1")?.contains(":ffff:")
             {
                 ensure!(start.elapsed() < PATIENCE, "{name} did not come up");
-                thread::sleep(GLANCE);
+                thread::sleep(Duration::from_millis(20));
             }
         }
         Ok(())

@@ -1,29 +1,13 @@
-//! The `keel` tool, run on softverbs.
+//! The commands that need no running job, on softverbs.
 
-use std::process::Command;
-
-use serde_json::{Value, json};
+use serde_json::json;
 use softverbs_control::{Presence, Topology};
 
-struct Run {
-    status: Option<i32>,
-    out: String,
-    err: String,
-}
-
-impl Run {
-    fn json(&self) -> Value {
-        serde_json::from_str(&self.out).unwrap()
-    }
-}
+use crate::harness::{self, Run};
 
 fn keel(topology: Topology, settings: &[(&str, &str)], arguments: &[&str]) -> Run {
     let fabric = topology.start();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_keel"));
-    command.args(arguments).env_clear().envs(fabric.environment()).envs(settings.iter().copied());
-    let output = command.output().unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Run { status: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+    Run::of(harness::keel(arguments).envs(fabric.environment()).envs(settings.iter().copied()))
 }
 
 fn one_port_down() -> Topology {

@@ -58,12 +58,25 @@ pub struct Bed {
     door: UnixListener,
 }
 
+impl Default for Bed {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Bed {
     pub fn new() -> Self {
+        let mut bed = Self::without_fabric();
+        bed.fabric = (!in_guest()).then(|| Topology::roce(2).start());
+        bed
+    }
+
+    /// For ranks whose settings name a fabric and their NICs.
+    pub fn without_fabric() -> Self {
         let folder = TempDir::new().unwrap();
         let door = UnixListener::bind(folder.path().join("orders")).unwrap();
         door.set_nonblocking(true).unwrap();
-        Self { fabric: (!in_guest()).then(|| Topology::roce(2).start()), folder, door }
+        Self { fabric: None, folder, door }
     }
 
     pub fn softverbs(&self) -> &Fabric {

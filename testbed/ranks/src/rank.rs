@@ -17,7 +17,7 @@ use nix::unistd::{ForkResult, fork};
 use serde_json::{Value, json};
 use softverbs_control::{CallFault, Softverbs, Verb};
 
-use self::flow::{End, Flow};
+use self::flow::{End, Flow, Shape};
 use crate::bed::in_guest;
 use crate::orders::{Holdings, Line, Order, SOCKET_VARIABLE};
 
@@ -30,11 +30,10 @@ struct State {
 struct Rank {
     state: Arc<Mutex<State>>,
     after_init: Option<Holdings>,
+    shape: Shape,
 }
 
-#[test]
-#[ignore = "the entry point of the ranks that the other cases start"]
-fn serve() {
+pub fn serve() {
     assert!(env::var_os(SOCKET_VARIABLE).is_some(), "only the other cases can run this");
     panic::set_hook(Box::new(|panic| {
         eprintln!("{panic}");
@@ -47,7 +46,7 @@ fn serve() {
 
 fn take_orders() -> ! {
     let mut line = Line::new(UnixStream::connect(env::var_os(SOCKET_VARIABLE).unwrap()).unwrap());
-    let mut rank = Rank { state: Arc::default(), after_init: None };
+    let mut rank = Rank { state: Arc::default(), after_init: None, shape: Shape::default() };
     let shared = rank.state.clone();
     thread::spawn(move || proxy(&shared));
     line.say(&process::id());
@@ -92,20 +91,25 @@ impl Rank {
     }
 
     fn obey(&mut self, order: Order) -> Value {
-        let listen = || self.state().net.as_ref().unwrap().listen(0).unwrap();
+        let listen = || self.state().net.as_ref().unwrap().listen(self.shape.device).unwrap();
         match order {
             Order::Init { table } => {
                 self.state().net = Some(open(table));
                 self.after_init = Some(holdings());
             }
+            Order::Fuse(members) => {
+                let fused = self.state().net.as_ref().unwrap().fuse(&members).unwrap();
+                self.shape.device = fused;
+            }
+            Order::LargestMessage(bytes) => self.shape.largest_message = bytes,
             Order::Address => return json!(listen().handle()[..]),
             Order::Listen { messages } => {
                 let listener = listen();
                 let handle = listener.handle();
-                return json!((self.add(Flow::accepting(listener, messages)), &handle[..]));
+                return json!((self.add(Flow::accepting(listener, messages, self.shape)), &handle[..]));
             }
             Order::Connect { handle, messages } => {
-                return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages)));
+                return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages, self.shape)));
             }
             Order::Progress(flow) => return json!(self.state().flows[flow].progress),
             Order::Allow(flow, messages) => self.state().flows[flow].allow(messages),
@@ -173,7 +177,7 @@ fn exported<F: Copy>(name: &str) -> F {
 }
 
 fn snapshot() -> Value {
-    let mut text = vec![0u8; 1 << 16];
+    let mut text = vec![0u8; 1 << 20];
     let describe: extern "C" fn(*mut c_char, usize) -> usize = exported("keel_snapshot");
     let len = describe(text.as_mut_ptr().cast(), text.len());
     serde_json::from_slice(&text[..len]).unwrap()

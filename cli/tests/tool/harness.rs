@@ -1,0 +1,137 @@
+//! Runs the built `keel`, and gives it a job to look at.
+
+use std::cell::RefCell;
+use std::path::PathBuf;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{array, env, fs};
+
+use keel_faults::fabric::{A0, A1, B0, B1, Backend, Fabric, Fault, Layout, Nic, Wiring};
+use keel_ranks::bed::{Bed, Rank, Settings, Side, Stream, in_guest, wait_until};
+use keel_ranks::orders::{ENDLESS, Order};
+use serde_json::Value;
+
+/// The NIC of each of [`Job::ranks`].
+pub const NIC_OF_RANK: [Nic; 4] = [A0, B0, A1, B1];
+
+/// The tool, with nothing in its environment but `PATH`.
+pub fn keel(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_keel"));
+    command.args(arguments).env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+    command
+}
+
+#[derive(Debug)]
+pub struct Run {
+    pub status: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+impl Run {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: output.status.code(), out: text(output.stdout), err: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.out).unwrap_or_else(|cause| panic!("{cause}: {self:?}"))
+    }
+}
+
+/// Four NICs on one switch, and a folder of query sockets that no other test sees.
+pub struct Job {
+    pub bed: Bed,
+    fabric: RefCell<Box<dyn Fabric>>,
+    /// The guest has one fabric for all cases.
+    _turn: Option<MutexGuard<'static, ()>>,
+}
+
+impl Job {
+    pub fn new() -> Self {
+        static GUEST: Mutex<()> = Mutex::new(());
+        let _turn = in_guest().then(|| GUEST.lock().unwrap_or_else(PoisonError::into_inner));
+        let fabric = Backend::at_hand().fabric(0, Layout { wiring: Wiring::Flat, small_mtu: None }).unwrap();
+        let job = Self { bed: Bed::without_fabric(), fabric: RefCell::new(fabric), _turn };
+        fs::create_dir(job.sockets()).unwrap();
+        job
+    }
+
+    pub fn sockets(&self) -> PathBuf {
+        self.bed.path("sockets")
+    }
+
+    /// The verbs device's name.
+    pub fn name(&self, nic: Nic) -> String {
+        self.fabric.borrow().name(nic)
+    }
+
+    /// What puts a process on this job's fabric, and in its folder of sockets.
+    pub fn environment(&self) -> Vec<(&'static str, String)> {
+        let own = [("NCCL_KEEL_SOCKET_DIR", self.sockets().into()), ("NCCL_SOCKET_IFNAME", "lo".into())];
+        let all = self.fabric.borrow().environment().into_iter().chain(own);
+        all.map(|(name, value)| (name, value.into_string().unwrap())).collect()
+    }
+
+    /// A process that has called `init`, and may use only these NICs. Dropping it kills it.
+    pub fn rank(&self, number: usize, nics: &[Nic], settings: Settings) -> Rank {
+        let names: Vec<_> = nics.iter().map(|&nic| self.name(nic)).collect();
+        let mut own = self.environment();
+        own.extend([("RANK", number.to_string()), ("NCCL_IB_HCA", format!("={}", names.join(",")))]);
+        let own = own.iter().map(|(name, value)| (*name, value.as_str()));
+        self.bed.rank(Side::A, &own.chain(settings.iter().copied()).collect::<Vec<_>>())
+    }
+
+    /// Ranks from 0, with one NIC each, so that none has a standby.
+    pub fn ranks<const N: usize>(&self, settings: Settings) -> [Rank; N] {
+        array::from_fn(|number| self.rank(number, &[NIC_OF_RANK[number % NIC_OF_RANK.len()]], settings))
+    }
+
+    pub fn plant(&self, nic: Nic, fault: Fault) {
+        self.fabric.borrow_mut().set(&[(nic, fault)], true).unwrap();
+    }
+
+    pub fn mend(&self, nic: Nic, fault: Fault) {
+        self.fabric.borrow_mut().set(&[(nic, fault)], false).unwrap();
+    }
+
+    /// The tool in this job's environment, not yet started.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = keel(arguments);
+        command.envs(self.environment());
+        command
+    }
+
+    pub fn keel(&self, arguments: &[&str]) -> Run {
+        Run::of(&mut self.command(arguments))
+    }
+}
+
+/// Connects each rank to the next. Stream `n` leads from rank `n`, and stops after that many messages.
+pub fn ring<const N: usize>(ranks: &[Rank; N], messages: u64) -> [Stream<'_>; N] {
+    let streams: [_; N] = array::from_fn(|at| ranks[at].dial(&ranks[(at + 1) % N], messages));
+    streams.iter().for_each(|stream| stream.reaches(if messages == ENDLESS { 1 } else { messages }));
+    streams
+}
+
+#[test]
+fn a_ring_streams_through_a_planted_fault() {
+    let job = Job::new();
+    let ranks = [job.rank(0, &[A0, A1], &[]), job.rank(1, &[B0], &[])];
+    ranks[0].order(Order::Fuse(vec![0, 1]));
+    let streams = ring(&ranks, ENDLESS);
+    job.plant(B0, Fault::Cable);
+    wait_until("a hold", || ranks[1].each("sessions", "state") == ["recovering"; 2]);
+    job.mend(B0, Fault::Cable);
+    streams.into_iter().for_each(Stream::finish);
+}
+
+#[test]
+fn the_tool_sees_the_nics_of_the_ranks() {
+    let job = Job::new();
+    let ([rank], run) = (job.ranks(&[]), job.keel(&["devices"]));
+    assert!(rank.log().concat().contains(&job.name(A0)));
+    assert!(NIC_OF_RANK.iter().all(|&nic| run.out.contains(&job.name(nic))), "{run:?}");
+}

@@ -1,0 +1,8 @@
+//! The `keel` tool, run as a user runs it, against live ranks: on softverbs, and in the guest on Soft-RoCE.
+//!
+//! The guest leaves out the cases with `offline` or `on_softverbs` in their names, and adds the ignored ones.
+
+mod harness;
+mod offline;
+
+keel_ranks::entry_point!();

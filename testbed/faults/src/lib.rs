@@ -1,0 +1,3 @@
+//! The part of the fault suite that other tests share.
+
+pub mod fabric;
