@@ -70,7 +70,7 @@ impl Job {
 
     /// What puts a process on this job's fabric, and in its folder of sockets.
     pub fn environment(&self) -> Vec<(&'static str, String)> {
-        let own = [("NCCL_KEEL_SOCKET_DIR", self.sockets().into()), ("NCCL_SOCKET_IFNAME", "lo".into())];
+        let own = [("NCCL_KEEL_QUERY_DIR", self.sockets().into()), ("NCCL_SOCKET_IFNAME", "lo".into())];
         let all = self.fabric.borrow().environment().into_iter().chain(own);
         all.map(|(name, value)| (name, value.into_string().unwrap())).collect()
     }
