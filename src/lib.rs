@@ -22,9 +22,9 @@ pub mod device;
 
 pub mod verbs;
 
-mod sys;
-
 pub mod observe;
+
+mod sys;
 
 pub mod config;
 

@@ -1,14 +1,14 @@
 //! The records of one training step on one comm. They never hold payload.
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use serde::{Deserialize, Serialize};
 
-use serde::Serialize;
+use super::clock::now_ns;
 
 /// For each comm and step. Further messages are only counted.
 const MOST_RECORDS: usize = 4096;
 const MOST_OPEN_REQUESTS: usize = 256;
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Record {
     pub sequence: u64,
     pub size: u32,
@@ -55,8 +55,4 @@ impl StepLog {
         let posted_ns = self.posted_ns[request % MOST_OPEN_REQUESTS];
         self.records.kept.push(Record { sequence, size, tag, posted_ns, done_ns: now_ns().max(posted_ns) });
     }
-}
-
-fn now_ns() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
 }

@@ -15,6 +15,7 @@ mod nics;
 mod pool;
 mod probe;
 mod probing;
+mod requests;
 mod session;
 pub mod snapshot;
 mod steps;

@@ -7,13 +7,14 @@ use std::collections::BTreeSet;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
-use std::ptr::null_mut;
+use std::ptr::{fn_addr_eq, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 // The standard mutex is a bare futex, which a child may unlock. parking_lot's shares a table with other threads.
 static PARENT_ONLY: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
-static IN_CHILD: OnceLock<fn(&InChild)> = OnceLock::new();
+/// One for each part that keeps state. They are called in the child, so they are not behind a lock.
+static IN_CHILD: [PerProcess<fn(&InChild)>; 4] = [const { PerProcess::empty() }; 4];
 
 thread_local! {
     static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
@@ -29,7 +30,8 @@ pub struct InChild(());
 /// From now on every forked child closes the [`ParentOnly`] descriptors and runs `in_child`.
 pub fn watch(in_child: fn(&InChild)) {
     static INSTALL: Once = Once::new();
-    IN_CHILD.get_or_init(|| in_child);
+    let is_watching = |slot: &PerProcess<fn(&InChild)>| fn_addr_eq(*slot.get_or_init(|| in_child), in_child);
+    assert!(IN_CHILD.iter().any(is_watching), "too many parts watch for forks");
     INSTALL.call_once(|| {
         // SAFETY: the handlers stay mapped, as the library is linked with nodelete.
         unsafe {
@@ -54,7 +56,7 @@ extern "C" fn after_fork_in_child() {
         }
         std::mem::forget(std::mem::take(&mut *descriptors));
     }
-    if let Some(in_child) = IN_CHILD.get() {
+    for in_child in IN_CHILD.iter().filter_map(PerProcess::get) {
         in_child(&InChild(()));
     }
 }

@@ -1,0 +1,75 @@
+//! Events on their way out of the process: a header, and then JSON lines. `docs/tracing.md` has the format.
+
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::journal::Record;
+use super::origin::Origin;
+use super::store::Line;
+
+pub const FORMAT: &str = "keel-events";
+pub const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+pub struct Header {
+    pub format: String,
+    pub version: u32,
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// `trace`, `fatal_error` or `drain`.
+    pub reason: String,
+    /// Events and requests that there was no room for.
+    pub dropped: u64,
+    /// How many follow, so that a reader can tell a file that was cut short.
+    pub lines: usize,
+}
+
+/// Requests that one session has reported done.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Requests {
+    pub session: u64,
+    pub role: String,
+    pub records: Vec<Record>,
+}
+
+pub struct Dump {
+    pub(super) reason: &'static str,
+    pub(super) dropped: u64,
+    pub(super) events: Vec<Line>,
+    pub(super) requests: Vec<Requests>,
+}
+
+impl Dump {
+    pub(super) fn header(&self) -> String {
+        let header = Header {
+            format: FORMAT.to_owned(),
+            version: FORMAT_VERSION,
+            origin: Origin::here(),
+            reason: self.reason.to_owned(),
+            dropped: self.dropped,
+            lines: self.events.len() + self.requests.len(),
+        };
+        serde_json::to_string(&header).unwrap_or_default()
+    }
+
+    pub fn write_to(mut self, out: &mut impl Write) -> io::Result<()> {
+        writeln!(out, "{}", self.header())?;
+        self.events.sort_by_key(|line| line.time_ns);
+        for line in &self.events {
+            writeln!(out, "{}", line.json)?;
+        }
+        for requests in &self.requests {
+            serde_json::to_writer(&mut *out, requests)?;
+            writeln!(out)?;
+        }
+        out.flush()
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        // Writing to memory does not fail.
+        let _ = self.write_to(&mut bytes);
+        bytes
+    }
+}

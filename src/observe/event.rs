@@ -1,0 +1,96 @@
+//! One thing that happened. `docs/tracing.md` lists Keel's own types.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+/// In bytes. Keel's own texts are cut to it.
+const LONGEST_TEXT: usize = 2048;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Class {
+    Fault,
+    Lifecycle,
+    Step,
+    Application,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Value {
+    Integer(i64),
+    Text(String),
+}
+
+impl Value {
+    fn count(count: u64) -> Self {
+        Self::Integer(count.try_into().unwrap_or(i64::MAX))
+    }
+}
+
+impl Display for Value {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Integer(integer) => integer.fmt(formatter),
+            Self::Text(text) => text.fmt(formatter),
+        }
+    }
+}
+
+#[must_use]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Event {
+    /// Set when it is recorded.
+    pub time_ns: u64,
+    pub class: Class,
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// Keel's sessions have numbers, and the application's have names.
+    pub session: Option<Value>,
+    pub fields: BTreeMap<String, Value>,
+}
+
+impl Event {
+    pub fn new(class: Class, kind: &str) -> Self {
+        Self { time_ns: 0, class, kind: kind.to_owned(), session: None, fields: BTreeMap::new() }
+    }
+
+    pub fn lifecycle(kind: &str) -> Self {
+        Self::new(Class::Lifecycle, kind)
+    }
+
+    pub fn fault(kind: &str, text: impl Display) -> Self {
+        Self::new(Class::Fault, kind).text("text", text)
+    }
+
+    pub fn session(self, id: u64) -> Self {
+        Self { session: Some(Value::count(id)), ..self }
+    }
+
+    pub fn text(mut self, name: &str, text: impl Display) -> Self {
+        let mut text = text.to_string();
+        let end = (0..=LONGEST_TEXT.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+        text.truncate(end.unwrap_or(0));
+        self.fields.insert(name.to_owned(), Value::Text(text));
+        self
+    }
+
+    pub fn count(mut self, name: &str, count: impl Into<u64>) -> Self {
+        self.fields.insert(name.to_owned(), Value::count(count.into()));
+        self
+    }
+
+    /// The number of Keel's session that it belongs to.
+    pub fn session_id(&self) -> Option<u64> {
+        match self.session {
+            Some(Value::Integer(id)) => id.try_into().ok(),
+            _ => None,
+        }
+    }
+
+    pub fn record(self) {
+        super::recorder::get().record(self);
+    }
+}

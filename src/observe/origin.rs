@@ -1,0 +1,24 @@
+//! Which process this is, in the terms that an operator knows it by.
+
+use serde::{Deserialize, Serialize};
+
+/// Those of torchrun, Open MPI, MPICH, PMIx and Slurm. The innermost launcher comes first.
+const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub host: String,
+    pub pid: u32,
+    /// The launcher's, if it set one.
+    pub rank: Option<u32>,
+}
+
+impl Origin {
+    pub fn here() -> Self {
+        Self {
+            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            rank: RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()),
+        }
+    }
+}

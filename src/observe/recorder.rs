@@ -1,0 +1,186 @@
+//! The process's event recorder. Its lock is the last in every order, and the data path never takes it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::clock::now_ns;
+use super::dump::{Dump, Requests};
+use super::event::{Class, Event};
+use super::journal::Record;
+use super::status::Fault;
+use super::store::{Line, Store};
+use crate::sys::fork::{self, PerProcess};
+
+const RECENT_FAULTS: usize = 16;
+
+static RECORDER: PerProcess<Recorder> = PerProcess::empty();
+
+/// A forked child gets an empty one.
+pub fn get() -> &'static Recorder {
+    RECORDER.get_or_init(|| {
+        fork::watch(|_| RECORDER.forget());
+        Recorder::default()
+    })
+}
+
+#[derive(Default)]
+pub struct Recorder {
+    is_tracing: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    kept: Store,
+    recorded: u64,
+    /// A drain removes nothing, so it takes nothing from a later dump.
+    drained: u64,
+    dropped: u64,
+    dropped_since_drain: u64,
+    trace: Option<Trace>,
+}
+
+struct Trace {
+    events: Store,
+    requests: Vec<Requests>,
+    /// In bytes, for requests.
+    room: usize,
+    dropped: u64,
+}
+
+/// What a drain yields.
+pub enum Drained {
+    Nothing,
+    Text(Vec<u8>),
+    /// Nothing was taken: the oldest event would make a text of this length.
+    NeedsRoom(usize),
+}
+
+impl Recorder {
+    pub fn record(&self, event: Event) {
+        let mut state = self.state.lock();
+        // Stamped under the lock, so that the order of events is the order of their times.
+        state.insert(&Event { time_ns: now_ns(), ..event });
+    }
+
+    /// For an event that has its time already.
+    pub fn insert(&self, event: &Event) {
+        self.state.lock().insert(event);
+    }
+
+    /// Has no effect unless a trace is on. `dropped` counts what the caller had no room for.
+    pub fn record_requests(&self, session: u64, role: &'static str, records: &[Record], dropped: u64) {
+        let state = &mut *self.state.lock();
+        let Some(trace) = &mut state.trace else { return };
+        let overhead = size_of::<Requests>() + role.len();
+        let kept = &records[..records.len().min(trace.room.saturating_sub(overhead) / size_of::<Record>())];
+        if !kept.is_empty() {
+            trace.room -= overhead + size_of_val(kept);
+            trace.requests.push(Requests { session, role: role.to_owned(), records: kept.to_vec() });
+        }
+        let dropped = dropped + (records.len() - kept.len()) as u64;
+        trace.dropped += dropped;
+        state.dropped += dropped;
+    }
+
+    pub fn is_tracing(&self) -> bool {
+        self.is_tracing.load(Relaxed)
+    }
+
+    /// Events and traced requests that there was no room for.
+    pub fn dropped(&self) -> u64 {
+        self.state.lock().dropped
+    }
+
+    pub fn count_drop(&self) {
+        self.state.lock().count_drops(1);
+    }
+
+    /// The newest last.
+    pub fn recent_faults(&self) -> Vec<Fault> {
+        let lines = self.state.lock().kept.newest(Class::Fault, RECENT_FAULTS);
+        let events = lines.iter().filter_map(|line| serde_json::from_str::<Event>(&line.json).ok());
+        events
+            .map(|event| Fault {
+                time_ns: event.time_ns,
+                session: event.session_id(),
+                text: event.fields.get("text").map(ToString::to_string).unwrap_or_default(),
+                kind: event.kind,
+            })
+            .collect()
+    }
+
+    /// `room` bounds the bytes that requests take. False if a trace is on already.
+    pub fn start_trace(&self, room: usize) -> bool {
+        let mut state = self.state.lock();
+        state.trace.get_or_insert_with(|| Trace {
+            events: Store::default(),
+            requests: Vec::new(),
+            room,
+            dropped: 0,
+        });
+        !self.is_tracing.swap(true, Relaxed)
+    }
+
+    /// `context` goes into the dump alone.
+    pub fn stop_trace(&self, context: &[Event]) -> Option<Dump> {
+        let mut state = self.state.lock();
+        self.is_tracing.store(false, Relaxed);
+        let Trace { events, requests, dropped, .. } = state.trace.take()?;
+        drop(state);
+        let events = context.iter().map(|event| Line::of(event, 0)).chain(events.after(0)).collect();
+        Some(Dump { reason: "trace", dropped, events, requests })
+    }
+
+    /// All that is kept, drained or not.
+    pub fn fatal_dump(&self) -> Dump {
+        let state = self.state.lock();
+        let events = state.kept.after(0);
+        Dump {
+            reason: "fatal_error",
+            dropped: state.recorded - events.len() as u64,
+            events,
+            requests: Vec::new(),
+        }
+    }
+
+    /// Takes the oldest events that no drain has taken, as many as fit in `room` bytes.
+    pub fn drain(&self, room: usize) -> Drained {
+        let mut state = self.state.lock();
+        let events = state.kept.after(state.drained);
+        let mut dump =
+            Dump { reason: "drain", dropped: state.dropped_since_drain, events, requests: Vec::new() };
+        let Some(oldest) = dump.events.first() else { return Drained::Nothing };
+        // The header can only become shorter as events are left out.
+        let mut length = dump.header().len() + 1;
+        let least = length + oldest.json.len() + 1;
+        dump.events.retain(|line| {
+            length += line.json.len() + 1;
+            length <= room
+        });
+        let Some(newest) = dump.events.last() else { return Drained::NeedsRoom(least) };
+        (state.drained, state.dropped_since_drain) = (newest.sequence, 0);
+        drop(state);
+        Drained::Text(dump.into_bytes())
+    }
+}
+
+impl State {
+    fn insert(&mut self, event: &Event) {
+        self.recorded += 1;
+        let line = Line::of(event, self.recorded);
+        if let Some(trace) = &mut self.trace {
+            trace.dropped += trace.events.push(event.class, line.clone(), 0);
+        }
+        // Every long job outgrows the ring of steps, which is no loss to report unless somebody drains them.
+        let is_missed = event.class != Class::Step || self.drained > 0;
+        let evicted = self.kept.push(event.class, line, self.drained);
+        self.count_drops(if is_missed { evicted } else { 0 });
+    }
+
+    fn count_drops(&mut self, count: u64) {
+        self.dropped += count;
+        self.dropped_since_drain += count;
+    }
+}

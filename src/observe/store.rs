@@ -1,0 +1,82 @@
+//! Events as lines of JSON, in one bounded ring for each class, so that a flood of one class evicts no other.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::event::{Class, Event};
+
+#[derive(Clone)]
+pub struct Line {
+    /// Counts from 1, in the order of recording.
+    pub sequence: u64,
+    pub time_ns: u64,
+    pub json: Arc<str>,
+}
+
+impl Line {
+    pub fn of(event: &Event, sequence: u64) -> Self {
+        Self {
+            sequence,
+            time_ns: event.time_ns,
+            json: serde_json::to_string(event).unwrap_or_default().into(),
+        }
+    }
+}
+
+struct Ring {
+    lines: VecDeque<Line>,
+    bytes: usize,
+    most_lines: usize,
+    most_bytes: usize,
+}
+
+impl Ring {
+    const fn new(most_lines: usize, most_bytes: usize) -> Self {
+        Self { lines: VecDeque::new(), bytes: 0, most_lines, most_bytes }
+    }
+}
+
+/// By [`Class`].
+pub struct Store([Ring; 4]);
+
+impl Default for Store {
+    fn default() -> Self {
+        Self([
+            Ring::new(4096, 2 << 20),
+            Ring::new(4096, 1 << 20),
+            Ring::new(4096, 1 << 20),
+            Ring::new(65536, 8 << 20),
+        ])
+    }
+}
+
+impl Store {
+    /// Returns how many lines were evicted that came after the one numbered `seen`.
+    pub fn push(&mut self, class: Class, line: Line, seen: u64) -> u64 {
+        let ring = &mut self.0[class as usize];
+        let mut lost = 0;
+        while ring.lines.len() >= ring.most_lines || ring.bytes + line.json.len() > ring.most_bytes {
+            let Some(oldest) = ring.lines.pop_front() else { return lost + 1 };
+            ring.bytes -= oldest.json.len();
+            lost += u64::from(oldest.sequence > seen);
+        }
+        ring.bytes += line.json.len();
+        ring.lines.push_back(line);
+        lost
+    }
+
+    pub fn newest(&self, class: Class, count: usize) -> Vec<Line> {
+        let lines = &self.0[class as usize].lines;
+        lines.range(lines.len().saturating_sub(count)..).cloned().collect()
+    }
+
+    /// Those after the one numbered `seen`, in the order of recording.
+    pub fn after(&self, seen: u64) -> Vec<Line> {
+        let rings = self.0.iter().map(|ring| &ring.lines);
+        let unseen =
+            rings.flat_map(|lines| lines.range(lines.partition_point(|line| line.sequence <= seen)..));
+        let mut lines: Vec<_> = unseen.cloned().collect();
+        lines.sort_by_key(|line| line.sequence);
+        lines
+    }
+}
