@@ -2,6 +2,7 @@
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
 export NCCL_SOCKET_IFNAME := lo
+export NCCL_KEEL_QUERY_DIR ?= $(CURDIR)/target/sockets
 OUT := target/release
 
 .PHONY: bench bench-page test-bench

@@ -180,6 +180,10 @@ settings! {
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
     /// Lets a session with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
     far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
+    /// Answers `keel status` and the other commands on a local socket, for the same user and root.
+    query: bool = "NCCL_KEEL_QUERY", "1", Switch;
+    /// The folder under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
+    query_dir: PathBuf = "NCCL_KEEL_QUERY_DIR", "/tmp", Text("a path");
     /// The folder for step journals. Unset: none is written.
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.

@@ -7,6 +7,8 @@ built=$root/target/release
 cache=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}
 nccl_releases=(2.21.5 2.32.3)
 PATH=$PATH:/usr/sbin:/sbin
+# Keeps the tests apart from real jobs in `keel status`.
+export NCCL_KEEL_QUERY_DIR=${NCCL_KEEL_QUERY_DIR:-$root/target/sockets}
 
 # fail MESSAGE [STATUS]
 fail() {

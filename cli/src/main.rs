@@ -1,17 +1,23 @@
 //! The `keel` tool.
 
+mod describe;
 mod devices;
+mod document;
+mod live;
+#[allow(dead_code, reason = "its other users are about to land")]
 mod output;
 #[allow(dead_code)]
 mod plugin;
 mod settings;
+mod status;
+#[allow(dead_code, reason = "its other users are about to land")]
+mod units;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Shows how the Keel network plugin sees this host.
+/// Shows how the Keel network plugin sees this host, and what its jobs are doing.
 #[derive(Parser)]
 #[command(name = "keel", version)]
 struct Arguments {
@@ -21,6 +27,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Status(status::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
@@ -43,18 +50,14 @@ enum Command {
 fn main() -> ExitCode {
     plugin::install_logger();
     let report = match Arguments::parse().command {
+        Command::Status(arguments) => status::report(arguments),
         Command::Devices { json } => devices::report(json),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
         Command::Settings { json, .. } => settings::report(json),
     };
-    let failure = match io::stdout().write_all(report.text.as_bytes()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Some(format!("cannot write the output: {cause}"))
-        }
-        _ => report.failure,
-    };
+    let failure = output::emit(&report.text).err().and_then(|unwritten| unwritten.failure).or(report.failure);
     failure.map_or(ExitCode::SUCCESS, |failure| {
-        eprintln!("keel: {failure}");
+        output::remark(&failure);
         ExitCode::FAILURE
     })
 }

@@ -1,6 +1,12 @@
 //! What a command prints: a table or JSON, and why it failed.
 
-use serde_json::{Value, json};
+use std::fmt::Write as _;
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+
+use ratatui::text::Span;
+use serde::Serialize;
+use serde_json::json;
 
 pub struct Report {
     /// For standard output.
@@ -17,29 +23,149 @@ impl Report {
     pub fn failure(cause: impl ToString, as_json: bool) -> Self {
         let cause = cause.to_string();
         Self {
-            text: if as_json { pretty(json!({ "error": cause })) } else { String::new() },
+            text: if as_json { pretty(json!({ "version": 1, "error": cause })) } else { String::new() },
             failure: Some(cause),
         }
     }
+
+    pub fn of(outcome: anyhow::Result<Self>, as_json: bool) -> Self {
+        outcome.unwrap_or_else(|error| Self::failure(format!("{error:#}"), as_json))
+    }
 }
 
-pub fn pretty(value: Value) -> String {
-    format!("{value:#}\n")
+/// Prints at once. The error is the report to end with, which for a closed pipe is a success.
+pub fn emit(text: &str) -> Result<(), Report> {
+    let mut out = io::stdout().lock();
+    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+        io::ErrorKind::BrokenPipe => Report::success(String::new()),
+        _ => Report::failure(format!("cannot write the output: {cause}"), false),
+    })
 }
 
-/// Aligns the columns. Control characters are escaped, since cells may hold text from outside.
-pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> =
-        [header.map(String::from)].into_iter().chain(rows).map(|row| row.map(printable)).collect();
-    let widths: [_; N] =
-        std::array::from_fn(|at| rows.iter().map(|row| row[at].chars().count()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", cells.trim_end())
+/// A line on standard error. A closed one is no reason to panic.
+pub fn remark(text: &str) {
+    let lines: Vec<_> = text.lines().map(printable).collect();
+    let _ = writeln!(io::stderr(), "keel: {}", lines.join("\n"));
+}
+
+pub fn pretty(value: impl Serialize) -> String {
+    finish_json(serde_json::to_string_pretty(&value))
+}
+
+pub fn json_line(value: impl Serialize) -> String {
+    finish_json(serde_json::to_string(&value))
+}
+
+/// JSON lets some characters stand that a terminal would act on.
+fn finish_json(json: serde_json::Result<String>) -> String {
+    let json = json.expect("only maps with string keys are serialised");
+    let mut safe = String::with_capacity(json.len() + 1);
+    for c in json.chars() {
+        if c != '\n' && is_active(c) {
+            let _ = write!(safe, "\\u{:04x}", u32::from(c));
+        } else {
+            safe.push(c);
+        }
+    }
+    safe + "\n"
+}
+
+/// Whether it would move the cursor, change the terminal, hide, or reorder the text around it.
+fn is_active(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}')
+}
+
+/// Text from outside, as one line that is safe on a terminal.
+pub fn printable(text: impl AsRef<str>) -> String {
+    let mut safe = String::new();
+    for c in text.as_ref().chars() {
+        if is_active(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tone {
+    Plain,
+    Good,
+    Warning,
+    Bad,
+    Strong,
+    Faint,
+}
+
+pub fn has_colour() -> bool {
+    static HAS_COLOUR: LazyLock<bool> = LazyLock::new(|| {
+        let variable = |name| std::env::var_os(name).unwrap_or_default();
+        io::stdout().is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+    });
+    *HAS_COLOUR
+}
+
+/// Makes `text` printable, and colours it if standard output is a terminal.
+pub fn paint(text: impl AsRef<str>, tone: Tone) -> String {
+    let code = match tone {
+        Tone::Plain => None,
+        Tone::Good => Some(32),
+        Tone::Warning => Some(33),
+        Tone::Bad => Some(31),
+        Tone::Strong => Some(1),
+        Tone::Faint => Some(2),
     };
-    rows.iter().map(line).collect()
+    match (printable(text), code.filter(|_| has_colour())) {
+        (text, Some(code)) => format!("\x1b[{code}m{text}\x1b[0m"),
+        (text, None) => text,
+    }
 }
 
-pub fn printable(text: String) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() }).collect()
+/// Aligns the columns. Cells are made printable, since they may hold text from outside.
+pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    toned_table(header, rows.map(|row| (row, Tone::Plain)))
+}
+
+pub fn toned_table<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = ([String; N], Tone)>,
+) -> String {
+    aligned(header, rows).into_iter().map(|(line, tone)| paint(line, tone) + "\n").collect()
+}
+
+/// A table's printable lines, the header first.
+pub fn aligned<const N: usize>(
+    header: [&str; N],
+    rows: impl Iterator<Item = ([String; N], Tone)>,
+) -> Vec<(String, Tone)> {
+    let rows = [(header.map(String::from), Tone::Strong)].into_iter().chain(rows);
+    let rows: Vec<_> = rows.map(|(row, tone)| (row.map(printable), tone)).collect();
+    let width_of = |cell: &str| Span::raw(cell).width();
+    let widths: [_; N] =
+        std::array::from_fn(|at| rows.iter().map(|(row, _)| width_of(&row[at])).max().unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let padded = |(cell, width): (&String, usize)| cell.clone() + &" ".repeat(width + 2 - width_of(cell));
+        row.iter().zip(widths).map(padded).collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(|(row, tone)| (line(row), *tone)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOSTILE: &str = "a\x1b[2J\n\u{9b}\u{202e}é";
+
+    #[test]
+    fn outside_text_cannot_act_on_a_terminal() {
+        assert_eq!(printable(HOSTILE), r"a\u{1b}[2J\n\u{9b}\u{202e}é");
+        let json = json_line(HOSTILE);
+        assert!(!json.trim_end().contains(is_active), "{json:?}");
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), HOSTILE);
+    }
+
+    #[test]
+    fn columns_line_up_under_wide_characters() {
+        let rows = [["日本", "x"], ["a", "y"]].map(|row| (row.map(String::from), Tone::Plain));
+        let lines: Vec<_> = aligned(["A", "B"], rows.into_iter()).into_iter().map(|(line, _)| line).collect();
+        assert_eq!(lines, ["A     B", "日本  x", "a     y"]);
+    }
 }

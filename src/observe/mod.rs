@@ -9,6 +9,8 @@ pub mod journal;
 pub mod journal_file;
 pub mod leaks;
 pub mod origin;
+pub mod query;
 pub mod recorder;
+pub mod sockets;
 pub mod status;
 mod store;

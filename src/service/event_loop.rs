@@ -11,6 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::driver::Event;
+use super::queries::{self, Queries};
 use super::{SEATS, Seat, Service, Session, table};
 use crate::config::Config;
 use crate::control::directory::Directory;
@@ -32,6 +33,7 @@ const HELPING_TICK: Duration = Duration::from_millis(1);
 pub struct EventLoop {
     poll: Poll,
     switchboard: Switchboard,
+    queries: Option<Queries>,
     /// Each with the time at which it last moved.
     helped: HashMap<u64, (Arc<Session>, Instant)>,
     next_tick: Instant,
@@ -53,7 +55,17 @@ impl EventLoop {
                 .map_err(refused)?;
         }
         let switchboard = Switchboard::open(poll.registry(), config, addresses, inventory)?;
-        Ok(Self { poll, switchboard, helped: HashMap::new(), next_tick: Instant::now() + TICK })
+        Ok(Self {
+            poll,
+            switchboard,
+            queries: None,
+            helped: HashMap::new(),
+            next_tick: Instant::now() + TICK,
+        })
+    }
+
+    pub fn open_queries(&mut self, service: &Service) {
+        self.queries = Queries::open(service, self.poll.registry());
     }
 
     pub fn directory(&self) -> Arc<Directory> {
@@ -76,7 +88,9 @@ impl EventLoop {
             true if self.switchboard.is_busy() => DIALLING_TICK,
             true => TICK,
         };
-        let sleep = longest_sleep.min(self.next_tick.saturating_duration_since(Instant::now()));
+        let due =
+            self.queries.as_ref().and_then(Queries::due_at).unwrap_or(self.next_tick).min(self.next_tick);
+        let sleep = longest_sleep.min(due.saturating_duration_since(Instant::now()));
         match self.poll.poll(events, Some(sleep)) {
             // This process was stopped and continued. What came meanwhile is read before any deadline is judged.
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => return Ok(()),
@@ -86,6 +100,7 @@ impl EventLoop {
         for token in events.iter().map(|event| event.token()) {
             match service.devices.contexts().get(token.0) {
                 Some(context) => take_device_events(service, context),
+                None if token == queries::TOKEN => self.queries.iter_mut().for_each(Queries::on_ready),
                 None => self.switchboard.on_ready(token, now),
             }
         }
@@ -101,11 +116,15 @@ impl EventLoop {
             *moved_at = if has_moved { now } else { *moved_at };
             now < *moved_at + TICK
         });
+        if let Some(queries) = &mut self.queries {
+            queries.advance(service, self.poll.registry(), now);
+        }
         Ok(())
     }
 
     fn tick(&mut self, service: &Service, now: Instant) {
         self.switchboard.tick(now);
+        self.queries.iter_mut().for_each(Queries::tick);
         service.connects.expire(service.config.connect_idle, now);
         SEATS.visit_active(|Seat { comm, session, .. }| {
             let attention = comm.tick(now, service.config.stall);

@@ -15,6 +15,7 @@ mod nics;
 mod pool;
 mod probe;
 mod probing;
+mod queries;
 mod requests;
 mod session;
 pub mod snapshot;
@@ -95,7 +96,7 @@ impl Service {
         shared: &'static Shared,
     ) -> Result<Arc<Self>> {
         let nics = Nics::new(devices);
-        let event_loop = EventLoop::open(config, devices, addresses, (*nics.inventory()).clone())?;
+        let mut event_loop = EventLoop::open(config, devices, addresses, (*nics.inventory()).clone())?;
         let directory = event_loop.directory();
         let service = Arc::new(Self {
             config: config.clone(),
@@ -116,6 +117,7 @@ impl Service {
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
         });
+        event_loop.open_queries(&service);
         let served = service.clone();
         *service.thread.lock() = Some(thread::spawn("keel-service", move || event_loop.run(&served))?);
         Ok(service)

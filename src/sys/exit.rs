@@ -1,5 +1,6 @@
 //! Last work at a normal exit. Tables before v11 have no `finalize`, and many programs never reach it.
 
+use std::any::TypeId;
 use std::sync::mpsc::channel;
 use std::sync::{Mutex, Once};
 use std::time::Duration;
@@ -8,33 +9,42 @@ use super::thread;
 
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
-/// With the pid that asked for it: a forked child inherits the handler, and must not act for its parent.
-type Task = (u32, Box<dyn FnOnce() + Send>);
-
-// Never waited for, since a child may inherit it locked.
-static TASK: Mutex<Option<Task>> = Mutex::new(None);
-
-/// Has `task` run when this process calls `exit`, in place of any earlier one.
-pub fn before_exit(task: impl FnOnce() + Send + 'static) {
-    static INSTALL: Once = Once::new();
-    if let Ok(mut slot) = TASK.try_lock() {
-        *slot = Some((std::process::id(), Box::new(task)));
-    }
-    // SAFETY: the handler stays mapped, as the library is linked with nodelete.
-    INSTALL.call_once(|| _ = unsafe { libc::atexit(run_task) });
+struct Task {
+    /// Each closure has a type of its own.
+    call_site: TypeId,
+    /// A forked child inherits the handler, and must not act for its parent.
+    pid: u32,
+    work: Box<dyn FnOnce() + Send>,
 }
 
-/// On a thread of its own, so that neither a hung disk nor a lock that the exiting thread holds blocks the exit.
-extern "C" fn run_task() {
+// Never waited for, since a child may inherit it locked.
+static TASKS: Mutex<Vec<Task>> = Mutex::new(Vec::new());
+
+/// Has `work` run when this process calls `exit`, in place of earlier work from the same call site.
+pub fn before_exit<F: FnOnce() + Send + 'static>(work: F) {
+    static INSTALL: Once = Once::new();
+    if let Ok(mut tasks) = TASKS.try_lock() {
+        let call_site = TypeId::of::<F>();
+        tasks.retain(|task| task.call_site != call_site);
+        tasks.push(Task { call_site, pid: std::process::id(), work: Box::new(work) });
+    }
+    // SAFETY: the handler stays mapped, as the library is linked with nodelete.
+    INSTALL.call_once(|| _ = unsafe { libc::atexit(run_tasks) });
+}
+
+/// On threads of their own, so that neither a hung disk nor a lock that the exiting thread holds blocks the exit.
+extern "C" fn run_tasks() {
     let _ = thread::contain(|| {
-        let task =
-            TASK.try_lock().ok().and_then(|mut slot| slot.take_if(|(pid, _)| *pid == std::process::id()));
-        let Some((_, task)) = task else { return Ok(()) };
-        let (done, finished) = channel();
-        thread::spawn("keel-exit", move || {
-            task();
-            let _ = done.send(());
-        })?;
+        let Ok(mut tasks) = TASKS.try_lock() else { return Ok(()) };
+        let (working, finished) = channel::<()>();
+        for task in tasks.extract_if(.., |task| task.pid == std::process::id()) {
+            let working = working.clone();
+            let _ = thread::spawn("keel-exit", move || {
+                (task.work)();
+                drop(working);
+            });
+        }
+        drop(working);
         let _ = finished.recv_timeout(LONGEST_WAIT);
         Ok(())
     });

@@ -91,6 +91,8 @@ impl Case {
             child.env_remove(variable);
         }
         child.envs([(CASE_VARIABLE, number), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_DEBUG", "INFO")]);
+        let sockets = tempfile::tempdir().unwrap();
+        child.env("NCCL_KEEL_QUERY_DIR", sockets.path());
         child.env("NCCL_IBVERBS_LIB", softverbs_control::library_path()).envs(self.settings.iter().cloned());
         let output = child.output().unwrap();
         let log = String::from_utf8_lossy(&output.stderr);

@@ -112,6 +112,7 @@ impl Bed {
             .args(["--exact", "rank::serve", "--ignored", "--nocapture"])
             .envs(self.fabric.iter().flat_map(Fabric::environment))
             .env(SOCKET_VARIABLE, self.path("orders"))
+            .env("NCCL_KEEL_QUERY_DIR", self.path("sockets"))
             .envs([
                 ("NCCL_SOCKET_IFNAME", "lo"),
                 ("NCCL_IB_HCA", nics[side as usize]),

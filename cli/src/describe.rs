@@ -1,0 +1,103 @@
+//! The words that `status`, `top` and `metrics` share.
+
+use keel::observe::leaks;
+use keel::observe::status::{Limits, Session, Usage};
+
+use crate::document::{Document, Forbidden, Origin, Silent};
+use crate::output::Tone;
+use crate::units::{self, plural};
+
+/// Any healthy session waits for moments.
+const LONG_WAIT_MS: u64 = 1000;
+const LONGEST_COMMAND: usize = 100;
+
+/// How much a session needs attention, the least first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Concern {
+    None,
+    Waiting,
+    Recovering,
+    Failed,
+}
+
+impl Concern {
+    pub fn of(session: &Session) -> Self {
+        match session.state.as_str() {
+            "failed" => Self::Failed,
+            "recovering" => Self::Recovering,
+            _ if session.waiting_for.is_some() && session.waiting_ms >= LONG_WAIT_MS => Self::Waiting,
+            _ => Self::None,
+        }
+    }
+
+    pub fn tone(self) -> Tone {
+        match self {
+            Self::None => Tone::Plain,
+            Self::Waiting | Self::Recovering => Tone::Warning,
+            Self::Failed => Tone::Bad,
+        }
+    }
+}
+
+pub fn headline(document: &Document) -> String {
+    let sessions = document.processes.iter().map(|process| process.sessions.len()).sum();
+    let processes = plural(document.processes.len() + document.stopped.len(), "process");
+    let silent = match document.stopped.len() {
+        0 => String::new(),
+        count => format!(" ({count} not answering)"),
+    };
+    format!("{}: {processes}{silent}, {}", document.host, plural(sessions, "session"))
+}
+
+pub fn title(origin: &Origin, pid: u32, rank: Option<u32>, command: &str) -> String {
+    let pid = match origin.host_pid {
+        Some(here) if here == pid => format!("pid {pid}"),
+        Some(here) => format!("pid {here} ({pid} in its container)"),
+        None => format!("pid {pid} in another namespace"),
+    };
+    let rank = rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+    let mut short: String = command.chars().take(LONGEST_COMMAND).collect();
+    short.extend((short.len() < command.len()).then_some('…'));
+    format!("{pid}{rank}: {short}")
+}
+
+pub fn silence(silent: &Silent) -> String {
+    if silent.detail.starts_with(&silent.state) {
+        return silent.detail.clone();
+    }
+    format!("{}: {}", silent.state, silent.detail)
+}
+
+pub fn forbidden(other: &Forbidden) -> String {
+    format!("not shown: {} belongs to user {}; ask as that user or as root", other.path, other.uid)
+}
+
+pub fn waiting(session: &Session) -> String {
+    match &session.waiting_for {
+        Some(what) if session.waiting_ms >= LONG_WAIT_MS => {
+            format!("{what} {}", units::millis(session.waiting_ms))
+        }
+        Some(what) => what.clone(),
+        None => "-".into(),
+    }
+}
+
+pub fn limits(limits: &Limits) -> [(&'static str, Usage); 3] {
+    [
+        ("sessions", limits.sessions),
+        ("queue_pairs", limits.queue_pairs),
+        ("registered_bytes", limits.registered_bytes),
+    ]
+}
+
+pub fn leaks(leaked: &leaks::Counts) -> [(&'static str, u64); 6] {
+    let leaks::Counts { qps, cqs, mrs, pds, contexts, memory_blocks } = *leaked;
+    [
+        ("qp", qps),
+        ("cq", cqs),
+        ("mr", mrs),
+        ("pd", pds),
+        ("context", contexts),
+        ("memory_block", memory_blocks),
+    ]
+}

@@ -1,0 +1,182 @@
+//! Finds the host's Keel processes, and asks them all at once.
+
+mod call;
+mod kernel;
+
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::sync::Mutex;
+use std::thread;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail};
+use clap::Args;
+use keel::config::Config;
+use keel::observe::query::Request;
+use keel::observe::sockets::{Folder, Name};
+use keel::observe::status::Process;
+use serde::de::DeserializeOwned;
+
+use self::call::Failure;
+use crate::document::{self, Answered, Document, Forbidden, Origin, Silent};
+
+const FOLDER_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
+const MOST_CALLS_AT_ONCE: usize = 256;
+
+#[derive(Args, Clone, Default)]
+pub struct Selection {
+    /// Look in this folder, which the job has as NCCL_KEEL_QUERY_DIR; may be repeated [default: that variable, or /tmp]
+    #[arg(long = "dir", value_name = "FOLDER")]
+    pub dirs: Vec<PathBuf>,
+    /// Only these processes, by their pid here or in their container
+    #[arg(long = "pid", short, value_name = "PID", value_delimiter = ',')]
+    pub pids: Vec<u32>,
+}
+
+pub struct Replies<T> {
+    pub answers: Vec<(Origin, T)>,
+    pub stopped: Vec<Silent>,
+    pub forbidden: Vec<Forbidden>,
+}
+
+struct Target<'a> {
+    folder: &'a Folder,
+    name: Name,
+    origin: Origin,
+}
+
+impl Selection {
+    pub fn survey(&self) -> Result<Document> {
+        let time_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+        let Replies { answers, stopped, forbidden } = self.ask_all::<Process>(&Request::Status)?;
+        let mut processes: Vec<_> =
+            answers.into_iter().map(|(origin, status)| Answered { origin, status }).collect();
+        processes.sort_by_key(|process| process.rank.unwrap_or(u32::MAX));
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let (format, version) = (document::FORMAT.into(), document::VERSION);
+        Ok(Document { format, version, host, time_ns, processes, stopped, forbidden })
+    }
+
+    pub fn ask_all<T: DeserializeOwned + Send>(&self, request: &Request) -> Result<Replies<T>> {
+        let mut replies = Replies { answers: Vec::new(), stopped: Vec::new(), forbidden: Vec::new() };
+        let folders = self.folders()?;
+        let targets = self.targets(&folders, &mut replies.forbidden)?;
+        let outcomes = in_parallel(&targets, |target| call::ask(target, request));
+        for (target, outcome) in targets.into_iter().zip(outcomes) {
+            match outcome {
+                Ok(answer) => replies.answers.push((target.origin, answer)),
+                Err(Failure::Gone) => {}
+                Err(Failure::Forbidden) => {
+                    replies.forbidden.push(Forbidden { uid: target.origin.uid, path: target.origin.socket })
+                }
+                Err(Failure::Stopped(how)) => replies.stopped.push(target.silent("stopped", how.into())),
+                Err(Failure::Silent(why)) => replies.stopped.push(target.silent("silent", why)),
+                Err(Failure::Unreadable(why)) => replies.stopped.push(target.silent("unreadable", why)),
+            }
+        }
+        Ok(replies)
+    }
+
+    /// For when nothing was found.
+    pub fn nothing_found(&self) -> String {
+        let parents: Vec<_> = self.parents().iter().map(|parent| parent.display().to_string()).collect();
+        let pids: Vec<_> = self.pids.iter().map(u32::to_string).collect();
+        let which = if pids.is_empty() { String::new() } else { format!(" with pid {}", pids.join(" or ")) };
+        format!(
+            "no Keel process{which} has a socket under {}. A process shows from its first connection on; if the job \
+             sets {FOLDER_VARIABLE}, give that folder with --dir",
+            parents.join(" or ")
+        )
+    }
+
+    fn parents(&self) -> Vec<PathBuf> {
+        if !self.dirs.is_empty() {
+            return self.dirs.clone();
+        }
+        // Only this variable: a bad value of another must not hide a running job.
+        let set = std::env::var_os(FOLDER_VARIABLE)
+            .map(|text| (FOLDER_VARIABLE, text.to_string_lossy().into_owned()));
+        vec![Config::from_vars(set).unwrap_or_default().query_dir]
+    }
+
+    fn folders(&self) -> Result<Vec<Folder>> {
+        let mut folders = Vec::new();
+        for parent in self.parents() {
+            match parent.canonicalize().and_then(|parent| Folder::all_in(&parent)) {
+                // The first process makes it.
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                found => {
+                    folders.extend(found.with_context(|| format!("cannot look in {}", parent.display()))?)
+                }
+            }
+        }
+        folders.sort_by(|a, b| a.path.cmp(&b.path));
+        folders.dedup_by(|a, b| a.path == b.path);
+        Ok(folders)
+    }
+
+    fn targets<'a>(&self, folders: &'a [Folder], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
+        let (mut targets, pids) = (Vec::new(), kernel::Pids::default());
+        for folder in folders {
+            let names = match folder.living() {
+                Ok(names) => names,
+                Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
+                Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
+                    forbidden.push(Forbidden { uid: folder.owner, path: folder.path.display().to_string() });
+                    continue;
+                }
+                Err(cause) => bail!("cannot look in {}: {cause}", folder.path.display()),
+            };
+            if names.is_empty() {
+                folder.remove_if_empty();
+            }
+            targets.extend(names.into_iter().map(|name| {
+                let socket = folder.path.join(name.socket()).display().to_string();
+                Target {
+                    folder,
+                    name,
+                    origin: Origin { host_pid: pids.here(&name), uid: folder.owner, socket },
+                }
+            }));
+        }
+        let is_named =
+            |target: &Target, &pid: &u32| target.name.pid == pid || target.origin.host_pid == Some(pid);
+        targets.retain(|target| self.pids.is_empty() || self.pids.iter().any(|pid| is_named(target, pid)));
+        targets.sort_by_key(|target| target.origin.host_pid);
+        Ok(targets)
+    }
+}
+
+impl Target<'_> {
+    fn silent(self, state: &str, detail: String) -> Silent {
+        let card = self.folder.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
+        let Process { host, name, id, rank, command, .. } = card.unwrap_or_default();
+        Silent {
+            origin: self.origin,
+            state: state.into(),
+            detail,
+            host,
+            pid: self.name.pid,
+            name,
+            id,
+            rank,
+            command,
+        }
+    }
+}
+
+/// The results are in the order of the items.
+fn in_parallel<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
+    let mut results: Vec<_> = items.iter().map(|_| None).collect();
+    let queue = Mutex::new(items.iter().zip(&mut results));
+    let next = || queue.lock().ok()?.next();
+    let drain = || std::iter::from_fn(next).for_each(|(item, result)| *result = Some(work(item)));
+    thread::scope(|scope| {
+        for _ in 1..items.len().min(MOST_CALLS_AT_ONCE) {
+            // With too few threads it only takes longer.
+            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+    results.into_iter().flatten().collect()
+}

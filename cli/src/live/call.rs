@@ -1,0 +1,130 @@
+//! One request to one process.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use keel::observe::query::{self, Reply, Request};
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::{Target, kernel};
+use crate::units;
+
+/// How often the kernel is asked about a process that says nothing.
+const GLANCE: Duration = Duration::from_millis(50);
+/// For a process that the kernel shows to be running, and so may only be short of processor time.
+const PATIENCE: Duration = Duration::from_secs(3);
+/// For one in a pid namespace that we cannot see into.
+const BLIND_PATIENCE: Duration = Duration::from_millis(750);
+const LONGEST_CALL: Duration = Duration::from_secs(15);
+const LONGEST_REPLY: usize = 1 << 30;
+
+pub enum Failure {
+    Gone,
+    Forbidden,
+    Stopped(&'static str),
+    Silent(String),
+    Unreadable(String),
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        match cause.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => Self::Gone,
+            ErrorKind::PermissionDenied => Self::Forbidden,
+            _ => Self::Unreadable(format!("cannot ask it: {cause}")),
+        }
+    }
+}
+
+struct Wait {
+    pid: Option<u32>,
+    quiet_since: Instant,
+    was_stopped: bool,
+}
+
+impl Wait {
+    fn new(target: &Target) -> Self {
+        Self { pid: target.origin.host_pid, quiet_since: Instant::now(), was_stopped: false }
+    }
+
+    fn go_on(&mut self) -> Result<(), Failure> {
+        let stop = self.pid.and_then(kernel::how_stopped);
+        // Twice in a row, since a tracer stops a process for moments.
+        if let (true, Some(how)) = (std::mem::replace(&mut self.was_stopped, stop.is_some()), stop) {
+            return Err(Failure::Stopped(how));
+        }
+        let (patience, guess) = match self.pid {
+            Some(_) => {
+                (PATIENCE, "it is not stopped, so it is starved, out of descriptors or stuck in the kernel")
+            }
+            None => (BLIND_PATIENCE, "it is probably stopped, but its pid namespace is out of sight"),
+        };
+        if self.quiet_since.elapsed() >= patience {
+            return Err(Failure::Silent(format!("no answer in {}; {guess}", units::duration(patience))));
+        }
+        Ok(())
+    }
+}
+
+pub fn ask<T: DeserializeOwned>(target: &Target, request: &Request) -> Result<T, Failure> {
+    let reply = exchange(target, request)?;
+    let newer = |version| {
+        Failure::Unreadable(format!(
+            "it is newer than this tool: it speaks version {version}, not {}",
+            query::VERSION
+        ))
+    };
+    match serde_json::from_slice::<Reply<T>>(&reply) {
+        Ok(Reply { version, .. }) if version > query::VERSION => Err(newer(version)),
+        Ok(Reply { answer: Some(answer), .. }) => Ok(answer),
+        Ok(Reply { forbidden: true, .. }) => Err(Failure::Forbidden),
+        Ok(Reply { error, .. }) => {
+            Err(Failure::Unreadable(format!("it refused: {}", error.unwrap_or_default())))
+        }
+        Err(cause) => Err(match serde_json::from_slice::<Reply<IgnoredAny>>(&reply) {
+            Ok(Reply { version, .. }) if version > query::VERSION => newer(version),
+            _ if has_ended(target) => Failure::Gone,
+            _ => Failure::Unreadable(format!("its answer is damaged: {cause}")),
+        }),
+    }
+}
+
+/// A dying process closes its sockets one by one.
+fn has_ended(target: &Target) -> bool {
+    thread::sleep(GLANCE);
+    !target.folder.living().is_ok_and(|names| names.contains(&target.name))
+}
+
+fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
+    let (began, mut wait) = (Instant::now(), Wait::new(target));
+    let mut stream = loop {
+        match target.folder.connect(&target.name) {
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => wait.go_on()?,
+            connected => break connected?,
+        }
+        thread::sleep(GLANCE);
+    };
+    stream.set_nonblocking(false)?;
+    stream.set_read_timeout(Some(GLANCE))?;
+    stream.set_write_timeout(Some(BLIND_PATIENCE))?;
+    // A process that will not listen has still said why.
+    let _ = stream.write_all(&request.encode());
+    let (mut reply, mut piece) = (Vec::new(), vec![0; 1 << 16]);
+    while reply.last() != Some(&b'\n') {
+        match stream.read(&mut piece) {
+            Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                wait.go_on()?
+            }
+            Ok(0) | Err(_) => break,
+            Ok(_) if reply.len() > LONGEST_REPLY || began.elapsed() > LONGEST_CALL => {
+                return Err(Failure::Unreadable("its answer does not end".into()));
+            }
+            Ok(len) => {
+                reply.extend_from_slice(&piece[..len]);
+                wait = Wait::new(target);
+            }
+        }
+    }
+    Ok(reply)
+}

@@ -1,0 +1,168 @@
+//! `keel status`
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use keel::observe::status::{Limits, Session, Usage};
+
+use crate::describe::{self, Concern};
+use crate::document::{Answered, Document};
+use crate::live::Selection;
+use crate::output::{Report, Tone, aligned, paint, pretty, printable};
+use crate::units::{self, plural};
+
+/// For each process, without `--all`.
+const MOST_ROWS: usize = 12;
+
+/// Show every Keel process on this host: its sessions, their state, age and path, and the limits in use
+#[derive(Args)]
+#[command(after_help = "Examples:
+  keel status
+  keel status --pid 4242 --all
+  sudo keel status --dir /run/keel      # all users' jobs that have NCCL_KEEL_QUERY_DIR there
+  keel status --json > $(hostname).json  # for `keel why`, or for `keel status FILE`")]
+pub struct Arguments {
+    /// Show a file that `keel status --json` wrote, instead of the live processes
+    #[arg(conflicts_with_all = ["dirs", "pids"])]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+    /// List every session, however many there are
+    #[arg(long, short)]
+    all: bool,
+    /// Print JSON, which always has every session
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn report(arguments: Arguments) -> Report {
+    Report::of(text(&arguments).map(Report::success), arguments.json)
+}
+
+fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> {
+    let document = file.as_deref().map_or_else(|| selection.survey(), Document::read)?;
+    let is_empty =
+        document.processes.is_empty() && document.stopped.is_empty() && document.forbidden.is_empty();
+    if is_empty && !selection.pids.is_empty() {
+        bail!(selection.nothing_found());
+    }
+    if *json {
+        return Ok(pretty(&document));
+    }
+    let mut parts = vec![paint(describe::headline(&document), Tone::Strong) + "\n"];
+    if is_empty && file.is_none() {
+        parts = vec![printable(selection.nothing_found()) + "\n"];
+    }
+    parts.extend(document.stopped.iter().map(|silent| {
+        let title = describe::title(&silent.origin, silent.pid, silent.rank, &silent.command);
+        format!("{}\n  {}\n", paint(title, Tone::Strong), paint(describe::silence(silent), Tone::Bad))
+    }));
+    parts.extend(document.processes.iter().map(|process| self::process(process, *all)));
+    parts
+        .extend(document.forbidden.iter().map(|other| paint(describe::forbidden(other), Tone::Faint) + "\n"));
+    Ok(parts.join("\n"))
+}
+
+fn process(process: &Answered, all: bool) -> String {
+    let mut lines = vec![(summary(process), Tone::Plain)];
+    lines.extend(process.limits.iter().map(limits));
+    let leaked = describe::leaks(&process.leaked).iter().fold(0, |sum, (_, count)| count.saturating_add(sum));
+    if leaked > 0 {
+        lines.push((
+            format!("leaked on purpose: {leaked} objects that the NIC may still touch"),
+            Tone::Warning,
+        ));
+    }
+    let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
+    let unwell = process.peers.iter().filter(|peer| peer.standing != "responsive");
+    let mut warnings: Vec<_> =
+        down.chain(unwell.map(|peer| format!("peer {} is {}", peer.name, peer.standing))).collect();
+    let most = if all { usize::MAX } else { MOST_ROWS };
+    if warnings.len() > most {
+        let more = warnings.drain(most..).len();
+        warnings.push(format!("and {more} more; --all lists them"));
+    }
+    lines.extend(warnings.into_iter().map(|warning| (warning, Tone::Warning)));
+    lines.extend(sessions(&process.sessions, most));
+    let title = describe::title(&process.origin, process.pid, process.rank, &process.command);
+    let body: String = lines.into_iter().map(|(line, tone)| format!("  {}\n", paint(line, tone))).collect();
+    format!("{}\n{body}", paint(title, Tone::Strong))
+}
+
+fn summary(process: &Answered) -> String {
+    let mut states = BTreeMap::<_, usize>::new();
+    process.sessions.iter().for_each(|session| *states.entry(&session.state).or_default() += 1);
+    let states: Vec<_> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
+    let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
+    let counters = &process.counters;
+    let mut parts = vec![
+        format!("{}{states}", plural(process.sessions.len(), "session")),
+        plural(process.peers.len(), "peer"),
+        format!("{} sent", units::bytes(counters.bytes_sent)),
+        format!("{} received", units::bytes(counters.bytes.saturating_sub(counters.bytes_sent))),
+    ];
+    parts.extend(
+        (counters.recoveries > 0)
+            .then(|| format!("recovered {}", plural(counters.recoveries as usize, "time"))),
+    );
+    parts.extend(process.step.map(|step| format!("step {step}")));
+    parts.extend(process.tracing.then(|| "tracing".into()));
+    parts.join(", ")
+}
+
+fn limits(limits: &Limits) -> (String, Tone) {
+    let usage = |what: &str, usage: &Usage, show: fn(u64) -> String| {
+        let refused =
+            if usage.refusals > 0 { format!(" ({} refused)", usage.refusals) } else { String::new() };
+        format!("{} of {} {what}{refused}", show(usage.used), show(usage.limit))
+    };
+    let text = format!(
+        "limits: {}, {}, {}",
+        usage("sessions", &limits.sessions, |count| count.to_string()),
+        usage("queue pairs", &limits.queue_pairs, |count| count.to_string()),
+        usage("registered", &limits.registered_bytes, units::bytes),
+    );
+    let is_tight = describe::limits(limits)
+        .iter()
+        .any(|(_, usage)| usage.refusals > 0 || usage.used > usage.limit - usage.limit / 10);
+    (text, if is_tight { Tone::Warning } else { Tone::Plain })
+}
+
+/// If not all fit, those that most need attention.
+fn sessions(sessions: &[Session], most: usize) -> Vec<(String, Tone)> {
+    if sessions.is_empty() {
+        return Vec::new();
+    }
+    let mut shown: Vec<_> = sessions.iter().collect();
+    shown.sort_by_key(|session| {
+        std::cmp::Reverse((Concern::of(session), session.waiting_ms, session.counters.bytes))
+    });
+    shown.truncate(most);
+    shown.sort_by_key(|session| session.id);
+    let row = |session: &&Session| {
+        let cells = [
+            session.id.to_string(),
+            session.role.clone(),
+            session.peer.clone(),
+            session.state.clone(),
+            units::millis(session.age_ms),
+            describe::waiting(session),
+            units::count(session.counters.messages),
+            units::bytes(session.counters.bytes),
+            session.path.clone(),
+        ];
+        (cells, Concern::of(session).tone())
+    };
+    let header = ["ID", "ROLE", "PEER", "STATE", "AGE", "WAITS FOR", "MESSAGES", "BYTES", "PATH"];
+    let mut lines = aligned(header, shown.iter().map(row));
+    if shown.len() < sessions.len() {
+        lines.push((format!("and {} more; --all lists them", sessions.len() - shown.len()), Tone::Faint));
+    }
+    lines.extend(shown.iter().filter_map(|session| {
+        let why = session.error.as_ref().or(session.trouble.as_ref())?;
+        Some((format!("session {}: {why}", session.id), Concern::of(session).tone()))
+    }));
+    lines
+}
