@@ -4,10 +4,14 @@ export CARGO_TARGET_DIR := $(CURDIR)/target
 export NCCL_SOCKET_IFNAME := lo
 export NCCL_KEEL_QUERY_DIR ?= $(CURDIR)/target/sockets
 OUT := target/release
+PREFIX ?= /usr/local
+LIBDIR ?= $(PREFIX)/lib
+ARCH := $(shell uname -m)
 
 .PHONY: bench bench-page test-bench
 .PHONY: guest-programs bench-recovery soak test-faults
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
+.PHONY: demo-packages install uninstall dist test-install test-portability
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
 
@@ -16,13 +20,29 @@ build:
 	cargo build --release -p keel -p keel-cli
 	install $(OUT)/libkeel.so $(OUT)/libnccl-net-keel.so
 	ln -f $(OUT)/libnccl-net-keel.so $(OUT)/librccl-net-keel.so
+	packaging/link-aliases $(OUT)
 	testbed/softverbs/build
+
+# After `make`, `sudo make install` builds nothing: root may have no Rust, and must not come to own target/.
+install: $(if $(SUDO_USER),,$(if $(shell command -v cargo 2>/dev/null),build))
+	@packaging/files install "$(DESTDIR)" "$(PREFIX)" "$(LIBDIR)"
+
+uninstall:
+	@packaging/files uninstall "$(DESTDIR)" "$(PREFIX)" "$(LIBDIR)"
+
+# A cross build needs this machine's tool, to write the man page.
+dist: $(if $(filter $(shell uname -m),$(ARCH)),,build)
+	packaging/with-sysroot $(ARCH) packaging/dist
 
 test-programs: build
 	@testbed/install mpi
 	cargo build --release -p keel-mpi-tests -p keel-driver -p keel-bench -p keel-faults
 
-demo: test-programs
+# All at once, so that a user who cannot install them gets one list.
+demo-packages:
+	@testbed/install demo
+
+demo: demo-packages test-programs
 	@mpi-tests/demo
 
 test: test-cargo test-softverbs test-loader test-bench test-faults test-guest
@@ -37,6 +57,18 @@ test-softverbs: test-programs
 test-loader: test-programs
 	@testbed/install wheels
 	testbed/loader-test
+
+test-install: test-programs
+	@testbed/install wheels guest packages
+	testbed/unprivileged-test
+	testbed/install-test
+
+# It installs and fetches much, so it is no part of `test`.
+test-portability: test-programs
+	@testbed/install wheels guest packages
+	testbed/unprivileged-test --guest
+	testbed/portability-test libclang
+	testbed/portability-test aarch64
 
 test-bench: test-programs
 	@testbed/install bench

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 fn main() -> Result<(), Box<dyn Error>> {
     // NCCL unloads its plugin while our threads may still run, and tables before v11 give no warning of it.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    // For src/sys/alias.rs. Only the old kind of run path comes before LD_LIBRARY_PATH, where another plugin may be.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,--disable-new-dtags,-rpath,$ORIGIN/keel-aliases");
     println!("cargo::rerun-if-changed=nccl-headers");
 
     bindgen::builder()

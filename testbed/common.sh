@@ -5,6 +5,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 built=$root/target/release
 # Downloads live outside the checkout, so that `cargo clean` keeps them.
 cache=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}
+# The releases whose own transport the benchmark measures.
 nccl_releases=(2.21.5 2.32.3)
 PATH=$PATH:/usr/sbin:/sbin
 # Keeps the tests apart from real jobs in `keel status`.
@@ -28,6 +29,10 @@ heading() {
 
 in_guest() {
   [[ -f /run/keel-guest ]]
+}
+
+has_active_port() {
+  grep -qs ACTIVE /sys/class/infiniband/*/ports/*/state
 }
 
 # Makes this script's children find softverbs in place of libibverbs.

@@ -4,6 +4,7 @@ mod describe;
 mod devices;
 mod document;
 mod live;
+mod manual;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod output;
 #[allow(dead_code)]
@@ -45,6 +46,8 @@ enum Command {
         #[arg(long, conflicts_with = "json")]
         markdown: bool,
     },
+    Manual(manual::Manual),
+    Completions(manual::Completions),
 }
 
 fn main() -> ExitCode {
@@ -54,6 +57,8 @@ fn main() -> ExitCode {
         Command::Devices { json } => devices::report(json),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
         Command::Settings { json, .. } => settings::report(json),
+        Command::Manual(manual) => manual.report(),
+        Command::Completions(completions) => completions.report(),
     };
     let failure = output::emit(&report.text).err().and_then(|unwritten| unwritten.failure).or(report.failure);
     failure.map_or(ExitCode::SUCCESS, |failure| {

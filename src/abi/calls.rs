@@ -46,6 +46,25 @@ pub unsafe extern "C" fn init_v11(
     }
 }
 
+/// The releases that choose v11 are exactly those that forget their plugin's name.
+pub unsafe extern "C" fn init_v11_with_alias(
+    context: Out,
+    communicator: u64,
+    config: *mut ncclNetCommConfig_t,
+    logger: ncclDebugLogger_t,
+    profiler: ncclProfilerCallback_t,
+) -> ncclResult_t {
+    // SAFETY: the same promise.
+    let result = unsafe { init_v11(context, communicator, config, logger, profiler) };
+    if result == nccl::ncclSuccess {
+        guard(|| {
+            crate::sys::alias::answer_to_default_name();
+            Ok(())
+        });
+    }
+    result
+}
+
 unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Result<Option<u8>> {
     // SAFETY: the module's promise.
     let class = unsafe { config.as_ref() }.map(|config| config.trafficClass).filter(|&class| class >= 0);

@@ -56,7 +56,7 @@ table!(ncclNetPlugin_v10: ncclNet_v10_t {
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v11: ncclNet_v11_t {
-    init: init_v11, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    init: init_v11_with_alias, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
     makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);
 

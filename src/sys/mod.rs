@@ -1,5 +1,6 @@
 //! What it takes to live inside another program's process: forks, exits, threads, locks, interfaces and randomness.
 
+pub mod alias;
 pub mod exit;
 pub mod fork;
 pub mod interface;

@@ -1,7 +1,7 @@
 //! Finds tables in libraries. A library, once opened, stays.
 
 use std::collections::HashMap;
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -74,7 +74,12 @@ pub struct Nccl {
 const GET_VERSION: &str = "ncclGetVersion";
 const VERBS_TABLE: &str = "ncclNetIb";
 const OPEN_PLUGIN: &str = "_Z17ncclNetPluginInitv";
+const LOAD_PLUGIN: &str = "_Z17ncclNetPluginLoadP8ncclComm";
 const CHOOSE_NET: &str = "_Z11ncclNetInitP8ncclComm";
+const FINALIZE_NET: &str = "_Z15ncclNetFinalizeP8ncclComm";
+const UNLOAD_PLUGIN: &str = "_Z19ncclNetPluginUnloadP8ncclComm";
+const SYMBOLS: &[&str] =
+    &[GET_VERSION, VERBS_TABLE, OPEN_PLUGIN, LOAD_PLUGIN, CHOOSE_NET, FINALIZE_NET, UNLOAD_PLUGIN];
 /// Larger than `struct ncclComm` in any release.
 const COMMUNICATOR_BYTES: usize = 8 << 20;
 
@@ -86,8 +91,7 @@ impl Nccl {
             unsafe { Library::open(path)?.function(GET_VERSION) }?;
         let mut release = 0;
         get_version(&mut release).check(GET_VERSION)?;
-        let offsets = private_symbols(path, &[GET_VERSION, VERBS_TABLE, OPEN_PLUGIN, CHOOSE_NET])
-            .map_err(|cause| Error::setup(path.display(), cause))?;
+        let offsets = private_symbols(path, SYMBOLS).map_err(|cause| Error::setup(path.display(), cause))?;
         let anchor =
             offsets.get(GET_VERSION).ok_or_else(|| Error::setup(path.display(), "it is stripped"))?;
         let base = (get_version as *mut c_void).wrapping_byte_sub(*anchor);
@@ -119,29 +123,71 @@ impl Nccl {
         Ok(unsafe { Table::at(self.symbol(VERBS_TABLE)?, self.table_version()) })
     }
 
-    /// Runs NVIDIA's loader as a new communicator would, and gives the table that it chose and initialised.
-    /// The loader reads `NCCL_NET_PLUGIN` and `NCCL_NET`, and searches `LD_LIBRARY_PATH`.
-    pub fn choose_table(&self) -> Result<Table> {
-        // Later releases open the plugin while they choose.
+    /// Runs NVIDIA's loader as a new communicator would.
+    /// The loader reads `NCCL_NET_PLUGIN`, and searches `LD_LIBRARY_PATH`.
+    pub fn communicator(&self) -> Result<Communicator<'_>> {
         if let Ok(open_plugin) = self.symbol(OPEN_PLUGIN) {
             // SAFETY: the mangled name states the signature.
             unsafe { mem::transmute::<Raw, extern "C" fn() -> Code>(open_plugin)() }
                 .check("ncclNetPluginInit")?;
         }
         let communicator = vec![0u64; COMMUNICATOR_BYTES / 8].leak();
-        let choose = self.symbol(CHOOSE_NET)?;
-        // SAFETY: the mangled name states the signature, and zeros are a communicator with nothing set.
-        unsafe { mem::transmute::<Raw, extern "C" fn(*mut u64) -> Code>(choose)(communicator.as_mut_ptr()) }
-            .check("ncclNetInit")?;
+        self.call_if_present(LOAD_PLUGIN, communicator)?;
+        self.call_if_present(CHOOSE_NET, communicator)?;
         let memory = File::open("/proc/self/mem").map_err(|cause| Error::setup("/proc/self/mem", cause))?;
         let address = communicator.iter().find(|&&word| word != 0 && is_table(&memory, word));
         let address = address.ok_or(Error::Contract("the loader left no table in the communicator"))?;
         // SAFETY: the loader adapts whatever it chose to the release's newest version.
-        Ok(unsafe { Table::at(Raw(*address as *mut c_void), self.table_version()) })
+        let table = unsafe { Table::at(Raw(*address as *mut c_void), self.table_version()) };
+        Ok(Communicator { nccl: self, memory: communicator, table })
+    }
+
+    /// Each release has only some of the loader's steps.
+    fn call_if_present(&self, step: &'static str, communicator: &mut [u64]) -> Result<()> {
+        let Ok(function) = self.symbol(step) else { return Ok(()) };
+        // SAFETY: the mangled name states the signature, and zeros are a communicator with nothing set.
+        unsafe { mem::transmute::<Raw, extern "C" fn(*mut u64) -> Code>(function)(communicator.as_mut_ptr()) }
+            .check(step)
     }
 
     fn symbol(&self, name: &str) -> Result<Raw> {
         self.symbols.get(name).copied().ok_or_else(|| Error::setup(name, "this NCCL has no such symbol"))
+    }
+}
+
+/// As much of a communicator as the loader makes.
+pub struct Communicator<'a> {
+    nccl: &'a Nccl,
+    memory: &'static mut [u64],
+    table: Table,
+}
+
+impl Communicator<'_> {
+    /// The table that the loader chose and initialised.
+    pub fn table(&self) -> Table {
+        self.table
+    }
+
+    /// The loader's part of `ncclCommDestroy`, which in some releases unloads the plugin.
+    pub fn destroy(self) -> Result<()> {
+        self.nccl.call_if_present(FINALIZE_NET, self.memory)?;
+        self.nccl.call_if_present(UNLOAD_PLUGIN, self.memory)
+    }
+}
+
+impl Table {
+    /// The library that holds the table's name, which NCCL's adapters take from the plugin.
+    pub fn file(&self) -> String {
+        let mut info = mem::MaybeUninit::<libc::Dl_info>::uninit();
+        // SAFETY: `dladdr` fills `info` if it succeeds, with the name of a library that is never unloaded.
+        unsafe {
+            assert_ne!(
+                libc::dladdr(self.name().as_ptr().cast(), info.as_mut_ptr()),
+                0,
+                "no library has the name"
+            );
+            CStr::from_ptr(info.assume_init().dli_fname).to_string_lossy().into_owned()
+        }
     }
 }
 

@@ -20,6 +20,11 @@ impl Table {
         self.open_with(CommConfig::default(), Some(log::LOGGER))
     }
 
+    /// For a table before v11 whose `init` someone else has called.
+    pub fn initialised(self) -> Net {
+        Net { table: self, context: Raw::NULL, config: CommConfig::default() }
+    }
+
     pub fn open_with(self, config: CommConfig, logger: Option<Logger>) -> Result<Net> {
         static NEXT_COMM_ID: AtomicU64 = AtomicU64::new(1);
         let (code, context) = self.init(NEXT_COMM_ID.fetch_add(1, Ordering::Relaxed), Some(config), logger);

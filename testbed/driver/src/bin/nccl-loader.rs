@@ -1,5 +1,6 @@
-//! Lets NVIDIA's own loader choose a network, and names it. With `--stream`, verified data then goes through the
-//! table that it returned. The loader remembers its choice, so each question takes a process.
+//! Lets NVIDIA's own loader choose a network, and names it and its file. With `--stream`, verified data then goes
+//! through the table that it returned. With `--reload`, the communicator is destroyed, and a second does the same.
+//! The loader remembers its choice, so each question takes a process.
 
 use std::process::ExitCode;
 
@@ -7,25 +8,41 @@ use keel_driver::{Error, Nccl, Plan, Result, Table};
 
 fn main() -> ExitCode {
     let outcome = match &std::env::args().collect::<Vec<_>>()[1..] {
-        [library] => choose(library).map(drop),
-        [library, option] if option == "--stream" => choose(library).and_then(stream),
-        _ => Err(Error::Setup("usage: nccl-loader LIBNCCL [--stream]".into())),
+        [library, options @ ..] if options.iter().all(|it| it == "--stream" || it == "--reload") => {
+            let has = |option: &str| options.iter().any(|given| given == option);
+            run(library, has("--stream"), if has("--reload") { 2 } else { 1 })
+        }
+        _ => Err(Error::Setup("usage: nccl-loader LIBNCCL [--stream] [--reload]".into())),
     };
     outcome
         .inspect_err(|error| eprintln!("nccl-loader: {error}"))
         .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-fn choose(library: &str) -> Result<Table> {
+fn run(library: &str, streams: bool, communicators: usize) -> Result<()> {
     let nccl = Nccl::open(library)?;
-    let table = nccl.choose_table()?;
-    println!("NCCL {} chose {} (v{})", nccl.release(), table.name(), table.version());
-    Ok(table)
+    for _ in 0..communicators {
+        let communicator = nccl.communicator()?;
+        let table = communicator.table();
+        println!(
+            "NCCL {} chose {} (v{}) from {}",
+            nccl.release(),
+            table.name(),
+            table.version(),
+            table.file()
+        );
+        if streams {
+            stream(table)?;
+        }
+        communicator.destroy()?;
+    }
+    Ok(())
 }
 
 fn stream(table: Table) -> Result<()> {
     // The loader's own context is private to its communicator, so this acts as a second communicator.
-    let net = table.open()?;
+    // Before v11 it relies on the loader's `init`, which some releases leave out after a reload.
+    let net = if table.version() < 11 { table.initialised() } else { table.open()? };
     let pair = net.pair(0, net.devices()? - 1)?;
     let report = pair.stream(Plan::mixed(100, 256 << 10))?;
     pair.close()?;
