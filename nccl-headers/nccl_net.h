@@ -37,6 +37,25 @@ typedef void (*ncclDebugLogger_t)(ncclDebugLogLevel level, unsigned long subsyst
                                   const char *format, ...);
 typedef ncclResult_t (*ncclProfilerCallback_t)(void **event, int type, void *parent, int64_t plugin, void *data);
 
+/* The callback's types, and the plugin id and data under which profilers know a request on a verbs queue pair. */
+#define NCCL_PROFILER_START 0
+#define NCCL_PROFILER_STOP 1
+#define NCCL_PROFILER_VERBS_V1 0x10001
+#define NCCL_PROFILER_QP 1
+
+typedef struct {
+  int device;
+  uint64_t request;
+  int opcode;
+  int number;
+  size_t length;
+} ncclProfilerQp_t;
+
+typedef struct {
+  uint8_t kind;
+  ncclProfilerQp_t qp;
+} ncclProfilerNetIbDescr_v1_t;
+
 /* Keel never looks inside these two. */
 typedef struct ncclNetDeviceHandle ncclNetDeviceHandle_t;
 typedef struct ncclNetAttr ncclNetAttr_t;

@@ -7,9 +7,9 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use super::guard::{Size, guard, handle, produce, required};
-use super::logger;
 use super::nccl::{self, ncclDebugLogger_t, ncclNetCommConfig_t, ncclProfilerCallback_t, ncclResult_t};
 use super::properties::{Members, Properties};
+use super::{logger, profiler};
 use crate::device::MemoryKind;
 use crate::error::{Result, error};
 use crate::net::{HANDLE_LEN, Registering, connections, lifecycle};
@@ -26,7 +26,8 @@ pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
     })
 }
 
-pub extern "C" fn init_v10(logger: ncclDebugLogger_t, _: ncclProfilerCallback_t) -> ncclResult_t {
+pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) -> ncclResult_t {
+    profiler::install(profiler);
     init_v6(logger)
 }
 
@@ -35,8 +36,9 @@ pub unsafe extern "C" fn init_v11(
     _communicator: u64,
     config: *mut ncclNetCommConfig_t,
     logger: ncclDebugLogger_t,
-    _: ncclProfilerCallback_t,
+    profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
+    profiler::install(profiler);
     // SAFETY: the module's promise.
     unsafe {
         produce(context, "ctx", || {

@@ -4,9 +4,11 @@
 //! As NCCL calls them: each pointer that is not a handle or a buffer is null, or valid for `n` entries.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
 
 use super::guard::{Size, guard, handle, null_argument, pointer, produce, produce_unguarded, required};
 use super::nccl::ncclResult_t;
+use super::profiler;
 use crate::error::Result;
 use crate::net::{MAX_GROUP, Posting, Tested, data};
 use crate::session::handle::Handle;
@@ -37,14 +39,27 @@ fn aside(long: impl FnOnce() -> Result<()>) -> Result<()> {
     long()
 }
 
-/// `V` gives each caller a copy of its own, which is what makes the compiler inline the guard.
-#[inline(always)]
-pub unsafe extern "C" fn isend_v6<S: Size, const V: u8>(
+pub unsafe extern "C" fn isend_v6<S: Size>(
     comm: *mut c_void,
     buffer: *mut c_void,
     size: S,
     tag: c_int,
     memory: *mut c_void,
+    request: Pointers,
+) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { isend_v10::<S, 6>(comm, buffer, size, tag, memory, null_mut(), request) }
+}
+
+/// `V` gives each caller a copy of its own, which is what makes the compiler inline the guard.
+#[inline(always)]
+pub unsafe extern "C" fn isend_v10<S: Size, const V: u8>(
+    comm: *mut c_void,
+    buffer: *mut c_void,
+    size: S,
+    tag: c_int,
+    memory: *mut c_void,
+    parent_event: *mut c_void,
     request: Pointers,
 ) -> ncclResult_t {
     let posting = Posting {
@@ -58,22 +73,12 @@ pub unsafe extern "C" fn isend_v6<S: Size, const V: u8>(
         post(
             request,
             move || data::send_plain(handle(comm), posting),
-            move || data::send(handle(comm), posting),
+            move || {
+                let posted = data::send(handle(comm), posting)?;
+                Ok(profiler::start(posted, [(parent_event, posting.len)].into_iter()))
+            },
         )
     }
-}
-
-pub unsafe extern "C" fn isend_v10(
-    comm: *mut c_void,
-    buffer: *mut c_void,
-    size: usize,
-    tag: c_int,
-    memory: *mut c_void,
-    _profiler_event: *mut c_void,
-    request: Pointers,
-) -> ncclResult_t {
-    // SAFETY: the same promise.
-    unsafe { isend_v6::<_, 10>(comm, buffer, size, tag, memory, request) }
 }
 
 /// The parallel arrays of `irecv` and `iflush`. A flush has no tags.
@@ -123,9 +128,7 @@ impl<S: Size> Arrays<S> {
     }
 }
 
-/// `*request` may hold NCCL's hint that no completion is needed. Ignoring it is always safe.
-#[inline(always)]
-pub unsafe extern "C" fn irecv_v6<S: Size, const V: u8>(
+pub unsafe extern "C" fn irecv_v6<S: Size>(
     comm: *mut c_void,
     n: c_int,
     buffers: Pointers,
@@ -134,8 +137,24 @@ pub unsafe extern "C" fn irecv_v6<S: Size, const V: u8>(
     memories: Pointers,
     request: Pointers,
 ) -> ncclResult_t {
+    // SAFETY: the same promise.
+    unsafe { irecv_v10::<S, 6>(comm, n, buffers, sizes, tags, memories, null_mut(), request) }
+}
+
+/// `*request` may hold NCCL's hint that no completion is needed. Ignoring it is always safe.
+#[inline(always)]
+pub unsafe extern "C" fn irecv_v10<S: Size, const V: u8>(
+    comm: *mut c_void,
+    n: c_int,
+    buffers: Pointers,
+    sizes: *mut S,
+    tags: *mut c_int,
+    memories: Pointers,
+    parent_events: Pointers,
+    request: Pointers,
+) -> ncclResult_t {
     let arrays = Arrays { buffers, sizes, tags: Some(tags), memories };
-    // SAFETY: the module's promise. `receive` asks only for positions below a valid count.
+    // SAFETY: the module's promise. `receive` asks only for positions below a valid count, and fails on any other.
     unsafe {
         post(
             request,
@@ -146,23 +165,16 @@ pub unsafe extern "C" fn irecv_v6<S: Size, const V: u8>(
                     None
                 }
             },
-            move || data::receive(handle(comm), n.widen(), arrays.reader(n)?),
+            move || {
+                let posted = data::receive(handle(comm), n.widen(), arrays.reader(n)?)?;
+                let count = if parent_events.is_null() { 0 } else { n.widen() };
+                Ok(profiler::start(
+                    posted,
+                    (0..count).map(|at| (parent_events.add(at).read(), arrays.read(at).len)),
+                ))
+            },
         )
     }
-}
-
-pub unsafe extern "C" fn irecv_v10(
-    comm: *mut c_void,
-    n: c_int,
-    buffers: Pointers,
-    sizes: *mut usize,
-    tags: *mut c_int,
-    memories: Pointers,
-    _profiler_events: Pointers,
-    request: Pointers,
-) -> ncclResult_t {
-    // SAFETY: the same promise.
-    unsafe { irecv_v6::<_, 10>(comm, n, buffers, sizes, tags, memories, request) }
 }
 
 pub unsafe extern "C" fn iflush(
@@ -196,7 +208,7 @@ pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mu
                 report(0, size);
                 set_done(true);
             }
-            None => aside(move || data::test(handle(request), report).map(set_done))?,
+            None => aside(move || data::test(handle(request), report, profiler::stop).map(set_done))?,
         }
         Ok(())
     })

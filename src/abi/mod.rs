@@ -6,6 +6,7 @@ mod exports;
 mod guard;
 mod layout;
 mod logger;
+mod profiler;
 mod properties;
 mod tables;
 

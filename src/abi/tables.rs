@@ -34,33 +34,33 @@ macro_rules! table {
 }
 
 table!(ncclNetPlugin_v6: ncclNet_v6_t {
-    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept_v6, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
+    init: init_v6, listen: listen_v6, connect: connect_v6, accept: accept_v6, isend: isend_v6, irecv: irecv_v6
 });
 
 table!(ncclNetPlugin_v7: ncclNet_v7_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v8: ncclNet_v8_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v9: ncclNet_v9_t {
-    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6::<_, 6>, irecv: irecv_v6::<_, 6>,
+    init: init_v6, listen: listen_v6, connect: connect_v7, accept: accept_v7, isend: isend_v6, irecv: irecv_v6,
     makeVDevice: make_v_device
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v10: ncclNet_v10_t {
-    init: init_v10, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    init: init_v10, listen: listen_v6, connect: connect_v10, accept: accept_v7, isend: isend_v10::<_, 10>, irecv: irecv_v10::<_, 10>,
     makeVDevice: make_v_device
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v11: ncclNet_v11_t {
-    init: init_v11_with_alias, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    init: init_v11_with_alias, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10::<_, 10>, irecv: irecv_v10::<_, 10>,
     makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v12: ncclNet_v12_t {
-    init: init_v11, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10,
+    init: init_v11, listen: listen_v11, connect: connect_v11, accept: accept_v7, isend: isend_v10::<_, 10>, irecv: irecv_v10::<_, 10>,
     makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::completion::Completes;
 use super::fault::{Fault, LinkFault};
 use super::flush::Loopback;
+use super::meter::RailMeter;
 use super::wire::Wire;
-use super::{Comm, Machine, Totals};
+use super::{Comm, Machine};
 use crate::error::{Error, Result};
 use crate::session::handle::Handle;
 use crate::transfer::memory::Keys;
@@ -33,12 +34,8 @@ pub enum Use {
 }
 
 impl Comm {
-    /// Keeps a comm moving that gets no calls, and watches its lanes.
-    pub fn tick(&mut self, now: Instant, stall: Duration) -> Attention {
-        let starved = match &mut self.machine {
-            Machine::Sender(sender) => sender.take_starved(),
-            Machine::Receiver(_) => false,
-        };
+    /// Keeps a comm moving that gets no calls, watches its lanes, and samples its waits.
+    pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> Attention {
         let before = self.pulse();
         // Credits that wait for company, from a receiver that may have gone quiet.
         if let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {
@@ -50,6 +47,13 @@ impl Comm {
         {
             self.progress();
         }
+        let (waits, wire) = (self.waits(), &self.wire);
+        let is_sending = self.has_undelivered_sends();
+        self.meter.tick(waits, |rail| is_sending && wire.iter().any(|wire| wire.is_busy(rail)), now, elapsed);
+        let starved = match &mut self.machine {
+            Machine::Sender(sender) => sender.take_starved(),
+            Machine::Receiver(_) => false,
+        };
         let waits_for_peer = starved || self.is_waiting_for_data() || self.has_backlog();
         let stalled_rail = self.wire.as_mut().and_then(|wire| wire.watch(waits_for_peer, now, stall));
         self.take_wire_fault();
@@ -58,7 +62,8 @@ impl Comm {
         Attention {
             wake: changed | std::mem::take(&mut self.alarm),
             help: self.has_backlog() && self.pulse() != before,
-            is_at_rest: self.wire.as_ref().is_none_or(|wire| !waits_for_peer && !wire.awaits_completion()),
+            is_at_rest: waits.iter().all(|(_, mark)| mark.is_none())
+                && self.wire.as_ref().is_none_or(|wire| !waits_for_peer && !wire.awaits_completion()),
         }
     }
 
@@ -135,12 +140,9 @@ impl Comm {
         absorbed.unwrap_or_else(|violation| self.note(Fault::Fatal(violation)));
     }
 
-    pub fn totals(&self) -> Totals {
-        let messages = match &self.machine {
-            Machine::Sender(sender) => sender.reported(),
-            Machine::Receiver(receiver) => receiver.reported(),
-        };
-        Totals { messages, bytes: self.bytes_done }
+    pub fn pause_sends(&mut self, paused: bool) {
+        self.paused = paused;
+        self.choose_way();
     }
 
     pub fn delivered(&self) -> Delivered {
@@ -193,14 +195,15 @@ impl Comm {
     }
 
     /// Starts an epoch, and replays the journal.
-    pub fn resume(&mut self, mut wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
+    pub fn resume(&mut self, wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
         match &mut self.machine {
             Machine::Sender(sender) => sender.resume(shape, wire.cuts),
             Machine::Receiver(receiver) => receiver.resume(shape, wire.notices),
         }
-        wire.is_plain &= !flushes_itself && self.step_log.is_none() && self.failure.is_none();
+        self.meter.rails = wire.nics.iter().map(|nic| RailMeter::new(nic.index)).collect();
         loopback.into_iter().for_each(|loopback| self.flusher.resume(loopback));
         (self.wire, self.link_fault, self.flushes_itself) = (Some(wire), None, flushes_itself);
+        self.choose_way();
         if self.has_backlog() {
             self.progress();
         }

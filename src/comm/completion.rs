@@ -1,5 +1,6 @@
 //! What a successful completion means to each end.
 
+use super::meter::Traffic;
 use crate::error::Result;
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::Receiver;
@@ -57,6 +58,9 @@ pub(super) trait Completes: Sized {
     /// An error means that the peer broke the protocol.
     fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()>;
 
+    /// What the completion adds to its rail's traffic, on a wire of several lanes.
+    fn carried(completion: &Completion) -> Traffic;
+
     /// Takes what a fence found.
     fn absorb(&mut self, unseen: &[Completion]) -> Result<()> {
         let mut own =
@@ -77,6 +81,11 @@ impl Completes for Sender {
         }
         Ok(())
     }
+
+    fn carried(completion: &Completion) -> Traffic {
+        let receipt = WorkId(completion.wr_id).receipt();
+        Traffic { messages: receipt.ends_part.into(), bytes: receipt.bytes.into() }
+    }
 }
 
 impl Completes for Receiver {
@@ -85,5 +94,12 @@ impl Completes for Receiver {
     #[inline(always)]
     fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
         self.on_notice(Notice(u32::from_be(completion.imm_data)), completion.byte_len)
+    }
+
+    fn carried(completion: &Completion) -> Traffic {
+        Traffic {
+            messages: 1,
+            bytes: Notice(u32::from_be(completion.imm_data)).part_size(completion.byte_len),
+        }
     }
 }

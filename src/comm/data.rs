@@ -1,9 +1,10 @@
 //! `isend`, `irecv`, `iflush` and `test` in every case. `plain` has a shorter way for the usual one.
 
 use super::fault::Fault;
+use super::report::Place;
 use super::{Comm, Machine};
 use crate::error::{Error, Result, error};
-use crate::session::handle::Handle;
+use crate::session::handle::{Handle, Kind};
 use crate::transfer::memory::Buffer;
 use crate::transfer::receiver::{Receive, Target};
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -18,31 +19,40 @@ pub struct Posting {
     pub memory: Handle,
 }
 
+pub struct Posted {
+    /// Null declines.
+    pub request: Handle,
+    /// NCCL's profiler is to be told of it.
+    pub for_profiler: Option<Place>,
+}
+
+const DECLINED: Posted = Posted { request: Handle::NULL, for_profiler: None };
+
 impl Comm {
-    /// A null handle declines.
-    pub fn send(&mut self, posting: Posting) -> Result<Handle> {
+    pub fn send(&mut self, posting: Posting) -> Result<Posted> {
         let Machine::Sender(sender) = &mut self.machine else { return Err(wrong_end("isend", "receive")) };
         if posting.len > MAX_MESSAGE {
             return Err(bad_size(posting.len));
         }
         let buffer = self.regions.check(posting.memory, posting.address, posting.len as u32)?;
         let (Some(wire), None, false) = (&mut self.wire, &self.failure, self.paused) else {
-            return self.unless_failed(Handle::NULL);
+            return self.unless_failed(DECLINED);
         };
         let Some((handle, sent)) = sender.send(wire, &self.regions, buffer, posting.tag) else {
             if sender.has_backlog() {
                 self.progress();
+            } else if sender.is_starved(wire) {
+                self.forage();
             }
-            return Ok(Handle::NULL);
+            return Ok(DECLINED);
         };
         if sent != buffer.len {
             self.warn_of_truncation(buffer.len, sent);
         }
-        self.after_posting(handle);
-        Ok(handle)
+        Ok(self.after_posting(handle))
     }
 
-    pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
+    pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
         let Machine::Receiver(receiver) = &mut self.machine else { return Err(wrong_end("irecv", "send")) };
         if !(1..=MAX_GROUP).contains(&count) {
             return Err(bad_count("irecv", count));
@@ -65,13 +75,19 @@ impl Comm {
         if let Some(wire) = &mut self.wire {
             receiver.advance(wire, &self.regions);
         }
-        self.after_posting(handle);
-        Ok(handle)
+        Ok(self.after_posting(handle))
     }
 
-    fn after_posting(&mut self, handle: Handle) {
-        self.step_log.iter_mut().for_each(|log| log.posted(handle.index()));
+    fn after_posting(&mut self, request: Handle) -> Posted {
+        let is_sample = self.meter.is_sample();
+        if is_sample && request.is(Kind::Send) {
+            self.meter.begin_timing(request);
+        }
+        let for_profiler = (is_sample || self.watchers.is_profiled()).then(|| self.place());
+        self.watchers.posted(request);
         self.take_wire_fault();
+        self.choose_way();
+        Posted { request, for_profiler }
     }
 
     #[cold]
@@ -116,10 +132,11 @@ impl Comm {
         let Some(send) = sender.finish(handle).ok_or_else(|| stale_request(handle))? else {
             return self.unless_failed(None);
         };
-        self.bytes_done += u64::from(send.buffer.len);
-        if let Some(log) = &mut self.step_log {
-            log.done(handle.index(), send.sequence, send.buffer.len, send.tag);
+        self.meter.bytes_done += u64::from(send.buffer.len);
+        if handle == self.meter.sampled {
+            self.meter.end_timing();
         }
+        self.watchers.done(handle, send.sequence, send.buffer.len, send.tag);
         Ok(Some(send.buffer.len))
     }
 
@@ -136,10 +153,8 @@ impl Comm {
         }
         for (position, target) in receive.targets().iter().enumerate() {
             report(position, target.size);
-            self.bytes_done += u64::from(target.size);
-            if let Some(log) = &mut self.step_log {
-                log.done(handle.index(), receive.first_sequence + position as u64, target.size, target.tag);
-            }
+            self.meter.bytes_done += u64::from(target.size);
+            self.watchers.done(handle, receive.first_sequence + position as u64, target.size, target.tag);
         }
         receiver.release(handle);
         Ok(true)
@@ -176,11 +191,11 @@ impl Comm {
     pub fn progress(&mut self) {
         match (&mut self.machine, &mut self.wire) {
             (Machine::Sender(sender), Some(wire)) => {
-                wire.poll(sender);
+                wire.poll(sender, &mut self.meter.rails);
                 sender.advance(wire, &self.regions);
             }
             (Machine::Receiver(receiver), Some(wire)) => {
-                wire.poll(receiver);
+                wire.poll(receiver, &mut self.meter.rails);
                 receiver.advance_if_due(wire, &self.regions);
             }
             (_, None) => {}

@@ -182,6 +182,10 @@ impl Flusher {
         Ok(handle)
     }
 
+    pub fn readers(&self) -> usize {
+        if let State::Reading { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
+    }
+
     /// The loopback, if a flush waits for the service to open it.
     pub fn unopened(&self) -> Option<&Loopback> {
         match &self.state {

@@ -53,16 +53,20 @@ impl Wire {
         let entries = lanes_per_rail * (depths(0).sends + if role == Role::Sender { 0 } else { depth });
         let anchor = supplies.anchor(&rails[0].0, shape.lanes())?;
         let cqs = rails.iter().map(|(nic, _)| Cq::new(&nic.context, entries)).collect::<Result<Vec<_>>>()?;
+        // Only on a lone lane do credits wait, so that the sender may have to fetch them.
+        let is_fetched_from = role == Role::Receiver && shape.lanes() == 1;
+        let access =
+            if is_fetched_from { Access::REMOTE_WRITE | Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         let (mut lanes, mut contacts) = (Vec::new(), Vec::new());
         for lane in 0..shape.lanes() {
             let (cq, (nic, address)) = (&cqs[lane % rails.len()], &rails[lane % rails.len()]);
-            let (qp, mut contact) =
-                supplies.queue_pair((nic, address), cq, &anchor, depths(lane), Access::REMOTE_WRITE)?;
+            let (qp, mut contact) = supplies.queue_pair((nic, address), cq, &anchor, depths(lane), access)?;
             contact.ece = supplies.config.ece_enable.then(|| qp.query_ece()).flatten();
             lanes.push(Lane::new(qp, lane, depths(lane).sends, role));
             contacts.push(contact);
         }
-        let ring = if role == Role::Sender { anchor.remote_block() } else { Default::default() };
+        let ring =
+            if role == Role::Sender || is_fetched_from { anchor.remote_block() } else { Default::default() };
         let longest_write = rails.iter().map(|(nic, _)| nic.max_message).fold(LONGEST_WRITE, u32::min);
         let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
         let wire = Self::new(lanes, cqs, nics, anchor, depth as usize);

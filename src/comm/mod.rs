@@ -10,22 +10,28 @@ pub mod fault;
 mod flush;
 mod lanes;
 pub mod lone;
+mod meter;
 mod plain;
 pub mod registry;
+mod report;
 mod several;
 pub mod supplies;
+mod watchers;
 pub mod wire;
 
 pub use self::care::Use;
-pub use self::data::{Posting, stale_request};
+pub use self::data::{Posted, Posting, stale_request};
 use self::fault::LinkFault;
 use self::flush::Flusher;
 pub use self::flush::{Loopback, MuteNics};
 pub use self::lanes::Stopped;
+use self::meter::Meter;
+pub use self::meter::{Reading, Wait};
 pub use self::plain::Tested;
+pub use self::watchers::ProfilerEvents;
+use self::watchers::Watchers;
 use self::wire::Wire;
 use crate::error::Error;
-use crate::observe::journal::StepLog;
 use crate::session::Role;
 use crate::transfer::memory::Regions;
 use crate::transfer::receiver::Receiver;
@@ -51,21 +57,14 @@ pub struct Comm {
     /// There is a fault that the service has not been told of.
     pub alarm: bool,
     /// Declines sends, for a drill.
-    pub paused: bool,
+    paused: bool,
     /// NCCL would not ask for the flush that this epoch's NICs need.
     flushes_itself: bool,
     warned_of_truncation: bool,
     /// Both ends, for messages.
     label: String,
-    pub step_log: Option<Box<StepLog>>,
-    bytes_done: u64,
-}
-
-/// What has been reported done.
-#[derive(Clone, Copy, Default, serde::Serialize)]
-pub struct Totals {
-    pub messages: u64,
-    pub bytes: u64,
+    pub watchers: Watchers,
+    pub meter: Meter,
 }
 
 impl Comm {
@@ -86,8 +85,8 @@ impl Comm {
             flushes_itself: false,
             warned_of_truncation: false,
             label,
-            step_log: keeps_step_log.then(Box::default),
-            bytes_done: 0,
+            watchers: Watchers::new(keeps_step_log),
+            meter: Meter::new(),
         }
     }
 }

@@ -3,6 +3,8 @@
 //! Each function returns `None`, having changed nothing that matters, when the call needs the long way in `data`.
 //! A fault only marks the wire as not plain, so the next call or tick finds it.
 
+use std::time::Instant;
+
 use super::data::Posting;
 use super::{Comm, Machine};
 use crate::session::handle::Handle;
@@ -15,15 +17,34 @@ pub enum Tested {
 }
 
 impl Comm {
+    /// Must follow every change to what it reads.
+    pub(super) fn choose_way(&mut self) {
+        let is_usual = !self.flushes_itself && !self.paused && !self.watchers.are_any();
+        let is_well = self.failure.is_none() && self.link_fault.is_none();
+        if let Some(wire) = &mut self.wire {
+            wire.is_plain = is_usual && is_well && wire.fault.is_none() && wire.lanes.count() == 1;
+        }
+    }
+
     /// A null handle declines.
     #[inline(always)]
     pub fn send_plain(&mut self, posting: Posting) -> Option<Handle> {
         let (Machine::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return None };
-        if !wire.is_plain || self.paused {
-            return None;
-        }
+        let until_sample = self.meter.until_sample.checked_sub(1).filter(|_| wire.is_plain)?;
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
-        sender.send_plain(wire, region, buffer, posting.tag)
+        let handle = sender.send_plain(wire, region, buffer, posting.tag)?;
+        if handle.is_null() {
+            return (!self.forage()).then_some(handle);
+        }
+        self.meter.until_sample = until_sample;
+        Some(handle)
+    }
+
+    /// Follows a send that found no credit. True if one has been fetched.
+    #[inline(never)]
+    pub(super) fn forage(&mut self) -> bool {
+        let (Machine::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return false };
+        sender.forage(wire, self.meter.latest_latency, Instant::now)
     }
 
     #[inline(always)]
@@ -31,16 +52,11 @@ impl Comm {
         let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) else {
             return None;
         };
-        if !wire.is_plain {
-            return None;
-        }
+        let until_sample = self.meter.until_sample.checked_sub(1).filter(|_| wire.is_plain)?;
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
-        receiver.receive_plain(
-            wire,
-            &self.regions,
-            &region.keys,
-            Target { buffer, tag: posting.tag, size: 0 },
-        )
+        let target = Target { buffer, tag: posting.tag, size: 0 };
+        self.meter.until_sample = until_sample;
+        receiver.receive_plain(wire, &self.regions, &region.keys, target)
     }
 
     #[inline(always)]
@@ -51,7 +67,11 @@ impl Comm {
                 if !sender.request(handle)?.is_delivered() && !wire.poll_plain(sender) {
                     return Some(Tested::Pending);
                 }
-                sender.finish(handle)??.buffer.len
+                let size = sender.finish(handle)??.buffer.len;
+                if handle == self.meter.sampled {
+                    self.meter.end_timing();
+                }
+                size
             }
             Machine::Receiver(receiver) => {
                 if !receiver.request(handle)?.is_delivered() && !wire.poll_plain(receiver) {
@@ -63,7 +83,7 @@ impl Comm {
             }
             Machine::Sender(_) => return None,
         };
-        self.bytes_done += u64::from(size);
+        self.meter.bytes_done += u64::from(size);
         Some(Tested::Done(size))
     }
 }

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use super::completion::{Completes, WorkId};
 use super::fault::Fault;
+use super::meter::RailMeter;
 use super::several::Several;
 use super::supplies::Anchor;
 use crate::control::message::RemoteBlock;
 use crate::device::{ControlBlock, Nic};
 use crate::session::Role;
-use crate::transfer::credit::Ring;
+use crate::transfer::credit::{FETCHED, Ring};
 use crate::transfer::receiver::ReceiveWire;
 use crate::transfer::sender::{Cuts, Receipt, SendWire, Write};
 use crate::transfer::watchdog::{Finding, Reading, Watchdog};
@@ -104,7 +105,7 @@ impl Wire {
         notices: usize,
     ) -> Self {
         Self {
-            is_plain: lanes.len() == 1,
+            is_plain: false,
             signal_mask: (1 << lanes[0].depth.div_ceil(2).ilog2()) - 1,
             lanes: Several::new(lanes),
             cqs: Several::new(cqs),
@@ -121,20 +122,26 @@ impl Wire {
     }
 
     /// Hands what has completed to `machine`.
-    pub(super) fn poll(&mut self, machine: &mut impl Completes) {
-        for rail in 0..self.cqs.count() {
-            while self.poll_batch::<false, _>(rail, machine) == POLL_BATCH {}
+    pub(super) fn poll<M: Completes>(&mut self, machine: &mut M, meters: &mut [RailMeter]) {
+        for (rail, meter) in meters.iter_mut().enumerate() {
+            let mut count = |completion: &Completion| meter.carried.add(M::carried(completion));
+            while self.poll_batch::<false, _>(rail, machine, &mut count) == POLL_BATCH {}
         }
     }
 
     /// Takes one batch from the only lane. False if there was nothing.
     #[inline(always)]
     pub(super) fn poll_plain(&mut self, machine: &mut impl Completes) -> bool {
-        self.poll_batch::<true, _>(0, machine) > 0
+        self.poll_batch::<true, _>(0, machine, |_| {}) > 0
     }
 
     #[inline(always)]
-    fn poll_batch<const ONE_LANE: bool, M: Completes>(&mut self, rail: usize, machine: &mut M) -> usize {
+    fn poll_batch<const ONE_LANE: bool, M: Completes>(
+        &mut self,
+        rail: usize,
+        machine: &mut M,
+        mut count: impl FnMut(&Completion),
+    ) -> usize {
         let mut space = [MaybeUninit::uninit(); POLL_BATCH];
         let batch = match self.cqs[rail].poll(&mut space) {
             Ok([]) => return 0,
@@ -159,6 +166,7 @@ impl Wire {
                     continue;
                 }
             }
+            count(completion);
             if let Err(violation) = machine.complete::<ONE_LANE>(completion) {
                 self.note(Fault::Fatal(violation));
             }
@@ -223,6 +231,10 @@ impl Wire {
 
     pub(super) fn awaits_completion(&self) -> bool {
         self.lanes.iter().any(Lane::awaits_completion)
+    }
+
+    pub(super) fn is_busy(&self, rail: usize) -> bool {
+        self.lanes.iter().skip(rail).step_by(self.cqs.count()).any(Lane::awaits_completion)
     }
 
     /// Changes whenever work is acknowledged.
@@ -318,6 +330,23 @@ impl SendWire for Wire {
         };
         self.post(lane, operation, write.receipt);
     }
+
+    fn fetch_credits(&mut self) {
+        // A receiver that lets nothing be fetched names no ring.
+        if self.remote_ring.address == 0 {
+            return;
+        }
+        let operation = Operation {
+            id: 0,
+            verb: Verb::Read,
+            local: (self.ring.0 + FETCHED.start as u64, self.ring.1),
+            remote: (self.remote_ring.address, self.remote_ring.key),
+            len: FETCHED.len() as u32,
+            signalled: true,
+            inline: false,
+        };
+        self.post(0, operation, Some(WorkId::NO_RECEIPT));
+    }
 }
 
 impl ReceiveWire for Wire {
@@ -332,10 +361,15 @@ impl ReceiveWire for Wire {
     }
 
     #[inline(always)]
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
+    fn expect_notices(&mut self, expected: usize) {
         if self.consumed + expected > self.notices {
             self.restock();
         }
+    }
+
+    #[inline(always)]
+    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
+        self.expect_notices(expected);
         self.write_ring(0, bytes, self.lanes[0].posted & self.signal_mask == self.signal_mask);
         // After the credit, which the sender may be waiting for.
         if self.consumed >= RESTOCK_BATCH {

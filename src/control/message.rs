@@ -131,7 +131,7 @@ pub struct Terms {
 pub struct Endpoints {
     pub terms: Terms,
     pub lanes: Vec<Contact>,
-    /// Where credits go. Only the sender fills it in.
+    /// Where credits go at the sender, and where they are staged at the receiver.
     pub ring: RemoteBlock,
     /// The longest write that every NIC of this end takes.
     pub longest_write: u32,

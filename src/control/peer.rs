@@ -14,6 +14,7 @@ use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link};
 use super::message::{Identity, Message};
 use crate::error::Error;
+use crate::observe::counters::Counters;
 use crate::path::book::Book;
 use crate::path::inventory::Inventory;
 use crate::session::ProcessKey;
@@ -21,8 +22,7 @@ use crate::session::ProcessKey;
 /// Acknowledgements come within a tenth of this.
 const SILENCE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Responsive,
     /// The process says nothing, but its kernel takes connections, or no dial has failed yet. Silence alone proves
@@ -37,6 +37,7 @@ pub struct Peer {
     pub name: String,
     pub paths: Mutex<Book>,
     pub inventory: Mutex<Option<Arc<Inventory>>>,
+    pub counters: Mutex<Counters>,
     channel: Mutex<Channel>,
     bell: Arc<Bell>,
 }
@@ -68,7 +69,15 @@ impl Peer {
         let channel =
             Mutex::new(Channel { addresses, to_self: is_self.then(Vec::new), ..Channel::default() });
         let (key, name) = (identity.key, identity.to_string());
-        Self { key, name, paths: Mutex::default(), inventory: Mutex::default(), channel, bell }
+        Self {
+            key,
+            name,
+            paths: Mutex::default(),
+            inventory: Mutex::default(),
+            counters: Mutex::default(),
+            channel,
+            bell,
+        }
     }
 
     /// Never blocks. The message arrives once and in order, on this link or a later one, unless the peer dies.

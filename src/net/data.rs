@@ -1,6 +1,6 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
-use super::Posting;
+use super::{Posted, Posting, ProfilerEvents};
 use crate::comm::{Comm, Tested, stale_request};
 use crate::error::{Error, Result, error};
 use crate::service::{SEATS, Seat};
@@ -22,12 +22,11 @@ pub fn test_plain(request: Handle) -> Option<Tested> {
     SEATS.of(request).try_lock()?.as_deref_mut()?.comm.test_plain(request)
 }
 
-/// A null handle declines.
-pub fn send(comm: Handle, posting: Posting) -> Result<Handle> {
+pub fn send(comm: Handle, posting: Posting) -> Result<Posted> {
     with_comm(comm, |comm| comm.send(posting))
 }
 
-pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
+pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
     with_comm(comm, |comm| comm.receive(count, posting))
 }
 
@@ -36,17 +35,25 @@ pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> 
     with_comm(comm, |comm| comm.flush(count, posting))
 }
 
-/// Once the request is done, calls `report` with each position and size, and releases it.
-pub fn test(request: Handle, mut report: impl FnMut(usize, u32)) -> Result<bool> {
-    with_seat(request, stale_request, |Seat { comm, .. }| {
-        if request.is(Kind::Receive) {
-            comm.test_receive(request, report)
+/// Once the request is done, calls `report` with each position and size, and releases it. Then, with no lock held,
+/// `stop` gets any events that the profiler keeps for it.
+pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(ProfilerEvents)) -> Result<bool> {
+    let (is_done, events) = with_seat(request, stale_request, |Seat { comm, .. }| {
+        let is_done = if request.is(Kind::Receive) {
+            comm.test_receive(request, report)?
         } else if request.is(Kind::Send) {
-            Ok(comm.test_send(request)?.map(|size| report(0, size)).is_some())
+            comm.test_send(request)?.map(|size| report(0, size)).is_some()
         } else {
-            comm.test_flush(request)
-        }
-    })
+            comm.test_flush(request)?
+        };
+        Ok((is_done, is_done.then(|| comm.take_profiler_events(request)).flatten()))
+    })?;
+    events.into_iter().for_each(stop);
+    Ok(is_done)
+}
+
+pub fn keep_profiler_events(request: Handle, events: ProfilerEvents) {
+    SEATS.of(request).lock().iter_mut().for_each(|seat| seat.comm.keep_profiler_events(request, events));
 }
 
 #[inline(always)]

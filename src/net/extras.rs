@@ -2,11 +2,11 @@
 
 use super::{lifecycle, process};
 use crate::service::Sink;
-use crate::service::snapshot::{self, Snapshot};
+use crate::service::snapshot;
 
 pub fn snapshot() -> String {
     let service = lifecycle::running_service();
-    snapshot::to_json(&Snapshot::of(service.as_deref(), process().shared.steps.current()))
+    snapshot::to_json(&snapshot::of_process(&process().shared, service.as_deref()))
 }
 
 pub fn on_session_end(sink: Option<Sink>) {

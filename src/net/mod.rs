@@ -12,7 +12,7 @@ use self::lifecycle::Lifecycle;
 use crate::service::{SEATS, Shared};
 use crate::sys::fork::{self, PerProcess};
 
-pub use crate::comm::{Posting, Tested};
+pub use crate::comm::{Posted, Posting, ProfilerEvents, Tested};
 pub use crate::control::invitation::HANDLE_LEN;
 pub use crate::service::Registering;
 pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};

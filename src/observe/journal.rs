@@ -1,4 +1,4 @@
-//! The records of one training step on one comm. They never hold payload.
+//! The records of one comm's requests, for a training step or a trace. They never hold payload.
 
 use serde::{Deserialize, Serialize};
 
@@ -23,12 +23,6 @@ pub struct Records {
     pub dropped: u64,
 }
 
-impl Default for Records {
-    fn default() -> Self {
-        Self { kept: Vec::with_capacity(MOST_RECORDS), dropped: 0 }
-    }
-}
-
 pub struct StepLog {
     /// By request index.
     posted_ns: [u64; MOST_OPEN_REQUESTS],
@@ -37,18 +31,32 @@ pub struct StepLog {
 
 impl Default for StepLog {
     fn default() -> Self {
-        Self { posted_ns: [0; MOST_OPEN_REQUESTS], records: Records::default() }
+        Self::with_room(MOST_RECORDS)
     }
 }
 
 impl StepLog {
+    /// Requests that are open now count as posted now.
+    pub fn with_room(records: usize) -> Self {
+        let records = Records { kept: Vec::with_capacity(records), dropped: 0 };
+        Self { posted_ns: [now_ns(); MOST_OPEN_REQUESTS], records }
+    }
+
+    /// Empties the log, which keeps its room.
+    pub fn drain(&mut self) -> Records {
+        let Records { kept, dropped } = &mut self.records;
+        let drained = Records { kept: kept.clone(), dropped: std::mem::take(dropped) };
+        kept.clear();
+        drained
+    }
+
     pub fn posted(&mut self, request: usize) {
         self.posted_ns[request % MOST_OPEN_REQUESTS] = now_ns();
     }
 
     #[inline(never)]
     pub fn done(&mut self, request: usize, sequence: u64, size: u32, tag: i32) {
-        if self.records.kept.len() == MOST_RECORDS {
+        if self.records.kept.len() == self.records.kept.capacity() {
             self.records.dropped += 1;
             return;
         }

@@ -24,11 +24,18 @@ pub struct Counts {
     pub memory_blocks: u64,
 }
 
+impl Counts {
+    pub fn total(&self) -> u64 {
+        self.qps + self.cqs + self.mrs + self.pds + self.contexts + self.memory_blocks
+    }
+}
+
 const KINDS: usize = Kind::Memory as usize + 1;
 static LEAKED: [AtomicU64; KINDS] = [const { AtomicU64::new(0) }; KINDS];
 
 pub fn record(kind: Kind) {
     LEAKED[kind as usize].fetch_add(1, Relaxed);
+    super::incidents::note_leak();
 }
 
 pub fn counts() -> Counts {

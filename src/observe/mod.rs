@@ -5,6 +5,7 @@ pub mod clock;
 pub mod counters;
 pub mod dump;
 pub mod event;
+pub mod incidents;
 pub mod journal;
 pub mod journal_file;
 pub mod leaks;

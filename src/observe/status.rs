@@ -2,6 +2,8 @@
 //!
 //! Fields are only ever added, and a reader takes a missing one for zero. So states are text, not enums.
 
+use std::ops::AddAssign;
+
 use serde::{Deserialize, Serialize};
 
 use super::counters::Counters;
@@ -81,9 +83,9 @@ pub struct Session {
 pub struct Rail {
     pub nic: String,
     pub peer_nic: String,
-    /// At a sender: what this rail carried per second of having work, over about the last two such seconds.
+    /// At a sender: what this rail carried per second of having work, over about the last such second.
     pub busy_bytes_per_s: Option<u64>,
-    /// At a sender: for how much of the last two seconds it had work, from 0 to 1.
+    /// At a sender: for how much of about the last second it had work, from 0 to 1.
     pub busy_share: f32,
 }
 
@@ -114,6 +116,12 @@ pub struct Objects {
     pub qps: u64,
     pub cqs: u64,
     pub mrs: u64,
+}
+
+impl AddAssign for Objects {
+    fn add_assign(&mut self, other: Self) {
+        *self = Self { qps: self.qps + other.qps, cqs: self.cqs + other.cqs, mrs: self.mrs + other.mrs };
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use crate::comm::fault::LinkFault;
 use crate::control::message::{Endpoints, Terms, printable};
 use crate::control::peer::Standing;
 use crate::error::{Error, Result, error};
+use crate::observe::counters::Counters;
 use crate::session::Role;
 use crate::transfer::agreement::{Agreement, Phase, Step};
 
@@ -157,14 +158,19 @@ impl Course {
     /// Returns the trouble that the step has ended, if it has.
     pub fn take_step(&mut self, session: &Session, step: Step<Endpoints>) -> Result<Option<&Trouble>> {
         let was_running = self.is_running();
+        let nics_before = self.has_run().then(|| session.nics());
         self.agreement.handle(step, &mut self.works.at(session))?;
         let (Some(terms), true) = (&self.works.terms, self.is_running() && !was_running) else {
             return Ok(None);
         };
         let (now, path) = (Instant::now(), printable(&terms.path));
         let trouble = self.trouble.take().unwrap_or_else(|| Trouble::new(Nature::Planned, now));
+        let peer_nics = peer_nics(session, terms);
+        if let Some(left) = nics_before.filter(|_| trouble.nature != Nature::Connecting) {
+            session.count_on(left, &Counters { recoveries: 1, ..Counters::default() });
+        }
         let mut status = session.status.lock();
-        (status.epoch, status.path) = (self.agreement.epoch, path.clone());
+        (status.epoch, status.path, status.peer_nics) = (self.agreement.epoch, path.clone(), peer_nics);
         let cause = status.trouble.take().map(|(cause, _)| cause).unwrap_or_default();
         status.recoveries += u32::from(trouble.nature != Nature::Connecting);
         if status.stage == Stage::Connecting && session.role == Role::Sender {
@@ -212,4 +218,13 @@ impl Course {
              host.{peer} History: {history}.{tried}"
         )
     }
+}
+
+fn peer_nics(session: &Session, terms: &Terms) -> Vec<String> {
+    let inventory = session.peer.inventory.lock().clone();
+    let nics = terms.rails.iter().map(|rail| match session.role {
+        Role::Sender => rail.pair.receiver,
+        Role::Receiver => rail.pair.sender,
+    });
+    nics.map(|nic| inventory.as_ref().map(|known| printable(known.name(nic))).unwrap_or_default()).collect()
 }

@@ -16,14 +16,14 @@ struct Pause<'a>(&'a Session);
 
 impl<'a> Pause<'a> {
     fn new(session: &'a Session) -> Self {
-        let _ = session.with_comm(|comm| comm.paused = true);
+        let _ = session.with_comm(|comm| comm.pause_sends(true));
         Self(session)
     }
 }
 
 impl Drop for Pause<'_> {
     fn drop(&mut self) {
-        let _ = self.0.with_comm(|comm| comm.paused = false);
+        let _ = self.0.with_comm(|comm| comm.pause_sends(false));
     }
 }
 

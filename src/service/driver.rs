@@ -154,6 +154,8 @@ impl Driver {
         let Some(claim) = self.claim.take() else { return };
         drop(session.with_comm(Comm::take_loopback));
         session.service.journal_step_of(session);
+        session.trace_requests(false);
+        session.book_comm();
         let mut registry = session.registry.lock();
         registry.clear();
         let seat = session.take_seat();

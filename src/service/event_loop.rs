@@ -26,6 +26,8 @@ use crate::sys::thread::contain;
 use crate::verbs::{self, Context};
 
 const TICK: Duration = Duration::from_millis(100);
+/// After a longer one this process was stopped, which is no wait to count.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
 const DIALLING_TICK: Duration = Duration::from_millis(10);
 /// For comms whose backlog nobody else advances.
 const HELPING_TICK: Duration = Duration::from_millis(1);
@@ -105,8 +107,9 @@ impl EventLoop {
             }
         }
         if now >= self.next_tick {
+            let elapsed = (TICK + (now - self.next_tick)).min(LONGEST_TICK);
             self.next_tick = now + TICK;
-            self.tick(service, now);
+            self.tick(service, now, elapsed);
         }
         for (peer, news) in self.switchboard.advance(now) {
             route(service, &peer, news);
@@ -122,12 +125,14 @@ impl EventLoop {
         Ok(())
     }
 
-    fn tick(&mut self, service: &Service, now: Instant) {
+    fn tick(&mut self, service: &Service, now: Instant, elapsed: Duration) {
         self.switchboard.tick(now);
         self.queries.iter_mut().for_each(Queries::tick);
         service.connects.expire(service.config.connect_idle, now);
+        let mut traced = Vec::new();
         SEATS.visit_active(|Seat { comm, session, .. }| {
-            let attention = comm.tick(now, service.config.stall);
+            let attention = comm.tick(now, elapsed, service.config.stall);
+            traced.extend(comm.watchers.trace_log.as_mut().map(|log| (session.clone(), log.drain())));
             if attention.wake {
                 session.wake();
             }
@@ -136,6 +141,7 @@ impl EventLoop {
             }
             attention.is_at_rest
         });
+        traced.iter().for_each(|(session, records)| session.record_requests(records));
     }
 }
 

@@ -56,6 +56,7 @@ impl Session {
             self.note_gpu_memory(&registry);
             Ok(handle)
         };
+        let attempt = |rights| self.charging(|| attempt(rights));
         let registered = attempt(rights);
         // Read-only memory can be sent from, but not registered for writing.
         let retried =
@@ -89,7 +90,7 @@ impl Session {
         let held = registry.remove(memory);
         self.note_gpu_memory(&registry);
         drop(registry);
-        held.map(drop).ok_or_else(|| unknown_handle(memory))
+        self.charging(|| held.map(drop)).ok_or_else(|| unknown_handle(memory))
     }
 
     /// Gives work that needs no help from the peer a short time to finish. True if it `is_busy` even so.

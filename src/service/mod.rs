@@ -8,6 +8,7 @@ mod driver;
 mod event_loop;
 mod follow;
 mod lead;
+mod ledger;
 mod listeners;
 mod memory;
 mod mentions;
@@ -62,6 +63,7 @@ pub static SEATS: Slots<Seat> = Slots::empty();
 #[derive(Default)]
 pub struct Shared {
     vacancies: Vacancies,
+    ledger: ledger::Ledger,
     pub on_session_end: Mutex<Option<Sink>>,
     pub steps: steps::Counter,
 }

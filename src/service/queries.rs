@@ -13,10 +13,11 @@ use nix::unistd::geteuid;
 use socket2::{Domain, Socket, Type};
 
 use super::Service;
-use super::snapshot::{self, Snapshot};
+use super::snapshot;
 use crate::control::switchboard::FIRST_TOKEN;
 use crate::observe::query::{self, LONGEST_REQUEST, Request};
 use crate::observe::sockets::{Name, Published};
+use crate::observe::status::Process;
 use crate::sys::fork::ParentOnly;
 use crate::sys::{exit, random};
 
@@ -35,8 +36,8 @@ fn answer(service: &Arc<Service>, request: Request) -> Vec<u8> {
     }
 }
 
-fn status(service: &Service) -> Snapshot {
-    Snapshot::of(Some(service), service.shared.steps.current())
+fn status(service: &Service) -> Process {
+    snapshot::of_process(service.shared, Some(service))
 }
 
 pub struct Queries {

@@ -18,6 +18,8 @@ use crate::control::message::{Message, Signal};
 use crate::control::peer::Peer;
 use crate::device::{Device, Nic};
 use crate::error::{Error, Result, error};
+use crate::observe::counters::Counters;
+use crate::observe::recorder;
 use crate::session::Role;
 use crate::session::handle::{Handle, Kind};
 use crate::session::slots::Lease;
@@ -55,6 +57,7 @@ pub struct Session {
     pub(super) registry: Mutex<Registry>,
     pub(super) has_gpu_memory: AtomicBool,
     pub(super) status: Mutex<Status>,
+    pub(super) counters: Mutex<Counters>,
     lease: Lease<Seat>,
     driver: Mutex<Driver>,
     inbox: Mutex<Vec<Event>>,
@@ -93,6 +96,8 @@ pub struct Status {
     pub end: Option<(Outcome, Error)>,
     pub epoch: u32,
     pub path: String,
+    /// By rail.
+    pub peer_nics: Vec<String>,
     pub recoveries: u32,
     /// What it is recovering from, and since when.
     pub trouble: Option<(String, Instant)>,
@@ -106,7 +111,7 @@ impl Session {
         (context, device): (Handle, &Arc<Device>),
         duty: Duty,
     ) -> Result<Arc<Self>> {
-        let claim = service.limits.sessions.take(peer.key, 1)?;
+        let claim = service.charging(peer, device, || service.limits.sessions.take(peer.key, 1))?;
         let lease = SEATS.lease(&service.shared.vacancies)?;
         let (id, role) = (service.sessions.next_id(), duty.role());
         let session = Arc::new_cyclic(|me| Self {
@@ -122,6 +127,7 @@ impl Session {
             registry: Mutex::new(Registry::new(if role == Role::Sender { Mr::lkey } else { Mr::rkey })),
             has_gpu_memory: AtomicBool::new(false),
             status: Mutex::default(),
+            counters: Mutex::default(),
             lease,
             driver: Mutex::new(Driver::new(duty, claim)),
             inbox: Mutex::default(),
@@ -132,6 +138,9 @@ impl Session {
         *session.lease.slot.lock() =
             Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
         service.sessions.insert(&session);
+        if recorder::get().is_tracing() {
+            session.trace_requests(true);
+        }
         Ok(session)
     }
 
@@ -202,7 +211,7 @@ impl Session {
     /// Tells the application, with no lock held, if `action` ended the session. True if it did.
     fn drive(&self, action: impl FnOnce(&mut Driver)) -> bool {
         let mut driver = self.driver.lock();
-        action(&mut driver);
+        self.charging(|| action(&mut driver));
         let report = driver.take_report();
         drop(driver);
         let sink = report.as_ref().and_then(|_| self.service.shared.on_session_end.lock().clone());

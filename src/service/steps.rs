@@ -14,7 +14,6 @@ use crate::control::message::Identity;
 use crate::error::Result;
 use crate::observe::journal::Records;
 use crate::observe::journal_file::{Entry, JournalFile};
-use crate::session::Role;
 use crate::sys::{exit, thread};
 
 /// Records that wait for a slow disk. Beyond this they are dropped and counted.
@@ -112,19 +111,11 @@ impl Service {
             let service = Arc::downgrade(&session.service);
             exit::before_exit(move || service.upgrade().iter().for_each(|service| service.finish_journal()));
         });
-        let has_records = |comm: &mut Comm| comm.step_log.iter().any(|log| !log.records.kept.is_empty());
-        if session.with_comm(has_records) != Ok(true) {
-            return;
-        }
-        // Allocated here, outside the comm's lock.
-        let mut records = Records::default();
-        let _ = session.with_comm(|comm| {
-            comm.step_log.iter_mut().for_each(|log| std::mem::swap(&mut log.records, &mut records))
-        });
-        let Records { mut kept, dropped } = records;
-        if !kept.is_empty() {
-            kept.shrink_to_fit();
-            let role = if session.role == Role::Sender { "sender" } else { "receiver" };
+        let drain = |comm: &mut Comm| comm.watchers.step_log.as_mut().map(|log| log.drain());
+        if let Ok(Some(Records { kept, dropped })) = session.with_comm(drain)
+            && !kept.is_empty()
+        {
+            let role = session.role.name();
             let (step, peer) = (self.shared.steps.current(), session.peer.name.clone());
             journal.submit(Entry { step, session: session.id, role, peer, dropped, records: kept });
         }

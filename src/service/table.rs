@@ -39,6 +39,10 @@ impl Table {
         self.sessions.lock().get(&key).cloned()
     }
 
+    pub fn count(&self) -> usize {
+        self.sessions.lock().len()
+    }
+
     pub fn all(&self) -> Vec<Arc<Session>> {
         self.sessions.lock().values().cloned().collect()
     }

@@ -12,6 +12,7 @@ use crate::comm::{Comm, Loopback, Stopped};
 use crate::control::message::{Endpoints, Signal, Terms};
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result, error};
+use crate::observe::incidents;
 use crate::path::Rail;
 use crate::path::planner::TOO_FAR_FOR_GPU;
 use crate::session::{ProcessKey, Role};
@@ -149,7 +150,12 @@ impl AtWork<'_> {
             let spent = Arc::new(Mutex::new(Some(stopped)));
             self.works.spent.retain(|earlier| Arc::strong_count(earlier) > 1);
             self.works.spent.push(spent.clone());
-            session.service.probers.submit(SPENT_LANES, move || *spent.lock() = None);
+            let me = session.me.clone();
+            let charge = move |leaks: &_| me.upgrade().iter().for_each(|session| session.count(leaks));
+            session
+                .service
+                .probers
+                .submit(SPENT_LANES, || incidents::during(move || *spent.lock() = None, charge));
         } else {
             fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
         }
@@ -198,6 +204,7 @@ impl End for AtWork<'_> {
         let flushes = session.role == Role::Receiver && !session.service.config.gdr_flush_disable;
         let flushes_itself = flushes && rails.iter().any(|(nic, _)| !session.is_near(nic));
         let loopback = flushes.then(|| Loopback::new(session.supplies(), rails));
+        session.book_comm();
         let resumed = session.with_comm(|comm| {
             let arrived = comm.pulse().1;
             comm.resume(wire, ours.terms.shape, loopback, flushes_itself);

@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use serde::Serialize;
 
 use super::ProcessKey;
 use crate::config::Config;
 use crate::error::{Result, error};
+use crate::observe::incidents;
+use crate::observe::status::Usage;
 
 pub struct Limits {
     pub sessions: Arc<Limit>,
@@ -51,14 +52,6 @@ struct Books {
     refusals: u64,
 }
 
-#[derive(Serialize)]
-pub struct Usage {
-    pub used: u64,
-    pub limit: u64,
-    pub limit_per_peer: u64,
-    pub refusals: u64,
-}
-
 impl Limit {
     fn new(noun: &'static str, setting: &'static str, total: u64, per_peer: u64) -> Arc<Self> {
         Arc::new(Self { noun, setting, total, per_peer, books: Mutex::default() })
@@ -84,6 +77,7 @@ impl Limit {
             let used = books.used.get(&scope).copied().unwrap_or(0);
             if !counted && used.saturating_add(share.amount) > limit {
                 books.refusals += 1;
+                incidents::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
                 return Err(error!(
                     System,

@@ -19,6 +19,13 @@ pub enum Role {
 }
 
 impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sender => "sender",
+            Self::Receiver => "receiver",
+        }
+    }
+
     pub fn opposite(self) -> Self {
         match self {
             Self::Sender => Self::Receiver,
@@ -30,6 +37,13 @@ impl Role {
 /// Names a process and, being secret, admits a link to it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessKey(pub u128);
+
+impl ProcessKey {
+    /// 48 of its bits, which tell processes apart and leave 80 secret.
+    pub fn public_id(self) -> String {
+        format!("{:012x}", self.0 & 0xffff_ffff_ffff)
+    }
+}
 
 impl std::fmt::Debug for ProcessKey {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {

@@ -15,6 +15,9 @@ const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub type Ring = [AtomicU64; WINDOW * WIDE];
 
+/// On one rail the credits fill half the ring. The sender's other half takes a copy of the receiver's first.
+pub const FETCHED: Range<usize> = WINDOW * NARROW * 8..WINDOW * WIDE * 8;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credit {
     pub address: u64,
@@ -23,6 +26,12 @@ pub struct Credit {
     pub first_key: u32,
     /// Buffers in the receive that this one belongs to.
     pub group_len: u8,
+}
+
+impl Credit {
+    fn has_possible_group(&self) -> bool {
+        (1..=MAX_GROUP).contains(&self.group_len.into())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -72,14 +81,23 @@ impl Format {
 
     /// `None` until the whole credit is there. It then stays as it is until its message has arrived.
     pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        self.read_any_group(ring, sequence)
-            .filter(|credit| (1..=MAX_GROUP).contains(&credit.group_len.into()))
+        self.read_any_group(ring, sequence).filter(Credit::has_possible_group)
+    }
+
+    /// Like [`Self::read`], among what the sender has fetched.
+    pub fn read_fetched(self, ring: &Ring, sequence: u64) -> Option<Credit> {
+        let at = (!self.wide).then(|| FETCHED.start / 8 + self.word_of(sequence))?;
+        self.read_at(ring, at, sequence).filter(Credit::has_possible_group)
     }
 
     /// For a caller that checks the group's length itself.
     #[inline(always)]
     pub fn read_any_group(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        let at = self.word_of(sequence);
+        self.read_at(ring, self.word_of(sequence), sequence)
+    }
+
+    #[inline(always)]
+    fn read_at(self, ring: &Ring, at: usize, sequence: u64) -> Option<Credit> {
         let header = ring[at + 2].load(Relaxed);
         if (header >> 32) as u16 != sequence as u16 {
             return None;

@@ -6,6 +6,7 @@
 
 pub mod agreement;
 pub mod credit;
+mod hunger;
 pub mod memory;
 pub mod notice;
 pub mod receiver;
@@ -29,6 +30,8 @@ pub const MAX_LANES: usize = 128;
 pub const MAX_MESSAGE: usize = i32::MAX as usize;
 /// A GPU polls lines of this size for their flag, so no write may begin or end inside one.
 pub const LINE: u32 = 128;
+/// After a message this small, a credit costs as many packets as the data, and is worth saving.
+const SMALL: u32 = 4096;
 
 /// What both ends know about the lanes of one epoch. Lane `n` runs on rail `n % rails`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -6,21 +6,20 @@ use std::ops::Range;
 use super::credit::{Credit, Format, Ring};
 use super::memory::{Buffer, Keys, Regions};
 use super::notice::Notice;
-use super::{Delivered, MAX_GROUP, MAX_REQUESTS, Shape, WINDOW, slot_of};
+use super::{Delivered, MAX_GROUP, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 
-/// After a message this small, a credit costs as many packets as the data, and is worth saving.
-const SMALL: u32 = 4096;
 const NOT_STREAMING: u32 = u32::MAX;
 
 pub trait ReceiveWire {
     /// Where credits are laid out before they are sent.
     fn staging(&self) -> &Ring;
     fn has_room(&self) -> bool;
-    /// Writes these bytes of the staging ring to the same place in the sender's, having made sure that every
-    /// lane can take `expected` notices. A failure shows later, as a fault of the wire.
+    /// Makes sure that every lane can take this many notices. A failure shows later, as a fault of the wire.
+    fn expect_notices(&mut self, expected: usize);
+    /// Expects notices, and writes these bytes of the staging ring to the same place in the sender's.
     fn send_credits(&mut self, bytes: Range<usize>, expected: usize);
 }
 
@@ -153,7 +152,8 @@ impl Receiver {
     /// the receive to [`Self::receive`].
     ///
     /// In a running stream of small messages, the credit waits for company while the sender holds more than wait.
-    /// The first receives of a comm, and any that does not follow a report, never wait: their poster may go quiet.
+    /// The first receives of a comm, and any that does not follow a report, never wait. One that does is staged, so
+    /// that the sender can fetch it if its poster goes quiet.
     #[inline(always)]
     pub fn receive_plain(
         &mut self,
@@ -173,15 +173,12 @@ impl Receiver {
         self.expect(sequence, handle.index() as u8, 0);
         (self.admitted, self.posted) = (sequence + 1, sequence + 1);
 
-        if expected > 2 && self.just_reported <= SMALL && sequence >= WINDOW as u64 && !self.are_credits_due()
-        {
-            self.just_reported = NOT_STREAMING;
-            return Some(handle);
-        }
-        self.just_reported = NOT_STREAMING;
-        if self.advertised == sequence {
+        let follows_small = std::mem::replace(&mut self.just_reported, NOT_STREAMING) <= SMALL;
+        self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);
+        if expected > 2 && follows_small && sequence >= WINDOW as u64 && !self.are_credits_due() {
+            wire.expect_notices(expected as usize);
+        } else if self.advertised == sequence {
             self.advertised += 1;
-            self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);
             wire.send_credits(self.format.narrow().bytes(sequence, 1), expected as usize);
         } else {
             self.advance(wire, regions);

@@ -1,12 +1,14 @@
 //! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use super::credit::{Credit, Format, Ring};
+use super::hunger::Hunger;
 use super::memory::{Buffer, Region, Regions};
 use super::notice::Notice;
 use super::stripes::Stripes;
-use super::{Delivered, LINE, MAX_REQUESTS, Shape, WINDOW, slot_of};
+use super::{Delivered, LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 
@@ -15,6 +17,8 @@ pub trait SendWire {
     fn has_room(&self, lane: usize) -> bool;
     /// A failure shows later, as a fault of the wire.
     fn write(&mut self, lane: usize, write: &Write);
+    /// Reads the receiver's staged credits into [`super::credit::FETCHED`], on lane 0.
+    fn fetch_credits(&mut self);
 }
 
 #[derive(Clone, Copy)]
@@ -105,7 +109,10 @@ pub struct Sender {
     cuts: Cuts,
     stripes: Stripes,
     poll: u32,
+    /// A send was declined for want of a credit since the last tick, and how many had been accepted before the last such.
     starved: bool,
+    starved_at: u64,
+    hunger: Hunger,
 }
 
 impl Sender {
@@ -125,6 +132,8 @@ impl Sender {
             stripes: Stripes::new(shape),
             poll: 1,
             starved: false,
+            starved_at: u64::MAX,
+            hunger: Hunger::default(),
         }
     }
 
@@ -136,14 +145,18 @@ impl Sender {
         mut buffer: Buffer,
         tag: i32,
     ) -> Option<(Handle, u32)> {
-        if let Some(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag) {
-            return (!handle.is_null()).then_some((handle, buffer.len));
+        if let Some(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag)
+            && !handle.is_null()
+        {
+            return Some((handle, buffer.len));
         }
         if !self.replays.is_empty() {
             return None;
         }
         let found = self.find_credit(wire.ring(), tag);
-        self.starved |= found.is_none();
+        if found.is_none() {
+            self.starve();
+        }
         let (position, credit) = found?;
         let (handle, send) = self.sends.claim()?;
         let sequence = self.group.first + u64::from(position);
@@ -154,14 +167,14 @@ impl Sender {
         if self.is_one_write(wire, buffer.len) {
             wire.write(0, &whole(handle, sequence, regions.of(&buffer), buffer, &credit));
         } else {
-            self.plan(wire.ring(), handle.index() as u8, credit.address);
+            self.plan(wire.ring(), handle.index() as u8, &credit);
             self.post_backlog(wire, regions);
         }
         Some((handle, buffer.len))
     }
 
-    /// The usual case: one write, for a receive of one buffer that it fits. A null handle declines. `None` has no
-    /// effect either, and leaves the send to [`Self::send`].
+    /// The usual case: one write, for a receive of one buffer that it fits. A null handle says that no credit
+    /// has come. `None` has no effect either, and leaves the send to [`Self::send`].
     #[inline(always)]
     pub fn send_plain(
         &mut self,
@@ -175,7 +188,6 @@ impl Sender {
         }
         let sequence = self.group.first;
         let Some(credit) = self.format.narrow().read_any_group(wire.ring(), sequence) else {
-            self.starved = true;
             return Some(Handle::NULL);
         };
         if credit.group_len != 1 || credit.tag != tag || credit.capacity < buffer.len {
@@ -199,7 +211,7 @@ impl Sender {
     fn find_credit(&self, ring: &Ring, tag: i32) -> Option<(u8, Credit)> {
         let mut position = self.group.matched.trailing_ones() as u8;
         loop {
-            let credit = self.format.read(ring, self.group.first + u64::from(position))?;
+            let credit = self.credit(ring, self.group.first + u64::from(position))?;
             if credit.tag == tag {
                 return Some((position, credit));
             }
@@ -207,13 +219,47 @@ impl Sender {
         }
     }
 
-    fn plan(&mut self, ring: &Ring, index: u8, target: u64) {
+    fn credit(&self, ring: &Ring, sequence: u64) -> Option<Credit> {
+        self.format.read(ring, sequence).or_else(|| self.format.read_fetched(ring, sequence))
+    }
+
+    fn starve(&mut self) {
+        (self.starved, self.starved_at) = (true, self.posted());
+    }
+
+    /// Follows a send that found no credit. True if one has been fetched; otherwise it fetches when that is due.
+    pub fn forage(
+        &mut self,
+        wire: &mut impl SendWire,
+        latency: Duration,
+        clock: impl Fn() -> Instant,
+    ) -> bool {
+        let sequence = self.group.first;
+        if self.format.read_fetched(wire.ring(), sequence).is_some() {
+            return true;
+        }
+        self.starve();
+        let may_wait = || {
+            self.shape.lanes() == 1
+                && sequence >= WINDOW as u64
+                && self.sizes.iter().any(|&size| size <= SMALL)
+        };
+        if self.hunger.is_time_to_look(sequence, latency, may_wait, clock) && wire.has_room(0) {
+            wire.fetch_credits();
+        }
+        false
+    }
+
+    fn plan(&mut self, ring: &Ring, index: u8, credit: &Credit) {
         let send = &mut self.sends[index.into()];
         let striped = self.stripes.is_striped(send.buffer.len);
         (send.parts_left, send.last_poll) = (0, 0);
         let mut offset = 0;
         self.stripes.split(send.buffer.len, |lane, len| {
-            let target_key = self.format.key(ring, send.sequence, lane % usize::from(self.shape.rails));
+            let target_key = match lane % usize::from(self.shape.rails) {
+                0 => credit.first_key,
+                rail => self.format.key(ring, send.sequence, rail),
+            };
             let end = offset + len;
             self.lanes[lane].push_back(Part {
                 send: index,
@@ -221,7 +267,7 @@ impl Sender {
                 offset,
                 end,
                 written: 0,
-                target,
+                target: credit.address,
                 target_key,
             });
             offset = end;
@@ -247,7 +293,7 @@ impl Sender {
             };
             self.replays.pop_front();
             self.backlog -= 1;
-            self.plan(wire.ring(), index, credit.address);
+            self.plan(wire.ring(), index, &credit);
         }
         for (lane, parts) in self.lanes.iter_mut().enumerate() {
             while let Some(part) = parts.front_mut().filter(|_| wire.has_room(lane)) {
@@ -307,17 +353,28 @@ impl Sender {
         std::mem::take(&mut self.starved)
     }
 
+    /// Whether the last send was declined for want of a credit, and that still holds.
+    pub fn is_starved(&self, wire: &impl SendWire) -> bool {
+        self.starved_at == self.posted()
+            && (self.starved || self.credit(wire.ring(), self.group.first).is_none())
+    }
+
+    /// How many messages have been accepted.
+    pub fn posted(&self) -> u64 {
+        self.group.first + u64::from(self.group.matched.count_ones())
+    }
+
     pub fn open_requests(&self) -> usize {
         self.sends.in_use()
     }
 
     /// How many messages have been reported done.
     pub fn reported(&self) -> u64 {
-        self.group.first + u64::from(self.group.matched.count_ones()) - self.open_requests() as u64
+        self.posted() - self.open_requests() as u64
     }
 
     pub fn undelivered(&self) -> usize {
-        self.journal().len()
+        self.sends.iter().filter(|(_, send)| !send.is_delivered()).count()
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rdma_sys::{ibv_context, ibv_device_attr, ibv_pd};
 use serde::Serialize;
@@ -11,9 +11,15 @@ use serde::Serialize;
 use super::{Handle, Library, check, destroyed};
 use crate::error::{Error, Result, error};
 use crate::observe::leaks::Kind;
+use crate::observe::status::Objects;
 
-pub(super) static LIVE_QPS: AtomicUsize = AtomicUsize::new(0);
-pub(super) static LIVE_CQS: AtomicUsize = AtomicUsize::new(0);
+/// What exists on a device. An object that verbs refused to destroy still does.
+#[derive(Default)]
+pub(super) struct Held {
+    pub qps: AtomicU64,
+    pub cqs: AtomicU64,
+    pub mrs: AtomicU64,
+}
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Caps {
@@ -31,6 +37,7 @@ pub struct Context {
     pub guid: u64,
     pub ports: u8,
     pub caps: Caps,
+    pub(super) held: Held,
 }
 
 impl Context {
@@ -39,7 +46,8 @@ impl Context {
         raw: Handle<ibv_context>,
         name: String,
     ) -> io::Result<Arc<Self>> {
-        let mut context = Self { library, raw, name, guid: 0, ports: 0, caps: Caps::default() };
+        let mut context =
+            Self { library, raw, name, guid: 0, ports: 0, caps: Caps::default(), held: Held::default() };
         // SAFETY: the attributes are plain integers, and the context is open and owns the descriptor.
         let device = unsafe {
             let mut device: ibv_device_attr = std::mem::zeroed();
@@ -66,16 +74,21 @@ impl Context {
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
+    pub fn objects(&self) -> Objects {
+        let Held { qps, cqs, mrs } = &self.held;
+        Objects { qps: qps.load(Relaxed), cqs: cqs.load(Relaxed), mrs: mrs.load(Relaxed) }
+    }
+
     pub(super) fn cannot_create(&self, what: std::fmt::Arguments, cause: io::Error) -> Error {
         let Caps { max_qp, max_qp_wr, max_cq, max_cqe } = self.caps;
         error!(
             System,
-            "cannot create {what} on {}: {cause}. Keel holds {} QPs and {} CQs in this process; the device allows \
-             {max_qp} QPs of {max_qp_wr} requests and {max_cq} CQs of {max_cqe} entries, for all processes together. \
+            "cannot create {what} on {}: {cause}. Keel holds {} QPs and {} CQs there in this process; the device \
+             allows {max_qp} QPs of {max_qp_wr} requests and {max_cq} CQs of {max_cqe} entries, for all processes together. \
              Lower NCCL_IB_QPS_PER_CONNECTION or NCCL_MAX_NCHANNELS, or raise `ulimit -l` (now {})",
             self.name,
-            LIVE_QPS.load(Relaxed),
-            LIVE_CQS.load(Relaxed),
+            self.objects().qps,
+            self.objects().cqs,
             super::memory::memlock_limit(),
         )
     }

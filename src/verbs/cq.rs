@@ -9,7 +9,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::{ibv_cq, ibv_wc};
 
-use super::context::LIVE_CQS;
 use super::{Context, Handle, destroyed};
 use crate::error::Result;
 use crate::observe::leaks::Kind;
@@ -101,7 +100,7 @@ impl Cq {
         };
         let cq = create()
             .map_err(|cause| context.cannot_create(format_args!("a CQ of {entries} entries"), cause))?;
-        LIVE_CQS.fetch_add(1, Relaxed);
+        context.held.cqs.fetch_add(1, Relaxed);
         Ok(Arc::new(cq))
     }
 
@@ -124,7 +123,7 @@ impl Drop for Cq {
         // SAFETY: every QP holds its queue, so none is left.
         let code = unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
         if destroyed(code, Kind::Cq, &self.context.name, self.context.clone()).is_ok() {
-            LIVE_CQS.fetch_sub(1, Relaxed);
+            self.context.held.cqs.fetch_sub(1, Relaxed);
         }
     }
 }

@@ -143,6 +143,7 @@ impl Mr {
         // SAFETY: the region has just been made.
         let &ibv_mr { lkey, rkey, .. } = unsafe { raw.0.as_ref() };
         PINNED_BYTES.fetch_add(len, Relaxed);
+        pd.context.held.mrs.fetch_add(1, Relaxed);
         Self { raw: Some(raw), lkey, rkey, len, pd: pd.clone() }
     }
 
@@ -162,6 +163,7 @@ impl Mr {
         let code = unsafe { (self.pd.context.library.ibv_dereg_mr)(raw.as_ptr()) };
         destroyed(code, Kind::Mr, &self.pd.context.name, self.pd.clone())?;
         PINNED_BYTES.fetch_sub(self.len, Relaxed);
+        self.pd.context.held.mrs.fetch_sub(1, Relaxed);
         Ok(())
     }
 }

@@ -13,7 +13,6 @@ use rdma_sys::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::context::LIVE_QPS;
 use super::{
     Access, Context, Cq, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendRequest, check,
     destroyed,
@@ -119,7 +118,7 @@ impl Qp {
             let number = (*raw.as_ptr()).qp_num;
             (raw, number, posts)
         };
-        LIVE_QPS.fetch_add(1, Relaxed);
+        pd.context.held.qps.fetch_add(1, Relaxed);
         let inline_limit = attributes.cap.max_inline_data.min(spec.inline);
         let (cq, pd) = (cq.clone(), pd.clone());
         Ok(Self {
@@ -296,7 +295,7 @@ impl Qp {
         let parents = (self.pd.clone(), self.cq.clone(), self.anchor.clone());
         destroyed(code, Kind::Qp, &self.context().name, parents)
             .inspect_err(|_| self.anchor.iter().for_each(|_| leaks::record(Kind::Memory)))?;
-        LIVE_QPS.fetch_sub(1, Relaxed);
+        self.context().held.qps.fetch_sub(1, Relaxed);
         Ok(())
     }
 }

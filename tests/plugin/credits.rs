@@ -32,11 +32,14 @@ fn stream(
     Ok(open)
 }
 
+fn send_for(pair: &Pair, source: &Held, size: usize, receives: usize) -> Result<()> {
+    let send = || poll_until("a credit", HANG, || pair.send.isend(source.slice(0..size), 0));
+    (0..receives).try_for_each(|_| finish(&[send()?]).map(drop))
+}
+
 /// The receiver makes no call until every send is done.
 fn drain(pair: &Pair, source: &Held, size: usize, open: VecDeque<Request>) -> Result<()> {
-    for _ in &open {
-        finish(&[poll_until("a credit", HANG, || pair.send.isend(source.slice(0..size), 0))?])?;
-    }
+    send_for(pair, source, size, open.len())?;
     finish(&open).map(|sizes| assert_eq!(sizes, vec![[size]; open.len()]))
 }
 
@@ -49,7 +52,8 @@ fn only_a_stream_of_small_messages_has_its_credits_batched() {
             let work =
                 rig.work_of(|| drain(&pair, &buffers.0, size, stream(&pair, &buffers, size, 1000)?))?;
             let batches = batches(&work);
-            assert_eq!(batches.iter().sum::<u64>(), 1000 + STEPS as u64);
+            // The last few may have been fetched instead.
+            assert!((1000..=1000 + STEPS as u64).contains(&batches.iter().sum()));
             assert!(if is_batched {
                 batches.len() < 500
             } else {
@@ -61,12 +65,21 @@ fn only_a_stream_of_small_messages_has_its_credits_batched() {
 }
 
 #[test]
-fn a_receiver_that_goes_quiet_at_any_point_of_a_stream_still_gets_its_messages() {
+fn a_sender_fetches_the_credits_of_a_receiver_that_goes_quiet_at_any_point_of_a_stream() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
         let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
-        (100..100 + STEPS)
-            .try_for_each(|messages| drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, messages)?))
+        let mut without_help = 0;
+        for messages in 100..100 + 8 * STEPS {
+            let open = stream(&pair, &buffers, 8, messages)?;
+            let work = rig.work_of(|| send_for(&pair, &buffers.0, 8, open.len()))?;
+            // Only the receiver's tick would write credits now.
+            without_help +=
+                usize::from(batches(&work).is_empty() && work.iter().any(|work| work.opcode == Opcode::Read));
+            assert_eq!(finish(&open)?, [[8]; STEPS]);
+        }
+        assert!(without_help > 0);
+        Ok(())
     });
 }
 

@@ -2,6 +2,7 @@
 
 mod allocation;
 mod bad_input;
+mod counters;
 mod credits;
 mod devices;
 mod diagnoses;
@@ -11,6 +12,7 @@ mod library;
 mod limits;
 mod moves;
 mod paths;
+mod profiler;
 mod proxy;
 mod queue_pairs;
 mod registration;

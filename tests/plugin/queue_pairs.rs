@@ -211,7 +211,7 @@ fn running_out_of_queues_gives_the_counts() {
             refused(
                 net.connect(0, listener.handle()),
                 Code::SYSTEM_ERROR,
-                &["soft0", "Keel holds 8 QPs", cap],
+                &["soft0", "Keel holds 4 QPs", cap],
             );
             pairs.iter().try_for_each(|pair| pair.transfer(64, 1))
         });

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::buffers::{Buffers, offset_of, pieces};
 use super::dice::Dice;
 use super::scenario::{Terms, Workload};
-use crate::transfer::credit::Ring;
+use crate::transfer::credit::{FETCHED, Ring};
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::ReceiveWire;
 use crate::transfer::sender::{Receipt, SendWire, Write};
@@ -52,6 +52,8 @@ pub struct Link {
     /// For each write of credits, the bytes that have yet to land, with their places.
     credits: VecDeque<Vec<(usize, u8)>>,
     credits_unacknowledged: usize,
+    /// The same for the last fetch, which keeps no order with those.
+    fetched: Vec<(usize, u8)>,
 }
 
 impl Link {
@@ -65,6 +67,7 @@ impl Link {
             lanes: (0..terms.shape.lanes()).map(|_| Lane::default()).collect(),
             credits: VecDeque::new(),
             credits_unacknowledged: 0,
+            fetched: Vec::new(),
         }
     }
 
@@ -174,6 +177,11 @@ impl Fabric {
         if !link.sender_is_open || link.lanes[0].is_cut {
             return false;
         }
+        let fetched = dice.some_of(link.fetched.len());
+        for _ in 0..fetched {
+            let (at, byte) = dice.take(&mut link.fetched);
+            set_byte(&self.ring, at, byte);
+        }
         let Some(bytes) = link.credits.front_mut() else {
             return !link.loses_acknowledgements && std::mem::take(&mut link.credits_unacknowledged) > 0;
         };
@@ -203,6 +211,13 @@ impl SendWire for Fabric {
         self.link.lanes[lane].places_taken += 1;
         self.link.lanes[lane].posted.push_back(*write);
     }
+
+    fn fetch_credits(&mut self) {
+        if self.link.receiver_is_open && self.link.fetched.is_empty() {
+            let staged = FETCHED.map(|at| (at, byte(&self.staging, at - FETCHED.start)));
+            self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
+        }
+    }
 }
 
 impl ReceiveWire for Fabric {
@@ -214,11 +229,15 @@ impl ReceiveWire for Fabric {
         self.link.credits_unacknowledged < self.link.terms.credit_depth
     }
 
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
-        assert!(ReceiveWire::has_room(self), "credits on a full lane");
+    fn expect_notices(&mut self, expected: usize) {
         let window = self.link.terms.window;
         assert!(expected <= window, "credits for {expected} notices, on lanes that hold {window}");
         self.link.lanes.iter_mut().for_each(|lane| lane.stock = lane.stock.max(expected));
+    }
+
+    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
+        assert!(ReceiveWire::has_room(self), "credits on a full lane");
+        self.expect_notices(expected);
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
     }

@@ -80,6 +80,10 @@ impl SendWire for TimedWire {
         rail.carried += u64::from(write.len);
         rail.receipts.extend(write.receipt.map(|receipt| (rail.busy_until, receipt)));
     }
+
+    fn fetch_credits(&mut self) {
+        unreachable!("no credit is ever late");
+    }
 }
 
 impl Model {

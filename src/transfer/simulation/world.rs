@@ -1,5 +1,7 @@
 //! Both ends, their callers, and the loop that picks who moves next.
 
+use std::time::{Duration, Instant};
+
 use super::buffers::Buffers;
 use super::dice::Dice;
 use super::fabric::Fabric;
@@ -50,6 +52,8 @@ pub struct World<'a> {
     pub receiver: Receiver,
     pub targets: Buffers,
     pub tally: Tally,
+    /// Passes only while a send is declined.
+    now: Instant,
     unsent: Vec<usize>,
     sends: Vec<OpenSend>,
     groups_posted: usize,
@@ -108,6 +112,7 @@ impl<'a> World<'a> {
             receiver: Receiver::new(0),
             targets: Buffers::new(),
             tally: Tally::default(),
+            now: Instant::now(),
             unsent: (0..workload.messages.len()).collect(),
             sends: Vec::new(),
             groups_posted: 0,
@@ -223,6 +228,8 @@ impl<'a> World<'a> {
         let Some((handle, sent)) = self.sender.send(&mut self.fabric, &self.sources.regions, buffer, tag)
         else {
             self.sources.close(slot);
+            self.now += Duration::from_micros(5);
+            self.sender.forage(&mut self.fabric, Duration::ZERO, || self.now);
             return false;
         };
         assert_eq!(sent, messages[message].size(), "the size of send {message}");

@@ -24,6 +24,7 @@ pub mod log;
 mod memory;
 mod net;
 pub mod pattern;
+pub mod profiler;
 mod properties;
 pub mod stream;
 mod table;

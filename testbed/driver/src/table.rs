@@ -9,6 +9,7 @@ use std::ptr;
 use crate::abi::{
     Code, CommConfig, Handle, JUNK_INT, Logger, MAX_RECVS, Members, NetAttr, Raw, Slot, VERSIONS, table_size,
 };
+use crate::profiler::{self, Callback};
 use crate::{Properties, properties};
 
 /// Calls a slot as the C function that takes exactly these arguments.
@@ -67,9 +68,11 @@ impl Table {
         let mut context = Raw::NULL;
         let code = match self.version {
             ..=9 => call!(self, Init, logger => Option<Logger>),
-            10 => call!(self, Init, logger => Option<Logger>, Raw::NULL => Raw),
+            10 => call!(self, Init, logger => Option<Logger>,
+                profiler::callback() => Option<Callback>),
             _ => call!(self, Init, &mut context => &mut Raw, comm_id => u64,
-                config.as_mut() => Option<&mut CommConfig>, logger => Option<Logger>, Raw::NULL => Raw),
+                config.as_mut() => Option<&mut CommConfig>, logger => Option<Logger>,
+                profiler::callback() => Option<Callback>),
         };
         (code, context)
     }
@@ -174,7 +177,7 @@ impl Table {
             9 => call!(self, Isend, comm => Raw, data => *mut u8, size => usize, tag => c_int, handle => Raw,
                 &mut request => &mut Raw),
             _ => call!(self, Isend, comm => Raw, data => *mut u8, size => usize, tag => c_int, handle => Raw,
-                Raw::NULL => Raw, &mut request => &mut Raw),
+                profiler::parent() => Raw, &mut request => &mut Raw),
         };
         (code, request)
     }
@@ -203,7 +206,7 @@ impl Table {
                 &mut request => &mut Raw),
             _ => call!(self, Irecv, comm => Raw, count => c_int, data => *const *mut u8,
                 sizes.as_ptr() => *const usize, tags => *const c_int, handles => *const Raw,
-                [Raw::NULL; 2 * MAX_RECVS].as_ptr() => *const Raw, &mut request => &mut Raw),
+                [profiler::parent(); 2 * MAX_RECVS].as_ptr() => *const Raw, &mut request => &mut Raw),
         };
         (code, request)
     }

@@ -54,6 +54,7 @@ impl Device {
             true => Nccl::open(library)?.verbs_table()?,
             false => Library::open(library)?.table(12)?,
         };
+        keel_driver::profiler::offer();
         let net = table.open()?;
         let members: Vec<_> = (0..net.devices()?).collect();
         anyhow::ensure!(!members.is_empty(), "{} found no device", library.display());

@@ -1,0 +1,60 @@
+//! When a sender without a credit looks for one that waits at the receiver, which may have stopped calling.
+
+use std::time::{Duration, Instant};
+
+const SHORTEST_WAIT: Duration = Duration::from_micros(10);
+const LONGEST_FIRST_WAIT: Duration = Duration::from_millis(20);
+/// By then the receiver's own tick has sent what waited.
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub struct Hunger {
+    /// The message that has no credit.
+    sequence: u64,
+    /// When to look next, after how long a wait.
+    next_look: Option<(Instant, Duration)>,
+}
+
+impl Hunger {
+    /// A receiver that still calls sends its credits within a send's `latency`, so the first look waits for longer.
+    /// The others come ever more rarely. `may_wait` says whether any credit can be waiting at all.
+    pub fn is_time_to_look(
+        &mut self,
+        sequence: u64,
+        latency: Duration,
+        may_wait: impl FnOnce() -> bool,
+        clock: impl Fn() -> Instant,
+    ) -> bool {
+        let after = |wait| (clock() + wait, wait);
+        if std::mem::replace(&mut self.sequence, sequence) != sequence {
+            self.next_look =
+                may_wait().then(|| after((2 * latency).clamp(SHORTEST_WAIT, LONGEST_FIRST_WAIT)));
+            return false;
+        }
+        let Some((_, waited)) = self.next_look.filter(|&(due, _)| clock() >= due) else { return false };
+        self.next_look = (waited < LONGEST_WAIT).then(|| after(2 * waited));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds at which it looks, in ten seconds without message `sequence`.
+    fn looks(hunger: &mut Hunger, sequence: u64, may_wait: bool) -> Vec<u64> {
+        let (start, latency) = (Instant::now(), Duration::from_millis(5));
+        let mut is_time = |&at: &u64| {
+            hunger.is_time_to_look(sequence, latency, || may_wait, || start + Duration::from_millis(at))
+        };
+        (0..10_000).filter(&mut is_time).collect()
+    }
+
+    #[test]
+    fn looks_thin_out_and_end_and_begin_anew_with_the_next_message() {
+        let mut hunger = Hunger::default();
+        assert_eq!(looks(&mut hunger, 100, true), [10, 30, 70, 150, 310]);
+        assert_eq!(looks(&mut hunger, 101, false), [0; 0]);
+        assert_eq!(looks(&mut hunger, 102, true), [10, 30, 70, 150, 310]);
+    }
+}
