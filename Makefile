@@ -57,6 +57,7 @@ test-softverbs: test-programs
 test-loader: test-programs
 	@testbed/install wheels
 	testbed/loader-test
+	testbed/doctor-test
 
 test-install: test-programs
 	@testbed/install wheels guest packages

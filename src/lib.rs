@@ -29,3 +29,5 @@ mod sys;
 pub mod config;
 
 pub mod error;
+
+pub use control::interfaces::allowed_addresses;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use keel::config::Config;
 use keel::device::{Device, Devices, Nic};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::nccl::Choice;
 use crate::output::{Report, pretty, table};
 
 #[derive(Serialize)]
@@ -37,8 +37,9 @@ struct Offer {
     dma_buf: bool,
 }
 
-pub fn report(as_json: bool) -> Report {
-    let devices = match Config::from_env().and_then(|config| Devices::discover(&Arc::new(config))) {
+pub fn report(nccl: &Choice, as_json: bool) -> Report {
+    let discover = || anyhow::Ok(Devices::discover(&Arc::new(nccl.environment()?.config()?))?);
+    let devices = match discover() {
         Ok(devices) => devices,
         Err(error) => return Report::failure(error, as_json),
     };

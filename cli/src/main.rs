@@ -1,10 +1,13 @@
 //! The `keel` tool.
 
+mod child;
 mod describe;
 mod devices;
+mod doctor;
 mod document;
 mod live;
 mod manual;
+mod nccl;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod output;
 #[allow(dead_code)]
@@ -28,17 +31,22 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Doctor(doctor::Arguments),
     Status(status::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
+        #[command(flatten)]
+        nccl: nccl::Choice,
         /// Print JSON
         #[arg(long)]
         json: bool,
     },
-    /// List the settings in force in this environment
+    /// List the settings in force in this environment and nccl.conf
     #[command(after_help = "Examples:\n  keel settings\n  NCCL_IB_TIMEOUT=22 keel settings --json")]
     Settings {
+        #[command(flatten)]
+        nccl: nccl::Choice,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -54,9 +62,10 @@ fn main() -> ExitCode {
     plugin::install_logger();
     let report = match Arguments::parse().command {
         Command::Status(arguments) => status::report(arguments),
-        Command::Devices { json } => devices::report(json),
+        Command::Doctor(arguments) => doctor::report(arguments),
+        Command::Devices { nccl, json } => devices::report(&nccl, json),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
-        Command::Settings { json, .. } => settings::report(json),
+        Command::Settings { nccl, json, .. } => output::Report::of(settings::report(&nccl, json), json),
         Command::Manual(manual) => manual.report(),
         Command::Completions(completions) => completions.report(),
     };

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::io::Write;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
 use keel_driver::abi::VERSIONS;
@@ -67,6 +67,13 @@ impl Drop for Warnings {
     }
 }
 
+static VERSION_OF_FILE: OnceLock<String> = OnceLock::new();
+
+/// The version that a file of Keel's gave when it was initialised.
+pub fn version_of_file() -> Option<String> {
+    VERSION_OF_FILE.get().cloned()
+}
+
 struct Logger(env_logger::Logger);
 
 /// Sends log lines to standard error: warnings, and more with `NCCL_DEBUG=INFO` or `RUST_LOG`.
@@ -88,6 +95,9 @@ pub fn install_logger() {
 fn log_line_of_file(level: c_int, text: &str) {
     let text = text.strip_prefix("NET/Keel: ").unwrap_or(text);
     if level != keel_driver::log::WARN {
+        if let Some((version, _)) = text.strip_prefix("version ").and_then(|rest| rest.split_once(',')) {
+            VERSION_OF_FILE.get_or_init(|| version.into());
+        }
         return log::info!("{text}");
     }
     if let Some(rest) = text.strip_prefix("(continued)")

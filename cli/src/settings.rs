@@ -1,26 +1,36 @@
 //! `keel settings`
 
-use keel::config::Config;
+use anyhow::Result;
+use keel::config::Value;
+use serde::Serialize;
 use serde_json::json;
 
+use crate::nccl::Choice;
 use crate::output::{Report, pretty, table};
 
-pub fn report(as_json: bool) -> Report {
-    match Config::from_env() {
-        Err(error) => Report::failure(error, as_json),
-        Ok(config) if as_json => {
-            Report::success(pretty(json!({ "settings": config.values, "warnings": config.warnings })))
-        }
-        Ok(config) => {
-            let rows = config.values.into_iter().map(|value| {
-                let source = if value.set { "environment" } else { "default" };
-                [
-                    value.variable.into(),
-                    source.into(),
-                    if value.text.is_empty() { "unset".into() } else { value.text },
-                ]
-            });
-            Report::success(table(["VARIABLE", "SOURCE", "VALUE"], rows))
-        }
-    }
+#[derive(Serialize)]
+struct Row<'a> {
+    #[serde(flatten)]
+    value: &'a Value,
+    /// `default`, `environment` or `FILE:LINE`.
+    source: &'a str,
+}
+
+pub fn report(nccl: &Choice, as_json: bool) -> Result<Report> {
+    let environment = nccl.environment()?;
+    let config = environment.config()?;
+    let rows = config.values.iter().map(|value| {
+        let given = environment.get(value.variable).filter(|_| value.set);
+        Row { value, source: given.map_or("default", |variable| &variable.source) }
+    });
+    Ok(Report::success(if as_json {
+        let warnings: Vec<_> = environment.warnings().chain(config.warnings.iter().cloned()).collect();
+        pretty(json!({ "version": 1, "settings": rows.collect::<Vec<_>>(), "warnings": warnings }))
+    } else {
+        let cells = |Row { value, source }: Row| {
+            [value.variable, source, if value.text.is_empty() { "unset" } else { &value.text }]
+                .map(String::from)
+        };
+        table(["VARIABLE", "SOURCE", "VALUE"], rows.map(cells))
+    }))
 }

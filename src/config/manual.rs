@@ -9,7 +9,8 @@ const INTRODUCTION: &str = "\
 <!-- Made by `keel settings --markdown` from src/config.rs. -->
 
 Keel reads environment variables when NCCL initialises it. By then NCCL has added those from `nccl.conf`.
-`keel settings` shows the values in force in your shell's environment.
+`keel settings` shows the values in force for a job started from your shell, and where each comes from.
+[doctor.md](doctor.md#configuration-files) says how NCCL reads its files.
 
 - An empty value means the default. Spaces, quotes and a carriage return around a value are ignored, as is the case of a keyword.
 - Integers may be decimal, hexadecimal (`0x10`) or octal (`020`). K, M, G and T are powers of 1024.

@@ -7,6 +7,8 @@ use std::path::Path;
 use super::sysfs;
 use crate::verbs::LinkLayer;
 
+pub(super) const NO_DEVICE: &str = "The kernel has none (/sys/class/infiniband is empty): load the NIC's RDMA driver, \
+                                    such as mlx5_ib, or give the container an RDMA device";
 const NO_NODE: &str = "no device node in /dev/infiniband; pass that folder into the container (Docker: --device \
                        /dev/infiniband; Kubernetes: an RDMA device plugin), or start udev";
 
@@ -47,12 +49,7 @@ pub(super) fn bring_up(link_layer: LinkLayer) -> &'static str {
 }
 
 /// Gives each reason once, after the devices that it applies to.
-pub(super) fn summary(reasons: &[(String, String)]) -> String {
-    if reasons.is_empty() {
-        return "The kernel has none (/sys/class/infiniband is empty): load the NIC's RDMA driver, such as mlx5_ib, \
-                or give the container an RDMA device"
-            .into();
-    }
+pub(super) fn sentences(reasons: &[(String, String)]) -> Vec<String> {
     let mut groups: Vec<(Vec<&str>, &str)> = Vec::new();
     for (device, reason) in reasons {
         match groups.iter_mut().find(|(_, known)| known == reason) {
@@ -60,9 +57,7 @@ pub(super) fn summary(reasons: &[(String, String)]) -> String {
             None => groups.push((vec![device], reason)),
         }
     }
-    let sentences: Vec<_> =
-        groups.iter().map(|(devices, reason)| format!("{}: {reason}", devices.join(", "))).collect();
-    sentences.join(". ")
+    groups.iter().map(|(devices, reason)| format!("{}: {reason}", devices.join(", "))).collect()
 }
 
 #[cfg(test)]

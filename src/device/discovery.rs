@@ -1,5 +1,6 @@
 //! Finding the ports that Keel may use, and putting them in order.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use log::warn;
@@ -15,42 +16,18 @@ const MAX_PHYSICAL: usize = 32;
 const MAX_NICS: usize = 64;
 
 pub(super) struct Host {
+    pub config: Arc<Config>,
     pub nics: Vec<Arc<Nic>>,
     /// How many of the NICs, from the first on, NCCL sees.
     pub physical: usize,
     pub peer_memory: bool,
 }
 
-pub(super) fn survey(config: &Arc<Config>) -> Result<Host> {
-    let listed = match Library::open(config.verbs_lib.as_deref())?.devices() {
-        Ok(listed) => listed,
-        // The kernel has no verbs at all, and sysfs tells what is missing.
-        Err(cause) if cause.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
-        Err(cause) => {
-            return Err(error!(
-                System,
-                "libibverbs cannot list devices: {cause}. Try `ibv_devices` where the job runs"
-            ));
-        }
-    };
-    let root = listed.first().map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root().to_owned());
-    let mut survey =
-        Survey { config, found: Vec::new(), seen: Vec::new(), faults: Vec::new(), passed_over: Vec::new() };
-    for device in &listed {
-        survey.add_device(device);
-    }
-    for name in
-        sysfs::device_names(&root).into_iter().filter(|name| listed.iter().all(|device| device.name != *name))
-    {
-        survey.add_fault(&name, diagnosis::unlisted(&root, "/dev".as_ref(), &name));
-    }
-    survey.review_filter();
-    let (nics, physical) = survey.finish()?;
-    Ok(Host { nics, physical, peer_memory: sysfs::has_peer_memory(&root) })
-}
-
-struct Survey<'a> {
-    config: &'a Arc<Config>,
+/// What verbs and sysfs show, before it is judged.
+pub struct Survey {
+    config: Arc<Config>,
+    /// Where sysfs is mounted.
+    pub root: PathBuf,
     found: Vec<Candidate>,
     /// Every port, allowed or not.
     seen: Vec<(String, u8)>,
@@ -62,7 +39,78 @@ struct Survey<'a> {
 
 const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
 
-impl Survey<'_> {
+impl Survey {
+    /// Fails only if libibverbs cannot be loaded, or cannot list.
+    pub fn take(config: &Arc<Config>) -> Result<Self> {
+        let listed = match Library::open(config.verbs_lib.as_deref())?.devices() {
+            Ok(listed) => listed,
+            // The kernel has no verbs at all, and sysfs tells what is missing.
+            Err(cause) if cause.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
+            Err(cause) => {
+                return Err(error!(
+                    System,
+                    "libibverbs cannot list devices: {cause}. Try `ibv_devices` where the job runs"
+                ));
+            }
+        };
+        let mut survey = Self {
+            config: config.clone(),
+            root: listed
+                .first()
+                .map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root().to_owned()),
+            found: Vec::new(),
+            seen: Vec::new(),
+            faults: Vec::new(),
+            passed_over: Vec::new(),
+        };
+        for device in &listed {
+            survey.add_device(device);
+        }
+        for name in sysfs::device_names(&survey.root) {
+            if listed.iter().all(|device| device.name != name) {
+                survey.add_fault(&name, diagnosis::unlisted(&survey.root, "/dev".as_ref(), &name));
+            }
+        }
+        Ok(survey)
+    }
+
+    /// A sentence for each way in which allowed devices are broken.
+    pub fn faults(&self) -> Vec<String> {
+        diagnosis::sentences(&self.faults)
+    }
+
+    /// A sentence for each reason that ports are left out.
+    pub fn passed_over(&self) -> Vec<String> {
+        diagnosis::sentences(&self.passed_over)
+    }
+
+    /// Why no port is usable, in sentences. `None` if one is.
+    pub fn obstacles(&self) -> Option<Vec<String>> {
+        if self.found.iter().any(|candidate| candidate.state.active) {
+            return None;
+        }
+        let down = self.found.iter().map(|down| {
+            let reason =
+                format!("no active port ({}); {}", down.state.state, diagnosis::bring_up(down.link_layer));
+            (format!("{}:{}", down.context.name, down.port), reason)
+        });
+        let reasons: Vec<_> =
+            self.faults.iter().cloned().chain(down).chain(self.passed_over.clone()).collect();
+        Some(if reasons.is_empty() {
+            vec![diagnosis::NO_DEVICE.into()]
+        } else {
+            diagnosis::sentences(&reasons)
+        })
+    }
+
+    /// The entries of `NCCL_IB_HCA` that probably do not do what was meant.
+    pub fn filter_warnings(&self) -> Vec<String> {
+        let ports: Vec<_> = self.seen.iter().map(|(name, port)| (name.as_str(), *port)).collect();
+        let hca = self.config.hca.as_ref().filter(|_| !ports.is_empty());
+        let warnings = hca.into_iter().flat_map(|hca| hca.review(&ports));
+        warnings.map(|warning| format!("NCCL_IB_HCA: {warning}")).collect()
+    }
+
     fn allows(&self, name: &str, port: u8) -> bool {
         self.config.hca.as_ref().is_none_or(|hca| hca.matches_port(name, port))
     }
@@ -120,32 +168,18 @@ impl Survey<'_> {
         }
     }
 
-    fn review_filter(&self) {
-        let Some(hca) = self.config.hca.as_ref().filter(|_| !self.seen.is_empty()) else { return };
-        let ports: Vec<_> = self.seen.iter().map(|(name, port)| (name.as_str(), *port)).collect();
-        for warning in hca.review(&ports) {
-            warn!("NCCL_IB_HCA: {warning}");
+    pub(super) fn finish(self) -> Result<Host> {
+        for warning in self.filter_warnings() {
+            warn!("{warning}");
         }
-    }
-
-    fn finish(self) -> Result<(Vec<Arc<Nic>>, usize)> {
-        let Self { config, mut found, faults, passed_over, .. } = self;
+        if let Some(obstacles) = self.obstacles() {
+            return Err(error!(System, "no usable RDMA device. {}", obstacles.join(". ")));
+        }
+        if !self.faults.is_empty() {
+            warn!("some RDMA devices are not usable. {}", self.faults().join(". "));
+        }
+        let Self { config, root, mut found, .. } = self;
         let active = found.iter().filter(|candidate| candidate.state.active).count();
-        if active == 0 {
-            let down = found.iter().map(|down| {
-                let reason = format!(
-                    "no active port ({}); {}",
-                    down.state.state,
-                    diagnosis::bring_up(down.link_layer)
-                );
-                (format!("{}:{}", down.context.name, down.port), reason)
-            });
-            let reasons: Vec<_> = faults.into_iter().chain(down).chain(passed_over).collect();
-            return Err(error!(System, "no usable RDMA device. {}", diagnosis::summary(&reasons)));
-        }
-        if !faults.is_empty() {
-            warn!("some RDMA devices are not usable. {}", diagnosis::summary(&faults));
-        }
         if active > MAX_PHYSICAL {
             warn!(
                 "NCCL is offered only the first {MAX_PHYSICAL} of {active} active ports; choose with NCCL_IB_HCA"
@@ -158,8 +192,17 @@ impl Survey<'_> {
             });
         }
         found.sort_by_key(|candidate| !candidate.state.active);
-        let nics =
-            found.into_iter().take(MAX_NICS).enumerate().map(|(index, found)| Nic::new(index, found, config));
-        Ok((nics.map(Arc::new).collect(), active.min(MAX_PHYSICAL)))
+        let nics = found
+            .into_iter()
+            .take(MAX_NICS)
+            .enumerate()
+            .map(|(index, found)| Nic::new(index, found, &config));
+        let nics = nics.map(Arc::new).collect();
+        Ok(Host {
+            config,
+            nics,
+            physical: active.min(MAX_PHYSICAL),
+            peer_memory: sysfs::has_peer_memory(&root),
+        })
     }
 }

@@ -19,6 +19,7 @@ use parking_lot::RwLock;
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
 pub use self::control::ControlBlock;
+pub use self::discovery::Survey;
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
 use crate::config::Config;
@@ -38,8 +39,12 @@ pub struct Devices {
 impl Devices {
     /// Fails if there is no usable device, and says why.
     pub fn discover(config: &Arc<Config>) -> Result<Self> {
-        let discovery::Host { nics, physical, peer_memory } = discovery::survey(config)?;
-        let offered = offer::physical(&nics[..physical], config, peer_memory)?;
+        Self::of(Survey::take(config)?)
+    }
+
+    pub fn of(survey: Survey) -> Result<Self> {
+        let discovery::Host { config, nics, physical, peer_memory } = survey.finish()?;
+        let offered = offer::physical(&nics[..physical], &config, peer_memory)?;
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for nic in &nics {
             if !contexts.iter().any(|context| Arc::ptr_eq(context, &nic.context)) {
@@ -47,7 +52,7 @@ impl Devices {
             }
         }
         let cache = Cache::new(peer_memory, nics.iter().any(|nic| nic.dma_buf));
-        Ok(Self { config: config.clone(), nics, contexts, offered: RwLock::new(offered), physical, cache })
+        Ok(Self { config, nics, contexts, offered: RwLock::new(offered), physical, cache })
     }
 
     /// Every allowed port: first those behind the physical devices, then those that only stand by.

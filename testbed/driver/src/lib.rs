@@ -33,7 +33,7 @@ mod wait;
 pub use abi::{Code, Handle, Raw};
 pub use comm::{Comm, Listener, RecvComm, Registration, Request, SendComm, Sizes, Slice};
 pub use error::{Error, Result};
-pub use load::{Communicator, Library, Nccl, build_dir};
+pub use load::{Communicator, Library, Nccl, build_dir, newest_table_of};
 pub use memory::Buffer;
 pub use net::{Net, Pair};
 pub use properties::Properties;

@@ -106,15 +106,7 @@ impl Nccl {
 
     /// The version of the tables inside this release.
     pub fn table_version(&self) -> u32 {
-        match self.release / 100 {
-            ..=218 => 6,
-            219 => 7,
-            220..=223 => 8,
-            224 | 225 => 9,
-            226 | 227 => 10,
-            228 | 229 => 11,
-            _ => 12,
-        }
+        newest_table_of(self.release)
     }
 
     /// NVIDIA's own verbs transport. With several devices that are not PCI, 2.21.5 needs `NCCL_IB_MERGE_NICS=0`.
@@ -178,16 +170,32 @@ impl Communicator<'_> {
 impl Table {
     /// The library that holds the table's name, which NCCL's adapters take from the plugin.
     pub fn file(&self) -> String {
+        Raw(self.name().as_ptr().cast_mut().cast()).file().expect("no library has the name")
+    }
+}
+
+impl Raw {
+    /// The library that holds this address.
+    pub fn file(self) -> Option<String> {
         let mut info = mem::MaybeUninit::<libc::Dl_info>::uninit();
         // SAFETY: `dladdr` fills `info` if it succeeds, with the name of a library that is never unloaded.
         unsafe {
-            assert_ne!(
-                libc::dladdr(self.name().as_ptr().cast(), info.as_mut_ptr()),
-                0,
-                "no library has the name"
-            );
-            CStr::from_ptr(info.assume_init().dli_fname).to_string_lossy().into_owned()
+            let is_found = libc::dladdr(self.0, info.as_mut_ptr()) != 0;
+            is_found.then(|| CStr::from_ptr(info.assume_init().dli_fname).to_string_lossy().into_owned())
         }
+    }
+}
+
+/// The newest table that a release knows, given as `ncclGetVersion` gives it.
+pub fn newest_table_of(release: c_int) -> u32 {
+    match release / 100 {
+        ..=218 => 6,
+        219 => 7,
+        220..=223 => 8,
+        224 | 225 => 9,
+        226 | 227 => 10,
+        228 | 229 => 11,
+        _ => 12,
     }
 }
 

@@ -1,0 +1,197 @@
+//! The verbs library, the devices and their ports, as the plugin's own discovery finds them. It runs in a child.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::Result;
+use keel::config::Config;
+use keel::device::{Devices, Nic, Survey};
+use keel::verbs::LinkLayer;
+use serde::{Deserialize, Serialize};
+
+use super::finding::{Check, Finding, Level};
+use super::{gpu, memlock};
+use crate::nccl::Flavor;
+use crate::plugin::Warnings;
+use crate::units::plural;
+
+/// Two channels, each with a connection to the next rank and one from the last.
+const SMALLEST_RING: u32 = 4;
+/// All-to-all between a few hundred ranks needs more.
+const FEW_CONNECTIONS: u32 = 1024;
+const SEE_DEVINFO: &str = "see what `ibv_devinfo` and dmesg say";
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Surveyed {
+    pub findings: Vec<Finding>,
+    /// Those that NCCL is offered, and that have an address.
+    pub nics: Vec<Port>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    /// The value of `NCCL_IB_HCA` that allows this port alone.
+    pub alone: String,
+}
+
+pub fn survey(flavor: Flavor) -> Result<Surveyed> {
+    let warnings = Warnings::collect();
+    let config = Arc::new(Config::from_env()?);
+    let mut findings = Vec::new();
+    let Some((devices, sysfs)) = discover(&config, &mut findings) else {
+        findings.push(memlock::check(None));
+        return Ok(Surveyed { findings, nics: Vec::new() });
+    };
+    let (warnings, offered) = (warnings.take(), &devices.nics()[..devices.count()]);
+    findings.push(Check::Devices.ok(format!("{flavor} is offered {}", plural(offered.len(), "port"))));
+    for nic in devices.nics() {
+        findings.push(port(nic, nic.index < offered.len()));
+        let doubts = warnings.iter().filter(|warning| warning.starts_with(&format!("{nic}: ")));
+        findings.extend(
+            doubts.map(|doubt| Check::Ports.relay(Level::Warning, doubt, "correct or unset that setting")),
+        );
+    }
+    let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
+    findings.extend(usable.iter().filter_map(|nic| lacks_address(nic, &config)));
+    findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
+    findings.extend(disparities(&usable));
+    findings.push(memlock::check(usable.first().copied()));
+    findings.extend(gpu::check(&sysfs, &devices, flavor));
+    let port =
+        |nic: &&Nic| Port { name: nic.name.clone(), alone: format!("={}:{}", nic.context.name, nic.port) };
+    Ok(Surveyed { findings, nics: usable.iter().map(port).collect() })
+}
+
+/// Also gives the place of sysfs.
+fn discover(config: &Arc<Config>, findings: &mut Vec<Finding>) -> Option<(Devices, std::path::PathBuf)> {
+    let survey = Survey::take(config)
+        .map_err(|error| findings.push(Check::Verbs.relay(Level::Failure, &error.to_string(), SEE_DEVINFO)))
+        .ok()?;
+    findings.push(Check::Verbs.ok(verbs_file(config)));
+    let mut relay = |level, prefix: &str, messages: Vec<String>, otherwise| {
+        findings.extend(
+            messages
+                .iter()
+                .map(|message| Check::Devices.relay(level, &format!("{prefix}{message}"), otherwise)),
+        );
+    };
+    relay(Level::Warning, "", survey.filter_warnings(), "correct or remove that entry");
+    if let Some(obstacles) = survey.obstacles() {
+        relay(Level::Failure, "no usable RDMA device. ", obstacles, SEE_DEVINFO);
+        return None;
+    }
+    relay(Level::Warning, "", survey.faults(), SEE_DEVINFO);
+    let left_out = survey.passed_over().into_iter();
+    findings.extend(left_out.map(|reason| Check::Devices.note(reason.split(';').next().unwrap_or_default())));
+    let sysfs = survey.root.clone();
+    let devices = Devices::of(survey)
+        .map_err(|error| {
+            findings.push(Check::Devices.relay(Level::Failure, &error.to_string(), "correct NCCL_IB_HCA"))
+        })
+        .ok()?;
+    Some((devices, sysfs))
+}
+
+fn verbs_file(config: &Config) -> String {
+    let mapped = || {
+        let maps = fs::read_to_string("/proc/self/maps").ok()?;
+        let line = maps.lines().find(|line| line.contains("/libibverbs.so"))?;
+        Some(line[line.find('/')?..].to_owned())
+    };
+    let named = config.verbs_lib.as_ref().map(|file| file.display().to_string());
+    format!("loaded {}", named.or_else(mapped).unwrap_or("libibverbs".into()))
+}
+
+/// NCCL is not offered a port that is down, but it does give connections to an active one without an address.
+fn port(nic: &Nic, is_offered: bool) -> Finding {
+    let address = match nic.address() {
+        Ok(address) => address,
+        Err(error) => {
+            let level = if is_offered { Level::Failure } else { Level::Warning };
+            return Check::Ports.relay(level, &error.to_string(), SEE_DEVINFO);
+        }
+    };
+    let bond = match nic.bond_members {
+        1 => String::new(),
+        members => format!(" over a bond of {members} links, with a queue pair for each"),
+    };
+    let role = if is_offered { "" } else { "; a standby only" };
+    Check::Ports.ok(format!(
+        "{nic}: {}, {}{bond}, MTU {}, {address}{role}",
+        nic.link_layer,
+        speed(nic),
+        address.mtu
+    ))
+}
+
+fn speed(nic: &Nic) -> String {
+    format!("{} Gbit/s", f64::from(nic.speed) / 1000.0)
+}
+
+fn lacks_address(nic: &Nic, config: &Config) -> Option<Finding> {
+    let is_link_local = matches!(nic.address().ok()?.ip()?, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    (is_link_local && config.gid_index.is_none()).then(|| {
+        Check::Ports.warn(
+            format!("{nic} has only a link-local address, which no router forwards and no IPv4 peer reaches"),
+            "give its interface an IP address, or leave it out with NCCL_IB_HCA",
+        )
+    })
+}
+
+fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {
+    let each = config.qps_per_connection.max(nic.bond_members) as u32;
+    let connections = (nic.caps.max_qp / each).min(nic.caps.max_cq);
+    (connections < FEW_CONNECTIONS).then(|| {
+        Check::Devices.advise(
+            if connections < SMALLEST_RING { Level::Failure } else { Level::Warning },
+            format!(
+                "{nic} allows {} QPs and {} CQs, which is {} for all processes together",
+                nic.caps.max_qp,
+                nic.caps.max_cq,
+                plural(connections as usize, "connection")
+            ),
+            "raise the limits in its firmware or driver, or lower NCCL_IB_QPS_PER_CONNECTION or NCCL_MAX_NCHANNELS",
+        )
+    })
+}
+
+/// Ports that ought to be alike, and are not.
+fn disparities(nics: &[&Nic]) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(differences(nics, |nic| nic.link_layer.to_string()).map(|kinds| {
+        Check::Ports.warn(
+            format!("link layers are mixed: {kinds}. Keel pairs like with like, which may not be the NIC that was chosen"),
+            "unless the job is meant to use both fabrics, choose one with NCCL_IB_HCA",
+        )
+    }));
+    for link_layer in [LinkLayer::InfiniBand, LinkLayer::Ethernet] {
+        let alike: Vec<_> = nics.iter().copied().filter(|nic| nic.link_layer == link_layer).collect();
+        let mtus = differences(&alike, |nic| nic.address().map_or(0, |address| address.mtu).to_string());
+        findings.extend(mtus.map(|mtus| {
+            Check::Ports.warn(
+                format!("MTUs differ: {mtus}. A path runs with the smaller of its two"),
+                "give every port and switch the same MTU; for 4096 on RoCE, `ip link set INTERFACE mtu 4200` or more",
+            )
+        }));
+        findings.extend(differences(&alike, speed).map(|speeds| {
+            Check::Ports.warn(
+                format!("speeds differ: {speeds}"),
+                "check the slower cable and switch port, or leave that NIC out with NCCL_IB_HCA",
+            )
+        }));
+    }
+    findings
+}
+
+/// Such as "1024 on a; 4096 on b, c", unless all are the same.
+fn differences(nics: &[&Nic], property: impl Fn(&Nic) -> String) -> Option<String> {
+    let mut groups: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for nic in nics {
+        groups.entry(property(nic)).or_default().push(&nic.name);
+    }
+    let groups: Vec<_> =
+        groups.iter().map(|(value, names)| format!("{value} on {}", names.join(", "))).collect();
+    (groups.len() > 1).then(|| groups.join("; "))
+}

@@ -1,0 +1,80 @@
+//! What a check found, and what to do about it.
+
+use serde::{Deserialize, Serialize};
+
+/// In the order of the report.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Check {
+    Nccl,
+    Settings,
+    Plugin,
+    Verbs,
+    Devices,
+    Ports,
+    Memlock,
+    GpuDirect,
+    Sockets,
+    Loopback,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    Note,
+    /// A job would run on Keel, but slower, or not as was meant.
+    Warning,
+    /// A job would fail or fall back.
+    Failure,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Finding {
+    pub check: Check,
+    pub level: Level,
+    pub text: String,
+    /// Every warning and failure has one.
+    pub remedy: Option<String>,
+}
+
+/// The words with which the library's messages begin their advice.
+const IMPERATIVES: [&str; 17] = [
+    "check", "correct", "did", "free", "give", "install", "load", "look", "lower", "pass", "raise", "run",
+    "see", "start", "try", "unset", "write",
+];
+
+impl Check {
+    pub fn ok(self, text: impl Into<String>) -> Finding {
+        Finding { check: self, level: Level::Ok, text: text.into(), remedy: None }
+    }
+
+    pub fn note(self, text: impl Into<String>) -> Finding {
+        Finding { level: Level::Note, ..self.ok(text) }
+    }
+
+    pub fn advise(self, level: Level, text: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        Finding { level, remedy: Some(remedy.into()), ..self.ok(text) }
+    }
+
+    pub fn warn(self, text: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        self.advise(Level::Warning, text, remedy)
+    }
+
+    pub fn fail(self, text: impl Into<String>, remedy: impl Into<String>) -> Finding {
+        self.advise(Level::Failure, text, remedy)
+    }
+
+    /// A message of the library's, parted where its advice begins. `otherwise` is for one that has none.
+    pub fn relay(self, level: Level, message: &str, otherwise: &str) -> Finding {
+        let parts = message.match_indices([';', '.', ':']).find_map(|(at, _)| {
+            let advice = message[at + 1..].strip_prefix(' ')?;
+            let verb = advice.split([' ', ',']).next()?.to_lowercase();
+            IMPERATIVES
+                .contains(&verb.as_str())
+                .then(|| (&message[..at], verb.clone() + &advice[verb.len()..]))
+        });
+        let (text, remedy) = parts.unwrap_or((message, otherwise.into()));
+        self.advise(level, text, remedy)
+    }
+}

@@ -1,0 +1,125 @@
+//! A verified transfer from each NIC to itself. Its child is allowed that port alone, so no other can stand in.
+
+use std::path::Path;
+use std::thread;
+
+use anyhow::{Result, ensure};
+use keel_driver::Plan;
+use serde::{Deserialize, Serialize};
+
+use super::devices::Port;
+use super::finding::{Check, Finding, Level};
+use crate::child::{Change, Children, Task};
+use crate::nccl::Environment;
+use crate::plugin::{self, Warnings};
+use crate::units::bytes;
+
+const AT_ONCE: usize = 8;
+const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
+const TEST_IT: &str = "look in dmesg, and test the NIC with `ib_write_bw`";
+
+#[derive(Serialize, Deserialize)]
+pub struct Transferred {
+    /// The bytes that were verified.
+    outcome: Result<u64, String>,
+    warnings: Vec<String>,
+    /// What the plugin's file says that it is.
+    version: Option<String>,
+}
+
+pub fn check(
+    nics: &[Port],
+    plugin: Option<&str>,
+    environment: &Environment,
+    children: &Children,
+    findings: &mut Vec<Finding>,
+) {
+    let children = children.with(confinement(environment));
+    let ask = |nic: &Port| -> Result<Transferred> {
+        let task = Task::Loopback { plugin: plugin.map(String::from), nic: nic.name.clone() };
+        children.with([("NCCL_IB_HCA".into(), Some(nic.alone.clone()))]).ask(task)
+    };
+    let answers = nics.chunks(AT_ONCE).flat_map(|batch| {
+        thread::scope(|scope| {
+            let asking: Vec<_> = batch.iter().map(|nic| scope.spawn(|| ask(nic))).collect();
+            asking.into_iter().map(|thread| thread.join().expect("asking does not panic")).collect::<Vec<_>>()
+        })
+    });
+    let through = if plugin.is_some() { "the plugin's file" } else { "the copy of Keel in this tool" };
+    let mut file_version = None;
+    for (Port { name, .. }, answer) in nics.iter().zip(answers) {
+        let Transferred { outcome, warnings, version } = answer.unwrap_or_else(|cause| Transferred {
+            outcome: Err(cause.to_string()),
+            warnings: Vec::new(),
+            version: None,
+        });
+        file_version = file_version.or(version);
+        findings.push(match outcome {
+            Ok(count) => Check::Loopback.ok(format!("{name}: {} verified, through {through}", bytes(count))),
+            Err(cause) => failure(name, through, &cause),
+        });
+        findings
+            .extend(warnings.iter().map(|warning| Check::Loopback.relay(Level::Warning, warning, TEST_IT)));
+    }
+    if let Some((file, version)) = plugin.zip(file_version.filter(|version| version != OWN_VERSION)) {
+        findings.push(Check::Plugin.warn(
+            format!("{file} is Keel {version}, but this tool is {OWN_VERSION}, so its findings may not hold for the job"),
+            "remove the stale copy, or put the right one first in LD_LIBRARY_PATH; run the same version on every host",
+        ));
+    }
+}
+
+/// A connection that fails names both its ends, and then what became of each pair of NICs. Here only that matters.
+fn failure(nic: &str, through: &str, cause: &str) -> Finding {
+    let of_pair =
+        cause.rsplit_once(&format!("[{nic} -> {nic}: ")).and_then(|(_, rest)| rest.split(']').next());
+    let cause = of_pair.map_or(cause, |cause| cause.trim_start_matches("at the peer, "));
+    let message = format!("{nic} moves no data through {through}: {cause}");
+    let mut finding = Check::Loopback.relay(Level::Failure, &message, TEST_IT);
+    finding.remedy = finding.remedy.map(|remedy| format!("{remedy}; or leave {nic} out with NCCL_IB_HCA"));
+    finding
+}
+
+/// Keeps the job's settings for verbs, its limits and its folder. The rest could write files, reach a daemon, or hide a fault.
+fn confinement(environment: &Environment) -> Vec<Change> {
+    let is_kept = |name: &str| name.starts_with("NCCL_KEEL_MAX_") || name == "NCCL_KEEL_QUERY_DIR";
+    let names = environment.variables().map(|variable| variable.name.as_str());
+    let own = names.filter(|name| name.starts_with("NCCL_KEEL_") && !is_kept(name));
+    let removed = own.chain(["NCCL_SOCKET_FAMILY", "NCCL_COMM_ID"]).map(|name| (name.into(), None));
+    let set = [
+        ("NCCL_SOCKET_IFNAME", "=lo"),
+        ("NCCL_KEEL_RECOVERY", "0"),
+        ("NCCL_KEEL_QUERY", "0"),
+        ("NCCL_KEEL_DUMP", "0"),
+        ("NCCL_KEEL_PROBE_DEADLINE_MSEC", "3000"),
+    ];
+    removed.chain(set.map(|(name, value)| (name.into(), Some(value.into())))).collect()
+}
+
+/// The child's part.
+pub fn transfer(file: Option<&str>, nic: &str) -> Transferred {
+    let warnings = Warnings::collect();
+    let outcome = stream(file.map(Path::new), nic, &warnings).map_err(|cause| format!("{cause:#}"));
+    let said = warnings.take();
+    Transferred {
+        warnings: if outcome.is_ok() { said } else { Vec::new() },
+        outcome,
+        version: plugin::version_of_file(),
+    }
+}
+
+fn stream(file: Option<&Path>, nic: &str, warnings: &Warnings) -> Result<u64> {
+    let explain = |error| warnings.explain(error);
+    let net = plugin::open(file)?;
+    // What it says as it starts, the other checks have said.
+    warnings.take();
+    ensure!(
+        net.devices().map_err(explain)? == 1,
+        "the plugin does not keep to the one port that it is allowed"
+    );
+    let device = net.device_named(nic).map_err(explain)?;
+    let pair = net.pair(device, device).map_err(explain)?;
+    let report = pair.stream(Plan { depth: 4, ..Plan::mixed(16, 128 << 10) }).map_err(explain)?;
+    pair.close().and_then(|()| net.finalize()).map_err(explain)?;
+    Ok(report.bytes)
+}

@@ -1,0 +1,50 @@
+//! Whether a job may pin its buffers.
+
+use std::fs;
+
+use keel::device::Nic;
+use keel::verbs::{Access, PinnedPages};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+use super::finding::{Check, Finding, Level};
+use crate::units::bytes;
+
+/// NCCL has about 9 MiB of buffers for a connection, and the smallest ring has four connections.
+const SMALLEST_JOB: u64 = 32 << 20;
+const CAP_IPC_LOCK: u32 = 14;
+const RAISE: &str = "use `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; systemd: \
+                     LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK";
+
+/// Only the driver knows whether a limit binds, so a low one is tried on a NIC.
+pub fn check(nic: Option<&Nic>) -> Finding {
+    let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
+    if limit == RLIM_INFINITY {
+        return Check::Memlock.ok("unlimited");
+    }
+    let stated = format!("the limit is {}", bytes(limit));
+    if may_exceed_limit() {
+        return Check::Memlock.ok(format!("{stated}, which CAP_IPC_LOCK lifts"));
+    }
+    let Some(nic) = nic.filter(|_| limit < SMALLEST_JOB) else {
+        return Check::Memlock.warn(format!("{stated}, and a job that registers more would fail"), RAISE);
+    };
+    let wanted = bytes(SMALLEST_JOB);
+    match nic.pd().and_then(|pd| PinnedPages::new(&pd, SMALLEST_JOB as usize, Access::LOCAL_WRITE)) {
+        Ok(_) => Check::Memlock.ok(format!("{stated}, but {nic} registered {wanted}, so it does not bind")),
+        Err(error) => Check::Memlock.relay(
+            Level::Failure,
+            &format!("a small job pins {wanted}, but Keel {error}"),
+            RAISE,
+        ),
+    }
+}
+
+/// A capability counts only in the first user namespace, which alone maps every id.
+fn may_exceed_limit() -> bool {
+    let read = |path| fs::read_to_string(path).unwrap_or_default();
+    let status = read("/proc/self/status");
+    let effective =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    effective.is_some_and(|set| set & (1 << CAP_IPC_LOCK) != 0)
+        && read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+}

@@ -1,0 +1,101 @@
+//! `keel doctor`
+
+mod devices;
+mod finding;
+mod gpu;
+mod loopback;
+mod memlock;
+mod plugin;
+mod report;
+mod settings;
+mod sockets;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::devices::Surveyed;
+pub use self::devices::survey;
+use self::finding::{Check, Finding, Level};
+pub use self::loopback::transfer;
+use self::report::Examination;
+use crate::child::{self, Children, Task};
+use crate::nccl::{self, Environment, Nccl, Release};
+use crate::output::Report;
+use crate::units;
+
+const EXAMPLES: &str = "\
+Run it where the job runs: as its user, in its container, with its variables.
+The status is 1 if a job would fail or fall back, and 0 if there are only warnings.
+
+Examples:
+  NCCL_NET_PLUGIN=keel NCCL_NET=keel keel doctor
+  keel doctor --nccl 2.27.5
+  keel doctor --nccl venv/lib/python3.12/site-packages/nvidia/nccl/lib/libnccl.so.2
+  keel doctor --rccl
+  srun --ntasks-per-node 1 keel doctor --json | jq -r 'select(.passed | not) | .host'";
+
+/// Check whether a job would work on this host, and say what to mend
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    #[command(flatten)]
+    nccl: nccl::Choice,
+    /// Give up on a library or a NIC that has not answered for this long [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
+    timeout: Option<Duration>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[arg(long, hide = true)]
+    child: bool,
+}
+
+pub fn report(args: Arguments) -> Report {
+    let report = match args.child {
+        true => child::serve().map(Report::success),
+        false => examine(&args).map(|examination| examination.report(args.json)),
+    };
+    Report::of(report, args.json)
+}
+
+fn examine(args: &Arguments) -> Result<Examination> {
+    let limit = args.timeout.unwrap_or(nccl::TIME_LIMIT);
+    let nccl = args.nccl.resolve(limit)?;
+    let environment = Environment::of(&nccl);
+    let mut findings = vec![release(&nccl)];
+    let (config, changes) = settings::check(&environment, &mut findings)?;
+    let children = Children::new(limit).with(changes);
+
+    let plugin = plugin::check(&nccl, &environment, &children, &mut findings);
+    sockets::check(&config, &environment, &nccl, &mut findings);
+    match children.ask(Task::Survey(nccl.flavor)) {
+        Ok(Surveyed { findings: found, nics }) => {
+            findings.extend(found);
+            loopback::check(&nics, plugin.as_deref(), &environment, &children, &mut findings);
+        }
+        Err(cause) => findings.push(Check::Verbs.fail(
+            format!("listing the devices failed: {cause}"),
+            "try `ibv_devinfo` and look in dmesg; if that fails too, reinstall rdma-core or reload the NIC's driver",
+        )),
+    }
+    findings.sort_by_key(|finding| finding.check);
+    Ok(Examination { nccl, environment, plugin, findings })
+}
+
+fn release(nccl: &Nccl) -> Finding {
+    let flavor = nccl.flavor;
+    match (nccl.release, &nccl.file) {
+        (None, _) => Check::Nccl.advise(
+            Level::Note,
+            format!("no {flavor} is on the library path, so the newest release's rules apply"),
+            format!("name the job's with --{} RELEASE or FILE", flavor.stem()),
+        ),
+        (Some(release), _) if release < Release::TABLE_V6 => Check::Nccl.fail(
+            format!("{nccl} is too old to know any of Keel's tables"),
+            format!("use {flavor} 2.18 or later"),
+        ),
+        (_, Some(file)) => Check::Nccl.ok(format!("{nccl}, in {file}")),
+        (_, None) => Check::Nccl.ok(format!("{nccl}, as given")),
+    }
+}

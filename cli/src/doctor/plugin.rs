@@ -1,0 +1,196 @@
+//! Whether the job's NCCL would take Keel, and from which file.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use super::finding::{Check, Finding, Level};
+use crate::child::Children;
+use crate::nccl::loader::{KEEL, Loader, Search, Taken};
+use crate::nccl::{Environment, Nccl, Release, is_nonzero};
+
+/// The folder beside the plugin through which it comes to answer to the default name.
+const ALIASES: &str = "keel-aliases";
+
+/// Gives Keel's file, if the job would take it.
+pub fn check(
+    nccl: &Nccl,
+    environment: &Environment,
+    children: &Children,
+    findings: &mut Vec<Finding>,
+) -> Option<String> {
+    let mut inquiry = Inquiry { nccl, environment, loader: Loader::new(children) };
+    let search = inquiry.loader.search(nccl, environment);
+    let file = if let Taken::Keel { file, table } = &search.taken {
+        findings.push(Check::Plugin.ok(format!("{nccl} takes Keel from {file} (table v{table})")));
+        findings
+            .extend(search.passed_over.iter().map(|file| Check::Plugin.note(format!("before that, {file}"))));
+        findings.extend(inquiry.silent_fallback());
+        findings.extend(inquiry.lost_name(file));
+        findings.extend(inquiry.older_releases());
+        Some(file.clone())
+    } else {
+        findings.push(inquiry.failure(&search));
+        None
+    };
+    let other = Nccl::new(nccl.flavor.other(), None);
+    let search = inquiry.loader.search(&other, &Environment::of(&other));
+    findings.push(Check::Plugin.note(format!("{other}, which is not judged here, {}", outcome(&search))));
+    file
+}
+
+struct Inquiry<'a> {
+    nccl: &'a Nccl,
+    environment: &'a Environment,
+    loader: Loader<'a>,
+}
+
+impl Inquiry<'_> {
+    fn failure(&mut self, search: &Search) -> Finding {
+        let Self { nccl, environment, .. } = *self;
+        let quote =
+            |name| environment.get(name).map(|found| format!("{name}={:?} ({})", found.text, found.source));
+        let list = quote("NCCL_NET_PLUGIN").unwrap_or("NCCL_NET_PLUGIN unset".into());
+        let given: Vec<_> = [list].into_iter().chain(quote("NCCL_NET")).collect();
+        let wanted = environment.text("NCCL_NET");
+        let is_built_in = |name: &str| ["IB", "Socket"].iter().any(|own| own.eq_ignore_ascii_case(name));
+        let consequence = match search.taken {
+            Taken::Nothing if wanted.is_none_or(is_built_in) => ". The job would use a built-in transport",
+            Taken::Nothing => ". The job would fail",
+            _ => "",
+        };
+        let text = format!("with {}, {nccl} {}{consequence}", given.join(" and "), outcome(search));
+        if matches!(search.taken, Taken::Disaster(_)) {
+            return Check::Plugin.fail(text, "reinstall or remove that file");
+        }
+
+        let mut steps = Vec::new();
+        let as_listed = self.loader.search_for(nccl, environment.text("NCCL_NET_PLUGIN"), Some(KEEL));
+        if !is_keel(&as_listed) {
+            let by_suffix = self.loader.search_for(nccl, Some(KEEL), Some(KEEL));
+            steps.extend((!is_keel(&by_suffix)).then(|| self.installation(&by_suffix)));
+            steps.extend(
+                (environment.text("NCCL_NET_PLUGIN") != Some(KEEL))
+                    .then(|| "set NCCL_NET_PLUGIN=keel".into()),
+            );
+        }
+        if wanted.map_or(is_keel(&as_listed), |wanted| !wanted.eq_ignore_ascii_case(KEEL)) {
+            steps.push("set NCCL_NET=keel".into());
+        }
+        Check::Plugin.fail(text, steps.join(", and "))
+    }
+
+    /// How to make `NCCL_NET_PLUGIN=keel` work.
+    fn installation(&self, by_suffix: &Search) -> String {
+        let name = format!("lib{}-net-keel.so", self.nccl.flavor.stem());
+        if !by_suffix.passed_over.is_empty() || !matches!(by_suffix.taken, Taken::Nothing) {
+            return format!("replace or remove the file that is found in place of Keel's {name}");
+        }
+        let tool = std::env::current_exe().unwrap_or_default();
+        let near = tool
+            .ancestors()
+            .skip(1)
+            .take(2)
+            .flat_map(|folder| ["", "lib", "lib64"].map(|sub| folder.join(sub)));
+        match near
+            .map(|folder| folder.components().collect::<PathBuf>())
+            .find(|folder| folder.join(&name).is_file())
+        {
+            Some(folder) => {
+                format!("add {} to LD_LIBRARY_PATH (or to ld.so.conf, and run ldconfig)", folder.display())
+            }
+            None => {
+                format!("install {name} in a folder of LD_LIBRARY_PATH (or of ld.so.conf, and run ldconfig)")
+            }
+        }
+    }
+
+    fn silent_fallback(&self) -> Option<Finding> {
+        self.environment.get("NCCL_NET").is_none().then(|| {
+            let text =
+                "NCCL_NET is unset, so a rank that cannot use Keel would silently take another transport";
+            Check::Plugin.warn(text, "set NCCL_NET=keel, which makes that an error")
+        })
+    }
+
+    /// These releases forget `NCCL_NET_PLUGIN` when they unload the plugin, and look for the default name next time.
+    fn lost_name(&mut self, file: &str) -> Option<Finding> {
+        let level = match self.nccl.release {
+            None => Level::Note,
+            Some(release) => {
+                (Release::UNLOADING..Release::PORTABLE).contains(&release).then_some(Level::Warning)?
+            }
+        };
+        let flavor = self.nccl.flavor;
+        let default_name = format!("lib{}-net.so", flavor.stem());
+        if self.environment.text("NCCL_NET_PLUGIN_REF_COUNT").and_then(is_nonzero) == Some(true)
+            || has_alias(file.as_ref(), &default_name)
+            || is_keel(&self.loader.search_for(self.nccl, None, None))
+        {
+            return None;
+        }
+        let text = format!(
+            "{flavor} 2.28.3 to 2.29.7 loses Keel if a job destroys its last communicator and then makes another"
+        );
+        let remedy = format!(
+            "set NCCL_NET_PLUGIN_REF_COUNT=1, or make {ALIASES}/{default_name} beside the plugin a link to it"
+        );
+        Some(Check::Plugin.advise(level, text, remedy))
+    }
+
+    /// With the release unknown, names those that would not get as far as the newest.
+    fn older_releases(&mut self) -> Option<Finding> {
+        let flavor = self.nccl.release.is_none().then_some(self.nccl.flavor)?;
+        let (mut spans, mut last_outcome, mut continues) =
+            (Vec::<(Release, Release)>::new(), String::new(), false);
+        for (first, last) in Release::ERAS {
+            let nccl = Nccl::new(flavor, Some(last));
+            let search = self.loader.search(&nccl, &Environment::of(&nccl));
+            let fails = !is_keel(&search);
+            if fails {
+                let first = spans.pop_if(|_| continues).map_or(first, |(first, _)| first);
+                spans.push((first, last));
+                last_outcome = format!("{last} {}", outcome(&search));
+            }
+            continues = fails;
+        }
+        let span = |(first, last): &(Release, Release)| {
+            if first == last { first.to_string() } else { format!("{first} to {last}") }
+        };
+        let spans: Vec<_> = spans.iter().map(span).collect();
+        (!spans.is_empty()).then(|| {
+            Check::Plugin.warn(
+                format!("{flavor} {} would not take Keel: {last_outcome}", spans.join(" and ")),
+                format!(
+                    "name the job's release with --{}; NCCL_NET_PLUGIN=keel in the environment suits them all",
+                    flavor.stem()
+                ),
+            )
+        })
+    }
+}
+
+fn has_alias(file: &Path, name: &str) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    identity(&file.with_file_name(ALIASES).join(name)).is_some_and(|alias| Some(alias) == identity(file))
+}
+
+fn is_keel(search: &Search) -> bool {
+    matches!(search.taken, Taken::Keel { .. })
+}
+
+/// Continues a sentence whose subject is NCCL.
+fn outcome(search: &Search) -> String {
+    match &search.taken {
+        Taken::Keel { file, .. } => format!("takes Keel from {file}"),
+        Taken::Other { file, name } => format!("takes another plugin, {name:?} from {file}"),
+        Taken::Disaster(what) => format!("would not survive {what}"),
+        Taken::Nothing if !search.passed_over.is_empty() => {
+            format!("takes no plugin: {}", search.passed_over.join("; "))
+        }
+        Taken::Nothing if search.absent.is_empty() => "looks for no plugin".into(),
+        Taken::Nothing => {
+            let names: Vec<_> = search.absent.iter().map(|name| format!("{name:?}")).collect();
+            format!("finds no file {}", names.join(" or "))
+        }
+    }
+}

@@ -1,0 +1,202 @@
+//! NCCL's choice of a plugin. The rules are modelled, and each file is looked for by the real `dlopen`, in a child.
+
+use std::collections::HashMap;
+use std::path;
+
+use anyhow::Result;
+use keel_driver::abi::VERSIONS;
+use keel_driver::{Library, Raw};
+use serde::{Deserialize, Serialize};
+
+use super::{Environment, Nccl, Release};
+use crate::child::{Children, Task};
+
+pub const KEEL: &str = "keel";
+const MOST_ENTRIES: usize = 14;
+const LONGEST_ENTRY: usize = 254;
+
+/// What came of opening a name.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Opened {
+    Absent,
+    Unloadable(String),
+    Library(Plugin),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Plugin {
+    pub file: String,
+    /// The version and name of each table, oldest first.
+    tables: Vec<(u32, String)>,
+}
+
+pub enum Taken {
+    Keel {
+        file: String,
+        table: u32,
+    },
+    Other {
+        file: String,
+        name: String,
+    },
+    /// Opening a file crashed or hung, as it would in the job.
+    Disaster(String),
+    Nothing,
+}
+
+pub struct Search {
+    pub taken: Taken,
+    /// The names that are nowhere on the library path.
+    pub absent: Vec<String>,
+    /// The files that were found and not taken, and why.
+    pub passed_over: Vec<String>,
+}
+
+/// Asks about each name once.
+pub struct Loader<'a> {
+    children: &'a Children,
+    opened: HashMap<String, Result<Opened, String>>,
+    has_devices: HashMap<String, Result<bool, String>>,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(children: &'a Children) -> Self {
+        Self { children, opened: HashMap::new(), has_devices: HashMap::new() }
+    }
+
+    pub fn search(&mut self, nccl: &Nccl, environment: &Environment) -> Search {
+        self.search_for(nccl, environment.text("NCCL_NET_PLUGIN"), environment.text("NCCL_NET"))
+    }
+
+    /// `list` and `wanted` are `NCCL_NET_PLUGIN` and `NCCL_NET`.
+    pub fn search_for(&mut self, nccl: &Nccl, list: Option<&str>, wanted: Option<&str>) -> Search {
+        let mut search = Search { taken: Taken::Nothing, absent: Vec::new(), passed_over: Vec::new() };
+        let entries = entries(nccl, list);
+        for (at, names) in entries.iter().enumerate() {
+            let has_rivals = wanted.is_none() && at + 1 < entries.len();
+            search.taken =
+                self.try_entry(names, nccl, wanted, has_rivals, &mut search).unwrap_or_else(Taken::Disaster);
+            if !matches!(search.taken, Taken::Nothing) {
+                break;
+            }
+        }
+        search
+    }
+
+    fn try_entry(
+        &mut self,
+        names: &[String],
+        nccl: &Nccl,
+        wanted: Option<&str>,
+        has_rivals: bool,
+        search: &mut Search,
+    ) -> Result<Taken, String> {
+        let Some(Plugin { file, tables }) = self.first_that_opens(names, nccl, search)? else {
+            return Ok(Taken::Nothing);
+        };
+        let objection = match tables.into_iter().rfind(|(version, _)| *version <= nccl.rules().newest_table())
+        {
+            None => format!("{file} has no table that {nccl} knows"),
+            Some((_, name)) if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&name)) => {
+                format!("{file} is {name:?}, which NCCL_NET does not name")
+            }
+            Some((table, name)) if name == KEEL => return Ok(Taken::Keel { file, table }),
+            // Another's code is run only where the answer depends on it.
+            Some((_, name)) if has_rivals && !self.has_devices(&file)? => {
+                format!("{file} ({name}) finds no device")
+            }
+            Some((_, name)) => return Ok(Taken::Other { file, name }),
+        };
+        search.passed_over.push(objection);
+        Ok(Taken::Nothing)
+    }
+
+    fn first_that_opens(
+        &mut self,
+        names: &[String],
+        nccl: &Nccl,
+        search: &mut Search,
+    ) -> Result<Option<Plugin>, String> {
+        for name in names {
+            if nccl.rules() >= Release::STATIC_PLUGIN
+                && "STATIC_PLUGIN".starts_with(&name.to_ascii_uppercase())
+            {
+                search.passed_over.push(format!("{name:?} means a plugin inside the job's own program"));
+                break;
+            }
+            let opened = self.opened.entry(name.clone()).or_insert_with(|| {
+                self.children
+                    .ask(Task::Open(name.clone()))
+                    .map_err(|cause| format!("opening {name}: {cause}"))
+            });
+            match opened.clone()? {
+                Opened::Absent => search.absent.push(name.clone()),
+                Opened::Unloadable(cause) => search.passed_over.push(cause),
+                Opened::Library(plugin) => return Ok(Some(plugin)),
+            }
+        }
+        Ok(None)
+    }
+
+    fn has_devices(&mut self, file: &str) -> Result<bool, String> {
+        let answer = self.has_devices.entry(file.into()).or_insert_with(|| {
+            self.children
+                .ask(Task::HasDevices(file.into()))
+                .map_err(|cause| format!("initialising {file}: {cause}"))
+        });
+        answer.clone()
+    }
+}
+
+/// For each entry of `NCCL_NET_PLUGIN`, the names that are tried until one opens.
+fn entries(nccl: &Nccl, list: Option<&str>) -> Vec<Vec<String>> {
+    let (release, stem) = (nccl.rules(), nccl.flavor.stem());
+    let names = |entry: &str| {
+        let (as_given, as_suffix) = (entry.to_owned(), format!("lib{stem}-net-{entry}.so"));
+        let is_library = entry.starts_with("lib") && entry.ends_with(".so");
+        match release {
+            _ if release < Release::PLUGIN_FILES => vec![as_suffix],
+            _ if release < Release::PLUGIN_LISTS => vec![as_given, as_suffix],
+            _ if is_library => vec![as_given],
+            _ if release < Release::PLUGIN_PATHS_AGAIN => vec![as_suffix],
+            _ if entry.contains('/') => vec![as_given],
+            _ => vec![as_given, as_suffix],
+        }
+    };
+    match list.filter(|list| !list.is_empty() || release >= Release::PLUGIN_LISTS) {
+        None => vec![vec![format!("lib{stem}-net.so")]],
+        Some(entry) if release < Release::PLUGIN_LISTS => vec![names(entry)],
+        Some(list) if release >= Release::UNLOADING && list.eq_ignore_ascii_case("none") => Vec::new(),
+        Some(list) => {
+            let entries = list.split(',').filter(|entry| (1..=LONGEST_ENTRY).contains(&entry.len()));
+            entries.take(MOST_ENTRIES).map(names).collect()
+        }
+    }
+}
+
+/// In a child: opens a name as NCCL does, and lists its tables.
+pub fn open(name: &str) -> Opened {
+    let library = match Library::open(name).map_err(|cause| cause.to_string()) {
+        Ok(library) => library,
+        // With a dependency missing, the loader names that instead.
+        Err(cause) if cause.contains(&format!(": {name}: cannot open shared object file: No such")) => {
+            return Opened::Absent;
+        }
+        Err(cause) => return Opened::Unloadable(cause),
+    };
+    let tables: Vec<_> = VERSIONS.filter_map(|version| library.table(version).ok()).collect();
+    Opened::Library(Plugin {
+        file: tables.first().and_then(|table| file_at(table.address())).unwrap_or(name.into()),
+        tables: tables.iter().map(|table| (table.version(), table.name().into())).collect(),
+    })
+}
+
+/// In a child: whether a plugin initialises and has a device, without which NCCL moves on to the next.
+pub fn has_devices(file: &str) -> bool {
+    crate::plugin::open(Some(file.as_ref())).is_ok_and(|net| net.devices().is_ok_and(|count| count > 0))
+}
+
+/// The absolute path of the library that holds an address.
+pub fn file_at(address: Raw) -> Option<String> {
+    Some(path::absolute(address.file()?).ok()?.display().to_string())
+}

@@ -1,0 +1,168 @@
+//! Faults planted for real: the kernel's Soft-RoCE, rdma-core, and a private view of the files.
+
+use std::process::Command;
+
+use keel_ranks::bed::in_guest;
+
+use super::{Diagnosis, Host};
+
+/// Naming the release spares a slow machine some child processes.
+const RELEASE: [&str; 2] = ["--nccl", "2.30.7"];
+
+/// Devices `clinic0` and so on that no other case uses, on links `wardN` with cables to `wallN`.
+struct Clinic {
+    host: Host,
+    nics: usize,
+}
+
+fn shell(script: &str) -> bool {
+    assert!(in_guest(), "this changes the network, so it runs only in the guest");
+    Command::new("bash").args(["-ec", script]).status().unwrap().success()
+}
+
+impl Clinic {
+    fn new(nics: usize) -> Self {
+        let mut host = Host::with_real_verbs();
+        host.set("NCCL_IB_HCA", "clinic");
+        let clinic = Self { host, nics };
+        for n in 0..nics {
+            clinic.plant(&format!(
+                "ip -batch - <<<'link add ward{n} mtu 4200 type veth peer name wall{n} mtu 4200
+                    address add 10.78.{n}.1/24 dev ward{n}
+                    link set wall{n} up
+                    link set ward{n} up'
+                rdma link add clinic{n} type rxe netdev ward{n}"
+            ));
+            clinic.await_port(n, "ACTIVE");
+        }
+        clinic
+    }
+
+    fn plant(&self, script: &str) {
+        assert!(shell(script), "{script}");
+    }
+
+    fn await_file(&self, nic: usize, file: &str, text: &str) {
+        let path = format!("/sys/class/infiniband/clinic{nic}/ports/1/{file}");
+        keel_ranks::bed::wait_until("the port to change", || {
+            std::fs::read_to_string(&path).is_ok_and(|now| now.contains(text))
+        });
+    }
+
+    fn await_port(&self, nic: usize, state: &str) {
+        self.await_file(nic, "state", state);
+    }
+
+    fn doctor(&self) -> Diagnosis {
+        self.host.doctor(&RELEASE)
+    }
+
+    fn confined(&self, script: &str) -> Diagnosis {
+        self.host.doctor_after(&["unshare", "--mount"], script, &RELEASE)
+    }
+}
+
+impl Drop for Clinic {
+    fn drop(&mut self) {
+        for n in 0..self.nics {
+            shell(&format!("rdma link delete clinic{n}; ip link delete ward{n}"));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_healthy_host_passes_for_a_user_through_the_loaders_cache_and_both_files() {
+    let mut clinic = Clinic::new(1);
+    clinic.host.unset("LD_LIBRARY_PATH").unset("NCCL_NET_PLUGIN");
+    clinic.host.write("host.conf", "NCCL_NET_PLUGIN=keel\nNCCL_IB_TC=4\n");
+    clinic.host.write(".nccl.conf", "NCCL_IB_TC=8\n");
+    // The cache is made for a small root of its own, whose /mnt is then the real one too.
+    let report = clinic.confined(
+        r#"mkdir -p ~/root/{etc,mnt}; touch ~/root/mnt/{keel,libnccl-net-keel.so} /etc/nccl.conf; chmod -R a+rX ~
+        mount --bind "$1" ~/root/mnt/keel; mount --bind ~/lib/libnccl-net-keel.so ~/root/mnt/libnccl-net-keel.so
+        ldconfig -X -r ~/root /mnt; mount --bind ~/root/etc/ld.so.cache /etc/ld.so.cache
+        mount --rbind ~/root/mnt /mnt; mount --bind ~/host.conf /etc/nccl.conf
+        exec setpriv --reuid 65534 --regid 65534 --clear-groups /mnt/keel "${@:2}""#,
+    );
+    report.is_healthy().has("ok", "plugin", &["from /mnt/libnccl-net-keel.so"]).has(
+        "ok",
+        "memlock",
+        &["unlimited"],
+    );
+    report.has("ok", "settings", &["NCCL_IB_TC=8", "over /etc/nccl.conf:2"]).has(
+        "ok",
+        "verbs",
+        &["/libibverbs.so.1"],
+    );
+    report.has("ok", "ports", &["clinic0", "MTU 4096, 10.78.0.1"]).has(
+        "ok",
+        "loopback",
+        &["clinic0", "plugin's file"],
+    );
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn each_piece_of_verbs_hidden_in_turn() {
+    let clinic = Clinic::new(1);
+    let without = |script: &str| clinic.confined(&format!(r#"{script} "$@""#));
+    without("mount --bind /dev/null /usr/lib/*/libibverbs.so.1; exec")
+        .fails("verbs", &["cannot load libibverbs", "-> install rdma-core"]);
+    without("mount -t tmpfs none /etc/libibverbs.d; exec")
+        .fails("devices", &["clinic0", "no provider", "-> ibverbs-providers"]);
+    without("mount -t tmpfs none /dev/infiniband; exec")
+        .fails("devices", &["clinic0", "no device node", "-> --device"]);
+    without(
+        "mount -t tmpfs none /mnt; cp -a /dev/infiniband/. /mnt; chmod 0 /mnt/uverbs*
+        mount --bind /mnt /dev/infiniband; exec setpriv --bounding-set -dac_override",
+    )
+    .fails("devices", &["clinic0", "no permission", "-> read and write access"]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_low_memlock_limit_binds_only_without_the_capability() {
+    let clinic = Clinic::new(1);
+    let with = |kib, dropped| {
+        clinic.confined(&format!(r#"ulimit -l {kib}; exec setpriv --bounding-set -{dropped} "$@""#))
+    };
+    with(8192, "ipc_lock")
+        .fails("memlock", &["limit is 8388608 bytes", "-> ulimit -l unlimited", "-> CAP_IPC_LOCK"]);
+    with(1 << 20, "ipc_lock").warns("memlock", &["1.00 GiB", "-> ulimit -l unlimited"]);
+    with(64, "mknod").is_healthy().has("ok", "memlock", &["CAP_IPC_LOCK"]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn gid_tables_with_holes_and_pinned_indices() {
+    let mut clinic = Clinic::new(1);
+    clinic.plant("ip address add 10.79.0.1/24 dev ward0");
+    clinic.await_file(0, "gids/2", "0a4f:0001");
+    clinic.plant("ip address delete 10.78.0.1/24 dev ward0");
+    clinic.await_file(0, "gids/1", "0000:0000:0000:0000:0000:0000");
+    clinic.doctor().is_healthy().has("ok", "ports", &["10.79.0.1 (RoCE v2, GID 2)"]);
+    clinic.host.set("NCCL_IB_GID_INDEX", "1");
+    clinic.doctor().fails("ports", &["NCCL_IB_GID_INDEX=1 is an empty entry", "-> index 2 (10.79.0.1"]);
+    clinic.host.set("NCCL_IB_GID_INDEX", "0");
+    clinic.doctor().has("warning", "ports", &["index 0 (fe80:", "no router forwards", "-> index 2"]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn differing_mtus_and_ports_that_are_down() {
+    let mut clinic = Clinic::new(2);
+    clinic.plant("ip link set ward1 mtu 1500");
+    clinic.doctor().warns("ports", &["MTUs differ: 1024 on clinic1; 4096 on clinic0", "-> the same MTU"]);
+    clinic.plant("ip link set wall1 down");
+    clinic.await_port(1, "DOWN");
+    clinic.doctor().warns("ports", &["clinic1", "its port is down", "-> check the cable"]).has(
+        "ok",
+        "loopback",
+        &[],
+    );
+    clinic.host.set("NCCL_IB_HCA", "clinic1,mlx5_0");
+    let report = clinic.doctor();
+    report.fails("devices", &["clinic1:1: no active port", "-> check the cable"]);
+    report.has("warning", "devices", &["\"mlx5_0\" matches nothing"]);
+}
