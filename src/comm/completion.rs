@@ -2,10 +2,11 @@
 
 use super::meter::Traffic;
 use crate::error::Result;
+use crate::session::handle::Handle;
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::{Receipt, Sender};
-use crate::verbs::{Completion, opcode};
+use crate::verbs::{Completion, opcode, status};
 
 /// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
 #[derive(Clone, Copy)]
@@ -51,6 +52,25 @@ impl WorkId {
     }
 }
 
+/// Only on one lane, where a send has one part.
+#[inline(always)]
+pub(super) fn ends_send(completion: &Completion, send: Handle) -> bool {
+    let receipt = WorkId(completion.wr_id).receipt();
+    completion.status == status::SUCCESS && receipt.ends_part && receipt.send == send.index() as u8
+}
+
+/// With the length of the write that carried it.
+#[inline(always)]
+pub(super) fn notice_in(completion: &Completion) -> Option<(Notice, u32)> {
+    (completion.status == status::SUCCESS && completion.opcode == opcode::RECV_WITH_IMM)
+        .then(|| (notice_of(completion), completion.byte_len))
+}
+
+#[inline(always)]
+fn notice_of(completion: &Completion) -> Notice {
+    Notice(u32::from_be(completion.imm_data))
+}
+
 pub(super) trait Completes: Sized {
     /// A receiver cares only for notices, and a sender only for its own writes.
     const TAKES_NOTICES: bool;
@@ -93,13 +113,10 @@ impl Completes for Receiver {
 
     #[inline(always)]
     fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
-        self.on_notice(Notice(u32::from_be(completion.imm_data)), completion.byte_len)
+        self.on_notice(notice_of(completion), completion.byte_len)
     }
 
     fn carried(completion: &Completion) -> Traffic {
-        Traffic {
-            messages: 1,
-            bytes: Notice(u32::from_be(completion.imm_data)).part_size(completion.byte_len),
-        }
+        Traffic { messages: 1, bytes: notice_of(completion).part_size(completion.byte_len) }
     }
 }

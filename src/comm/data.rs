@@ -132,10 +132,7 @@ impl Comm {
         let Some(send) = sender.finish(handle).ok_or_else(|| stale_request(handle))? else {
             return self.unless_failed(None);
         };
-        self.meter.bytes_done += u64::from(send.buffer.len);
-        if handle == self.meter.sampled {
-            self.meter.end_timing();
-        }
+        self.meter.count_done(handle, send.buffer.len);
         self.watchers.done(handle, send.sequence, send.buffer.len, send.tag);
         Ok(Some(send.buffer.len))
     }
@@ -153,7 +150,7 @@ impl Comm {
         }
         for (position, target) in receive.targets().iter().enumerate() {
             report(position, target.size);
-            self.meter.bytes_done += u64::from(target.size);
+            self.meter.count_done(handle, target.size);
             self.watchers.done(handle, receive.first_sequence + position as u64, target.size, target.tag);
         }
         receiver.release(handle);

@@ -31,12 +31,12 @@ pub enum Wait {
 pub type Waits = [(Wait, Option<u64>); 3];
 
 pub struct Meter {
-    pub bytes_done: u64,
+    bytes_done: u64,
     /// Posts that may take the short way before the next sample.
     pub until_sample: u32,
     stride: u32,
     /// The send that is being timed.
-    pub sampled: Handle,
+    sampled: Handle,
     sampled_at: Instant,
     pub latest_latency: Duration,
     /// Of the epoch that runs, or ran last.
@@ -97,9 +97,17 @@ impl Meter {
         }
     }
 
+    #[inline(always)]
+    pub fn count_done(&mut self, request: Handle, size: u32) {
+        self.bytes_done += u64::from(size);
+        if request == self.sampled {
+            self.end_timing();
+        }
+    }
+
     #[cold]
     #[inline(never)]
-    pub fn end_timing(&mut self) {
+    fn end_timing(&mut self) {
         (self.sampled, self.latest_latency) = (Handle::NULL, self.sampled_at.elapsed());
         self.fresh.latency.record(self.latest_latency);
     }

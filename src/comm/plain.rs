@@ -5,10 +5,14 @@
 
 use std::time::Instant;
 
+use super::completion::{ends_send, notice_in};
 use super::data::Posting;
+use super::wire::Batch;
 use super::{Comm, Machine};
 use crate::session::handle::Handle;
 use crate::transfer::receiver::Target;
+use crate::transfer::sender::Hindrance;
+use crate::verbs::Completion;
 
 pub enum Tested {
     Pending,
@@ -30,14 +34,18 @@ impl Comm {
     #[inline(always)]
     pub fn send_plain(&mut self, posting: Posting) -> Option<Handle> {
         let (Machine::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return None };
-        let until_sample = self.meter.until_sample.checked_sub(1).filter(|_| wire.is_plain)?;
-        let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
-        let handle = sender.send_plain(wire, region, buffer, posting.tag)?;
-        if handle.is_null() {
-            return (!self.forage()).then_some(handle);
+        if !wire.is_plain || self.meter.until_sample == 0 {
+            return None;
         }
-        self.meter.until_sample = until_sample;
-        Some(handle)
+        let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
+        match sender.send_plain(wire, region, buffer, posting.tag) {
+            Ok(handle) => {
+                self.meter.until_sample -= 1;
+                Some(handle)
+            }
+            Err(Hindrance::NoCredit) => (!self.forage()).then_some(Handle::NULL),
+            Err(Hindrance::Unusual) => None,
+        }
     }
 
     /// Follows a send that found no credit. True if one has been fetched.
@@ -52,39 +60,70 @@ impl Comm {
         let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) else {
             return None;
         };
-        let until_sample = self.meter.until_sample.checked_sub(1).filter(|_| wire.is_plain)?;
+        if !wire.is_plain || self.meter.until_sample == 0 {
+            return None;
+        }
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
         let target = Target { buffer, tag: posting.tag, size: 0 };
-        self.meter.until_sample = until_sample;
-        receiver.receive_plain(wire, &self.regions, &region.keys, target)
+        let handle = receiver.receive_plain(wire, &self.regions, &region.keys, target)?;
+        self.meter.until_sample -= 1;
+        Some(handle)
     }
 
+    /// A caller that spins finds completions one at a time, and tests the request that is next to complete. Such a
+    /// completion finishes the request on the spot.
     #[inline(always)]
     pub fn test_plain(&mut self, handle: Handle) -> Option<Tested> {
         let wire = self.wire.as_mut().filter(|wire| wire.is_plain)?;
+        let (mut space, mut batch) = (Batch::default(), [].as_slice());
         let size = match &mut self.machine {
-            Machine::Sender(sender) if !sender.has_backlog() => {
-                if !sender.request(handle)?.is_delivered() && !wire.poll_plain(sender) {
-                    return Some(Tested::Pending);
-                }
-                let size = sender.finish(handle)??.buffer.len;
-                if handle == self.meter.sampled {
-                    self.meter.end_timing();
-                }
-                size
-            }
+            Machine::Sender(sender) if sender.has_backlog() => return None,
+            Machine::Sender(sender) => sender.finish_plain(handle, || {
+                batch = wire.poll_plain(&mut space);
+                let ending =
+                    if let [only] = batch { Some(only).filter(|only| ends_send(only, handle)) } else { None };
+                ending.map(|only| wire.count_acknowledgement(0, only)).is_some()
+            })?,
             Machine::Receiver(receiver) => {
-                if !receiver.request(handle)?.is_delivered() && !wire.poll_plain(receiver) {
-                    receiver.advance_if_due(wire, &self.regions);
-                    return Some(Tested::Pending);
+                let size = receiver.finish_plain(handle, || {
+                    batch = wire.poll_plain(&mut space);
+                    if let [only] = batch { notice_in(only) } else { None }
+                })?;
+                if size.is_some() && !batch.is_empty() {
+                    wire.count_notice(0);
                 }
                 receiver.advance_if_due(wire, &self.regions);
-                receiver.finish_plain(handle)?
+                size
             }
-            Machine::Sender(_) => return None,
         };
-        self.meter.bytes_done += u64::from(size);
-        Some(Tested::Done(size))
+        match size {
+            Some(size) => Some(self.count_done(handle, size)),
+            None if batch.is_empty() => Some(Tested::Pending),
+            None => self.test_after(batch, handle),
+        }
+    }
+
+    #[inline(never)]
+    fn test_after(&mut self, batch: &[Completion], handle: Handle) -> Option<Tested> {
+        let wire = self.wire.as_mut()?;
+        let size = match &mut self.machine {
+            Machine::Sender(sender) => {
+                wire.take_plain(batch, sender);
+                sender.finish_plain(handle, || false)?
+            }
+            Machine::Receiver(receiver) => {
+                wire.take_plain(batch, receiver);
+                receiver.advance_if_due(wire, &self.regions);
+                receiver.finish_plain(handle, || None)?
+            }
+        };
+        Some(size.map_or(Tested::Pending, |size| self.count_done(handle, size)))
+    }
+
+    #[inline(always)]
+    fn count_done(&mut self, request: Handle, size: u32) -> Tested {
+        self.meter.count_done(request, size);
+        Tested::Done(size)
     }
 }
 

@@ -24,6 +24,16 @@ const POLL_BATCH: usize = 16;
 const RESTOCK_BATCH: usize = 16;
 const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
 
+/// Room for what one poll finds.
+pub(super) struct Batch([MaybeUninit<Completion>; POLL_BATCH]);
+
+impl Default for Batch {
+    #[inline(always)]
+    fn default() -> Self {
+        Self([const { MaybeUninit::uninit() }; POLL_BATCH])
+    }
+}
+
 pub struct Wire {
     pub(super) lanes: Several<Lane>,
     /// One for each rail.
@@ -124,44 +134,56 @@ impl Wire {
     /// Hands what has completed to `machine`.
     pub(super) fn poll<M: Completes>(&mut self, machine: &mut M, meters: &mut [RailMeter]) {
         for (rail, meter) in meters.iter_mut().enumerate() {
-            let mut count = |completion: &Completion| meter.carried.add(M::carried(completion));
-            while self.poll_batch::<false, _>(rail, machine, &mut count) == POLL_BATCH {}
+            loop {
+                let mut space = Batch::default();
+                let batch = self.poll_rail(rail, &mut space);
+                self.take::<false, M>(rail, batch, machine, |completion| {
+                    meter.carried.add(M::carried(completion))
+                });
+                if batch.len() < POLL_BATCH {
+                    break;
+                }
+            }
         }
     }
 
-    /// Takes one batch from the only lane. False if there was nothing.
+    /// The caller must count or take in all that this returns.
     #[inline(always)]
-    pub(super) fn poll_plain(&mut self, machine: &mut impl Completes) -> bool {
-        self.poll_batch::<true, _>(0, machine, |_| {}) > 0
+    pub(super) fn poll_plain<'a>(&mut self, space: &'a mut Batch) -> &'a [Completion] {
+        self.poll_rail(0, space)
     }
 
     #[inline(always)]
-    fn poll_batch<const ONE_LANE: bool, M: Completes>(
+    pub(super) fn take_plain(&mut self, batch: &[Completion], machine: &mut impl Completes) {
+        self.take::<true, _>(0, batch, machine, |_| {});
+    }
+
+    #[inline(always)]
+    fn poll_rail<'a>(&mut self, rail: usize, space: &'a mut Batch) -> &'a [Completion] {
+        self.cqs[rail].poll(&mut space.0).unwrap_or_else(|code| {
+            self.note_refusal("ibv_poll_cq", code, rail);
+            &[]
+        })
+    }
+
+    #[inline(always)]
+    fn take<const ONE_LANE: bool, M: Completes>(
         &mut self,
         rail: usize,
+        batch: &[Completion],
         machine: &mut M,
         mut count: impl FnMut(&Completion),
-    ) -> usize {
-        let mut space = [MaybeUninit::uninit(); POLL_BATCH];
-        let batch = match self.cqs[rail].poll(&mut space) {
-            Ok([]) => return 0,
-            Ok(batch) => batch,
-            Err(code) => {
-                self.note_refusal("ibv_poll_cq", code, rail);
-                return 0;
-            }
-        };
+    ) {
         for completion in batch {
             if completion.status != status::SUCCESS {
                 self.note_failure(completion, rail);
                 continue;
             }
-            let lane = &mut self.lanes[if ONE_LANE { 0 } else { WorkId(completion.wr_id).lane() }];
+            let lane = if ONE_LANE { 0 } else { WorkId(completion.wr_id).lane() };
             if M::TAKES_NOTICES && completion.opcode == opcode::RECV_WITH_IMM {
-                lane.consumed += 1;
-                self.consumed += 1;
+                self.count_notice(lane);
             } else {
-                lane.acknowledged = WorkId(completion.wr_id).posted();
+                self.count_acknowledgement(lane, completion);
                 if M::TAKES_NOTICES {
                     continue;
                 }
@@ -171,7 +193,17 @@ impl Wire {
                 self.note(Fault::Fatal(violation));
             }
         }
-        batch.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn count_notice(&mut self, lane: usize) {
+        self.lanes[lane].consumed += 1;
+        self.consumed += 1;
+    }
+
+    #[inline(always)]
+    pub(super) fn count_acknowledgement(&mut self, lane: usize, completion: &Completion) {
+        self.lanes[lane].acknowledged = WorkId(completion.wr_id).posted();
     }
 
     /// Posts `operation`, after filling in its id. It is signalled if it has a receipt.

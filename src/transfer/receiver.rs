@@ -96,6 +96,8 @@ pub struct Receiver {
     advertised: u64,
     admitted: u64,
     posted: u64,
+    /// Credits that were staged to wait for company.
+    staged: Range<u64>,
     window_len: u64,
     parts_per_stripe: u16,
     format: Format,
@@ -114,6 +116,7 @@ impl Receiver {
             advertised: 0,
             admitted: 0,
             posted: 0,
+            staged: 0..0,
             window_len: WINDOW as u64,
             parts_per_stripe: 1,
             format: Format::of(&Shape::SINGLE_LANE),
@@ -177,13 +180,20 @@ impl Receiver {
         self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);
         if expected > 2 && follows_small && sequence >= WINDOW as u64 && !self.are_credits_due() {
             wire.expect_notices(expected as usize);
+            self.note_staged(sequence);
         } else if self.advertised == sequence {
             self.advertised += 1;
             wire.send_credits(self.format.narrow().bytes(sequence, 1), expected as usize);
         } else {
+            self.note_staged(sequence);
             self.advance(wire, regions);
         }
         Some(handle)
+    }
+
+    #[inline(always)]
+    fn note_staged(&mut self, sequence: u64) {
+        self.staged = if self.staged.end == sequence { self.staged.start } else { sequence }..sequence + 1;
     }
 
     /// Whether as many credits wait as the sender holds, or more wait than would in a stream.
@@ -229,7 +239,8 @@ impl Receiver {
         while self.advertised < limit && wire.has_room() {
             let first = self.advertised;
             let count = ((limit - first) as usize).min(WINDOW - slot_of(first));
-            for sequence in first..first + count as u64 {
+            let unstaged = if self.staged.contains(&first) { self.staged.end } else { first };
+            for sequence in unstaged..first + count as u64 {
                 self.stage(wire.staging(), regions, sequence);
             }
             self.advertised += count as u64;
@@ -317,14 +328,32 @@ impl Receiver {
         self.early & 1 << slot_of(sequence) != 0
     }
 
-    /// Releases a receive of one buffer if it is delivered, and returns its size.
+    /// Releases a receive of one buffer, and returns its size, if it is delivered or `poll` finds just the notice that
+    /// delivers it. Any other notice is left to the caller. `None` is for a stale handle, or a group that is delivered.
     #[inline(always)]
-    pub fn finish_plain(&mut self, handle: Handle) -> Option<u32> {
-        let size = |receive: &Receive| {
-            (receive.count == 1 && receive.is_delivered()).then_some(receive.targets[0].size)
-        };
-        self.just_reported = self.receives.release_if(handle, size)??;
-        Some(self.just_reported)
+    pub fn finish_plain(
+        &mut self,
+        handle: Handle,
+        poll: impl FnOnce() -> Option<(Notice, u32)>,
+    ) -> Option<Option<u32>> {
+        let mut is_delivered_group = false;
+        let size = self.receives.release_if(handle, |receive| {
+            if receive.is_delivered() {
+                is_delivered_group = receive.count != 1;
+                return (!is_delivered_group).then_some(receive.targets[0].size);
+            }
+            let ((notice, size), oldest) = (poll()?, self.oldest);
+            let is_next = receive.first_sequence == oldest && oldest < self.advertised && self.early == 0;
+            let fits = receive.count == 1 && size <= receive.targets[0].buffer.len;
+            (is_next && fits && notice == Notice::new(oldest, false, 0)).then(|| {
+                self.oldest += 1;
+                size
+            })
+        })?;
+        if let Some(size) = size {
+            self.just_reported = size;
+        }
+        (!is_delivered_group).then_some(size)
     }
 
     #[inline(always)]
@@ -393,7 +422,7 @@ impl Receiver {
                 (expected.parts, expected.size) = (0, 0);
             }
         }
-        self.advertised = self.oldest;
+        (self.advertised, self.staged) = (self.oldest, 0..0);
         self.window_len = notices.clamp(MAX_GROUP, WINDOW) as u64;
         (self.parts_per_stripe, self.format) = (shape.parts_per_stripe().into(), Format::of(&shape));
     }

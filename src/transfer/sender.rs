@@ -73,6 +73,12 @@ impl Send {
     }
 }
 
+/// Why a send did not take the short way. Neither has any effect.
+pub enum Hindrance {
+    NoCredit,
+    Unusual,
+}
+
 /// What is left to post of a send's share on one lane.
 struct Part {
     send: u8,
@@ -145,9 +151,7 @@ impl Sender {
         mut buffer: Buffer,
         tag: i32,
     ) -> Option<(Handle, u32)> {
-        if let Some(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag)
-            && !handle.is_null()
-        {
+        if let Ok(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag) {
             return Some((handle, buffer.len));
         }
         if !self.replays.is_empty() {
@@ -173,8 +177,7 @@ impl Sender {
         Some((handle, buffer.len))
     }
 
-    /// The usual case: one write, for a receive of one buffer that it fits. A null handle says that no credit
-    /// has come. `None` has no effect either, and leaves the send to [`Self::send`].
+    /// The usual case: one write, for a receive of one buffer that it fits. [`Self::send`] takes any other.
     #[inline(always)]
     pub fn send_plain(
         &mut self,
@@ -182,23 +185,21 @@ impl Sender {
         region: &Region,
         buffer: Buffer,
         tag: i32,
-    ) -> Option<Handle> {
+    ) -> Result<Handle, Hindrance> {
         if !self.is_one_write(wire, buffer.len) || self.group.len != 0 {
-            return None;
+            return Err(Hindrance::Unusual);
         }
         let sequence = self.group.first;
-        let Some(credit) = self.format.narrow().read_any_group(wire.ring(), sequence) else {
-            return Some(Handle::NULL);
-        };
+        let credit = self.format.narrow().read_any_group(wire.ring(), sequence).ok_or(Hindrance::NoCredit)?;
         if credit.group_len != 1 || credit.tag != tag || credit.capacity < buffer.len {
-            return None;
+            return Err(Hindrance::Unusual);
         }
-        let (handle, send) = self.sends.reclaim()?;
+        let (handle, send) = self.sends.reclaim().ok_or(Hindrance::Unusual)?;
         (send.buffer, send.tag, send.sequence, send.parts_left) = (buffer, tag, sequence, 1);
         self.sizes[slot_of(sequence)] = buffer.len;
         self.group.first += 1;
         wire.write(0, &whole(handle, sequence, region, buffer, &credit));
-        Some(handle)
+        Ok(handle)
     }
 
     #[inline(always)]
@@ -337,7 +338,7 @@ impl Sender {
         }
     }
 
-    #[inline(always)]
+    #[cfg(test)]
     pub fn request(&self, handle: Handle) -> Option<&Send> {
         self.sends.get(handle)
     }
@@ -346,6 +347,17 @@ impl Sender {
     #[inline(always)]
     pub fn finish(&mut self, handle: Handle) -> Option<Option<Send>> {
         self.sends.release_if(handle, |send| send.is_delivered().then_some(*send))
+    }
+
+    /// The same, if it is delivered or `has_just_ended`. Returns its size.
+    #[inline(always)]
+    pub fn finish_plain(
+        &mut self,
+        handle: Handle,
+        has_just_ended: impl FnOnce() -> bool,
+    ) -> Option<Option<u32>> {
+        self.sends
+            .release_if(handle, |send| (send.is_delivered() || has_just_ended()).then_some(send.buffer.len))
     }
 
     /// Whether a send has been declined for want of a credit since this was last asked.

@@ -204,7 +204,7 @@ impl<'a> World<'a> {
                 );
                 assert!(rest.iter().all(|&byte| byte == 0), "bytes were written after message {number}");
             }
-            if self.receiver.finish_plain(handle).is_none() {
+            if self.receiver.finish_plain(handle, || None).is_none() {
                 self.receiver.release(handle);
             }
             false
