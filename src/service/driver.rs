@@ -152,6 +152,7 @@ impl Driver {
     /// Gives back all that an ended session holds: queue pairs and their queues, then registrations, then memory.
     pub fn reap(&mut self, session: &Session) {
         let Some(claim) = self.claim.take() else { return };
+        self.course.works.destroy_spent_lanes();
         drop(session.with_comm(Comm::take_loopback));
         session.service.journal_step_of(session);
         session.trace_requests(false);

@@ -57,6 +57,11 @@ impl Works {
         self.terms.as_ref().map_or(&[], |terms| &terms.rails)
     }
 
+    /// When this returns, the lanes of earlier epochs are gone. That can take seconds on a dead link.
+    pub fn destroy_spent_lanes(&mut self) {
+        self.spent.drain(..).for_each(|spent| drop(spent.lock().take()));
+    }
+
     /// A NIC under the wire that has gone down or changed its address.
     pub fn changed_nic(&self, session: &Session) -> Option<LinkFault> {
         let inventory = session.service.nics.inventory();
@@ -130,11 +135,9 @@ impl AtWork<'_> {
         }
     }
 
-    /// Fences the lanes and destroys them, with those of earlier epochs. Flushes go on working.
+    /// Fences the lanes and destroys them. Flushes go on working.
     pub fn destroy_lanes(&mut self) -> Result<Delivered> {
-        let delivered = self.stop_lanes(false);
-        self.works.spent.drain(..).for_each(|spent| drop(spent.lock().take()));
-        delivered
+        self.stop_lanes(false)
     }
 
     /// Destroying a queue pair can take seconds on a dead link, so a recovery leaves that to another thread.
