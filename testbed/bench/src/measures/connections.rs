@@ -23,7 +23,7 @@ pub fn setup(bench: &Bench, out: &mut Measurement) -> Result<()> {
     ];
     let mut teams = Team::of_each(bench, &single_rail(bench)?, 0);
     for (figure, width) in figures {
-        for turn in bench.options.turns(7, teams.len()) {
+        for turn in bench.options.turns(11, teams.len()) {
             let seconds = teams[turn].attempt(out, |team| team.connect(width.max(BATCH / 2), width))?;
             out.record(figure.clone(), &teams[turn].transport.name, 1e3 * seconds);
         }

@@ -46,7 +46,7 @@ pub fn packets(bench: &Bench, out: &mut Measurement) -> Result<()> {
 pub fn rate(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let figure = Figure::new("Small-message rate", "1/s").versus_baseline(Bound::AtLeast(1.2));
     let race =
-        Race { figure, traffic: SMALL_STREAM, rounds: 11, turn: bench.options.turn(), convert: &f64::recip };
+        Race { figure, traffic: SMALL_STREAM, rounds: 21, turn: bench.options.turn(), convert: &f64::recip };
     race.run_on_one_rail(bench, out)
 }
 
@@ -63,7 +63,7 @@ pub fn bandwidth<const KIB: usize>(bench: &Bench, out: &mut Measurement) -> Resu
         .versus_baseline(Bound::AtLeast(1.0))
         .target(Some(PERFTEST), Bound::AtLeast(0.95));
     // In the guest, even the fewest messages of a large size outlast a turn.
-    let (size, rounds) = (KIB * 1024, if KIB > 1024 { 3 } else { 9 });
+    let (size, rounds) = (KIB * 1024, if KIB > 1024 { 9 } else { 21 });
     let (traffic, convert) = (Traffic::Stream { size }, &megabytes_a_second(size));
     Race { figure, traffic, rounds, turn: bench.options.turn(), convert }.run_on_one_rail(bench, out)
 }
@@ -80,7 +80,7 @@ pub fn fused(bench: &Bench, out: &mut Measurement) -> Result<()> {
     teams.retain(|team| !team.transport.predates_fusion());
     // A turn must outlast the filling and draining of the window.
     let (traffic, turn) = (Traffic::Stream { size: SIZE }, 8 * bench.options.turn());
-    Race { figure, traffic, rounds: 3, turn, convert: &megabytes_a_second(SIZE) }
+    Race { figure, traffic, rounds: 5, turn, convert: &megabytes_a_second(SIZE) }
         .run(bench, out, &mut teams, None)
 }
 
