@@ -188,6 +188,24 @@ settings! {
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.
     journal_max_bytes: u64 = "NCCL_KEEL_JOURNAL_MAX_BYTES", "64M", Bytes(1);
+    /// Writes the recorded events to a file when a call fails with a fatal error.
+    dump: bool = "NCCL_KEEL_DUMP", "1", Switch;
+    /// The folder for that file. Unset: `NCCL_KEEL_QUERY_DIR`.
+    dump_dir: Option<PathBuf> = "NCCL_KEEL_DUMP_DIR", "", Optional(Text("a path"));
+    /// The most memory that a trace's requests may take, at 32 bytes each. Further ones are counted as dropped.
+    trace_max_bytes: usize = "NCCL_KEEL_TRACE_MAX_BYTES", "32M", Bytes(0);
+    /// Registers with a dynolog daemon, and takes its requests for traces.
+    dynolog: bool = "NCCL_KEEL_DYNOLOG", "0", Switch;
+    /// The job that Keel registers as, which `dyno gputrace --job-id` names. The default keeps it apart from PyTorch's.
+    dynolog_job: i64 = "NCCL_KEEL_DYNOLOG_JOB_ID", "2000000000", Int(0, INT_MAX);
+    /// How often the daemon is asked. It forgets a process after 60 s of silence.
+    dynolog_poll: Duration = "NCCL_KEEL_DYNOLOG_POLL_MSEC", "1000", Millis(1);
+    /// Reports the state of traces. msmonitor's daemon takes that; a stock one logs an error for each report.
+    dynolog_status: bool = "NCCL_KEEL_DYNOLOG_STATUS", "0", Switch;
+    /// The name of the daemon's socket.
+    dynolog_socket: String = "NCCL_KEEL_DYNOLOG_SOCKET", "dynolog", Text("a name");
+    /// The folder of dynolog's sockets, spelled as for the daemon. Unset: they are abstract.
+    dynolog_dir: Option<String> = "KINETO_IPC_SOCKET_DIR", "", Optional(Text("a path"));
     /// Breaks the process's paths at one training step, and reports how long recovery took.
     drill: bool = "NCCL_KEEL_DRILL", "0", Switch;
     /// The step at which the drill runs.

@@ -55,6 +55,10 @@ impl Error {
         }
     }
 
+    pub fn is_logged(&self) -> bool {
+        self.0.logged.load(Ordering::Relaxed)
+    }
+
     /// Puts what was being done in front of the cause.
     #[cold]
     pub fn context(&self, doing: impl Display) -> Self {

@@ -14,6 +14,7 @@ mod output;
 mod plugin;
 mod settings;
 mod status;
+mod trace;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod units;
 
@@ -33,6 +34,7 @@ struct Arguments {
 enum Command {
     Doctor(doctor::Arguments),
     Status(status::Arguments),
+    Trace(trace::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         Command::Status(arguments) => status::report(arguments),
         Command::Doctor(arguments) => doctor::report(arguments),
         Command::Devices { nccl, json } => devices::report(&nccl, json),
+        Command::Trace(arguments) => trace::report(arguments),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
         Command::Settings { nccl, json, .. } => output::Report::of(settings::report(&nccl, json), json),
         Command::Manual(manual) => manual.report(),

@@ -20,15 +20,24 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn keel_snapshot(buffer: *mut c_char, size: usize) -> usize {
     let json = guarded(extras::snapshot);
+    // SAFETY: the caller's promise.
+    unsafe { copy_out(json.as_bytes(), buffer, size) };
+    json.len()
+}
+
+/// Writes as much of `text` as fits, and a NUL.
+///
+/// # Safety
+/// `buffer` is null, or has room for `size` bytes.
+pub(super) unsafe fn copy_out(text: &[u8], buffer: *mut c_char, size: usize) {
     if let Some(room) = size.checked_sub(1).filter(|_| !buffer.is_null()) {
-        let len = json.len().min(room);
+        let len = text.len().min(room);
         // SAFETY: the caller's promise.
         unsafe {
-            buffer.copy_from_nonoverlapping(json.as_ptr().cast(), len);
+            buffer.copy_from_nonoverlapping(text.as_ptr().cast(), len);
             buffer.add(len).write(0);
         }
     }
-    json.len()
 }
 
 /// # Safety

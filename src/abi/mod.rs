@@ -2,12 +2,14 @@
 
 mod calls;
 mod data;
+mod events;
 mod exports;
 mod guard;
 mod layout;
 mod logger;
 mod profiler;
 mod properties;
+mod streams;
 mod tables;
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, dead_code)]

@@ -1,6 +1,8 @@
 //! What `keel.h` offers the application, beside NCCL's tables.
 
 use super::{lifecycle, process};
+use crate::error::{Error, Kind};
+use crate::observe::event::Event;
 use crate::service::Sink;
 use crate::service::snapshot;
 
@@ -21,10 +23,25 @@ pub fn begin_step() {
     let service = lifecycle::running_service();
     service.iter().for_each(|service| service.journal_step());
     let step = process().shared.steps.advance();
+    service.as_ref().map_or_else(|| Event::step(step).record(), |service| service.mark_step(step));
     if lifecycle::config().is_some_and(|config| config.drill && config.drill_step == step) {
         match service {
             Some(service) => service.drill(step),
             None => log::warn!("no drill at step {step}: no connection goes through Keel"),
         }
     }
+}
+
+/// For an error that NCCL is about to get. A session that fails unnoticed is no fatal error: at the end of many a
+/// job, ranks exit without closing anything.
+pub fn report(error: &Error) {
+    if error.is_logged() {
+        return;
+    }
+    Event::fault("error", error).record();
+    if matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal) {
+        lifecycle::running_service().inspect(|service| service.dump_events());
+    }
+    // Last, because NCCL shows the application only the latest warning.
+    error.log_once();
 }

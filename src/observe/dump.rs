@@ -10,6 +10,8 @@ use super::store::Line;
 
 pub const FORMAT: &str = "keel-events";
 pub const FORMAT_VERSION: u32 = 1;
+const PIECE_EVENTS: usize = 1024;
+const PIECE_RECORDS: usize = 8192;
 
 #[derive(Serialize, Deserialize)]
 pub struct Header {
@@ -34,6 +36,7 @@ pub struct Requests {
 }
 
 pub struct Dump {
+    pub(super) origin: Origin,
     pub(super) reason: &'static str,
     pub(super) dropped: u64,
     pub(super) events: Vec<Line>,
@@ -45,12 +48,34 @@ impl Dump {
         let header = Header {
             format: FORMAT.to_owned(),
             version: FORMAT_VERSION,
-            origin: Origin::here(),
+            origin: self.origin.clone(),
             reason: self.reason.to_owned(),
             dropped: self.dropped,
             lines: self.events.len() + self.requests.len(),
         };
         serde_json::to_string(&header).unwrap_or_default()
+    }
+
+    /// Splits off as much as can be written out in a few milliseconds.
+    pub fn take_piece(&mut self) -> Self {
+        let mut records = 0;
+        let fits = |requests: &&Requests| {
+            let has_room = records < PIECE_RECORDS;
+            records += requests.records.len();
+            has_room
+        };
+        let batches = self.requests.iter().take_while(fits).count();
+        Self {
+            origin: self.origin.clone(),
+            reason: self.reason,
+            dropped: std::mem::take(&mut self.dropped),
+            events: self.events.drain(..self.events.len().min(PIECE_EVENTS)).collect(),
+            requests: self.requests.drain(..batches).collect(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty() && self.requests.is_empty()
     }
 
     pub fn write_to(mut self, out: &mut impl Write) -> io::Result<()> {

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+pub const DURATION_FIELD: &str = "duration_ns";
 /// In bytes. Keel's own texts are cut to it.
 const LONGEST_TEXT: usize = 2048;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Class {
     Fault,
@@ -39,8 +41,9 @@ impl Display for Value {
     }
 }
 
+/// Events are ordered by time.
 #[must_use]
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Event {
     /// Set when it is recorded.
     pub time_ns: u64,
@@ -63,6 +66,15 @@ impl Event {
 
     pub fn fault(kind: &str, text: impl Display) -> Self {
         Self::new(Class::Fault, kind).text("text", text)
+    }
+
+    pub fn step(step: u64) -> Self {
+        Self::new(Class::Step, "step").count("step", step)
+    }
+
+    /// For something that ends now.
+    pub fn lasted(self, duration: Duration) -> Self {
+        self.count(DURATION_FIELD, duration.as_nanos() as u64)
     }
 
     pub fn session(self, id: u64) -> Self {

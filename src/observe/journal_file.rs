@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::journal::Record;
 
-const FORMAT_VERSION: u32 = 1;
+pub const FORMAT: &str = "keel-step-journal";
+pub const FORMAT_VERSION: u32 = 1;
 
 /// One comm's share of one step.
 #[derive(Serialize)]
@@ -33,8 +34,7 @@ pub struct JournalFile {
 
 impl JournalFile {
     pub fn new(folder: &Path, host: &str, pid: u32, limit: u64) -> Self {
-        let header =
-            json!({ "format": "keel-step-journal", "version": FORMAT_VERSION, "host": host, "pid": pid });
+        let header = json!({ "format": FORMAT, "version": FORMAT_VERSION, "host": host, "pid": pid });
         let path = folder.join(format!("keel-{}-{pid}.journal", host.replace('/', "_")));
         Self { path, header: format!("{header}\n").into_bytes(), limit_each: limit / 2, open: None }
     }

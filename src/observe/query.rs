@@ -11,6 +11,8 @@ pub const LONGEST_REQUEST: usize = 16 * 1024;
 pub enum Request {
     /// Answered with a [`Process`](super::status::Process).
     Status,
+    /// Answered with a [`Progress`](super::trace::Progress). The client chooses `id`.
+    Trace { id: u64, action: super::trace::Action },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,15 +2,20 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::clock::now_ns;
 use super::dump::{Dump, Requests};
 use super::event::{Class, Event};
 use super::journal::Record;
+use super::origin::Origin;
+use super::stamps::{Stamps, Ticket};
 use super::status::Fault;
 use super::store::{Line, Store};
 use crate::sys::fork::{self, PerProcess};
+
+#[cfg(test)]
+mod tests;
 
 const RECENT_FAULTS: usize = 16;
 
@@ -20,12 +25,14 @@ static RECORDER: PerProcess<Recorder> = PerProcess::empty();
 pub fn get() -> &'static Recorder {
     RECORDER.get_or_init(|| {
         fork::watch(|_| RECORDER.forget());
-        Recorder::default()
+        Recorder { origin: Origin::here(), ..Recorder::default() }
     })
 }
 
 #[derive(Default)]
 pub struct Recorder {
+    /// Read once: a thread of ours must not read the environment while the program may be changing it.
+    origin: Origin,
     is_tracing: AtomicBool,
     state: Mutex<State>,
 }
@@ -39,6 +46,7 @@ struct State {
     dropped: u64,
     dropped_since_drain: u64,
     trace: Option<Trace>,
+    stamps: Stamps,
 }
 
 struct Trace {
@@ -59,14 +67,28 @@ pub enum Drained {
 
 impl Recorder {
     pub fn record(&self, event: Event) {
-        let mut state = self.state.lock();
+        let mut state = self.settled();
         // Stamped under the lock, so that the order of events is the order of their times.
         state.insert(&Event { time_ns: now_ns(), ..event });
     }
 
-    /// For an event that has its time already.
-    pub fn insert(&self, event: &Event) {
-        self.state.lock().insert(event);
+    /// Holds the event back until its ticket is stamped. `None`, and a drop, if too many wait.
+    pub fn reserve(&self, event: Event) -> Option<Ticket> {
+        let mut state = self.settled();
+        let ticket = state.stamps.reserve(event);
+        state.count_drops(ticket.is_none().into());
+        ticket
+    }
+
+    pub fn cancel(&self, ticket: Ticket) {
+        self.state.lock().stamps.cancel(ticket);
+    }
+
+    /// The state, with the events that their streams have reached.
+    fn settled(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.stamps.take_reached().iter().for_each(|event| state.insert(event));
+        state
     }
 
     /// Has no effect unless a trace is on. `dropped` counts what the caller had no room for.
@@ -93,10 +115,6 @@ impl Recorder {
         self.state.lock().dropped
     }
 
-    pub fn count_drop(&self) {
-        self.state.lock().count_drops(1);
-    }
-
     /// The newest last.
     pub fn recent_faults(&self) -> Vec<Fault> {
         let lines = self.state.lock().kept.newest(Class::Fault, RECENT_FAULTS);
@@ -111,33 +129,29 @@ impl Recorder {
             .collect()
     }
 
-    /// `room` bounds the bytes that requests take. False if a trace is on already.
-    pub fn start_trace(&self, room: usize) -> bool {
-        let mut state = self.state.lock();
-        state.trace.get_or_insert_with(|| Trace {
-            events: Store::default(),
-            requests: Vec::new(),
-            room,
-            dropped: 0,
-        });
-        !self.is_tracing.swap(true, Relaxed)
+    /// `room` bounds the bytes that requests take. With `history`, the trace begins with all that is kept.
+    pub fn start_trace(&self, room: usize, history: bool) {
+        let mut state = self.settled();
+        let events = if history { state.kept.clone() } else { Store::default() };
+        state.trace = Some(Trace { events, requests: Vec::new(), room, dropped: 0 });
+        self.is_tracing.store(true, Relaxed);
     }
 
-    /// `context` goes into the dump alone.
-    pub fn stop_trace(&self, context: &[Event]) -> Option<Dump> {
-        let mut state = self.state.lock();
+    /// `wind_up` hands in the last requests, and returns events for this dump alone.
+    pub fn stop_trace(&self, wind_up: impl FnOnce() -> Vec<Event>) -> Option<Dump> {
         self.is_tracing.store(false, Relaxed);
-        let Trace { events, requests, dropped, .. } = state.trace.take()?;
-        drop(state);
+        let context = wind_up();
+        let Trace { events, requests, dropped, .. } = self.settled().trace.take()?;
         let events = context.iter().map(|event| Line::of(event, 0)).chain(events.after(0)).collect();
-        Some(Dump { reason: "trace", dropped, events, requests })
+        Some(Dump { origin: self.origin.clone(), reason: "trace", dropped, events, requests })
     }
 
     /// All that is kept, drained or not.
     pub fn fatal_dump(&self) -> Dump {
-        let state = self.state.lock();
+        let state = self.settled();
         let events = state.kept.after(0);
         Dump {
+            origin: self.origin.clone(),
             reason: "fatal_error",
             dropped: state.recorded - events.len() as u64,
             events,
@@ -147,10 +161,15 @@ impl Recorder {
 
     /// Takes the oldest events that no drain has taken, as many as fit in `room` bytes.
     pub fn drain(&self, room: usize) -> Drained {
-        let mut state = self.state.lock();
+        let mut state = self.settled();
         let events = state.kept.after(state.drained);
-        let mut dump =
-            Dump { reason: "drain", dropped: state.dropped_since_drain, events, requests: Vec::new() };
+        let mut dump = Dump {
+            origin: self.origin.clone(),
+            reason: "drain",
+            dropped: state.dropped_since_drain,
+            events,
+            requests: Vec::new(),
+        };
         let Some(oldest) = dump.events.first() else { return Drained::Nothing };
         // The header can only become shorter as events are left out.
         let mut length = dump.header().len() + 1;

@@ -23,6 +23,7 @@ impl Line {
     }
 }
 
+#[derive(Clone)]
 struct Ring {
     lines: VecDeque<Line>,
     bytes: usize,
@@ -37,6 +38,7 @@ impl Ring {
 }
 
 /// By [`Class`].
+#[derive(Clone)]
 pub struct Store([Ring; 4]);
 
 impl Default for Store {

@@ -12,6 +12,7 @@ use crate::control::message::{Endpoints, Terms, printable};
 use crate::control::peer::Standing;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
+use crate::observe::event::Event;
 use crate::session::Role;
 use crate::transfer::agreement::{Agreement, Phase, Step};
 
@@ -122,6 +123,7 @@ impl Course {
         }
         if !std::mem::replace(&mut trouble.announced, true) && trouble.nature != Nature::Planned {
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
+            session.label(Event::fault("trouble", cause)).text("path", &path).record();
             // Sessions on one path may meet the same fault under different names.
             let topic = format!("fault on {path}");
             let level = session.service.mentions.level_of_event(session.peer.key, session.id, &topic);
@@ -139,6 +141,10 @@ impl Course {
         let Some(trouble) = self.trouble.take() else { return };
         session.status.lock().trouble = None;
         if trouble.announced {
+            session
+                .label(Event::fault("recovered", "the path works again"))
+                .lasted(trouble.age(now))
+                .record();
             let level = session.service.mentions.level_of_event(session.peer.key, session.id, "calm");
             log::log!(
                 level,
@@ -178,6 +184,17 @@ impl Course {
         }
         drop(status);
 
+        let event = match trouble.nature {
+            Nature::Connecting => Event::lifecycle("session_running"),
+            Nature::Planned => Event::lifecycle("path_changed").text("text", &cause),
+            _ => Event::fault("recovered", format_args!("now on {path}")),
+        };
+        session
+            .label(event)
+            .text("path", &path)
+            .count("epoch", self.agreement.epoch)
+            .lasted(trouble.age(now))
+            .record();
         let level = || session.service.mentions.level_of_event(session.peer.key, session.id, &path);
         let took = trouble.age(now).as_millis();
         match trouble.nature {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::driver::Event;
 use super::session::Stage;
 use super::{Service, Session};
+use crate::observe::event;
 
 pub const CAUSE: &str = "a drill (NCCL_KEEL_DRILL)";
 /// Sends that are still in flight after this are replayed, like any others.
@@ -64,6 +65,8 @@ impl Service {
         });
 
         let total = sessions.len();
+        let drill = event::Event::lifecycle("drill").count("step", step).lasted(began.elapsed());
+        drill.count("sessions", total as u64).count("recovered", recovered as u64).record();
         let took = began.elapsed().as_secs_f64() * 1000.0;
         let rest = match waiting.len() {
             0 => String::new(),

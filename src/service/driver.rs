@@ -125,6 +125,8 @@ impl Driver {
     pub fn end(&mut self, session: &Session, outcome: Outcome, cause: Error) {
         let Some(duty) = self.duty.take() else { return };
         let delivered = self.course.works.at(session).destroy_lanes().unwrap_or_default();
+        // Before NCCL can see the error, so that the dump has it.
+        session.label(outcome.event(&cause)).record();
         let failure = session.with_comm(|comm| comm.fail(&cause)).unwrap_or(cause);
         if outcome != Outcome::PeerClosed {
             let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::driver::Event;
+use super::dynolog::Dynolog;
 use super::queries::{self, Queries};
-use super::{SEATS, Seat, Service, Session, table};
+use super::{SEATS, Seat, Service, Session, driver, table};
 use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::control::message::{Message, Signal};
@@ -20,6 +20,7 @@ use crate::control::peer::Peer;
 use crate::control::switchboard::{News, Switchboard};
 use crate::device::Devices;
 use crate::error::{Result, error};
+use crate::observe::event::Event;
 use crate::path::inventory::Inventory;
 use crate::session::Role;
 use crate::sys::thread::contain;
@@ -36,6 +37,7 @@ pub struct EventLoop {
     poll: Poll,
     switchboard: Switchboard,
     queries: Option<Queries>,
+    dynolog: Option<Dynolog>,
     /// Each with the time at which it last moved.
     helped: HashMap<u64, (Arc<Session>, Instant)>,
     next_tick: Instant,
@@ -61,6 +63,7 @@ impl EventLoop {
             poll,
             switchboard,
             queries: None,
+            dynolog: Dynolog::new(config),
             helped: HashMap::new(),
             next_tick: Instant::now() + TICK,
         })
@@ -128,6 +131,8 @@ impl EventLoop {
     fn tick(&mut self, service: &Service, now: Instant, elapsed: Duration) {
         self.switchboard.tick(now);
         self.queries.iter_mut().for_each(Queries::tick);
+        service.tick_trace(now);
+        self.dynolog.iter_mut().for_each(|dynolog| dynolog.tick(service, now));
         service.connects.expire(service.config.connect_idle, now);
         let mut traced = Vec::new();
         SEATS.visit_active(|Seat { comm, session, .. }| {
@@ -155,7 +160,7 @@ fn route(service: &Arc<Service>, peer: &Arc<Peer>, news: News) {
         }
         News::Message(Message::Session { id, to, signal }) => {
             match (service.sessions.get(table::key(peer.key, to, id)), signal) {
-                (Some(session), signal) => session.post(Event::Signal(signal)),
+                (Some(session), signal) => session.post(driver::Event::Signal(signal)),
                 (None, Signal::Open { token }) if to == Role::Receiver => service.admit(peer, id, token),
                 // The session has ended here, and the peer will hear of it.
                 (None, _) => {}
@@ -163,6 +168,10 @@ fn route(service: &Arc<Service>, peer: &Arc<Peer>, news: News) {
         }
         News::Died(death) => {
             log::debug!("{death}");
+            let is_missed = !service.sessions.with_peer(peer.key).is_empty();
+            let event =
+                if is_missed { Event::fault("peer_died", &death) } else { Event::lifecycle("peer_left") };
+            event.text("peer", &peer.name).record();
             service.mentions.forget(peer.key);
             wake_all();
         }
@@ -174,6 +183,7 @@ fn take_device_events(service: &Service, context: &Arc<Context>) {
     while let Some(event) = context.next_event() {
         let name = &context.name;
         has_changed |= event.port().is_some();
+        record_device_event(name, &event);
         match event {
             verbs::Event::DeviceFatal if service.config.return_async_events => {
                 log::warn!("{name} had a fatal error and is not used any more; look in dmesg");
@@ -191,4 +201,16 @@ fn take_device_events(service: &Service, context: &Arc<Context>) {
     if has_changed {
         service.refresh_nics(|nic| Arc::ptr_eq(&nic.context, context));
     }
+}
+
+fn record_device_event(device: &str, event: &verbs::Event) {
+    let text = format!("{device} reports {event:?}");
+    let record = match event {
+        verbs::Event::DeviceFatal | verbs::Event::CqError | verbs::Event::QpError { .. } => {
+            Event::fault("device_error", text)
+        }
+        _ if event.port().is_some() => Event::lifecycle("port_event").text("text", text),
+        _ => return,
+    };
+    record.text("device", device).record();
 }

@@ -5,6 +5,7 @@ mod connects;
 mod course;
 mod drill;
 mod driver;
+mod dynolog;
 mod event_loop;
 mod follow;
 mod lead;
@@ -22,6 +23,7 @@ mod session;
 pub mod snapshot;
 mod steps;
 mod table;
+mod tracing;
 mod trouble;
 mod works;
 
@@ -43,6 +45,7 @@ use self::pool::Pool;
 pub use self::session::{Outcome, Seat, Session};
 use self::steps::Journal;
 use self::table::Table;
+use self::tracing::Tracer;
 use crate::comm::MuteNics;
 use crate::config::Config;
 use crate::control::directory::Directory;
@@ -52,7 +55,7 @@ use crate::session::handle::Handle;
 use crate::session::limits::Limits;
 use crate::session::slots::{Slots, Vacancies};
 use crate::session::turnstile::Turnstile;
-use crate::sys::thread;
+use crate::sys::{exit, thread};
 
 /// Takes the JSON that describes a session's end.
 pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
@@ -84,6 +87,7 @@ pub struct Service {
     /// Connects probes, which is where an unreachable address blocks.
     probers: Pool,
     journal: Option<Journal>,
+    tracer: Tracer,
     mentions: Mentions,
     mute_nics: MuteNics,
     stopping: AtomicBool,
@@ -114,12 +118,15 @@ impl Service {
             connects: Connects::default(),
             workers: Pool::start("keel-worker", 4, 2)?,
             probers: Pool::start("keel-probe", 8, 3)?,
+            tracer: Tracer::default(),
             mentions: Mentions::default(),
             mute_nics: MuteNics::default(),
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
         });
         event_loop.open_queries(&service);
+        let leaving = Arc::downgrade(&service);
+        exit::before_exit(move || leaving.upgrade().iter().for_each(|service| service.finish_dumps()));
         let served = service.clone();
         *service.thread.lock() = Some(thread::spawn("keel-service", move || event_loop.run(&served))?);
         Ok(service)
@@ -151,6 +158,7 @@ impl Service {
         self.thread.lock().take().into_iter().for_each(thread::join);
         self.reap_context(Handle::NULL);
         self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
+        self.finish_dumps();
         self.workers.stop();
         self.probers.stop();
         self.journal.iter().for_each(Journal::stop);

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 
 use crate::device::{Devices, Nic};
 use crate::error::{Result, error};
+use crate::observe::event::Event;
 use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
 use crate::verbs::{Address, Context};
 
@@ -119,6 +120,11 @@ impl Nics {
                     Ok(address) => log::info!("{nic} is now at {address}"),
                     Err(reason) => log::info!("{reason}"),
                 }
+                let event = match &address {
+                    Ok(address) => Event::lifecycle("nic_up").text("address", address),
+                    Err(reason) => Event::fault("nic_down", reason),
+                };
+                event.text("device", nic).record();
                 (state.address, state.revision) = (address, state.revision.wrapping_add(1));
             }
         }

@@ -32,6 +32,7 @@ const GRACE: Duration = Duration::from_millis(100);
 
 fn answer(service: &Arc<Service>, request: Request) -> Vec<u8> {
     match request {
+        Request::Trace { id, action } => query::answer(service.answer_trace(id, action)),
         Request::Status => query::answer(status(service)),
     }
 }

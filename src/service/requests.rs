@@ -11,7 +11,6 @@ const MOST_RECORDS: usize = 1 << 14;
 
 impl Service {
     /// Switches the comms. After `false`, the recorder has all that they had kept.
-    #[allow(dead_code)]
     pub(super) fn trace_requests(&self, on: bool) {
         self.sessions.all().iter().for_each(|session| session.trace_requests(on));
     }

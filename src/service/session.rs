@@ -19,6 +19,7 @@ use crate::control::peer::Peer;
 use crate::device::{Device, Nic};
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
+use crate::observe::event;
 use crate::observe::recorder;
 use crate::session::Role;
 use crate::session::handle::{Handle, Kind};
@@ -90,6 +91,16 @@ pub enum Outcome {
     Finalized,
 }
 
+impl Outcome {
+    pub(super) fn event(self, cause: &Error) -> event::Event {
+        let event = match self {
+            Self::Failed | Self::Cancelled => event::Event::fault("session_failed", cause),
+            _ => event::Event::lifecycle("session_ended"),
+        };
+        event.text("outcome", snapshot::to_json(&self).trim_matches('"'))
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Status {
     pub stage: Stage,
@@ -137,9 +148,13 @@ impl Session {
         let comm = Comm::new(role, session.lease.number, session.to_string(), service.journal.is_some());
         *session.lease.slot.lock() =
             Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
+        session.label(event::Event::lifecycle("session_opened")).record();
         service.sessions.insert(&session);
-        if recorder::get().is_tracing() {
-            session.trace_requests(true);
+        // A trace that starts or ends at this moment may miss the session.
+        let mut is_traced = false;
+        while recorder::get().is_tracing() != is_traced {
+            is_traced = !is_traced;
+            session.trace_requests(is_traced);
         }
         Ok(session)
     }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 use super::ProcessKey;
 use crate::config::Config;
 use crate::error::{Result, error};
+use crate::observe::event::Event;
 use crate::observe::incidents;
 use crate::observe::status::Usage;
 
@@ -79,11 +80,13 @@ impl Limit {
                 books.refusals += 1;
                 incidents::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
-                return Err(error!(
+                let refusal = error!(
                     System,
                     "the limit of {limit} {noun} {whose} is reached ({used} in use, {amount} more wanted); \
                      raise NCCL_KEEL_MAX_{setting}{suffix}"
-                ));
+                );
+                Event::fault("refusal", &refusal).record();
+                return Err(refusal);
             }
         }
         for scope in share.scopes() {

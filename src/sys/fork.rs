@@ -105,7 +105,7 @@ impl<T: Sync> PerProcess<T> {
         Self(AtomicPtr::new(null_mut()))
     }
 
-    fn get(&self) -> Option<&'static T> {
+    pub fn get(&self) -> Option<&'static T> {
         // SAFETY: the pointer is null or a leaked box, published with release ordering.
         unsafe { self.0.load(Ordering::Acquire).as_ref() }
     }

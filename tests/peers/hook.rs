@@ -1,13 +1,11 @@
 //! `minibatch_begin_hook`, as a training script sees it.
 
-use std::fs;
 use std::process::Command;
 
-use keel_driver::build_dir;
 use serde_json::Value;
-use tempfile::TempDir;
 
 use crate::bed::{Bed, Rank, Side};
+use crate::c::{example, output_of, output_of_example};
 use crate::orders::Order;
 
 #[test]
@@ -30,37 +28,15 @@ fn steps_are_numbered_from_zero_and_by_default_nothing_else_happens() {
     [sender, receiver].iter().for_each(Rank::leave);
 }
 
-/// The first example in this language on the manual's page.
-fn example(language: &str) -> &'static str {
-    let (_, rest) = include_str!("../../docs/steps.md").split_once(&format!("```{language}\n")).unwrap();
-    rest.split_once("```").unwrap().0
-}
-
-fn output_of(command: &mut Command) -> String {
-    let output = command.env("LD_LIBRARY_PATH", build_dir()).output().expect("it is not installed");
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
+const PAGE: &str = include_str!("../../docs/steps.md");
 
 #[test]
 fn the_manuals_python_works() {
-    assert_eq!(output_of(Command::new("python3").args(["-c", example("python")])), "2\n");
+    assert_eq!(output_of(Command::new("python3").args(["-c", example(PAGE, "python")])), "2\n");
 }
 
 #[test]
 fn the_manuals_c_compiles_against_the_header_and_works() {
-    let folder = TempDir::new().unwrap();
-    let (source, program) = (folder.path().join("steps.c"), folder.path().join("steps"));
-    fs::write(&source, example("c")).unwrap();
-    output_of(
-        Command::new("cc")
-            .args(["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wstrict-prototypes", "-Werror"])
-            .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/nccl-headers"))
-            .arg(&source)
-            .arg(format!("-L{}", build_dir().display()))
-            .args(["-lnccl-net-keel", "-o"])
-            .arg(&program),
-    );
-    let snapshot: Value = serde_json::from_str(&output_of(&mut Command::new(program))).unwrap();
+    let snapshot: Value = serde_json::from_str(&output_of_example(PAGE)).unwrap();
     assert_eq!(snapshot["step"], 2);
 }

@@ -3,9 +3,12 @@
 //! Each rank is a child that runs this program again and drives the built library through its C tables.
 //! `docs/testing.md` says how to run the cases on Soft-RoCE, and how to see their timings.
 
+mod c;
 mod control_link;
 mod dead;
 mod drill;
+mod dynolog;
+mod events;
 mod fork;
 mod hook;
 mod journal;
@@ -13,6 +16,7 @@ mod listener;
 mod relay;
 mod ring;
 mod stopped;
+mod streams;
 
 use keel_ranks::{bed, orders};
 

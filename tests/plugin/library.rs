@@ -14,9 +14,18 @@ fn inspect(tool: &str, options: &[&str]) -> String {
 
 #[test]
 fn it_exports_the_tables_and_the_functions_of_keel_h_and_no_more() {
-    let functions = ["keel_cancel_all", "keel_on_session_end", "keel_snapshot", "minibatch_begin_hook"];
+    let functions = [
+        "keel_cancel_all",
+        "keel_drain_events",
+        "keel_last_error",
+        "keel_on_session_end",
+        "keel_record_event",
+        "keel_record_event_on_stream",
+        "keel_snapshot",
+        "minibatch_begin_hook",
+    ];
     let header = include_str!("../../nccl-headers/keel.h");
-    assert!(functions.iter().all(|name| header.contains(&format!(" {name}("))));
+    assert!(functions.iter().all(|name| header.replace('*', "").contains(&format!(" {name}("))));
     let mut expected: Vec<_> = VERSIONS.map(|version| format!("ncclNetPlugin_v{version}")).collect();
     expected.extend(functions.map(String::from));
     expected.sort();

@@ -5,5 +5,6 @@
 mod doctor;
 mod harness;
 mod offline;
+mod trace;
 
 keel_ranks::entry_point!();

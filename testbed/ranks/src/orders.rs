@@ -43,6 +43,10 @@ pub enum Order {
     Reduce(Reduction),
     Hook,
     Snapshot,
+    /// Records an application's event of this type.
+    Note(String),
+    /// Answers with the text of one drain.
+    Drain,
     CancelAll,
     Log,
     Holdings,

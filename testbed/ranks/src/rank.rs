@@ -3,7 +3,7 @@
 mod flow;
 mod reduce;
 
-use std::ffi::c_char;
+use std::ffi::{CString, c_char};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
@@ -126,6 +126,20 @@ impl Rank {
                 return json!(sum);
             }
             Order::Hook => exported::<extern "C" fn()>("minibatch_begin_hook")(),
+            Order::Note(kind) => {
+                let record =
+                    exported::<extern "C" fn(*const c_char, usize, usize, usize) -> i32>("keel_record_event");
+                let kind = CString::new(kind).unwrap();
+                assert_eq!(record(kind.as_ptr(), 0, 0, 0), 0);
+            }
+            Order::Drain => {
+                let mut text = vec![0; 1 << 20];
+                let len = exported::<extern "C" fn(*mut u8, usize) -> usize>("keel_drain_events")(
+                    text.as_mut_ptr(),
+                    text.len(),
+                );
+                return json!(String::from_utf8_lossy(&text[..len]));
+            }
             Order::Snapshot => return snapshot(),
             Order::CancelAll => return json!(exported::<extern "C" fn() -> usize>("keel_cancel_all")()),
             Order::Log => {

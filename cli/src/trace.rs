@@ -1,0 +1,145 @@
+//! `keel trace`: records live processes, or merges files, into a timeline that Perfetto opens.
+
+mod chrome;
+mod record;
+mod timeline;
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Args;
+use keel::observe::reader;
+use keel::observe::trace::{LONGEST, Span};
+use serde_json::json;
+
+use self::timeline::Timeline;
+use crate::live::Selection;
+use crate::output::{self, Report};
+use crate::units;
+
+const DEFAULT_TIME: Duration = Duration::from_secs(3);
+const DEFAULT_TIME_FOR_STEPS: Duration = Duration::from_secs(60);
+
+const EXAMPLES: &str = "\
+Examples:
+  keel trace --seconds 5                     every process on this host, into keel-trace.json
+  keel trace --steps 2 --pid 4242            the next two training steps of one process
+  keel trace --dump -o $(hostname).events    on each host, and then on one:
+  keel trace *.events -o job.json
+  keel trace /tmp/keel-*.events journals/*   what led to a fatal error, with the step journals
+
+Open the result in Perfetto's viewer.";
+
+/// Record live processes, or merge dumps and step journals, into a file that Perfetto opens
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Dumps and step journals to merge. With none, the processes on this host are recorded
+    #[arg(value_name = "FILE", conflicts_with_all = ["seconds", "steps", "history", "dump", "dirs", "pids"])]
+    files: Vec<PathBuf>,
+    /// How long to record, 600 at most [default: 3; with --steps, the longest wait: 60]
+    #[arg(long, short, value_parser = units::seconds)]
+    seconds: Option<Duration>,
+    /// Record this many training steps, from the next call of minibatch_begin_hook
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Include the events that the processes have kept from before the recording
+    #[arg(long)]
+    history: bool,
+    /// Write a dump instead, to be merged with those of other hosts
+    #[arg(long)]
+    dump: bool,
+    /// The file to write [default: keel-trace.json, or keel-trace.events with --dump]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn report(arguments: Arguments) -> Report {
+    Report::of(run(&arguments), arguments.json)
+}
+
+fn run(arguments: &Arguments) -> Result<Report> {
+    let default = if arguments.dump { "keel-trace.events" } else { "keel-trace.json" };
+    let path = arguments.output.as_deref().unwrap_or(Path::new(default));
+    let unwritable = || format!("cannot write {}", path.display());
+    check_output(path, &arguments.files).with_context(unwritable)?;
+
+    let (mut timeline, mut notes, mut recorded) = (Timeline::default(), Vec::new(), String::new());
+    if arguments.files.is_empty() {
+        let (span, limit) = arguments.span()?;
+        recorded = record::record(&arguments.selection, span, limit, arguments.history, &mut notes)?;
+        timeline.add(reader::read(recorded.as_bytes()).context("cannot read what the processes sent")?);
+    }
+    for file in &arguments.files {
+        let parts = fs::read(file).map_err(anyhow::Error::from).and_then(|bytes| Ok(reader::read(&bytes)?));
+        let parts = parts.with_context(|| format!("cannot read {}", file.display()))?;
+        if parts.iter().any(|part| part.is_cut_short) {
+            notes.push(format!("the last line of {} is cut short, and is left out", file.display()));
+        }
+        timeline.add(parts);
+    }
+    timeline.sort();
+
+    let mut out = BufWriter::new(File::create(path).with_context(unwritable)?);
+    let written =
+        if arguments.dump { out.write_all(recorded.as_bytes()) } else { chrome::write(&timeline, &mut out) };
+    written.and_then(|()| out.flush()).with_context(unwritable)?;
+    notes.iter().for_each(|note| output::remark(&output::printable(note)));
+    Ok(Report::success(summary(&timeline, path, &notes, arguments.json)))
+}
+
+impl Arguments {
+    /// What to ask for, and when to stop waiting for it.
+    fn span(&self) -> Result<(Span, Duration)> {
+        let time = self.seconds.unwrap_or(self.steps.map_or(DEFAULT_TIME, |_| DEFAULT_TIME_FOR_STEPS));
+        ensure!(time <= LONGEST, "a trace takes {} seconds at most", LONGEST.as_secs());
+        let by_time = Span::Time { from: 0, length: time.as_millis() as u64 };
+        Ok((self.steps.map_or(by_time, |count| Span::Steps { from: 0, multiple_of: 1, count }), time))
+    }
+}
+
+/// Before anything is recorded in vain, or an input is lost.
+fn check_output(path: &Path, inputs: &[PathBuf]) -> Result<()> {
+    match path.canonicalize() {
+        Ok(real) if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real)) => {
+            bail!("it is one of the files to merge; name another with --output")
+        }
+        Ok(real) => ensure!(!real.is_dir(), "it is a folder"),
+        Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path))?,
+    }
+    Ok(())
+}
+
+fn summary(timeline: &Timeline, path: &Path, notes: &[String], as_json: bool) -> String {
+    let processes = timeline.processes.iter().map(|process| {
+        let requests: usize = process.sessions.values().map(|session| session.requests.len()).sum();
+        (process, [process.sessions.len(), process.events.len(), requests].map(|count| count as u64))
+    });
+    if as_json {
+        let processes = processes.map(|(process, [sessions, events, requests])| {
+            let origin = &process.origin;
+            json!({
+                "host": origin.host, "pid": origin.pid, "rank": origin.rank,
+                "sessions": sessions, "events": events, "requests": requests, "dropped": process.dropped,
+            })
+        });
+        let processes: Vec<_> = processes.collect();
+        let file = path.to_string_lossy();
+        return output::pretty(json!({ "version": 1, "file": file, "processes": processes, "notes": notes }));
+    }
+    let rows = processes.map(|(process, [sessions, events, requests])| {
+        let [sessions, events, requests, dropped] =
+            [sessions, events, requests, process.dropped].map(units::count);
+        [process.title(), sessions, events, requests, dropped]
+    });
+    let table = output::table(["PROCESS", "SESSIONS", "EVENTS", "REQUESTS", "DROPPED"], rows);
+    format!("{table}\nWrote {}\n", output::printable(path.to_string_lossy()))
+}

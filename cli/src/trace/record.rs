@@ -1,0 +1,101 @@
+//! Has live processes run a trace, keeps it alive by asking after it, and fetches it piece by piece.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use keel::observe::clock::now_ns;
+use keel::observe::query::Request;
+use keel::observe::trace::{Action, LEASE, Progress, Span};
+
+use crate::document::Origin;
+use crate::live::{Replies, Selection};
+
+const PAUSE: Duration = Duration::from_millis(100);
+
+struct Recording {
+    name: String,
+    heard: Instant,
+}
+
+/// Returns the dumps, one after the other. `notes` hears of each process that is missing from them.
+pub fn record(
+    selection: &Selection,
+    span: Span,
+    limit: Duration,
+    history: bool,
+    notes: &mut Vec<String>,
+) -> Result<String> {
+    let id = now_ns();
+    let ask = |action| selection.ask_all::<Progress>(&Request::Trace { id, action });
+    let mut replies = ask(Action::Start { span, history })?;
+    let deadline = Instant::now() + limit;
+    notes.extend(replies.stopped.iter().map(|silent| {
+        format!("{} is not recorded: it is {} ({})", name(&silent.origin), silent.state, silent.detail)
+    }));
+    notes.extend(replies.forbidden.iter().map(|other| format!("only root may record user {}", other.uid)));
+    let begin =
+        |origin: &Origin| (origin.socket.clone(), Recording { name: name(origin), heard: Instant::now() });
+    let mut open: BTreeMap<_, _> = replies.answers.iter().map(|(origin, _)| begin(origin)).collect();
+
+    let mut dumps = String::new();
+    loop {
+        let is_fetching = take(replies, &mut open, &mut dumps, notes);
+        if open.is_empty() {
+            break;
+        }
+        if !is_fetching {
+            thread::sleep(PAUSE.min(deadline.saturating_duration_since(Instant::now()).max(PAUSE / 10)));
+        }
+        replies = ask(if Instant::now() < deadline { Action::Poll } else { Action::Stop })?;
+    }
+    match (dumps.is_empty(), notes.is_empty()) {
+        (true, true) => bail!("{}", selection.nothing_found()),
+        (true, false) => bail!("nothing was recorded: {}", notes.join("; ")),
+        (false, _) => Ok(dumps),
+    }
+}
+
+/// True if a process has more to hand over.
+fn take(
+    replies: Replies<Progress>,
+    open: &mut BTreeMap<String, Recording>,
+    dumps: &mut String,
+    notes: &mut Vec<String>,
+) -> bool {
+    let mut before = std::mem::take(open);
+    let mut is_fetching = false;
+    for (origin, progress) in replies.answers {
+        let Some(Recording { name, .. }) = before.remove(&origin.socket) else { continue };
+        match progress {
+            Progress::Waiting | Progress::Running => {}
+            Progress::Piece { dump, is_last } => {
+                dumps.push_str(&dump);
+                if is_last {
+                    continue;
+                }
+                is_fetching = true;
+            }
+            Progress::Refused(why) => {
+                notes.push(format!("{name} is not recorded: {why}"));
+                continue;
+            }
+        }
+        open.insert(origin.socket, Recording { name, heard: Instant::now() });
+    }
+    for (socket, recording) in before {
+        match replies.stopped.iter().find(|silent| silent.origin.socket == socket) {
+            Some(_) if recording.heard.elapsed() < LEASE => drop(open.insert(socket, recording)),
+            Some(silent) => {
+                notes.push(format!("{} is {}, and its trace is lost", recording.name, silent.state))
+            }
+            None => notes.push(format!("{} has ended, and its trace is lost", recording.name)),
+        }
+    }
+    is_fetching
+}
+
+fn name(origin: &Origin) -> String {
+    origin.host_pid.map_or_else(|| format!("the process at {}", origin.socket), |pid| format!("pid {pid}"))
+}

@@ -1,0 +1,67 @@
+//! Events that wait for a GPU stream to reach them. The driver's callback only stores a time; the rest comes later.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::clock::now_ns;
+use super::event::Event;
+
+pub const MOST_WAITING: usize = 4096;
+/// Set in a ticket, and in no time before the year 2262.
+const IS_TICKET: u64 = 1 << 63;
+
+/// Each holds a ticket, and then the time at which it was reached.
+static SLOTS: [AtomicU64; MOST_WAITING] = [const { AtomicU64::new(0) }; MOST_WAITING];
+
+/// Never repeats, so a callback that a captured graph runs again cannot stamp another event.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    /// Takes no lock and allocates nothing.
+    pub fn stamp(self) {
+        let _ = self.slot().compare_exchange(self.0, now_ns(), Relaxed, Relaxed);
+    }
+
+    fn slot(self) -> &'static AtomicU64 {
+        &SLOTS[self.0 as usize % MOST_WAITING]
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Stamps {
+    waiting: Vec<(Ticket, Event)>,
+    used: Vec<Ticket>,
+}
+
+impl Stamps {
+    /// `None` if too many wait.
+    pub fn reserve(&mut self, event: Event) -> Option<Ticket> {
+        // The clock's first reading allocates, so it must not be the callback's.
+        now_ns();
+        let ticket = match self.used.pop() {
+            Some(Ticket(used)) => Ticket(used + MOST_WAITING as u64),
+            None if self.waiting.len() < MOST_WAITING => Ticket(IS_TICKET | self.waiting.len() as u64),
+            None => return None,
+        };
+        ticket.slot().store(ticket.0, Relaxed);
+        self.waiting.push((ticket, event));
+        Some(ticket)
+    }
+
+    pub fn cancel(&mut self, ticket: Ticket) {
+        let cancelled = self.waiting.extract_if(.., |(waiting, _)| *waiting == ticket);
+        self.used.extend(cancelled.map(|(ticket, _)| ticket));
+    }
+
+    /// Those that their streams have reached, with their times.
+    pub fn take_reached(&mut self) -> Vec<Event> {
+        let reached = self.waiting.extract_if(.., |(ticket, _)| ticket.slot().load(Relaxed) != ticket.0);
+        let mut events = Vec::new();
+        for (ticket, event) in reached {
+            self.used.push(ticket);
+            events.push(Event { time_ns: ticket.slot().load(Relaxed), ..event });
+        }
+        events.sort_by_key(|event| event.time_ns);
+        events
+    }
+}

@@ -1,0 +1,152 @@
+//! What the recorder keeps of a session's life, and the dump after a fatal error.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use keel::observe::event::Event;
+use keel::observe::reader::read;
+use nix::sys::signal::Signal::SIGKILL;
+
+use crate::bed::{Bed, Rank, Side, wait_until};
+use crate::orders::{ENDLESS, Order};
+
+pub fn events_in(dumps: &[u8]) -> Vec<Event> {
+    read(dumps).unwrap().into_iter().flat_map(|part| part.events).collect()
+}
+
+pub fn field(event: &Event, name: &str) -> String {
+    event.fields.get(name).unwrap_or_else(|| panic!("no {name} in {event:?}")).to_string()
+}
+
+fn drain(rank: &Rank) -> Vec<Event> {
+    let text: String = rank.ask(Order::Drain);
+    if text.is_empty() { Vec::new() } else { events_in(text.as_bytes()) }
+}
+
+#[track_caller]
+fn find<'a>(events: &'a [Event], kind: &str) -> &'a Event {
+    events.iter().find(|event| event.kind == kind).unwrap_or_else(|| panic!("no {kind} in {events:#?}"))
+}
+
+fn dump_of(rank: &Rank, folder: &Path) -> PathBuf {
+    folder.join(format!("keel-{}.events", rank.name().replace(" pid ", "-")))
+}
+
+fn wall_ns() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64
+}
+
+#[test]
+fn a_sessions_life_is_recorded_in_order_by_the_wall_clock() {
+    let (bed, began) = (Bed::new(), wall_ns());
+    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_DRILL", "1"), ("MINIBATCH_HOOK", "0")]);
+    let stream = sender.stream_to(&receiver);
+    sender.order(Order::Hook);
+    stream.moves();
+    bed.set_cable(false);
+    wait_until("a hold", || sender.each("sessions", "state") == ["recovering"]);
+    bed.set_cable(true);
+    stream.finish();
+    sender.order(Order::CloseAll);
+
+    let events = drain(&sender);
+    let life: Vec<_> = events.iter().filter(|event| event.session.is_some()).collect();
+    let kinds: Vec<_> = life.iter().map(|event| &*event.kind).collect();
+    assert_eq!(
+        kinds,
+        ["session_opened", "session_running", "path_changed", "trouble", "recovered", "session_ended"]
+    );
+    for event in life {
+        assert_eq!([field(event, "peer"), field(event, "role")], [receiver.name(), "sender".into()]);
+        assert_eq!(field(event, "device"), "soft0");
+    }
+    assert_eq!(field(find(&events, "session_ended"), "outcome"), "closed");
+    assert_eq!(
+        [field(find(&events, "step"), "step"), field(find(&events, "drill"), "recovered")],
+        ["0", "1"]
+    );
+    assert!(find(&events, "nic_down").time_ns < find(&events, "nic_up").time_ns);
+    assert!(field(find(&events, "port_event"), "device").contains("soft0"));
+    assert!(events.iter().all(|event| (began..wall_ns()).contains(&event.time_ns)));
+    assert_eq!(field(find(&drain(&receiver), "session_opened"), "number"), field(&events[0], "number"));
+    assert_eq!(drain(&sender), []);
+}
+
+#[test]
+fn a_forked_child_starts_with_no_events() {
+    let bed = Bed::new();
+    let parent = bed.process(Side::A, &[]);
+    parent.order(Order::Note("the parent's".into()));
+    let child = bed.fork(&parent);
+    child.order(Order::Note("the child's".into()));
+    for (rank, kind) in [(&child, "the child's"), (&parent, "the parent's")] {
+        assert_eq!(drain(rank).iter().map(|event| &*event.kind).collect::<Vec<_>>(), [kind]);
+    }
+}
+
+#[test]
+fn a_fatal_error_leaves_one_private_file_and_follows_no_link() {
+    let bed = Bed::new();
+    let (folder, bystander) = (bed.path("dumps"), bed.path("bystander"));
+    let [survivor, victim] = bed.pair(&[("NCCL_KEEL_DUMP_DIR", folder.to_str().unwrap())]);
+    let path = dump_of(&survivor, &folder);
+    fs::create_dir(&folder).unwrap();
+    fs::write(&bystander, "untouched").unwrap();
+    symlink(&bystander, &path).unwrap();
+    let streams = [(); 5].map(|()| survivor.stream_to(&victim));
+    survivor.order(Order::Note("drained".into()));
+    drain(&survivor);
+
+    victim.signal(SIGKILL);
+    streams.iter().for_each(|stream| _ = stream.send.failure());
+    let warnings = survivor.warnings();
+    assert_eq!(warnings.iter().filter(|text| text.contains(path.to_str().unwrap())).count(), 1);
+    assert!(
+        warnings.last().unwrap().contains(&victim.name()),
+        "NCCL's last error is the cause: {warnings:?}"
+    );
+    survivor.exit();
+
+    let events = events_in(&fs::read(&path).unwrap());
+    for (kind, count) in [("session_running", 5), ("drained", 1), ("peer_died", 1), ("session_failed", 5)] {
+        assert_eq!(events.iter().filter(|event| event.kind == kind).count(), count, "{kind}");
+    }
+    assert!(field(find(&events, "error"), "text").contains(&victim.name()));
+    assert_eq!(fs::symlink_metadata(&path).unwrap().permissions().mode(), 0o100600);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    assert_eq!(fs::read_to_string(&bystander).unwrap(), "untouched");
+}
+
+#[test]
+fn a_refusal_is_dumped_beside_the_sockets_unless_that_is_turned_off_or_impossible() {
+    let bed = Bed::new();
+    let peer = bed.rank(Side::B, &[]);
+    let refused = |setting| {
+        let rank = bed.rank(Side::A, &[("NCCL_KEEL_MAX_SESSIONS", "1"), setting]);
+        rank.deliver(&peer, 1);
+        let _ = rank.dial(&peer, ENDLESS).send.failure();
+        rank
+    };
+    let [on, off] = ["1", "0"].map(|switch| refused(("NCCL_KEEL_DUMP", switch)));
+    [&on, &off].into_iter().for_each(Rank::exit);
+    let events = events_in(&fs::read(dump_of(&on, &bed.path("sockets"))).unwrap());
+    assert!(field(find(&events, "refusal"), "text").contains("NCCL_KEEL_MAX_SESSIONS"));
+    assert!(!dump_of(&off, &bed.path("sockets")).exists());
+
+    let under_a_file = bed.path("log/dumps");
+    let unable = refused(("NCCL_KEEL_DUMP_DIR", under_a_file.to_str().unwrap()));
+    wait_until("a warning", || unable.warnings().iter().any(|text| text.contains("cannot write events")));
+}
+
+#[test]
+fn a_peer_that_exits_after_its_work_leaves_no_dump() {
+    let bed = Bed::new();
+    let [early, late] = bed.pair(&[]);
+    early.deliver(&late, 3);
+    early.exit();
+    wait_until("the news", || late.each("sessions", "state") == ["failed"]);
+    late.exit();
+    assert!(!dump_of(&late, &bed.path("sockets")).exists());
+}
