@@ -50,6 +50,8 @@ pub enum Placement {
     Lines = 1,
     /// As `Lines`, but writes of up to 1 KiB to host memory are shuffled byte by byte.
     Torn = 2,
+    /// All but the last 8 bytes of each line, a pause, and then those. A real GPU may poll for LL128's flags.
+    FlagsLast = 3,
 }
 
 impl Topology {

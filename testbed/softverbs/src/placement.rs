@@ -7,6 +7,7 @@ use softverbs_control::Placement;
 use softverbs_control::board::Board;
 
 const LINE: u64 = 128;
+const FLAG: u64 = 8;
 const LONGEST_TORN_WRITE: u64 = 1024;
 const MOST_RUNS_OF_LINES: u64 = 256;
 /// Long enough for a polling thread to run, even on the same core.
@@ -25,6 +26,9 @@ pub fn in_pieces<E>(
     if placement == Placement::InOrder as u8 {
         return place(0, len);
     }
+    if placement == Placement::FlagsLast as u8 {
+        return flags_last(address, len, place);
+    }
     let torn = placement == Placement::Torn as u8 && !is_gpu && len <= LONGEST_TORN_WRITE;
     let unit = if torn { 1 } else { len.div_ceil(MOST_RUNS_OF_LINES).next_multiple_of(LINE) };
     let mut units: Vec<u64> = (address / unit..(address + len).div_ceil(unit)).collect();
@@ -40,6 +44,20 @@ pub fn in_pieces<E>(
         place(start - address, end - start)?;
     }
     Ok(())
+}
+
+/// A GPU may read the two halves of a line at different times, so the pause must outlast one of its reads.
+#[inline(never)]
+fn flags_last<E>(address: u64, len: u64, mut place: impl FnMut(u64, u64) -> Result<(), E>) -> Result<(), E> {
+    let mut pass = |from: u64, to: u64| {
+        (address / LINE..(address + len).div_ceil(LINE)).try_for_each(|line| {
+            let (start, end) = ((line * LINE + from).max(address), (line * LINE + to).min(address + len));
+            if start < end { place(start - address, end - start) } else { Ok(()) }
+        })
+    };
+    pass(0, LINE - FLAG)?;
+    std::thread::sleep(PAUSE);
+    pass(LINE - FLAG, LINE)
 }
 
 /// SplitMix64 on the fabric's seed.

@@ -160,3 +160,31 @@ fn a_polling_thread_sees_the_end_of_a_write_before_its_start() {
         });
     }
 }
+
+#[test]
+fn with_flags_last_all_data_lands_before_the_first_flag() {
+    let rig = Rig::infiniband();
+    rig.fabric.set_placement(Placement::FlagsLast, 0);
+    eventually(|| {
+        let (a, b) = pair(PATIENT);
+        let address = b.card().address;
+        let first_flag = address | 127;
+        // SAFETY: the buffer is leaked.
+        let byte = |address: u64| unsafe { AtomicU8::from_ptr(address as *mut u8) }.load(Acquire);
+        let watcher = std::thread::spawn(move || {
+            let mut saw_the_pause = false;
+            eventually(|| {
+                let (flag, later_data) = (byte(first_flag), byte(first_flag + 768 + 1));
+                assert!(flag <= later_data);
+                saw_the_pause |= later_data > byte(first_flag);
+                (flag == u8::MAX).then_some(saw_the_pause)
+            })
+        });
+        for round in 1..=u8::MAX {
+            a.fill(round);
+            assert_eq!(a.run(a.write(b.card(), 1024)), IBV_WC_SUCCESS);
+            assert!(b.bytes()[..1024].iter().all(|&byte| byte == round));
+        }
+        watcher.join().unwrap().then_some(())
+    });
+}
