@@ -9,6 +9,7 @@ LIBDIR ?= $(PREFIX)/lib
 ARCH := $(shell uname -m)
 
 .PHONY: bench bench-page test-bench
+.PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
 .PHONY: demo-packages install uninstall dist test-install test-portability
@@ -45,7 +46,7 @@ demo-packages:
 demo: demo-packages test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-softverbs test-loader test-bench test-faults test-guest
+test: test-cargo test-softverbs test-loader test-bench test-faults test-gpu-harness test-guest
 
 test-cargo: test-programs
 	@testbed/install wheels  # for python3, which runs the example in docs/steps.md
@@ -78,6 +79,17 @@ test-bench: test-programs
 test-faults: test-programs
 	$(OUT)/keel-faults test --jobs 24
 	$(OUT)/keel-faults soak --jobs 12 --faults 96
+
+gpu-bundle: build
+	gpu-tests/bundle
+
+# It builds only where there are a GPU and cargo. `make test-gpu ARGS=--help` lists the options.
+test-gpu:
+	@gpu-tests/run $(ARGS)
+
+test-gpu-harness: gpu-bundle
+	@testbed/install wheels
+	PYTHONPATH=gpu-tests $${PYTHON:-python3} -B -m unittest discover -v -s gpu-tests/tests
 
 # `make soak SEED=1000` draws other faults.
 SEED := 1
@@ -117,7 +129,8 @@ bench-page:
 	$(OUT)/keel-bench render docs/performance.md $(wildcard target/bench/results.json)
 
 lint:
-	@testbed/install build mpi lint
+	@testbed/install build mpi lint wheels
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets -- -D warnings
 	git grep -lzE --untracked '^#(!/.*[ /](ba)?sh$$| shellcheck shell=)' -- ':!*.md' | xargs -0 shellcheck -x
+	gpu-tests/lint
