@@ -49,7 +49,7 @@ demo: demo-packages test-programs
 test: test-cargo test-softverbs test-loader test-bench test-faults test-gpu-harness test-guest
 
 test-cargo: test-programs
-	@testbed/install wheels  # for python3, which runs the example in docs/steps.md
+	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
 	cargo test --release --workspace
 
 test-softverbs: test-programs
@@ -110,7 +110,7 @@ guest-programs: test-programs
 	done
 
 test-guest: guest-programs
-	@testbed/install bench guest
+	@testbed/install bench guest tool
 	testbed/guest-suites
 
 # Checks the suite itself, on NVIDIA's transport. It is no part of `test`.

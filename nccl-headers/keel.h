@@ -3,7 +3,7 @@
  * Open the same file that NCCL loads, with dlopen("libnccl-net-keel.so", RTLD_NOW), or link against it. Every
  * function may be called from any thread, also before NCCL has initialised the plugin.
  *
- * The JSON documents carry a "version", now 1. Later releases only add fields. docs/architecture.md lists them.
+ * The JSON documents carry a "version", now 1. Later releases only add fields. docs/observability.md lists them.
  */
 #ifndef KEEL_H
 #define KEEL_H

@@ -1,6 +1,5 @@
 //! The words that `status`, `top` and `metrics` share.
 
-use keel::observe::leaks;
 use keel::observe::status::{Limits, Session, Usage};
 
 use crate::document::{Document, Forbidden, Origin, Silent};
@@ -27,6 +26,15 @@ impl Concern {
             "recovering" => Self::Recovering,
             _ if session.waiting_for.is_some() && session.waiting_ms >= LONG_WAIT_MS => Self::Waiting,
             _ => Self::None,
+        }
+    }
+
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::None => "ok",
+            Self::Waiting => "waiting",
+            Self::Recovering => "recovering",
+            Self::Failed => "failed",
         }
     }
 
@@ -87,17 +95,5 @@ pub fn limits(limits: &Limits) -> [(&'static str, Usage); 3] {
         ("sessions", limits.sessions),
         ("queue_pairs", limits.queue_pairs),
         ("registered_bytes", limits.registered_bytes),
-    ]
-}
-
-pub fn leaks(leaked: &leaks::Counts) -> [(&'static str, u64); 6] {
-    let leaks::Counts { qps, cqs, mrs, pds, contexts, memory_blocks } = *leaked;
-    [
-        ("qp", qps),
-        ("cq", cqs),
-        ("mr", mrs),
-        ("pd", pds),
-        ("context", contexts),
-        ("memory_block", memory_blocks),
     ]
 }

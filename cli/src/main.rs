@@ -7,6 +7,7 @@ mod doctor;
 mod document;
 mod live;
 mod manual;
+mod metrics;
 mod nccl;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod output;
@@ -14,6 +15,7 @@ mod output;
 mod plugin;
 mod settings;
 mod status;
+mod top;
 mod trace;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod units;
@@ -35,6 +37,8 @@ enum Command {
     Doctor(doctor::Arguments),
     Status(status::Arguments),
     Trace(trace::Arguments),
+    Top(top::Arguments),
+    Metrics(metrics::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
@@ -67,6 +71,8 @@ fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::report(arguments),
         Command::Devices { nccl, json } => devices::report(&nccl, json),
         Command::Trace(arguments) => trace::report(arguments),
+        Command::Top(arguments) => top::report(arguments),
+        Command::Metrics(arguments) => metrics::report(arguments),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
         Command::Settings { nccl, json, .. } => output::Report::of(settings::report(&nccl, json), json),
         Command::Manual(manual) => manual.report(),

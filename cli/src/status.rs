@@ -68,7 +68,7 @@ fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> 
 fn process(process: &Answered, all: bool) -> String {
     let mut lines = vec![(summary(process), Tone::Plain)];
     lines.extend(process.limits.iter().map(limits));
-    let leaked = describe::leaks(&process.leaked).iter().fold(0, |sum, (_, count)| count.saturating_add(sum));
+    let leaked = process.counters.leaked_objects;
     if leaked > 0 {
         lines.push((
             format!("leaked on purpose: {leaked} objects that the NIC may still touch"),

@@ -1,7 +1,8 @@
-//! The query socket. No client can hold up the service thread, or take more than a quarter of its time.
+//! The query socket. The service thread waits for no client, and rests between answers.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -28,7 +29,10 @@ const BACKLOG: i32 = 64;
 const TIME_TO_ASK: Duration = Duration::from_secs(2);
 const TIME_TO_READ: Duration = Duration::from_secs(10);
 /// A client that has stalled for this long gives way when there is no room.
-const GRACE: Duration = Duration::from_millis(100);
+const GRACE_TO_ASK: Duration = Duration::from_millis(100);
+const GRACE_TO_READ: Duration = Duration::from_secs(1);
+/// The process may have been stopped in the middle of an answer.
+const LONGEST_REST: Duration = Duration::from_secs(1);
 
 fn answer(service: &Arc<Service>, request: Request) -> Vec<u8> {
     match request {
@@ -112,12 +116,10 @@ impl Queries {
         if self.due_at().is_none_or(|due| now < due) {
             return;
         }
-        self.is_due = false;
         let began = Instant::now();
-        self.accept(registry, now);
         // One answer a turn, as it may be long.
         let mut may_answer = true;
-        let (was_full, mut is_waited_for) = (self.clients.len() == MOST_CLIENTS, false);
+        let mut is_waited_for = false;
         self.clients.retain_mut(|client| {
             if let Stage::Asking(_) = client.stage {
                 if !may_answer {
@@ -135,15 +137,16 @@ impl Queries {
             }
             client.send().is_ok_and(|is_done| !is_done && now < client.deadline)
         });
-        self.is_due |= is_waited_for || (was_full && self.clients.len() < MOST_CLIENTS);
-        self.rests_until = began + began.elapsed() * 4;
+        self.is_due = is_waited_for;
+        self.accept(registry);
+        self.rests_until = Instant::now() + LONGEST_REST.min(began.elapsed() * 3);
     }
 
-    fn accept(&mut self, registry: &Registry, now: Instant) {
+    fn accept(&mut self, registry: &Registry) {
+        let now = Instant::now();
         for _ in 0..BACKLOG {
             let is_full = self.clients.len() == MOST_CLIENTS;
-            let stalled =
-                self.clients.iter().position(|client| now >= client.moved_at + GRACE && client.is_stalled());
+            let stalled = self.clients.iter().position(|client| client.is_stalled(now));
             if is_full && stalled.is_none() {
                 return;
             }
@@ -167,10 +170,12 @@ impl Queries {
 }
 
 impl Client {
-    /// Whether the next move is the client's.
-    fn is_stalled(&self) -> bool {
-        matches!(self.stage, Stage::Reading { .. })
-            || self.socket.peek(&mut [std::mem::MaybeUninit::uninit()]).is_err()
+    fn is_stalled(&self, now: Instant) -> bool {
+        let has_spoken = || self.socket.peek(&mut [MaybeUninit::uninit()]).is_ok();
+        match self.stage {
+            Stage::Asking(_) => now >= self.moved_at + GRACE_TO_ASK && !has_spoken(),
+            Stage::Reading { .. } => now >= self.moved_at + GRACE_TO_READ,
+        }
     }
 
     /// `None` until the request is whole.

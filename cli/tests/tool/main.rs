@@ -4,7 +4,12 @@
 
 mod doctor;
 mod harness;
+mod metrics;
+mod mock;
 mod offline;
+mod socket;
+mod status;
+mod top;
 mod trace;
 
 keel_ranks::entry_point!();

@@ -56,6 +56,10 @@ pub enum Order {
     SlowHandshakes(Duration),
     /// The child closes the comms that it inherited, and then takes orders as a new rank.
     Fork,
+    /// Takes this host name, and makes the next forked child pid 1 of a new namespace. False if that is not allowed.
+    Contain(String),
+    /// Needs root.
+    BecomeUser(u32),
     /// Closes and finalizes everything, and panics on a leak.
     CheckLeaks,
     Exit,

@@ -153,6 +153,16 @@ impl Rank {
                 delay,
                 ..CallFault::next(Verb::ModifyQp)
             }),
+            Order::Contain(host) => {
+                // SAFETY: it takes only flags.
+                let is_allowed = unsafe { libc::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWUTS) } == 0;
+                return json!(is_allowed && nix::unistd::sethostname(host).is_ok());
+            }
+            Order::BecomeUser(user) => {
+                nix::unistd::setuid(user.into()).unwrap();
+                // The change of user has cleared it.
+                set_pdeathsig(Signal::SIGKILL).unwrap();
+            }
             Order::CheckLeaks => self.check_leaks(),
             Order::Fork | Order::Exit => unreachable!("these need the line"),
         }
