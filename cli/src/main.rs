@@ -1,5 +1,6 @@
 //! The `keel` tool.
 
+mod bench;
 mod child;
 mod describe;
 mod devices;
@@ -11,7 +12,6 @@ mod metrics;
 mod nccl;
 #[allow(dead_code, reason = "its other users are about to land")]
 mod output;
-#[allow(dead_code)]
 mod plugin;
 mod settings;
 mod status;
@@ -35,6 +35,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Doctor(doctor::Arguments),
+    Bench(bench::Arguments),
     Status(status::Arguments),
     Trace(trace::Arguments),
     Top(top::Arguments),
@@ -67,6 +68,7 @@ enum Command {
 fn main() -> ExitCode {
     plugin::install_logger();
     let report = match Arguments::parse().command {
+        Command::Bench(arguments) => return bench::run(&arguments),
         Command::Status(arguments) => status::report(arguments),
         Command::Doctor(arguments) => doctor::report(arguments),
         Command::Devices { nccl, json } => devices::report(&nccl, json),
@@ -78,9 +80,5 @@ fn main() -> ExitCode {
         Command::Manual(manual) => manual.report(),
         Command::Completions(completions) => completions.report(),
     };
-    let failure = output::emit(&report.text).err().and_then(|unwritten| unwritten.failure).or(report.failure);
-    failure.map_or(ExitCode::SUCCESS, |failure| {
-        output::remark(&failure);
-        ExitCode::FAILURE
-    })
+    report.print()
 }

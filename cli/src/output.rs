@@ -2,6 +2,7 @@
 
 use std::fmt::Write as _;
 use std::io::{self, IsTerminal, Write};
+use std::process::ExitCode;
 use std::sync::LazyLock;
 
 use ratatui::text::Span;
@@ -30,6 +31,14 @@ impl Report {
 
     pub fn of(outcome: anyhow::Result<Self>, as_json: bool) -> Self {
         outcome.unwrap_or_else(|error| Self::failure(format!("{error:#}"), as_json))
+    }
+
+    pub fn print(self) -> ExitCode {
+        let failure = emit(&self.text).err().and_then(|unwritten| unwritten.failure).or(self.failure);
+        failure.map_or(ExitCode::SUCCESS, |failure| {
+            remark(&failure);
+            ExitCode::FAILURE
+        })
     }
 }
 

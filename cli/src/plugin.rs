@@ -1,17 +1,19 @@
 //! The plugin as NCCL sees it: the copy built into the tool, or a file. What either logs goes to the tool's logger.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::io::Write;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, Result, anyhow};
+use keel::observe::status::Process;
 use keel_driver::abi::VERSIONS;
 use keel_driver::{Library, Net, Raw, Table};
 use log::{Level, Log, Metadata, Record};
 
 unsafe extern "C" {
     static ncclNetPlugin_v12: u8;
+    fn keel_snapshot(buffer: *mut c_char, size: usize) -> usize;
 }
 
 /// Initialises the plugin in `file`, or the built-in one. If that fails, the error has the plugin's own words.
@@ -24,6 +26,19 @@ pub fn open(file: Option<&Path>) -> Result<Net> {
 fn built_in() -> Table {
     // SAFETY: the `keel` crate defines this symbol, as a static table of that version.
     unsafe { Table::at(Raw((&raw const ncclNetPlugin_v12).cast_mut().cast()), 12) }
+}
+
+/// What the built-in plugin says of itself.
+pub fn status() -> Process {
+    let mut json = vec![0u8; 64 << 10];
+    loop {
+        // SAFETY: the buffer has that size.
+        let length = unsafe { keel_snapshot(json.as_mut_ptr().cast(), json.len()) };
+        if length < json.len() {
+            return serde_json::from_slice(&json[..length]).unwrap_or_default();
+        }
+        json.resize(2 * length, 0);
+    }
 }
 
 fn newest_table(file: &Path) -> Result<Table> {

@@ -5,7 +5,7 @@ use anyhow::{Context, Result};
 use keel_driver::abi::{HANDLE_SIZE, Handle};
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
 
 /// The error of a rank that did nothing wrong.
 #[derive(Debug, thiserror::Error)]
@@ -51,6 +51,16 @@ impl Ranks {
         let values =
             self.gather_handles(note)?.into_iter().map(|note| u64::from_le_bytes(note.as_chunks().0[0]));
         Ok(values.fold(mine, u64::max))
+    }
+
+    /// For a rank that is too busy for a meeting, and looks with [`Ranks::heard`].
+    pub fn tell(&self, rank: usize, value: u64) {
+        self.world.process_at_rank(rank as i32).send(&value);
+    }
+
+    pub fn heard(&self) -> Option<u64> {
+        let anyone = self.world.any_process();
+        anyone.immediate_probe().map(|_| anyone.receive().0)
     }
 
     /// Ends a case: waits until every rank has left it, and gives what each had to say.

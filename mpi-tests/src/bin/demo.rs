@@ -1,30 +1,28 @@
-//! Two ranks move verified data through a table, and rank 0 prints latency and bandwidth by size.
+//! Two ranks stream verified data, and a cable is pulled under them. `mpi-tests/demo` runs this in the guest.
 
+use std::path::Path;
+use std::process::Command;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use clap::Parser;
-use keel_driver::{PATIENCE, Plan, Properties, log};
-use keel_mpi_tests::{Link, Ranks, Subject, softverbs};
+use keel_driver::stream::Stream;
+use keel_driver::{Library, PATIENCE, Plan, log};
+use keel_mpi_tests::{Link, Ranks};
 
-const SIZES: [usize; 8] = [8, 256, 4 << 10, 32 << 10, 128 << 10, 1 << 20, 4 << 20, 16 << 20];
-/// Each figure comes from at least this much traffic, however fast the devices are.
-const SAMPLE_TIME: Duration = Duration::from_millis(300);
-
-/// Streams verified data between two ranks. Run it under `mpirun -np 2`.
-#[derive(Parser)]
-struct Options {
-    #[command(flatten)]
-    subject: Subject,
-    /// The device's index in the table
-    #[arg(long, default_value_t = 0)]
-    device: i32,
-}
+const TICK: Duration = Duration::from_millis(500);
+const TICKS_BEFORE: u32 = 3;
+const TICKS_AFTER: u32 = 4;
+/// The switch port of the receiver's first NIC.
+const PULL: [&str; 4] = ["link", "set", "swa0", "down"];
 
 fn main() -> Result<()> {
-    let options = Options::parse();
+    ensure!(
+        Path::new("/run/keel-guest").exists(),
+        "this takes a link down, so it runs only in the guest: use `make demo`"
+    );
     let ranks = Ranks::join()?;
-    if let Err(error) = demo(&options, &ranks) {
+    if let Err(error) = demo(&ranks) {
         eprintln!("rank {}: {error:#}", ranks.rank());
         log::warnings().iter().for_each(|warning| eprintln!("  {warning}"));
         ranks.abort();
@@ -32,109 +30,70 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn demo(options: &Options, ranks: &Ranks) -> Result<()> {
-    ensure!(ranks.count() == 2, "run this under `mpirun -np 2`");
-    let say = |line: String| {
-        if ranks.rank() == 0 {
-            println!("{line}");
-        }
-    };
-    let table = options.subject.load()?;
-    let net = table.open()?;
-    let device = net.properties(options.device)?;
-    let there = Link::towards(ranks, &net, options.device, 0)?;
-    let back = Link::towards(ranks, &net, options.device, 1)?;
-
-    say(format!(
-        "Two ranks, through the v{} table of `{}`; rank 0 is on {}.",
-        table.version(),
-        table.name(),
-        device.name
-    ));
-    if is_emulated(&device) {
-        say("EMULATED device: these figures say nothing about a real NIC.".into());
-    }
-    say(format!("\n{:>8} {:>14} {:>18} {:>10}", "size", "latency (us)", "bandwidth (MB/s)", "messages"));
-    let mut total = 0;
-    for size in SIZES {
-        let latency = latency(ranks, [&there, &back], size)?;
-        let (messages, elapsed) = stream(ranks, &there, size)?;
-        let bytes = messages * size as u64;
-        let (micros, rate) = (latency.as_secs_f64() * 1e6, bytes as f64 / elapsed.as_secs_f64() / 1e6);
-        say(format!("{:>8} {micros:>14.1} {rate:>18.2} {messages:>10}", human(size)));
-        total += bytes;
-    }
-    say("\nLatency is half the median round trip. Bandwidth includes writing and checking every byte.".into());
-    say(format!("All {:.1} MB of the streams arrived intact.", total as f64 / 1e6));
+fn demo(ranks: &Ranks) -> Result<()> {
+    let net = Library::keel()?.table(12)?.open()?;
+    let link = Link::towards(ranks, &net, 0, 0)?;
+    let mut stream = link.stream(Plan::fixed(u64::MAX, 64 << 10))?;
     ranks.barrier()?;
-    there.close()?;
-    back.close()?;
+    if link.receives() {
+        narrate(&mut stream, &net.properties(0)?.name)?;
+        // The sender cannot be ahead of the receives that are posted.
+        stream.end_at(stream.posted());
+        ranks.tell(1, stream.posted());
+    } else {
+        let messages = loop {
+            match ranks.heard() {
+                Some(messages) => break messages,
+                None => advance(&mut stream)?,
+            }
+        };
+        stream.end_at(messages);
+    }
+    let report = stream.run(PATIENCE)?;
+    if link.receives() {
+        println!(
+            "All {} messages arrived once, in order and intact. The longest pause was {} ms.",
+            report.messages,
+            report.longest_pause.as_millis()
+        );
+    }
+    ranks.barrier()?;
+    drop(stream);
+    link.close()?;
     Ok(net.finalize()?)
 }
 
-/// Rank 1 sends and rank 0 answers. Each receive is posted ahead of its send, as NCCL does.
-fn latency(ranks: &Ranks, [there, back]: [&Link; 2], size: usize) -> Result<Duration> {
-    let (inbound, outbound) = if there.receives() { (there, back) } else { (back, there) };
-    let (received, sent) = (inbound.allocate(size)?, outbound.allocate(size)?);
-    sent.fill(0..size, size as u64);
-    let mut trips = Vec::new();
-    repeat_for_sample_time(ranks, |count| {
-        let mut arrival = inbound.post(received.all(), 0)?;
-        ranks.barrier()?;
-        for remaining in (0..count).rev() {
-            let start = Instant::now();
-            let opening = (!there.receives()).then(|| outbound.post(sent.all(), 0)).transpose()?;
-            arrival.wait()?;
-            if remaining > 0 {
-                arrival = inbound.post(received.all(), 0)?;
-            }
-            opening.map_or_else(|| outbound.post(sent.all(), 0), Ok)?.wait()?;
-            trips.push(start.elapsed());
+/// Pulls the cable part-way, and goes on until traffic has flowed for a while on the new path.
+fn narrate(stream: &mut Stream, nic: &str) -> Result<()> {
+    let (start, mut has_recovered) = (Instant::now(), false);
+    let mut tick = |stream: &mut Stream| -> Result<bool> {
+        let (began, before) = (Instant::now(), stream.report().bytes);
+        while began.elapsed() < TICK {
+            advance(stream)?;
         }
-        Ok(())
-    })?;
-    received.verify(0..size, size as u64)?;
-    trips.sort();
-    // Only the rank that opens a trip sees the whole of it.
-    let median = if there.receives() { Duration::ZERO } else { trips[trips.len() / 2] };
-    Ok(Duration::from_nanos(ranks.max(median.as_nanos() as u64)? / 2))
-}
-
-/// Gives the number of messages and the time that they took.
-fn stream(ranks: &Ranks, link: &Link, size: usize) -> Result<(u64, Duration)> {
-    let depth = ((32 << 20) / size).min(8);
-    let mut stream = link.stream(Plan { depth, seed: size as u64, ..Plan::fixed(0, size) })?;
-    ranks.barrier()?;
-    repeat_for_sample_time(ranks, |count| {
-        stream.end_at(stream.posted() + count * depth as u64);
-        Ok(stream.run(PATIENCE).map(drop)?)
-    })?;
-    Ok((stream.report().messages, stream.report().elapsed))
-}
-
-/// Calls `round` with 1, 2, 4 and so on, until the ranks agree that the time is up.
-fn repeat_for_sample_time(ranks: &Ranks, mut round: impl FnMut(u64) -> Result<()>) -> Result<()> {
-    let start = Instant::now();
-    let mut count = 1;
-    loop {
-        round(count)?;
-        if ranks.max(u64::from(start.elapsed() > SAMPLE_TIME))? != 0 {
-            return Ok(());
+        for line in log::take().into_iter().filter(|line| line.level == log::WARN) {
+            has_recovered |= line.text.contains("recovered after");
+            println!("         {}", line.text);
         }
-        count *= 2;
+        let rate = (stream.report().bytes - before) as f64 / began.elapsed().as_secs_f64() / 1e6;
+        println!("{:5.1} s  {rate:6.1} MB/s received and checked", start.elapsed().as_secs_f32());
+        Ok(has_recovered)
+    };
+    for _ in 0..TICKS_BEFORE {
+        tick(stream)?;
     }
+    println!("         >>> Pulling the cable of {nic}: ip {}", PULL.join(" "));
+    let mut pull = Command::new("ip").args(PULL).spawn()?;
+    while !tick(stream)? {
+        ensure!(start.elapsed() < PATIENCE, "Keel has not recovered");
+    }
+    ensure!(pull.wait()?.success(), "the cable could not be pulled");
+    (1..TICKS_AFTER).try_for_each(|_| tick(stream).map(drop))
 }
 
-fn is_emulated(device: &Properties) -> bool {
-    let on_pci = device.pci_path.as_ref().is_some_and(|path| path.contains("/pci"));
-    let software = ["rxe", "siw"].iter().any(|driver| device.name.starts_with(driver));
-    software || !on_pci || softverbs().is_some()
-}
-
-fn human(size: usize) -> String {
-    match size.ilog2() {
-        20.. => format!("{} MiB", size >> 20),
-        10.. => format!("{} KiB", size >> 10),
-        _ => format!("{size} B"),
-    }
+/// The emulated NIC needs the core too.
+fn advance(stream: &mut Stream) -> Result<()> {
+    stream.poll()?;
+    thread::yield_now();
+    Ok(())
 }

@@ -1,0 +1,142 @@
+//! Names the fewest culprits that account for the bad links.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::results::{End, Kind, Link, Outlier, State};
+use crate::units::plural;
+
+/// A NIC, rank, host or rail, by its number or name.
+type Suspect<'a> = (Kind, usize, &'a str);
+
+fn suspects_at(end: &End) -> impl Iterator<Item = Suspect<'_>> {
+    let nic = end.nic_id.map(|id| (Kind::Nic, id, ""));
+    nic.into_iter().chain([(Kind::Rank, end.rank, ""), (Kind::Host, 0, end.host.as_str())])
+}
+
+pub fn outliers(links: &[Link]) -> Vec<Outlier> {
+    let mut outliers = unusable_ends(links);
+    let mut open: BTreeSet<_> =
+        (0..links.len()).filter(|&index| !matches!(links[index].state, State::Ok | State::Down)).collect();
+
+    // A loopback link says nothing about a cable, so it neither clears nor accuses, unless there is no other kind.
+    let has_cables = links.iter().any(|link| !link.loopback);
+    let mut links_of: BTreeMap<Suspect, BTreeSet<usize>> = BTreeMap::new();
+    for (index, link) in links.iter().enumerate() {
+        if link.state != State::Down && link.loopback != has_cables {
+            for suspect in link.ends.iter().flat_map(suspects_at).chain([(Kind::Rail, link.rail, "")]) {
+                links_of.entry(suspect).or_default().insert(index);
+            }
+        }
+    }
+    let is_well = |index: &&usize| links[**index].state == State::Ok;
+    let proven: BTreeSet<_> = links_of
+        .iter()
+        .filter(|(_, own)| own.iter().any(|index| is_well(&index)))
+        .map(|(&who, _)| who)
+        .collect();
+    links_of.retain(|&suspect, own| {
+        4 * own.iter().filter(is_well).count() <= own.len() && stands_out(suspect, own, links, &proven)
+    });
+
+    loop {
+        let accounts =
+            links_of.iter().map(|(suspect, own)| (own.intersection(&open).count(), Reverse(suspect)));
+        let Some((2.., Reverse(&suspect))) = accounts.max() else { break };
+        let own = &links_of[&suspect];
+        let bad: Vec<_> = own.intersection(&open).copied().collect();
+        open.retain(|index| !own.contains(index));
+        let example = &links[bad[0]];
+        let states: BTreeSet<_> = bad.iter().map(|&index| links[index].state.word()).collect();
+        let detail = format!(
+            "{} of its {} links are {}. For {}: {}",
+            bad.len(),
+            own.len(),
+            Vec::from_iter(states).join(" or "),
+            example.name(),
+            example.detail.as_deref().unwrap_or_default()
+        );
+        outliers.push(Outlier { kind: suspect.0, name: name(suspect, example), detail, links: bad });
+    }
+    outliers.extend(open.into_iter().map(|index| {
+        let link = &links[index];
+        let detail = format!("{}: {}", link.state.word(), link.detail.as_deref().unwrap_or_default());
+        Outlier { kind: Kind::Link, name: link.name(), detail, links: vec![index] }
+    }));
+    outliers
+}
+
+/// With one partner, either may be at fault. And where nothing works, nobody stands out.
+fn stands_out(suspect: Suspect, own: &BTreeSet<usize>, links: &[Link], proven: &BTreeSet<Suspect>) -> bool {
+    if suspect.0 == Kind::Rail {
+        return proven.iter().any(|other| other.0 == Kind::Rail && *other != suspect);
+    }
+    let bad = own.iter().map(|&index| &links[index]).filter(|link| link.state != State::Ok);
+    let met = bad.flat_map(|link| &link.ends).flat_map(suspects_at);
+    let partners: BTreeSet<_> = met.filter(|other| other.0 == suspect.0 && *other != suspect).collect();
+    partners.len() >= 2 && !partners.is_disjoint(proven)
+}
+
+fn name(suspect: Suspect, link: &Link) -> String {
+    let end = &link.ends[usize::from(!suspects_at(&link.ends[0]).any(|other| other == suspect))];
+    match suspect.0 {
+        Kind::Nic => end.place(),
+        Kind::Rank => format!("rank {} ({})", end.rank, end.host),
+        Kind::Host => end.host.clone(),
+        Kind::Rail | Kind::Link => format!("rail {}", link.rail),
+    }
+}
+
+/// A NIC that is down or missing needs no inference.
+fn unusable_ends(links: &[Link]) -> Vec<Outlier> {
+    let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, link) in links.iter().enumerate().filter(|(_, link)| link.state == State::Down) {
+        let end = &link.ends[usize::from(link.ends[0].device.is_some())];
+        let who = if end.nic.is_some() { (Kind::Nic, end.place()) } else { (Kind::Rank, end.name()) };
+        groups.entry((who, link.detail.as_deref().unwrap_or_default())).or_default().push(index);
+    }
+    let outlier = |(((kind, name), cause), links): (((Kind, String), &str), Vec<usize>)| {
+        let detail = format!("{} could not be measured: {cause}", plural(links.len(), "link"));
+        Outlier { kind, name, detail, links }
+    };
+    groups.into_iter().map(outlier).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::plan::{self, tests::cluster};
+    use super::*;
+
+    /// For all pairs on both rails of four hosts, or else their ring.
+    fn named(all: bool, ranks_per_host: usize, is_slow: impl Fn(&Link, &End) -> bool) -> Vec<String> {
+        let mut links = plan::links(&cluster(4, ranks_per_host, 2), all, all);
+        for link in &mut links {
+            if !link.loopback && link.ends.iter().any(|end| is_slow(link, end)) {
+                link.state = State::Slow;
+            }
+        }
+        outliers(&links).into_iter().map(|outlier| format!("{:?} {}", outlier.kind, outlier.name)).collect()
+    }
+
+    #[test]
+    fn the_narrowest_thing_that_the_bad_links_share_is_named() {
+        for (all, ranks_per_host) in [(false, 2), (true, 1), (true, 2)] {
+            assert_eq!(
+                named(all, ranks_per_host, |_, end| end.place() == "node2 mlx5_1"),
+                ["Nic node2 mlx5_1"]
+            );
+        }
+        assert_eq!(named(true, 2, |_, end| end.rank == 3), ["Rank rank 3 (node1)"]);
+        assert_eq!(named(true, 2, |_, end| end.host == "node3"), ["Host node3"]);
+        assert_eq!(named(true, 1, |link, _| link.rail == 1), ["Rail rail 1"]);
+        assert!(named(true, 2, |_, _| false).is_empty());
+    }
+
+    #[test]
+    fn a_lone_link_is_named_beside_a_nic_and_nobody_is_when_all_are_bad() {
+        let is_lone = |link: &Link| link.rail == 0 && link.ends[1].rank == 1;
+        let found = named(true, 1, |link, end| is_lone(link) || end.place() == "node2 mlx5_1");
+        assert_eq!(found, ["Nic node2 mlx5_1", "Link rank 0 (node0 mlx5_0) <-> rank 1 (node1 mlx5_0)"]);
+        assert!(named(true, 1, |_, _| true).iter().all(|name| name.starts_with("Link")));
+    }
+}

@@ -1,0 +1,296 @@
+//! Which rank this is and where rank 0 is, by the launcher's environment.
+
+use std::net::ToSocketAddrs;
+
+use anyhow::{Context, Result, bail, ensure};
+use keel::observe::origin::Origin;
+use keel_driver::pattern::scramble;
+
+use super::{Arguments, pmi};
+
+const PORT_BY_HAND: u16 = 18617;
+/// Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
+const DERIVED_PORTS: std::ops::Range<u64> = 20_000..29_000;
+const MOST_RANKS: usize = 1 << 16;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub rank: usize,
+    pub size: usize,
+    /// The same in all ranks of a job, and in no other job.
+    pub job: String,
+    pub place: Place,
+    pub is_by_hand: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Place {
+    /// All ranks are on this host, and need no port.
+    Local,
+    /// Names or addresses of rank 0's host. Rank 0 needs none.
+    Tcp { hosts: Vec<String>, port: u16 },
+}
+
+/// What a launcher tells.
+struct Told {
+    rank: usize,
+    size: usize,
+    job: String,
+    is_one_host: bool,
+    hosts: Vec<String>,
+    /// Rank 0 is usually there, and need not be.
+    is_guess: bool,
+}
+
+type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
+
+impl Launch {
+    pub fn find(args: &Arguments, variables: Variables) -> Result<Self> {
+        let Some(told) = Environment(variables).launcher(args)?.filter(|told| told.size != 1) else {
+            return Self::by_hand(args);
+        };
+        let Told { rank, size, job, is_one_host, hosts, is_guess } = told;
+        ensure!(
+            rank < size && size <= MOST_RANKS,
+            "the launcher's variables make this rank {rank} of {size}"
+        );
+        let port = args.port.unwrap_or_else(|| derived_port(&job));
+        ensure!(
+            port != 0,
+            "--port 0 is for --listen: under a launcher, the other ranks would not know the port"
+        );
+        let place = match &args.connect {
+            Some(host) => Place::Tcp { hosts: vec![host.clone()], port },
+            None if is_one_host => Place::Local,
+            None if hosts.is_empty() => {
+                bail!("the launcher does not say where rank 0 is: give every rank --connect HOST_OF_RANK_0")
+            }
+            None if rank == 0 && is_guess && !hosts.iter().any(|host| is_this_host(host)) => bail!(
+                "the other ranks look for rank 0 at {}, but it is elsewhere: give every rank --connect {}",
+                hosts[0],
+                Origin::here().host
+            ),
+            None => Place::Tcp { hosts, port },
+        };
+        Ok(Self { rank, size, job, place, is_by_hand: false })
+    }
+
+    fn by_hand(args: &Arguments) -> Result<Self> {
+        ensure!(
+            args.listen || args.connect.is_some(),
+            "this takes two ranks or more. Start it with mpirun, srun or torchrun; or run `keel bench --listen` on \
+             one host and `keel bench --connect THAT_HOST` on another"
+        );
+        let place = Place::Tcp {
+            hosts: args.connect.iter().cloned().collect(),
+            port: args.port.unwrap_or(PORT_BY_HAND),
+        };
+        Ok(Self { rank: usize::from(!args.listen), size: 2, job: "by hand".into(), place, is_by_hand: true })
+    }
+}
+
+struct Environment<'a>(Variables<'a>);
+
+impl Environment<'_> {
+    fn text(&self, name: &str) -> Option<String> {
+        self.0(name).filter(|text| !text.is_empty())
+    }
+
+    fn number(&self, name: &str) -> Result<usize> {
+        let text = self.text(name).with_context(|| format!("the launcher has not set {name}"))?;
+        text.trim().parse().ok().with_context(|| format!("{name} is {text:?}, which is not a number"))
+    }
+
+    /// Launchers nest, as in `srun torchrun`, so the one that is usually innermost comes first.
+    fn launcher(&self, args: &Arguments) -> Result<Option<Told>> {
+        let has = |name| self.text(name).is_some();
+        Ok(Some(if has("TORCHELASTIC_RUN_ID") {
+            self.torch()?
+        } else if has("OMPI_COMM_WORLD_SIZE") {
+            self.open_mpi()?
+        } else if has("PMI_SIZE") && (has("MPI_LOCALNRANKS") || !has("SLURM_STEP_NUM_TASKS")) {
+            self.mpich(args)?
+        } else if self.text("SLURM_STEP_NUM_TASKS").is_some_and(|tasks| tasks != "1") {
+            self.slurm()?
+        } else if has("RANK") && has("WORLD_SIZE") {
+            self.torch()?
+        } else {
+            return Ok(None);
+        }))
+    }
+
+    fn told(
+        &self,
+        launcher: &str,
+        [rank, size]: [&str; 2],
+        local_size: &str,
+        identity: &[&str],
+    ) -> Result<Told> {
+        let identity: Vec<_> = identity.iter().filter_map(|name| self.text(name)).collect();
+        let size = self.number(size)?;
+        Ok(Told {
+            rank: self.number(rank)?,
+            size,
+            job: format!("{launcher} {}", identity.join(" ")),
+            is_one_host: self.number(local_size).is_ok_and(|local| local == size),
+            hosts: Vec::from_iter(self.text("MASTER_ADDR")),
+            is_guess: false,
+        })
+    }
+
+    /// torchrun's own store holds `MASTER_PORT`, so that only names the job. `MASTER_ADDR` may differ between hosts.
+    fn torch(&self) -> Result<Told> {
+        let identity = ["TORCHELASTIC_RUN_ID", "MASTER_PORT"];
+        self.told("torchrun", ["RANK", "WORLD_SIZE"], "LOCAL_WORLD_SIZE", &identity)
+    }
+
+    fn slurm(&self) -> Result<Told> {
+        let place = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
+        // This is a plain number only if there is one node: two give `8(x2)` or `8,4`.
+        let told =
+            self.told("srun", place, "SLURM_STEP_TASKS_PER_NODE", &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
+        Ok(Told { hosts: self.first_node("SLURM_STEP_NODELIST"), ..told })
+    }
+
+    fn open_mpi(&self) -> Result<Told> {
+        let place = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+        let identity = ["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"];
+        let told = self.told("mpirun", place, "OMPI_COMM_WORLD_LOCAL_SIZE", &identity)?;
+        let mpirun = addresses_in_uri(&self.text("OMPI_MCA_orte_hnp_uri").unwrap_or_default());
+        let guesses = [told.hosts.clone(), self.first_node("SLURM_JOB_NODELIST"), mpirun];
+        let hosts = guesses.into_iter().find(|hosts| !hosts.is_empty()).unwrap_or_default();
+        Ok(Told { hosts, is_guess: true, ..told })
+    }
+
+    fn mpich(&self, args: &Arguments) -> Result<Told> {
+        let told = self.told("mpiexec", ["PMI_RANK", "PMI_SIZE"], "MPI_LOCALNRANKS", &["PMI_JOBID"])?;
+        let Ok(descriptor) = self.number("PMI_FD") else { return Ok(Told { is_one_host: false, ..told }) };
+        let own_host = (told.rank == 0).then(|| Origin::here().host);
+        let (job, host) = pmi::inherited(descriptor)
+            .and_then(|launcher| pmi::share_host(&launcher, own_host.as_deref(), args.timeout()))
+            .context("cannot ask the launcher, through PMI_FD, where rank 0 is")?;
+        Ok(Told { job: format!("mpiexec {job}"), hosts: vec![host], ..told })
+    }
+
+    fn first_node(&self, variable: &str) -> Vec<String> {
+        Vec::from_iter(self.text(variable).map(|list| first_of_node_list(&list)))
+    }
+}
+
+/// `rack[2-3]-gpu[07,09-12],login` begins with `rack2-gpu07`.
+fn first_of_node_list(list: &str) -> String {
+    let (mut name, mut is_in_brackets, mut is_past_first) = (String::new(), false, false);
+    for character in list.chars() {
+        match (character, is_in_brackets) {
+            ('[' | ']', _) => (is_in_brackets, is_past_first) = (character == '[', false),
+            (',', false) => break,
+            (',' | '-', true) => is_past_first = true,
+            _ if is_past_first => {}
+            _ => name.push(character),
+        }
+    }
+    name
+}
+
+/// From `JOB.0;tcp://10.0.0.1,10.1.0.1:4321`.
+fn addresses_in_uri(uri: &str) -> Vec<String> {
+    let lists = uri.split(';').filter_map(|part| part.strip_prefix("tcp://")?.split(':').next());
+    lists.flat_map(|list| list.split(',')).map(String::from).collect()
+}
+
+fn is_this_host(host: &str) -> bool {
+    let can_bind = |address| std::net::UdpSocket::bind(address).is_ok();
+    (host, 0).to_socket_addrs().is_ok_and(|mut addresses| addresses.any(can_bind))
+}
+
+/// The same in every build, so that ranks of different releases meet and can say so.
+pub fn digest(job: &str) -> u64 {
+    job.bytes().fold(0, |digest, byte| scramble(digest ^ u64::from(byte)))
+}
+
+fn derived_port(job: &str) -> u16 {
+    (DERIVED_PORTS.start + digest(job) % (DERIVED_PORTS.end - DERIVED_PORTS.start)) as u16
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Command {
+        #[command(flatten)]
+        args: Arguments,
+    }
+
+    fn find(flags: &str, variables: &str) -> Result<Launch> {
+        let args = Command::parse_from(format!("bench {flags}").split_whitespace()).args;
+        let lookup = |name: &str| {
+            variables
+                .split_whitespace()
+                .find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        Launch::find(&args, &lookup)
+    }
+
+    fn address(flags: &str, variables: &str) -> (String, u16) {
+        let Place::Tcp { hosts, port } = find(flags, variables).unwrap().place else { panic!("{variables}") };
+        (hosts.join(" "), port)
+    }
+
+    const SRUN: &str = "SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2) SLURM_JOB_ID=7 \
+                        SLURM_STEP_NODELIST=gpu[07-08] SLURM_JOB_NODELIST=gpu[05-08] PMI_SIZE=4 PMI_RANK=3";
+    const TORCHRUN: &str =
+        "TORCHELASTIC_RUN_ID=none RANK=9 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8 MASTER_ADDR=head";
+    const MPIRUN: &str = "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2 OMPI_COMM_WORLD_LOCAL_SIZE=1";
+
+    #[test]
+    fn the_innermost_launcher_gives_the_rank_and_the_first_host() {
+        for (variables, rank, hosts) in [
+            (SRUN.to_owned(), 3, "gpu07"),
+            (format!("{SRUN} {TORCHRUN}"), 9, "head"),
+            (format!("{SRUN} {MPIRUN}"), 1, "gpu05"),
+            (
+                format!("{MPIRUN} OMPI_MCA_orte_hnp_uri=5.0;tcp://10.0.0.1,10.1.0.1:99"),
+                1,
+                "10.0.0.1 10.1.0.1",
+            ),
+        ] {
+            assert_eq!((find("", &variables).unwrap().rank, &*address("", &variables).0), (rank, hosts));
+        }
+        assert_eq!(address("--connect there --port 9", SRUN), ("there".into(), 9));
+    }
+
+    #[test]
+    fn jobs_with_neighbouring_master_ports_keep_off_those_and_off_each_other() {
+        let ports = [29500, 29501].map(|port| address("", &format!("{TORCHRUN} MASTER_PORT={port}")).1);
+        assert!(
+            ports[0] != ports[1] && ports.iter().all(|port| (20_000..29_000).contains(port)),
+            "{ports:?}"
+        );
+    }
+
+    #[test]
+    fn an_environment_that_does_not_tell_enough_names_the_flag_or_the_variable() {
+        let elsewhere = format!("OMPI_COMM_WORLD_RANK=0 {MPIRUN} MASTER_ADDR=192.0.2.1");
+        for (variables, words) in [
+            ("", "--listen"),
+            ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1", "two ranks or more"),
+            (MPIRUN, "--connect HOST_OF_RANK_0"),
+            (elsewhere.as_str(), "look for rank 0 at 192.0.2.1"),
+            ("RANK=x WORLD_SIZE=2", "RANK is \"x\""),
+            ("RANK=2 WORLD_SIZE=2", "rank 2 of 2"),
+        ] {
+            let error = find("", variables).unwrap_err().to_string();
+            assert!(error.contains(words), "{variables}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_node_list_gives_its_first_name() {
+        for (list, first) in [("a", "a"), ("a-1,b", "a-1"), ("rack[2-3]-gpu[07,09-12],x", "rack2-gpu07")] {
+            assert_eq!(first_of_node_list(list), first);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A socket between a rank and rank 0. It carries lines of JSON, and empty ones as a sign of life.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use socket2::{Domain, Socket, Type};
+
+const BEAT: Duration = Duration::from_millis(500);
+const LONGEST_LINE: usize = 1 << 20;
+const LONGEST_WRITE: Duration = Duration::from_secs(5);
+
+/// The reading half. Its errors are said of the other end: "rank 3 has exited".
+pub struct Line {
+    writer: Writer,
+    unread: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub struct Writer(Arc<(Socket, Mutex<()>)>);
+
+impl Line {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        socket.set_read_timeout(Some(BEAT))?;
+        socket.set_write_timeout(Some(LONGEST_WRITE))?;
+        if socket.local_addr()?.as_socket().is_some() {
+            socket.set_tcp_nodelay(true)?;
+        }
+        Ok(Self { writer: Writer(Arc::new((socket, Mutex::new(())))), unread: Vec::new() })
+    }
+
+    pub fn pair() -> io::Result<(Self, Self)> {
+        let (one, other) = Socket::pair(Domain::UNIX, Type::STREAM, None)?;
+        Ok((Self::new(one)?, Self::new(other)?))
+    }
+
+    pub fn writer(&self) -> &Writer {
+        &self.writer
+    }
+
+    pub fn receive<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
+        let start = Instant::now();
+        loop {
+            if let Some(line) = self.read()? {
+                return parse(&line);
+            }
+            ensure!(start.elapsed() < limit, "does not answer");
+        }
+    }
+
+    /// Keeps the line alive on a thread, and delivers what comes until `deliver` declines or the other end is lost.
+    pub fn attend<T: DeserializeOwned + 'static>(
+        mut self,
+        silence: Duration,
+        mut deliver: impl FnMut(Result<T>) -> bool + Send + 'static,
+    ) {
+        thread::spawn(move || {
+            let mut last_beat = Instant::now();
+            loop {
+                let message = self.next_message(silence, &mut last_beat);
+                let is_lost = message.is_err();
+                if !deliver(message) || is_lost {
+                    return;
+                }
+            }
+        });
+    }
+
+    fn next_message<T: DeserializeOwned>(&mut self, silence: Duration, last_beat: &mut Instant) -> Result<T> {
+        let mut quiet = Duration::ZERO;
+        while quiet < silence {
+            let start = Instant::now();
+            if start - *last_beat >= BEAT {
+                self.writer.write(b"\n");
+                *last_beat = start;
+            }
+            match self.read()? {
+                Some(line) if line == b"\n" => quiet = Duration::ZERO,
+                Some(line) => return parse(&line),
+                // Time for which this process was stopped itself is not held against the other.
+                None => quiet += start.elapsed().min(BEAT),
+            }
+        }
+        bail!("has been silent for {} s: it is stopped, or its host is gone", silence.as_secs())
+    }
+
+    /// Waits for one beat at most.
+    fn read(&mut self) -> Result<Option<Vec<u8>>> {
+        if !self.unread.contains(&b'\n') {
+            let mut chunk = [0; 16 << 10];
+            match (&self.writer.0.0).read(&mut chunk) {
+                Ok(count @ 1..) => self.unread.extend(&chunk[..count]),
+                Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+                Err(cause) if cause.kind() != ErrorKind::ConnectionReset => bail!("cannot be heard: {cause}"),
+                _ => bail!("has exited or was killed"),
+            }
+        }
+        let end = self.unread.iter().position(|&byte| byte == b'\n');
+        ensure!(end.unwrap_or(self.unread.len()) <= LONGEST_LINE, "sent a line that is too long");
+        Ok(end.map(|end| self.unread.drain(..=end).collect()))
+    }
+}
+
+fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
+    serde_json::from_slice(line).map_err(|_| anyhow!("sent something that is not of `keel bench`"))
+}
+
+impl Writer {
+    pub fn send(&self, message: &impl Serialize) {
+        let mut line = serde_json::to_vec(message).expect("messages have no maps");
+        line.push(b'\n');
+        self.write(&line);
+    }
+
+    /// The reading half finds out if the other end is lost, and knows more about why.
+    fn write(&self, bytes: &[u8]) {
+        let (socket, turn) = &*self.0;
+        let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _ = { socket }.write_all(bytes);
+    }
+}

@@ -1,0 +1,213 @@
+//! `keel bench`: rank 0 gathers the others over a socket, and tells pairs of them what to measure through the plugin.
+
+mod blame;
+mod conductor;
+mod heat_map;
+mod launch;
+mod line;
+mod meeting;
+mod member;
+mod plan;
+mod pmi;
+mod progress;
+mod protocol;
+mod results;
+mod standard;
+mod text;
+mod traffic;
+mod worker;
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::value_parser;
+use keel::config::Config;
+
+use self::conductor::Team;
+use self::launch::Launch;
+use self::line::Line;
+use self::member::Member;
+use self::protocol::{Load, Order};
+use self::results::Results;
+use self::worker::Worker;
+use crate::nccl::Choice;
+use crate::output::{Report, pretty};
+use crate::plugin::Warnings;
+
+const UNHEALTHY: u8 = 3;
+const DUMP: &str = "NCCL_KEEL_DUMP";
+/// A rank that has joined speaks twice a second, however busy it is.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+
+const EXAMPLES: &str = "\
+Examples:
+  mpirun -np 16 keel bench                        each rank with two neighbours
+  srun -N 32 keel bench --all-pairs --all-rails --html fabric.html
+  torchrun --nproc-per-node 8 --no-python keel bench --json
+  keel bench --listen --all-rails                 by hand, on node1
+  keel bench --connect node1                      by hand, on node2
+
+Exit status: 0 if every link is healthy, 3 if one is not, 1 if the benchmark could not be run.";
+
+/// Measure latency and bandwidth between ranks, and name the links that are slow or broken
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Measure every pair of ranks, instead of a ring
+    #[arg(long)]
+    all_pairs: bool,
+    /// Measure each pair on every rail, instead of one
+    #[arg(long)]
+    all_rails: bool,
+    /// The size of the messages that measure bandwidth, in KiB
+    #[arg(long, value_name = "KIB", default_value_t = 512, value_parser = value_parser!(u32).range(1..=Load::MOST_KIB))]
+    size: u32,
+    /// How long each figure is measured, in milliseconds
+    #[arg(long, value_name = "MS", default_value_t = 200, value_parser = value_parser!(u64).range(1..=600_000))]
+    time: u64,
+    /// Write and check every byte of every message. One core then limits the bandwidth
+    #[arg(long)]
+    verify_all: bool,
+    /// A link is slow if its bandwidth is this far below the typical one [default: 30, or 75 on emulated devices]
+    #[arg(long, value_name = "PERCENT", value_parser = value_parser!(u8).range(0..=100))]
+    tolerance: Option<u8>,
+    /// A link is also slow if it carries less than this, in Gbit/s
+    #[arg(long, value_name = "GBPS", value_parser = positive)]
+    min_gbps: Option<f64>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Also write a heat map to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Draw the progress bar although standard error seems to be no terminal, as under srun
+    #[arg(long)]
+    progress: bool,
+    #[command(flatten)]
+    nccl: Choice,
+    /// Without a launcher: be rank 0 of two, and wait for the other
+    #[arg(long, conflicts_with = "connect", help_heading = "Meeting")]
+    listen: bool,
+    /// The host of rank 0. Without a launcher: be rank 1 of two
+    #[arg(long, value_name = "HOST", help_heading = "Meeting")]
+    connect: Option<String>,
+    /// The TCP port of rank 0; with --listen, 0 takes any [default: derived from the job; by hand, 18617]
+    #[arg(long, help_heading = "Meeting")]
+    port: Option<u16>,
+    /// How long to wait for all ranks to join, in seconds
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(2..=86_400), help_heading = "Meeting")]
+    timeout: u64,
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("not a number above 0")
+}
+
+impl Arguments {
+    fn timeout(&self) -> Duration {
+        Duration::from_secs(self.timeout)
+    }
+
+    fn silence(&self) -> Duration {
+        self.timeout().min(LONGEST_SILENCE)
+    }
+
+    fn load(&self) -> Load {
+        Load { message_bytes: self.size as usize * 1024, time_ms: self.time, verify_all: self.verify_all }
+    }
+}
+
+pub fn run(args: &Arguments) -> ExitCode {
+    take_part(args).unwrap_or_else(|error| fail(args, &error))
+}
+
+fn take_part(args: &Arguments) -> Result<ExitCode> {
+    let launch = Launch::find(args, &|name| std::env::var(name).ok())?;
+    prepare_environment(&args.nccl)?;
+    let config = {
+        // The plugin reads the settings too, and warns for itself.
+        let repeated = Warnings::collect();
+        let config = Config::from_env();
+        repeated.take();
+        Arc::new(config?)
+    };
+    if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
+        let file = File::options().append(true).create(true).open(path);
+        file.with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    if launch.rank == 0 { lead(args, &launch, &config) } else { follow(args, &launch, &config) }
+}
+
+/// NCCL hands the lines of `nccl.conf` to a plugin in the same way.
+fn prepare_environment(nccl: &Choice) -> Result<()> {
+    let environment = nccl.environment()?;
+    let of_files = environment.variables().filter(|variable| variable.is_from_file());
+    // A broken link is a finding here, and no reason for a dump.
+    let no_dumps = environment.get(DUMP).is_none().then_some((DUMP, "0"));
+    for (name, text) in
+        of_files.map(|variable| (variable.name.as_str(), variable.text.as_str())).chain(no_dumps)
+    {
+        // SAFETY: the plugin has no threads yet, and no other thread reads the environment.
+        unsafe { std::env::set_var(name, text) };
+    }
+    Ok(())
+}
+
+/// A launcher ends the job when one rank fails, so rank 0 prints before it lets the others go.
+fn lead(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
+    let door = meeting::Door::open(launch, config)?;
+    let (member, net) = Member::survey(config);
+    let (to_worker, to_conductor) = Line::pair()?;
+    let worker = Worker::start(net, to_conductor, args.silence());
+    let mut team = Team::new(launch.size, args.silence());
+    team.add(0, member, to_worker);
+    match door.admit(&mut team, launch, args.timeout()).and_then(|()| team.measure(args, launch)) {
+        Ok(results) => {
+            let status = show(args, &results);
+            let healthy = results.healthy;
+            team.dismiss(&Order::Finish { healthy, results: launch.is_by_hand.then(|| results.into()) });
+            let _ = worker.wait();
+            Ok(status)
+        }
+        Err(error) => {
+            let status = fail(args, &error);
+            team.dismiss(&Order::Abort(format!("{error:#}")));
+            Ok(status)
+        }
+    }
+}
+
+fn follow(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
+    let (member, net) = Member::survey(config);
+    let line = meeting::join(launch, config, member, args.timeout());
+    match line.and_then(|line| Worker::start(net, line, args.silence()).wait()) {
+        Ok((_, Some(results))) => Ok(show(args, &results)),
+        Ok((healthy, None)) => Ok(status_of(healthy)),
+        Err(error) if launch.is_by_hand => Err(error),
+        // Standard output is rank 0's.
+        Err(error) => Ok(Report::failure(format!("rank {}: {error:#}", launch.rank), false).print()),
+    }
+}
+
+fn show(args: &Arguments, results: &Results) -> ExitCode {
+    let mut report = Report::success(if args.json { pretty(results) } else { text::render(results) });
+    if let Some(path) = &args.html
+        && let Err(cause) = fs::write(path, heat_map::render(results))
+    {
+        report.failure = Some(format!("cannot write {}: {cause}", path.display()));
+    }
+    let printed = report.print();
+    if printed == ExitCode::SUCCESS { status_of(results.healthy) } else { printed }
+}
+
+fn status_of(healthy: bool) -> ExitCode {
+    if healthy { ExitCode::SUCCESS } else { UNHEALTHY.into() }
+}
+
+fn fail(args: &Arguments, error: &anyhow::Error) -> ExitCode {
+    Report::failure(format!("{error:#}"), args.json).print()
+}

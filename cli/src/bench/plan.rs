@@ -1,0 +1,204 @@
+//! Which links to measure, and which of them at the same time.
+
+use std::collections::HashMap;
+
+use super::member::{Member, Nic};
+use super::results::{End, Link, State};
+
+/// A rank's NIC on each rail.
+type Rails<'a> = Vec<Option<&'a Nic>>;
+
+pub fn links(members: &[Member], all_pairs: bool, all_rails: bool) -> Vec<Link> {
+    let (rails, seats) = (rails(members), seats(members));
+    let mut nic_ids = HashMap::new();
+    let mut links = Vec::new();
+    for ranks in if all_pairs { every_pair(members.len()) } else { ring(&seats) } {
+        let nic = |rank: usize, rail: usize| rails[rank].get(rail).copied().flatten();
+        let mut chosen: Vec<_> = (0..rails[ranks[0]].len().max(rails[ranks[1]].len())).collect();
+        if !all_rails {
+            // Ranks that share NICs take one each, as they do under NCCL.
+            chosen.retain(|&rail| ranks.iter().all(|&rank| nic(rank, rail).is_some()));
+            chosen = Vec::from_iter(chosen.get(seats[ranks[0]] % chosen.len().max(1)).copied());
+        }
+        if chosen.is_empty() {
+            chosen.push(0);
+        }
+        for rail in chosen {
+            let ranks = [ranks[0].min(ranks[1]), ranks[0].max(ranks[1])];
+            let ends = ranks.map(|rank| {
+                let (member, nic, next_id) = (&members[rank], nic(rank, rail), nic_ids.len());
+                End {
+                    rank,
+                    host: member.host.clone(),
+                    nic: nic.map(|nic| nic.name.clone()),
+                    nic_id: nic.map(|nic| *nic_ids.entry((&member.boot_id, &nic.name)).or_insert(next_id)),
+                    device: nic.filter(|nic| nic.problem.is_none()).and_then(|nic| nic.device),
+                }
+            });
+            let detail = ends.iter().find(|end| end.device.is_none()).map(|end| {
+                let known = nic(end.rank, rail).map_or(&members[end.rank].problem, |nic| &nic.problem);
+                known
+                    .clone()
+                    .unwrap_or_else(|| format!("rank {} has no usable NIC for rail {rail}", end.rank))
+            });
+            links.push(Link {
+                loopback: ends[0].nic_id.is_some() && ends[0].nic_id == ends[1].nic_id,
+                state: if detail.is_some() { State::Down } else { State::Ok },
+                ends,
+                rail,
+                detail,
+                ..Link::default()
+            });
+        }
+    }
+    links.sort_by_key(|link| (link.ends[0].rank, link.ends[1].rank, link.rail));
+    links
+}
+
+/// Rail N is NCCL's device N. A port that is down shifts those numbers, so the rank with the most devices is the
+/// pattern for the others.
+fn rails(members: &[Member]) -> Vec<Rails<'_>> {
+    fn offered(member: &Member) -> Vec<&Nic> {
+        member.nics.iter().filter(|nic| nic.device.is_some()).collect()
+    }
+    let pattern = members.iter().rev().map(offered).max_by_key(Vec::len).unwrap_or_default();
+    let rails = members.iter().map(|member| {
+        let mut own = offered(member);
+        if own.len() < pattern.len() {
+            if own.iter().all(|nic| pattern.iter().any(|like| like.name == nic.name)) {
+                return pattern
+                    .iter()
+                    .map(|like| member.nics.iter().find(|nic| nic.name == like.name))
+                    .collect();
+            }
+            if member.nics.len() == pattern.len() {
+                own = member.nics.iter().collect();
+                own.sort_by_key(|nic| (nic.name.len(), &nic.name));
+            }
+        }
+        own.into_iter().map(Some).collect()
+    });
+    rails.collect()
+}
+
+/// For each rank, how many lower ones have the same NICs.
+fn seats(members: &[Member]) -> Vec<usize> {
+    let mut taken: HashMap<_, usize> = HashMap::new();
+    let seats = members.iter().map(|member| {
+        let names: Vec<_> = member.nics.iter().map(|nic| &nic.name).collect();
+        *taken.entry((&member.boot_id, names)).and_modify(|seat| *seat += 1).or_insert(0)
+    });
+    seats.collect()
+}
+
+/// It visits every host before it comes back to one, so that its links cross the fabric.
+fn ring(seats: &[usize]) -> Vec<[usize; 2]> {
+    let mut order: Vec<_> = (0..seats.len()).collect();
+    order.sort_by_key(|&rank| seats[rank]);
+    let count = if order.len() == 2 { 1 } else { order.len() };
+    (0..count).map(|at| [order[at], order[(at + 1) % order.len()]]).collect()
+}
+
+fn every_pair(size: usize) -> Vec<[usize; 2]> {
+    (0..size).flat_map(|low| (low + 1..size).map(move |high| [low, high])).collect()
+}
+
+/// Deals some of the links into rounds, in which no rank and no NIC appears twice.
+pub fn rounds(links: &[Link], mut chosen: Vec<usize>) -> Vec<Vec<usize>> {
+    // In the order of a round-robin tournament, the first round that fits is also the best.
+    let last = links.iter().map(|link| link.ends[1].rank).max().unwrap_or(0) | 1;
+    chosen.sort_by_key(|&index| {
+        let [low, high] = links[index].ends.each_ref().map(|end| end.rank);
+        ((low + if high == last { low } else { high }) % last, links[index].rail)
+    });
+    let mut rounds: Vec<Vec<usize>> = Vec::new();
+    // For each rank and NIC, a bit for each round.
+    let mut busy: HashMap<(bool, usize), Vec<u64>> = HashMap::new();
+    for index in chosen {
+        let needs = links[index]
+            .ends
+            .iter()
+            .flat_map(|end| [Some((false, end.rank)), end.nic_id.map(|id| (true, id))]);
+        let needs: Vec<_> = needs.flatten().collect();
+        let known: Vec<_> = needs.iter().filter_map(|need| busy.get(need)).collect();
+        let taken = |word: usize| known.iter().fold(0u64, |all, bits| all | bits.get(word).unwrap_or(&0));
+        let word = (0..).take_while(|&word| taken(word) == u64::MAX).count();
+        let bit = taken(word).trailing_ones() as usize;
+        for need in needs {
+            let bits = busy.entry(need).or_default();
+            bits.resize(bits.len().max(word + 1), 0);
+            bits[word] |= 1 << bit;
+        }
+        let round = 64 * word + bit;
+        rounds.resize(rounds.len().max(round + 1), Vec::new());
+        rounds[round].push(index);
+    }
+    rounds
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    pub fn cluster(hosts: usize, ranks_per_host: usize, nics: i32) -> Vec<Member> {
+        let nic = |device| Nic { name: format!("mlx5_{device}"), device: Some(device), ..Nic::default() };
+        let member = |rank| {
+            let host = format!("node{}", rank / ranks_per_host);
+            Member { boot_id: host.clone(), host, nics: (0..nics).map(nic).collect(), problem: None }
+        };
+        (0..hosts * ranks_per_host).map(member).collect()
+    }
+
+    /// Checks that each link is measured once and alone on its ranks and NICs.
+    fn count_rounds(links: &[Link]) -> usize {
+        let rounds = rounds(links, (0..links.len()).collect());
+        let mut all = rounds.concat();
+        all.sort_unstable();
+        assert!(all.into_iter().eq(0..links.len()));
+        for round in &rounds {
+            let (mut ranks, mut nics) = (HashSet::new(), HashSet::new());
+            for link in round.iter().map(|&index| &links[index]) {
+                assert!(link.ends.iter().all(|end| ranks.insert(end.rank)));
+                assert!(link.ends[usize::from(link.loopback)..].iter().all(|end| nics.insert(end.place())));
+            }
+        }
+        rounds.len()
+    }
+
+    #[test]
+    fn the_ring_crosses_the_fabric_with_every_nic_in_a_few_rounds_at_any_size() {
+        for hosts in [2, 3, 32, 129] {
+            let links = links(&cluster(hosts, 8, 8), false, false);
+            let nics: HashSet<_> = links.iter().flat_map(|link| &link.ends).map(End::place).collect();
+            assert_eq!((links.len(), nics.len()), (8 * hosts, 8 * hosts));
+            assert!(links.iter().all(|link| !link.loopback) && count_rounds(&links) <= 4, "{hosts}");
+        }
+    }
+
+    #[test]
+    fn all_pairs_take_as_few_rounds_as_a_tournament() {
+        for (hosts, rails, rounds) in [(2, 4, 4), (7, 1, 7), (8, 2, 14), (70, 1, 69)] {
+            let links = links(&cluster(hosts, 1, rails), true, true);
+            assert_eq!(
+                (links.len(), count_rounds(&links)),
+                (hosts * (hosts - 1) / 2 * rails as usize, rounds)
+            );
+        }
+        count_rounds(&links(&cluster(3, 4, 2), true, true));
+    }
+
+    #[test]
+    fn a_port_that_is_down_keeps_its_rail_and_one_that_is_down_everywhere_is_none() {
+        let mut members = cluster(2, 1, 3);
+        members[0].nics.rotate_left(1);
+        members[0].nics[2].device = None;
+        members
+            .iter_mut()
+            .for_each(|member| member.nics.push(Nic { name: "spare".into(), ..Nic::default() }));
+        let links = links(&members, false, true);
+        assert!(links.iter().map(|link| link.state).eq([State::Down, State::Ok, State::Ok]));
+        assert!(links.iter().all(|link| link.ends[0].nic == link.ends[1].nic));
+    }
+}

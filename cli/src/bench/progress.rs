@@ -1,0 +1,43 @@
+//! The progress bar, for a terminal only.
+
+use std::fs;
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+
+const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
+/// A proxy and a wrapper script or two may stand between a launcher and its rank.
+const MOST_ANCESTORS: usize = 4;
+
+pub fn bar(is_forced: bool, is_by_hand: bool) -> ProgressBar {
+    if !(is_forced || std::io::stderr().is_terminal() || !is_by_hand && launcher_has_terminal()) {
+        return ProgressBar::hidden();
+    }
+    let target = ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::buffered_stderr()), 5);
+    let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} links, {elapsed}: {msg}")
+        .expect("the template is well formed")
+        .progress_chars("=> ");
+    let bar = ProgressBar::with_draw_target(Some(0), target)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear);
+    bar.enable_steady_tick(Duration::from_millis(500));
+    bar
+}
+
+/// mpirun gives its ranks a pipe, and passes on what they write to it.
+fn launcher_has_terminal() -> bool {
+    let field = |process: &str, name: &str| {
+        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
+        Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
+    };
+    let is_launcher = |process: &String| {
+        field(process, "Name:").is_some_and(|name| LAUNCHERS.iter().any(|known| name.starts_with(known)))
+    };
+    let ancestors = std::iter::successors(field("self", "PPid:"), |process| field(process, "PPid:"));
+    let launcher = ancestors.take(MOST_ANCESTORS).find(is_launcher);
+    let stream = launcher.and_then(|launcher| fs::read_link(format!("/proc/{launcher}/fd/2")).ok());
+    stream.is_some_and(|path| {
+        ["/dev/pts/", "/dev/tty"].iter().any(|kind| path.to_string_lossy().starts_with(kind))
+    })
+}

@@ -1,0 +1,111 @@
+//! What rank 0 and the other ranks say to each other.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::member::Member;
+use super::results::{Results, State};
+
+/// Raise the last number with any change to this file, or to what it sends.
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
+
+/// The first line each way. Its form never changes, so that any two releases can tell that they differ.
+#[derive(Serialize, Deserialize)]
+pub struct Greeting {
+    #[serde(rename = "keel_bench")]
+    pub version: String,
+    pub job: String,
+}
+
+impl Greeting {
+    pub fn of(job: &str) -> Self {
+        Self { version: VERSION.into(), job: job.into() }
+    }
+
+    pub fn mismatch(&self) -> Option<String> {
+        (self.version != VERSION).then(|| {
+            format!("runs keel {}, and this is {VERSION}: install one release everywhere", self.version)
+        })
+    }
+}
+
+/// A rank's second line.
+#[derive(Serialize, Deserialize)]
+pub struct Join {
+    pub rank: usize,
+    pub size: usize,
+    pub member: Member,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Work(Task),
+    /// A rank that was started by hand prints the results too.
+    Finish {
+        healthy: bool,
+        results: Option<Box<Results>>,
+    },
+    Abort(String),
+}
+
+/// Both ends of a link get these in this order, and answer each.
+#[derive(Serialize, Deserialize)]
+pub enum Task {
+    Listen {
+        device: i32,
+    },
+    /// `nics` are this end's and the other's.
+    Connect {
+        handle: Vec<u8>,
+        nics: [String; 2],
+    },
+    Measure {
+        goes_first: bool,
+        load: Load,
+        seed: u64,
+    },
+    Close,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Load {
+    pub message_bytes: usize,
+    pub time_ms: u64,
+    pub verify_all: bool,
+}
+
+impl Load {
+    pub const MOST_KIB: i64 = 64 << 10;
+
+    pub fn time(&self) -> Duration {
+        Duration::from_millis(self.time_ms)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reply {
+    pub outcome: Result<Done, Trouble>,
+    /// What the plugin has said of a link that works.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Done {
+    Listening {
+        handle: Vec<u8>,
+    },
+    Connected,
+    /// The bandwidth is that of what this end sent. Only the end that goes first sees whole round trips.
+    Measured {
+        gbps: f64,
+        latency_us: Option<f64>,
+    },
+    Closed,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Trouble {
+    pub state: State,
+    pub detail: String,
+}

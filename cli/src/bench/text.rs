@@ -1,0 +1,178 @@
+//! The results in words and a table.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::results::{Kind, Link, Outlier, Results, State};
+use crate::output::{Tone, aligned, printable};
+use crate::units::{bytes, plural};
+
+/// With more links than this, the table has a row for each rail instead.
+const MOST_ROWS: usize = 32;
+const MOST_OUTLIERS: usize = 20;
+const MOST_WARNINGS: usize = 5;
+const MOST_RANGES: usize = 16;
+
+pub fn render(results: &Results) -> String {
+    let lines = |lines: Vec<String>| lines.into_iter().map(|line| printable(line) + "\n").collect::<String>();
+    let table = if results.links.len() <= MOST_ROWS { by_link(results) } else { by_rail(results) };
+    let mut ending = vec![verdict(results)];
+    ending.extend(
+        abridged(results.outliers.iter().map(finding), MOST_OUTLIERS).map(|line| format!("  {line}")),
+    );
+    let mut notes = notes(results);
+    notes
+        .extend(abridged(results.warnings.iter().map(|warning| format!("Keel at {warning}")), MOST_WARNINGS));
+    [lines(heading(results)), table, lines(notes), lines(ending)].join("\n").replace("\n\n\n", "\n\n")
+}
+
+/// Never in colour: mpirun gives a rank a terminal, even if its own output goes to a file.
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    aligned(header, rows.map(|row| (row, Tone::Plain))).into_iter().map(|(line, _)| line + "\n").collect()
+}
+
+fn abridged(lines: impl ExactSizeIterator<Item = String>, most: usize) -> impl Iterator<Item = String> {
+    let rest = lines.len().saturating_sub(most);
+    lines.take(most).chain((rest > 0).then(|| format!("and {rest} more, which --json lists")))
+}
+
+/// What was measured, and on what.
+pub fn heading(results: &Results) -> Vec<String> {
+    let hosts: BTreeSet<_> = results.ranks.iter().map(|rank| &rank.host).collect();
+    let (pairs, one_rail) = match (results.ranks.len(), results.all_pairs) {
+        (2, _) => ("one pair", "one rail"),
+        (_, true) => ("all pairs", "one rail each"),
+        (_, false) => ("neighbours in a ring", "one rail each"),
+    };
+    let rails = if results.all_rails { "all rails" } else { one_rail };
+    let mut lines = vec![format!(
+        "{} on {}: {pairs} on {rails}, {} in {}, with messages of {}.",
+        plural(results.ranks.len(), "rank"),
+        plural(hosts.len(), "host"),
+        plural(results.links.len(), "link"),
+        plural(results.rounds, "round"),
+        bytes(results.load.message_bytes as u64),
+    )];
+    if !results.emulated_by.is_empty() {
+        let emulators = results.emulated_by.join(" and ");
+        lines.push(format!(
+            "EMULATED: these figures come from {emulators}, and say nothing about a real NIC."
+        ));
+    }
+    lines
+}
+
+/// What the verdict does not cover.
+pub fn notes(results: &Results) -> Vec<String> {
+    let mut notes = Vec::new();
+    let loopback = results.links.iter().filter(|link| link.loopback).count();
+    if loopback > 0 {
+        let all = results.links.len();
+        notes.push(format!("Loopback ({loopback} of {all}): both ranks use one NIC, so no cable is tested."));
+    }
+    let measured: BTreeSet<_> = results
+        .links
+        .iter()
+        .flat_map(|link| &link.ends)
+        .filter_map(|end| Some((&end.host, end.nic.as_ref()?)))
+        .collect();
+    let offered = results.ranks.iter().flat_map(|rank| {
+        rank.nics.iter().filter(|nic| nic.device.is_some()).map(move |nic| (&rank.host, &nic.name))
+    });
+    let left_out = offered.filter(|nic| !measured.contains(nic)).collect::<BTreeSet<_>>().len();
+    if left_out > 0 {
+        notes.push(format!("Not measured: {}. --all-rails covers every one.", plural(left_out, "NIC")));
+    }
+    if results.links.len() == 1 && results.healthy {
+        notes.push("One link has no other to be compared with. --min-gbps sets what it must carry.".into());
+    }
+    notes
+}
+
+pub fn verdict(results: &Results) -> String {
+    let (all, bad) =
+        (results.links.len(), results.links.iter().filter(|link| link.state != State::Ok).count());
+    let typical = results.standard.map(|standard| {
+        let (gbps, latency) = (figure(standard.typical_gbps), figure(standard.typical_latency_us));
+        format!(" Typical: {gbps} Gbit/s and {latency} us.")
+    });
+    let typical = typical.unwrap_or_default();
+    match bad {
+        0 => format!("Healthy: no link is slow or broken, and the data checked was intact.{typical}"),
+        _ => format!("NOT HEALTHY: {bad} of {}.{typical}", plural(all, "link")),
+    }
+}
+
+pub fn finding(outlier: &Outlier) -> String {
+    let kind = match outlier.kind {
+        Kind::Link => "link ",
+        Kind::Nic => "NIC ",
+        Kind::Host => "host ",
+        Kind::Rank | Kind::Rail => "",
+    };
+    format!("{kind}{}: {}", outlier.name, outlier.detail)
+}
+
+fn by_link(results: &Results) -> String {
+    let row = |link: &Link| {
+        let ([a, b], cell) = (&link.ends, |value: Option<f64>| value.map_or("-".into(), figure));
+        [
+            format!("{} {}", a.rank, a.place()),
+            format!("{} {}", b.rank, b.place()),
+            link.rail.to_string(),
+            cell(link.latency_us),
+            cell(link.gbps.map(|both| both[0])),
+            cell(link.gbps.map(|both| both[1])),
+            format!("{}{}", link.state.word(), if link.loopback { ", loopback" } else { "" }),
+        ]
+    };
+    let header = ["RANK A", "RANK B", "RAIL", "LATENCY US", "GBIT/S A>B", "GBIT/S B>A", "STATE"];
+    table(header, results.links.iter().map(row))
+}
+
+fn by_rail(results: &Results) -> String {
+    let mut rails: BTreeMap<_, Vec<&Link>> = BTreeMap::new();
+    results.links.iter().for_each(|link| rails.entry((link.loopback, link.rail)).or_default().push(link));
+    let row = |((loopback, rail), links): ((bool, usize), Vec<&Link>)| {
+        [
+            format!("{rail}{}", if loopback { ", loopback" } else { "" }),
+            links.len().to_string(),
+            links.iter().filter(|link| link.state != State::Ok).count().to_string(),
+            spread(links.iter().filter_map(|link| link.latency_us).collect()),
+            spread(links.iter().filter_map(|link| link.gbps).flatten().collect()),
+        ]
+    };
+    table(
+        ["RAIL", "LINKS", "BAD", "LATENCY US MIN/MEDIAN/MAX", "GBIT/S MIN/MEDIAN/MAX"],
+        rails.into_iter().map(row),
+    )
+}
+
+fn spread(mut values: Vec<f64>) -> String {
+    values.sort_by(f64::total_cmp);
+    let Some(last) = values.len().checked_sub(1) else { return "-".into() };
+    [0, last / 2, last].map(|index| figure(values[index])).join(" / ")
+}
+
+/// Three significant digits, or more before the point.
+pub fn figure(value: f64) -> String {
+    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
+    format!("{value:.decimals$}")
+}
+
+/// `rank 3`, or `ranks 1-4, 7`. The ranks come in rising order.
+pub fn ranks_in_words(ranks: impl Iterator<Item = usize>) -> String {
+    let mut ranges: Vec<(usize, usize)> = Vec::new();
+    for rank in ranks {
+        match ranges.last_mut() {
+            Some((_, last)) if *last + 1 == rank => *last = rank,
+            _ => ranges.push((rank, rank)),
+        }
+    }
+    let word = |&(first, last): &(usize, usize)| {
+        if first == last { first.to_string() } else { format!("{first}-{last}") }
+    };
+    let words: Vec<_> = ranges.iter().take(MOST_RANGES).map(word).collect();
+    let is_one = matches!(ranges[..], [(first, last)] if first == last);
+    let more = if ranges.len() > MOST_RANGES { " and more" } else { "" };
+    format!("{} {}{more}", if is_one { "rank" } else { "ranks" }, words.join(", "))
+}

@@ -1,0 +1,162 @@
+//! Every rank's part: it connects and measures as it is told, and makes sure that the rail was the one asked for.
+
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use keel::observe::status::Session;
+use keel_driver::{Error, Handle, Listener, Net, RecvComm, SendComm, poll_until};
+
+use super::line::Line;
+use super::protocol::{Done, Order, Reply, Task, Trouble};
+use super::results::{Results, State};
+use super::traffic;
+use crate::plugin::{self, Warnings};
+
+/// Keel gives up sooner on a pair that has no path, and says why.
+const CONNECT_TIME: Duration = Duration::from_secs(60);
+
+pub struct Worker {
+    thread: JoinHandle<()>,
+    last_word: Receiver<Result<Order>>,
+}
+
+impl Worker {
+    pub fn start(net: Option<Net>, line: Line, silence: Duration) -> Self {
+        let ((task_sender, tasks), (last_word_sender, last_word)) = (mpsc::channel(), mpsc::channel());
+        let writer = line.writer().clone();
+        line.attend(silence, move |order| match order {
+            Ok(Order::Work(task)) => task_sender.send(task).is_ok(),
+            last => {
+                let _ = last_word_sender.send(last);
+                false
+            }
+        });
+        let thread = thread::spawn(move || {
+            let Some(net) = net else { return tasks.iter().for_each(drop) };
+            let warnings = Warnings::collect();
+            let mut stage = Stage::Idle;
+            for task in tasks {
+                let is_closing = matches!(task, Task::Close);
+                let outcome = stage.advance(&net, task, &warnings);
+                // A trouble carries its own cause, and what follows from it would only bury that.
+                let warnings = Some(warnings.take()).filter(|_| outcome.is_ok() && !is_closing);
+                writer.send(&Reply { outcome, warnings: warnings.unwrap_or_default() });
+            }
+            drop(stage);
+            drop(net);
+            warnings.take();
+        });
+        Self { thread, last_word }
+    }
+
+    /// Returns whether the fabric is healthy, and any results. A failure does not wait for the task at hand.
+    pub fn wait(self) -> Result<(bool, Option<Box<Results>>)> {
+        match self.last_word.recv().map_err(|_| anyhow!("this rank's worker has crashed"))? {
+            Ok(Order::Finish { healthy, results }) => {
+                let _ = self.thread.join();
+                Ok((healthy, results))
+            }
+            Ok(Order::Abort(cause)) => bail!(cause),
+            Ok(Order::Work(_)) => unreachable!("a task is never the last word"),
+            Err(cause) => bail!("rank 0 {cause}"),
+        }
+    }
+}
+
+enum Stage {
+    Idle,
+    Listening { listener: Listener, device: i32 },
+    Connected { send: SendComm, recv: RecvComm, nics: [String; 2] },
+}
+
+impl Stage {
+    fn advance(&mut self, net: &Net, task: Task, warnings: &Warnings) -> Result<Done, Trouble> {
+        let trouble = |state, error| Trouble { state, detail: warnings.explain(error).to_string() };
+        match (task, &*self) {
+            (Task::Listen { device }, _) => {
+                let listener = net.listen(device).map_err(|error| trouble(State::Failed, error))?;
+                let handle = listener.handle().to_vec();
+                *self = Self::Listening { listener, device };
+                Ok(Done::Listening { handle })
+            }
+            (Task::Connect { handle, nics }, Self::Listening { listener, device }) => {
+                let (send, recv) = connect(net, *device, listener, &handle)
+                    .map_err(|error| trouble(State::Unreachable, error))?;
+                let on_rail = check_rail(&nics, warnings);
+                // The other end may still be connecting, and must not see this one close.
+                *self = Self::Connected { send, recv, nics };
+                on_rail.map(|()| Done::Connected)
+            }
+            (Task::Measure { goes_first, load, seed }, Self::Connected { send, recv, nics }) => {
+                let outcome =
+                    traffic::measure(send, recv, goes_first, load, seed).map_err(|error| match error {
+                        Error::WrongByte { .. } | Error::WrongSize { .. } => trouble(State::Corrupt, error),
+                        _ => trouble(State::Failed, error),
+                    });
+                let outcome = match (outcome, check_rail(nics, warnings)) {
+                    (Err(Trouble { state: State::Failed, .. }) | Ok(_), Err(trouble)) => Err(trouble),
+                    (outcome, _) => outcome,
+                };
+                if outcome.is_err() {
+                    // This ends the other end's wait.
+                    *self = Self::Idle;
+                }
+                outcome
+            }
+            (Task::Close, _) => {
+                *self = Self::Idle;
+                Ok(Done::Closed)
+            }
+            _ => Err(Trouble { state: State::Failed, detail: "rank 0 asked for a step out of turn".into() }),
+        }
+    }
+}
+
+fn connect(
+    net: &Net,
+    device: i32,
+    listener: &Listener,
+    handle: &[u8],
+) -> Result<(SendComm, RecvComm), Error> {
+    let mut handle = Handle::try_from(handle).map_err(|_| Error::Contract("the other end gave no handle"))?;
+    let (mut send, mut recv) = (None, None);
+    poll_until("connecting", CONNECT_TIME, || {
+        if send.is_none() {
+            send = net.try_connect(device, &mut handle)?;
+        }
+        if recv.is_none() {
+            recv = listener.try_accept()?;
+        }
+        // The handshake runs on the plugin's threads, and a launcher may have bound them all to one core.
+        thread::sleep(Duration::from_micros(200));
+        Ok(send.clone().zip(recv.clone()))
+    })
+}
+
+/// Keel finds another path when one fails, and that path's figures must not pass for this rail's.
+fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), Trouble> {
+    let senders = plugin::status().sessions.into_iter().filter(|session| session.role == "sender");
+    let session = senders.max_by_key(|session| session.id).unwrap_or_default();
+    // The plugin masks control characters in what a peer tells it.
+    let theirs = &theirs.replace(char::is_control, "?");
+    let is_elsewhere = session.rails.iter().any(|rail| (&rail.nic, &rail.peer_nic) != (ours, theirs));
+    let Session { path, trouble, counters, rails, error, .. } = session;
+    let cause =
+        |key: &str| trouble.clone().or_else(|| warnings.take().into_iter().find(|text| text.contains(key)));
+    let (state, detail) = if is_elsewhere {
+        let cause = if counters.recoveries > 0 { cause("fault: ") } else { cause("does not work") };
+        (
+            State::Rerouted,
+            cause.unwrap_or_else(|| format!("{ours} -> {theirs} does not work. Keel used {path}")),
+        )
+    } else if counters.recoveries > 0 {
+        (State::Failed, format!("a fault interrupted it: {}", cause("fault: ").unwrap_or(path)))
+    } else if rails.is_empty() {
+        (State::Failed, error.or(trouble).unwrap_or_else(|| "its connection has ended".into()))
+    } else {
+        return Ok(());
+    };
+    Err(Trouble { state, detail })
+}
