@@ -46,7 +46,7 @@ demo-packages:
 demo: demo-packages test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-softverbs test-loader test-bench test-faults test-gpu-harness test-guest
+test: test-cargo test-softverbs test-loader test-install test-bench test-faults test-gpu-harness test-guest
 
 test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
@@ -61,7 +61,7 @@ test-loader: test-programs
 	testbed/doctor-test
 
 test-install: test-programs
-	@testbed/install wheels guest packages
+	@testbed/install wheels packages
 	testbed/unprivileged-test
 	testbed/install-test
 

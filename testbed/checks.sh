@@ -16,7 +16,7 @@ check() {
 # expect STATUS TITLE PATTERN COMMAND...
 expect() {
   local output status=0 began=$SECONDS
-  output=$(timeout 900 "${@:4}" 2>&1 </dev/null) || status=$?
+  output=$(timeout --foreground 900 "${@:4}" 2>&1 </dev/null) || status=$?
   if ((status == $1)) && [[ $output =~ $3 ]]; then
     if ((SECONDS - began < 3)); then echo "ok      $2"; else echo "ok      $2 ($((SECONDS - began)) s)"; fi
     passed=$((passed + 1))
@@ -34,6 +34,11 @@ skip() {
 tally() {
   echo "$passed passed, $failed failed, $skipped skipped"
   ((failed == 0))
+}
+
+# exports LIBDIR. tests/plugin/library.rs holds those of the ordinary build to what is documented.
+exports() {
+  nm --dynamic --defined-only --format=just-symbols "$1/libnccl-net-keel.so"
 }
 
 # copy_source FOLDER: the files as they are now, committed or not.

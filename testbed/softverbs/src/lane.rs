@@ -42,8 +42,8 @@ pub fn forget_thread_id() {
 
 fn thread_id() -> u32 {
     if THREAD_ID.get() == 0 {
-        // SAFETY: gettid has no preconditions.
-        THREAD_ID.set(unsafe { libc::gettid() } as u32);
+        // SAFETY: gettid has no preconditions. glibc 2.28 has no wrapper for it.
+        THREAD_ID.set(unsafe { libc::syscall(libc::SYS_gettid) } as u32);
     }
     THREAD_ID.get()
 }
