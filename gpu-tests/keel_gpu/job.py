@@ -35,6 +35,7 @@ def environment(plan: Plan, rank: int) -> dict[str, str]:
         "NCCL_DEBUG": "INFO",
         "NCCL_DEBUG_SUBSYS": "INIT,ENV,NET,P2P,SHM,TUNING",
         "NCCL_DEBUG_FILE": str(plan.nccl_log(rank)),
+        "NCCL_KEEL_DUMP_DIR": plan.folder,
         "NCCL_KEEL_DRILL": str(int(plan.drill and rank == 0)),
         "MINIBATCH_HOOK": "0",
     }

@@ -42,6 +42,8 @@ class Rank:
         wrong = self.all_reduce(ROUNDS_AROUND_THE_CUT)
         busy, earlier = self.keel.bytes_by_nic(), self.keel.recoveries()
         nic = max(busy, key=lambda name: busy[name] - idle.get(name, 0), default="")
+        # Otherwise rank 1 could recover before it has counted.
+        self.holds_at_both(True)
         cutter = threading.Thread(target=self.cut, args=[nic])
         cutter.start()
         deadline = time.monotonic() + self.plan.patience
