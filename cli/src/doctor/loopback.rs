@@ -91,7 +91,6 @@ fn confinement(environment: &Environment) -> Vec<Change> {
         ("NCCL_KEEL_RECOVERY", "0"),
         ("NCCL_KEEL_QUERY", "0"),
         ("NCCL_KEEL_DUMP", "0"),
-        ("NCCL_KEEL_DUMP", "0"),
         ("NCCL_KEEL_PROBE_DEADLINE_MSEC", "3000"),
     ];
     removed.chain(set.map(|(name, value)| (name.into(), Some(value.into())))).collect()

@@ -130,8 +130,9 @@ impl<'a> Loader<'a> {
                     .map_err(|cause| format!("opening {name}: {cause}"))
             });
             match opened.clone()? {
-                Opened::Absent => search.absent.push(name.clone()),
-                Opened::Unloadable(cause) => search.passed_over.push(cause),
+                // What has the bare name is this tool or a folder, and stands in nobody's way.
+                Opened::Unloadable(cause) if name != KEEL => search.passed_over.push(cause),
+                Opened::Absent | Opened::Unloadable(_) => search.absent.push(name.clone()),
                 Opened::Library(plugin) => return Ok(Some(plugin)),
             }
         }

@@ -6,7 +6,7 @@ use keel_ranks::bed::in_guest;
 
 use super::{Diagnosis, Host};
 
-/// Naming the release spares a slow machine some child processes.
+/// Naming the release, and the plugin's file, spares a slow machine some child processes.
 const RELEASE: [&str; 2] = ["--nccl", "2.30.7"];
 
 /// Devices `clinic0` and so on that no other case uses, on links `wardN` with cables to `wallN`.
@@ -23,7 +23,7 @@ fn shell(script: &str) -> bool {
 impl Clinic {
     fn new(nics: usize) -> Self {
         let mut host = Host::with_real_verbs();
-        host.set("NCCL_IB_HCA", "clinic");
+        host.set("NCCL_IB_HCA", "clinic").set("NCCL_NET_PLUGIN", super::PLUGIN);
         let clinic = Self { host, nics };
         for n in 0..nics {
             clinic.plant(&format!(
