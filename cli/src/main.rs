@@ -10,14 +10,12 @@ mod live;
 mod manual;
 mod metrics;
 mod nccl;
-#[allow(dead_code, reason = "its other users are about to land")]
 mod output;
 mod plugin;
 mod settings;
 mod status;
 mod top;
 mod trace;
-#[allow(dead_code, reason = "its other users are about to land")]
 mod units;
 
 use std::process::ExitCode;
