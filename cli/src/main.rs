@@ -17,6 +17,7 @@ mod status;
 mod top;
 mod trace;
 mod units;
+mod why;
 
 use std::process::ExitCode;
 
@@ -37,6 +38,7 @@ enum Command {
     Status(status::Arguments),
     Trace(trace::Arguments),
     Top(top::Arguments),
+    Why(why::Arguments),
     Metrics(metrics::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
@@ -72,6 +74,7 @@ fn main() -> ExitCode {
         Command::Devices { nccl, json } => devices::report(&nccl, json),
         Command::Trace(arguments) => trace::report(arguments),
         Command::Top(arguments) => top::report(arguments),
+        Command::Why(arguments) => return why::run(&arguments),
         Command::Metrics(arguments) => metrics::report(arguments),
         Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
         Command::Settings { nccl, json, .. } => output::Report::of(settings::report(&nccl, json), json),

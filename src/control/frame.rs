@@ -56,6 +56,9 @@ pub fn preamble() -> Vec<u8> {
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = postcard::to_extend(self, vec![0; LENGTH_LEN]).expect("a vector takes any frame");
+        if let Self::Hello { from, .. } | Self::Welcome { from, .. } = self {
+            bytes.extend(from.rank.into_iter().flat_map(u32::to_le_bytes));
+        }
         let len = (bytes.len() - LENGTH_LEN) as u32;
         bytes[..LENGTH_LEN].copy_from_slice(&len.to_le_bytes());
         bytes
@@ -93,7 +96,10 @@ impl Decoder {
             return Err(Violation::TooLong(len, limit));
         }
         let Some(body) = rest.get(..len) else { return Ok(None) };
-        let frame = postcard::from_bytes(body).map_err(|_| Violation::Malformed)?;
+        let (mut frame, tail) = postcard::take_from_bytes(body).map_err(|_| Violation::Malformed)?;
+        if let Frame::Hello { from, .. } | Frame::Welcome { from, .. } = &mut frame {
+            from.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
+        }
         self.bytes.drain(..LENGTH_LEN + len);
         if self.bytes.is_empty() {
             // Thousands of links are idle for most of their lives.
@@ -121,6 +127,16 @@ mod tests {
     fn frames_arrive_whole_however_they_are_cut() {
         let bytes = [preamble(), Frame::Stranger.encode(), Frame::Ack { next: 300 }.encode()].concat();
         assert!(matches!(decode(&bytes).unwrap()[..], [Frame::Stranger, Frame::Ack { next: 300 }]));
+    }
+
+    #[test]
+    fn a_greeting_may_end_in_a_rank() {
+        for rank in [None, Some(70_000)] {
+            let from = Identity { key: ProcessKey(1), host: "a".into(), pid: 2, addresses: vec![], rank };
+            let bytes = [preamble(), Frame::Welcome { from, generation: 3 }.encode()].concat();
+            let frames = decode(&bytes).unwrap();
+            assert!(matches!(&frames[..], [Frame::Welcome { from, generation: 3 }] if from.rank == rank));
+        }
     }
 
     #[test]

@@ -19,6 +19,9 @@ pub struct Identity {
     pub pid: u32,
     /// Where its listener is, best first.
     pub addresses: Vec<SocketAddr>,
+    /// The launcher's. It follows the greeting, where a Keel that does not know of it never looks.
+    #[serde(skip)]
+    pub rank: Option<u32>,
 }
 
 impl fmt::Display for Identity {

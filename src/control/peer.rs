@@ -46,6 +46,7 @@ pub struct Peer {
 struct Channel {
     link: Option<Link>,
     generation: u64,
+    rank: Option<u32>,
     /// The first is the peer's own choice once it has spoken, and until then the one in its handle.
     addresses: Vec<SocketAddr>,
     /// Sent and not acknowledged. The last has the sequence number `next_to_send - 1`.
@@ -137,6 +138,11 @@ impl Peer {
         failure.unwrap_or_else(|| "it does not answer".to_owned())
     }
 
+    /// The launcher's, once the peer has spoken.
+    pub fn rank(&self) -> Option<u32> {
+        self.channel.lock().rank
+    }
+
     pub fn death(&self) -> Option<Error> {
         self.channel.lock().death.clone()
     }
@@ -166,7 +172,7 @@ impl Peer {
         let mut channel = self.channel.lock();
         link.send(&channel.outbox.iter().flatten().copied().collect::<Vec<u8>>());
         channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
-        channel.generation = generation;
+        (channel.generation, channel.rank) = (generation, identity.rank);
         channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
         channel.last_dial_failure = None;
         channel.link.replace(link).map(|old| old.token)

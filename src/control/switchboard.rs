@@ -17,6 +17,7 @@ use super::message::{Identity, Message};
 use super::peer::{Peer, Standing};
 use crate::config::Config;
 use crate::error::{Error, Result, error};
+use crate::observe::origin::Origin;
 use crate::path::inventory::Inventory;
 use crate::session::ProcessKey;
 use crate::sys::random;
@@ -59,7 +60,13 @@ impl Switchboard {
         let sockets = Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1 };
         let door = Door::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let me = Identity { key: ProcessKey(random::secret()?), host, pid: std::process::id(), addresses };
+        let me = Identity {
+            key: ProcessKey(random::secret()?),
+            host,
+            pid: std::process::id(),
+            addresses,
+            rank: Origin::here().rank,
+        };
         let directory = Arc::new(Directory::new(me, waker, inventory));
         Ok(Self {
             directory,

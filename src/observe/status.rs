@@ -33,6 +33,8 @@ pub struct Process {
     pub objects: Objects,
     pub leaked: leaks::Counts,
     pub sessions: Vec<Session>,
+    /// Those that failed and have been closed since the newest was opened: the first for each peer, and 32 at most.
+    pub failed_sessions: Vec<Session>,
     pub peers: Vec<Peer>,
     pub nics: Vec<Nic>,
     /// `None` before the first `listen` or `connect`.
@@ -57,6 +59,7 @@ pub struct Session {
     pub role: String,
     pub peer: String,
     pub peer_id: String,
+    pub peer_rank: Option<u32>,
     pub device: String,
     /// `connecting`, `running`, `recovering`, `peer_closed`, `failed` or `ended`.
     pub state: String,
@@ -76,6 +79,10 @@ pub struct Session {
     pub objects: Objects,
     pub trouble: Option<String>,
     pub error: Option<String>,
+    /// When it failed, or the peer closed it.
+    pub ended_ns: Option<u64>,
+    /// The caller has been given its error. After a close by the peer, that shows that this end wanted more.
+    pub has_failed_a_call: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -69,7 +69,8 @@ impl Service {
     fn begin_connect(self: &Arc<Self>, dialling: &Dialling) -> Result<Arc<Session>> {
         let Dialling { context, device, traffic_class, invitation, .. } = dialling;
         let Invitation { key, host, pid, address, .. } = invitation;
-        let identity = Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address] };
+        let identity =
+            Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
         let dead =
             || error!(Remote, "cannot connect to {identity}: it has exited or was killed. Look in its log");
         let peer = self.directory.meet(&identity).ok_or_else(dead)?;

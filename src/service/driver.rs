@@ -11,6 +11,7 @@ use super::{Outcome, Session};
 use crate::comm::Comm;
 use crate::control::message::{Signal, printable};
 use crate::error::{Error, Result, error};
+use crate::observe::clock;
 use crate::session::Role;
 use crate::session::limits::Claim;
 use crate::session::turnstile::Turn;
@@ -149,12 +150,19 @@ impl Driver {
         }
         let mut status = session.status.lock();
         (status.end, status.trouble) = (Some((outcome, failure)), None);
+        status.ended_ns =
+            matches!(outcome, Outcome::Failed | Outcome::Cancelled | Outcome::PeerClosed).then(clock::now_ns);
+        drop(status);
+        if !is_held {
+            session.service.sessions.remember_if_failed(session);
+        }
     }
 
     /// Gives back all that an ended session holds: queue pairs and their queues, then registrations, then memory.
     pub fn reap(&mut self, session: &Session) {
         let Some(claim) = self.claim.take() else { return };
         self.course.works.destroy_spent_lanes();
+        session.service.sessions.remember_if_failed(session);
         drop(session.with_comm(Comm::take_loopback));
         session.service.journal_step_of(session);
         session.trace_requests(false);

@@ -105,6 +105,8 @@ impl Outcome {
 pub struct Status {
     pub stage: Stage,
     pub end: Option<(Outcome, Error)>,
+    /// Not for an end that this process meant.
+    pub ended_ns: Option<u64>,
     pub epoch: u32,
     pub path: String,
     /// By rail.

@@ -66,6 +66,7 @@ fn of_service(service: &Service) -> Process {
         id: directory.me.key.public_id(),
         objects,
         sessions,
+        failed_sessions: service.sessions.failed(),
         peers,
         nics: of_nics(service),
         limits: Some(status::Limits {
@@ -111,7 +112,7 @@ fn of_nics(service: &Service) -> Vec<status::Nic> {
     .collect()
 }
 
-fn of_session(session: &Session) -> status::Session {
+pub(super) fn of_session(session: &Session) -> status::Session {
     session.book_comm();
     let status = session.status.lock().clone();
     let of_comm = session.with_comm(|comm| of_comm(session, &status, comm)).unwrap_or_default();
@@ -135,6 +136,7 @@ fn of_session(session: &Session) -> status::Session {
         role: session.role.name().into(),
         peer: session.peer.name.clone(),
         peer_id: session.peer.key.public_id(),
+        peer_rank: session.peer.rank(),
         device: session.device.name.to_string_lossy().into_owned(),
         state: state.into(),
         age_ms: session.created.elapsed().as_millis() as u64,
@@ -143,6 +145,8 @@ fn of_session(session: &Session) -> status::Session {
         waiting_for,
         waiting_ms,
         counters,
+        ended_ns: status.ended_ns,
+        has_failed_a_call: status.end.as_ref().is_some_and(|(_, error)| error.is_logged()),
         trouble: status.trouble.map(|(cause, _)| cause),
         error: status
             .end

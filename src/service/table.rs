@@ -1,13 +1,16 @@
 //! The sessions that hold anything.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::Session;
+use super::{Outcome, Session, snapshot};
+use crate::observe::status;
 use crate::session::{ProcessKey, Role};
+
+const MOST_FAILED: usize = 32;
 
 /// The peer, our role, and the sender's number for the session.
 pub type Key = (ProcessKey, bool, u64);
@@ -19,6 +22,8 @@ pub fn key(peer: ProcessKey, role: Role, number: u64) -> Key {
 #[derive(Default)]
 pub struct Table {
     sessions: Mutex<BTreeMap<Key, Arc<Session>>>,
+    /// An abort closes every comm, and would take the first cause with it.
+    failed: Mutex<Vec<status::Session>>,
     last_id: AtomicU64,
 }
 
@@ -29,6 +34,26 @@ impl Table {
 
     pub fn insert(&self, session: &Arc<Session>) {
         self.sessions.lock().insert(session.key(), session.clone());
+        self.failed.lock().clear();
+    }
+
+    /// For a session that leaves the table.
+    pub fn remember_if_failed(&self, session: &Session) {
+        let has_failed = match &session.status.lock().end {
+            Some((Outcome::PeerClosed, error)) => error.is_logged(),
+            end => matches!(end, Some((Outcome::Failed, _))),
+        };
+        if has_failed {
+            let (described, mut failed) = (snapshot::of_session(session), self.failed.lock());
+            failed.push(described);
+            failed.sort_by_key(|session| session.ended_ns);
+            let mut peers = HashSet::new();
+            failed.retain(|session| peers.len() < MOST_FAILED && peers.insert(session.peer_id.clone()));
+        }
+    }
+
+    pub fn failed(&self) -> Vec<status::Session> {
+        self.failed.lock().clone()
     }
 
     pub fn remove(&self, key: Key) -> Option<Arc<Session>> {

@@ -12,5 +12,6 @@ mod socket;
 mod status;
 mod top;
 mod trace;
+mod why;
 
 keel_ranks::entry_point!();

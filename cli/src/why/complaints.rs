@@ -1,0 +1,143 @@
+//! What each process holds against whom: its long waits and its failed connections.
+
+use std::collections::HashMap;
+
+use keel::observe::status::{Process, Session};
+use serde::Serialize;
+
+use super::roster::{NS_PER_MS, Roster, State};
+
+/// The most messages that one receive takes.
+const MAX_GROUP: u64 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Credit,
+    Data,
+    Connect,
+    Path,
+    PathLost,
+    PeerDied,
+    PeerFailed,
+    PeerClosed,
+    OwnFailure,
+    /// These two say why a process is held up, and are never its own complaint.
+    Echo,
+    Slow,
+}
+
+impl Reason {
+    pub fn is_wait(self) -> bool {
+        matches!(self, Self::Credit | Self::Data | Self::Connect | Self::Path)
+    }
+
+    /// A peer's error is quoted whole, so that a lost path reads the same at both ends.
+    fn of_error(error: &str) -> Option<Self> {
+        let has = |words: &[&str]| words.iter().any(|words| error.contains(words));
+        let is_quoted = has(&["the peer failed: "]);
+        if has(&[
+            "no path came back",
+            "no pair of NICs",
+            "forbids a recovery",
+            "cannot reach the peer over TCP",
+        ]) {
+            Some(Self::PathLost)
+        } else if has(&["as after an abort"]) {
+            // That is how NCCL closes a connection that is in use.
+            is_quoted.then_some(Self::PeerClosed)
+        } else if is_quoted {
+            Some(Self::PeerFailed)
+        } else {
+            Some(if has(&["has exited or was killed"]) { Self::PeerDied } else { Self::OwnFailure })
+        }
+    }
+}
+
+pub struct Complaint<'a> {
+    pub by: usize,
+    pub peer: usize,
+    pub session: &'a Session,
+    pub other_end: Option<&'a Session>,
+    pub reason: Reason,
+    /// When the wait began or the connection ended, and how long that was before the process answered.
+    pub since_ns: u64,
+    pub ms: u64,
+}
+
+/// Waits shorter than `least_ms` are those of a job at work.
+pub fn gather<'a>(roster: &Roster<'a>, least_ms: u64) -> Vec<Complaint<'a>> {
+    let mut ends = Vec::new();
+    for (by, member) in roster.members.iter().enumerate() {
+        let Some(process) = member.status else { continue };
+        for session in process.sessions.iter().chain(&process.failed_sessions) {
+            ends.extend(
+                roster.find(&session.peer_id, &session.peer).map(|peer| (by, peer, process, session)),
+            );
+        }
+    }
+    let by_connection: HashMap<_, _> = ends
+        .iter()
+        .map(|&(by, peer, process, session)| {
+            ((by, peer, is_sender(session), session.number), (process, session))
+        })
+        .collect();
+    let complain = |(by, peer, process, session): (usize, usize, &'a Process, &'a Session)| {
+        let other = by_connection.get(&(peer, by, !is_sender(session), session.number)).copied();
+        let (reason, ms) = match ending(session) {
+            Some(reason) => (reason, process.time_ns.saturating_sub(session.ended_ns?) / NS_PER_MS),
+            None if session.waiting_ms < least_ms || roster[by].state != State::Answers => return None,
+            None => (wait((process, session), other, roster[peer].state)?, session.waiting_ms),
+        };
+        let since_ns = process.time_ns.saturating_sub(ms.saturating_mul(NS_PER_MS));
+        Some(Complaint { by, peer, session, other_end: other.map(|(_, end)| end), reason, since_ns, ms })
+    };
+    ends.into_iter().filter_map(complain).collect()
+}
+
+pub fn is_sender(session: &Session) -> bool {
+    session.role == "sender"
+}
+
+fn ending(session: &Session) -> Option<Reason> {
+    match &session.error {
+        Some(error) => Reason::of_error(error),
+        // Ranks leave one by one when a job ends. That is early only if this end wanted more.
+        None => session.has_failed_a_call.then_some(Reason::PeerClosed),
+    }
+}
+
+type End<'a> = (&'a Process, &'a Session);
+
+fn wait((process, session): End, other: Option<End>, peer: State) -> Option<Reason> {
+    let own = match session.waiting_for.as_deref()? {
+        "credit" => Reason::Credit,
+        "data" => Reason::Data,
+        "connect" => Reason::Connect,
+        "wire" | "path" => Reason::Path,
+        _ => return None,
+    };
+    if peer != State::Answers {
+        return Some(own);
+    }
+    if own == Reason::Connect {
+        // With both processes at work, a handshake waits either for its turn or for a path.
+        return (process.handshakes_waiting == 0).then_some(Reason::Path);
+    }
+    let Some((other_process, other)) = other else { return Some(own) };
+    let in_flight = (session.open_requests as u64).saturating_mul(MAX_GROUP);
+    if other_process.time_ns > process.time_ns
+        && other.counters.messages > session.counters.messages.saturating_add(in_flight)
+    {
+        // The connection has moved on since this end was looked at.
+        return None;
+    }
+    match (own, other.waiting_for.as_deref()) {
+        (Reason::Path, _) | (_, Some("path")) => Some(Reason::Path),
+        // The sender has done its part, and complains itself if the wire is at fault.
+        (Reason::Data, Some("wire")) => (other.waiting_ms >= session.waiting_ms / 2).then_some(Reason::Path),
+        // The receiver has receives open, but none that the send could use.
+        (Reason::Data, Some("credit")) => None,
+        _ => Some(own),
+    }
+}

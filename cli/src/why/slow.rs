@@ -1,0 +1,99 @@
+//! Finds rails that nearly always have work, and carry much less of it than their like.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::complaints::is_sender;
+use super::ports::{Blame, Link, Spot};
+use super::roster::{Roster, State};
+
+/// A rail that has less to do than this holds nobody up.
+const BUSY_SHARE: f32 = 0.75;
+/// A share only ever nears zero. Below this the rail has been idle for some seconds.
+const IDLE_SHARE: f32 = 0.01;
+const BYTES_PER_MEGABIT: f64 = 125_000.0;
+
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub link: Link<'a>,
+    pub busy_share: f32,
+    /// Scaled up by the connections that share its ports.
+    pub bytes_per_s: f64,
+    class: Class,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Class {
+    speed_mbps: u64,
+    /// Of the mean message. Small ones are slow on any rail.
+    size_log2: u32,
+}
+
+pub struct SlowRail<'a> {
+    pub sample: Sample<'a>,
+    pub usual_bytes_per_s: f64,
+}
+
+/// The rails that are `factor` times slower than the median of their like, by what they have in common.
+pub fn find<'a>(roster: &Roster<'a>, stall_ms: u64, factor: f64) -> BTreeMap<Spot<'a>, Vec<SlowRail<'a>>> {
+    let samples = samples(roster, stall_ms);
+    let mut rates = HashMap::<_, Vec<_>>::new();
+    samples.iter().for_each(|sample| rates.entry(sample.class).or_default().push(sample.bytes_per_s));
+    let median = |class: Class| {
+        let sizes = class.size_log2.saturating_sub(2)..=class.size_log2 + 1;
+        let mut like: Vec<_> = sizes
+            .filter_map(|size_log2| rates.get(&Class { size_log2, ..class }))
+            .flatten()
+            .copied()
+            .collect();
+        let middle = like.len() / 2;
+        *like.select_nth_unstable_by(middle, f64::total_cmp).1
+    };
+    let usual: HashMap<_, _> = rates.keys().map(|&class| (class, median(class))).collect();
+    let slow: Vec<_> = samples
+        .into_iter()
+        .map(|sample| SlowRail { sample, usual_bytes_per_s: usual[&sample.class] })
+        .filter(|rail| rail.sample.busy_share >= BUSY_SHARE)
+        .filter(|rail| rail.sample.bytes_per_s * factor < rail.usual_bytes_per_s)
+        .collect();
+    let (blame, mut spots) =
+        (Blame::among(slow.iter().map(|rail| rail.sample.link)), BTreeMap::<_, Vec<_>>::new());
+    slow.into_iter().for_each(|rail| spots.entry(blame.spot(rail.sample.link)).or_default().push(rail));
+    spots
+}
+
+fn samples<'a>(roster: &Roster<'a>, stall_ms: u64) -> Vec<Sample<'a>> {
+    let mut samples = Vec::new();
+    for (by, member) in roster.members.iter().enumerate().filter(|(_, member)| member.state == State::Answers)
+    {
+        let senders = member.status.iter().flat_map(|process| &process.sessions).filter(|it| is_sender(it));
+        for session in senders.filter(|session| session.ended_ns.is_none() && session.waiting_ms < stall_ms) {
+            let Some(peer) = roster.find(&session.peer_id, &session.peer) else { continue };
+            let Some(size) = session.counters.bytes.checked_div(session.counters.messages) else { continue };
+            // A slow member leaves the others of a fused device nearly idle, and they are its best measure.
+            if session.rails.iter().all(|rail| rail.busy_share < IDLE_SHARE) {
+                continue;
+            }
+            for rail in &session.rails {
+                let link = Link::of_rail(roster, [by, peer], rail);
+                // What a NIC sends to itself crosses no wire.
+                let (Some(rate), true) = (rail.busy_bytes_per_s, link.ports[0] != link.ports[1]) else {
+                    continue;
+                };
+                let nics = [member.nic(&rail.nic), roster[peer].nic(&rail.peer_nic)];
+                let speed_mbps = nics.into_iter().flatten().map(|nic| nic.speed_mbps).min().unwrap_or(0);
+                let class = Class { speed_mbps, size_log2: size.max(1).ilog2() };
+                samples.push(Sample { link, busy_share: rail.busy_share, bytes_per_s: rate as f64, class });
+            }
+        }
+    }
+    let mut crowds = HashMap::<_, f64>::new();
+    let directions = |sample: &Sample<'a>| [0, 1].map(|end| (end, sample.link.ports[end]));
+    samples.iter().flat_map(directions).for_each(|direction| *crowds.entry(direction).or_default() += 1.0);
+    for sample in &mut samples {
+        let [out, into] = directions(sample).map(|direction| crowds[&direction]);
+        // Connections that take turns each see the whole port, so the product may pass its speed.
+        let most = (sample.class.speed_mbps as f64 * BYTES_PER_MEGABIT).max(sample.bytes_per_s);
+        sample.bytes_per_s = (sample.bytes_per_s * out.max(into)).min(most);
+    }
+    samples
+}

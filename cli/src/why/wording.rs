@@ -1,0 +1,301 @@
+//! Puts a root into words: what it is, what shows it, and what to do.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::complaints::{Complaint, Reason};
+use super::ports::{Link, Spot};
+use super::roster::{NS_PER_MS, Roster, Who};
+use super::slow::SlowRail;
+use super::verdict::{HeldUp, Kind, PortName, Root};
+use super::web::{Fate, Node, Web};
+use crate::units::{millis, rate};
+
+const MOST_EVIDENCE: usize = 6;
+const MOST_NAMES: usize = 8;
+
+pub struct Case<'a> {
+    pub roster: &'a Roster<'a>,
+    pub web: &'a Web<'a>,
+    /// Those that have a document.
+    pub hosts: HashSet<&'a str>,
+}
+
+impl Case<'_> {
+    /// `behind` has each process that is held up, with the node that it waits for.
+    pub fn root(&self, kind: Kind, nodes: &[usize], behind: &[(usize, usize)]) -> Root {
+        let (node, against) = (nodes[0], &self.web.against[nodes[0]]);
+        let mut root = match self.web.nodes[node] {
+            Node::Fabric(spot) => self.path_down(spot, against),
+            Node::Unseen { .. } | Node::Unreachable { .. } => self.host(kind, against),
+            Node::Process if kind == Kind::Deadlock => self.deadlock(nodes),
+            Node::Process => self.process(kind, node),
+        };
+        let (mut told, members) = (HashSet::new(), nodes.iter().collect::<HashSet<_>>());
+        let complaints = nodes
+            .iter()
+            .flat_map(|&node| &self.web.against[node])
+            .filter(|it| kind != Kind::Deadlock || members.contains(&it.by))
+            .filter(|it| told.insert((it.by, it.peer, it.reason)));
+        root.evidence.extend(abridged(complaints.map(|complaint| self.testimony(complaint)), MOST_EVIDENCE));
+        let echoes = behind.iter().filter_map(|&(member, _)| self.echo(member, node));
+        root.evidence.extend(abridged(echoes, MOST_EVIDENCE));
+        root.held_up = behind.iter().map(|&edge| self.held_up(edge)).collect();
+        root
+    }
+
+    pub fn slow_root(&self, spot: Spot, rails: &[SlowRail]) -> Root {
+        let links: Vec<_> = rails.iter().map(|rail| rail.sample.link).collect();
+        let mut root = self.at_spot(Kind::SlowRail, spot, &links);
+        let times = |rail: &SlowRail| rail.usual_bytes_per_s / rail.sample.bytes_per_s.max(1.0);
+        root.summary +=
+            &format!(" is {:.0} times slower than its like", rails.iter().map(times).fold(0.0, f64::max));
+        let testimony = |rail: &SlowRail| {
+            let Link { members: [from, to], ports, .. } = rail.sample.link;
+            format!(
+                "{} sends to {} on {} -> {}, which is busy {:.0}% of the time and carries {}. Its like carry {}",
+                self.who(from),
+                self.who(to),
+                ports[0].nic,
+                ports[1].nic,
+                rail.sample.busy_share * 100.0,
+                rate(rail.sample.bytes_per_s),
+                rate(rail.usual_bytes_per_s)
+            )
+        };
+        root.evidence = abridged(rails.iter().map(testimony), MOST_EVIDENCE);
+        root.remedy =
+            "Check the PCIe link's width and speed (`lspci -vv`), the port's error and pause counters, and \
+                       other traffic through its switch. `keel bench` measures it once the job has ended."
+                .to_owned();
+        let users = self.whos(links.iter().flat_map(|link| link.members));
+        root.held_up = users
+            .into_iter()
+            .map(|who| HeldUp { who, behind: None, reason: Reason::Slow, for_ms: None })
+            .collect();
+        root
+    }
+
+    fn process(&self, kind: Kind, node: usize) -> Root {
+        let (member, against) = (&self.roster[node], &self.web.against[node]);
+        let (who, mut root) = (&member.who, blank(kind, vec![member.who.clone()]));
+        let (host, look) = (who.host(), format!("Look in the log of {}", who.name));
+        let (state, remedy) = match kind {
+            Kind::Dead => (
+                "has exited or was killed, with connections open".to_owned(),
+                format!(
+                    "{look}, and in `dmesg` there for an out-of-memory kill. If it only reports another rank's error, \
+                     follow that. Then restart the job, or shrink it."
+                ),
+            ),
+            Kind::Failed => {
+                ("had an error of its own".to_owned(), format!("Do as the error says. {look} for more."))
+            }
+            Kind::ClosedEarly => (
+                "closed a connection that its peer was still using".to_owned(),
+                format!(
+                    "{look}: it ran out of work before the others, or aborted after an error or a timeout."
+                ),
+            ),
+            Kind::Stopped => {
+                root.evidence.push(match member.silent {
+                    Some(silent) => format!("Its host says: {}", silent.detail),
+                    None => {
+                        "Its host takes connections, but its peers get no answer from the process".to_owned()
+                    }
+                });
+                let pid =
+                    member.silent.and_then(|it| it.origin.host_pid).map_or("PID".into(), |it| it.to_string());
+                let remedy = format!(
+                    "On {host}, resume it with `kill -CONT {pid}`, or detach its debugger, or thaw its container. The \
+                     job then carries on."
+                );
+                ("is stopped".to_owned(), remedy)
+            }
+            Kind::Outdated => (
+                "is waited for, but its status was taken too early to say why".to_owned(),
+                format!(
+                    "Run `keel status --json` on {host} again. If its file is new, check that host's clock."
+                ),
+            ),
+            _ => {
+                let posts = [(Reason::Credit, "receive"), (Reason::Data, "send")].into_iter();
+                let unposted = posts.filter(|(reason, _)| against.iter().any(|it| it.reason == *reason));
+                root.unposted = unposted.map(|(_, what)| what).collect();
+                root.evidence.push(format!("{who} answers, and waits for no other rank on the network"));
+                root.evidence.extend(self.steps(node));
+                let remedy = format!(
+                    "Look at the stack and log of {} (`py-spy dump`, `gdb -p`). It is late for the collective or has \
+                     skipped it, its GPU hangs, or it waits for a rank on its own host, which Keel cannot see.",
+                    who.name
+                );
+                (format!("has not posted a {}", root.unposted.join(" or a ")), remedy)
+            }
+        };
+        Root { summary: format!("{who:#} {state}"), remedy, ..root }
+    }
+
+    fn steps(&self, node: usize) -> Option<String> {
+        let step = |member: usize| self.roster[member].status?.step;
+        let (own, theirs) = (step(node)?, self.web.against[node].iter().filter_map(|it| step(it.by)).max()?);
+        (own != theirs).then(|| format!("It is at step {own}, and those that wait for it at step {theirs}"))
+    }
+
+    fn deadlock(&self, nodes: &[usize]) -> Root {
+        let root = blank(Kind::Deadlock, self.whos(nodes.iter().copied()));
+        let remedy = "The ranks disagree on the order, kind or size of their calls, or each receives before it sends. \
+                      Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
+        Root {
+            summary: format!("{} wait for each other", names(&root.processes)),
+            remedy: remedy.to_owned(),
+            ..root
+        }
+    }
+
+    fn host(&self, kind: Kind, against: &[&Complaint]) -> Root {
+        let mut root = blank(kind, self.whos(against.iter().map(|complaint| complaint.peer)));
+        let (host, names) = (root.processes[0].host().to_owned(), names(&root.processes));
+        if kind == Kind::Unreachable {
+            root.summary = format!("{host}, the host of {names}, answers no peer, not even over TCP");
+            root.remedy =
+                format!("See whether {host} has lost power or crashed, or its whole network is cut.");
+            return root;
+        }
+        root.summary = format!("the waits lead to {names} on {host}, and there is no status from there");
+        root.evidence.push(
+            "No peer has found it dead or unreachable; it may be late, stopped or waiting itself".to_owned(),
+        );
+        let silent = self.roster[against[0].peer].silent;
+        root.evidence
+            .extend(silent.map(|silent| format!("Its answer was {}: {}", silent.state, silent.detail)));
+        root.remedy = format!("Run `keel status --json` on {host}, and add that file.");
+        if self.hosts.contains(host.as_str()) {
+            root.remedy +=
+                " A host of that name was asked: look as the job's user, with the job's NCCL_KEEL_QUERY_DIR.";
+        }
+        root
+    }
+
+    fn path_down(&self, spot: Spot, against: &[&Complaint]) -> Root {
+        let links: Vec<_> =
+            against.iter().map(|complaint| Link::of_complaint(self.roster, complaint)).collect();
+        let mut root = self.at_spot(Kind::PathDown, spot, &links);
+        let (state, check) = match spot {
+            Spot::Down(_) => (" is down", "Check its cable, its switch port and its interface's address."),
+            Spot::Common(_) => (
+                " is up, but reaches none of the ports that wait for it",
+                "Check its switch port's drop counters, ACLs and PFC.",
+            ),
+            Spot::Between(..) => (
+                " carries nothing",
+                "Check both ports, and the drop counters, ACLs and PFC of the switches between them.",
+            ),
+        };
+        let outlook = match against.iter().any(|complaint| complaint.reason == Reason::PathLost) {
+            true => "Connections have failed, so restart the job afterwards.",
+            false => "The job carries on once a path is back, until NCCL_KEEL_HOLD_MSEC runs out.",
+        };
+        root.summary += state;
+        Root { remedy: format!("{check} {outlook}"), ..root }
+    }
+
+    /// With the place's name as the beginning of its summary.
+    fn at_spot(&self, kind: Kind, spot: Spot, links: &[Link]) -> Root {
+        let users = |port| {
+            let ends = links.iter().flat_map(|link| link.ports.into_iter().zip(link.members));
+            self.whos(ends.filter(|&(used, _)| used == port).map(|(_, member)| member))
+        };
+        let (mut root, mut places) = (blank(kind, Vec::new()), Vec::new());
+        for port in spot.ports() {
+            let users = users(port);
+            places.push(format!("{} on {} ({})", port.nic, users[0].host(), names(&users)));
+            root.ports.push(PortName { host: users[0].host().to_owned(), nic: port.nic.to_owned() });
+            root.processes.extend(users);
+        }
+        root.summary = match &places[..] {
+            [one, other] => format!("the link between {one} and {other}"),
+            _ => places.concat(),
+        };
+        root
+    }
+
+    fn testimony(&self, complaint: &Complaint) -> String {
+        let &Complaint { by, peer, session, other_end, reason, ms, .. } = complaint;
+        let (by, peer, time, number) = (self.who(by), self.who(peer), millis(ms), session.id);
+        let waits = |what: String| {
+            let done = session.counters.messages;
+            format!("{by} has waited {time} {what} (connection {number}, after {done} messages)")
+        };
+        match reason {
+            Reason::Credit => waits(format!("for {peer} to post a receive")),
+            Reason::Data => waits(format!("for {peer} to send")),
+            Reason::Connect => format!("{by} has tried for {time} to connect with {peer}"),
+            Reason::Path => {
+                let trouble =
+                    [Some(session), other_end].into_iter().flatten().find_map(|end| end.trouble.as_deref());
+                let unsaid = match session.state.as_str() {
+                    "connecting" => "the connection is still being made",
+                    _ => "what is sent is not acknowledged",
+                };
+                format!("{by} has had no path to {peer} for {time}: {}", trouble.unwrap_or(unsaid))
+            }
+            Reason::PeerClosed if session.error.is_none() => {
+                format!("{by} had a call fail, as {peer} closed connection {number} {time} ago")
+            }
+            _ => format!("{by}, {time} ago: {}", session.error.as_deref().unwrap_or_default()),
+        }
+    }
+
+    fn echo(&self, member: usize, root: usize) -> Option<String> {
+        let (ending, cause) = (self.web.endings[member]?, self.web.endings[root]?);
+        let what = match ending.fate {
+            Fate::Died => "died",
+            Fate::Closed => "closed its connections",
+            Fate::Failed | Fate::PathLost => "failed",
+        };
+        let later = millis(ending.time_ns.saturating_sub(cause.time_ns) / NS_PER_MS);
+        Some(format!("{:#} {what} {later} later, probably as a result", self.who(member)))
+    }
+
+    fn held_up(&self, edge: (usize, usize)) -> HeldUp {
+        let ground = self.web.grounds.get(&edge);
+        HeldUp {
+            who: self.who(edge.0).clone(),
+            behind: ground.map(|complaint| self.who(complaint.peer).clone()),
+            reason: ground.map_or(Reason::Echo, |complaint| complaint.reason),
+            for_ms: ground.map(|complaint| complaint.ms),
+        }
+    }
+
+    fn who(&self, member: usize) -> &Who {
+        &self.roster[member].who
+    }
+
+    /// Each once, by rank.
+    fn whos(&self, members: impl Iterator<Item = usize>) -> Vec<Who> {
+        let sorted: BTreeSet<_> = members.map(|member| (self.who(member).rank, member)).collect();
+        sorted.into_iter().map(|(_, member)| self.who(member).clone()).collect()
+    }
+}
+
+fn blank(kind: Kind, processes: Vec<Who>) -> Root {
+    Root {
+        kind,
+        summary: String::new(),
+        processes,
+        ports: Vec::new(),
+        unposted: Vec::new(),
+        evidence: Vec::new(),
+        remedy: String::new(),
+        held_up: Vec::new(),
+    }
+}
+
+fn names(processes: &[Who]) -> String {
+    abridged(processes.iter().map(Who::to_string), MOST_NAMES).join(", ")
+}
+
+fn abridged(mut lines: impl Iterator<Item = String>, most: usize) -> Vec<String> {
+    let mut kept: Vec<_> = lines.by_ref().take(most).collect();
+    kept.extend(Some(lines.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")));
+    kept
+}

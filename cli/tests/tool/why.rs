@@ -1,0 +1,266 @@
+//! `keel why`: each kind of root is planted among four ranks, and must be named live and from saved files.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use keel_driver::{Code, PATIENCE};
+use keel_faults::fabric::{A0, A1, B0, B1, Fault, Nic};
+use keel_ranks::bed::{Rank, Stream, wait_until};
+use keel_ranks::orders::{DEPTH, ENDLESS, Order};
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+
+use crate::harness::{Job, Run, keel, ring};
+
+const STUCK: i32 = 3;
+const ONLY_SLOW: i32 = 4;
+const GLANCE: Duration = Duration::from_millis(200);
+const SLOW: Fault = Fault::Slow { bytes_per_second: 100_000 };
+/// The ranks that have been fed this many messages have nothing open.
+const FED: u64 = 2 * DEPTH;
+
+fn each(list: &Value, field: &str) -> Vec<Value> {
+    list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+}
+
+/// Each root's kind, its ranks, and the ranks that it holds up.
+fn roots(run: &Run) -> Value {
+    let brief = |root: &Value| {
+        let mut held_up = each(&root["held_up"], "rank");
+        held_up.sort_by_key(Value::as_u64);
+        json!([root["kind"], each(&root["processes"], "rank"), held_up])
+    };
+    run.json()["roots"].as_array().unwrap().iter().map(brief).collect()
+}
+
+/// As `keel status --json` would give them if each process had a host of its own.
+fn save(job: &Job) -> Vec<(Value, String)> {
+    let all = job.keel(&["status", "--json"]).json();
+    let mut files = Vec::new();
+    for list in ["processes", "stopped"] {
+        for process in all[list].as_array().unwrap() {
+            let mut own = all.clone();
+            (own["processes"], own["stopped"]) = (json!([]), json!([]));
+            own[list] = json!([process]);
+            let file = job.bed.path(&format!("{}.json", process["rank"]));
+            fs::write(&file, own.to_string()).unwrap();
+            files.push((process["rank"].clone(), file.to_str().unwrap().to_owned()));
+        }
+    }
+    files
+}
+
+fn from_files(job: &Job, leaving_out: Option<u32>) -> Run {
+    let files = save(job).into_iter().filter(|(rank, _)| *rank != json!(leaving_out));
+    Run::of(keel(&["why", "--json"]).args(files.map(|(_, file)| file)))
+}
+
+/// Gives the waits time to grow long enough.
+#[track_caller]
+fn eventually(look: impl Fn() -> Run, fits: impl Fn(&Run) -> bool) -> Run {
+    let began = Instant::now();
+    loop {
+        let run = look();
+        if fits(&run) {
+            return run;
+        }
+        assert!(began.elapsed() < PATIENCE, "the last answer was {}{}", run.out, run.err);
+        sleep(GLANCE);
+    }
+}
+
+/// Returns the first root.
+#[track_caller]
+fn expect(job: &Job, expected: Value) -> Value {
+    let live = eventually(|| job.keel(&["why", "--json"]), |run| roots(run) == expected);
+    let saved = eventually(|| from_files(job, None), |run| roots(run) == expected);
+    let root = live.json()["roots"][0].clone();
+    let text = eventually(|| job.keel(&["why"]), |run| run.out.contains(root["summary"].as_str().unwrap()));
+    println!("{}", text.out);
+    assert_eq!([live.status, saved.status, text.status], [Some(STUCK); 3]);
+    root
+}
+
+#[track_caller]
+fn expect_slow(job: &Job, nic: Nic, healthy: &[Nic]) {
+    let names = |run: &Run| {
+        let roots = run.json()["roots"].as_array().unwrap().clone();
+        let nics: Vec<_> = roots.iter().flat_map(|root| each(&root["ports"], "nic")).collect();
+        let has = |&nic: &Nic| nics.contains(&json!(job.name(nic)));
+        run.status == Some(ONLY_SLOW) && has(&nic) && !healthy.iter().any(has)
+    };
+    eventually(|| job.keel(&["why", "--json"]), names);
+    eventually(|| from_files(job, None), names);
+    println!("{}", job.keel(&["why"]).out);
+}
+
+#[track_caller]
+fn expect_health(job: &Job) {
+    // An emulated machine may pause for longer than the default.
+    let run = job.keel(&["why", "--after", "20"]);
+    assert!(run.status == Some(0) && run.out.starts_with("Nothing is stuck among 4 processes"), "{run:?}");
+}
+
+/// As in a collective, each of these ranks posts a receive, and sends nothing until it is filled.
+fn starve(streams: &[Stream; 4], ranks: &[usize]) {
+    ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.allow(FED + 1));
+}
+
+#[test]
+fn a_rank_that_never_posts_is_named_and_so_is_a_deadlock() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    let streams = ring(&ranks, FED);
+    expect_health(&job);
+
+    starve(&streams, &[3, 0, 1]);
+    let root = expect(&job, json!([["never_posted", [2], [0, 1, 3]]]));
+    assert_eq!(
+        (&root["unposted"], &root["processes"][0]["name"]),
+        (&json!(["send"]), &json!(ranks[2].name()))
+    );
+    eventually(|| from_files(&job, Some(2)), |run| roots(run) == json!([["not_seen", [2], [0, 1, 3]]]));
+    assert_eq!(job.keel(&["why", "--after", "3600"]).status, Some(0));
+
+    starve(&streams, &[2]);
+    expect(&job, json!([["deadlock", [0, 1, 2, 3], []]]));
+
+    streams.iter().for_each(|stream| stream.send.allow(FED + 1));
+    streams.iter().for_each(|stream| stream.reaches(FED + 1));
+    assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
+
+    [2, 3, 0].into_iter().for_each(|rank| streams[rank].send.allow(FED + 2));
+    assert_eq!(expect(&job, json!([["never_posted", [1], [0, 2, 3]]]))["unposted"], json!(["receive"]));
+}
+
+#[test]
+fn a_stopped_rank_is_named_and_then_a_dead_one() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    let streams = ring(&ranks, FED);
+    starve(&streams, &[0, 1, 2, 3]);
+    ranks[1].signal(Signal::SIGSTOP);
+    expect(&job, json!([["stopped", [1], [0, 2, 3]]]));
+
+    ranks[1].signal(Signal::SIGCONT);
+    ranks[3].signal(Signal::SIGKILL);
+    let root = expect(&job, json!([["dead", [3], [0, 1, 2]]]));
+    assert_eq!(root["processes"][0]["name"], ranks[3].name());
+
+    // The neighbours abort, and rank 1 sees only that.
+    assert_eq!(streams[3].recv.failure(), Code::REMOTE_ERROR);
+    [0, 2].into_iter().for_each(|rank| ranks[rank].order(Order::CloseAll));
+    assert_eq!(streams[0].recv.failure(), Code::REMOTE_ERROR);
+    expect(&job, json!([["dead", [3], [0, 1, 2]]]));
+}
+
+#[test]
+fn a_close_is_a_root_only_when_it_comes_early_on_softverbs() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    let streams = ring(&ranks, FED);
+    ranks[2].leave();
+    wait_until("the close", || ranks[3].each("sessions", "state").contains(&json!("peer_closed")));
+    assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
+
+    starve(&streams, &[3]);
+    expect(&job, json!([["closed_early", [2], [3]]]));
+}
+
+#[test]
+fn a_rank_that_cancels_is_named_as_failed_on_softverbs() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    ring(&ranks, FED);
+    ranks[0].ask::<usize>(Order::CancelAll);
+    assert!(
+        expect(&job, json!([["failed", [0], [1, 3]]]))["evidence"].to_string().contains("keel_cancel_all")
+    );
+}
+
+#[test]
+fn a_pulled_cable_is_named_while_the_job_holds_and_after_it_has_failed() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[("NCCL_KEEL_HOLD_MSEC", "8000")]);
+    let streams = ring(&ranks, FED);
+    starve(&streams, &[0, 1, 2, 3]);
+    job.plant(A1, Fault::Cable);
+    let expected = json!([["path_down", [2], [0, 1, 2, 3]]]);
+    assert_eq!(each(&expect(&job, expected.clone())["ports"], "nic"), [job.name(A1)]);
+
+    assert_eq!(streams[1].recv.failure(), Code::REMOTE_ERROR);
+    assert_eq!(streams[2].recv.failure(), Code::REMOTE_ERROR);
+    assert!(expect(&job, expected)["remedy"].to_string().contains("restart"));
+}
+
+#[test]
+fn a_port_that_drops_everything_is_named_and_a_second_root_beside_it() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    ring(&ranks, ENDLESS);
+    job.plant(B0, Fault::RoceDropped);
+    let root = expect(&job, json!([["path_down", [1], [0, 1, 2]]]));
+    assert_eq!(each(&root["ports"], "nic"), [job.name(B0)]);
+
+    ranks[3].signal(Signal::SIGSTOP);
+    expect(&job, json!([["stopped", [3], [0, 2]], ["path_down", [1], [0, 1, 2]]]));
+}
+
+/// Rates need a few seconds of traffic.
+fn expect_busy_health(job: &Job) {
+    for _ in 0..3 {
+        sleep(Duration::from_secs(1));
+        expect_health(job);
+    }
+}
+
+#[test]
+fn a_slow_link_is_named_and_a_busy_job_is_healthy() {
+    let job = Job::new();
+    let ranks = job.ranks::<4>(&[]);
+    ring(&ranks, ENDLESS);
+    expect_busy_health(&job);
+    job.plant(B1, SLOW);
+    expect_slow(&job, B1, &[B0]);
+}
+
+#[test]
+fn a_slow_member_of_a_fused_device_is_named() {
+    let job = Job::new();
+    let ranks: [Rank; 4] = [0, 1, 2, 3].map(|rank| job.rank(rank, &[[A0, A1], [B0, B1]][rank % 2], &[]));
+    ranks.iter().for_each(|rank| rank.order(Order::Fuse(vec![0, 1])));
+    ring(&ranks, ENDLESS);
+    expect_busy_health(&job);
+    job.plant(B1, SLOW);
+    expect_slow(&job, B1, &[A0, B0]);
+}
+
+#[test]
+fn bad_files_are_called_so_and_hide_no_root_on_softverbs() {
+    let job = Job::new();
+    let run = job.keel(&["why"]);
+    assert!(run.status == Some(1) && run.err.contains("no Keel process"), "{run:?}");
+    assert_eq!(job.keel(&["why", "--slow-factor", "1"]).status, Some(2));
+
+    let ranks = job.ranks::<4>(&[]);
+    ring(&ranks, FED);
+    let newer = json!({"format": "keel-status", "version": 99}).to_string();
+    let bad = job.bed.path("bad.json");
+    for (text, complaint) in [("", "damaged"), (&newer, "newer")] {
+        fs::write(&bad, text).unwrap();
+        for good in [vec![], save(&job)] {
+            let run = Run::of(keel(&["why"]).arg(&bad).args(good.into_iter().map(|(_, file)| file)));
+            assert!(
+                run.status == Some(1) && run.err.contains("bad.json") && run.err.contains(complaint),
+                "{run:?}"
+            );
+        }
+    }
+    ranks[0].signal(Signal::SIGSTOP);
+    let run = Run::of(keel(&["why"]).arg(&bad).args(save(&job).into_iter().map(|(_, file)| file)));
+    assert!(
+        run.status == Some(STUCK) && run.out.contains("Stopped: rank 0") && run.out.contains("newer"),
+        "{run:?}"
+    );
+}
