@@ -8,6 +8,7 @@ PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
 ARCH := $(shell uname -m)
 
+.PHONY: fuzz test-asan test-loom test-tsan
 .PHONY: bench bench-page test-bench
 .PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
@@ -46,7 +47,7 @@ demo-packages:
 demo: demo-packages test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-softverbs test-loader test-install test-bench test-faults test-gpu-harness test-guest
+test: test-cargo test-softverbs test-loader test-install test-bench test-faults test-loom test-gpu-harness test-guest
 
 test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
@@ -90,6 +91,21 @@ test-gpu:
 test-gpu-harness: gpu-bundle
 	@testbed/install wheels
 	PYTHONPATH=gpu-tests $${PYTHON:-python3} -B -m unittest discover -v -s gpu-tests/tests
+
+test-loom:
+	cargo test --manifest-path testbed/loom/Cargo.toml
+
+test-asan: build
+	testbed/sanitize address
+
+test-tsan: build
+	testbed/sanitize thread
+
+# `make fuzz FUZZ_SECONDS=30 FUZZERS="frames signals"` runs less.
+FUZZ_SECONDS := 600
+fuzz: build
+	@testbed/install fuzz
+	fuzz/run $(FUZZ_SECONDS) $(FUZZERS)
 
 # `make soak SEED=1000` draws other faults.
 SEED := 1

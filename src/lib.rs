@@ -2,6 +2,9 @@
 //!
 //! Each module depends only on those below it. `docs/architecture.md` describes them.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+
 mod abi;
 
 mod net;

@@ -1,4 +1,5 @@
 //! The `keel` tool.
+#![cfg_attr(fuzzing, no_main, allow(dead_code))]
 
 mod bench;
 mod child;
@@ -6,6 +7,8 @@ mod describe;
 mod devices;
 mod doctor;
 mod document;
+#[cfg(any(test, fuzzing))]
+mod fuzz;
 mod live;
 mod manual;
 mod metrics;

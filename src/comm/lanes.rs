@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::supplies::{Depths, Supplies};
 use super::wire::{Lane, Wire};
 use crate::control::message::{Endpoints, Terms, TrafficClass};
-use crate::device::Nic;
+use crate::device::{Exposure, Nic};
 use crate::error::{Error, Result, error};
 use crate::session::Role;
 use crate::transfer::sender::Cuts;
@@ -51,10 +51,15 @@ impl Wire {
         };
 
         let entries = lanes_per_rail * (depths(0).sends + if role == Role::Sender { 0 } else { depth });
-        let anchor = supplies.anchor(&rails[0].0, shape.lanes())?;
-        let cqs = rails.iter().map(|(nic, _)| Cq::new(&nic.context, entries)).collect::<Result<Vec<_>>>()?;
         // Only on a lone lane do credits wait, so that the sender may have to fetch them.
         let is_fetched_from = role == Role::Receiver && shape.lanes() == 1;
+        let exposure = match role {
+            Role::Sender => Exposure::PeerWrites,
+            Role::Receiver if is_fetched_from => Exposure::PeerReads,
+            Role::Receiver => Exposure::Private,
+        };
+        let anchor = supplies.anchor(&rails[0].0, shape.lanes(), exposure)?;
+        let cqs = rails.iter().map(|(nic, _)| Cq::new(&nic.context, entries)).collect::<Result<Vec<_>>>()?;
         let access =
             if is_fetched_from { Access::REMOTE_WRITE | Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         let (mut lanes, mut contacts) = (Vec::new(), Vec::new());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::fault::Fault;
 use super::supplies::{Anchor, Depths, Manner, Supplies};
 use crate::control::message::{Contact, RemoteBlock};
-use crate::device::{ControlBlock, Nic};
+use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
 use crate::verbs::{Access, Address, Cq, Operation, Qp, SendRequest, Verb, status};
 
@@ -30,7 +30,8 @@ impl Lone {
         access: Access,
     ) -> Result<Self> {
         let depth = depth.min(nic.caps.max_qp_wr).min(nic.caps.max_cqe);
-        let anchor = supplies.anchor(nic, 1)?;
+        let exposure = if access == Access::REMOTE_WRITE { Exposure::PeerWrites } else { Exposure::Private };
+        let anchor = supplies.anchor(nic, 1, exposure)?;
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
         let (qp, contact) = supplies.queue_pair((nic, address), &cq, &anchor, depths, access)?;

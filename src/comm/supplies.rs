@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::config::Config;
 use crate::control::message::{Contact, RemoteBlock, TrafficClass};
-use crate::device::{ControlBlock, Nic};
+use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
 use crate::session::ProcessKey;
 use crate::session::limits::{Claim, Limit};
@@ -51,9 +51,9 @@ pub struct Manner {
 }
 
 impl Supplies {
-    pub fn anchor(&self, nic: &Nic, queue_pairs: usize) -> Result<Arc<Anchor>> {
+    pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<Anchor>> {
         let _claim = self.queue_pairs.take(self.owner, queue_pairs as u64)?;
-        Ok(Arc::new(Anchor { block: nic.control_block()?, _claim }))
+        Ok(Arc::new(Anchor { block: nic.control_block(exposure)?, _claim }))
     }
 
     pub fn queue_pair(

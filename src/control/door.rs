@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::net::TcpListener;
 use mio::{Interest, Token};
@@ -13,9 +13,14 @@ use socket2::{Domain, Socket, Type};
 
 use super::directory::Directory;
 use super::frame::{Frame, Violation};
-use super::link::{Link, Sockets};
+use super::link::{Link, Sockets, lacks_descriptors};
 use super::message::Identity;
 use crate::sys::fork::ParentOnly;
+
+/// Links that come faster than they are taken must not keep the thread from its peers.
+const MOST_AT_ONCE: usize = 64;
+/// A real peer has greeted by then. With no descriptor left, one that has not makes room for the next.
+const TIME_TO_GREET: Duration = Duration::from_millis(100);
 
 pub struct Door {
     listener: ParentOnly<TcpListener>,
@@ -23,12 +28,14 @@ pub struct Door {
     waiting: BTreeMap<Token, Visitor>,
     /// Accepting failed, and no event will say when it can work again.
     jammed: bool,
+    /// Links were left in the kernel's queue, and the bell has been rung for them.
+    pub has_more: bool,
 }
 
 struct Visitor {
     link: Link,
     from: SocketAddr,
-    deadline: Instant,
+    came: Instant,
 }
 
 /// A link that has shown the key.
@@ -55,12 +62,13 @@ impl Door {
         sockets.registry.register(&mut *listener, token, Interest::READABLE)?;
         let port = listener.local_addr()?.port();
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        Ok(Self { listener, waiting: BTreeMap::new(), jammed: false })
+        Ok(Self { listener, waiting: BTreeMap::new(), jammed: false, has_more: false })
     }
 
     pub fn accept(&mut self, sockets: &mut Sockets, directory: &Directory, now: Instant) -> Vec<Caller> {
         let mut callers = Vec::new();
-        loop {
+        self.has_more = false;
+        for _ in 0..MOST_AT_ONCE {
             // Asking the socket later would fail for a link that has been reset.
             let mut from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
             let accept = || {
@@ -73,6 +81,10 @@ impl Door {
                 Err(error)
                     if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) =>
                 {
+                    continue;
+                }
+                Err(error) if lacks_descriptors(&error) && self.first_has_waited(TIME_TO_GREET, now) => {
+                    callers.extend(self.dismiss_first(directory, "it was silent, and descriptors ran out"));
                     continue;
                 }
                 Err(error) => {
@@ -92,7 +104,7 @@ impl Door {
             }
             let Ok(link) = sockets.adopt(stream) else { continue };
             let token = link.token;
-            self.waiting.insert(token, Visitor { link, from, deadline: now + sockets.config.link_deadline });
+            self.waiting.insert(token, Visitor { link, from, came: now });
             callers.extend(self.listen_to(token, directory));
             if self.waiting.len() > sockets.config.max_pending_links {
                 callers.extend(
@@ -100,6 +112,9 @@ impl Door {
                 );
             }
         }
+        self.has_more = true;
+        directory.bell.wake();
+        callers
     }
 
     pub fn listen_to(&mut self, token: Token, directory: &Directory) -> Option<Caller> {
@@ -125,12 +140,16 @@ impl Door {
 
     pub fn tick(&mut self, sockets: &mut Sockets, directory: &Directory, now: Instant) -> Vec<Caller> {
         let mut callers = if self.jammed { self.accept(sockets, directory, now) } else { Vec::new() };
-        while self.waiting.first_key_value().is_some_and(|(_, visitor)| visitor.deadline <= now) {
+        while self.first_has_waited(sockets.config.link_deadline, now) {
             callers.extend(
                 self.dismiss_first(directory, "it showed no token within NCCL_KEEL_LINK_DEADLINE_MSEC"),
             );
         }
         callers
+    }
+
+    fn first_has_waited(&self, time: Duration, now: Instant) -> bool {
+        self.waiting.first_key_value().is_some_and(|(_, visitor)| now >= visitor.came + time)
     }
 
     /// Gives the longest waiter a last chance to have spoken.

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL_VERSION;
-use super::message::{Identity, Message};
+use super::message::{Identity, Message, tame};
 use crate::session::ProcessKey;
 
 const MAGIC: [u8; 6] = *b"KEELnk";
@@ -99,6 +99,9 @@ impl Decoder {
         let (mut frame, tail) = postcard::take_from_bytes(body).map_err(|_| Violation::Malformed)?;
         if let Frame::Hello { from, .. } | Frame::Welcome { from, .. } = &mut frame {
             from.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
+        }
+        if let Frame::Message { message: Message::Inventory(inventory), .. } = &mut frame {
+            tame(inventory);
         }
         self.bytes.drain(..LENGTH_LEN + len);
         if self.bytes.is_empty() {

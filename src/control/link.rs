@@ -32,11 +32,25 @@ pub struct Sockets {
     pub registry: Registry,
     pub config: Arc<Config>,
     pub next_token: usize,
+    /// The last dial found no descriptor, and the log has been told.
+    pub cannot_dial: bool,
 }
 
 impl Sockets {
     pub fn dial(&mut self, address: SocketAddr) -> io::Result<Link> {
-        self.adopt(ParentOnly::open(|| TcpStream::connect(address))?)
+        match ParentOnly::open(|| TcpStream::connect(address)) {
+            Err(cause) if lacks_descriptors(&cause) => {
+                let error = io::Error::other(format!("{cause}; raise `ulimit -n`"));
+                if !std::mem::replace(&mut self.cannot_dial, true) {
+                    log::warn!("cannot dial peers: {error}. Connections wait meanwhile");
+                }
+                Err(error)
+            }
+            opened => {
+                self.cannot_dial = false;
+                self.adopt(opened?)
+            }
+        }
     }
 
     pub fn adopt(&mut self, mut stream: ParentOnly<TcpStream>) -> io::Result<Link> {
@@ -54,6 +68,10 @@ impl Sockets {
         self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
         Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble() })
     }
+}
+
+pub fn lacks_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 pub struct Link {

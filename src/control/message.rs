@@ -5,12 +5,16 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::path::inventory::Inventory;
+use crate::path::inventory::{Inventory, MAX_NICS};
 use crate::path::{NicSet, Rail};
 use crate::session::{ProcessKey, Role};
 use crate::transfer::agreement::Step;
 use crate::transfer::{Delivered, Shape};
 use crate::verbs::{Address, Ece};
+
+/// In characters.
+const LONGEST_NIC_NAME: usize = 80;
+const LONGEST_NIC_REASON: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -138,6 +142,16 @@ pub struct Endpoints {
     pub ring: RemoteBlock,
     /// The longest write that every NIC of this end takes.
     pub longest_write: u32,
+}
+
+/// Cuts a peer's inventory down to what is used. Its texts are repeated for every pair of NICs, and in many logs.
+pub(super) fn tame(inventory: &mut Inventory) {
+    let cut = |text: &mut String, most| *text = printable(text).chars().take(most).collect();
+    inventory.0.truncate(MAX_NICS);
+    for nic in &mut inventory.0 {
+        cut(&mut nic.name, LONGEST_NIC_NAME);
+        nic.address.as_mut().err().into_iter().for_each(|reason| cut(reason, LONGEST_NIC_REASON));
+    }
 }
 
 /// A peer's text, made safe for one line of a log or a terminal.

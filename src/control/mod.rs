@@ -6,7 +6,7 @@
 mod dialer;
 pub mod directory;
 mod door;
-mod frame;
+pub mod frame;
 pub mod interfaces;
 pub mod invitation;
 mod link;

@@ -57,7 +57,8 @@ impl Switchboard {
         };
         let waker = Waker::new(registry, BELL).map_err(refused)?;
         let registry = registry.try_clone().map_err(refused)?;
-        let sockets = Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1 };
+        let sockets =
+            Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1, cannot_dial: false };
         let door = Door::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
         let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
         let me = Identity {
@@ -79,7 +80,7 @@ impl Switchboard {
     }
 
     pub fn on_ready(&mut self, token: Token, now: Instant) {
-        if token == DOOR {
+        if token == DOOR || token == BELL && self.door.has_more {
             let callers = self.door.accept(&mut self.sockets, &self.directory, now);
             callers.into_iter().for_each(|caller| self.answer(caller, now));
         } else if let Some(peer) = self.links.get(&token).cloned() {

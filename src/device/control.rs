@@ -12,9 +12,40 @@ use crate::verbs::{Access, Pd, PinnedPages};
 const CHUNK_LEN: usize = u32::BITS as usize * ControlBlock::LEN;
 const ALL_FREE: u32 = u32::MAX;
 
+/// Who besides this process may touch a block. Blocks share a registration only with their like.
+#[derive(Clone, Copy)]
+pub enum Exposure {
+    /// Only its own NIC, as where a flush's byte lands.
+    Private,
+    /// The credits that a receiver has staged, for its sender to fetch.
+    PeerReads,
+    /// A sender's ring of credits, or a probe's target.
+    PeerWrites,
+}
+
+impl Exposure {
+    fn access(self) -> Access {
+        match self {
+            Self::Private => Access::LOCAL_WRITE,
+            Self::PeerReads => Access::REMOTE_READ,
+            Self::PeerWrites => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+        }
+    }
+}
+
+/// One for each exposure.
+#[derive(Default)]
+pub(super) struct Pools([Arc<Pool>; 3]);
+
+impl Pools {
+    pub fn take(&self, exposure: Exposure, pd: impl FnOnce() -> Result<Arc<Pd>>) -> Result<ControlBlock> {
+        self.0[exposure as usize].take(exposure.access(), pd)
+    }
+}
+
 /// The chunks that have both free and taken blocks. A full chunk is held by its blocks alone.
 #[derive(Default)]
-pub(super) struct Pool(Mutex<Vec<Arc<Chunk>>>);
+struct Pool(Mutex<Vec<Arc<Chunk>>>);
 
 /// The atomics change only under the pool's lock.
 struct Chunk {
@@ -25,20 +56,19 @@ struct Chunk {
     pool: Arc<Pool>,
 }
 
-/// A page that the peer may write and read in strict order. Drop it only when no QP can reach it any more.
+/// A page that the NIC accesses in strict order. Drop it only when no QP can reach it any more.
 pub struct ControlBlock {
     addr: usize,
     chunk: Arc<Chunk>,
 }
 
 impl Pool {
-    pub fn take(self: &Arc<Self>, pd: impl FnOnce() -> Result<Arc<Pd>>) -> Result<ControlBlock> {
+    fn take(self: &Arc<Self>, access: Access, pd: impl FnOnce() -> Result<Arc<Pd>>) -> Result<ControlBlock> {
         if let Some(block) = self.take_free() {
             // SAFETY: the block is mapped while its chunk lives, and has no other holder.
             unsafe { block.as_ptr().write_bytes(0, ControlBlock::LEN) };
             return Ok(block);
         }
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | Access::REMOTE_READ;
         let pages = PinnedPages::new(&pd()?, CHUNK_LEN, access)?;
         let chunk =
             Arc::new(Chunk { pages, free: (ALL_FREE << 1).into(), position: 0.into(), pool: self.clone() });

@@ -42,7 +42,10 @@ const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
 impl Survey {
     /// Fails only if libibverbs cannot be loaded, or cannot list.
     pub fn take(config: &Arc<Config>) -> Result<Self> {
-        let listed = match Library::open(config.verbs_lib.as_deref())?.devices() {
+        require_spare_descriptors()?;
+        let listed = Library::open(config.verbs_lib.as_deref())?.devices();
+        require_spare_descriptors()?;
+        let listed = match listed {
             Ok(listed) => listed,
             // The kernel has no verbs at all, and sysfs tells what is missing.
             Err(cause) if cause.raw_os_error() == Some(libc::ENOSYS) => Vec::new(),
@@ -205,4 +208,10 @@ impl Survey {
             peer_memory: sysfs::has_peer_memory(&root),
         })
     }
+}
+
+/// Without them, NICs would seem broken and sysfs empty, and the job would start on what was left.
+fn require_spare_descriptors() -> Result<()> {
+    let four = std::io::pipe().and_then(|_first_two| std::io::pipe());
+    four.map(drop).map_err(|cause| error!(System, "cannot open the NICs: {cause}; raise `ulimit -n`"))
 }

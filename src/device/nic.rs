@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::control::{ControlBlock, Pool};
+use super::control::{ControlBlock, Exposure, Pools};
 use super::sysfs::{Bond, DeviceDir};
 use super::topology::Place;
 use super::{diagnosis, gid};
@@ -54,7 +54,7 @@ pub struct Nic {
     /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
     last_gid: Mutex<Option<[u8; 16]>>,
     pd: Mutex<Weak<Pd>>,
-    control: Arc<Pool>,
+    control: Pools,
 }
 
 impl Nic {
@@ -84,7 +84,7 @@ impl Nic {
             config: config.clone(),
             last_gid: Mutex::default(),
             pd: Mutex::default(),
-            control: Arc::default(),
+            control: Pools::default(),
         };
         nic.refresh();
         if let Err(error) = nic.address() {
@@ -160,8 +160,13 @@ impl Nic {
         Pd::new(&self.context).inspect(|pd| *shared = Arc::downgrade(pd))
     }
 
-    pub fn control_block(&self) -> Result<ControlBlock> {
-        self.control.take(|| self.pd())
+    pub fn control_block(&self, exposure: Exposure) -> Result<ControlBlock> {
+        self.control.take(exposure, || self.pd())
+    }
+
+    /// What a flush needs of the GPU memory that it reads.
+    pub(super) fn flush_access(&self) -> Access {
+        if self.config.gdr_flush_disable { Access::LOCAL_READ } else { Access::REMOTE_READ }
     }
 
     /// For ranking only: 0 for a port of the same device, and more the farther apart.

@@ -62,7 +62,7 @@ impl JournalFile {
             _ => self.begin_file()?,
         };
         // A full disk must not leave half a line, and later lines may fit again.
-        let written = file.write_all(line.as_bytes()).or_else(|error| file.set_len(len).and(Err(error)));
+        let written = file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(len));
         self.open = Some((file, len + if written.is_ok() { line.len() as u64 } else { 0 }));
         written
     }
@@ -73,7 +73,7 @@ impl JournalFile {
             fs::rename(&self.path, self.path.with_extension("journal.old"))?;
         }
         let mut file = File::options().create(true).append(true).open(&self.path)?;
-        file.write_all(&self.header).or_else(|error| file.set_len(0).and(Err(error)))?;
+        file.write_all(&self.header).inspect_err(|_| _ = file.set_len(0))?;
         Ok((file, self.header.len() as u64))
     }
 }

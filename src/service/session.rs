@@ -2,7 +2,7 @@
 //!
 //! Locks are taken in this order: driver, registry, comm, then any one of the small ones.
 
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -23,11 +23,9 @@ use crate::observe::event;
 use crate::observe::recorder;
 use crate::session::Role;
 use crate::session::handle::{Handle, Kind};
+use crate::session::schedule::Schedule;
 use crate::session::slots::Lease;
 use crate::verbs::Mr;
-
-const SCHEDULED: u8 = 1;
-const WOKEN: u8 = 2;
 
 /// What a comm's handle leads to.
 pub struct Seat {
@@ -62,7 +60,7 @@ pub struct Session {
     lease: Lease<Seat>,
     driver: Mutex<Driver>,
     inbox: Mutex<Vec<Event>>,
-    schedule: AtomicU8,
+    schedule: Schedule,
     pub(super) me: Weak<Self>,
 }
 
@@ -144,7 +142,7 @@ impl Session {
             lease,
             driver: Mutex::new(Driver::new(duty, claim)),
             inbox: Mutex::default(),
-            schedule: AtomicU8::new(0),
+            schedule: Schedule::default(),
             me: me.clone(),
         });
         let comm = Comm::new(role, session.lease.number, session.to_string(), service.journal.is_some());
@@ -175,7 +173,7 @@ impl Session {
         self.device.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
     }
 
-    pub(super) fn send(&self, signal: Signal) {
+    pub fn send(&self, signal: Signal) {
         self.peer.send(Message::Session { id: self.number, to: self.role.opposite(), signal });
     }
 
@@ -204,7 +202,7 @@ impl Session {
 
     /// Has a worker look at the session. Never blocks.
     pub fn wake(self: &Arc<Self>) {
-        if self.schedule.fetch_or(SCHEDULED | WOKEN, Ordering::AcqRel) & SCHEDULED == 0 {
+        if self.schedule.wake() {
             self.submit();
         }
     }
@@ -212,9 +210,7 @@ impl Session {
     fn submit(self: &Arc<Self>) {
         let session = self.clone();
         self.service.workers.submit(self.peer.key, move || {
-            session.schedule.swap(SCHEDULED, Ordering::AcqRel);
-            session.drive(|driver| driver.step(&session));
-            if session.schedule.compare_exchange(SCHEDULED, 0, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            if session.schedule.run(|| _ = session.drive(|driver| driver.step(&session))) {
                 session.submit();
             }
         });

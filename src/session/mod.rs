@@ -4,6 +4,7 @@
 pub mod budget;
 pub mod handle;
 pub mod limits;
+pub mod schedule;
 pub mod slab;
 pub mod slots;
 pub mod turnstile;

@@ -2,8 +2,8 @@
 //! so it carries a checksum over its contents, its sequence number and the epoch's seed.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
 
 use super::memory::Keys;
 use super::{MAX_GROUP, Shape, WINDOW, slot_of};
@@ -67,6 +67,8 @@ impl Format {
             join(credit.first_key, u32::from(credit.group_len) << 24 | u32::from(sequence as u16)),
         ];
         let mut sum = self.checksum(sequence, words);
+        // The sender may fetch this before any post's barrier, and must not overtake the caller's last use of the buffer.
+        fence(Release);
         if self.wide {
             for (word, pair) in ring[at + NARROW..at + WIDE].iter().zip(keys.chunks_exact(2)) {
                 word.store(join(pair[0], pair[1]), Relaxed);

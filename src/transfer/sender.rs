@@ -210,9 +210,14 @@ impl Sender {
     /// A tag only chooses among the unfilled buffers of the oldest receive.
     #[inline(always)]
     fn find_credit(&self, ring: &Ring, tag: i32) -> Option<(u8, Credit)> {
-        let mut position = self.group.matched.trailing_ones() as u8;
+        let (mut position, mut len) = (self.group.matched.trailing_ones() as u8, self.group.len);
         loop {
             let credit = self.credit(ring, self.group.first + u64::from(position))?;
+            len = if len == 0 { credit.group_len } else { len };
+            // Or a send could take a number of the next group, which a later send would take again.
+            if credit.group_len != len {
+                return None;
+            }
             if credit.tag == tag {
                 return Some((position, credit));
             }
@@ -338,7 +343,7 @@ impl Sender {
         }
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn request(&self, handle: Handle) -> Option<&Send> {
         self.sends.get(handle)
     }

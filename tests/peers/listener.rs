@@ -12,13 +12,14 @@ use crate::bed::{Bed, Rank, Side, wait_until};
 use crate::orders::{Holdings, Order};
 use crate::relay::{address_in, filter};
 
-const PREAMBLE: &[u8] = b"KEELnk\x01\0";
+pub const DEFAULT_MOST_PENDING: usize = 256;
+pub const PREAMBLE: &[u8] = b"KEELnk\x01\0";
 /// Offsets in a handle.
 const VERSION: usize = 8;
 const PROCESS_KEY: usize = 16;
 const LISTENER_TOKEN: usize = 32;
 
-fn visit(handle: &[u8], bytes: &[u8]) -> TcpStream {
+pub fn visit(handle: &[u8], bytes: &[u8]) -> TcpStream {
     let mut link = TcpStream::connect(address_in(handle)).unwrap();
     link.set_read_timeout(Some(PATIENCE)).unwrap();
     link.write_all(bytes).unwrap();
@@ -34,23 +35,26 @@ fn last_words(mut link: TcpStream) -> Vec<u8> {
     heard
 }
 
-fn key_in(handle: &[u8]) -> u128 {
+pub fn key_in(handle: &[u8]) -> u128 {
     u128::from_le_bytes(*handle[PROCESS_KEY..].first_chunk().unwrap())
+}
+
+fn frame(fields: impl serde::Serialize) -> Vec<u8> {
+    let body = postcard::to_stdvec(&fields).unwrap();
+    [&(body.len() as u32).to_le_bytes(), &body[..]].concat()
 }
 
 fn greeting_from(own_key: u128, addresses: &[SocketAddr], key: u128) -> Vec<u8> {
     let (hello, generation) = (0u32, 0u64);
-    let frame =
-        postcard::to_stdvec(&(hello, key, (own_key, "visitor", 1u32, addresses), generation)).unwrap();
-    [PREAMBLE, &(frame.len() as u32).to_le_bytes(), &frame].concat()
+    [PREAMBLE, &frame((hello, key, (own_key, "visitor", 1u32, addresses), generation))].concat()
 }
 
 /// From a process that has no address, so that the rank has nowhere to dial.
-fn greeting(key: u128) -> Vec<u8> {
+pub fn greeting(key: u128) -> Vec<u8> {
     greeting_from(1, &[], key)
 }
 
-fn wait_for_dropped(rank: &Rank, count: usize) {
+pub fn wait_for_dropped(rank: &Rank, count: usize) {
     wait_until("links to be counted", || rank.snapshot()["links_dropped"].as_u64() >= Some(count as u64));
     assert_eq!(rank.snapshot()["links_dropped"], count);
 }
@@ -97,10 +101,56 @@ fn each_kind_of_stranger_is_dropped_counted_and_named() {
     [sender, receiver].iter().for_each(Rank::leave);
 }
 
+/// Closes the first sessions at both ends, and then opens one with `token`.
+fn meddling(token: u128) -> Vec<u8> {
+    let (message, session, to_receiver, open, close) = (3u32, 2u32, 1u32, 0u32, 13u32);
+    let nothing_delivered = (0u64, &[0u8; 0][..]);
+    let closes = (0..8u64).map(|sequence| {
+        let (id, to) = (sequence / 2, sequence as u32 % 2);
+        frame((message, sequence, session, id, to, close, nothing_delivered, Some("meddling")))
+    });
+    closes.chain([frame((message, 8u64, session, 1u64, to_receiver, open, token))]).flatten().collect()
+}
+
+#[test]
+fn a_stranger_can_neither_join_nor_close_a_session() {
+    let bed = Bed::new();
+    let [sender, receiver] = bed.pair(&[]);
+    let streams = [sender.stream_to(&receiver), receiver.stream_to(&sender)];
+    let (recv, handle) = receiver.listen(20);
+    let (key, senders_key) = (key_in(&handle), key_in(&sender.ask::<Vec<u8>>(Order::Address)));
+    let token = u128::from_le_bytes(*handle[LISTENER_TOKEN..].first_chunk().unwrap());
+    let sessions = receiver.each("sessions", "id");
+
+    // Without the process's key, neither a peer's name nor a listener's token is heard. Nor is the process's own name.
+    for greeting in
+        [PREAMBLE.to_vec(), greeting_from(senders_key, &[], key ^ 1), greeting_from(key, &[], key)]
+    {
+        let heard = last_words(visit(&handle, &[greeting, meddling(token)].concat()));
+        assert!(heard.len() < PREAMBLE.len() + size_of_val(&key), "it must learn no secret");
+    }
+    // With the key, it reaches only sessions of its own, and has none without a token.
+    let (mut link, mut heard) = (visit(&handle, &[greeting(key), meddling(token ^ 1)].concat()), Vec::new());
+    while !heard.ends_with(b"no listener with the handle's token") {
+        heard.push(0);
+        link.read_exact(heard.last_chunk_mut::<1>().unwrap()).unwrap();
+    }
+    streams.iter().for_each(|stream| stream.moves());
+    assert_eq!(receiver.each("sessions", "id"), sessions);
+    assert_eq!(receiver.each("sessions", "recoveries"), [0, 0]);
+
+    // The same bytes do work with both secrets.
+    let _member = visit(&handle, &[greeting_from(2, &[], key), meddling(token)].concat());
+    wait_until("a member's session", || receiver.each("sessions", "id").len() == sessions.len() + 1);
+    sender.connect(handle, 20).reaches(20);
+    recv.reaches(20);
+    streams.into_iter().for_each(|stream| stream.finish());
+    [sender, receiver].iter().for_each(Rank::leave);
+}
+
 #[test]
 fn hundreds_of_silent_links_cost_little_and_delay_no_peer() {
     const LINKS: usize = 600;
-    const DEFAULT_MOST_PENDING: usize = 256;
     let bed = Bed::new();
     // No deadline comes to the rank's aid.
     let [sender, receiver] = bed.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "600000")]);

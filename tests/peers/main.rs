@@ -9,6 +9,7 @@ mod dead;
 mod drill;
 mod dynolog;
 mod events;
+mod exhaustion;
 mod fork;
 mod hook;
 mod journal;

@@ -1,11 +1,14 @@
 //! The built library, driven through its C tables on softverbs. Run `make build` first.
 
+// It replaces `malloc`, as a sanitizer does.
+#[cfg(not(sanitized))]
 mod allocation;
 mod bad_input;
 mod counters;
 mod credits;
 mod devices;
 mod diagnoses;
+mod exhaustion;
 mod failing_verbs;
 mod faults;
 mod library;

@@ -33,6 +33,52 @@ fn memory_gets_the_fewest_rights_and_only_its_own_bytes() {
 }
 
 #[test]
+fn gpu_memory_that_is_never_flushed_cannot_be_read() {
+    case().set("NCCL_GDR_FLUSH_DISABLE", 1).run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 1000)?;
+        assert_eq!(mrs_of(rig, &target)[0].access & !RELAXED_ORDERING, LOCAL_WRITE | REMOTE_WRITE);
+        finish(&begin(&pair, &source, &target, 1000)?).map(drop)
+    });
+}
+
+#[test]
+fn control_memory_and_queue_pairs_get_the_fewest_rights() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        // The probe's queue pairs and blocks go a moment later.
+        eventually("the end of the probe", || (rig.verbs.live().qps, rig.verbs.live().mrs) == (2, 2));
+        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 1000)?;
+        deliver(&pair, &source, &target, 1000, 1)?;
+
+        let mrs = rig.verbs.mrs().into_iter().filter(|mr| !mr.gpu).map(|mr| (mr.device, mr.access));
+        let qps = rig.verbs.qps().into_iter().map(|qp| (qp.device, qp.access));
+        let sorted = |mut rights: Vec<(String, u32)>| {
+            rights.sort();
+            rights
+        };
+        let [sender, receiver] =
+            ["soft0", "soft1"].map(|device| move |rights: u32| (device.to_owned(), rights));
+        let (ring, flushed_byte, staging) = (LOCAL_WRITE | REMOTE_WRITE, LOCAL_WRITE, REMOTE_READ);
+        assert_eq!(sorted(mrs.collect()), [sender(ring), receiver(flushed_byte), receiver(staging)]);
+        let (flusher, fetched_lane) = (REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
+        assert_eq!(sorted(qps.collect()), [sender(REMOTE_WRITE), receiver(flusher), receiver(fetched_lane)]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_receiver_on_several_lanes_lets_nothing_be_read() {
+    case().set("NCCL_IB_QPS_PER_CONNECTION", 2).run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        pair.transfer(1000, 1)?;
+        assert!(rig.verbs.mrs().iter().all(|mr| mr.access & REMOTE_READ == 0));
+        assert!(rig.verbs.qps().iter().all(|qp| qp.access == REMOTE_WRITE));
+        Ok(())
+    });
+}
+
+#[test]
 fn buffers_have_relaxed_ordering_and_control_memory_does_not() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;

@@ -1,6 +1,6 @@
 //! The NCCL or RCCL of a job: which release it is, what it reads, and which plugin it takes.
 
-mod conf;
+pub mod conf;
 mod environment;
 pub mod loader;
 mod release;

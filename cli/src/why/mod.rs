@@ -70,7 +70,7 @@ pub fn run(arguments: &Arguments) -> ExitCode {
     if printed == ExitCode::SUCCESS { status } else { printed }
 }
 
-fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Report> {
+pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Report> {
     let (documents, unread) = documents(arguments)?;
     let stuck_ms = arguments.after.as_millis() as u64;
     let mut verdict = verdict::judge(&documents, Thresholds { stuck_ms, slow_factor: arguments.slow_factor });

@@ -24,8 +24,9 @@ pub fn build_dir() -> PathBuf {
     folder
 }
 
+/// What `dlopen` returned.
 #[derive(Clone, Copy)]
-pub struct Library(&'static unix::Library);
+pub struct Library(usize);
 
 impl Library {
     /// Opens a library with NCCL's flags.
@@ -34,7 +35,7 @@ impl Library {
         // SAFETY: running the initialisers of the library under test is the caller's purpose.
         let library = unsafe { unix::Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }
             .map_err(|cause| Error::setup(format_args!("cannot open {}", path.display()), cause))?;
-        Ok(Self(Box::leak(Box::new(library))))
+        Ok(Self(library.into_raw() as usize))
     }
 
     /// Opens the plugin that `make build` left.
@@ -60,7 +61,10 @@ impl Library {
     /// `F` must be the function's pointer type.
     pub unsafe fn function<F: Copy>(&self, symbol: &str) -> Result<F> {
         // SAFETY: the caller vouches for the type, and the library is never closed.
-        let found = unsafe { self.0.get::<F>(symbol.as_bytes()) };
+        let found = unsafe {
+            std::mem::ManuallyDrop::new(unix::Library::from_raw(self.0 as *mut c_void))
+                .get::<F>(symbol.as_bytes())
+        };
         found.map(|function| *function).map_err(|cause| Error::setup(symbol, cause))
     }
 }

@@ -1,0 +1,132 @@
+//! A live connection of a process with itself, whose ends send each other any signals while they carry traffic.
+//!
+//! The caller has entered a softverbs fabric of two InfiniBand devices, so no address in a signal leads out of it.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+
+use super::{assert_printable, script};
+use crate::config::Config;
+use crate::control::message::{Contact, Endpoints, RemoteBlock, Signal, Terms};
+use crate::device::{Devices, MemoryKind};
+use crate::error::{Kind, Result};
+use crate::net::{Posting, Registering, data};
+use crate::service::{Dialling, SEATS, Service, Session, Shared};
+use crate::session::handle::Handle;
+use crate::transfer::Delivered;
+use crate::transfer::agreement::{Step, StepKind};
+
+const HANG: Duration = Duration::from_secs(30);
+const MOST_ACTS: usize = 32;
+const LEN: usize = 1 << 15;
+
+static SHARED: LazyLock<Shared> = LazyLock::new(Shared::default);
+static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
+    Arc::new(Config::from_vars([("NCCL_KEEL_QUERY", "0"), ("NCCL_KEEL_DUMP", "0")]).unwrap())
+});
+static DEVICES: LazyLock<Arc<Devices>> = LazyLock::new(|| Arc::new(Devices::discover(&CONFIG).unwrap()));
+
+#[derive(Deserialize)]
+enum Act {
+    FromSender(Signal),
+    FromReceiver(Signal),
+    /// All the sender's steps, agreeing with each other, which chance would never bring about.
+    Epoch {
+        epoch: u32,
+        terms: Terms,
+        lane: Contact,
+        ring: RemoteBlock,
+        longest_write: u32,
+    },
+    Traffic {
+        len: u16,
+    },
+    Pause,
+}
+
+struct End {
+    comm: Handle,
+    session: Arc<Session>,
+    posting: Posting,
+}
+
+pub fn signals(input: &[u8]) {
+    let mut memory = vec![0u8; 2 * LEN];
+    let address = memory.as_mut_ptr() as usize;
+    let service = Service::start(&CONFIG, &DEVICES, vec![(Ipv4Addr::LOCALHOST, 0).into()], &SHARED).unwrap();
+    let (listener, invitation) = service.listen(Handle::NULL, DEVICES.get(0).unwrap()).unwrap();
+    let device = DEVICES.get(1).unwrap();
+    let dialling = Dialling { context: Handle::NULL, dev: 1, device, traffic_class: None, invitation };
+    let sender = End::new(|| service.connect(&dialling), address);
+    let receiver = End::new(|| service.accept(listener), address + LEN);
+
+    let mut requests = Vec::new();
+    for act in script(input).take(MOST_ACTS) {
+        match act {
+            Act::FromSender(signal) => sender.session.send(signal),
+            Act::FromReceiver(signal) => receiver.session.send(signal),
+            Act::Epoch { epoch, terms, lane, ring, longest_write } => {
+                let step = |kind| sender.session.send(Signal::Step(Step { epoch, kind }));
+                let lanes = vec![lane; terms.shape.lanes().min(256)];
+                step(StepKind::Fenced(Delivered::default()));
+                sender.session.send(Signal::Prepare { epoch, terms: terms.clone() });
+                step(StepKind::Endpoints(Endpoints { terms, lanes, ring, longest_write }));
+                step(StepKind::Go);
+            }
+            Act::Traffic { len } => {
+                let posting = Posting { len: usize::from(len).min(LEN), ..sender.posting };
+                let posted =
+                    [data::receive(receiver.comm, 1, |_| receiver.posting), data::send(sender.comm, posting)];
+                let posted = posted.into_iter().filter_map(judge).map(|posted| posted.request);
+                requests.extend(posted.filter(|request| !request.is_null()));
+            }
+            Act::Pause => std::thread::sleep(Duration::from_micros(200)),
+        }
+        requests.retain(|&request| {
+            judge(data::test(request, |_, size| assert!(size as usize <= LEN), drop)) == Some(false)
+        });
+    }
+    // Signals are taken in order, so an end that has failed on this one has seen all the others.
+    for (end, other) in [(&receiver, &sender), (&sender, &receiver)] {
+        other.session.send(Signal::Close { delivered: Delivered::default(), failure: None });
+        let failure = wait_for(|| SEATS.of(end.comm).lock().as_ref().unwrap().comm.failure().cloned());
+        judge::<()>(Err(failure));
+    }
+    service.stop();
+}
+
+impl End {
+    fn new(open: impl Fn() -> Result<Handle>, address: usize) -> Self {
+        let comm = wait_for(|| Some(open().unwrap()).filter(|comm| !comm.is_null()));
+        let session = SEATS.of(comm).lock().as_ref().unwrap().session.clone();
+        let memory =
+            session.register(Registering { address, len: LEN, kind: MemoryKind::Host, dma_buf: None });
+        Self {
+            comm,
+            session,
+            posting: Posting { address: address as u64, len: LEN, tag: 0, memory: memory.unwrap() },
+        }
+    }
+}
+
+/// The connection may fail, but not on a panic that Keel caught.
+fn judge<T>(outcome: Result<T>) -> Option<T> {
+    let error = outcome.as_ref().err();
+    error.inspect(|error| assert_printable(&error.to_string()));
+    assert!(error.is_none_or(|error| error.kind() != Kind::Internal), "{error:?}");
+    outcome.ok()
+}
+
+fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(began.elapsed() < HANG, "the connection hangs");
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}

@@ -1,0 +1,8 @@
+//! The files of Keel that order memory by hand. `tests/` has their models.
+
+#[path = "../../../src/sys/fork.rs"]
+pub mod fork;
+#[path = "../../../src/sys/lock.rs"]
+pub mod lock;
+#[path = "../../../src/session/schedule.rs"]
+pub mod schedule;
