@@ -14,6 +14,15 @@ const LONGEST_JOB: Duration = Duration::from_secs(3);
 
 type Job = Box<dyn FnOnce() + Send>;
 
+/// Jobs that together get only some of the threads.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Share {
+    Peer(ProcessKey),
+    /// Probes of addresses that have never resolved.
+    LongShots,
+    SpentLanes,
+}
+
 pub struct Pool {
     shared: Arc<Shared>,
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
@@ -24,13 +33,13 @@ pub struct Pool {
 struct Shared {
     queues: Mutex<Queues>,
     changed: Condvar,
-    most_per_peer: usize,
+    most_per_share: usize,
 }
 
 #[derive(Default)]
 struct Queues {
-    ready: VecDeque<(ProcessKey, Job)>,
-    peers: HashMap<ProcessKey, Share>,
+    ready: VecDeque<(Share, Job)>,
+    shares: HashMap<Share, Admission>,
     /// The number only keeps equal times apart.
     timers: BTreeMap<(Instant, u64), Job>,
     timers_set: u64,
@@ -38,15 +47,15 @@ struct Queues {
 }
 
 #[derive(Default)]
-struct Share {
+struct Admission {
     /// Ready or running.
     admitted: usize,
     waiting: VecDeque<Job>,
 }
 
 impl Pool {
-    pub fn start(name: &str, threads: usize, most_per_peer: usize) -> Result<Self> {
-        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), most_per_peer });
+    pub fn start(name: &str, threads: usize, most_per_share: usize) -> Result<Self> {
+        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), most_per_share });
         let pool = Self { shared, threads: Default::default() };
         for _ in 0..threads {
             let shared = pool.shared.clone();
@@ -55,17 +64,17 @@ impl Pool {
         Ok(pool)
     }
 
-    pub fn submit(&self, peer: ProcessKey, job: impl FnOnce() + Send + 'static) {
+    pub fn submit(&self, share: Share, job: impl FnOnce() + Send + 'static) {
         let mut queues = self.shared.queues();
         if queues.stopped {
             return;
         }
-        let share = queues.peers.entry(peer).or_default();
-        if share.admitted == self.shared.most_per_peer {
-            return share.waiting.push_back(Box::new(job));
+        let admission = queues.shares.entry(share).or_default();
+        if admission.admitted == self.shared.most_per_share {
+            return admission.waiting.push_back(Box::new(job));
         }
-        share.admitted += 1;
-        queues.ready.push_back((peer, Box::new(job)));
+        admission.admitted += 1;
+        queues.ready.push_back((share, Box::new(job)));
         drop(queues);
         self.shared.changed.notify_one();
     }
@@ -114,7 +123,7 @@ impl Shared {
                 drop(queues);
                 run(job);
                 queues = self.queues();
-            } else if let Some((peer, job)) = queues.ready.pop_front() {
+            } else if let Some((share, job)) = queues.ready.pop_front() {
                 drop(queues);
                 // This job may block, and this thread may be the only one that knows when the next timer is due.
                 if until_timer.is_some_and(|wait| wait < LONGEST_JOB) {
@@ -122,7 +131,7 @@ impl Shared {
                 }
                 run(job);
                 queues = self.queues();
-                queues.finish(peer);
+                queues.finish(share);
             } else {
                 let wait = until_timer.unwrap_or(Duration::MAX);
                 queues = self.changed.wait_timeout(queues, wait).unwrap_or_else(PoisonError::into_inner).0;
@@ -132,12 +141,12 @@ impl Shared {
 }
 
 impl Queues {
-    fn finish(&mut self, peer: ProcessKey) {
-        let Entry::Occupied(mut share) = self.peers.entry(peer) else { return };
-        match share.get_mut().waiting.pop_front() {
-            Some(job) => self.ready.push_back((peer, job)),
-            None if share.get().admitted == 1 => drop(share.remove()),
-            None => share.get_mut().admitted -= 1,
+    fn finish(&mut self, share: Share) {
+        let Entry::Occupied(mut admission) = self.shares.entry(share) else { return };
+        match admission.get_mut().waiting.pop_front() {
+            Some(job) => self.ready.push_back((share, job)),
+            None if admission.get().admitted == 1 => drop(admission.remove()),
+            None => admission.get_mut().admitted -= 1,
         }
     }
 }
@@ -164,13 +173,13 @@ mod tests {
         let (done, finished) = channel();
         for _ in 0..10 {
             let (blocker, done) = (blocker.clone(), done.clone());
-            pool.submit(ProcessKey(1), move || {
+            pool.submit(Share::Peer(ProcessKey(1)), move || {
                 let _unblocked = blocker.lock();
                 done.send("slow").unwrap();
             });
         }
         let timer_done = done.clone();
-        pool.submit(ProcessKey(2), move || done.send("other").unwrap());
+        pool.submit(Share::Peer(ProcessKey(2)), move || done.send("other").unwrap());
         let next = || finished.recv_timeout(Duration::from_secs(60)).unwrap();
         assert_eq!(next(), "other");
         pool.at(Instant::now() + Duration::from_millis(5), move || timer_done.send("timer").unwrap());

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::Session;
+use super::pool::Share;
 use crate::comm::fault::Fault;
 use crate::comm::lone::Lone;
 use crate::comm::supplies::Manner;
 use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass};
 use crate::error::Result;
 use crate::path::inventory::Inventory;
-use crate::session::ProcessKey;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Verb};
 
@@ -28,8 +28,6 @@ const WRITES_LIMIT: Duration = Duration::from_millis(1200);
 const PROMPT: Duration = Duration::from_millis(60);
 /// One write for each MTU.
 const DEPTH: u32 = 5;
-/// Probes of addresses that have never resolved share one peer's part of the pool, and so crowd out no other.
-const LONG_SHOTS: ProcessKey = ProcessKey(0);
 const SILENT: &str = "RDMA writes get no acknowledgement, although the address resolves; check that both NICs are on \
     one fabric, and that nothing drops RoCE (UDP 4791)";
 
@@ -70,8 +68,11 @@ impl Probe {
         (theirs, mtu, class): (Contact, u32, TrafficClass),
     ) {
         let (state, me, route) = (self.state.clone(), session.me.clone(), (self.nic, theirs.address.gid));
-        let share =
-            if session.service.nics.has_never_resolved(route) { LONG_SHOTS } else { session.peer.key };
+        let share = if session.service.nics.has_never_resolved(route) {
+            Share::LongShots
+        } else {
+            Share::Peer(session.peer.key)
+        };
         session.service.probers.submit(share, move || {
             let Some(session) = me.upgrade() else { return };
             if let Some(State { lone, connected }) = &mut *state.lock() {

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::driver::{Driver, Duty, Event};
+use super::pool::Share;
 use super::{SEATS, Service, snapshot, table};
 use crate::comm::Comm;
 use crate::comm::registry::Registry;
@@ -209,7 +210,7 @@ impl Session {
 
     fn submit(self: &Arc<Self>) {
         let session = self.clone();
-        self.service.workers.submit(self.peer.key, move || {
+        self.service.workers.submit(Share::Peer(self.peer.key), move || {
             if session.schedule.run(|| _ = session.drive(|driver| driver.step(&session))) {
                 session.submit();
             }

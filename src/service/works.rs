@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Session;
+use super::pool::Share;
 use super::session::Stage;
 use crate::comm::fault::LinkFault;
 use crate::comm::wire::Wire;
@@ -15,13 +16,10 @@ use crate::error::{Error, Kind, Result, error};
 use crate::observe::incidents;
 use crate::path::Rail;
 use crate::path::planner::TOO_FAR_FOR_GPU;
-use crate::session::{ProcessKey, Role};
+use crate::session::Role;
 use crate::transfer::Delivered;
 use crate::transfer::agreement::{End, Step, StepKind};
 use crate::verbs::Address;
-
-/// They share one peer's part of the pool.
-const SPENT_LANES: ProcessKey = ProcessKey(1);
 
 #[derive(Default)]
 pub struct Works {
@@ -158,7 +156,7 @@ impl AtWork<'_> {
             session
                 .service
                 .probers
-                .submit(SPENT_LANES, || incidents::during(move || *spent.lock() = None, charge));
+                .submit(Share::SpentLanes, || incidents::during(move || *spent.lock() = None, charge));
         } else {
             fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
         }

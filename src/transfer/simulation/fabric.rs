@@ -153,6 +153,11 @@ impl Link {
         any
     }
 
+    pub fn poll_one_notice(&mut self) -> Option<(Notice, u32)> {
+        let lane = &mut self.lanes[0];
+        lane.notices.pop_front().inspect(|_| lane.stock -= 1)
+    }
+
     /// Takes some of the completions of each of the receiver's lanes.
     pub fn poll_notices(&mut self, dice: &mut Dice, mut take: impl FnMut(Notice, u32)) -> bool {
         let mut any = false;

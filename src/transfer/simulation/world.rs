@@ -181,35 +181,51 @@ impl<'a> World<'a> {
     }
 
     fn test_receives(&mut self) -> bool {
-        let mut moved = false;
+        let (open, mut moved) = (self.receives.len(), false);
         if self.control.is_running(Role::Receiver) {
-            moved = self.take_notices();
+            let is_plain = self.fabric.link.terms.shape.lanes() == 1 && open > 0 && self.dice.one_in(2);
+            moved = if is_plain { self.test_one_receive() } else { self.take_notices() };
             self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }
-        let open = self.receives.len();
-        self.receives.retain(|&OpenReceive { handle, group, slots }| {
+        for position in (0..self.receives.len()).rev() {
+            let handle = self.receives[position].handle;
             let receive = self.receiver.request(handle).unwrap();
-            if !receive.is_delivered() {
-                return true;
+            if receive.is_delivered() {
+                let sizes: Vec<_> = receive.targets().iter().map(|target| target.size).collect();
+                self.check_receive(position, &sizes);
+                if self.receiver.finish_plain(handle, || None).is_none() {
+                    self.receiver.release(handle);
+                }
             }
-            let numbers = self.workload.groups[group].clone();
-            assert_eq!(receive.targets().len(), numbers.len());
-            for ((target, number), slot) in receive.targets().iter().zip(numbers).zip(slots) {
-                let size = self.workload.messages[number].size();
-                assert_eq!(target.size, size, "the size of message {number}");
-                let (filled, rest) = self.targets.close(slot).split_at(size as usize);
-                assert!(
-                    self.workload.payloads[number].starts_with(filled),
-                    "message {number} has wrong bytes"
-                );
-                assert!(rest.iter().all(|&byte| byte == 0), "bytes were written after message {number}");
-            }
-            if self.receiver.finish_plain(handle, || None).is_none() {
-                self.receiver.release(handle);
-            }
-            false
-        });
+        }
         moved || self.receives.len() < open
+    }
+
+    /// The short way, with a poll that finds one notice at most.
+    fn test_one_receive(&mut self) -> bool {
+        let (position, mut polled) = (self.dice.below(self.receives.len().min(2)), None);
+        let size = self.receiver.finish_plain(self.receives[position].handle, || {
+            polled = self.fabric.link.poll_one_notice();
+            polled
+        });
+        match (size.flatten(), polled) {
+            (Some(size), _) => self.check_receive(position, &[size]),
+            (None, Some((notice, len))) => self.receiver.on_notice(notice, len).unwrap(),
+            (None, None) => {}
+        }
+        polled.is_some()
+    }
+
+    fn check_receive(&mut self, position: usize, sizes: &[u32]) {
+        let OpenReceive { group, slots, .. } = self.receives.remove(position);
+        let numbers = self.workload.groups[group].clone();
+        assert_eq!(sizes.len(), numbers.len());
+        for ((&size, number), slot) in sizes.iter().zip(numbers).zip(slots) {
+            assert_eq!(size, self.workload.messages[number].size(), "the size of message {number}");
+            let (filled, rest) = self.targets.close(slot).split_at(size as usize);
+            assert!(self.workload.payloads[number].starts_with(filled), "message {number} has wrong bytes");
+            assert!(rest.iter().all(|&byte| byte == 0), "bytes were written after message {number}");
+        }
     }
 
     fn post_sends(&mut self) -> bool {
