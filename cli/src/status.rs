@@ -76,7 +76,7 @@ fn process(process: &Answered, all: bool) -> String {
         ));
     }
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
-    let unwell = process.peers.iter().filter(|peer| peer.standing != "responsive");
+    let unwell = process.all_peers().filter(|peer| peer.standing != "responsive");
     let mut warnings: Vec<_> =
         down.chain(unwell.map(|peer| format!("peer {} is {}", peer.name, peer.standing))).collect();
     let most = if all { usize::MAX } else { MOST_ROWS };

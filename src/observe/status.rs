@@ -36,6 +36,8 @@ pub struct Process {
     /// Those that failed and have been closed since the newest was opened: the first for each peer, and 32 at most.
     pub failed_sessions: Vec<Session>,
     pub peers: Vec<Peer>,
+    /// Each is listed while a session with it is still held.
+    pub dead_peers: Vec<Peer>,
     pub nics: Vec<Nic>,
     /// `None` before the first `listen` or `connect`.
     pub limits: Option<Limits>,
@@ -47,6 +49,12 @@ pub struct Process {
     pub tracing: bool,
     /// The newest last.
     pub recent_faults: Vec<Fault>,
+}
+
+impl Process {
+    pub fn all_peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().chain(&self.dead_peers)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -101,7 +109,7 @@ pub struct Rail {
 pub struct Peer {
     pub name: String,
     pub id: String,
-    /// `responsive`, `stopped`, `unreachable`, or `dead` while a session with it is still held.
+    /// `responsive`, `stopped`, `unreachable`, or `dead`.
     pub standing: String,
     pub counters: Counters,
     pub objects: Objects,

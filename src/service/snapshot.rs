@@ -59,6 +59,7 @@ fn of_service(service: &Service) -> Process {
     sessions.sort_by_key(|session| session.id);
     let mut peers: Vec<_> = peers.into_values().map(of_peer).collect();
     peers.sort_by(|one, other| one.name.cmp(&other.name));
+    let (dead_peers, peers) = peers.into_iter().partition(|peer| peer.standing == "dead");
     let mut objects = Objects::default();
     devices.contexts().iter().for_each(|context| objects += context.objects());
     Process {
@@ -68,6 +69,7 @@ fn of_service(service: &Service) -> Process {
         sessions,
         failed_sessions: service.sessions.failed(),
         peers,
+        dead_peers,
         nics: of_nics(service),
         limits: Some(status::Limits {
             sessions: limits.sessions.usage(),

@@ -73,6 +73,7 @@ fn sender_goes_first(go: fn(&Rank)) {
     stream.send.reaches(DEPTH);
     go(&sender);
     wait_until("the sender to be missed", || receiver.each("peers", "name").is_empty());
+    assert_eq!(receiver.each("dead_peers", "standing"), ["dead"]);
 
     stream.recv.hold(false);
     stream.recv.reaches(DEPTH);

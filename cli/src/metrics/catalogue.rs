@@ -132,11 +132,11 @@ fn nics(all: &mut Families, labels: &Labels, process: &Process) {
 
 fn peers(all: &mut Families, labels: &Labels, process: &Process, most: usize) {
     for standing in STANDINGS {
-        let count = process.peers.iter().filter(|peer| peer.standing == standing).count();
+        let count = process.all_peers().filter(|peer| peer.standing == standing).count();
         all.gauge("peers", "Peer processes of each standing.", &labels.with("standing", standing), count);
     }
     // By name, so that the same ones are chosen each time.
-    let mut peers: Vec<_> = process.peers.iter().collect();
+    let mut peers: Vec<_> = process.all_peers().collect();
     peers.sort_by_key(|peer| (&peer.name, &peer.id));
     all.gauge(
         "peers_omitted",

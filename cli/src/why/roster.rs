@@ -92,7 +92,7 @@ impl<'a> Roster<'a> {
         }
         for process in roster.members.iter().filter_map(|member| member.status).collect::<Vec<_>>() {
             let said_ns = process.time_ns.saturating_sub(margin_ms.saturating_mul(NS_PER_MS));
-            for peer in &process.peers {
+            for peer in process.all_peers() {
                 let member = roster.enrol(&peer.id, &peer.name, None);
                 match peer.standing.as_str() {
                     "stopped" => member.learn(State::Stopped, said_ns),

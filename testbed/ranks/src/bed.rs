@@ -191,6 +191,14 @@ impl Rank {
 
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid as i32), signal).unwrap();
+        // Each thread stops only when it next runs, and the others may answer peers until then.
+        let has_stopped = |thread: std::fs::DirEntry| {
+            std::fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
+        };
+        if signal == Signal::SIGSTOP {
+            let threads = || std::fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+            wait_until("the rank to stop", || threads().all(has_stopped));
+        }
     }
 
     pub fn snapshot(&self) -> Value {
