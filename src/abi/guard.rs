@@ -17,7 +17,7 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 #[inline(never)]
 fn refuse(error: Error) -> ncclResult_t {
     let _ = contain(|| {
-        crate::net::extras::report(&error);
+        crate::net::extras::report(&error, true);
         Ok(())
     });
     match error.kind() {

@@ -13,7 +13,7 @@ use super::supplies::Anchor;
 use crate::control::message::RemoteBlock;
 use crate::device::{ControlBlock, Nic};
 use crate::session::Role;
-use crate::transfer::credit::{FETCHED, Ring};
+use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::receiver::ReceiveWire;
 use crate::transfer::sender::{Cuts, Receipt, SendWire, Write};
 use crate::transfer::watchdog::{Finding, Reading, Watchdog};
@@ -363,7 +363,7 @@ impl SendWire for Wire {
         self.post(lane, operation, write.receipt);
     }
 
-    fn fetch_credits(&mut self) {
+    fn fetch_credits(&mut self, bytes: Range<usize>) {
         // A receiver that lets nothing be fetched names no ring.
         if self.remote_ring.address == 0 {
             return;
@@ -371,9 +371,9 @@ impl SendWire for Wire {
         let operation = Operation {
             id: 0,
             verb: Verb::Read,
-            local: (self.ring.0 + FETCHED.start as u64, self.ring.1),
-            remote: (self.remote_ring.address, self.remote_ring.key),
-            len: FETCHED.len() as u32,
+            local: (self.ring.0 + (FETCHED_AT + bytes.start) as u64, self.ring.1),
+            remote: (self.remote_ring.address.wrapping_add(bytes.start as u64), self.remote_ring.key),
+            len: bytes.len() as u32,
             signalled: true,
             inline: false,
         };

@@ -74,7 +74,8 @@ pub fn register(comm: Handle, request: Registering) -> Result<Handle> {
     if request.address == 0 {
         return Err(error!(InvalidArgument, "{session}: cannot register a NULL buffer"));
     }
-    session.register(request)
+    // NCCL tries a user's buffer in several ways, and then does without.
+    session.register(request).inspect_err(|error| super::extras::report(error, false))
 }
 
 /// After a failed set-up, NCCL passes a null handle, perhaps with a null comm.

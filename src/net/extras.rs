@@ -34,12 +34,12 @@ pub fn begin_step() {
 
 /// For an error that NCCL is about to get. A session that fails unnoticed is no fatal error: at the end of many a
 /// job, ranks exit without closing anything.
-pub fn report(error: &Error) {
+pub fn report(error: &Error, may_be_fatal: bool) {
     if error.is_logged() {
         return;
     }
     Event::fault("error", error).record();
-    if matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal) {
+    if may_be_fatal && matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal) {
         lifecycle::running_service().inspect(|service| service.dump_events());
     }
     // Last, because NCCL shows the application only the latest warning.

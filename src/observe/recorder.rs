@@ -106,6 +106,10 @@ impl Recorder {
         state.dropped += dropped;
     }
 
+    pub fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.is_tracing.load(Relaxed)
     }
@@ -162,7 +166,7 @@ impl Recorder {
     /// Takes the oldest events that no drain has taken, as many as fit in `room` bytes.
     pub fn drain(&self, room: usize) -> Drained {
         let mut state = self.settled();
-        let events = state.kept.after(state.drained);
+        let events = state.kept.oldest_after(state.drained, room);
         let mut dump = Dump {
             origin: self.origin.clone(),
             reason: "drain",

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use log::Level;
 use parking_lot::Mutex;
 
 use super::dump::Dump;
@@ -16,7 +17,7 @@ use crate::sys::{random, thread};
 const MOST_WAITING: usize = 4;
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
-type Job = (PathBuf, Box<dyn FnOnce() -> Dump + Send>);
+type Job = (PathBuf, Level, Box<dyn FnOnce() -> Dump + Send>);
 
 #[derive(Default)]
 pub struct Scribe(Arc<Mutex<Desk>>);
@@ -30,15 +31,15 @@ struct Desk {
 }
 
 impl Scribe {
-    /// Takes the place of a dump that still waits for the same file. Never blocks.
-    pub fn write(&self, path: PathBuf, dump: impl FnOnce() -> Dump + Send + 'static) {
+    /// Takes the place of a dump that still waits for the same file. Never blocks. A failure is logged at `level`.
+    pub fn write(&self, path: PathBuf, level: Level, dump: impl FnOnce() -> Dump + Send + 'static) {
         let mut desk = self.0.lock();
-        desk.waiting.retain(|(waiting, _)| *waiting != path);
+        desk.waiting.retain(|(waiting, ..)| *waiting != path);
         if desk.waiting.len() == MOST_WAITING {
             drop(desk);
-            return log::warn!("{path:?} is not written: the disk has not taken the dumps before it");
+            return log::log!(level, "{path:?} is not written: the disk has not taken the dumps before it");
         }
-        desk.waiting.push_back((path, Box::new(dump)));
+        desk.waiting.push_back((path, level, Box::new(dump)));
         if !desk.is_writing {
             let shared = self.0.clone();
             let spawned = thread::spawn("keel-dump", move || work(&shared));
@@ -63,10 +64,10 @@ fn work(desk: &Mutex<Desk>) {
         desk.is_writing = !desk.waiting.is_empty();
         desk.waiting.pop_front()
     };
-    while let Some((path, dump)) = next() {
+    while let Some((path, level, dump)) = next() {
         let Err(cause) = replace(&path, dump()) else { continue };
         if desk.lock().failed.replace(path.clone()).as_ref() != Some(&path) {
-            log::warn!("cannot write events to {path:?}: {cause}. Check the folder; the job goes on");
+            log::log!(level, "cannot write events to {path:?}: {cause}. Check the folder; the job goes on");
         }
     }
 }

@@ -74,10 +74,22 @@ impl Store {
 
     /// Those after the one numbered `seen`, in the order of recording.
     pub fn after(&self, seen: u64) -> Vec<Line> {
-        let rings = self.0.iter().map(|ring| &ring.lines);
-        let unseen =
-            rings.flat_map(|lines| lines.range(lines.partition_point(|line| line.sequence <= seen)..));
-        let mut lines: Vec<_> = unseen.cloned().collect();
+        self.oldest_after(seen, usize::MAX)
+    }
+
+    /// The same, but complete only for the first `bytes`, so that a small drain does little work.
+    pub fn oldest_after(&self, seen: u64, bytes: usize) -> Vec<Line> {
+        let mut lines = Vec::new();
+        for Ring { lines: all, .. } in &self.0 {
+            let mut taken = 0;
+            for line in all.range(all.partition_point(|line| line.sequence <= seen)..) {
+                lines.push(line.clone());
+                taken += line.json.len();
+                if taken > bytes {
+                    break;
+                }
+            }
+        }
         lines.sort_by_key(|line| line.sequence);
         lines
     }

@@ -66,7 +66,7 @@ impl Driver {
     pub fn step(&mut self, session: &Session) {
         let now = Instant::now();
         self.timer = self.timer.filter(|&timer| timer > now);
-        match contain(|| self.try_step(session)) {
+        match session.charging(|| contain(|| self.try_step(session))) {
             Ok(Some(next)) if self.timer.is_none_or(|timer| next < timer) => {
                 session.wake_at(*self.timer.insert(next))
             }
@@ -125,7 +125,8 @@ impl Driver {
     /// Fences, fails what is still open, and tells the peer. Only the first call has any effect.
     pub fn end(&mut self, session: &Session, outcome: Outcome, cause: Error) {
         let Some(duty) = self.duty.take() else { return };
-        let delivered = self.course.works.at(session).destroy_lanes().unwrap_or_default();
+        let delivered =
+            session.charging(|| self.course.works.at(session).destroy_lanes()).unwrap_or_default();
         // Before NCCL can see the error, so that the dump has it.
         session.label(outcome.event(&cause)).record();
         let failure = session.with_comm(|comm| comm.fail(&cause)).unwrap_or(cause);

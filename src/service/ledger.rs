@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use super::{Service, Session};
-use crate::comm::{Comm, Reading};
+use crate::comm::Reading;
 use crate::control::peer::Peer;
 use crate::device::Device;
 use crate::observe::counters::Counters;
@@ -37,14 +37,15 @@ impl Service {
 }
 
 impl Session {
-    fn book(&self, reading: &Reading) {
-        *self.counters.lock() += &reading.all;
-        self.service.book(&self.peer, reading);
-    }
-
     /// Takes over what the comm has counted. It must be done before the comm changes its NICs, or goes.
     pub(super) fn book_comm(&self) {
-        self.with_comm(Comm::drain_counters).iter().for_each(|reading| self.book(reading));
+        // Under the comm's lock, so that whoever drains it next finds the session's own count complete.
+        let drained = self.with_comm(|comm| {
+            let reading = comm.drain_counters();
+            *self.counters.lock() += &reading.all;
+            reading
+        });
+        drained.iter().for_each(|reading| self.service.book(&self.peer, reading));
     }
 
     /// The indices of the NICs that it is on, or else of those that NCCL chose.
@@ -59,7 +60,8 @@ impl Session {
     }
 
     pub(super) fn count_on(&self, nics: Vec<usize>, counters: &Counters) {
-        self.book(&on_each(nics.into_iter(), counters));
+        *self.counters.lock() += counters;
+        self.service.book(&self.peer, &on_each(nics.into_iter(), counters));
     }
 
     /// Counts the refusals and leaks that `work` meets.

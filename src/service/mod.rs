@@ -101,6 +101,8 @@ impl Service {
         addresses: Vec<SocketAddr>,
         shared: &'static Shared,
     ) -> Result<Arc<Self>> {
+        // It reads the environment when it is made, which no thread of ours may do.
+        crate::observe::recorder::get();
         let nics = Nics::new(devices);
         let mut event_loop = EventLoop::open(config, devices, addresses, (*nics.inventory()).clone())?;
         let directory = event_loop.directory();

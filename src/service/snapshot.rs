@@ -24,7 +24,8 @@ pub fn to_json(value: &impl Serialize) -> String {
 pub fn of_process(shared: &Shared, service: Option<&Service>) -> Process {
     // First, since it brings the ledger up to date.
     let activity = service.map(of_service).unwrap_or_default();
-    let (Origin { host, pid, rank }, leaked, recorder) = (Origin::here(), leaks::counts(), recorder::get());
+    let (leaked, recorder) = (leaks::counts(), recorder::get());
+    let Origin { host, pid, rank } = recorder.origin().clone();
     let mut counters = shared.ledger.total.lock().clone();
     counters.leaked_objects = leaked.total();
     Process {

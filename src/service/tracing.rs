@@ -162,7 +162,7 @@ impl Service {
             (None, _) => {}
             (Some(dump), Owner::File(path)) => {
                 log::info!("the trace has ended, and goes to {path:?}");
-                self.tracer.scribe.write(path.clone(), || dump);
+                self.tracer.scribe.write(path.clone(), log::Level::Warn, || dump);
             }
             (Some(dump), Owner::Client { .. }) => {
                 trace.stage = Stage::Ended(dump);
@@ -215,7 +215,8 @@ impl Service {
                 path.display()
             );
         }
-        self.tracer.scribe.write(path, || recorder::get().fatal_dump());
+        // A later warning would take the place of the error that NCCL shows the application.
+        self.tracer.scribe.write(path, log::Level::Info, || recorder::get().fatal_dump());
     }
 }
 

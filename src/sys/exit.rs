@@ -17,13 +17,14 @@ struct Task {
     work: Box<dyn FnOnce() + Send>,
 }
 
-// Never waited for, since a child may inherit it locked.
+// Never waited for long, since a child may inherit it locked.
 static TASKS: Mutex<Vec<Task>> = Mutex::new(Vec::new());
 
 /// Has `work` run when this process calls `exit`, in place of earlier work from the same call site.
 pub fn before_exit<F: FnOnce() + Send + 'static>(work: F) {
     static INSTALL: Once = Once::new();
-    if let Ok(mut tasks) = TASKS.try_lock() {
+    let attempt = |_| TASKS.try_lock().inspect_err(|_| std::thread::sleep(Duration::from_millis(1))).ok();
+    if let Some(mut tasks) = (0..100).find_map(attempt) {
         let call_site = TypeId::of::<F>();
         tasks.retain(|task| task.call_site != call_site);
         tasks.push(Task { call_site, pid: std::process::id(), work: Box::new(work) });

@@ -16,7 +16,7 @@ const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
 pub type Ring = [AtomicU64; WINDOW * WIDE];
 
 /// On one rail the credits fill half the ring. The sender's other half takes a copy of the receiver's first.
-pub const FETCHED: Range<usize> = WINDOW * NARROW * 8..WINDOW * WIDE * 8;
+pub const FETCHED_AT: usize = WINDOW * NARROW * 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Credit {
@@ -88,7 +88,7 @@ impl Format {
 
     /// Like [`Self::read`], among what the sender has fetched.
     pub fn read_fetched(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        let at = (!self.wide).then(|| FETCHED.start / 8 + self.word_of(sequence))?;
+        let at = (!self.wide).then(|| FETCHED_AT / 8 + self.word_of(sequence))?;
         self.read_at(ring, at, sequence).filter(Credit::has_possible_group)
     }
 

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-const SHORTEST_WAIT: Duration = Duration::from_micros(10);
+/// Most waits are for a receiver that is merely late, and end sooner than this.
+const SHORTEST_WAIT: Duration = Duration::from_micros(100);
 const LONGEST_FIRST_WAIT: Duration = Duration::from_millis(20);
 /// By then the receiver's own tick has sent what waited.
 const LONGEST_WAIT: Duration = Duration::from_millis(100);
@@ -32,7 +33,7 @@ impl Hunger {
             return false;
         }
         let Some((_, waited)) = self.next_look.filter(|&(due, _)| clock() >= due) else { return false };
-        self.next_look = (waited < LONGEST_WAIT).then(|| after(2 * waited));
+        self.next_look = (4 * waited < LONGEST_WAIT).then(|| after(4 * waited));
         true
     }
 }
@@ -43,7 +44,7 @@ mod tests {
 
     /// The milliseconds at which it looks, in ten seconds without message `sequence`.
     fn looks(hunger: &mut Hunger, sequence: u64, may_wait: bool) -> Vec<u64> {
-        let (start, latency) = (Instant::now(), Duration::from_millis(5));
+        let (start, latency) = (Instant::now(), Duration::from_millis(1));
         let mut is_time = |&at: &u64| {
             hunger.is_time_to_look(sequence, latency, || may_wait, || start + Duration::from_millis(at))
         };
@@ -53,8 +54,8 @@ mod tests {
     #[test]
     fn looks_thin_out_and_end_and_begin_anew_with_the_next_message() {
         let mut hunger = Hunger::default();
-        assert_eq!(looks(&mut hunger, 100, true), [10, 30, 70, 150, 310]);
+        assert_eq!(looks(&mut hunger, 100, true), [2, 10, 42]);
         assert_eq!(looks(&mut hunger, 101, false), [0; 0]);
-        assert_eq!(looks(&mut hunger, 102, true), [10, 30, 70, 150, 310]);
+        assert_eq!(looks(&mut hunger, 102, true), [2, 10, 42]);
     }
 }

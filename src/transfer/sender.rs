@@ -1,6 +1,7 @@
 //! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::credit::{Credit, Format, Ring};
@@ -12,13 +13,16 @@ use super::{Delivered, LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 
+/// As many as NCCL has steps in flight.
+const MOST_FETCHED: usize = 8;
+
 pub trait SendWire {
     fn ring(&self) -> &Ring;
     fn has_room(&self, lane: usize) -> bool;
     /// A failure shows later, as a fault of the wire.
     fn write(&mut self, lane: usize, write: &Write);
-    /// Reads the receiver's staged credits into [`super::credit::FETCHED`], on lane 0.
-    fn fetch_credits(&mut self);
+    /// Reads these bytes of the receiver's ring, on lane 0, to [`super::credit::FETCHED_AT`] further on in this one.
+    fn fetch_credits(&mut self, bytes: Range<usize>);
 }
 
 #[derive(Clone, Copy)]
@@ -251,7 +255,7 @@ impl Sender {
                 && self.sizes.iter().any(|&size| size <= SMALL)
         };
         if self.hunger.is_time_to_look(sequence, latency, may_wait, clock) && wire.has_room(0) {
-            wire.fetch_credits();
+            wire.fetch_credits(self.format.bytes(sequence, MOST_FETCHED.min(WINDOW - slot_of(sequence))));
         }
         false
     }

@@ -137,7 +137,8 @@ fn a_refusal_is_dumped_beside_the_sockets_unless_that_is_turned_off_or_impossibl
 
     let under_a_file = bed.path("log/dumps");
     let unable = refused(("NCCL_KEEL_DUMP_DIR", under_a_file.to_str().unwrap()));
-    wait_until("a warning", || unable.warnings().iter().any(|text| text.contains("cannot write events")));
+    wait_until("word of it", || unable.log().iter().any(|text| text.contains("cannot write events")));
+    assert!(unable.warnings().last().unwrap().contains("NCCL_KEEL_MAX_SESSIONS"));
 }
 
 #[test]

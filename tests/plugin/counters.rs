@@ -127,6 +127,20 @@ fn a_move_is_counted_and_each_nic_keeps_its_own_traffic() {
 }
 
 #[test]
+fn the_notification_of_an_end_counts_the_refusal_that_caused_it() {
+    case().set("NCCL_KEEL_MAX_QPS", 4).run(|_, net| {
+        let _pairs = [net.pair(0, 1)?, net.pair(0, 1)?];
+        let ends = Keel::load().watch_ends();
+        assert!(net.pair(0, 1).is_err());
+        eventually("a refusal in a notification", || {
+            ends.lock().unwrap().iter().any(|end| end["refusals"] == 1)
+        });
+        Keel::load().stop_watching_ends();
+        Ok(())
+    });
+}
+
+#[test]
 fn refusals_and_leaks_are_charged_to_the_session_that_met_them() {
     case().set("NCCL_KEEL_MAX_REGISTERED_BYTES", 1 << 20).run_bare(|rig| {
         let net = rig.open()?;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use keel_driver::poll_until;
+use softverbs_control::WorkFault;
 
 use crate::rig::*;
 
@@ -98,6 +99,36 @@ fn a_lone_receive_or_a_burst_is_advertised_before_irecv_returns() {
             assert_eq!(batches(&work), vec![1; burst]);
             drain(&pair, &buffers.0, 8, open)?;
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_fetch_that_is_lost_or_overtaken_by_a_close_costs_nothing() {
+    const RETRY_EXCEEDED: u32 = 12;
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 100)?)?;
+        let starve = || pair.send.isend(buffers.0.all(), 0).map(|send| assert!(send.is_none())).unwrap();
+        rig.verbs.inject_work(WorkFault {
+            nth: 1,
+            status: RETRY_EXCEEDED,
+            device: None,
+            opcode: Some(Opcode::Read),
+        });
+        eventually("a recovery", || {
+            starve();
+            sessions().iter().all(|session| session["recoveries"] == 1)
+        });
+        drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 100)?)?;
+
+        rig.fabric.link("soft0").set_delay(HANG);
+        rig.verbs.log_work(true);
+        eventually("a fetch", || {
+            starve();
+            rig.verbs.take_work_log().iter().any(|work| work.opcode == Opcode::Read)
+        });
         Ok(())
     });
 }

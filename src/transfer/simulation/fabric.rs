@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::buffers::{Buffers, offset_of, pieces};
 use super::dice::Dice;
 use super::scenario::{Terms, Workload};
-use crate::transfer::credit::{FETCHED, Ring};
+use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::ReceiveWire;
 use crate::transfer::sender::{Receipt, SendWire, Write};
@@ -217,9 +217,10 @@ impl SendWire for Fabric {
         self.link.lanes[lane].posted.push_back(*write);
     }
 
-    fn fetch_credits(&mut self) {
+    fn fetch_credits(&mut self, bytes: Range<usize>) {
+        assert!(SendWire::has_room(self, 0), "a fetch on a full lane");
         if self.link.receiver_is_open && self.link.fetched.is_empty() {
-            let staged = FETCHED.map(|at| (at, byte(&self.staging, at - FETCHED.start)));
+            let staged = bytes.map(|at| (FETCHED_AT + at, byte(&self.staging, at)));
             self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
         }
     }

@@ -81,7 +81,7 @@ impl SendWire for TimedWire {
         rail.receipts.extend(write.receipt.map(|receipt| (rail.busy_until, receipt)));
     }
 
-    fn fetch_credits(&mut self) {
+    fn fetch_credits(&mut self, _: std::ops::Range<usize>) {
         unreachable!("no credit is ever late");
     }
 }

@@ -244,7 +244,7 @@ impl<'a> World<'a> {
         let Some((handle, sent)) = self.sender.send(&mut self.fabric, &self.sources.regions, buffer, tag)
         else {
             self.sources.close(slot);
-            self.now += Duration::from_micros(5);
+            self.now += Duration::from_micros(50);
             self.sender.forage(&mut self.fabric, Duration::ZERO, || self.now);
             return false;
         };
