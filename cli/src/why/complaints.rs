@@ -9,6 +9,8 @@ use super::roster::{NS_PER_MS, Roster, State};
 
 /// The most messages that one receive takes.
 const MAX_GROUP: u64 = 8;
+/// Time for an error to reach every rank.
+const AFTERMATH_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -84,7 +86,12 @@ pub fn gather<'a>(roster: &Roster<'a>, least_ms: u64) -> Vec<Complaint<'a>> {
         .collect();
     let complain = |(by, peer, process, session): (usize, usize, &'a Process, &'a Session)| {
         let other = by_connection.get(&(peer, by, !is_sender(session), session.number)).copied();
+        let is_history = || {
+            roster[peer].state == State::Answers
+                && roster[peer].status.into_iter().chain([process]).any(|end| has_outlived(end, session))
+        };
         let (reason, ms) = match ending(session) {
+            Some(_) if is_history() => return None,
             Some(reason) => (reason, process.time_ns.saturating_sub(session.ended_ns?) / NS_PER_MS),
             None if session.waiting_ms < least_ms || roster[by].state != State::Answers => return None,
             None => (wait((process, session), other, roster[peer].state)?, session.waiting_ms),
@@ -105,6 +112,14 @@ fn ending(session: &Session) -> Option<Reason> {
         // Ranks leave one by one when a job ends. That is early only if this end wanted more.
         None => session.has_failed_a_call.then_some(Reason::PeerClosed),
     }
+}
+
+/// A wait that began long after an ending shows that the job went on, as after aborting one communicator.
+fn has_outlived(process: &Process, ended: &Session) -> bool {
+    let since_ms = process.time_ns.saturating_sub(ended.ended_ns.unwrap_or(u64::MAX)) / NS_PER_MS;
+    let is_later = |session: &Session| session.waiting_ms.saturating_add(AFTERMATH_MS) < since_ms;
+    since_ms > AFTERMATH_MS
+        && process.sessions.iter().any(|it| it.state == "running" && it.waiting_for.is_some() && is_later(it))
 }
 
 type End<'a> = (&'a Process, &'a Session);

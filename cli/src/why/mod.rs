@@ -74,11 +74,12 @@ pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Repor
     let (documents, unread) = documents(arguments)?;
     let stuck_ms = arguments.after.as_millis() as u64;
     let mut verdict = verdict::judge(&documents, Thresholds { stuck_ms, slow_factor: arguments.slow_factor });
-    if verdict.processes == 0 {
+    if verdict.roots.is_empty() && documents.iter().all(|document| document.processes.is_empty()) {
         let mut reasons = [unread, verdict.notes].concat();
-        reasons.push(match arguments.files.is_empty() {
-            true => arguments.selection.nothing_found(),
-            false => "there is no process to look at in the files".to_owned(),
+        reasons.push(match (verdict.processes, arguments.files.is_empty()) {
+            (1.., _) => "no process gave a status, so there is no telling".to_owned(),
+            (0, true) => arguments.selection.nothing_found(),
+            (0, false) => "there is no process to look at in the files".to_owned(),
         });
         bail!(reasons.join("\n"));
     }

@@ -50,10 +50,11 @@ pub enum Kind {
     PathDown,
     Failed,
     ClosedEarly,
-    Deadlock,
     NeverPosted,
     NotSeen,
     Outdated,
+    /// After those, since the rings of other rails only seem closed while they wait for a late rank over NVLink.
+    Deadlock,
     SlowRail,
 }
 

@@ -142,7 +142,8 @@ impl Case<'_> {
 
     fn deadlock(&self, nodes: &[usize]) -> Root {
         let root = blank(Kind::Deadlock, self.whos(nodes.iter().copied()));
-        let remedy = "The ranks disagree on the order, kind or size of their calls, or each receives before it sends. \
+        let remedy = "If another root is listed, mend that first: these ranks may only wait for it over NVLink or shared \
+                      memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
                       Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
         Root {
             summary: format!("{} wait for each other", names(&root.processes)),

@@ -181,3 +181,25 @@ fn names_stay_text() {
     let text = render::text(&job.verdict(), false);
     assert!(text.contains("forged") && !text.contains('\x1b') && !text.contains("\nforged"), "{text}");
 }
+
+#[test]
+fn a_late_rank_comes_before_the_closed_rings_of_other_rails() {
+    let mut job = Job::of(4);
+    for (from, to) in [(0, 1), (1, 0), (2, 3), (3, 2)] {
+        job.connect(from, to);
+    }
+    [(0, 1), (1, 0), (2, 3)].into_iter().for_each(|(rank, sender)| job.starve(rank, sender));
+    assert_eq!(job.roots(), [(Kind::NeverPosted, vec![3]), (Kind::Deadlock, vec![0, 1])]);
+}
+
+#[test]
+fn an_abort_that_the_job_outlived_hides_no_later_root() {
+    let mut job = Job::starved_ring(4, &[2]);
+    let error = Some(
+        "the peer failed: a buffer was deregistered with a request still open, as after an abort".into(),
+    );
+    let ended_ns = Some(NOW_NS - 600_000 * NS_PER_MS);
+    let aborted = Session { number: 9, peer: name(3), peer_id: id(3), error, ended_ns, ..Session::default() };
+    job.process(0).failed_sessions.push(aborted);
+    job.only_root(Kind::NeverPosted, &[2]);
+}
