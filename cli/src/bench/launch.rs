@@ -54,6 +54,11 @@ impl Launch {
             rank < size && size <= MOST_RANKS,
             "the launcher's variables make this rank {rank} of {size}"
         );
+        ensure!(
+            !args.listen,
+            "--listen is for two ranks by hand, but a launcher's variables make this rank {rank} of {size}: unset \
+             them at both ends"
+        );
         let port = args.port.unwrap_or_else(|| derived_port(&job));
         ensure!(
             port != 0,

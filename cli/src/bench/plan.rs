@@ -12,7 +12,7 @@ pub fn links(members: &[Member], all_pairs: bool, all_rails: bool) -> Vec<Link> 
     let (rails, seats) = (rails(members), seats(members));
     let mut nic_ids = HashMap::new();
     let mut links = Vec::new();
-    for ranks in if all_pairs { every_pair(members.len()) } else { ring(&seats) } {
+    for ranks in if all_pairs { every_pair(members.len()) } else { ring(members) } {
         let nic = |rank: usize, rail: usize| rails[rank].get(rail).copied().flatten();
         let mut chosen: Vec<_> = (0..rails[ranks[0]].len().max(rails[ranks[1]].len())).collect();
         if !all_rails {
@@ -92,9 +92,12 @@ fn seats(members: &[Member]) -> Vec<usize> {
 }
 
 /// It visits every host before it comes back to one, so that its links cross the fabric.
-fn ring(seats: &[usize]) -> Vec<[usize; 2]> {
-    let mut order: Vec<_> = (0..seats.len()).collect();
-    order.sort_by_key(|&rank| seats[rank]);
+fn ring(members: &[Member]) -> Vec<[usize; 2]> {
+    let mut taken: HashMap<_, usize> = HashMap::new();
+    let turn = |member| *taken.entry(member).and_modify(|turn| *turn += 1).or_insert(0);
+    let turns: Vec<_> = members.iter().map(|member| &member.boot_id).map(turn).collect();
+    let mut order: Vec<_> = (0..members.len()).collect();
+    order.sort_by_key(|&rank| turns[rank]);
     let count = if order.len() == 2 { 1 } else { order.len() };
     (0..count).map(|at| [order[at], order[(at + 1) % order.len()]]).collect()
 }

@@ -82,6 +82,14 @@ pub fn notes(results: &Results) -> Vec<String> {
     if left_out > 0 {
         notes.push(format!("Not measured: {}. --all-rails covers every one.", plural(left_out, "NIC")));
     }
+    let down = results.ranks.iter().flat_map(|rank| {
+        rank.nics.iter().filter(|nic| nic.device.is_none()).map(move |nic| (&rank.host, &nic.name))
+    });
+    let down: BTreeSet<_> = down.filter(|nic| !measured.contains(nic)).collect();
+    if !down.is_empty() {
+        let names = abridged(down.iter().map(|(host, nic)| printable(&format!("{host} {nic}"))), MOST_RANGES);
+        notes.push(format!("Down, and in no link: {}.", names.collect::<Vec<_>>().join(", ")));
+    }
     if results.links.len() == 1 && results.healthy {
         notes.push("One link has no other to be compared with. --min-gbps sets what it must carry.".into());
     }
