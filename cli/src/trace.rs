@@ -5,13 +5,14 @@ mod record;
 mod timeline;
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use keel::observe::reader;
+use keel::observe::reader::{self, Unreadable};
 use keel::observe::trace::{LONGEST, Span};
 use serde_json::json;
 
@@ -20,6 +21,7 @@ use crate::live::Selection;
 use crate::output::{self, Report};
 use crate::units;
 
+const LONGEST_HEADER: u64 = 4096;
 const DEFAULT_TIME: Duration = Duration::from_secs(3);
 const DEFAULT_TIME_FOR_STEPS: Duration = Duration::from_secs(60);
 
@@ -70,7 +72,7 @@ fn run(arguments: &Arguments) -> Result<Report> {
     let default = if arguments.dump { "keel-trace.events" } else { "keel-trace.json" };
     let path = arguments.output.as_deref().unwrap_or(Path::new(default));
     let unwritable = || format!("cannot write {}", path.display());
-    check_output(path, &arguments.files).with_context(unwritable)?;
+    check_output(path, arguments).with_context(unwritable)?;
 
     let (mut timeline, mut notes, mut recorded) = (Timeline::default(), Vec::new(), String::new());
     if arguments.files.is_empty() {
@@ -107,13 +109,20 @@ impl Arguments {
 }
 
 /// Before anything is recorded in vain, or an input is lost.
-fn check_output(path: &Path, inputs: &[PathBuf]) -> Result<()> {
-    match path.canonicalize() {
-        Ok(real) if inputs.iter().any(|input| input.canonicalize().is_ok_and(|input| input == real)) => {
-            bail!("it is one of the files to merge; name another with --output")
-        }
-        Ok(real) => ensure!(!real.is_dir(), "it is a folder"),
-        Err(_) => File::create_new(path).and_then(|_| fs::remove_file(path))?,
+fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
+    let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    let Some(existing) = identity(path) else {
+        return Ok(File::create_new(path).and_then(|_| fs::remove_file(path))?);
+    };
+    let is_input = arguments.files.iter().any(|input| identity(input) == Some(existing));
+    ensure!(!is_input, "it is one of the files to merge; name another with --output");
+    ensure!(!path.is_dir(), "it is a folder");
+    // As after `-o *.events`, with the output's name forgotten.
+    if path.is_file() && !arguments.dump {
+        let mut start = Vec::new();
+        File::open(path)?.take(LONGEST_HEADER).read_to_end(&mut start)?;
+        let is_other = matches!(reader::read(&start), Err(Unreadable::Empty | Unreadable::Foreign));
+        ensure!(is_other, "it is a dump or a journal; name another with --output");
     }
     Ok(())
 }

@@ -34,7 +34,10 @@ pub struct JournalFile {
 
 impl JournalFile {
     pub fn new(folder: &Path, host: &str, pid: u32, limit: u64) -> Self {
-        let header = json!({ "format": FORMAT, "version": FORMAT_VERSION, "host": host, "pid": pid });
+        let mut header = json!({ "format": FORMAT, "version": FORMAT_VERSION, "host": host, "pid": pid });
+        if let Some(rank) = super::recorder::get().origin().rank {
+            header["rank"] = rank.into();
+        }
         let path = folder.join(format!("keel-{}-{pid}.journal", host.replace('/', "_")));
         Self { path, header: format!("{header}\n").into_bytes(), limit_each: limit / 2, open: None }
     }

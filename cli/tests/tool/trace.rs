@@ -227,6 +227,7 @@ fn offline_bad_input_gets_a_message_and_no_file() {
     let (_, folder) = merge(JOURNAL);
     for (arguments, message) in [
         (&["input", "-o", "./input"][..], "one of the files"),
+        (&["-o", "input"], "a dump or a journal"),
         (&["input", "-o", "no/such"], "cannot write no/such"),
         (&["missing"], "cannot read missing"),
         (&["input", "--seconds", "1"], "cannot be used with"),
