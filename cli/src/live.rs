@@ -19,6 +19,7 @@ use serde::de::DeserializeOwned;
 
 use self::call::Failure;
 use crate::document::{self, Answered, Document, Forbidden, Origin, Silent};
+use crate::nccl::{Environment, Flavor, Nccl};
 
 const FOLDER_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
 const MOST_CALLS_AT_ONCE: usize = 256;
@@ -94,8 +95,10 @@ impl Selection {
             return self.dirs.clone();
         }
         // Only this variable: a bad value of another must not hide a running job.
-        let set = std::env::var_os(FOLDER_VARIABLE)
-            .map(|text| (FOLDER_VARIABLE, text.to_string_lossy().into_owned()));
+        let set = [Flavor::Nccl, Flavor::Rccl].into_iter().find_map(|flavor| {
+            let with_its_conf = Environment::of(&Nccl::new(flavor, None));
+            Some((FOLDER_VARIABLE, with_its_conf.text(FOLDER_VARIABLE)?.to_owned()))
+        });
         vec![Config::from_vars(set).unwrap_or_default().query_dir]
     }
 

@@ -57,6 +57,7 @@ pub fn survey(flavor: Flavor) -> Result<Surveyed> {
     let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
     findings.extend(usable.iter().filter_map(|nic| lacks_address(nic, &config)));
     findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
+    findings.extend(tight_limits(&config));
     findings.extend(disparities(&usable));
     findings.push(memlock::check(usable.first().copied()));
     findings.extend(gpu::check(&sysfs, &devices, flavor));
@@ -194,4 +195,16 @@ fn differences(nics: &[&Nic], property: impl Fn(&Nic) -> String) -> Option<Strin
     let groups: Vec<_> =
         groups.iter().map(|(value, names)| format!("{value} on {}", names.join(", "))).collect();
     (groups.len() > 1).then(|| groups.join("; "))
+}
+
+fn tight_limits(config: &Config) -> impl Iterator<Item = Finding> {
+    let limits = [
+        ("NCCL_KEEL_MAX_SESSIONS", config.max_sessions, SMALLEST_RING.into()),
+        ("NCCL_KEEL_MAX_QPS", config.max_qps, SMALLEST_RING.into()),
+        ("NCCL_KEEL_MAX_REGISTERED_BYTES", config.max_registered_bytes, memlock::SMALLEST_JOB),
+    ];
+    limits.into_iter().filter(|(_, limit, least)| limit < least).map(|(name, limit, least)| {
+        Check::Settings
+            .fail(format!("{name} is {limit}, and the smallest ring takes {least}"), "raise or unset it")
+    })
 }

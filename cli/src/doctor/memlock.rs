@@ -10,7 +10,7 @@ use super::finding::{Check, Finding, Level};
 use crate::units::bytes;
 
 /// NCCL has about 9 MiB of buffers for a connection, and the smallest ring has four connections.
-const SMALLEST_JOB: u64 = 32 << 20;
+pub const SMALLEST_JOB: u64 = 32 << 20;
 const CAP_IPC_LOCK: u32 = 14;
 const RAISE: &str = "use `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; systemd: \
                      LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK";

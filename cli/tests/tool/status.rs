@@ -1,16 +1,16 @@
 //! `keel status`
 
 use std::fs;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use keel_faults::fabric::{B0, Fault};
-use keel_ranks::bed::{note_time, wait_until};
+use keel_ranks::bed::{in_guest, note_time, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::harness::{Job, ring};
+use crate::harness::{Job, Run, ring};
 use crate::mock::{HOSTILE, Mock, assert_harmless};
 use crate::socket::{listening, socket_of};
 
@@ -155,4 +155,20 @@ fn a_process_that_cannot_be_understood_is_listed_with_the_reason_offline() {
         assert!(found["pid"] == pid && found["state"] == state, "{found}");
         assert!(found["detail"].as_str().unwrap().contains(detail), "{found}");
     }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_process_in_a_paused_container_is_reported_as_stopped() {
+    assert!(in_guest());
+    let job = Job::new();
+    let rank = listening(&job, &[]);
+    // The mount goes with the shell's namespace.
+    let script = r#"mount -t cgroup2 none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir paused
+        echo "$1" >paused/cgroup.procs && echo 1 >paused/cgroup.freeze
+        "$2" status --dir "$3"; echo 0 >paused/cgroup.freeze"#;
+    let mut shell = Command::new("unshare");
+    shell.args(["--mount", "sh", "-c", script, "sh", &rank.pid.to_string(), env!("CARGO_BIN_EXE_keel")]);
+    let run = Run::of(shell.arg(job.sockets()));
+    assert!(run.out.contains("stopped: frozen with its cgroup"), "{run:?}");
 }

@@ -124,6 +124,12 @@ fn every_bad_value_fails_and_misspelt_names_warn() {
 }
 
 #[test]
+fn a_limit_that_no_ring_fits_under_fails() {
+    let report = Host::simple().set("NCCL_KEEL_MAX_REGISTERED_BYTES", "4M").doctor(&[]);
+    report.fails("settings", &["NCCL_KEEL_MAX_REGISTERED_BYTES is 4194304", "-> raise or unset it"]);
+}
+
+#[test]
 fn the_other_commands_see_the_file_too() {
     let host = Host::on(softverbs_control::Topology::roce(2));
     let file = host.write(".nccl.conf", "NCCL_IB_HCA=soft1\nexport NCCL_IB_TC=8\n");
