@@ -87,7 +87,7 @@ pub fn notes(results: &Results) -> Vec<String> {
     });
     let down: BTreeSet<_> = down.filter(|nic| !measured.contains(nic)).collect();
     if !down.is_empty() {
-        let names = abridged(down.iter().map(|(host, nic)| printable(&format!("{host} {nic}"))), MOST_RANGES);
+        let names = abridged(down.iter().map(|(host, nic)| printable(format!("{host} {nic}"))), MOST_RANGES);
         notes.push(format!("Down, and in no link: {}.", names.collect::<Vec<_>>().join(", ")));
     }
     if results.links.len() == 1 && results.healthy {
