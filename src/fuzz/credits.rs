@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::script;
 use crate::session::handle::Handle;
-use crate::transfer::credit::{Credit, FETCHED, Format, Ring};
+use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
@@ -86,8 +86,8 @@ impl SendWire for Wire {
         self.unacknowledged.push_back((lane, write.receipt));
     }
 
-    fn fetch_credits(&mut self) {
-        let (sent, fetched) = self.ring.split_at(FETCHED.start / 8);
+    fn fetch_credits(&mut self, _: Range<usize>) {
+        let (sent, fetched) = self.ring.split_at(FETCHED_AT / 8);
         sent.iter().zip(fetched).for_each(|(word, copy)| copy.store(word.load(Relaxed), Relaxed));
     }
 }
@@ -207,7 +207,7 @@ impl Ends {
                     self.receives.remove(0);
                 }
             }
-            Act::Fetch => self.outward.fetch_credits(),
+            Act::Fetch => self.outward.fetch_credits(0..FETCHED_AT),
         }
         Ok(())
     }
