@@ -86,11 +86,6 @@ impl Devices {
         Ok(offered.len() - 1)
     }
 
-    /// NCCL counts whatever it finds after its last `finalize` as physical, so fused devices must be gone by then.
-    pub fn forget_fused(&self) {
-        self.offered.write().truncate(self.physical);
-    }
-
     /// Finds or makes the region for a buffer. No NIC sees it until [`Registration::on`].
     #[inline]
     pub fn register(&self, request: Request) -> Result<Registration> {

@@ -21,7 +21,8 @@ pub(super) struct Lifecycle {
     contexts: HashMap<Handle, Option<u8>>,
 }
 
-/// Lives from the first `init` to the last `finalize`.
+/// Lives from the first `init` to the last `finalize`. Fused devices must go with it: NCCL counts whatever it finds
+/// after that as physical.
 struct Runtime {
     config: Arc<Config>,
     devices: Arc<Devices>,

@@ -14,7 +14,7 @@ const ACTIVITIES: i32 = 2;
 const NO_GPU: i32 = -1;
 /// The daemon hands a configuration out once for each job and set of pids. With this number, which no process can
 /// have, the set is never PyTorch's.
-pub const MARKER_PID: i32 = i32::from_be_bytes(*b"KEEL");
+const MARKER_PID: i32 = i32::from_be_bytes(*b"KEEL");
 const DEFAULT_LENGTH_MS: u64 = 500;
 
 pub fn registration(job: i64, pid: i32) -> Vec<u8> {

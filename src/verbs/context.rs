@@ -122,10 +122,6 @@ impl Pd {
         )?;
         Ok(Arc::new(Self { context: context.clone(), raw }))
     }
-
-    pub fn context(&self) -> &Arc<Context> {
-        &self.context
-    }
 }
 
 impl Drop for Pd {

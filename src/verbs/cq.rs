@@ -38,10 +38,7 @@ const _: () = assert!(offset_of!(Completion, wc_flags) == offset_of!(ibv_wc, wc_
 
 /// Values of [`Completion::opcode`].
 pub mod opcode {
-    pub use rdma_sys::ibv_wc_opcode::{
-        IBV_WC_RDMA_READ as READ, IBV_WC_RDMA_WRITE as WRITE, IBV_WC_RECV as RECV,
-        IBV_WC_RECV_RDMA_WITH_IMM as RECV_WITH_IMM, IBV_WC_SEND as SEND,
-    };
+    pub use rdma_sys::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM as RECV_WITH_IMM;
 }
 
 /// Values of [`Completion::status`].
