@@ -1,11 +1,12 @@
 //! Whoever wants to hear of every request. While there is one, the comm's calls take the long way.
 
-use crate::observe::journal::StepLog;
+use crate::observe::journal::{MOST_OPEN_REQUESTS, StepLog};
 use crate::session::handle::Handle;
 use crate::transfer::{MAX_GROUP, MAX_REQUESTS};
 
 /// Requests in a row that NCCL's profiler may pass over before it is asked only about samples again.
 const PROFILER_INTEREST: u32 = 1024;
+const _: () = assert!(MAX_REQUESTS <= MOST_OPEN_REQUESTS);
 
 /// The profiler's events for a request's buffers; 0 where it keeps none.
 pub type ProfilerEvents = [usize; MAX_GROUP];

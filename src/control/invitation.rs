@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::PROTOCOL_VERSION;
 use super::message::printable;
+use crate::device::MAX_MEMBERS;
 use crate::error::{Error, Result, error};
 use crate::session::ProcessKey;
 use crate::transfer::MAX_RAILS;
@@ -23,6 +24,7 @@ const SCOPE: Range<usize> = 64..68;
 const NIC_COUNT: usize = 68;
 const NICS: usize = 69;
 const HOST: usize = NICS + MAX_RAILS;
+const _: () = assert!(MAX_MEMBERS <= MAX_RAILS);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Invitation {

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::path::inventory::{Inventory, MAX_NICS};
+use crate::device::MAX_NICS;
+use crate::path::inventory::Inventory;
 use crate::path::{NicSet, Rail};
 use crate::session::{ProcessKey, Role};
 use crate::transfer::agreement::Step;

@@ -13,7 +13,8 @@ use crate::error::{Result, error};
 use crate::verbs::{Library, Listed, Pd};
 
 const MAX_PHYSICAL: usize = 32;
-const MAX_NICS: usize = 64;
+/// A set of them is one word in a message, so raising it changes the protocol.
+pub const MAX_NICS: usize = 64;
 
 pub(super) struct Host {
     pub config: Arc<Config>,

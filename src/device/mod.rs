@@ -19,7 +19,7 @@ use parking_lot::RwLock;
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
 pub use self::control::{ControlBlock, Exposure};
-pub use self::discovery::Survey;
+pub use self::discovery::{MAX_NICS, Survey};
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
 use crate::config::Config;

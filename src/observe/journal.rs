@@ -6,7 +6,7 @@ use super::clock::now_ns;
 
 /// For each comm and step. Further messages are only counted.
 const MOST_RECORDS: usize = 4096;
-const MOST_OPEN_REQUESTS: usize = 256;
+pub const MOST_OPEN_REQUESTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Record {

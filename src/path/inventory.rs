@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::device::MAX_NICS;
 use crate::verbs::Address;
 
-pub const MAX_NICS: usize = 64;
 /// Is added to the distance between two NICs that share no PCIe switch.
 pub const BEYOND_SWITCH: u32 = 1 << 16;
 
