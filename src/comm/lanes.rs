@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::supplies::{Depths, Supplies};
 use super::wire::{Lane, Wire};
-use crate::control::message::{Endpoints, Terms, TrafficClass};
+use crate::control::message::{Endpoints, Terms};
 use crate::device::{Exposure, Nic};
 use crate::error::{Error, Result, error};
 use crate::session::Role;
@@ -87,8 +87,7 @@ impl Wire {
         theirs: &Endpoints,
     ) -> Result<(), (u8, Error)> {
         let Terms { rails, class, .. } = &ours.terms;
-        let credit_class = TrafficClass { tc: supplies.config.fifo_tc.unwrap_or(class.tc), ..*class };
-        let class = if role == Role::Sender { *class } else { credit_class };
+        let class = if role == Role::Sender { *class } else { class.for_credits(&supplies.config) };
         for (index, (own, other)) in ours.lanes.iter_mut().zip(&theirs.lanes).enumerate() {
             let (qp, rail) = (&self.lanes[index].qp, index % rails.len());
             let on_rail = |error| (rail as u8, error);

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Config;
 use crate::device::MAX_NICS;
 use crate::path::inventory::Inventory;
 use crate::path::{NicSet, Rail};
@@ -123,6 +124,12 @@ pub struct RemoteBlock {
 pub struct TrafficClass {
     pub sl: u8,
     pub tc: u8,
+}
+
+impl TrafficClass {
+    pub fn for_credits(self, config: &Config) -> Self {
+        Self { tc: config.fifo_tc.unwrap_or(self.tc), ..self }
+    }
 }
 
 /// What the sender decided for an epoch.

@@ -60,14 +60,8 @@ impl Switchboard {
         let sockets =
             Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1, cannot_dial: false };
         let door = Door::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
-        let me = Identity {
-            key: ProcessKey(random::secret()?),
-            host,
-            pid: std::process::id(),
-            addresses,
-            rank: Origin::here().rank,
-        };
+        let Origin { host, pid, rank } = Origin::here();
+        let me = Identity { key: ProcessKey(random::secret()?), host, pid, addresses, rank };
         let directory = Arc::new(Directory::new(me, waker, inventory));
         Ok(Self {
             directory,

@@ -126,7 +126,7 @@ impl Course {
             session.label(Event::fault("trouble", cause)).text("path", &path).record();
             // Sessions on one path may meet the same fault under different names.
             let topic = format!("fault on {path}");
-            let level = session.service.mentions.level_of_event(session.peer.key, session.id, &topic);
+            let level = session.level_of(&topic);
             log::log!(
                 level,
                 "{session}: fault: {cause}. No data is lost; looking for a path for up to {hold} s. Meanwhile \
@@ -145,7 +145,7 @@ impl Course {
                 .label(Event::fault("recovered", "the path works again"))
                 .lasted(trouble.age(now))
                 .record();
-            let level = session.service.mentions.level_of_event(session.peer.key, session.id, "calm");
+            let level = session.level_of("calm");
             log::log!(
                 level,
                 "{session}: recovered after {} ms: the path works again",
@@ -195,7 +195,7 @@ impl Course {
             .count("epoch", self.agreement.epoch)
             .lasted(trouble.age(now))
             .record();
-        let level = || session.service.mentions.level_of_event(session.peer.key, session.id, &path);
+        let level = || session.level_of(&path);
         let took = trouble.age(now).as_millis();
         match trouble.nature {
             Nature::Connecting => log::debug!("{session}: connected on {path}"),

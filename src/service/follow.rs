@@ -121,7 +121,7 @@ impl Follow {
         }
         let (probe, _) = Probe::new(session, &session.service.nics.inventory(), nic)?;
         // Its write stands for the credits, which may have a traffic class of their own.
-        let class = TrafficClass { tc: session.service.config.fifo_tc.unwrap_or(class.tc), ..class };
+        let class = class.for_credits(&session.service.config);
         probe.connect(session, number, (theirs, mtu, class));
         Ok(probe)
     }

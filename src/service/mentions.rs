@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use log::Level;
 use parking_lot::Mutex;
 
+use super::Session;
 use crate::session::ProcessKey;
 
 const SAME_EVENT_WITHIN: Duration = Duration::from_secs(2);
@@ -19,14 +20,6 @@ type Topics = HashMap<String, (u64, Instant)>;
 pub struct Mentions(Mutex<HashMap<ProcessKey, Topics>>);
 
 impl Mentions {
-    /// A warning, unless another session has just said the same.
-    pub fn level_of_event(&self, peer: ProcessKey, session: u64, topic: &str) -> Level {
-        match self.mention(peer, session, topic) {
-            Some((other, at)) if other != session && at.elapsed() < SAME_EVENT_WITHIN => Level::Info,
-            _ => Level::Warn,
-        }
-    }
-
     pub fn is_first(&self, peer: ProcessKey, topic: &str) -> bool {
         self.mention(peer, 0, topic).is_none()
     }
@@ -42,5 +35,15 @@ impl Mentions {
 
     pub fn forget(&self, peer: ProcessKey) {
         self.0.lock().remove(&peer);
+    }
+}
+
+impl Session {
+    /// A warning, unless another session has just said the same.
+    pub(super) fn level_of(&self, topic: &str) -> Level {
+        match self.service.mentions.mention(self.peer.key, self.id, topic) {
+            Some((other, at)) if other != self.id && at.elapsed() < SAME_EVENT_WITHIN => Level::Info,
+            _ => Level::Warn,
+        }
     }
 }

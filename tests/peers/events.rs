@@ -34,7 +34,7 @@ fn dump_of(rank: &Rank, folder: &Path) -> PathBuf {
     folder.join(format!("keel-{}.events", rank.name().replace(" pid ", "-")))
 }
 
-fn wall_ns() -> u64 {
+pub fn wall_ns() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64
 }
 

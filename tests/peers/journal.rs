@@ -2,13 +2,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::bed::{Bed, Rank, Side, Stream, wait_until};
+use crate::events::wall_ns;
 use crate::orders::{Order, TAG};
 
 const FOLDER: &str = "NCCL_KEEL_JOURNAL_DIR";
@@ -61,13 +61,9 @@ fn step(stream: Stream, messages: u64) {
     stream.reaches(total);
 }
 
-fn now_ns() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64
-}
-
 #[test]
 fn each_message_is_recorded_under_its_step() {
-    let (bed, began) = (Bed::new(), now_ns());
+    let (bed, began) = (Bed::new(), wall_ns());
     let folder = bed.path("new/folder");
     let [sender, receiver] = bed.pair(&[(FOLDER, folder.to_str().unwrap())]);
     let stream = sender.deliver(&receiver, 5);
@@ -91,7 +87,7 @@ fn each_message_is_recorded_under_its_step() {
         }
         let records = || entries.iter().flat_map(|entry| &entry.records);
         assert!(records().all(|record| record.tag == TAG));
-        assert!(records().all(|record| [began, record.posted_ns, record.done_ns, now_ns()].is_sorted()));
+        assert!(records().all(|record| [began, record.posted_ns, record.done_ns, wall_ns()].is_sorted()));
         sizes.push(records().map(|record| record.size).collect::<Vec<_>>());
     }
     assert_eq!(sizes[0], sizes[1]);

@@ -119,8 +119,7 @@ impl View {
             && self.has_lost_the_best(session, course)
         {
             course.trouble.iter_mut().for_each(|trouble| trouble.told_of_gpu = true);
-            let level =
-                session.service.mentions.level_of_event(session.peer.key, session.id, TOO_FAR_FOR_GPU);
+            let level = session.level_of(TOO_FAR_FOR_GPU);
             log::log!(level, "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}");
         }
     }
