@@ -1,9 +1,10 @@
 //! The lanes of one epoch: posts the transfer machines' work, and keeps count of what each queue holds.
 
+mod watch;
+
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::completion::{Completes, WorkId};
 use super::fault::Fault;
@@ -16,7 +17,7 @@ use crate::session::Role;
 use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::receiver::ReceiveWire;
 use crate::transfer::sender::{Cuts, Receipt, SendWire, Write};
-use crate::transfer::watchdog::{Finding, Reading, Watchdog};
+use crate::transfer::watchdog::Watchdog;
 use crate::verbs::{Completion, Cq, Operation, Qp, ReceiveBatch, SendRequest, Verb, opcode, status};
 
 const POLL_BATCH: usize = 16;
@@ -259,40 +260,6 @@ impl Wire {
                 self.note_refusal("ibv_post_recv", code, index);
             }
         }
-    }
-
-    pub(super) fn awaits_completion(&self) -> bool {
-        self.lanes.iter().any(Lane::awaits_completion)
-    }
-
-    pub(super) fn is_busy(&self, rail: usize) -> bool {
-        self.lanes.iter().skip(rail).step_by(self.cqs.count()).any(Lane::awaits_completion)
-    }
-
-    /// Changes whenever work is acknowledged.
-    pub(super) fn progress(&self) -> u64 {
-        self.lanes.iter().map(|lane| u64::from(lane.acknowledged)).sum()
-    }
-
-    /// Pings the lanes that are due. Returns a rail that has stalled.
-    pub(super) fn watch(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Option<u8> {
-        let mut stalled = None;
-        for index in 0..self.lanes.count() {
-            let lane = &mut self.lanes[index];
-            let reading = Reading {
-                acknowledged: lane.acknowledged,
-                awaits_completion: lane.awaits_completion(),
-                has_unsignalled: lane.posted != lane.signalled,
-                waits_for_peer,
-            };
-            match lane.watchdog.check(reading, now, stall) {
-                Finding::Fine => {}
-                // An empty write names no memory, so it needs no key.
-                Finding::Ping => self.write_ring(index, 0..0, true),
-                Finding::Stalled => stalled = Some((index % self.cqs.count()) as u8),
-            }
-        }
-        stalled
     }
 
     #[cold]

@@ -1,12 +1,14 @@
 //! The receiving end: advertises buffers as credits, and adds up what arrives in them.
 
+mod epochs;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::credit::{Credit, Format, Ring};
 use super::memory::{Buffer, Keys, Regions};
 use super::notice::Notice;
-use super::{Delivered, MAX_GROUP, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
+use super::{MAX_GROUP, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
@@ -394,37 +396,6 @@ impl Receiver {
                 receive.targets().iter().enumerate().filter(|(at, _)| receive.unfilled & 1 << at != 0);
             unfilled.into_iter().any(|(_, target)| target.buffer.region as usize == region)
         })
-    }
-
-    pub fn delivered(&self) -> Delivered {
-        let arrived = (self.oldest..self.admitted).filter(|&sequence| self.is_early(sequence));
-        let also = arrived.map(|sequence| (sequence, self.window[slot_of(sequence)].size)).collect();
-        Delivered { all_below: self.oldest, also }
-    }
-
-    /// Takes the sender's word for messages whose notice was lost in the fence. The wire must be fenced.
-    pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
-        for &(sequence, size) in &theirs.also {
-            if sequence >= self.admitted {
-                return Err(violation("word of a message that was never asked for"));
-            }
-            if sequence >= self.oldest && !self.is_early(sequence) {
-                self.deliver(sequence, size.into())?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Starts an epoch whose lanes each hold `notices`. Parts of messages count for nothing: they come again.
-    pub fn resume(&mut self, shape: Shape, notices: usize) {
-        for (slot, expected) in self.window.iter_mut().enumerate() {
-            if self.early & 1 << slot == 0 {
-                (expected.parts, expected.size) = (0, 0);
-            }
-        }
-        (self.advertised, self.staged) = (self.oldest, 0..0);
-        self.window_len = notices.clamp(MAX_GROUP, WINDOW) as u64;
-        (self.parts_per_stripe, self.format) = (shape.parts_per_stripe().into(), Format::of(&shape));
     }
 }
 

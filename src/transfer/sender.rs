@@ -1,15 +1,19 @@
 //! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
 
+mod backlog;
+mod epochs;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use self::backlog::Part;
 use super::credit::{Credit, Format, Ring};
 use super::hunger::Hunger;
 use super::memory::{Buffer, Region, Regions};
 use super::notice::Notice;
 use super::stripes::Stripes;
-use super::{Delivered, LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
+use super::{LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::session::handle::{Handle, Kind};
 use crate::session::slab::Slab;
 
@@ -81,17 +85,6 @@ impl Send {
 pub enum Hindrance {
     NoCredit,
     Unusual,
-}
-
-/// What is left to post of a send's share on one lane.
-struct Part {
-    send: u8,
-    striped: bool,
-    offset: u32,
-    end: u32,
-    written: u32,
-    target: u64,
-    target_key: u32,
 }
 
 /// The oldest receive that still has a buffer to fill. `len` is 0 until its first credit has come.
@@ -260,61 +253,12 @@ impl Sender {
         false
     }
 
-    fn plan(&mut self, ring: &Ring, index: u8, credit: &Credit) {
-        let send = &mut self.sends[index.into()];
-        let striped = self.stripes.is_striped(send.buffer.len);
-        (send.parts_left, send.last_poll) = (0, 0);
-        let mut offset = 0;
-        self.stripes.split(send.buffer.len, |lane, len| {
-            let target_key = match lane % usize::from(self.shape.rails) {
-                0 => credit.first_key,
-                rail => self.format.key(ring, send.sequence, rail),
-            };
-            let end = offset + len;
-            self.lanes[lane].push_back(Part {
-                send: index,
-                striped,
-                offset,
-                end,
-                written: 0,
-                target: credit.address,
-                target_key,
-            });
-            offset = end;
-            send.parts_left += 1;
-        });
-        self.backlog += usize::from(send.parts_left);
-    }
-
     /// Posts what had to wait for room or for a credit. Follows every poll of the completions.
     #[inline(always)]
     pub fn advance(&mut self, wire: &mut impl SendWire, regions: &Regions) {
         self.poll = self.poll.wrapping_add(2);
         if self.backlog > 0 {
             self.post_backlog(wire, regions);
-        }
-    }
-
-    #[inline(never)]
-    fn post_backlog(&mut self, wire: &mut impl SendWire, regions: &Regions) {
-        while let Some(&index) = self.replays.front() {
-            let Some(credit) = self.format.read(wire.ring(), self.sends[index.into()].sequence) else {
-                break;
-            };
-            self.replays.pop_front();
-            self.backlog -= 1;
-            self.plan(wire.ring(), index, &credit);
-        }
-        for (lane, parts) in self.lanes.iter_mut().enumerate() {
-            while let Some(part) = parts.front_mut().filter(|_| wire.has_room(lane)) {
-                let rail = lane % usize::from(self.shape.rails);
-                let write = part.cut(&self.sends[part.send.into()], regions, rail, self.cuts);
-                wire.write(lane, &write);
-                if write.notice.is_some() {
-                    parts.pop_front();
-                    self.backlog -= 1;
-                }
-            }
         }
     }
 
@@ -406,46 +350,6 @@ impl Sender {
     pub fn may_read(&self, region: usize) -> bool {
         self.sends.iter().any(|(_, send)| !send.is_delivered() && send.buffer.region as usize == region)
     }
-
-    pub fn delivered(&self) -> Delivered {
-        let Group { first, len, matched } = self.group;
-        let open: Vec<_> =
-            self.journal().into_iter().map(|index| self.sends[index.into()].sequence).collect();
-        // The receiver advertised this group, so it has seen all that is a window older.
-        let end = first + u64::from(len);
-        let sent = (end.saturating_sub(WINDOW as u64)..end)
-            .filter(|&at| at < first || matched & 1 << (at - first) != 0);
-        let also = sent.filter(|at| !open.contains(at)).map(|at| (at, self.sizes[slot_of(at)]));
-        Delivered { all_below: 0, also: also.collect() }
-    }
-
-    /// Takes the receiver's word for sends whose acknowledgement was lost. The wire must be fenced.
-    pub fn settle(&mut self, theirs: &Delivered) {
-        for index in self.journal() {
-            let send = &mut self.sends[index.into()];
-            if theirs.contains(send.sequence) {
-                send.parts_left = 0;
-            }
-        }
-    }
-
-    /// Starts an epoch. Every undelivered send goes again, whole, once its credit has.
-    pub fn resume(&mut self, shape: Shape, cuts: Cuts) {
-        self.replays = self.journal().into();
-        self.backlog = self.replays.len();
-        self.lanes = (0..shape.lanes()).map(|_| VecDeque::with_capacity(WINDOW)).collect();
-        self.direct_below =
-            if shape.lanes() == 1 { cuts.longest_with_notice.min(cuts.longest_write) + 1 } else { 0 };
-        (self.shape, self.format, self.cuts, self.stripes) =
-            (shape, Format::of(&shape), cuts, Stripes::new(shape));
-    }
-
-    /// The undelivered sends, oldest first.
-    fn journal(&self) -> Vec<u8> {
-        let mut open: Vec<_> = self.sends.iter().filter(|(_, send)| !send.is_delivered()).collect();
-        open.sort_by_key(|(_, send)| send.sequence);
-        open.iter().map(|(handle, _)| handle.index() as u8).collect()
-    }
 }
 
 #[inline(always)]
@@ -472,34 +376,5 @@ impl Group {
         if self.matched.trailing_ones() >= self.len.into() {
             *self = Self { first: self.first + u64::from(self.len), len: 0, matched: 0 };
         }
-    }
-}
-
-impl Part {
-    /// Takes the next write off the front. The last one carries the notice.
-    fn cut(&mut self, send: &Send, regions: &Regions, rail: usize, cuts: Cuts) -> Write {
-        let left = self.end - self.offset;
-        let is_last = left < LINE || left <= cuts.longest_with_notice.min(cuts.longest_write);
-        let len = if is_last { left } else { cuts.longest_write.min(left / LINE * LINE) };
-        // Each full-length write is signalled, so that a long message shows progress.
-        let bytes = match (is_last, len == cuts.longest_write) {
-            (true, _) => Some(len + self.written % cuts.longest_write),
-            (false, true) => Some(len),
-            (false, false) => None,
-        };
-        let region = regions.of(&send.buffer);
-        let write = Write {
-            source: send.buffer.address + u64::from(self.offset),
-            source_key: region.keys[rail],
-            on_gpu: region.on_gpu,
-            target: self.target.wrapping_add(self.offset.into()),
-            target_key: self.target_key,
-            len,
-            notice: is_last.then(|| Notice::new(send.sequence, self.striped, self.written)),
-            receipt: bytes.map(|bytes| Receipt { send: self.send, bytes, ends_part: is_last }),
-        };
-        self.offset += len;
-        self.written += len;
-        write
     }
 }

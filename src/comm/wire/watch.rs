@@ -1,0 +1,47 @@
+//! What the service's tick asks of a wire: whether its lanes have work, and whether that work moves.
+
+use std::time::{Duration, Instant};
+
+use super::{Lane, Wire};
+use crate::transfer::watchdog::{Finding, Reading};
+
+impl Wire {
+    pub(in crate::comm) fn awaits_completion(&self) -> bool {
+        self.lanes.iter().any(Lane::awaits_completion)
+    }
+
+    pub(in crate::comm) fn is_busy(&self, rail: usize) -> bool {
+        self.lanes.iter().skip(rail).step_by(self.cqs.count()).any(Lane::awaits_completion)
+    }
+
+    /// Changes whenever work is acknowledged.
+    pub(in crate::comm) fn progress(&self) -> u64 {
+        self.lanes.iter().map(|lane| u64::from(lane.acknowledged)).sum()
+    }
+
+    /// Pings the lanes that are due. Returns a rail that has stalled.
+    pub(in crate::comm) fn watch(
+        &mut self,
+        waits_for_peer: bool,
+        now: Instant,
+        stall: Duration,
+    ) -> Option<u8> {
+        let mut stalled = None;
+        for index in 0..self.lanes.count() {
+            let lane = &mut self.lanes[index];
+            let reading = Reading {
+                acknowledged: lane.acknowledged,
+                awaits_completion: lane.awaits_completion(),
+                has_unsignalled: lane.posted != lane.signalled,
+                waits_for_peer,
+            };
+            match lane.watchdog.check(reading, now, stall) {
+                Finding::Fine => {}
+                // An empty write names no memory, so it needs no key.
+                Finding::Ping => self.write_ring(index, 0..0, true),
+                Finding::Stalled => stalled = Some((index % self.cqs.count()) as u8),
+            }
+        }
+        stalled
+    }
+}
