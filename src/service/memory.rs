@@ -1,16 +1,13 @@
 //! `regMr` and `deregMr`.
 
 use std::os::fd::RawFd;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::{Outcome, Session};
-use crate::comm::registry::{Held, Registry};
+use crate::comm::registry::Held;
 use crate::comm::{Comm, Use};
-use crate::control::message::Signal;
-use crate::device::{MemoryKind, Nic, Request, Rights};
+use crate::device::{MemoryKind, Request, Rights};
 use crate::error::{Result, error};
-use crate::path::NicSet;
 use crate::path::planner::TOO_FAR_FOR_GPU;
 use crate::session::Role;
 use crate::session::handle::Handle;
@@ -117,35 +114,6 @@ impl Session {
                 return true;
             }
             std::thread::sleep(LINGER_POLL);
-        }
-    }
-
-    pub(super) fn may_hold_gpu_memory_on(&self, nic: &Nic) -> bool {
-        let config = &self.service.config;
-        config.far_gpu_moves || config.proto_excludes_ll128 || self.is_near(nic)
-    }
-
-    /// The NICs to which this end may move.
-    pub(super) fn reach(&self) -> NicSet {
-        if !self.has_gpu_memory.load(Ordering::Acquire) {
-            return NicSet::ALL;
-        }
-        self.service
-            .devices
-            .nics()
-            .iter()
-            .filter(|nic| self.may_hold_gpu_memory_on(nic))
-            .map(|nic| nic.index)
-            .collect()
-    }
-
-    fn note_gpu_memory(&self, registry: &Registry) {
-        let has_some = registry.has_gpu_memory();
-        if self.has_gpu_memory.load(Ordering::Acquire) != has_some {
-            self.has_gpu_memory.store(has_some, Ordering::Release);
-            if self.role == Role::Receiver {
-                self.send(Signal::Reach(self.reach()));
-            }
         }
     }
 }

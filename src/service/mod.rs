@@ -18,6 +18,7 @@ mod pool;
 mod probe;
 mod probing;
 mod queries;
+mod reach;
 mod requests;
 mod session;
 pub mod snapshot;

@@ -17,7 +17,7 @@ use crate::comm::registry::Registry;
 use crate::comm::supplies::Supplies;
 use crate::control::message::{Message, Signal};
 use crate::control::peer::Peer;
-use crate::device::{Device, Nic};
+use crate::device::Device;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::event;
@@ -169,9 +169,10 @@ impl Session {
         Supplies { config: config.clone(), queue_pairs: limits.queue_pairs.clone(), owner: self.peer.key }
     }
 
-    /// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.
-    pub(super) fn is_near(&self, nic: &Nic) -> bool {
-        self.device.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
+    /// Adds what names this session, so that each event can be understood without the others.
+    pub(super) fn label(&self, event: event::Event) -> event::Event {
+        let event = event.session(self.id).count("number", self.number).text("role", self.role.name());
+        event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
     }
 
     pub fn send(&self, signal: Signal) {

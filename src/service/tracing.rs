@@ -219,11 +219,3 @@ impl Service {
         self.tracer.scribe.write(path, log::Level::Info, || recorder::get().fatal_dump());
     }
 }
-
-impl Session {
-    /// Adds what names this session, so that each event can be understood without the others.
-    pub(super) fn label(&self, event: Event) -> Event {
-        let event = event.session(self.id).count("number", self.number).text("role", self.role.name());
-        event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
-    }
-}
