@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Kind {
     /// The host, a NIC or a limit refused.
     System,
-    /// A call that NCCL never makes: a foreign handle, a stale comm, too many buffers.
+    /// A call that NCCL never makes: a foreign handle, too many buffers. Also a bug in Keel.
     Internal,
     InvalidArgument,
     /// A setting or a request that cannot be honoured.

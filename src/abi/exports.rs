@@ -1,4 +1,4 @@
-//! The functions of `keel.h`.
+//! The functions of `keel.h` for sessions and steps. Those for events are in `events`.
 
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;

@@ -18,7 +18,7 @@ pub struct Step<E> {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StepKind<E> {
-    /// My queue pairs are gone, and this is what I saw.
+    /// My queue pairs have stopped for good, and this is what I saw.
     Fenced(Delivered),
     /// Connect to these.
     Endpoints(E),
