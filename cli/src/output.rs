@@ -34,8 +34,13 @@ impl Report {
     }
 
     pub fn print(self) -> ExitCode {
+        self.print_with_status(ExitCode::SUCCESS)
+    }
+
+    /// For a command whose status is a verdict. A failure takes its place.
+    pub fn print_with_status(self, status: ExitCode) -> ExitCode {
         let failure = emit(&self.text).err().and_then(|unwritten| unwritten.failure).or(self.failure);
-        failure.map_or(ExitCode::SUCCESS, |failure| {
+        failure.map_or(status, |failure| {
             remark(&failure);
             ExitCode::FAILURE
         })
@@ -92,6 +97,15 @@ pub fn printable(text: impl AsRef<str>) -> String {
         if is_active(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe
+}
+
+/// The first `most` lines, and then one that counts the rest and ends with `hint`.
+pub fn abridged(lines: impl IntoIterator<Item = String>, most: usize, hint: &str) -> Vec<String> {
+    let mut lines = lines.into_iter();
+    let mut kept: Vec<_> = lines.by_ref().take(most).collect();
+    let rest = lines.count();
+    kept.extend((rest > 0).then(|| format!("and {rest} more{hint}")));
+    kept
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

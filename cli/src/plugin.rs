@@ -64,6 +64,14 @@ impl Warnings {
         Self(())
     }
 
+    /// For work that the plugin repeats, so that each warning shows once.
+    pub fn ignore_in<T>(work: impl FnOnce() -> T) -> T {
+        let warnings = Self::collect();
+        let result = work();
+        warnings.take();
+        result
+    }
+
     pub fn take(&self) -> Vec<String> {
         collected().last_mut().map(std::mem::take).unwrap_or_default()
     }

@@ -10,11 +10,12 @@ use keel::observe::status::{Limits, Session, Usage};
 use crate::describe::{self, Concern};
 use crate::document::{Answered, Document};
 use crate::live::Selection;
-use crate::output::{Report, Tone, aligned, paint, pretty, printable};
+use crate::output::{Report, Tone, abridged, aligned, paint, pretty, printable};
 use crate::units::{self, plural};
 
 /// For each process, without `--all`.
 const MOST_ROWS: usize = 12;
+const SEE_ALL: &str = "; --all lists them";
 
 /// Show every Keel process on this host: its sessions, their state, age and path, and the limits in use
 #[derive(Args)]
@@ -77,14 +78,9 @@ fn process(process: &Answered, all: bool) -> String {
     }
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
     let unwell = process.all_peers().filter(|peer| peer.standing != "responsive");
-    let mut warnings: Vec<_> =
-        down.chain(unwell.map(|peer| format!("peer {} is {}", peer.name, peer.standing))).collect();
+    let warnings = down.chain(unwell.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
     let most = if all { usize::MAX } else { MOST_ROWS };
-    if warnings.len() > most {
-        let more = warnings.drain(most..).len();
-        warnings.push(format!("and {more} more; --all lists them"));
-    }
-    lines.extend(warnings.into_iter().map(|warning| (warning, Tone::Warning)));
+    lines.extend(abridged(warnings, most, SEE_ALL).into_iter().map(|warning| (warning, Tone::Warning)));
     lines.extend(sessions(&process.sessions, most));
     let title = describe::title(&process.origin, process.pid, process.rank, &process.command);
     let body: String = lines.into_iter().map(|(line, tone)| format!("  {}\n", paint(line, tone))).collect();
@@ -158,7 +154,7 @@ fn sessions(sessions: &[Session], most: usize) -> Vec<(String, Tone)> {
     let header = ["ID", "ROLE", "PEER", "STATE", "AGE", "WAITS FOR", "MESSAGES", "BYTES", "PATH"];
     let mut lines = aligned(header, shown.iter().map(row));
     if shown.len() < sessions.len() {
-        lines.push((format!("and {} more; --all lists them", sessions.len() - shown.len()), Tone::Faint));
+        lines.push((format!("and {} more{SEE_ALL}", sessions.len() - shown.len()), Tone::Faint));
     }
     lines.extend(shown.iter().filter_map(|session| {
         let why = session.error.as_ref().or(session.trouble.as_ref())?;

@@ -3,15 +3,14 @@
 use serde_json::{Value, json};
 
 use super::results::{Kind, Link, Results};
-use super::text::{figure, finding, heading, notes, verdict};
-use crate::output::printable;
+use super::text::{figure, finding, heading, notes, verdict, warnings};
+use crate::output::{abridged, printable};
 
 const MOST_LISTED: usize = 200;
 
 pub fn render(results: &Results) -> String {
     let each = |tag: &str, lines: Vec<String>| -> String {
-        let rest = lines.len().saturating_sub(MOST_LISTED);
-        let lines = lines.into_iter().take(MOST_LISTED).chain((rest > 0).then(|| format!("and {rest} more")));
+        let lines = abridged(lines, MOST_LISTED, "").into_iter();
         lines.map(|line| format!("<{tag}>{}</{tag}>\n", escape(line))).collect()
     };
     format!(
@@ -59,7 +58,7 @@ pub fn render(results: &Results) -> String {
         verdict = each("h2", vec![verdict(results)]),
         findings = each("li", results.outliers.iter().map(finding).collect()),
         notes = each("p", notes(results)),
-        warnings = each("p", results.warnings.iter().map(|warning| format!("Keel at {warning}")).collect()),
+        warnings = each("p", warnings(results)),
         // Without `<`, nothing in a string can end the element or begin a comment.
         data = data(results).to_string().replace('<', "\\u003c"),
     )

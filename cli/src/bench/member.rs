@@ -50,10 +50,7 @@ impl Member {
 
 /// The table leaves out the ports that are down, and those are what a health check looks for.
 fn nics(config: &Arc<Config>) -> Result<Vec<Nic>> {
-    let repeated = Warnings::collect();
-    let devices = Devices::discover(config);
-    repeated.take();
-    let devices = devices?;
+    let devices = Warnings::ignore_in(|| Devices::discover(config))?;
     let verbs = Library::open(config.verbs_lib.as_deref().unwrap_or("libibverbs.so.1".as_ref()));
     let is_softverbs = verbs.and_then(|verbs| verbs.address("softverbs_control")).is_ok();
     let nics = (0..).zip(devices.nics()).map(|(device, nic)| {

@@ -128,13 +128,8 @@ pub fn run(args: &Arguments) -> ExitCode {
 fn take_part(args: &Arguments) -> Result<ExitCode> {
     let launch = Launch::find(args, &|name| std::env::var(name).ok())?;
     prepare_environment(&args.nccl)?;
-    let config = {
-        // The plugin reads the settings too, and warns for itself.
-        let repeated = Warnings::collect();
-        let config = Config::from_env();
-        repeated.take();
-        Arc::new(config?)
-    };
+    // The plugin reads the settings too, and warns for itself.
+    let config = Arc::new(Warnings::ignore_in(Config::from_env)?);
     if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
         let file = File::options().append(true).create(true).open(path);
         file.with_context(|| format!("cannot write {}", path.display()))?;
@@ -200,8 +195,7 @@ fn show(args: &Arguments, results: &Results) -> ExitCode {
     {
         report.failure = Some(format!("cannot write {}: {cause}", path.display()));
     }
-    let printed = report.print();
-    if printed == ExitCode::SUCCESS { status_of(results.healthy) } else { printed }
+    report.print_with_status(status_of(results.healthy))
 }
 
 fn status_of(healthy: bool) -> ExitCode {

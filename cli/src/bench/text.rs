@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::results::{Kind, Link, Outlier, Results, State};
-use crate::output::{Tone, aligned, printable};
+use crate::output::{Tone, abridged, aligned, printable};
 use crate::units::{bytes, plural};
 
 /// With more links than this, the table has a row for each rail instead.
@@ -11,28 +11,22 @@ const MOST_ROWS: usize = 32;
 const MOST_OUTLIERS: usize = 20;
 const MOST_WARNINGS: usize = 5;
 const MOST_RANGES: usize = 16;
+const SEE_JSON: &str = ", which --json lists";
 
 pub fn render(results: &Results) -> String {
     let lines = |lines: Vec<String>| lines.into_iter().map(|line| printable(line) + "\n").collect::<String>();
     let table = if results.links.len() <= MOST_ROWS { by_link(results) } else { by_rail(results) };
     let mut ending = vec![verdict(results)];
-    ending.extend(
-        abridged(results.outliers.iter().map(finding), MOST_OUTLIERS).map(|line| format!("  {line}")),
-    );
+    let findings = abridged(results.outliers.iter().map(finding), MOST_OUTLIERS, SEE_JSON);
+    ending.extend(findings.iter().map(|line| format!("  {line}")));
     let mut notes = notes(results);
-    notes
-        .extend(abridged(results.warnings.iter().map(|warning| format!("Keel at {warning}")), MOST_WARNINGS));
+    notes.extend(abridged(warnings(results), MOST_WARNINGS, SEE_JSON));
     [lines(heading(results)), table, lines(notes), lines(ending)].join("\n").replace("\n\n\n", "\n\n")
 }
 
 /// Never in colour: mpirun gives a rank a terminal, even if its own output goes to a file.
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     aligned(header, rows.map(|row| (row, Tone::Plain))).into_iter().map(|(line, _)| line + "\n").collect()
-}
-
-fn abridged(lines: impl ExactSizeIterator<Item = String>, most: usize) -> impl Iterator<Item = String> {
-    let rest = lines.len().saturating_sub(most);
-    lines.take(most).chain((rest > 0).then(|| format!("and {rest} more, which --json lists")))
 }
 
 /// What was measured, and on what.
@@ -87,13 +81,17 @@ pub fn notes(results: &Results) -> Vec<String> {
     });
     let down: BTreeSet<_> = down.filter(|nic| !measured.contains(nic)).collect();
     if !down.is_empty() {
-        let names = abridged(down.iter().map(|(host, nic)| printable(format!("{host} {nic}"))), MOST_RANGES);
-        notes.push(format!("Down, and in no link: {}.", names.collect::<Vec<_>>().join(", ")));
+        let names = down.iter().map(|(host, nic)| printable(format!("{host} {nic}")));
+        notes.push(format!("Down, and in no link: {}.", abridged(names, MOST_RANGES, SEE_JSON).join(", ")));
     }
     if results.links.len() == 1 && results.healthy {
         notes.push("One link has no other to be compared with. --min-gbps sets what it must carry.".into());
     }
     notes
+}
+
+pub fn warnings(results: &Results) -> Vec<String> {
+    results.warnings.iter().map(|warning| format!("Keel at {warning}")).collect()
 }
 
 pub fn verdict(results: &Results) -> String {

@@ -66,8 +66,8 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 
 pub fn run(arguments: &Arguments) -> ExitCode {
     let mut status = ExitCode::SUCCESS;
-    let printed = Report::of(investigate(arguments, &mut status), arguments.json).print();
-    if printed == ExitCode::SUCCESS { status } else { printed }
+    let outcome = investigate(arguments, &mut status);
+    Report::of(outcome, arguments.json).print_with_status(status)
 }
 
 pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Report> {

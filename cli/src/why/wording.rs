@@ -8,6 +8,7 @@ use super::roster::{NS_PER_MS, Roster, Who};
 use super::slow::SlowRail;
 use super::verdict::{HeldUp, Kind, PortName, Root};
 use super::web::{Fate, Node, Web};
+use crate::output::abridged;
 use crate::units::{millis, rate};
 
 const MOST_EVIDENCE: usize = 6;
@@ -36,9 +37,13 @@ impl Case<'_> {
             .flat_map(|&node| &self.web.against[node])
             .filter(|it| kind != Kind::Deadlock || members.contains(&it.by))
             .filter(|it| told.insert((it.by, it.peer, it.reason)));
-        root.evidence.extend(abridged(complaints.map(|complaint| self.testimony(complaint)), MOST_EVIDENCE));
+        root.evidence.extend(abridged(
+            complaints.map(|complaint| self.testimony(complaint)),
+            MOST_EVIDENCE,
+            "",
+        ));
         let echoes = behind.iter().filter_map(|&(member, _)| self.echo(member, node));
-        root.evidence.extend(abridged(echoes, MOST_EVIDENCE));
+        root.evidence.extend(abridged(echoes, MOST_EVIDENCE, ""));
         root.held_up = behind.iter().map(|&edge| self.held_up(edge)).collect();
         root
     }
@@ -62,7 +67,7 @@ impl Case<'_> {
                 rate(rail.usual_bytes_per_s)
             )
         };
-        root.evidence = abridged(rails.iter().map(testimony), MOST_EVIDENCE);
+        root.evidence = abridged(rails.iter().map(testimony), MOST_EVIDENCE, "");
         root.remedy =
             "Check the PCIe link's width and speed (`lspci -vv`), the port's error and pause counters, and \
                        other traffic through its switch. `keel bench` measures it once the job has ended."
@@ -292,11 +297,5 @@ fn blank(kind: Kind, processes: Vec<Who>) -> Root {
 }
 
 fn names(processes: &[Who]) -> String {
-    abridged(processes.iter().map(Who::to_string), MOST_NAMES).join(", ")
-}
-
-fn abridged(mut lines: impl Iterator<Item = String>, most: usize) -> Vec<String> {
-    let mut kept: Vec<_> = lines.by_ref().take(most).collect();
-    kept.extend(Some(lines.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")));
-    kept
+    abridged(processes.iter().map(Who::to_string), MOST_NAMES, "").join(", ")
 }
