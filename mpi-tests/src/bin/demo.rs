@@ -1,13 +1,12 @@
 //! Two ranks stream verified data, and a cable is pulled under them. `mpi-tests/demo` runs this in the guest.
 
-use std::path::Path;
 use std::process::Command;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use keel_driver::stream::Stream;
-use keel_driver::{Library, PATIENCE, Plan, log};
+use keel_driver::{Library, PATIENCE, Plan, in_guest, log};
 use keel_mpi_tests::{Link, Ranks};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -17,10 +16,7 @@ const TICKS_AFTER: u32 = 4;
 const PULL: [&str; 4] = ["link", "set", "swa0", "down"];
 
 fn main() -> Result<()> {
-    ensure!(
-        Path::new("/run/keel-guest").exists(),
-        "this takes a link down, so it runs only in the guest: use `make demo`"
-    );
+    ensure!(in_guest(), "this takes a link down, so it runs only in the guest: use `make demo`");
     let ranks = Ranks::join()?;
     if let Err(error) = demo(&ranks) {
         eprintln!("rank {}: {error:#}", ranks.rank());

@@ -42,3 +42,8 @@ pub use properties::Properties;
 pub use stream::Plan;
 pub use table::Table;
 pub use wait::{PATIENCE, poll_until};
+
+/// Whether this is the Soft-RoCE guest, whose network a test may rewire.
+pub fn in_guest() -> bool {
+    std::path::Path::new("/run/keel-guest").exists()
+}

@@ -3,11 +3,12 @@
 use std::cell::RefCell;
 use std::fs::{self, File};
 use std::os::unix::net::UnixListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+pub use keel_driver::in_guest;
 use keel_driver::{Code, PATIENCE};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, gethostname};
@@ -19,10 +20,6 @@ use tempfile::TempDir;
 use crate::orders::{DEPTH, ENDLESS, Line, Order, Progress, SOCKET_VARIABLE};
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
-
-pub fn in_guest() -> bool {
-    Path::new("/run/keel-guest").exists()
-}
 
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();

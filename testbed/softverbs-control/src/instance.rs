@@ -61,11 +61,6 @@ impl Softverbs {
         self.inject_call(CallFault { nth, errno: Some(errno), ..CallFault::next(verb) });
     }
 
-    /// Fails every call until [`Self::clear_faults`].
-    pub fn fail_all_calls(self, verb: Verb, errno: i32) {
-        self.inject_call(CallFault { times: u64::MAX, errno: Some(errno), ..CallFault::next(verb) });
-    }
-
     pub fn delay_call(self, verb: Verb, nth: u64, delay: Duration) {
         self.inject_call(CallFault { nth, delay, ..CallFault::next(verb) });
     }

@@ -4,7 +4,6 @@ mod rxe;
 mod soft;
 
 use std::ffi::OsString;
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -88,7 +87,7 @@ pub enum Backend {
 impl Backend {
     /// Only the guest's network is ours to rewire.
     pub fn at_hand() -> Self {
-        if Path::new("/run/keel-guest").exists() { Self::SoftRoce } else { Self::Softverbs }
+        if keel_driver::in_guest() { Self::SoftRoce } else { Self::Softverbs }
     }
 
     /// Fabrics of different jobs do not touch each other.
