@@ -27,6 +27,13 @@ heading() {
   printf '\n== %s\n' "$*"
 }
 
+# Sets $work to a new folder, which goes when the script ends. It is in the cache, so a finished download moves at once.
+work_in_cache() {
+  mkdir -p "$cache"
+  work=$(mktemp -d "$cache/work.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+}
+
 in_guest() {
   [[ -f /run/keel-guest ]]
 }
