@@ -33,7 +33,8 @@ impl Sender {
     /// Starts an epoch. Every undelivered send goes again, whole, once its credit has.
     pub fn resume(&mut self, shape: Shape, cuts: Cuts) {
         self.replays = self.journal().into();
-        self.backlog = self.replays.len();
+        // The new lanes may be several, and then nothing may be fetched.
+        (self.backlog, self.hunger) = (self.replays.len(), Default::default());
         self.lanes = (0..shape.lanes()).map(|_| VecDeque::with_capacity(WINDOW)).collect();
         self.direct_below =
             if shape.lanes() == 1 { cuts.longest_with_notice.min(cuts.longest_write) + 1 } else { 0 };
