@@ -6,6 +6,7 @@ export NCCL_KEEL_QUERY_DIR ?= $(CURDIR)/target/sockets
 OUT := target/release
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
+CARGO_TEST := RUSTC_WRAPPER=$(CURDIR)/testbed/quick-tests-rustc cargo test --release --workspace
 ARCH := $(shell uname -m)
 
 .PHONY: fuzz test-asan test-loom test-tsan
@@ -51,7 +52,7 @@ test: test-cargo test-softverbs test-loader test-install test-bench test-faults 
 
 test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
-	cargo test --release --workspace
+	$(CARGO_TEST) --no-fail-fast
 
 test-softverbs: test-programs
 	mpi-tests/run softverbs
@@ -121,7 +122,7 @@ bench-recovery: test-programs
 # Gives the test programs that the guest runs names that do not change.
 guest-programs: test-programs
 	for name in peers tool; do \
-	    install "$$(cargo test --release --workspace --test $$name --no-run --message-format json-render-diagnostics | \
+	    install "$$($(CARGO_TEST) --test $$name --no-run --message-format json-render-diagnostics | \
 	        grep -o "$(OUT)/deps/$$name-[0-9a-f]*" | tail -n 1)" $(OUT)/keel-$$name-tests || exit; \
 	done
 
