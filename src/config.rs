@@ -143,7 +143,7 @@ settings! {
     socket_rcvbuf: Option<usize> = "NCCL_SOCKET_RCVBUF", "-1", OrAuto(Bytes(0));
     /// The send buffer of a control link. Automatic: the kernel's.
     socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Bytes(0));
-    /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet.
+    /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet. A name is not looked up.
     comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
     /// If this turns LL128 off for every collective, a session with GPU memory may recover onto any NIC.
     proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;

@@ -46,7 +46,7 @@ pub fn report(nccl: &Choice, as_json: bool) -> Report {
     let rows: Vec<_> =
         (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(nic, devices.get(dev).ok())).collect();
     let text = if as_json {
-        pretty(json!({ "devices": rows }))
+        pretty(json!({ "version": 1, "devices": rows }))
     } else {
         table(
             ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"],

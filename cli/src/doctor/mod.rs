@@ -93,7 +93,7 @@ fn release(nccl: &Nccl) -> Finding {
         ),
         (Some(release), _) if release < Release::TABLE_V6 => Check::Nccl.fail(
             format!("{nccl} is too old to know any of Keel's tables"),
-            format!("use {flavor} 2.18 or later"),
+            format!("use {flavor} 2.13.4 or later"),
         ),
         (_, Some(file)) => Check::Nccl.ok(format!("{nccl}, in {file}")),
         (_, None) => Check::Nccl.ok(format!("{nccl}, as given")),

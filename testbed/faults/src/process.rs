@@ -15,6 +15,8 @@ use crate::end::protocol::{Answer, Failure, Order, Status};
 
 /// NCCL limits the length of a line, so a long warning comes in pieces.
 const CONTINUED: &str = "(continued)";
+/// It comes with the first fatal error, which the cases check by itself.
+const DUMP_NOTICE: &str = "the events that led to the next error go to";
 
 pub struct Process {
     child: Child,
@@ -55,7 +57,7 @@ impl Process {
         for (is_warning, text) in log {
             self.log.push((Instant::now(), format!("{} {text}", if is_warning { "WARN" } else { "info" })));
             match (text.split_once(CONTINUED), self.warnings.last_mut()) {
-                _ if !is_warning => {}
+                _ if !is_warning || text.contains(DUMP_NOTICE) => {}
                 (Some((_, rest)), Some(line)) => line.push_str(rest),
                 _ => self.warnings.push(text),
             }
