@@ -70,7 +70,8 @@ impl Stripes {
 
     fn assign(&mut self, index: usize, len: u32) -> usize {
         let rail = &mut self.rails[index];
-        rail.backlog += u64::from(len);
+        // A lone rail is never told of acknowledgements, so its backlog would grow until the shares overflow.
+        rail.backlog += if self.shape.rails > 1 { u64::from(len) } else { 0 };
         rail.next_lane = (rail.next_lane + 1) % usize::from(self.shape.lanes_per_rail);
         rail.next_lane * usize::from(self.shape.rails) + index
     }

@@ -13,7 +13,7 @@ use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
 use crate::transfer::sender::{Receipt, SendWire, Sender, Write};
 use crate::transfer::stripes::Stripes;
-use crate::transfer::{LINE, MAX_MESSAGE, WINDOW};
+use crate::transfer::{LINE, MAX_MESSAGE, Shape, WINDOW};
 
 const POLL_EVERY_NS: u64 = 200;
 const MESSAGES: u64 = 600;
@@ -42,6 +42,14 @@ fn parts_cover_the_message_and_meet_on_lines() {
             (0..times_last).for_each(|_| stripes.on_finished_last(rail));
         }
     });
+}
+
+#[test]
+fn a_lone_rail_still_stripes_over_its_lanes_after_petabytes() {
+    let mut stripes = Stripes::new(Shape { lanes_per_rail: 2, split_on_lanes: true, ..Shape::SINGLE_LANE });
+    for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
+        stripes.split(MAX_MESSAGE as u32, |_, part| assert!(part.abs_diff(1 << 30) <= LINE));
+    }
 }
 
 struct Rail {
