@@ -1,6 +1,7 @@
 //! What it takes to live inside another program's process: forks, exits, threads, locks, interfaces and randomness.
 
 pub mod alias;
+pub mod barrier;
 pub mod exit;
 pub mod fork;
 pub mod interface;

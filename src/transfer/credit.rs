@@ -2,11 +2,12 @@
 //! so it carries a checksum over its contents, its sequence number and the epoch's seed.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU64, fence};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::memory::Keys;
 use super::{MAX_GROUP, Shape, WINDOW, slot_of};
+use crate::sys::barrier;
 
 const NARROW: usize = 4;
 /// With a key for each rail.
@@ -68,7 +69,7 @@ impl Format {
         ];
         let mut sum = self.checksum(sequence, words);
         // The sender may fetch this before any post's barrier, and must not overtake the caller's last use of the buffer.
-        fence(Release);
+        barrier::release_to_device();
         if self.wide {
             for (word, pair) in ring[at + NARROW..at + WIDE].iter().zip(keys.chunks_exact(2)) {
                 word.store(join(pair[0], pair[1]), Relaxed);

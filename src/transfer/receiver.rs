@@ -225,9 +225,15 @@ impl Receiver {
     /// [`Self::advance`], unless the credits that wait can go on waiting for company.
     #[inline(always)]
     pub fn advance_if_due(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
-        if self.has_backlog() && self.are_credits_due() {
+        if self.has_backlog() && (self.are_credits_due() || !self.can_all_be_fetched()) {
             self.advance(wire, regions);
         }
+    }
+
+    /// A credit that found no room on the wire was not staged.
+    #[inline(always)]
+    fn can_all_be_fetched(&self) -> bool {
+        self.staged.start <= self.advertised && self.staged.end == self.posted
     }
 
     /// Sends the credits that the window and the wire have room for.

@@ -1,12 +1,16 @@
-//! A credit proves itself whole, and current.
+//! A credit proves itself whole and current, and waits only where the sender can fetch it.
+
+use std::ops::Range;
 
 use proptest::prelude::*;
 
+use super::buffers::Buffers;
 use super::dice::Dice;
 use super::fabric::{byte, empty_ring, set_byte};
 use super::for_all;
-use crate::transfer::credit::{Credit, Format};
+use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
+use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
 use crate::transfer::{MAX_GROUP, MAX_RAILS, Shape, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
@@ -79,4 +83,41 @@ fn an_empty_ring_and_an_impossible_group_are_no_credit() {
             assert_eq!(format.read(&ring, 0), None);
         }
     }
+}
+
+struct NarrowWire {
+    staging: Box<Ring>,
+    room: usize,
+}
+
+impl ReceiveWire for NarrowWire {
+    fn staging(&self) -> &Ring {
+        &self.staging
+    }
+
+    fn has_room(&self) -> bool {
+        self.room > 0
+    }
+
+    fn expect_notices(&mut self, _: usize) {}
+
+    fn send_credits(&mut self, _: Range<usize>, _: usize) {
+        self.room -= 1;
+    }
+}
+
+#[test]
+fn a_credit_that_found_the_wire_full_goes_with_the_first_room() {
+    let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
+    let mut wire = NarrowWire { staging: empty_ring(), room: 10 };
+    receiver.resume(Shape::SINGLE_LANE, WINDOW);
+    for message in 0..=wire.room {
+        let target = Target { buffer: buffers.open(message, 8).1, ..Target::default() };
+        receiver.receive(1, |_| Ok(target)).unwrap();
+        receiver.advance(&mut wire, &buffers.regions);
+    }
+    assert!(receiver.has_backlog());
+    wire.room = 1;
+    receiver.advance_if_due(&mut wire, &buffers.regions);
+    assert!(!receiver.has_backlog());
 }
