@@ -13,8 +13,9 @@ use socket2::{Domain, Socket, Type};
 
 use super::directory::Directory;
 use super::frame::{Frame, Violation};
-use super::link::{Link, Sockets, lacks_descriptors};
+use super::link::{Link, Sockets};
 use super::message::Identity;
+use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
 
 /// Links that come faster than they are taken must not keep the thread from its peers.

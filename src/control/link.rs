@@ -11,6 +11,7 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::frame::{self, Decoder, Frame, Violation};
 use crate::config::Config;
+use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
 
 /// TCP alone would back off for a quarter of an hour before it gave a dead route up.
@@ -68,10 +69,6 @@ impl Sockets {
         self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
         Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble() })
     }
-}
-
-pub fn lacks_descriptors(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
 pub struct Link {

@@ -11,6 +11,7 @@ use super::topology::Place;
 use super::{diagnosis, gid};
 use crate::config::Config;
 use crate::error::{Result, error};
+use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
 
@@ -117,6 +118,14 @@ impl Nic {
         if !state.active {
             return Err(error!(System, "its port is {}; {}", state.state, diagnosis::bring_up(link_layer)));
         }
+        // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
+        let before = self.address().ok();
+        if !has_spare_descriptor()
+            && self.context.reads_gids_from_files(port, &state)
+            && let Some(before) = before
+        {
+            return Ok(before);
+        }
         let table = self.context.gids(port, &state, |index| self.dir.is_roce_v2(port, index));
         let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
         let roce = link_layer == LinkLayer::Ethernet;
@@ -126,6 +135,10 @@ impl Nic {
         {
             log::warn!("{self}: {doubt}");
         }
+        let prefix_len = || match Interface::with(gid::ip(&chosen)) {
+            Ok(interface) => interface?.prefix_len(),
+            Err(_) => before.filter(|before| before.gid == chosen.raw)?.prefix_len,
+        };
         Ok(Address {
             link_layer,
             lid: state.lid,
@@ -134,7 +147,7 @@ impl Nic {
             roce_v2: roce && chosen.roce_v2,
             needs_grh: state.needs_grh,
             mtu: state.mtu,
-            prefix_len: roce.then(|| Interface::with(gid::ip(&chosen))?.prefix_len()).flatten(),
+            prefix_len: roce.then(prefix_len).flatten(),
         })
     }
 

@@ -77,8 +77,12 @@ impl Probe {
             let Some(session) = me.upgrade() else { return };
             if let Some(State { lone, connected }) = &mut *state.lock() {
                 let manner = Manner { mtu, class, timeout: TIMEOUT, retry_cnt: RETRY_COUNT };
-                if let Some((interface, remote)) =
-                    lone.contact.address.ip().and_then(Interface::with).zip(theirs.address.ip())
+                if let Some((interface, remote)) = lone
+                    .contact
+                    .address
+                    .ip()
+                    .and_then(|ip| Interface::with(ip).ok()?)
+                    .zip(theirs.address.ip())
                 {
                     interface.resolve(remote);
                 }

@@ -17,9 +17,10 @@ pub struct Interface {
 }
 
 impl Interface {
-    pub fn with(address: IpAddr) -> Option<Self> {
-        let found = nix::ifaddrs::getifaddrs().ok()?.find(|entry| ip(entry.address) == Some(address))?;
-        Some(Self { name: found.interface_name, address, netmask: ip(found.netmask) })
+    /// Listing the interfaces takes a descriptor.
+    pub fn with(address: IpAddr) -> nix::Result<Option<Self>> {
+        let found = nix::ifaddrs::getifaddrs()?.find(|entry| ip(entry.address) == Some(address));
+        Ok(found.map(|found| Self { name: found.interface_name, address, netmask: ip(found.netmask) }))
     }
 
     pub fn prefix_len(&self) -> Option<u8> {

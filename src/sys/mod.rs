@@ -2,6 +2,7 @@
 
 pub mod alias;
 pub mod barrier;
+pub mod descriptors;
 pub mod exit;
 pub mod fork;
 pub mod interface;

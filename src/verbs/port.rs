@@ -151,6 +151,11 @@ impl Context {
         self.gids_at_once(port, state).unwrap_or_else(|| one_by_one.collect())
     }
 
+    /// An old libibverbs or kernel opens a file in sysfs for each entry.
+    pub fn reads_gids_from_files(&self, port: u8, state: &Port) -> bool {
+        self.gids_at_once(port, state).is_none()
+    }
+
     fn gids_at_once(&self, port: u8, state: &Port) -> Option<Vec<Gid>> {
         let query = self.library._ibv_query_gid_table?;
         // The kernel's interface gives a buffer's length in 16 bits.

@@ -118,16 +118,23 @@ fn a_rank_without_descriptors_says_so_goes_on_and_takes_peers_afterwards() {
 }
 
 #[test]
-fn a_rank_that_cannot_dial_says_so_and_connects_afterwards() {
+fn a_rank_that_cannot_dial_says_so_keeps_its_paths_and_connects_afterwards() {
     let bed = Bed::new();
     let [sender, receiver] = bed.pair(&[]);
-    sender.ask::<Vec<u8>>(Order::Address);
+    let newcomer = bed.rank(Side::B, &[]);
+    let stream = sender.stream_to(&receiver);
     let usual = limit_descriptors(&sender, 0);
-    let waiting = sender.dial(&receiver, 20);
+
+    // A connect that waits has the NICs' addresses read again, which takes a descriptor too.
+    let waiting = sender.dial(&newcomer, 20);
     assert_waits_calmly(&sender, "cannot dial");
+    stream.moves();
+
     limit_descriptors(&sender, usual);
     waiting.reaches(20);
-    [sender, receiver].iter().for_each(Rank::leave);
+    stream.finish();
+    assert_eq!(sender.warnings().len(), 1);
+    [sender, newcomer, receiver].iter().for_each(Rank::leave);
 }
 
 #[test]
