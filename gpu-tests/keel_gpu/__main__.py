@@ -22,6 +22,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--protocol", action="append", choices=PROTOCOLS, help="only this one; may be repeated")
     add("--softverbs", action="store_true", help="use softverbs although the host has NICs")
+    add("--prebuilt", action="store_true", help="use target/gpu-bundle as it is, although there is cargo")
     add("--cut", metavar="COMMAND", help="cuts the real NIC named in $NIC, in place of Keel's drill")
     add("--mend", metavar="COMMAND", help="undoes --cut")
     add("--limit", metavar="SECONDS", type=int, default=180, help="for each protocol (%(default)s)")
@@ -52,11 +53,11 @@ def count_gpus() -> int:
     return len(names)
 
 
-def prepare_bundle() -> None:
-    if shutil.which("cargo"):
+def prepare_bundle(prebuilt: bool) -> None:
+    if shutil.which("cargo") and not prebuilt:
         subprocess.run(["make", "--no-print-directory", "-C", str(ROOT), "gpu-bundle"], check=True)
     elif not LIBRARY.exists():
-        sys.exit(f"there is no cargo and no {BUNDLE}: run `make gpu-bundle` elsewhere, and copy that folder")
+        sys.exit(f"there is no {BUNDLE}: run `make gpu-bundle` where there is cargo, and copy that folder")
 
 
 def run_protocol(protocol: str, gpus: int, options: argparse.Namespace) -> list[evidence.Check]:
@@ -82,7 +83,7 @@ def main() -> int:
     if not gpus:
         print("0 passed, 0 failed, 1 skipped")
         return 0
-    prepare_bundle()
+    prepare_bundle(options.prebuilt)
     checks = [check for name in options.protocol or PROTOCOLS for check in run_protocol(name, gpus, options)]
     failed = sum(bool(check.faults) for check in checks)
     print(f"\nThe logs are in {options.logs}\n{len(checks) - failed} passed, {failed} failed, 0 skipped")

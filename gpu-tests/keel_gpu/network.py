@@ -16,8 +16,19 @@ class Network:
     cut: Callable[[str], None] | None  # takes a NIC's name; without it, Keel's drill breaks the paths
 
 
-def host_has_nics() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
+def host_has_nics(root: Path = Path("/")) -> bool:
+    """A container sees its host's devices in sysfs even when it cannot open them."""
+
+    def is_usable(verbs: Path) -> bool:
+        device = root / "sys/class/infiniband" / (verbs / "ibdev").read_text().strip()
+        return (
+            os.access(root / "dev/infiniband" / verbs.name, os.R_OK | os.W_OK)
+            # A channel adapter, so InfiniBand or RoCE, and not iWARP or EFA.
+            and (device / "node_type").read_text().startswith("1:")
+            and any(state.read_text().startswith("4:") for state in device.glob("ports/*/state"))
+        )
+
+    return any(map(is_usable, root.glob("sys/class/infiniband_verbs/uverbs*")))
 
 
 @contextmanager

@@ -153,3 +153,24 @@ class Harness(unittest.TestCase):
             with Path(path).open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as library:
                 missing = [text for text in [*common, protocol] if library.find(text.encode()) < 0]
             self.assertEqual(missing, [], release)
+
+    def test_only_a_nic_that_can_be_used_keeps_softverbs_out(self) -> None:
+        usable = {
+            "sys/class/infiniband_verbs/uverbs0/ibdev": "nic\n",
+            "sys/class/infiniband/nic/node_type": "1: CA\n",
+            "sys/class/infiniband/nic/ports/1/state": "4: ACTIVE\n",
+            "dev/infiniband/uverbs0": "",
+        }
+
+        def has_nics(files: dict[str, str]) -> bool:
+            root = Path(tempfile.mkdtemp(dir=self.folder))
+            for name, text in files.items():
+                (root / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).write_text(text)
+            return network.host_has_nics(root)
+
+        self.assertTrue(has_nics(usable))
+        self.assertFalse(has_nics({}))
+        self.assertFalse(has_nics({name: text for name, text in usable.items() if text}))
+        self.assertFalse(has_nics({**usable, "sys/class/infiniband/nic/node_type": "4: RNIC\n"}))
+        self.assertFalse(has_nics({**usable, "sys/class/infiniband/nic/ports/1/state": "1: DOWN\n"}))

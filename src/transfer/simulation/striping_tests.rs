@@ -46,7 +46,8 @@ fn parts_cover_the_message_and_meet_on_lines() {
 
 #[test]
 fn a_lone_rail_still_stripes_over_its_lanes_after_petabytes() {
-    let mut stripes = Stripes::new(Shape { lanes_per_rail: 2, split_on_lanes: true, ..Shape::SINGLE_LANE });
+    let mut stripes =
+        Stripes::new(Shape { lanes_per_rail: 2, stripe_on_every_lane: true, ..Shape::SINGLE_LANE });
     for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
         stripes.split(MAX_MESSAGE as u32, |_, part| assert!(part.abs_diff(1 << 30) <= LINE));
     }
