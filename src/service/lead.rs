@@ -14,7 +14,7 @@ use crate::control::message::{Signal, TrafficClass, printable};
 use crate::control::peer::{Peer, Standing};
 use crate::error::{Result, error};
 use crate::path::book::Homecoming;
-use crate::path::{NicSet, Rail};
+use crate::path::{NicSet, Pair, Rail};
 use crate::session::turnstile::Turn;
 use crate::transfer::agreement::Phase;
 
@@ -46,6 +46,8 @@ pub struct Lead {
     rebuilds: Option<(u32, Instant)>,
     /// Since when every epoch has stalled without moving anything.
     barren_since: Option<Instant>,
+    /// The repaired pair for which the present epoch was begun.
+    going_back_to: Option<Pair>,
 }
 
 impl Lead {
@@ -61,6 +63,7 @@ impl Lead {
             path_has_failed: false,
             rebuilds: None,
             barren_since: None,
+            going_back_to: None,
         }
     }
 
@@ -171,7 +174,7 @@ impl Lead {
     ) -> Result<bool> {
         let planned = course.trouble.as_ref().is_some_and(|trouble| trouble.nature == Nature::Planned);
         session.send(Signal::Recovering { cause: cause.to_owned(), planned });
-        (self.remote_stall, self.path_has_failed) = (None, false);
+        (self.remote_stall, self.path_has_failed, self.going_back_to) = (None, false, None);
         let is_relapse = course.abandon(session, now)?;
         self.barren_since.take_if(|_| course.works.had_progress);
         Ok(is_relapse)
@@ -180,6 +183,7 @@ impl Lead {
     /// Probes for a path, and offers it once both ends have fenced.
     fn search(&mut self, session: &Session, course: &mut Course, view: &View, now: Instant) -> Result<()> {
         let rails = self.best_rails(session, course, view, now)?;
+        self.notice_failed_return(session, course, view, now)?;
         if rails.is_empty() || course.agreement.phase != Phase::Agreed {
             return Ok(());
         }
@@ -191,6 +195,26 @@ impl Lead {
             Some(ours) => course.agreement.offer(ours, &mut works),
             None => session.wake_at(now),
         }
+        Ok(())
+    }
+
+    /// A pair that fails while the session is on its way back to it has flapped again, and the move is now a recovery.
+    fn notice_failed_return(
+        &mut self,
+        session: &Session,
+        course: &mut Course,
+        view: &View,
+        now: Instant,
+    ) -> Result<()> {
+        let Some(pair) = self.going_back_to else { return Ok(()) };
+        let mut book = session.peer.paths.lock();
+        let Some(cause) = view.planner(course).objection(&book, pair) else { return Ok(()) };
+        book.note_fault(pair, course.trouble.as_ref().map_or(now, |trouble| trouble.began), now);
+        drop(book);
+        self.going_back_to = None;
+        course.enter(session, Nature::Fault, &cause, now);
+        course.announce(session, &cause)?;
+        session.send(Signal::Recovering { cause, planned: false });
         Ok(())
     }
 
@@ -312,6 +336,7 @@ impl Lead {
             let cause = format!("{} works again", planner.name(pair));
             course.enter(session, Nature::Planned, &cause, now);
             self.begin_epoch(session, course, &cause, now)?;
+            self.going_back_to = Some(pair);
         }
         Ok(Some(soon))
     }

@@ -1,6 +1,8 @@
 //! Sessions that move to another NIC, and the memory that moves with them.
 
-use softverbs_control::Loss;
+use std::time::Duration;
+
+use softverbs_control::{CallFault, Loss};
 
 use crate::rig::*;
 
@@ -86,6 +88,28 @@ fn a_standby_nic_holds_nothing_before_a_move_or_after_the_way_back() {
         eventually("the standby's release", || rig.verbs.live() == at_home);
         assert!(rig.verbs.mrs().iter().all(|mr| ["soft0", "soft2"].contains(&&*mr.device)));
         Ok(())
+    });
+}
+
+#[test]
+fn a_port_that_fails_during_the_way_back_is_a_fault_and_no_return() {
+    case().set("NCCL_KEEL_FAILBACK_MSEC", 50).run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        let all = |field, value: serde_json::Value| sessions().iter().all(|session| session[field] == value);
+        rig.fabric.link("soft2").down();
+        eventually("the move", || all("recoveries", 1.into()));
+        let recovered = mentions(&["recovered after"]);
+
+        // The receiver's fence keeps the way back open for long enough.
+        let slow_fence = CallFault { delay: Duration::from_secs(2), ..CallFault::next(Verb::ModifyQp) };
+        rig.verbs.inject_call(CallFault { device: Some("soft3".into()), ..slow_fence });
+        rig.fabric.link("soft2").up();
+        eventually("the way back", || all("state", "recovering".into()));
+        rig.fabric.link("soft2").down();
+        eventually("the recovery's line", || mentions(&["recovered after"]) > recovered);
+        await_path("soft0 -> soft3");
+        assert_eq!(mentions(&["works again"]), 0);
+        pair.transfer(SLOT, 1)
     });
 }
 

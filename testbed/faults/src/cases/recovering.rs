@@ -204,7 +204,7 @@ fn flapping(rig: &mut Rig) -> Result<()> {
     let trips = rig.ends[0].count_warnings(FAULT);
     ensure!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
     for end in &rig.ends {
-        // A flap in the middle of a failback leaves it without a line.
+        // A flap in the middle of a failback leaves no line for the move.
         let moves = end.count_warnings(MOVED).min(trips);
         let is_in_order = end.count_warnings(RECOVERED) == trips && end.warnings.len() == 2 * trips + moves;
         ensure!(is_in_order, "not a line for each fault, recovery and move: {:#?}", end.warnings);
