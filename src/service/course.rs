@@ -121,7 +121,7 @@ impl Course {
         if !config.recovery && trouble.nature != Nature::Planned {
             return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery"));
         }
-        if !std::mem::replace(&mut trouble.announced, true) && trouble.nature != Nature::Planned {
+        if trouble.nature != Nature::Planned && !std::mem::replace(&mut trouble.announced, true) {
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
             session.label(Event::fault("trouble", cause)).text("path", &path).record();
             // Sessions on one path may meet the same fault under different names.
