@@ -23,6 +23,8 @@ pub fn output_of(command: &mut Command) -> String {
 pub fn compile(source: &str, folder: &Path, name: &str, options: &[&str]) -> PathBuf {
     let (file, product) = (folder.join("source.c"), folder.join(name));
     fs::write(&file, source).unwrap();
+    // A sanitized plugin needs its program to bring the sanitizer's runtime.
+    let runtime = std::env::var("KEEL_SANITIZER_LINK").unwrap_or_default();
     output_of(
         Command::new("cc")
             .args(["-std=c99", "-Wall", "-Wextra", "-Wstrict-prototypes", "-Werror"])
@@ -30,6 +32,7 @@ pub fn compile(source: &str, folder: &Path, name: &str, options: &[&str]) -> Pat
             .arg(&file)
             .arg(format!("-L{}", build_dir().display()))
             .args(options)
+            .args(runtime.split_whitespace().filter(|_| !options.contains(&"-shared")))
             .arg("-o")
             .arg(&product),
     );

@@ -165,6 +165,7 @@ impl Rig {
     /// What is alive now was leaked on purpose.
     pub fn excuse_leaks(&self) {
         self.baseline.set((self.verbs.live(), census::fds()));
+        keel_driver::sanitizer::excuse_heap();
     }
 
     /// The work requests that `action` posts.

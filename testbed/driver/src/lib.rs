@@ -27,6 +27,7 @@ mod net;
 pub mod pattern;
 pub mod profiler;
 mod properties;
+pub mod sanitizer;
 pub mod stream;
 mod table;
 mod wait;

@@ -57,6 +57,8 @@ fn take_orders() -> ! {
                 let inherited: Vec<End> = rank.state().flows.iter().filter_map(Flow::end).collect();
                 // SAFETY: the child leaves this rank's state alone, since the proxy may have held its lock.
                 if let ForkResult::Child = unsafe { fork() }.unwrap() {
+                    // What the parent's other threads held has no owner here.
+                    keel_driver::sanitizer::excuse_heap();
                     drop(line);
                     inherited.into_iter().for_each(|end| assert!(end.close().is_err(), "it is the parent's"));
                     take_orders();

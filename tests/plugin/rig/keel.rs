@@ -67,9 +67,9 @@ impl Keel {
             Keel::load().snapshot();
             ends.lock().unwrap().push(serde_json::from_slice(json.to_bytes()).unwrap());
         }
-        let ends: &'static Mutex<_> = Box::leak(Box::default());
-        self.on_session_end(Some(note), ptr::from_ref(ends).cast_mut().cast());
-        ends
+        static ENDS: Mutex<Vec<Value>> = Mutex::new(Vec::new());
+        self.on_session_end(Some(note), ptr::from_ref(&ENDS).cast_mut().cast());
+        &ENDS
     }
 
     pub fn stop_watching_ends(&self) {
