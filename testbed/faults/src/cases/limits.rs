@@ -49,11 +49,25 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
+/// The kernel drops packets while it attaches a queue, so that is done before the stream starts, and only its
+/// parameters change afterwards.
+fn start_and_slow_down(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
+    for &(nic, fault) in faults {
+        let unfelt = if let Slow { .. } = fault {
+            Slow { bytes_per_second: 1 << 30 }
+        } else {
+            Congested(Duration::ZERO)
+        };
+        rig.inject(&[(nic, unfelt)])?;
+    }
+    rig.start()?;
+    rig.inject(faults)
+}
+
 /// A path that is merely slow is left alone, without a word.
 fn load(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
     Case::new(name, setup, move |rig| {
-        rig.start()?;
-        rig.inject(&[fault])?;
+        start_and_slow_down(rig, &[fault])?;
         rig.linger(LOAD_LASTS)?;
         rig.flow_by(1)?;
         rig.expect_warnings(&[])
@@ -62,8 +76,7 @@ fn load(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
 
 /// Acknowledgements come later than a stall allows, again and again. That is worth one move at most.
 fn jam(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
-    rig.start()?;
-    rig.inject(faults)?;
+    start_and_slow_down(rig, faults)?;
     rig.linger(2 * LOAD_LASTS)?;
     rig.flow_by(1)?;
     for end in &rig.ends {

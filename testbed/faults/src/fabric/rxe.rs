@@ -121,11 +121,12 @@ impl Rxe {
                 script.tc.push(format!("qdisc del dev sw{link} root"))
             }
             Fault::Slow { bytes_per_second } => script.tc.push(format!(
-                "qdisc add dev sw{link} root tbf rate {bytes_per_second}bps burst 32k limit 8m"
+                "qdisc replace dev sw{link} root handle 1: tbf rate {bytes_per_second}bps burst 32k limit 8m"
             )),
-            Fault::Congested(delay) => {
-                script.tc.push(format!("qdisc add dev sw{link} root netem delay {}ms", delay.as_millis()))
-            }
+            Fault::Congested(delay) => script.tc.push(format!(
+                "qdisc replace dev sw{link} root handle 1: netem delay {}ms",
+                delay.as_millis()
+            )),
         }
     }
 }
@@ -142,7 +143,8 @@ impl Fabric for Rxe {
     fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
         let mut script = Script::default();
         faults.iter().for_each(|&(nic, fault)| self.add(&mut script, nic, fault, present));
-        self.present.retain(|fault| !faults.contains(fault));
+        let kind = |&(nic, fault): &(Nic, Fault)| (nic, std::mem::discriminant(&fault));
+        self.present.retain(|earlier| faults.iter().all(|fault| kind(fault) != kind(earlier)));
         self.present.extend(faults.iter().filter(|_| present));
         script.run()
     }
