@@ -226,7 +226,7 @@ fn a_slow_link_is_named_and_a_busy_job_is_healthy() {
 }
 
 #[test]
-fn a_slow_member_of_a_fused_device_is_named() {
+fn a_slow_member_of_a_fused_device_is_named_on_softverbs() {
     let job = Job::new();
     let ranks: [Rank; 4] = [0, 1, 2, 3].map(|rank| job.rank(rank, &[[A0, A1], [B0, B1]][rank % 2], &[]));
     ranks.iter().for_each(|rank| rank.order(Order::Fuse(vec![0, 1])));
