@@ -55,7 +55,10 @@ impl Invitation {
         bytes[SCOPE].copy_from_slice(&scope.to_le_bytes());
         bytes[NIC_COUNT] = self.nics.len() as u8;
         bytes[NICS..HOST].iter_mut().zip(&self.nics).for_each(|(byte, nic)| *byte = *nic);
-        bytes[HOST..].iter_mut().zip(self.host.bytes()).for_each(|(byte, letter)| *byte = letter);
+        bytes[HOST..]
+            .iter_mut()
+            .zip(abridged(self.host.as_bytes()))
+            .for_each(|(byte, letter)| *byte = letter);
         bytes
     }
 
@@ -89,6 +92,16 @@ impl Invitation {
             nics: bytes[NICS..NICS + count].to_vec(),
         })
     }
+}
+
+/// Pods of one job differ at the end of their names, and hosts of one domain at the start.
+fn abridged(host: &[u8]) -> Vec<u8> {
+    const GAP: &[u8] = b"...";
+    const KEPT: usize = (HANDLE_LEN - HOST - GAP.len()) / 2;
+    if host.len() <= HANDLE_LEN - HOST {
+        return host.to_vec();
+    }
+    [&host[..KEPT], GAP, &host[host.len() - KEPT..]].concat()
 }
 
 fn field<const N: usize>(bytes: &[u8; HANDLE_LEN], range: Range<usize>) -> [u8; N] {
@@ -130,6 +143,13 @@ mod tests {
         for invitation in [example("127.0.0.1:4000"), example("[fe80::1%3]:4000")] {
             assert_eq!(Invitation::decode(&invitation.encode()), Ok(invitation));
         }
+    }
+
+    #[test]
+    fn a_long_host_name_keeps_both_its_ends() {
+        let host = "pretraining-experiment-with-a-long-name-pytorchjob-worker-117".to_owned();
+        let decoded = Invitation::decode(&Invitation { host, ..example("127.0.0.1:4000") }.encode());
+        assert_eq!(decoded.unwrap().host, "pretraining-experiment-w...me-pytorchjob-worker-117");
     }
 
     #[test]
