@@ -18,7 +18,7 @@ mod traffic;
 mod worker;
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -131,10 +131,19 @@ fn take_part(args: &Arguments) -> Result<ExitCode> {
     // The plugin reads the settings too, and warns for itself.
     let config = Arc::new(Warnings::ignore_in(Config::from_env)?);
     if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
-        let file = File::options().append(true).create(true).open(path);
-        file.with_context(|| format!("cannot write {}", path.display()))?;
+        try_writing(path).with_context(|| format!("cannot write {}", path.display()))?;
     }
     if launch.rank == 0 { lead(args, &launch, &config) } else { follow(args, &launch, &config) }
+}
+
+/// Leaves the path as it was, since the benchmark may yet fail.
+fn try_writing(path: &Path) -> std::io::Result<()> {
+    if File::create_new(path).is_ok() {
+        // The other of two ranks started by hand may be doing the same.
+        let _ = fs::remove_file(path);
+        return Ok(());
+    }
+    File::options().append(true).create(true).open(path).map(drop)
 }
 
 /// NCCL hands the lines of `nccl.conf` to a plugin in the same way.

@@ -200,9 +200,10 @@ fn bad_usage_fails_before_any_wait_on_softverbs() {
     let (port, file) = (taken.local_addr().unwrap().port().to_string(), job.bed.path("file"));
     fs::write(&file, "").unwrap();
     let page = file.join("map.html").display().to_string();
+    let unwritten = job.bed.path("map.html");
     for (flags, status, words) in [
         (&[][..], 1, "--listen"),
-        (&["--listen", "--port", &port], 1, "another --port"),
+        (&["--listen", "--port", &port, "--html", unwritten.to_str().unwrap()], 1, "another --port"),
         (&["--listen", "--port", "0", "--html", &page], 1, "cannot write"),
         (&["--size", "0"], 2, "--size"),
         (&["--min-gbps", "nan"], 2, "--min-gbps"),
@@ -210,4 +211,5 @@ fn bad_usage_fails_before_any_wait_on_softverbs() {
         let run = Run::of(&mut bench(&job, &[A0], flags));
         assert!(run.status == Some(status) && run.err.contains(words), "{run:?}");
     }
+    assert!(!unwritten.exists());
 }
