@@ -81,6 +81,18 @@ fn speeds_go_up_to_xdr_with_or_without_the_speed_verb() {
     }
 }
 
+#[test]
+fn a_context_without_the_extended_calls_works() {
+    let topology = Topology::infiniband(2).each_device(|_, device| {
+        (device.ports[0].speed, device.ports[0].lanes) = (Speed::Edr, 4);
+        (device.extended_context, device.port_speed_verb) = (false, false);
+    });
+    case_on(topology).run(|_, net| {
+        assert_eq!(each(net, |device| device.speed)?, [100_000; 2]);
+        net.pair(0, 1)?.transfer(4096, 1)
+    });
+}
+
 fn two_ports_each() -> Topology {
     Topology::roce(2).each_device(|_, device| device.ports.push(Port::new(LinkLayer::Ethernet)))
 }

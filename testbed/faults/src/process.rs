@@ -9,6 +9,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use keel_driver::PATIENCE;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 
 use crate::end::protocol::{Answer, Failure, Order, Status};
@@ -39,7 +40,13 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        Ok(kill(Pid::from_raw(self.child.id().try_into()?), signal)?)
+        let pid = Pid::from_raw(self.child.id().try_into()?);
+        kill(pid, signal)?;
+        // Its threads may answer the peer until all of them have stopped.
+        if signal == Signal::SIGSTOP {
+            waitpid(pid, Some(WaitPidFlag::WUNTRACED))?;
+        }
+        Ok(())
     }
 
     pub fn tell(&mut self, order: &Order) -> Result<()> {

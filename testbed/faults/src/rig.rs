@@ -73,6 +73,7 @@ pub struct Rig {
     began: Instant,
     notes: Vec<(Instant, String)>,
     last_change: SystemTime,
+    has_failed_as_expected: bool,
     pub figures: Vec<Figure>,
 }
 
@@ -92,7 +93,17 @@ impl Rig {
         };
         let (ends, began, last_change) =
             ([start(Side::A)?, start(Side::B)?], Instant::now(), SystemTime::now());
-        Ok(Self { ends, fabric, setup, table, began, notes: Vec::new(), last_change, figures: Vec::new() })
+        Ok(Self {
+            ends,
+            fabric,
+            setup,
+            table,
+            began,
+            notes: Vec::new(),
+            last_change,
+            has_failed_as_expected: false,
+            figures: Vec::new(),
+        })
     }
 
     pub fn end(&mut self, side: Side) -> &mut Process {
@@ -218,6 +229,7 @@ impl Rig {
             end.expect_warnings(&[words])?;
             end.warnings = earlier;
         }
+        self.has_failed_as_expected = true;
         Ok(())
     }
 
@@ -240,7 +252,7 @@ impl Rig {
 
     /// Runs streams that still work to a common end, closes them, and checks for leaks.
     pub fn finish(&mut self) -> Result<()> {
-        if self.ends.iter().all(|end| end.status.failure.is_none()) {
+        if !self.has_failed_as_expected {
             self.order([Order::Halt, Order::Halt])?;
             let [a, b] = self.ends.each_ref().map(|end| &end.status.streams);
             let limits: Vec<_> = a.iter().zip(b).map(|(a, b)| a.posted.max(b.posted)).collect();

@@ -11,6 +11,7 @@ use std::{env, thread};
 pub use keel_driver::in_guest;
 use keel_driver::{Code, PATIENCE};
 use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, gethostname};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -256,6 +257,15 @@ impl Rank {
     pub fn exit(&self) {
         self.tell(Order::Exit);
         assert_eq!(self.line.borrow_mut().hear::<Value>(), None);
+        if self.child.is_some() {
+            let pid = Pid::from_raw(self.pid as i32);
+            let look = || {
+                waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT)
+                    .unwrap()
+            };
+            wait_until("the rank to exit", || look() != WaitStatus::StillAlive);
+            assert_eq!(look(), WaitStatus::Exited(pid, 0));
+        }
     }
 
     /// Closes everything, checks for leaks, and exits.
