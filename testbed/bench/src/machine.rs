@@ -17,7 +17,10 @@ pub fn describe(place: Place, options: &Options) -> Result<Machine> {
     };
     let date = Command::new("date").args(["-u", "+%F"]).output().context("cannot run date")?.stdout;
     let mut settings = nccl_variables();
-    settings.retain(|setting| !setting.starts_with("NCCL_SOCKET_IFNAME="));
+    // These tell of the machine, and change no figure.
+    settings.retain(|setting| {
+        !["NCCL_SOCKET_IFNAME=", "NCCL_KEEL_QUERY_DIR="].iter().any(|name| setting.starts_with(name))
+    });
     Ok(Machine {
         processor: field("/proc/cpuinfo", "model name").unwrap_or_else(|_| env::consts::ARCH.into()),
         cores: thread::available_parallelism()?.get(),
