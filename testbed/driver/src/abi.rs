@@ -1,4 +1,4 @@
-//! The constants and small types of NCCL's network ABI on x86-64.
+//! The constants and small types of NCCL's network ABI on 64-bit Linux.
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 use std::ops::RangeInclusive;

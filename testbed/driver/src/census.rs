@@ -14,11 +14,17 @@ pub struct RdmaObjects {
     pub pds: usize,
 }
 
-/// What the kernel holds for process `pid`, by `rdma resource show`. It sees no device of softverbs.
+impl From<[usize; 4]> for RdmaObjects {
+    fn from([qps, cqs, mrs, pds]: [usize; 4]) -> Self {
+        Self { qps, cqs, mrs, pds }
+    }
+}
+
+/// What the kernel holds for this process, by `rdma resource show`. It sees no device of softverbs.
 ///
 /// The "pid" that the kernel notes for an object is that of the thread that made it, so every thread's counts.
-pub fn rdma_objects(pid: u32) -> Result<RdmaObjects> {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+pub fn rdma_objects() -> Result<RdmaObjects> {
+    let threads = fs::read_dir("/proc/self/task").expect("/proc is not mounted").flatten();
     let owners: Vec<_> = threads.map(|thread| format!(" pid {} ", thread.file_name().display())).collect();
     let count = |kind| {
         let output = Command::new("rdma")
@@ -38,6 +44,13 @@ pub fn rdma_objects(pid: u32) -> Result<RdmaObjects> {
 pub fn fds() -> usize {
     // The listing has a descriptor of its own.
     entries("/proc/self/fd") - 1
+}
+
+/// This process's open sockets.
+pub fn sockets() -> usize {
+    let descriptors = fs::read_dir("/proc/self/fd").expect("/proc is not mounted").flatten();
+    let targets = descriptors.filter_map(|descriptor| fs::read_link(descriptor.path()).ok());
+    targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count()
 }
 
 /// This process's threads.

@@ -1,4 +1,4 @@
-//! Loads any `ncclNet` table, v6 to v12, and drives it as NCCL would. Tests and benchmarks share it.
+//! Loads any `ncclNet` table, v6 to v12, and drives it as NCCL would. Tests, benchmarks and the tool share it.
 //!
 //! - [`Library`] and [`Nccl`] find a [`Table`]: a plugin's, NVIDIA's own, or the one NVIDIA's loader picks.
 //! - [`Table`] is the raw layer: result codes and bare pointers, for bad input.

@@ -9,11 +9,11 @@ use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 use crate::abi::Raw;
 use crate::{Error, Result, Table};
 
-/// The folder that `make build` fills: the one that holds this program, or its `deps/` or `examples/`.
+/// The folder that `make build` fills: the one that holds this program, or its `deps/`.
 pub fn build_dir() -> PathBuf {
     let mut folder = env::current_exe().expect("this program has no path");
     folder.pop();
-    if folder.ends_with("deps") || folder.ends_with("examples") {
+    if folder.ends_with("deps") {
         folder.pop();
     }
     folder

@@ -9,8 +9,6 @@ use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 use crate::abi::Logger;
 
 pub const WARN: c_int = 2;
-pub const INFO: c_int = 3;
-pub const TRACE: c_int = 5;
 /// To pass to `init`.
 pub const LOGGER: Logger = keel_driver_log;
 

@@ -21,13 +21,11 @@ pub struct Plan {
     pub depth: usize,
     pub seed: u64,
     pub tag: c_int,
-    /// Without it only sizes are checked, for timing the transport alone.
-    pub verify: bool,
 }
 
 impl Plan {
     pub fn fixed(messages: u64, size: usize) -> Self {
-        Self { messages, max_size: size, min_size: size, depth: 8, seed: 0, tag: 0, verify: true }
+        Self { messages, max_size: size, min_size: size, depth: 8, seed: 0, tag: 0 }
     }
 
     /// Sizes from 0 to `max_size`.
@@ -136,7 +134,7 @@ impl Stream {
         let (seed, range) = self.plan.message(index);
         match &self.end {
             End::Sender(comm) => {
-                if self.plan.verify && self.filled == index {
+                if self.filled == index {
                     self.ring.fill(range.clone(), seed);
                     self.filled += 1;
                 }
@@ -154,7 +152,7 @@ impl Stream {
         if size != range.len() {
             return Err(Error::WrongSize { seed, found: size, expected: range.len() });
         }
-        if self.plan.verify && matches!(self.end, End::Receiver(_)) {
+        if matches!(self.end, End::Receiver(_)) {
             self.ring.verify(range, seed)?;
         }
         self.report.messages += 1;

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use crate::cases::Case;
+use crate::cases::recovering::{MOVED, RECOVERED};
 use crate::dice::Dice;
 use crate::end::protocol::Memory;
 use crate::fabric::{A0, A1, B0, B1, Backend, Fault, Nic, Side, Wiring};
@@ -72,7 +73,7 @@ fn soak(rig: &mut Rig, mut dice: Dice, faults: u64) -> Result<()> {
     while injected < faults {
         injected += round(rig, &mut dice, faults - injected)?;
     }
-    let is_recovery = |line: &str| line.contains(": recovered after") || line.contains(": moved to");
+    let is_recovery = |line: &str| line.contains(RECOVERED) || line.contains(MOVED);
     let recoveries = rig.ends[0].log.iter().filter(|(_, line)| is_recovery(line)).count() as u64;
     // Both ends count each byte.
     let bytes = rig.streams().map(|stream| stream.bytes).sum::<u64>() / 2;

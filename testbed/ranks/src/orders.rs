@@ -22,8 +22,6 @@ pub enum Order {
     },
     /// Later flows use a device made of these.
     Fuse(Vec<i32>),
-    /// For later flows. Both ends need the same.
-    LargestMessage(usize),
     /// Answers with the handle of a listener that it has closed again.
     Address,
     /// Answers with the flow and its handle.

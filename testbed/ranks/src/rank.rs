@@ -17,7 +17,7 @@ use nix::unistd::{ForkResult, fork};
 use serde_json::{Value, json};
 use softverbs_control::{CallFault, Softverbs, Verb};
 
-use self::flow::{End, Flow, Shape};
+use self::flow::{End, Flow};
 use crate::bed::in_guest;
 use crate::orders::{Holdings, Line, Order, SOCKET_VARIABLE};
 
@@ -30,7 +30,7 @@ struct State {
 struct Rank {
     state: Arc<Mutex<State>>,
     after_init: Option<Holdings>,
-    shape: Shape,
+    device: i32,
 }
 
 pub fn serve() {
@@ -46,7 +46,7 @@ pub fn serve() {
 
 fn take_orders() -> ! {
     let mut line = Line::new(UnixStream::connect(env::var_os(SOCKET_VARIABLE).unwrap()).unwrap());
-    let mut rank = Rank { state: Arc::default(), after_init: None, shape: Shape::default() };
+    let mut rank = Rank { state: Arc::default(), after_init: None, device: 0 };
     let shared = rank.state.clone();
     thread::spawn(move || proxy(&shared));
     line.say(&process::id());
@@ -93,7 +93,7 @@ impl Rank {
     }
 
     fn obey(&mut self, order: Order) -> Value {
-        let listen = || self.state().net.as_ref().unwrap().listen(self.shape.device).unwrap();
+        let listen = || self.state().net.as_ref().unwrap().listen(self.device).unwrap();
         match order {
             Order::Init { table } => {
                 self.state().net = Some(open(table));
@@ -101,17 +101,16 @@ impl Rank {
             }
             Order::Fuse(members) => {
                 let fused = self.state().net.as_ref().unwrap().fuse(&members).unwrap();
-                self.shape.device = fused;
+                self.device = fused;
             }
-            Order::LargestMessage(bytes) => self.shape.largest_message = bytes,
             Order::Address => return json!(listen().handle()[..]),
             Order::Listen { messages } => {
                 let listener = listen();
                 let handle = listener.handle();
-                return json!((self.add(Flow::accepting(listener, messages, self.shape)), &handle[..]));
+                return json!((self.add(Flow::accepting(listener, messages, self.device)), &handle[..]));
             }
             Order::Connect { handle, messages } => {
-                return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages, self.shape)));
+                return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages, self.device)));
             }
             Order::Progress(flow) => return json!(self.state().flows[flow].progress),
             Order::Allow(flow, messages) => self.state().flows[flow].allow(messages),
@@ -210,22 +209,15 @@ fn snapshot() -> Value {
 }
 
 fn rdma_objects() -> RdmaObjects {
-    if in_guest() {
-        return census::rdma_objects(process::id()).unwrap();
-    }
-    let live = Softverbs::load().live();
-    let [qps, cqs, mrs, pds] = [live.qps, live.cqs, live.mrs, live.pds].map(|count| count as usize);
-    RdmaObjects { qps, cqs, mrs, pds }
+    if in_guest() { census::rdma_objects().unwrap() } else { Softverbs::load().live().counts().into() }
 }
 
 fn holdings() -> Holdings {
-    let targets = fs::read_dir("/proc/self/fd").unwrap().filter_map(|fd| fs::read_link(fd.ok()?.path()).ok());
-    let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let resident = status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1).unwrap();
     Holdings {
         fds: census::fds(),
-        sockets,
+        sockets: census::sockets(),
         threads: census::threads(),
         resident_kib: resident.parse().unwrap(),
     }

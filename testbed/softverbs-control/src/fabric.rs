@@ -70,11 +70,6 @@ impl Fabric {
         Self { home: Home::open(topology).expect("cannot open the fabric") }
     }
 
-    /// The fabric that this process's environment names.
-    pub fn from_environment() -> Self {
-        Self::join(Topology::from_environment().expect("cannot read the fabric's description"))
-    }
-
     /// The variables that put a child on softverbs and on this fabric, for `Command::envs`.
     pub fn environment(&self) -> Vec<(&'static str, OsString)> {
         let mut search_path = library_dir().into_os_string();

@@ -116,6 +116,13 @@ pub struct LiveObjects {
     pub qps: u32,
 }
 
+impl LiveObjects {
+    /// QPs, CQs, MRs and PDs.
+    pub fn counts(self) -> [usize; 4] {
+        [self.qps, self.cqs, self.mrs, self.pds].map(|count| count as usize)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MrInfo {
     pub device: String,
@@ -143,12 +150,11 @@ pub struct QpInfo {
     pub mtu: u32,
     pub service_level: u8,
     pub dlid: u16,
-    /// Whether the four fields of the GRH that follow apply.
+    /// Whether the three fields of the GRH that follow apply.
     pub is_global: bool,
     pub dgid: Ipv6Addr,
     pub gid_index: u8,
     pub traffic_class: u8,
-    pub flow_label: u32,
     pub pkey_index: u16,
     pub timeout: u8,
     pub retry_count: u8,

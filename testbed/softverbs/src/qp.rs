@@ -281,7 +281,6 @@ impl Qp {
             dgid: destination_gid(vector),
             gid_index: vector.grh.sgid_index,
             traffic_class: vector.grh.traffic_class,
-            flow_label: vector.grh.flow_label,
             pkey_index: attributes.pkey_index,
             timeout: attributes.timeout,
             retry_count: attributes.retry_cnt,

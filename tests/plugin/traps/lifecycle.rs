@@ -191,6 +191,10 @@ fn trap_15_each_version_has_its_own_slots_and_member_count() {
                 let has = |slot| net.table().slot(slot).is_some();
                 assert!(has(Slot::RegMrDmaBuf) && !has(Slot::IrecvConsumed));
                 assert_eq!((has(Slot::MakeVDevice), has(Slot::Finalize)), (version >= 9, version >= 11));
+                if version >= 11 {
+                    // SAFETY: the context is open.
+                    assert_eq!(unsafe { net.table().set_net_attr(net.context(), [-1; 11]) }, Code::SUCCESS);
+                }
                 if version < 9 {
                     return Ok(());
                 }

@@ -1,6 +1,5 @@
 //! What this process holds, for the leak check.
 
-use std::process;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -44,8 +43,5 @@ impl Holdings {
 
 /// By the kernel's count, or by that of softverbs, which the kernel knows nothing of.
 pub fn rdma_objects() -> Result<RdmaObjects> {
-    let Some(softverbs) = softverbs() else { return Ok(census::rdma_objects(process::id())?) };
-    let live = softverbs.live();
-    let [qps, cqs, mrs, pds] = [live.qps, live.cqs, live.mrs, live.pds].map(|count| count as usize);
-    Ok(RdmaObjects { qps, cqs, mrs, pds })
+    Ok(softverbs().map_or_else(census::rdma_objects, |softverbs| Ok(softverbs.live().counts().into()))?)
 }

@@ -1,7 +1,7 @@
 //! What this process holds and has used.
 
 use std::time::Duration;
-use std::{fs, process, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
@@ -16,10 +16,8 @@ pub fn processor_time() -> f64 {
 
 /// QPs, CQs, MRs and sockets.
 pub fn objects() -> Result<[usize; 4]> {
-    let verbs = keel_driver::census::rdma_objects(process::id())?;
-    let targets = fs::read_dir("/proc/self/fd")?.flatten().filter_map(|fd| fs::read_link(fd.path()).ok());
-    let sockets = targets.filter(|target| target.to_string_lossy().starts_with("socket:")).count();
-    Ok([verbs.qps, verbs.cqs, verbs.mrs, sockets])
+    let verbs = keel_driver::census::rdma_objects()?;
+    Ok([verbs.qps, verbs.cqs, verbs.mrs, keel_driver::census::sockets()])
 }
 
 /// All that the port has sent, acknowledgements included.

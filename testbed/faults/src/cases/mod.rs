@@ -3,7 +3,7 @@
 mod finding;
 mod hosts;
 mod limits;
-mod recovering;
+pub mod recovering;
 
 use anyhow::{Result, ensure};
 

@@ -6,7 +6,7 @@ mod stream;
 
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
-use std::{env, io, process, thread};
+use std::{env, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use keel_driver::census::{self, RdmaObjects};
@@ -148,8 +148,5 @@ fn descriptors_and_threads() -> (usize, usize) {
 }
 
 fn verbs_objects() -> Result<RdmaObjects> {
-    let Some(softverbs) = softverbs() else { return Ok(census::rdma_objects(process::id())?) };
-    let live = softverbs.live();
-    let [qps, cqs, mrs, pds] = [live.qps, live.cqs, live.mrs, live.pds].map(|count| count as usize);
-    Ok(RdmaObjects { qps, cqs, mrs, pds })
+    Ok(softverbs().map_or_else(census::rdma_objects, |softverbs| Ok(softverbs.live().counts().into()))?)
 }

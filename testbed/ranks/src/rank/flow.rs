@@ -5,17 +5,7 @@ use keel_driver::{Error, Handle, Listener, Net, Plan, RecvComm, Result, SendComm
 
 use crate::orders::{DEPTH, Progress, TAG};
 
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub device: i32,
-    pub largest_message: usize,
-}
-
-impl Default for Shape {
-    fn default() -> Self {
-        Self { device: 0, largest_message: 12_000 }
-    }
-}
+const LARGEST_MESSAGE: usize = 12_000;
 
 #[derive(Clone)]
 pub enum End {
@@ -41,22 +31,22 @@ enum Stage {
 pub struct Flow {
     stage: Stage,
     messages: u64,
-    shape: Shape,
+    device: i32,
     pub held: bool,
     pub progress: Progress,
 }
 
 impl Flow {
-    pub fn accepting(listener: Listener, messages: u64, shape: Shape) -> Self {
-        Self::new(Stage::Accepting(listener), messages, shape)
+    pub fn accepting(listener: Listener, messages: u64, device: i32) -> Self {
+        Self::new(Stage::Accepting(listener), messages, device)
     }
 
-    pub fn connecting(handle: Handle, messages: u64, shape: Shape) -> Self {
-        Self::new(Stage::Connecting(handle), messages, shape)
+    pub fn connecting(handle: Handle, messages: u64, device: i32) -> Self {
+        Self::new(Stage::Connecting(handle), messages, device)
     }
 
-    fn new(stage: Stage, messages: u64, shape: Shape) -> Self {
-        Self { stage, messages, shape, held: false, progress: Progress::default() }
+    fn new(stage: Stage, messages: u64, device: i32) -> Self {
+        Self { stage, messages, device, held: false, progress: Progress::default() }
     }
 
     pub fn end(&self) -> Option<End> {
@@ -77,18 +67,14 @@ impl Flow {
     }
 
     fn advance(&mut self, net: &Net) -> Result<()> {
-        let plan = Plan {
-            depth: DEPTH as usize,
-            tag: TAG,
-            ..Plan::mixed(self.messages, self.shape.largest_message)
-        };
+        let plan = Plan { depth: DEPTH as usize, tag: TAG, ..Plan::mixed(self.messages, LARGEST_MESSAGE) };
         match &mut self.stage {
             Stage::Accepting(listener) => {
                 let Some(comm) = listener.try_accept()? else { return Ok(()) };
                 self.stage = Stage::Streaming(Stream::receiver(&comm, plan)?, End::Receiver(comm));
             }
             Stage::Connecting(handle) => {
-                let Some(comm) = net.try_connect(self.shape.device, handle)? else { return Ok(()) };
+                let Some(comm) = net.try_connect(self.device, handle)? else { return Ok(()) };
                 self.stage = Stage::Streaming(Stream::sender(&comm, plan)?, End::Sender(comm));
             }
             Stage::Streaming(stream, _) => {
