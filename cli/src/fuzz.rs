@@ -52,10 +52,8 @@ fn run(words: &[&str]) {
         Command::Trace(arguments) => trace::report(arguments),
         _ => unreachable!("{words:?} reads no file"),
     };
-    // On a terminal, the tool adds colours of its own.
-    let is_coloured = std::io::IsTerminal::is_terminal(&std::io::stdout());
     let is_garbled = report.text.contains(|letter: char| letter.is_control() && letter != '\n');
-    assert!(is_coloured || !is_garbled, "{:?} would garble a terminal", report.text);
+    assert!(!is_garbled, "{:?} would garble a terminal", report.text);
 }
 
 #[test]

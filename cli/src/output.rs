@@ -121,7 +121,11 @@ pub enum Tone {
 pub fn has_colour() -> bool {
     static HAS_COLOUR: LazyLock<bool> = LazyLock::new(|| {
         let variable = |name| std::env::var_os(name).unwrap_or_default();
-        io::stdout().is_terminal() && variable("NO_COLOR").is_empty() && variable("TERM") != "dumb"
+        // Unit tests inherit the terminal, and compare plain text.
+        !cfg!(any(test, fuzzing))
+            && io::stdout().is_terminal()
+            && variable("NO_COLOR").is_empty()
+            && variable("TERM") != "dumb"
     });
     *HAS_COLOUR
 }

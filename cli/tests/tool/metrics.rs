@@ -149,7 +149,7 @@ fn they_are_served_on_loopback_beside_clients_that_misbehave() {
         reply
     };
     let _silent = [(); 5].map(|()| TcpStream::connect(address).unwrap());
-    assert_eq!(ask(&"x".repeat(100_000)), "");
+    assert_eq!(ask(&format!("GET /metrics HTTP/1.1\r\nX: {}\r\n\r\n", "x".repeat(100_000))), "");
     assert!(
         ask("POST /metrics HTTP/1.1\r\nContent-Length: 99999999999999\r\n\r\n").starts_with("HTTP/1.1 405")
     );
