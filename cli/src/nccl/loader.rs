@@ -175,14 +175,16 @@ fn entries(nccl: &Nccl, list: Option<&str>) -> Vec<Vec<String>> {
     }
 }
 
+/// With a dependency missing, the dynamic loader names that instead.
+pub(super) fn is_absent(name: &str, cause: &str) -> bool {
+    cause.contains(&format!(": {name}: cannot open shared object file: No such"))
+}
+
 /// In a child: opens a name as NCCL does, and lists its tables.
 pub fn open(name: &str) -> Opened {
     let library = match Library::open(name).map_err(|cause| cause.to_string()) {
         Ok(library) => library,
-        // With a dependency missing, the loader names that instead.
-        Err(cause) if cause.contains(&format!(": {name}: cannot open shared object file: No such")) => {
-            return Opened::Absent;
-        }
+        Err(cause) if is_absent(name, &cause) => return Opened::Absent,
         Err(cause) => return Opened::Unloadable(cause),
     };
     let tables: Vec<_> = VERSIONS.filter_map(|version| library.table(version).ok()).collect();

@@ -109,7 +109,15 @@ impl Choice {
             let found: Found = Children::new(limit).ask(Task::Release(file.into()))?;
             Ok(Nccl { flavor, release: Some(Release::from_code(found.release)), file: Some(found.file) })
         };
-        let installed = |flavor: Flavor| ask(flavor, flavor.soname()).ok();
+        let installed = |flavor: Flavor| {
+            let name = flavor.soname();
+            let warn = |cause: &anyhow::Error| {
+                if !loader::is_absent(name, &cause.to_string()) {
+                    log::warn!("cannot learn the release of {name}, so the newest is assumed: {cause}");
+                }
+            };
+            ask(flavor, name).inspect_err(warn).ok()
+        };
         let (flavor, given) = match (&self.nccl, &self.rccl) {
             (Some(given), _) => (Flavor::Nccl, given),
             (_, Some(given)) => (Flavor::Rccl, given),
