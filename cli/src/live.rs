@@ -59,9 +59,18 @@ impl Selection {
     }
 
     pub fn ask_all<T: DeserializeOwned + Send>(&self, request: &Request) -> Result<Replies<T>> {
+        self.ask_those(request, |_| true)
+    }
+
+    pub fn ask_those<T: DeserializeOwned + Send>(
+        &self,
+        request: &Request,
+        is_wanted: impl Fn(&Origin) -> bool,
+    ) -> Result<Replies<T>> {
         let mut replies = Replies { answers: Vec::new(), stopped: Vec::new(), forbidden: Vec::new() };
         let folders = self.folders()?;
-        let targets = self.targets(&folders, &mut replies.forbidden)?;
+        let mut targets = self.targets(&folders, &mut replies.forbidden)?;
+        targets.retain(|target| is_wanted(&target.origin));
         let outcomes = in_parallel(&targets, |target| call::ask(target, request));
         for (target, outcome) in targets.into_iter().zip(outcomes) {
             match outcome {

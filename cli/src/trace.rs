@@ -117,6 +117,9 @@ fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
     let is_input = arguments.files.iter().any(|input| identity(input) == Some(existing));
     ensure!(!is_input, "it is one of the files to merge; name another with --output");
     ensure!(!path.is_dir(), "it is a folder");
+    if path.is_file() {
+        File::options().append(true).open(path)?;
+    }
     // As after `-o *.events`, with the output's name forgotten.
     if path.is_file() && !arguments.dump {
         let mut start = Vec::new();

@@ -11,6 +11,7 @@ use keel::observe::trace::{Action, LEASE, Progress, Span};
 
 use crate::document::Origin;
 use crate::live::{Replies, Selection};
+use crate::output::printable;
 
 const PAUSE: Duration = Duration::from_millis(100);
 
@@ -28,8 +29,8 @@ pub fn record(
     notes: &mut Vec<String>,
 ) -> Result<String> {
     let id = now_ns();
-    let ask = |action| selection.ask_all::<Progress>(&Request::Trace { id, action });
-    let mut replies = ask(Action::Start { span, history })?;
+    let mut replies =
+        selection.ask_all::<Progress>(&Request::Trace { id, action: Action::Start { span, history } })?;
     let deadline = Instant::now() + limit;
     notes.extend(replies.stopped.iter().map(|silent| {
         format!("{} is not recorded: it is {} ({})", name(&silent.origin), silent.state, silent.detail)
@@ -48,11 +49,14 @@ pub fn record(
         if !is_fetching {
             thread::sleep(PAUSE.min(deadline.saturating_duration_since(Instant::now()).max(PAUSE / 10)));
         }
-        replies = ask(if Instant::now() < deadline { Action::Poll } else { Action::Stop })?;
+        let action = if Instant::now() < deadline { Action::Poll } else { Action::Stop };
+        // A silent process that is not recorded would hold up every piece.
+        replies = selection
+            .ask_those(&Request::Trace { id, action }, |origin| open.contains_key(&origin.socket))?;
     }
     match (dumps.is_empty(), notes.is_empty()) {
         (true, true) => bail!("{}", selection.nothing_found()),
-        (true, false) => bail!("nothing was recorded: {}", notes.join("; ")),
+        (true, false) => bail!("nothing was recorded: {}", printable(notes.join("; "))),
         (false, _) => Ok(dumps),
     }
 }

@@ -1,4 +1,4 @@
-//! Dumps and journals, merged by process. What several of them hold counts once.
+//! Dumps and journals, merged by process. What several of them hold counts once; only `dropped` is summed.
 
 use std::collections::{BTreeMap, HashMap};
 
