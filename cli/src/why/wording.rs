@@ -110,11 +110,19 @@ impl Case<'_> {
                 });
                 let pid =
                     member.silent.and_then(|it| it.origin.host_pid).map_or("PID".into(), |it| it.to_string());
-                let remedy = format!(
-                    "On {host}, resume it with `kill -CONT {pid}`, or detach its debugger, or thaw its container. The \
-                     job then carries on."
-                );
-                ("is stopped".to_owned(), remedy)
+                if member.silent.is_some_and(|it| it.state == "silent" && it.origin.host_pid.is_some()) {
+                    let remedy = format!(
+                        "On {host}, check its share of the processors, its open descriptors, and \
+                         /proc/{pid}/task/*/stack."
+                    );
+                    ("runs, but does not answer".to_owned(), remedy)
+                } else {
+                    let remedy = format!(
+                        "On {host}, resume it with `kill -CONT {pid}`, or detach its debugger, or thaw its container. \
+                         The job then carries on."
+                    );
+                    ("is stopped".to_owned(), remedy)
+                }
             }
             Kind::Outdated => (
                 "is waited for, but its status was taken too early to say why".to_owned(),
