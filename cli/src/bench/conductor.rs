@@ -14,6 +14,7 @@ use super::results::{FORMAT_VERSION, Link, Results, State};
 use super::standard::{Rule, Standard};
 use super::text::ranks_in_words;
 use super::{Arguments, blame, plan, progress};
+use crate::output::printable;
 
 /// A link is called slow only if it is so this often, each time measured twice as long.
 const ATTEMPTS: u32 = 3;
@@ -63,7 +64,7 @@ impl Team {
 
     fn lost(&self, rank: usize, cause: Option<anyhow::Error>) -> anyhow::Error {
         let cause = cause.unwrap_or_else(|| anyhow!("spoke out of turn"));
-        anyhow!("rank {rank} on {} {cause}", self.ranks[&rank].0.host)
+        anyhow!("rank {rank} on {} {cause}", printable(&self.ranks[&rank].0.host))
     }
 
     pub fn dismiss(&self, order: &Order) {
@@ -73,7 +74,7 @@ impl Team {
     pub fn measure(&mut self, args: &Arguments, launch: &Launch) -> Result<Results> {
         let ranks: Vec<_> = self.ranks.values().map(|(member, _)| member.clone()).collect();
         if let (Some(problem), true) = (&ranks[0].problem, ranks.iter().all(|rank| rank.problem.is_some())) {
-            bail!("no rank can use Keel. At rank 0: {problem}");
+            bail!("no rank can use Keel. At rank 0: {}", printable(problem));
         }
         let nics = ranks.iter().flat_map(|rank| &rank.nics);
         let emulated_by =

@@ -20,7 +20,7 @@ use super::line::Line;
 use super::member::Member;
 use super::protocol::{Greeting, Join, Order};
 use super::text::ranks_in_words;
-use crate::output::remark;
+use crate::output::{printable, remark};
 use crate::units::plural;
 
 const GREETING_TIME: Duration = Duration::from_secs(10);
@@ -83,7 +83,8 @@ impl Door {
                         let cause = format!(
                             "a process on {} joined as rank {rank} of {size}, but this job of {} has no such place \
                              free. Do two jobs have the same launcher's variables?",
-                            member.host, launch.size
+                            printable(&member.host),
+                            launch.size
                         );
                         line.writer().send(&Order::Abort(cause.clone()));
                         bail!(cause);

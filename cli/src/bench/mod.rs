@@ -127,13 +127,23 @@ pub fn run(args: &Arguments) -> ExitCode {
 
 fn take_part(args: &Arguments) -> Result<ExitCode> {
     let launch = Launch::find(args, &|name| std::env::var(name).ok())?;
+    match play_rank(args, &launch) {
+        // Standard output is rank 0's.
+        Err(error) if launch.rank != 0 && !launch.is_by_hand => {
+            Ok(Report::failure(format!("rank {}: {error:#}", launch.rank), false).print())
+        }
+        outcome => outcome,
+    }
+}
+
+fn play_rank(args: &Arguments, launch: &Launch) -> Result<ExitCode> {
     prepare_environment(&args.nccl)?;
     // The plugin reads the settings too, and warns for itself.
     let config = Arc::new(Warnings::ignore_in(Config::from_env)?);
     if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
         try_writing(path).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if launch.rank == 0 { lead(args, &launch, &config) } else { follow(args, &launch, &config) }
+    if launch.rank == 0 { lead(args, launch, &config) } else { follow(args, launch, &config) }
 }
 
 /// Leaves the path as it was, since the benchmark may yet fail.
@@ -187,14 +197,11 @@ fn lead(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitC
 
 fn follow(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
     let (member, net) = Member::survey(config);
-    let line = meeting::join(launch, config, member, args.timeout());
-    match line.and_then(|line| Worker::start(net, line, args.silence()).wait()) {
-        Ok((_, Some(results))) => Ok(show(args, &results)),
-        Ok((healthy, None)) => Ok(status_of(healthy)),
-        Err(error) if launch.is_by_hand => Err(error),
-        // Standard output is rank 0's.
-        Err(error) => Ok(Report::failure(format!("rank {}: {error:#}", launch.rank), false).print()),
-    }
+    let line = meeting::join(launch, config, member, args.timeout())?;
+    Ok(match Worker::start(net, line, args.silence()).wait()? {
+        (_, Some(results)) => show(args, &results),
+        (healthy, None) => status_of(healthy),
+    })
 }
 
 fn show(args: &Arguments, results: &Results) -> ExitCode {

@@ -25,7 +25,10 @@ impl Greeting {
 
     pub fn mismatch(&self) -> Option<String> {
         (self.version != VERSION).then(|| {
-            format!("runs keel {}, and this is {VERSION}: install one release everywhere", self.version)
+            format!(
+                "runs keel {}, and this is {VERSION}: install one release everywhere",
+                crate::output::printable(&self.version)
+            )
         })
     }
 }

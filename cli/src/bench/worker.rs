@@ -12,6 +12,7 @@ use super::line::Line;
 use super::protocol::{Done, Order, Reply, Task, Trouble};
 use super::results::{Results, State};
 use super::traffic;
+use crate::output::printable;
 use crate::plugin::{self, Warnings};
 
 /// Keel gives up sooner on a pair that has no path, and says why.
@@ -58,7 +59,7 @@ impl Worker {
                 let _ = self.thread.join();
                 Ok((healthy, results))
             }
-            Ok(Order::Abort(cause)) => bail!(cause),
+            Ok(Order::Abort(cause)) => bail!(printable(cause)),
             Ok(Order::Work(_)) => unreachable!("a task is never the last word"),
             Err(cause) => bail!("rank 0 {cause}"),
         }
