@@ -97,3 +97,7 @@ pub fn limits(limits: &Limits) -> [(&'static str, Usage); 3] {
         ("registered_bytes", limits.registered_bytes),
     ]
 }
+
+pub fn is_sender(session: &Session) -> bool {
+    session.role == "sender"
+}

@@ -1,7 +1,7 @@
 //! Finds the host's Keel processes, and asks them all at once.
 
 mod call;
-mod kernel;
+pub mod kernel;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;

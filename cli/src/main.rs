@@ -10,6 +10,7 @@ mod document;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod live;
+mod logger;
 mod manual;
 mod metrics;
 mod nccl;
@@ -69,7 +70,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    plugin::install_logger();
+    logger::install();
     let report = match Arguments::parse().command {
         Command::Bench(arguments) => return bench::run(&arguments),
         Command::Status(arguments) => status::report(arguments),

@@ -11,7 +11,8 @@ use keel::observe::origin::Origin;
 use keel_driver::{Library, Net};
 use serde::{Deserialize, Serialize};
 
-use crate::plugin::{self, Warnings};
+use crate::logger::Warnings;
+use crate::plugin;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Member {

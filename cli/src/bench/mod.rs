@@ -34,9 +34,9 @@ use self::member::Member;
 use self::protocol::{Load, Order};
 use self::results::Results;
 use self::worker::Worker;
+use crate::logger::Warnings;
 use crate::nccl::Choice;
 use crate::output::{Report, pretty};
-use crate::plugin::Warnings;
 
 const UNHEALTHY: u8 = 3;
 const DUMP: &str = "NCCL_KEEL_DUMP";

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use crate::live::kernel::field;
+
 const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
 /// A proxy and a wrapper script or two may stand between a launcher and its rank.
 const MOST_ANCESTORS: usize = 4;
@@ -27,10 +29,6 @@ pub fn bar(is_forced: bool, is_by_hand: bool) -> ProgressBar {
 
 /// mpirun gives its ranks a pipe, and passes on what they write to it.
 fn launcher_has_terminal() -> bool {
-    let field = |process: &str, name: &str| {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        Some(status.lines().find_map(|line| line.strip_prefix(name))?.trim().to_owned())
-    };
     let is_launcher = |process: &String| {
         field(process, "Name:").is_some_and(|name| LAUNCHERS.iter().any(|known| name.starts_with(known)))
     };

@@ -12,8 +12,10 @@ use super::line::Line;
 use super::protocol::{Done, Order, Reply, Task, Trouble};
 use super::results::{Results, State};
 use super::traffic;
+use crate::describe::is_sender;
+use crate::logger::Warnings;
 use crate::output::printable;
-use crate::plugin::{self, Warnings};
+use crate::plugin;
 
 /// Keel gives up sooner on a pair that has no path, and says why.
 const CONNECT_TIME: Duration = Duration::from_secs(60);
@@ -138,7 +140,7 @@ fn connect(
 
 /// Keel finds another path when one fails, and that path's figures must not pass for this rail's.
 fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), Trouble> {
-    let senders = plugin::status().sessions.into_iter().filter(|session| session.role == "sender");
+    let senders = plugin::status().sessions.into_iter().filter(is_sender);
     let session = senders.max_by_key(|session| session.id).unwrap_or_default();
     // The plugin masks control characters in what a peer tells it.
     let theirs = &theirs.replace(char::is_control, "?");

@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use super::finding::{Check, Finding, Level};
 use super::{gpu, memlock};
+use crate::logger::Warnings;
 use crate::nccl::Flavor;
-use crate::plugin::Warnings;
 use crate::units::plural;
 
 /// Two channels, each with a connection to the next rank and one from the last.

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::devices::Port;
 use super::finding::{Check, Finding, Level};
 use crate::child::{Change, Children, Task};
+use crate::logger::{self, Warnings};
 use crate::nccl::Environment;
-use crate::plugin::{self, Warnings};
+use crate::plugin;
 use crate::units::bytes;
 
 const AT_ONCE: usize = 8;
@@ -104,7 +105,7 @@ pub fn transfer(file: Option<&str>, nic: &str) -> Transferred {
     Transferred {
         warnings: if outcome.is_ok() { said } else { Vec::new() },
         outcome,
-        version: plugin::version_of_file(),
+        version: logger::version_of_file(),
     }
 }
 

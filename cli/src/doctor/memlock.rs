@@ -7,6 +7,7 @@ use keel::verbs::{Access, PinnedPages};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::finding::{Check, Finding, Level};
+use crate::live::kernel::field;
 use crate::units::bytes;
 
 /// NCCL has about 9 MiB of buffers for a connection, and the smallest ring has four connections.
@@ -41,10 +42,11 @@ pub fn check(nic: Option<&Nic>) -> Finding {
 
 /// A capability counts only in the first user namespace, which alone maps every id.
 fn may_exceed_limit() -> bool {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let status = read("/proc/self/status");
-    let effective =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("CapEff:")?.trim(), 16).ok());
+    let effective = field("self", "CapEff:").and_then(|set| u64::from_str_radix(&set, 16).ok());
     effective.is_some_and(|set| set & (1 << CAP_IPC_LOCK) != 0)
-        && read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"])
+        && fs::read_to_string("/proc/self/uid_map").unwrap_or_default().split_whitespace().eq([
+            "0",
+            "0",
+            "4294967295",
+        ])
 }

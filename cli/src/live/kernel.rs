@@ -25,7 +25,8 @@ impl Pids {
     }
 }
 
-fn field(pid: u32, name: &str) -> Option<String> {
+/// A line of `/proc/PID/status`.
+pub fn field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
     // A process's name need not be UTF-8.
     let status = fs::read(format!("/proc/{pid}/status")).ok()?;
     String::from_utf8_lossy(&status).lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))

@@ -231,7 +231,7 @@ fn sessions(sample: &Sample) -> Lines {
             session.role.clone(),
             session.peer.clone(),
             session.state.clone(),
-            if session.role == "sender" { sent } else { received },
+            if describe::is_sender(session) { sent } else { received },
             messages,
             describe::waiting(session),
             units::millis(session.age_ms),

@@ -6,6 +6,7 @@ use keel::observe::status::{Process, Session};
 use serde::Serialize;
 
 use super::roster::{NS_PER_MS, Roster, State};
+use crate::describe::is_sender;
 
 /// The most messages that one receive takes.
 const MAX_GROUP: u64 = 8;
@@ -100,10 +101,6 @@ pub fn gather<'a>(roster: &Roster<'a>, least_ms: u64) -> Vec<Complaint<'a>> {
         Some(Complaint { by, peer, session, other_end: other.map(|(_, end)| end), reason, since_ns, ms })
     };
     ends.into_iter().filter_map(complain).collect()
-}
-
-pub fn is_sender(session: &Session) -> bool {
-    session.role == "sender"
 }
 
 fn ending(session: &Session) -> Option<Reason> {

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::complaints::is_sender;
 use super::ports::{Blame, Link, Spot};
 use super::roster::{Roster, State};
+use crate::describe::is_sender;
 
 /// A rail that has less to do than this holds nobody up.
 const BUSY_SHARE: f32 = 0.75;
