@@ -83,7 +83,8 @@ fn a_process_that_is_slow_to_answer_is_a_root_only_if_it_is_waited_for() {
     job.0[2].stopped[0].state = "silent".into();
     assert!(job.roots().is_empty() && job.verdict().notes[0].contains("rank 2"));
     job.starve(3, 2);
-    job.only_root(Kind::Stopped, &[2]);
+    job.0[2].stopped[0].origin.host_pid = Some(7);
+    assert!(job.only_root(Kind::Stopped, &[2]).summary.contains("runs, but does not answer"));
 }
 
 #[test]
