@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::device::{Nic, Registration};
 use crate::error::{Error, Result};
@@ -22,7 +23,7 @@ pub struct Registry {
 /// Fields drop in this order, as they must.
 pub struct Held {
     /// With the index of each one's NIC.
-    mrs: Vec<(usize, Arc<Mr>)>,
+    mrs: SmallVec<[(usize, Arc<Mr>); 1]>,
     registration: Registration,
     on_gpu: bool,
     _claim: Claim,
@@ -30,7 +31,7 @@ pub struct Held {
 
 impl Held {
     pub fn new(registration: Registration, on_gpu: bool, claim: Claim) -> Self {
-        Self { mrs: Vec::new(), registration, on_gpu, _claim: claim }
+        Self { mrs: SmallVec::new(), registration, on_gpu, _claim: claim }
     }
 
     /// Registers on the NICs where it is not yet. An error comes with its rail.

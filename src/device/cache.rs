@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 
 use super::nic::Nic;
 use super::ranges::Ranges;
@@ -60,8 +61,8 @@ struct Region {
     dma_buf: Option<DmaBuf>,
     /// The holders of the whole range. It changes only under the index's lock.
     owners: AtomicUsize,
-    /// By NIC index.
-    mrs: Mutex<Vec<Weak<Mr>>>,
+    /// With the index of each one's NIC. The first lies in place, which saves a hit a cache miss.
+    mrs: Mutex<SmallVec<[(usize, Weak<Mr>); 1]>>,
     cache: Arc<Cache>,
 }
 
@@ -178,17 +179,15 @@ impl Registration {
     pub fn on(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
         let region = &self.region;
         let mut mrs = region.mrs.lock();
-        if let Some(mr) = mrs.get(nic.index).and_then(Weak::upgrade) {
+        if let Some(mr) = mrs.iter().find(|(index, _)| *index == nic.index).and_then(|(_, mr)| mr.upgrade()) {
             return Ok(mr);
         }
         let mr = match region.register(nic, &region.range) {
             Err(_) if region.owners.load(Relaxed) == 0 => return region.register(nic, &self.range),
             result => result?,
         };
-        if mrs.len() <= nic.index {
-            mrs.resize(nic.index + 1, Weak::new());
-        }
-        mrs[nic.index] = Arc::downgrade(&mr);
+        mrs.retain(|(index, _)| *index != nic.index);
+        mrs.push((nic.index, Arc::downgrade(&mr)));
         Ok(mr)
     }
 }

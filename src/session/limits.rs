@@ -49,7 +49,10 @@ type Scope = Option<ProcessKey>;
 #[derive(Default)]
 struct Books {
     used: FxHashMap<Scope, u64>,
-    sharers: FxHashMap<(Scope, u64), u64>,
+    /// An owner's claims on a thing.
+    claims: FxHashMap<(ProcessKey, u64), u64>,
+    /// How many owners claim a thing.
+    owners: FxHashMap<u64, u64>,
     refusals: u64,
 }
 
@@ -69,14 +72,19 @@ impl Limit {
 
     fn claim(self: &Arc<Self>, share: Share) -> Result<Claim> {
         let mut books = self.books.lock();
+        if let Some(claims) = share.thing.and_then(|thing| books.claims.get_mut(&(share.owner, thing))) {
+            *claims += 1;
+            return Ok(Claim { limit: self.clone(), share });
+        }
+        let is_in_total = share.thing.is_some_and(|thing| books.owners.contains_key(&thing));
         let bounds = [
             (None, self.total, "in this process", ""),
             (Some(share.owner), self.per_peer, "per peer", "_PER_PEER"),
         ];
-        for (scope, limit, whose, suffix) in bounds {
-            let counted = share.thing.is_some_and(|thing| books.sharers.contains_key(&(scope, thing)));
+        let bounds = &bounds[usize::from(is_in_total)..];
+        for &(scope, limit, whose, suffix) in bounds {
             let used = books.used.get(&scope).copied().unwrap_or(0);
-            if !counted && used.saturating_add(share.amount) > limit {
+            if used.saturating_add(share.amount) > limit {
                 books.refusals += 1;
                 incidents::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
@@ -89,10 +97,12 @@ impl Limit {
                 return Err(refusal);
             }
         }
-        for scope in share.scopes() {
-            if share.thing.is_none_or(|thing| add(&mut books.sharers, (scope, thing), 1) == 1) {
-                add(&mut books.used, scope, share.amount);
-            }
+        for &(scope, ..) in bounds {
+            add(&mut books.used, scope, share.amount);
+        }
+        if let Some(thing) = share.thing {
+            add(&mut books.claims, (share.owner, thing), 1);
+            add(&mut books.owners, thing, 1);
         }
         Ok(Claim { limit: self.clone(), share })
     }
@@ -111,12 +121,6 @@ struct Share {
     thing: Option<u64>,
 }
 
-impl Share {
-    fn scopes(self) -> [Scope; 2] {
-        [None, Some(self.owner)]
-    }
-}
-
 #[must_use]
 pub struct Claim {
     limit: Arc<Limit>,
@@ -125,19 +129,19 @@ pub struct Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut books = self.limit.books.lock();
-        for scope in self.share.scopes() {
-            if self.share.thing.is_none_or(|thing| subtract(&mut books.sharers, (scope, thing), 1) == 0) {
-                subtract(&mut books.used, scope, self.share.amount);
-            }
+        let (mut books, Share { owner, amount, thing }) = (self.limit.books.lock(), self.share);
+        if thing.is_some_and(|thing| subtract(&mut books.claims, (owner, thing), 1) > 0) {
+            return;
+        }
+        subtract(&mut books.used, Some(owner), amount);
+        if thing.is_none_or(|thing| subtract(&mut books.owners, thing, 1) == 0) {
+            subtract(&mut books.used, None, amount);
         }
     }
 }
 
-fn add<K: Eq + Hash>(counts: &mut FxHashMap<K, u64>, key: K, amount: u64) -> u64 {
-    let count = counts.entry(key).or_default();
-    *count += amount;
-    *count
+fn add<K: Eq + Hash>(counts: &mut FxHashMap<K, u64>, key: K, amount: u64) {
+    *counts.entry(key).or_default() += amount;
 }
 
 fn subtract<K: Eq + Hash>(counts: &mut FxHashMap<K, u64>, key: K, amount: u64) -> u64 {
