@@ -53,6 +53,9 @@ struct Index {
     last_id: u64,
 }
 
+/// With the index of each one's NIC. The first lies in place, which saves a hit a cache miss.
+type MrsByNic = SmallVec<[(usize, Weak<Mr>); 1]>;
+
 struct Region {
     id: u64,
     range: Range<usize>,
@@ -61,8 +64,7 @@ struct Region {
     dma_buf: Option<DmaBuf>,
     /// The holders of the whole range. It changes only under the index's lock.
     owners: AtomicUsize,
-    /// With the index of each one's NIC. The first lies in place, which saves a hit a cache miss.
-    mrs: Mutex<SmallVec<[(usize, Weak<Mr>); 1]>>,
+    mrs: Mutex<MrsByNic>,
     cache: Arc<Cache>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
@@ -23,7 +23,11 @@ pub fn describe(place: Place, options: &Options) -> Result<Machine> {
     });
     Ok(Machine {
         processor: field("/proc/cpuinfo", "model name").unwrap_or_else(|_| env::consts::ARCH.into()),
-        cores: thread::available_parallelism()?.get(),
+        // Not `available_parallelism`: some measures pin this process to one core.
+        cores: fs::read_to_string("/proc/cpuinfo")?
+            .lines()
+            .filter(|line| line.starts_with("processor"))
+            .count(),
         memory_gib: kibibytes("/proc/meminfo", "MemTotal")?.div_ceil(1 << 20),
         kernel: fs::read_to_string("/proc/sys/kernel/osrelease")?.trim().into(),
         verbs,
