@@ -120,11 +120,11 @@ impl Nic {
         }
         // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
         let before = self.address().ok();
-        if !has_spare_descriptor()
+        if let Some(before) = &before
+            && !has_spare_descriptor()
             && self.context.reads_gids_from_files(port, &state)
-            && let Some(before) = before
         {
-            return Ok(before);
+            return Ok(before.clone());
         }
         let table = self.context.gids(port, &state, |index| self.dir.is_roce_v2(port, index));
         let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
