@@ -107,6 +107,7 @@ fn a_port_that_fails_during_the_way_back_is_a_fault_and_no_return() {
         eventually("the way back", || all("state", "recovering".into()));
         rig.fabric.link("soft2").down();
         eventually("the recovery's line", || mentions(&["recovered after"]) > recovered);
+        eventually("the second recovery", || all("recoveries", 2.into()));
         await_path("soft0 -> soft3");
         assert_eq!(mentions(&["works again"]), 0);
         pair.transfer(SLOT, 1)
