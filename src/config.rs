@@ -180,6 +180,10 @@ settings! {
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
     /// Lets a session with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
     far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
+    /// A peer's death is logged at once, but NCCL gets the error only after this long, so that `ncclCommShrink` with `NCCL_SHRINK_ABORT` can run first.
+    error_delay: Duration = "NCCL_KEEL_ERROR_DELAY_MSEC", "0", Millis(0);
+    /// Ends the process with Keel's message after a fatal error. For NCCL 2.26 and 2.27, which drop a transport's errors.
+    exit_on_error: bool = "NCCL_KEEL_EXIT_ON_ERROR", "0", Switch;
     /// Answers `keel status` and the other commands on a local socket, for the same user and root.
     query: bool = "NCCL_KEEL_QUERY", "1", Switch;
     /// The folder under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
