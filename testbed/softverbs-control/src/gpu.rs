@@ -1,6 +1,6 @@
 //! Memory that, like a GPU's, a NIC can reach and the CPU cannot.
 
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 
 use crate::instance::Softverbs;
@@ -61,6 +61,14 @@ impl GpuBuffer {
         // SAFETY: the library keeps the descriptor open until this buffer is dropped.
         let fd = unsafe { BorrowedFd::borrow_raw(self.allocation.fd) };
         fd.try_clone_to_owned().expect("cannot duplicate the dma-buf")
+    }
+
+    /// A new dma-buf descriptor of a part of the buffer: offset `n` is the byte at `as_ptr() + offset + n`.
+    pub fn export_dma_buf_range(&self, offset: usize, len: usize) -> OwnedFd {
+        let fd =
+            self.softverbs.ask(&Command::ExportDmaBuf { address: self.allocation.address + offset, len });
+        // SAFETY: the library made the descriptor for this answer, and has given it up.
+        unsafe { OwnedFd::from_raw_fd(fd) }
     }
 
     fn at(&self, offset: usize, len: usize) -> *mut u8 {

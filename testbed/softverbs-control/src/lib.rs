@@ -11,8 +11,10 @@ mod gpu;
 #[doc(hidden)]
 pub mod home;
 mod instance;
+mod machines;
 #[doc(hidden)]
 pub mod mapping;
+mod pci;
 mod protocol;
 mod sysfs;
 mod topology;
@@ -24,5 +26,5 @@ pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, Verb, WorkFau
 #[doc(hidden)]
 pub use protocol::{Command, GpuAllocation};
 pub use topology::{
-    Device, FABRIC_VARIABLE, Gid, GidType, LinkLayer, PeerMemory, Port, Presence, Speed, Topology,
+    Device, FABRIC_VARIABLE, Gid, GidType, Gpu, LinkLayer, PeerMemory, Port, Presence, Speed, Topology,
 };

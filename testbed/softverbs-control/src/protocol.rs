@@ -20,8 +20,16 @@ pub enum Command {
     LogWork(bool),
     TakeWorkLog,
     BytesWritten(String),
-    AllocateGpu { len: usize, needs_flush: bool },
+    AllocateGpu {
+        len: usize,
+        needs_flush: bool,
+    },
     FreeGpu(usize),
+    /// Answers a new descriptor, which the caller owns, whose offset 0 is the GPU's byte at `address`.
+    ExportDmaBuf {
+        address: usize,
+        len: usize,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

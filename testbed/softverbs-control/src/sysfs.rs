@@ -4,12 +4,17 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use crate::pci;
 use crate::topology::{Device, Gid, GidType, LinkLayer, PeerMemory, Topology};
+
+/// Old releases of NCCL do not look for the first.
+const NVIDIA_PEER_MEMORY: [&str; 2] = ["module/nvidia_peermem", "kernel/mm/memory_peers/nv_mem"];
 
 pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
     // A killed process may have left half a tree.
     fs::remove_dir_all(root).ok();
     fs::create_dir_all(root.join("class/infiniband"))?;
+    pci::create(root, topology)?;
     topology.devices.iter().try_for_each(|device| create_device(root, device))?;
     for (id, (device, number, port)) in topology.ports().enumerate() {
         let folder = port_folder(root, device, number);
@@ -30,7 +35,9 @@ pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
     }
     match topology.peer_memory {
         PeerMemory::None => Ok(()),
-        PeerMemory::Nvidia => write(&root.join("module/nvidia_peermem/version"), "1.0"),
+        PeerMemory::Nvidia => {
+            NVIDIA_PEER_MEMORY.iter().try_for_each(|module| write(&root.join(module).join("version"), "1.0"))
+        }
         PeerMemory::Amd => write(&root.join("kernel/mm/memory_peers/amdkfd/version"), "1.0"),
     }
 }
@@ -40,7 +47,6 @@ fn create_device(root: &Path, device: &Device) -> io::Result<()> {
     let folder = parent.join("infiniband").join(&device.name);
     write(&folder.join("node_type"), "1: CA")?;
     if device.pci_path.is_some() {
-        write(&parent.join("numa_node"), &device.numa_node.to_string())?;
         symlink(&parent, folder.join("device"))?;
     }
     symlink(&folder, root.join("class/infiniband").join(&device.name))
@@ -83,7 +89,7 @@ fn netdev(device: &Device, number: u8) -> String {
 }
 
 /// Replaces a file in one step, so that a reader never finds it empty.
-fn write(path: &Path, line: &str) -> io::Result<()> {
+pub(crate) fn write(path: &Path, line: &str) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let draft = path.with_extension("new");
     fs::write(&draft, format!("{line}\n"))?;

@@ -5,10 +5,13 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 use serde::{Deserialize, Serialize};
 
 use crate::board::{GID_TABLE_LEN, MAX_PORTS};
+use crate::pci;
 
-/// Holds a [`Topology`] as JSON, or only a name for a fabric of the default devices.
+/// Holds a [`Topology`] as JSON, or `machine:MACHINE[:NAME]`, or only a name for a fabric of the default devices.
 pub const FABRIC_VARIABLE: &str = "SOFTVERBS_FABRIC";
 const FORMAT_VERSION: u32 = 1;
+/// The range of the GUIDs that [`Topology::card`] gives, apart from every node GUID.
+const CARD_GUIDS: u64 = 0x0200_5eca_0000_0000;
 
 /// Every device of a fabric. All processes on the fabric see all of them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -18,6 +21,17 @@ pub struct Topology {
     pub name: String,
     pub devices: Vec<Device>,
     pub peer_memory: PeerMemory,
+    /// They show in sysfs. GPU memory can be allocated without any.
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
+}
+
+/// A GPU's place in the host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gpu {
+    /// The PCI chain below `devices/`, ending in the bus id.
+    pub pci_path: String,
+    pub numa_node: i32,
 }
 
 /// The driver that lets `ibv_reg_mr` pin GPU memory.
@@ -35,6 +49,9 @@ pub struct Device {
     /// The PCI chain below `devices/`, ending in the bus id. `None` makes a virtual device.
     pub pci_path: Option<String>,
     pub numa_node: i32,
+    /// The devices of one card have the same. By default it is the node GUID, which no other device has.
+    #[serde(default)]
+    pub sys_image_guid: Option<u64>,
     pub presence: Presence,
     /// The three object limits count per process.
     pub max_qp: u32,
@@ -115,13 +132,15 @@ pub enum GidType {
 }
 
 impl Default for Topology {
+    /// Eight InfiniBand devices, and a GPU beside each pair.
     fn default() -> Self {
-        Self::infiniband(8)
+        let gpus = (0..4).map(|pair| Gpu::below_switch(pair / 2, pair % 2)).collect();
+        Self { gpus, ..Self::infiniband(8) }
     }
 }
 
 impl Topology {
-    /// Devices `soft0`, `soft1`, ... on one switch, at 400 Gb/s.
+    /// Devices `soft0`, `soft1`, ... on one switch, at 400 Gb/s, and no GPU.
     pub fn infiniband(devices: usize) -> Self {
         Self::of(devices, LinkLayer::InfiniBand)
     }
@@ -137,6 +156,7 @@ impl Topology {
             name: "default".into(),
             devices: (0..devices).map(|index| Device::new(index, link_layer)).collect(),
             peer_memory: PeerMemory::Nvidia,
+            gpus: Vec::new(),
         }
     }
 
@@ -162,6 +182,15 @@ impl Topology {
         })
     }
 
+    /// Makes these devices one card, by giving them one `sys_image_guid`. As functions of one PCI device they
+    /// are the card's ports. At different PCI addresses they are one port behind several PCIe endpoints.
+    pub fn card(mut self, devices: &[usize]) -> Self {
+        for &index in devices {
+            self.devices[index].sys_image_guid = Some(CARD_GUIDS | devices[0] as u64);
+        }
+        self
+    }
+
     pub fn peer_memory(self, peer_memory: PeerMemory) -> Self {
         Self { peer_memory, ..self }
     }
@@ -175,6 +204,13 @@ impl Topology {
     pub fn decode(text: &str) -> Result<Self, String> {
         if text.starts_with('{') {
             serde_json::from_str(text).map_err(|error| format!("{FABRIC_VARIABLE}: {error}"))
+        } else if let Some(choice) = text.strip_prefix("machine:") {
+            let machine = choice.split_once(':').map_or(choice, |(machine, _)| machine);
+            let topology = Self::named(machine).ok_or_else(|| {
+                let known = Self::MACHINES.join(", ");
+                format!("{FABRIC_VARIABLE}: no machine is called {machine:?}; use {known}, or one with -roce")
+            })?;
+            Ok(Self { name: text.into(), ..topology })
         } else {
             Ok(Self { name: text.into(), ..Self::default() })
         }
@@ -214,18 +250,12 @@ impl Device {
     /// Devices 0 and 1 share a PCIe switch, as do 2 and 3; each four share a root and a NUMA node.
     pub fn new(index: usize, link_layer: LinkLayer) -> Self {
         let (root, pair, side) = (index / 4, index / 2 % 2, index % 2);
-        let (slot, bus) = (pair + 1, 0x10 * (pair + 1));
-        let pci_path = format!(
-            "pci{root:04x}:00/{root:04x}:00:{slot:02x}.0/{root:04x}:{bus:02x}:00.0/\
-             {root:04x}:{:02x}:{side:02x}.0/{root:04x}:{:02x}:00.0",
-            bus + 1,
-            bus + 2 + side,
-        );
         Self {
             name: format!("soft{index}"),
             ports: vec![Port::new(link_layer)],
-            pci_path: Some(pci_path),
+            pci_path: Some(pci::path_below_switch(root, pair, side)),
             numa_node: root as i32,
+            sys_image_guid: None,
             presence: Presence::Usable,
             max_qp: 1 << 16,
             max_cq: 1 << 16,
@@ -239,6 +269,18 @@ impl Device {
             extended_context: true,
             port_speed_verb: true,
         }
+    }
+}
+
+impl Gpu {
+    /// A GPU on the third downstream port of a PCIe switch, which leaves two for NICs.
+    pub(crate) fn below_switch(root: usize, switch: usize) -> Self {
+        Self { pci_path: pci::path_below_switch(root, switch, 2), numa_node: root as i32 }
+    }
+
+    /// Such as `0000:14:00.0`.
+    pub fn bus_id(&self) -> &str {
+        pci::bus_id(&self.pci_path)
     }
 }
 

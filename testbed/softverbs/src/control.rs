@@ -1,6 +1,7 @@
 //! Answers `softverbs-control`.
 
 use std::ffi::{CStr, CString, c_char};
+use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
@@ -64,6 +65,10 @@ fn obey(command: Command) -> Result<Value, String> {
         }
         Command::AllocateGpu { len, needs_flush } => {
             process.gpu.allocate(len, needs_flush).map_err(|error| error.to_string())?.answer()
+        }
+        Command::ExportDmaBuf { address, len } => {
+            let dma_buf = process.gpu.export_dma_buf(address as u64, len as u64);
+            dma_buf.map_err(|error| error.to_string())?.into_raw_fd().answer()
         }
         Command::FreeGpu(address) => {
             process.gpu.free(address as u64);

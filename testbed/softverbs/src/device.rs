@@ -130,7 +130,7 @@ impl Nic {
         let guid = (u64::from(VENDOR_ID) << 40 | (self.port_ids.start as u64 + 1)).to_be();
         let mut attributes = ibv_device_attr {
             node_guid: guid,
-            sys_image_guid: guid,
+            sys_image_guid: spec.sys_image_guid.map_or(guid, u64::to_be),
             max_mr_size: u64::MAX,
             page_size_cap: !0xfff,
             vendor_id: VENDOR_ID,

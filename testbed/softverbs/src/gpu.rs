@@ -8,6 +8,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
@@ -30,6 +31,17 @@ pub struct GpuMemory {
     pub len: u64,
     pub needs_flush: bool,
 }
+
+/// The part of an allocation that a dma-buf covers.
+pub struct DmaBuf {
+    pub memory: Arc<GpuMemory>,
+    pub start: u64,
+    pub len: u64,
+}
+
+/// The contents of a partial dma-buf's file: the allocation's device and inode, then the start and the length.
+/// The file says it all, so duplicates of its descriptor work and closing the last one leaves nothing behind.
+type DmaBufRecord = [[u8; 8]; 4];
 
 impl GpuHeap {
     pub fn allocate(&self, len: usize, needs_flush: bool) -> io::Result<GpuAllocation> {
@@ -65,15 +77,41 @@ impl GpuHeap {
         (address - start < memory.len + PAGE).then(|| (memory.clone(), address - start))
     }
 
-    pub fn find_dma_buf(&self, fd: i32) -> Result<Arc<GpuMemory>> {
-        let inode = inode_of(fd)?;
-        let heap = lock(&self.0);
-        heap.values()
-            .map(|(_, memory)| memory)
-            .find(|memory| memory.inode == inode)
-            .cloned()
-            .ok_or(libc::EINVAL)
+    pub fn export_dma_buf(&self, address: u64, len: u64) -> io::Result<File> {
+        let (memory, start) = self
+            .find(address)
+            .filter(|(memory, start)| is_within(*start, len, memory.len))
+            .ok_or_else(|| io::Error::other("the range is not within one GPU allocation"))?;
+        let record: DmaBufRecord = [memory.inode.0, memory.inode.1, start, len].map(u64::to_ne_bytes);
+        let file = anonymous_file(c"softverbs-dma-buf", 0)?;
+        file.write_all_at(record.as_flattened(), 0)?;
+        Ok(file)
     }
+
+    /// An allocation's own file is a dma-buf of all of it.
+    pub fn find_dma_buf(&self, fd: i32) -> Result<DmaBuf> {
+        if let Some(memory) = self.find_inode(inode_of(fd)?) {
+            return Ok(DmaBuf { start: 0, len: memory.len, memory });
+        }
+        let (mut record, size) = (DmaBufRecord::default(), size_of::<DmaBufRecord>());
+        // SAFETY: pread accepts any descriptor, and the record has that size.
+        require(
+            unsafe { libc::pread(fd, record.as_mut_ptr().cast(), size, 0) } == size as isize,
+            libc::EINVAL,
+        )?;
+        let [device, inode, start, len] = record.map(u64::from_ne_bytes);
+        let memory = self.find_inode((device, inode)).filter(|memory| is_within(start, len, memory.len));
+        Ok(DmaBuf { memory: memory.ok_or(libc::EINVAL)?, start, len })
+    }
+
+    fn find_inode(&self, inode: (u64, u64)) -> Option<Arc<GpuMemory>> {
+        lock(&self.0).values().map(|(_, memory)| memory).find(|memory| memory.inode == inode).cloned()
+    }
+}
+
+/// Whether a range is not empty, and ends by `size`.
+pub fn is_within(offset: u64, len: u64, size: u64) -> bool {
+    len > 0 && offset.checked_add(len).is_some_and(|end| end <= size)
 }
 
 impl GpuMemory {

@@ -92,10 +92,10 @@ impl Pd {
         let nic = self.context.nic;
         nic.call_alive(Verb::RegDmabufMr)?;
         require(nic.spec.dma_buf, EOPNOTSUPP)?;
-        let memory = nic.node.process.gpu.find_dma_buf(fd)?;
-        require(len > 0 && offset.checked_add(len).is_some_and(|end| end <= memory.len), EINVAL)?;
-        let backing =
-            Backing { base: memory.base() + offset, gpu: Some(memory), dma_buf_offset: Some(offset) };
+        let dma_buf = nic.node.process.gpu.find_dma_buf(fd)?;
+        require(gpu::is_within(offset, len, dma_buf.len), EINVAL)?;
+        let base = dma_buf.memory.base() + dma_buf.start + offset;
+        let backing = Backing { base, gpu: Some(dma_buf.memory), dma_buf_offset: Some(offset) };
         Mr::create(self, backing, iova, len, access)
     }
 }

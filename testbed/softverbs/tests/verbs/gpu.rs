@@ -1,7 +1,9 @@
 //! GPU memory, dma-buf and flushes.
 
 use std::ffi::c_int;
+use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::panic::catch_unwind;
 
 use libc::{EBADF, EFAULT, EINVAL, EOPNOTSUPP};
 use rdma_sys::ibv_mr;
@@ -40,6 +42,34 @@ fn dma_buf_works_at_an_offset_without_peer_memory() {
     a.run(Request { address, rkey, ..a.write(b.card(), 1) });
     assert_eq!(gpu.read(4095, 3), [0, 1, 0]);
     assert_eq!(rig.softverbs.mrs().pop().unwrap().dma_buf_offset, Some(4096));
+}
+
+#[test]
+fn a_dma_buf_of_a_part_starts_there_and_ends_there() {
+    let rig = Rig::infiniband();
+    let ((a, b), gpu) = (pair(PATIENT), rig.softverbs.gpu_buffer(4 * 4096));
+    // The original is closed at once, so only a duplicate is ever registered.
+    let fd = gpu.export_dma_buf_range(4096, 8192).try_clone().unwrap();
+    let address = gpu.as_ptr() as u64 + 8192;
+    assert_eq!(register_dma_buf(b, fd.as_raw_fd(), 4096, 4097, address), Err(EINVAL));
+    assert_eq!(register_dma_buf(b, fd.as_raw_fd(), u64::MAX - 4095, 8192, address), Err(EINVAL));
+    let rkey = peek(register_dma_buf(b, fd.as_raw_fd(), 4096, 4096, address).unwrap()).rkey;
+    a.run(Request { address, rkey, ..a.write(b.card(), 1) });
+    assert_eq!(gpu.read(8191, 3), [0, 1, 0]);
+    drop(gpu);
+    assert_eq!(register_dma_buf(b, fd.as_raw_fd(), 4096, 4096, address), Err(EINVAL));
+}
+
+#[test]
+fn only_gpu_memory_gives_a_dma_buf() {
+    let rig = Rig::infiniband();
+    let (end, gpu) = (End::open(0, 8), rig.softverbs.gpu_buffer(8192));
+    let program = File::open(std::env::current_exe().unwrap()).unwrap();
+    assert_eq!(register_dma_buf(end, program.as_raw_fd(), 0, 8, 0), Err(EINVAL));
+    assert!(catch_unwind(|| gpu.export_dma_buf_range(4096, 4097)).is_err());
+    let fd = gpu.export_dma_buf_range(4096, 4096);
+    // SAFETY: the descriptor is open.
+    assert_eq!(unsafe { libc::fcntl(fd.as_raw_fd(), libc::F_GETFD) }, libc::FD_CLOEXEC);
 }
 
 #[test]

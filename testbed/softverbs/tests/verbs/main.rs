@@ -4,5 +4,6 @@ mod devices;
 mod enforcement;
 mod faults;
 mod gpu;
+mod machines;
 mod processes;
 mod rig;
