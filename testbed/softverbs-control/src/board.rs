@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
+use crate::protocol::Verb;
 use crate::topology::{Gid, GidType, Topology};
 
 /// Raised with any change to this file's layout or to the library's arena.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 pub const MAX_PORTS: usize = 128;
 pub const GID_TABLE_LEN: usize = 32;
 /// A member's number is the top byte of its QP numbers; 0 is not used.
@@ -30,6 +31,8 @@ pub struct Board {
     pub placement: AtomicU8,
     pub placement_seed: AtomicU64,
     pub next_member: AtomicU32,
+    /// How long a move to RTR waits for a RoCE address to resolve.
+    pub resolve_timeout: AtomicDuration,
     /// What becomes of requests, by requesting port and then responding port.
     pub loss: [[AtomicU8; MAX_PORTS]; MAX_PORTS],
     pub ports: [PortState; MAX_PORTS],
@@ -48,7 +51,23 @@ pub struct PortState {
     pub bytes_per_second: AtomicU64,
     /// When the rate-limited wire is next free: outwards, inwards.
     pub free_at_ns: [AtomicU64; 2],
+    pub ignores_arp: AtomicBool,
+    /// Those of a device's first port count for the device.
+    pub costs: Costs,
     gids: [GidEntry; GID_TABLE_LEN],
+}
+
+/// How long calls on a device take.
+#[repr(C)]
+pub struct Costs {
+    pub by_verb: [AtomicDuration; Verb::COUNT],
+    /// What a registration takes on top of its verb's cost.
+    pub per_gib: AtomicDuration,
+}
+
+#[repr(transparent)]
+pub struct AtomicDuration {
+    nanoseconds: AtomicU64,
 }
 
 #[repr(C)]
@@ -127,6 +146,30 @@ impl Board {
                 return Some(Event { port: usize::from((word >> 16) as u16), kind: word as u16 });
             }
         }
+    }
+}
+
+impl Costs {
+    /// The cost of a call that registers `len` bytes, or none.
+    #[inline]
+    pub fn of(&self, verb: Verb, len: u64) -> Duration {
+        let fixed = self.by_verb[verb as usize].load();
+        if len == 0 {
+            return fixed;
+        }
+        let pinning = (self.per_gib.load().as_nanos() * u128::from(len)) >> 30;
+        fixed + Duration::from_nanos(pinning.try_into().unwrap_or(u64::MAX))
+    }
+}
+
+impl AtomicDuration {
+    #[inline]
+    pub fn load(&self) -> Duration {
+        Duration::from_nanos(self.nanoseconds.load(Relaxed))
+    }
+
+    pub(crate) fn store(&self, duration: Duration) {
+        self.nanoseconds.store(duration.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
     }
 }
 

@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use crate::board::{Board, Event, LOSE_ACKS, LOSE_DATA, PortState};
+use crate::board::{Board, Costs, Event, LOSE_ACKS, LOSE_DATA, PortState};
 use crate::home::Home;
 use crate::instance::{Softverbs, library_dir, library_path};
-use crate::protocol::Command;
+use crate::protocol::{Command, Verb};
 use crate::sysfs;
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
@@ -121,13 +121,30 @@ impl Fabric {
         self.board().changed();
     }
 
-    /// Brings every port up and ends all loss, delay, rate and MTU limits.
+    /// Sets [`Link::set_cost`] on every device.
+    pub fn set_cost(&self, verb: Verb, cost: Duration) {
+        self.links().for_each(|link| link.set_cost(verb, cost));
+    }
+
+    /// Sets [`Link::set_registration_cost_per_gib`] on every device.
+    pub fn set_registration_cost_per_gib(&self, cost: Duration) {
+        self.links().for_each(|link| link.set_registration_cost_per_gib(cost));
+    }
+
+    /// Sets how long a move to RTR blocks for a RoCE address that does not resolve, before it gives `ETIMEDOUT`.
+    /// It is 0 at first; Linux takes a second. If the address resolves meanwhile, the move succeeds.
+    pub fn set_resolve_timeout(&self, timeout: Duration) {
+        self.board().resolve_timeout.store(timeout);
+    }
+
+    /// Brings every port up, makes it answer ARP, and ends all loss, delay, rate and MTU limits. Costs stay.
     pub fn heal(&self) {
         for link in self.links() {
             link.lose_sent(Loss::None);
             link.set_delay(Duration::ZERO);
             link.set_rate(None);
             link.set_switch_mtu(u32::MAX);
+            link.set_arp(true);
             link.up();
         }
     }
@@ -190,6 +207,23 @@ impl Link<'_> {
         self.fabric.board().changed();
     }
 
+    /// Without ARP no RoCE address resolves between this port and another. The port stays up, and QPs that are
+    /// connected carry on.
+    pub fn set_arp(self, answers: bool) {
+        self.state().ignores_arp.store(!answers, Relaxed);
+    }
+
+    /// Makes every call of a verb on this port's device take this long, in all processes. A change also
+    /// reaches the calls that are waiting.
+    pub fn set_cost(self, verb: Verb, cost: Duration) {
+        self.costs().by_verb[verb as usize].store(cost);
+    }
+
+    /// Adds a cost by size to each registration on this port's device.
+    pub fn set_registration_cost_per_gib(self, cost: Duration) {
+        self.costs().per_gib.store(cost);
+    }
+
     pub fn gid(self, index: usize) -> Option<Gid> {
         self.state().gid(index)
     }
@@ -213,6 +247,11 @@ impl Link<'_> {
     /// Sends a port event of any number, known or not, and changes nothing else.
     pub fn raise_event(self, kind: u16) {
         self.fabric.board().announce(Event { port: self.id, kind });
+    }
+
+    fn costs(&self) -> &Costs {
+        let first_port = self.id + 1 - usize::from(self.number);
+        &self.fabric.board().ports[first_port].costs
     }
 
     fn state(&self) -> &PortState {

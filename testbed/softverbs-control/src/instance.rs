@@ -8,7 +8,9 @@ use std::time::Duration;
 use libloading::Library;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{CallFault, Command, LiveObjects, MrInfo, QpInfo, Verb, WorkFault, WorkRecord};
+use crate::protocol::{
+    CallFault, Command, LiveObjects, MrInfo, QpInfo, SlowCalls, Verb, WorkFault, WorkRecord,
+};
 
 /// The folder of the built library, found from the running program's place in the target folder.
 pub fn library_dir() -> PathBuf {
@@ -86,6 +88,11 @@ impl Softverbs {
     /// Calls so far, failed ones included.
     pub fn calls(self, verb: Verb) -> u64 {
         self.ask(&Command::Calls(verb))
+    }
+
+    /// The calls so far that had to wait, by thread name and verb.
+    pub fn slow_calls(self) -> Vec<SlowCalls> {
+        self.ask(&Command::SlowCalls)
     }
 
     pub fn live(self) -> LiveObjects {

@@ -22,7 +22,7 @@ mod topology;
 pub use fabric::{EVENT_DEVICE_FATAL, Fabric, Link, Loss, Placement};
 pub use gpu::GpuBuffer;
 pub use instance::{Softverbs, library_dir, library_path};
-pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, Verb, WorkFault, WorkRecord};
+pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, SlowCalls, Verb, WorkFault, WorkRecord};
 #[doc(hidden)]
 pub use protocol::{Command, GpuAllocation};
 pub use topology::{

@@ -14,6 +14,7 @@ pub enum Command {
     InjectWork(WorkFault),
     ClearFaults,
     Calls(Verb),
+    SlowCalls,
     Live,
     Mrs,
     Qps,
@@ -39,7 +40,7 @@ pub struct GpuAllocation {
     pub fd: i32,
 }
 
-/// The calls that are counted and can be made to fail.
+/// The calls that are counted, and can be given a cost or made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Verb {
     GetDeviceList,
@@ -71,10 +72,11 @@ pub enum Verb {
     PostSend,
     PostRecv,
     PollCq,
+    QueryGidTable,
 }
 
 impl Verb {
-    pub const COUNT: usize = Self::PollCq as usize + 1;
+    pub const COUNT: usize = Self::QueryGidTable as usize + 1;
 }
 
 /// Makes calls of a verb wait, fail, or both. A failed call has no other effect.
@@ -96,6 +98,20 @@ impl CallFault {
     pub fn next(verb: Verb) -> Self {
         Self { verb, device: None, nth: 1, times: 1, delay: Duration::ZERO, errno: None }
     }
+}
+
+/// The calls of one verb, by the threads of one name, that had a cost or a delay, or that blocked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SlowCalls {
+    /// As the kernel has it, so of 15 bytes at most.
+    pub thread: String,
+    pub verb: Verb,
+    /// Calls that had a cost or a delay, counted as they begin.
+    pub delayed: u64,
+    /// Moves to RTR whose RoCE address did not resolve at once, counted as they begin to wait.
+    pub blocked: u64,
+    /// Spent in both kinds of wait, added as each ends.
+    pub time: Duration,
 }
 
 /// Ends a send work request with an `ibv_wc_status`. It moves no data, and its QP goes to error.

@@ -44,6 +44,7 @@ fn obey(command: Command) -> Result<Value, String> {
             faults.edit(|plan| plan.calls.drain(..).len() + plan.work.drain(..).len()).answer()
         }
         Command::Calls(verb) => faults.calls(verb).answer(),
+        Command::SlowCalls => faults.slow_calls().answer(),
         Command::Live => live(&nodes).answer(),
         Command::Mrs => {
             let of =

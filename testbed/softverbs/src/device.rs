@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use libc::{EACCES, EBUSY, EINVAL, EIO, ENOMEM, EPERM};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr, ibv_port_state, verbs_context};
-use softverbs_control::board::GID_TABLE_LEN;
+use softverbs_control::board::{Costs, GID_TABLE_LEN};
 use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, Speed, Verb};
 
 use crate::events::Events;
@@ -27,6 +27,7 @@ pub struct Nic {
     pub node: &'static Node,
     pub spec: &'static Device,
     pub port_ids: Range<usize>,
+    costs: &'static Costs,
     pub pds: Users,
     pub mrs: Users,
     pub cqs: Users,
@@ -73,7 +74,7 @@ impl Nic {
     pub fn new(node: &'static Node, index: usize) -> Self {
         let devices = &node.home.topology.devices;
         let spec = &devices[index];
-        let first_port = devices[..index].iter().map(|device| device.ports.len()).sum();
+        let first_port: usize = devices[..index].iter().map(|device| device.ports.len()).sum();
         let sysfs = node.home.sysfs().display().to_string();
         let mut face = ibv_device { node_type: rdma_sys::ibv_node_type::IBV_NODE_CA, ..Zeroed::zeroed() };
         fill(&mut face.name, &spec.name);
@@ -85,6 +86,7 @@ impl Nic {
             node,
             spec,
             port_ids: first_port..first_port + spec.ports.len(),
+            costs: &node.board().ports[first_port].costs,
             pds: Users::default(),
             mrs: Users::default(),
             cqs: Users::default(),
@@ -93,11 +95,22 @@ impl Nic {
         }
     }
 
-    /// Begins a verb: counts it, applies its faults, and keeps a forked child off its parent's objects.
+    /// Begins a verb: counts it, applies its cost and faults, and keeps a forked child off its parent's objects.
     #[inline]
     pub fn call(&self, verb: Verb) -> Result<()> {
+        self.call_pinning(verb, 0)
+    }
+
+    /// As [`Self::call_alive`], with the cost of registering `len` bytes.
+    pub fn call_to_register(&self, verb: Verb, len: u64) -> Result<()> {
+        self.call_pinning(verb, len)?;
+        self.require_alive()
+    }
+
+    #[inline]
+    fn call_pinning(&self, verb: Verb, len: u64) -> Result<()> {
         let process = Process::get();
-        process.faults.call(verb, &self.spec.name)?;
+        process.faults.call(verb, &self.spec.name, || self.costs.of(verb, len))?;
         require(std::ptr::eq(process, self.node.process), EPERM)
     }
 

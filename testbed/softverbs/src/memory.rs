@@ -65,7 +65,7 @@ impl Pd {
 
     pub fn register(self: Arc<Self>, address: u64, len: u64, iova: u64, access: u32) -> Result<*mut ibv_mr> {
         let node = self.context.nic.node;
-        self.context.nic.call_alive(Verb::RegMr)?;
+        self.context.nic.call_to_register(Verb::RegMr, len)?;
         require(len > 0 && address.checked_add(len).is_some(), EINVAL)?;
         let backing = match node.process.gpu.find(address) {
             Some((memory, offset)) => {
@@ -90,7 +90,7 @@ impl Pd {
         access: u32,
     ) -> Result<*mut ibv_mr> {
         let nic = self.context.nic;
-        nic.call_alive(Verb::RegDmabufMr)?;
+        nic.call_to_register(Verb::RegDmabufMr, len)?;
         require(nic.spec.dma_buf, EOPNOTSUPP)?;
         let dma_buf = nic.node.process.gpu.find_dma_buf(fd)?;
         require(gpu::is_within(offset, len, dma_buf.len), EINVAL)?;

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
-use libc::{EINVAL, ENOMEM, EOPNOTSUPP};
+use libc::{EINVAL, ENOMEM, EOPNOTSUPP, ETIMEDOUT};
 use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS};
 use rdma_sys::{ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_type, ibv_recv_wr};
 use softverbs_control::{QpInfo, Verb};
@@ -133,6 +133,15 @@ impl Qp {
     pub fn modify(&self, change: &ibv_qp_attr, mask: u32) -> Result<()> {
         let nic = self.nic();
         nic.call(Verb::ModifyQp)?;
+        // The QP is not locked between attempts, so an address that does not resolve holds up only this call.
+        let attempt = || Some(self.try_modify(change, mask)).filter(|outcome| *outcome != Err(ETIMEDOUT));
+        let timeout = || nic.node.board().resolve_timeout.load();
+        let blocking = || nic.node.process.faults.block(Verb::ModifyQp, timeout, attempt);
+        attempt().or_else(blocking).unwrap_or(Err(ETIMEDOUT))
+    }
+
+    fn try_modify(&self, change: &ibv_qp_attr, mask: u32) -> Result<()> {
+        let nic = self.nic();
         let state = &mut *lock(&self.state);
         let new = transition::apply(nic, &state.attributes, change, mask)?;
         match new.qp_state {

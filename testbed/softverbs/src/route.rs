@@ -74,7 +74,7 @@ impl Address {
                 Some(GlobalRoute { source_index: vector.grh.sgid_index.into(), source, destination });
         }
         // On Ethernet the kernel resolves the neighbour now. Silent loss does not stop that.
-        require(!ethernet || address.reachable_port(nic.node).is_some(), ETIMEDOUT)?;
+        require(!ethernet || address.resolves(nic.node), ETIMEDOUT)?;
         Ok(address)
     }
 
@@ -91,6 +91,12 @@ impl Address {
                 && node.ports[id].link_layer == from.link_layer
                 && has_address(id)
         })
+    }
+
+    /// A port's own address needs no ARP.
+    fn resolves(&self, node: &Node) -> bool {
+        let answers = |port: usize| !node.board().ports[port].ignores_arp.load(Relaxed);
+        self.reachable_port(node).is_some_and(|to| to == self.port || answers(self.port) && answers(to))
     }
 
     fn reachable_port(&self, node: &Node) -> Option<usize> {

@@ -2,10 +2,12 @@
 
 use std::ffi::{c_char, c_int};
 use std::ptr;
+use std::time::Duration;
 
 use libc::{EINVAL, ENODATA, ENOMEM, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_gid, ibv_gid_entry, ibv_port_attr};
-use softverbs_control::{Presence, Verb};
+use softverbs_control::board::GID_TABLE_LEN;
+use softverbs_control::{Gid, Presence, Verb};
 
 use super::{code, context_of, minus_one, pointer};
 use crate::device::{Context, Nic};
@@ -25,7 +27,7 @@ unsafe fn begin(context: *mut ibv_context, verb: Verb) -> Result<&'static Nic> {
 
 #[unsafe(no_mangle)]
 extern "C" fn ibv_fork_init() -> c_int {
-    code(|| Process::get().faults.call(Verb::ForkInit, ""))
+    code(|| Process::get().faults.call(Verb::ForkInit, "", Duration::default))
 }
 
 #[unsafe(no_mangle)]
@@ -37,21 +39,27 @@ extern "C" fn ibv_is_fork_initialized() -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
     let process = Process::get();
-    pointer(process.faults.call(Verb::GetDeviceList, "").and_then(|()| process.node()).and_then(|node| {
-        let listed = node.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
-        let devices: Vec<_> = listed.map(|nic| nic.face.get()).collect();
-        // SAFETY: the new list has room for the devices and a null.
-        let list = unsafe {
-            let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
-            require(!list.is_null(), ENOMEM)?;
-            list.copy_from(devices.as_ptr(), devices.len());
-            list
-        };
-        if let Some(count) = count {
-            *count = devices.len() as c_int;
-        }
-        Ok(list)
-    }))
+    pointer(
+        process
+            .faults
+            .call(Verb::GetDeviceList, "", Duration::default)
+            .and_then(|()| process.node())
+            .and_then(|node| {
+                let listed = node.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
+                let devices: Vec<_> = listed.map(|nic| nic.face.get()).collect();
+                // SAFETY: the new list has room for the devices and a null.
+                let list = unsafe {
+                    let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
+                    require(!list.is_null(), ENOMEM)?;
+                    list.copy_from(devices.as_ptr(), devices.len());
+                    list
+                };
+                if let Some(count) = count {
+                    *count = devices.len() as c_int;
+                }
+                Ok(list)
+            }),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -146,11 +154,45 @@ unsafe extern "C" fn _ibv_query_gid_ex(
     code(|| unsafe {
         let nic = begin(context, Verb::QueryGidEx)?;
         require(flags == 0 && len >= size_of::<ibv_gid_entry>(), EINVAL)?;
-        let entry = nic.gid(port_num, gid_index)?.ok_or(ENODATA)?;
-        let gid = ibv_gid { raw: entry.address.octets() };
-        out.write(ibv_gid_entry { gid, gid_index, port_num, gid_type: entry.kind as u32, ndev_ifindex: 0 });
+        out.write(gid_entry(port_num, gid_index, nic.gid(port_num, gid_index)?.ok_or(ENODATA)?));
         Ok(())
     })
+}
+
+/// Lists the entries of all the device's ports, without the holes. It returns their number, or minus the errno.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _ibv_query_gid_table(
+    context: *mut ibv_context,
+    out: *mut ibv_gid_entry,
+    room: usize,
+    flags: u32,
+    entry_size: usize,
+) -> isize {
+    // SAFETY: the context is live.
+    let table = unsafe { begin(context, Verb::QueryGidTable) }.and_then(|nic| {
+        let ports = 1..=nic.spec.ports.len() as u32;
+        let slots = ports.flat_map(|port| (0..GID_TABLE_LEN as u32).map(move |index| (port, index)));
+        let entry = |(port, index)| Some(gid_entry(port, index, nic.gid(port, index).ok()??));
+        let table: Vec<_> = slots.filter_map(entry).collect();
+        require(flags == 0 && entry_size >= size_of::<ibv_gid_entry>() && table.len() <= room, EINVAL)?;
+        Ok(table)
+    });
+    table.map_or_else(
+        |errno| -errno as isize,
+        |table| {
+            let count = table.len();
+            for (at, entry) in table.into_iter().enumerate() {
+                // SAFETY: the output has `room` entries of `entry_size` bytes, and both were checked.
+                unsafe { out.byte_add(at * entry_size).write_unaligned(entry) };
+            }
+            count as isize
+        },
+    )
+}
+
+fn gid_entry(port_num: u32, gid_index: u32, entry: Gid) -> ibv_gid_entry {
+    let gid = ibv_gid { raw: entry.address.octets() };
+    ibv_gid_entry { gid, gid_index, port_num, gid_type: entry.kind as u32, ndev_ifindex: 0 }
 }
 
 #[unsafe(no_mangle)]

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use libc::{EACCES, EINVAL, ENODATA, ENOMEM, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_ece, ibv_gid_entry, verbs_context};
-use softverbs_control::{Gid, GidType, PeerMemory, Presence, Speed, Topology, library_path};
+use softverbs_control::{Gid, GidType, LinkLayer, PeerMemory, Port, Presence, Speed, Topology, library_path};
 
 use crate::rig::*;
 
@@ -19,6 +19,7 @@ fn symbols_have_the_versions_that_nccl_asks_for() {
         (c"ibv_reg_mr", c"IBVERBS_1.1"),
         (c"ibv_reg_mr_iova2", c"IBVERBS_1.8"),
         (c"ibv_set_ece", c"IBVERBS_1.10"),
+        (c"_ibv_query_gid_table", c"IBVERBS_1.11"),
         (c"ibv_reg_dmabuf_mr", c"IBVERBS_1.12"),
         (c"ibv_query_port_speed", c"IBVERBS_1.16"),
     ] {
@@ -59,6 +60,21 @@ fn a_bond_with_holes_in_its_gid_table() {
     let results =
         [0, 1].map(|index| verb!(_ibv_query_gid_ex(end.context, 1, index, &raw mut entry, 0, len) -> c_int));
     assert_eq!((results, entry.gid_type), ([ENODATA, 0], 2));
+}
+
+#[test]
+fn the_gid_table_lists_all_ports_without_their_holes() {
+    let rig =
+        Rig::new(Topology::roce(1).device(0, |device| device.ports.push(Port::new(LinkLayer::InfiniBand))));
+    rig.fabric.link("soft0").set_gid(1, None);
+    // A later libibverbs may have longer entries.
+    let (end, mut table) = (End::open(0, 8), zeroed::<[[ibv_gid_entry; 2]; 5]>());
+    let size = size_of_val(&table[0]);
+    let mut query = |room: usize, flags: u32, size: usize| verb!(_ibv_query_gid_table(end.context, table.as_mut_ptr(), room, flags, size) -> isize);
+    assert_eq!([query(3, 0, size), query(5, 1, size), query(5, 0, 16)], [-EINVAL as isize; 3]);
+    assert_eq!(query(5, 0, size), 4);
+    let found = table.map(|[entry, _]| (entry.port_num, entry.gid_index, entry.gid_type));
+    assert_eq!(found, [(1, 0, 1), (1, 2, 1), (1, 3, 2), (2, 0, 0), (0, 0, 0)]);
 }
 
 #[test]
