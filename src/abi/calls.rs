@@ -9,7 +9,7 @@ use std::ptr::null_mut;
 use super::guard::{Size, guard, handle, produce, required};
 use super::nccl::{self, ncclDebugLogger_t, ncclNetCommConfig_t, ncclProfilerCallback_t, ncclResult_t};
 use super::properties::{Members, Properties};
-use super::{logger, profiler};
+use super::{logger, profiler, release};
 use crate::device::MemoryKind;
 use crate::error::{Result, error};
 use crate::net::{HANDLE_LEN, Registering, connections, lifecycle};
@@ -22,6 +22,7 @@ type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
 pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
     guard(|| {
         logger::install(logger);
+        release::detect(logger);
         lifecycle::init()
     })
 }
@@ -43,6 +44,7 @@ pub unsafe extern "C" fn init_v11(
     unsafe {
         produce(context, "ctx", || {
             logger::install(logger);
+            release::detect(logger);
             lifecycle::init_context(traffic_class(config)?)
         })
     }
@@ -85,18 +87,54 @@ pub extern "C" fn set_net_attr(_context: *mut c_void, _hints: *mut nccl::ncclNet
     nccl::ncclSuccess
 }
 
-pub unsafe extern "C" fn devices(count: *mut c_int) -> ncclResult_t {
+/// What a table's device numbers stand for.
+pub trait Numbering {
+    fn count() -> Result<usize>;
+    fn device(number: c_int) -> Result<c_int>;
+}
+
+/// Each port, and then the fusions that NCCL has asked for.
+pub struct Ports;
+
+/// A dual-port card is one device. NCCL's own transport listed them so in the releases of v8, which cannot ask for a
+/// fusion.
+pub struct Cards;
+
+impl Numbering for Ports {
+    fn count() -> Result<usize> {
+        lifecycle::device_count()
+    }
+
+    fn device(number: c_int) -> Result<c_int> {
+        Ok(number)
+    }
+}
+
+impl Numbering for Cards {
+    fn count() -> Result<usize> {
+        lifecycle::card_count(release::mixed_cards())
+    }
+
+    fn device(number: c_int) -> Result<c_int> {
+        lifecycle::device_of_card(number, release::mixed_cards())
+    }
+}
+
+pub unsafe extern "C" fn devices<N: Numbering>(count: *mut c_int) -> ncclResult_t {
     guard(|| {
-        let (out, count) = (required(count, "ndev")?, lifecycle::device_count());
+        let (out, count) = (required(count, "ndev")?, N::count());
         // SAFETY: the module's promise.
         unsafe { out.write(*count.as_ref().unwrap_or(&0) as c_int) };
         count.map(drop)
     })
 }
 
-pub unsafe extern "C" fn get_properties<P: Properties>(dev: c_int, properties: *mut P) -> ncclResult_t {
+pub unsafe extern "C" fn get_properties<N: Numbering, P: Properties>(
+    dev: c_int,
+    properties: *mut P,
+) -> ncclResult_t {
     guard(|| {
-        let (out, device) = (required(properties, "props")?, lifecycle::device(dev)?);
+        let (out, device) = (required(properties, "props")?, lifecycle::device(N::device(dev)?)?);
         // SAFETY: the module's promise.
         unsafe { out.write(P::of(&device)) };
         Ok(())
@@ -110,19 +148,27 @@ pub unsafe extern "C" fn make_v_device<M: Members>(dev: *mut c_int, members: *mu
         let (count, room) = unsafe { members.as_ref() }.parts();
         let misfit =
             || error!(InvalidUsage, "cannot fuse {count} devices: this table takes 1 to {}", room.len());
-        let fused = lifecycle::fuse(room.get(..count.widen()).ok_or_else(misfit)?)?;
+        let members = room.get(..count.widen()).ok_or_else(misfit)?;
+        if release::fuses_only_on_pci() {
+            lifecycle::check_fusion_on_pci(members)?;
+        }
+        let fused = lifecycle::fuse(members)?;
         // SAFETY: the module's promise.
         unsafe { out.write(fused as c_int) };
         Ok(())
     })
 }
 
-pub unsafe extern "C" fn listen_v6(dev: c_int, bytes: *mut c_void, listener: Out) -> ncclResult_t {
+pub unsafe extern "C" fn listen_v6<N: Numbering>(
+    dev: c_int,
+    bytes: *mut c_void,
+    listener: Out,
+) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { listen_v11(null_mut(), dev, bytes, listener) }
+    unsafe { listen_v11::<N>(null_mut(), dev, bytes, listener) }
 }
 
-pub unsafe extern "C" fn listen_v11(
+pub unsafe extern "C" fn listen_v11<N: Numbering>(
     context: *mut c_void,
     dev: c_int,
     bytes: *mut c_void,
@@ -132,14 +178,14 @@ pub unsafe extern "C" fn listen_v11(
     unsafe {
         produce(listener, "listenComm", || {
             let out = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?;
-            let (listener, invitation) = connections::listen(handle(context), dev)?;
+            let (listener, invitation) = connections::listen(handle(context), N::device(dev)?)?;
             out.write(invitation);
             Ok(listener)
         })
     }
 }
 
-unsafe fn connect(
+unsafe fn connect<N: Numbering>(
     context: *mut c_void,
     dev: c_int,
     config: *const ncclNetCommConfig_t,
@@ -150,19 +196,24 @@ unsafe fn connect(
     unsafe {
         produce(comm, "sendComm", || {
             let invitation = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?.read();
-            connections::connect(handle(context), dev, traffic_class(config)?, &invitation)
+            connections::connect(handle(context), N::device(dev)?, traffic_class(config)?, &invitation)
         })
     }
 }
 
-pub unsafe extern "C" fn connect_v6(dev: c_int, bytes: *mut c_void, comm: Out) -> ncclResult_t {
+pub unsafe extern "C" fn connect_v6<N: Numbering>(dev: c_int, bytes: *mut c_void, comm: Out) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { connect(null_mut(), dev, null_mut(), bytes, comm) }
+    unsafe { connect::<N>(null_mut(), dev, null_mut(), bytes, comm) }
 }
 
-pub unsafe extern "C" fn connect_v7(dev: c_int, bytes: *mut c_void, comm: Out, _: Offload) -> ncclResult_t {
+pub unsafe extern "C" fn connect_v7<N: Numbering>(
+    dev: c_int,
+    bytes: *mut c_void,
+    comm: Out,
+    _: Offload,
+) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { connect_v6(dev, bytes, comm) }
+    unsafe { connect_v6::<N>(dev, bytes, comm) }
 }
 
 pub unsafe extern "C" fn connect_v10(
@@ -173,7 +224,7 @@ pub unsafe extern "C" fn connect_v10(
     _: Offload,
 ) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { connect(null_mut(), dev, config, bytes, comm) }
+    unsafe { connect::<Ports>(null_mut(), dev, config, bytes, comm) }
 }
 
 pub unsafe extern "C" fn connect_v11(
@@ -184,7 +235,7 @@ pub unsafe extern "C" fn connect_v11(
     _: Offload,
 ) -> ncclResult_t {
     // SAFETY: the same promise.
-    unsafe { connect(context, dev, null_mut(), bytes, comm) }
+    unsafe { connect::<Ports>(context, dev, null_mut(), bytes, comm) }
 }
 
 pub unsafe extern "C" fn accept_v6(listener: *mut c_void, comm: Out) -> ncclResult_t {

@@ -9,6 +9,7 @@ mod layout;
 mod logger;
 mod profiler;
 mod properties;
+mod release;
 mod streams;
 mod tables;
 

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 
 use super::nccl::*;
+use super::release;
 use crate::device::Device;
 use crate::net::{MAX_GROUP, MAX_MESSAGE};
 
@@ -34,9 +35,10 @@ impl Properties for ncclNetProperties_v12_t {
     fn of(device: &Device) -> Self {
         let bit = |supported, kind: u32| if supported { kind as c_int } else { 0 };
         let devs = std::array::from_fn(|at| device.members.get(at).map_or(0, |nic| nic.index as c_int));
+        let pci_path = if release::wants_function_paths() { device.function_path } else { device.pci_path };
         Self {
             name: device.name.as_ptr().cast_mut(),
-            pciPath: device.pci_path.as_ptr().cast_mut(),
+            pciPath: pci_path.as_ptr().cast_mut(),
             guid: device.guid,
             ptrSupport: bit(true, NCCL_PTR_HOST)
                 | bit(device.gpu_direct, NCCL_PTR_CUDA)

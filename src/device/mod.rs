@@ -12,7 +12,7 @@ mod ranges;
 mod sysfs;
 mod topology;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
@@ -33,7 +33,15 @@ pub struct Devices {
     /// One device for each of the first `physical` NICs, then the fused ones.
     offered: RwLock<Vec<Arc<Device>>>,
     physical: usize,
+    cards: OnceLock<Vec<i32>>,
     cache: Arc<Cache>,
+}
+
+/// What becomes of dual-port cards on a host that also has a NIC with one port.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum MixedCards {
+    Merge,
+    KeepPortsApart,
 }
 
 impl Devices {
@@ -52,7 +60,15 @@ impl Devices {
             }
         }
         let cache = Cache::new(peer_memory, nics.iter().any(|nic| nic.dma_buf));
-        Ok(Self { config, nics, contexts, offered: RwLock::new(offered), physical, cache })
+        Ok(Self {
+            config,
+            nics,
+            contexts,
+            offered: RwLock::new(offered),
+            physical,
+            cards: OnceLock::new(),
+            cache,
+        })
     }
 
     /// Every allowed port: first those behind the physical devices, then those that only stand by.
@@ -84,6 +100,27 @@ impl Devices {
         let fused = offer::fuse(&offered[..self.physical], members, self.config.merge_nics)?;
         offered.push(Arc::new(fused));
         Ok(offered.len() - 1)
+    }
+
+    /// Fails if NCCL, from 2.27, would find no path to a fusion of these physical devices.
+    pub(crate) fn require_pci(&self, members: &[i32]) -> Result<()> {
+        offer::require_pci(&self.offered.read()[..self.physical], members)
+    }
+
+    /// The numbers of the devices that there are with each card's two ports fused. The first call fuses them.
+    pub(crate) fn cards(&self, mixed: MixedCards) -> &[i32] {
+        self.cards.get_or_init(|| {
+            let groups = offer::port_pairs(&self.offered.read()[..self.physical]);
+            let is_mixed = groups.iter().any(|group| group.len() == 1);
+            if !self.config.merge_nics || is_mixed && mixed == MixedCards::KeepPortsApart {
+                return (0..self.physical as i32).collect();
+            }
+            let fuse = |group: Vec<i32>| match group.len() {
+                1 => group,
+                _ => self.fuse(&group).map_or(group, |fused| vec![fused as i32]),
+            };
+            groups.into_iter().flat_map(fuse).collect()
+        })
     }
 
     /// Finds or makes the region for a buffer. No NIC sees it until [`Registration::on`].

@@ -20,9 +20,13 @@ const MAX_PLANES: usize = 13;
 pub struct Device<Member = Arc<Nic>> {
     pub members: Vec<Member>,
     pub name: &'static CStr,
+    /// The card's path in sysfs, which all its PCI functions share.
     pub pci_path: &'static CStr,
+    /// The path of the first member's own PCI function.
+    pub(crate) function_path: &'static CStr,
     pub guid: u64,
-    /// Tells the functions and ports of one card apart, from 0. It is not the verbs port.
+    /// The verbs port, plus the number of earlier ports on the same card: `mlx5_1:1` beside `mlx5_0:1` has 2. NCCL
+    /// takes devices of one `guid` and `port` for one link behind several PCIe endpoints.
     pub port: i32,
     /// Mbit/s.
     pub speed: i32,
@@ -36,6 +40,7 @@ pub struct Device<Member = Arc<Nic>> {
     pub dma_buf: bool,
     pub link_layer: LinkLayer,
     numa_node: Option<u32>,
+    on_pci: bool,
 }
 
 pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) -> Result<Vec<Arc<Device>>> {
@@ -43,12 +48,15 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
     for nic in nics {
         let entry = config.hca.as_ref().and_then(|hca| hca.entry(&nic.context.name, nic.port));
         let pci_path = intern(&nic.place.card_path(config.merge_vfs));
+        let on_pci = nic.place.pci_id().is_some();
+        let earlier_ports = devices.iter().filter(|earlier| on_pci && earlier.pci_path == pci_path).count();
         devices.push(Arc::new(Device {
             members: vec![nic.clone()],
             name: intern(&nic.name),
             pci_path,
+            function_path: intern(nic.place.path()),
             guid: nic.context.guid,
-            port: next_port(&devices, pci_path, nic.context.guid),
+            port: i32::from(nic.port) + earlier_ports as i32,
             speed: nic.speed.try_into().unwrap_or(i32::MAX),
             max_comms: nic.caps.max_qp.try_into().unwrap_or(i32::MAX),
             rail_id: entry.map_or(UNKNOWN, |entry| entry.rail),
@@ -57,6 +65,7 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
             dma_buf: nic.dma_buf,
             link_layer: nic.link_layer,
             numa_node: nic.numa_node,
+            on_pci,
         }));
     }
     if planes(&devices).len() > MAX_PLANES {
@@ -69,10 +78,39 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
     Ok(devices)
 }
 
-/// NCCL takes devices with the same guid and port for one link, so the pair must be unique.
-fn next_port<M>(earlier: &[Arc<Device<M>>], pci_path: &CStr, guid: u64) -> i32 {
-    let related = earlier.iter().filter(|device| device.pci_path == pci_path || device.guid == guid);
-    related.map(|device| device.port + 1).max().unwrap_or(0)
+/// The devices' numbers, grouped as NCCL's own transport merged them by itself in 2.20 to 2.23: in twos, where they
+/// are ports of one card with one link layer.
+pub(super) fn port_pairs<M>(physical: &[Arc<Device<M>>]) -> Vec<Vec<i32>> {
+    let card = |device: &Device<M>| (device.pci_path, device.guid, device.link_layer);
+    let mut groups: Vec<Vec<i32>> = Vec::new();
+    for (number, device) in (0..).zip(physical) {
+        let is_partner =
+            |group: &[i32]| matches!(*group, [only] if card(&physical[only as usize]) == card(device));
+        match groups.iter_mut().find(|group| is_partner(group)) {
+            Some(group) => group.push(number),
+            None => groups.push(vec![number]),
+        }
+    }
+    groups
+}
+
+/// Fails if NCCL, from 2.27, could not place a fusion of these devices. It looks for the place above the first
+/// member's PCI node.
+pub(super) fn require_pci<M>(physical: &[Arc<Device<M>>], numbers: &[i32]) -> Result<()> {
+    match &parts(physical, numbers)?[..] {
+        parts @ [first, _, ..] if !first.on_pci => Err(error!(
+            InvalidUsage,
+            "cannot fuse {}: {} is not a PCI device, so this NCCL release would find no path to the fused one. \
+             Use them unfused, with NCCL_NET_MERGE_LEVEL=LOC and no NCCL_NET_FORCE_MERGE",
+            joined_name(parts),
+            first.name.to_string_lossy()
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn joined_name<M>(parts: &[&Device<M>]) -> String {
+    parts.iter().map(|part| part.name.to_string_lossy()).collect::<Vec<_>>().join("+")
 }
 
 /// The distinct plane ids in order of appearance, after the unknown one.
@@ -97,7 +135,7 @@ pub(super) fn fuse<M: Clone>(
         [only] => return Ok(only.clone()),
         [first, ..] => first,
     };
-    let name = parts.iter().map(|part| part.name.to_string_lossy()).collect::<Vec<_>>().join("+");
+    let name = joined_name(&parts);
     if let Some(obstacle) = obstacle(&parts, merge_nics) {
         return Err(error!(InvalidUsage, "cannot fuse {name}: {obstacle}"));
     }
@@ -156,8 +194,9 @@ mod tests {
                 members: vec![number],
                 name: intern(&format!("nic{number}")),
                 pci_path: intern(&format!("/card{number}")),
+                function_path: intern(&format!("/card{number}")),
                 guid: number as u64,
-                port: 0,
+                port: 1,
                 speed: 100_000,
                 max_comms: 1000,
                 rail_id: UNKNOWN,
@@ -166,6 +205,7 @@ mod tests {
                 dma_buf: true,
                 link_layer: LinkLayer::Ethernet,
                 numa_node: Some(0),
+                on_pci: true,
             };
             adjust(number, &mut device);
             Arc::new(device)
@@ -219,10 +259,24 @@ mod tests {
     }
 
     #[test]
-    fn siblings_and_namesakes_get_the_next_port() {
-        let earlier = host(2, |number, device| device.port = number as i32);
-        assert_eq!(next_port(&earlier, c"/card0", 7), 1);
-        assert_eq!(next_port(&earlier, c"/card7", 1), 2);
-        assert_eq!(next_port(&earlier, c"/card7", 7), 0);
+    fn only_ports_of_one_card_and_link_layer_pair_up() {
+        let host = host(8, |number, device| {
+            let (card, guid) = [(0, 0), (1, 1), (0, 0), (0, 0), (0, 0), (1, 9), (2, 1), (1, 1)][number];
+            (device.pci_path, device.guid) = (intern(&format!("/card{card}")), guid);
+            if number == 7 {
+                device.link_layer = LinkLayer::InfiniBand;
+            }
+        });
+        assert_eq!(port_pairs(&host), [&[0, 2][..], &[1], &[3, 4], &[5], &[6], &[7]]);
+    }
+
+    #[test]
+    fn a_fusion_has_a_place_if_its_first_member_is_on_pci() {
+        let host = host(3, |number, device| device.on_pci = number == 0);
+        let has_place = |numbers: &[i32]| require_pci(&host, numbers).is_ok();
+        assert_eq!(
+            [&[0, 1][..], &[1], &[1, 1], &[1, 0], &[1, 2]].map(has_place),
+            [true, true, true, false, false]
+        );
     }
 }

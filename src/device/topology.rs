@@ -15,6 +15,10 @@ impl Place {
         Self { path: path.into(), numa_node }
     }
 
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
     /// Domain, bus, device and function as one number. `None` for a device that is not on PCI.
     pub fn pci_id(&self) -> Option<u64> {
         pci_id(self.path.rsplit('/').next()?)

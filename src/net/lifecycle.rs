@@ -1,13 +1,14 @@
 //! `init`, `finalize` and the device list.
 
 use std::collections::HashMap;
+use std::env;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::process;
 use crate::config::{Config, MOST_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
-use crate::device::{Device, Devices};
+use crate::device::{Device, Devices, MixedCards};
 use crate::error::{Result, error};
 use crate::service::Service;
 use crate::session::handle::{Handle, Kind, SLOT_BITS};
@@ -69,6 +70,37 @@ pub fn device(dev: i32) -> Result<Arc<Device>> {
 
 pub fn fuse(members: &[i32]) -> Result<usize> {
     devices()?.fuse(members)
+}
+
+/// Declines a fusion that would leave NCCL without a path, so that it goes on unfused. A forced one is only warned of:
+/// declining it would end the job, and `NCCL_TOPO_FILE` may give its members a place.
+pub fn check_fusion_on_pci(members: &[i32]) -> Result<()> {
+    let devices = devices()?;
+    let Err(error) = devices.require_pci(members) else { return Ok(()) };
+    let forced = env::var("NCCL_NET_FORCE_MERGE").unwrap_or_default();
+    let is_forced =
+        |device: Arc<Device>| forced.split([';', ',', ':']).any(|word| word == device.members[0].name);
+    if !members.iter().all(|&member| devices.get(member).is_ok_and(is_forced)) {
+        return Err(error);
+    }
+    log::warn!(
+        "NCCL_NET_FORCE_MERGE names NICs that are not on PCI: unless NCCL_TOPO_FILE places them, unset it"
+    );
+    Ok(())
+}
+
+/// How many devices there are with each card's two ports fused.
+pub fn card_count(mixed: MixedCards) -> Result<usize> {
+    Ok(devices()?.cards(mixed).len())
+}
+
+/// The device that stands for one of those.
+pub fn device_of_card(card: i32, mixed: MixedCards) -> Result<i32> {
+    let devices = devices()?;
+    let cards = devices.cards(mixed);
+    let device = usize::try_from(card).ok().and_then(|card| cards.get(card)).copied();
+    device
+        .ok_or_else(|| error!(InvalidArgument, "device {card} is out of range: use 0 to {}", cards.len() - 1))
 }
 
 fn devices() -> Result<Arc<Devices>> {

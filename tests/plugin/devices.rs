@@ -1,7 +1,9 @@
 //! The devices that NCCL is offered, and their properties.
 
+use std::collections::BTreeSet;
+
 use keel_driver::Properties;
-use softverbs_control::{LinkLayer, PeerMemory, Port, Speed};
+use softverbs_control::{CallFault, Gid, GidType, LinkLayer, PeerMemory, Port, Speed};
 
 use crate::rig::*;
 
@@ -25,7 +27,7 @@ fn every_version_gets_every_property() {
                 guid: found.guid,
                 ptr_support: PTR_HOST | PTR_CUDA | PTR_DMABUF,
                 speed: 400_000,
-                port: 0,
+                port: 1,
                 latency: 0.0,
                 max_comms: 1 << 16,
                 max_recvs: 8,
@@ -105,6 +107,93 @@ fn each_active_port_is_a_device() {
         assert!(rig.verbs.qps().iter().map(|qp| qp.port).eq([2, 2]));
         pair.transfer(4096, 1)
     });
+}
+
+/// NCCL matches `NCCL_NET_FORCE_MERGE` on the port, and takes one guid and port for one link.
+#[test]
+fn ports_count_from_1_on_each_pci_device() {
+    let off_pci = two_ports_each().each_device(|_, device| device.pci_path = None);
+    let virtual_functions = || {
+        let path = |function: usize| format!("pci0000:00/0000:00:01.0/0000:10:{:02x}.1", function + 1);
+        Topology::roce(4).each_device(|index, device| device.pci_path = Some(path(index)))
+    };
+    for (topology, merge_vfs, expected) in [
+        (Topology::hgx(LinkLayer::InfiniBand), "1", [1, 1, 1, 1]),
+        (Topology::dual_port(LinkLayer::InfiniBand), "1", [1, 2, 1, 2]),
+        (two_ports_each(), "1", [1, 3, 1, 3]),
+        (off_pci, "1", [1, 2, 1, 2]),
+        (virtual_functions(), "1", [1, 2, 3, 4]),
+        (virtual_functions(), "0", [1, 1, 1, 1]),
+    ] {
+        case_on(topology).set("NCCL_IB_MERGE_VFS", merge_vfs).run(|_, net| {
+            assert_eq!(each(net, |device| device.port)?[..4], expected);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn one_port_behind_two_pcie_endpoints_has_one_guid_and_port() {
+    case_on(Topology::socket_direct(LinkLayer::InfiniBand)).run(|_, net| {
+        let (near, far) = (net.properties(0)?, net.properties(4)?);
+        assert_eq!((near.guid, near.port), (far.guid, far.port));
+        assert_ne!(near.pci_path, far.pci_path);
+        Ok(())
+    });
+}
+
+#[test]
+fn only_v8_lists_a_dual_port_card_as_one_device() {
+    for (version, merging) in [(7, "1"), (8, "0"), (9, "1")] {
+        let case = case_on(Topology::dual_port(LinkLayer::InfiniBand)).version(version);
+        case.set("NCCL_IB_MERGE_NICS", merging).run(|_, net| {
+            assert_eq!((net.devices()?, &*net.properties(1)?.name), (17, "soft1"));
+            Ok(())
+        });
+    }
+    case_on(Topology::dual_port(LinkLayer::InfiniBand)).version(8).run(|rig, net| {
+        let found = each(net, |device| (device.name, device.speed, device.port))?;
+        assert_eq!(found[1], ("soft2+soft3".into(), 400_000, 1));
+        assert_eq!(found[8..], [("soft16".into(), 25_000, 1)]);
+        refused(net.properties(9), Code::INVALID_ARGUMENT, &["use 0 to 8"]);
+        let pair = net.pair(1, 7)?;
+        assert_eq!(rig.devices_in_use(), ["soft14", "soft15", "soft2", "soft3"]);
+        pair.transfer(1 << 20, 1)
+    });
+}
+
+/// Only NCCL itself, from 2.27, is refused this.
+#[test]
+fn a_test_program_may_fuse_nics_that_are_not_on_pci() {
+    case_on(Topology::roce(2).each_device(|_, device| device.pci_path = None)).run(|_, net| {
+        let fused = net.fuse(&[0, 1])?;
+        net.pair(fused, fused)?.transfer(1 << 20, 1)
+    });
+}
+
+#[test]
+fn gids_are_read_at_once_or_else_one_by_one() {
+    for has_table in [true, false] {
+        let topology = two_ports_each().device(0, |device| {
+            let gid = |kind| Some(Gid::ipv4([10, 0, 7, 7], kind));
+            device.ports[1].gids = vec![None, gid(GidType::RoceV1), None, None, None, gid(GidType::RoceV2)];
+        });
+        case_on(topology).run_bare(|rig| {
+            if !has_table {
+                let refusal =
+                    CallFault { errno: Some(libc::EOPNOTSUPP), ..CallFault::next(Verb::QueryGidTable) };
+                rig.verbs.inject_call(CallFault { times: u64::MAX, ..refusal });
+            }
+            let net = rig.open()?;
+            let pair = net.pair(1, 0)?;
+            let indices: BTreeSet<_> = rig.verbs.qps().iter().map(|qp| (qp.port, qp.gid_index)).collect();
+            assert_eq!(indices, [(1, 3), (2, 5)].into());
+            assert_eq!(rig.verbs.calls(Verb::QueryGid) == 0, has_table);
+            pair.transfer(4096, 1)?;
+            pair.close()?;
+            net.finalize()
+        });
+    }
 }
 
 #[test]

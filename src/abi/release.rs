@@ -1,0 +1,66 @@
+//! Which release of NCCL is calling, where releases that share a table want different devices.
+//!
+//! The library that holds the logger is asked. The release stays unknown if NCCL is linked statically, and for a
+//! program that calls the tables itself.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use libloading::os::unix::{Library, RTLD_NOW};
+
+use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
+use crate::device::MixedCards;
+
+const UNKNOWN: c_int = 0;
+
+/// As `ncclGetVersion` gives it: 2.27.3 is 22703.
+static RELEASE: AtomicI32 = AtomicI32::new(UNKNOWN);
+
+pub fn detect(logger: ncclDebugLogger_t) {
+    let release = logger.and_then(|logger| release_of(logger as *const c_void));
+    RELEASE.store(release.unwrap_or(UNKNOWN), Ordering::Relaxed);
+}
+
+/// From 2.22, NCCL's own transport merges the ports of no card unless it can merge those of all.
+pub fn mixed_cards() -> MixedCards {
+    if release() >= 22200 { MixedCards::KeepPortsApart } else { MixedCards::Merge }
+}
+
+/// In 2.24 to 2.26, NCCL's own transport reports each PCI function's path, and otherwise the card's.
+pub fn wants_function_paths() -> bool {
+    (22400..22700).contains(&release())
+}
+
+/// From 2.27, NCCL loses a fused device that it cannot place in the PCI tree, and its members with it.
+pub fn fuses_only_on_pci() -> bool {
+    release() >= 22700
+}
+
+fn release() -> c_int {
+    RELEASE.load(Ordering::Relaxed)
+}
+
+fn release_of(code: *const c_void) -> Option<c_int> {
+    let object = object_at(code)?;
+    // SAFETY: the name lasts as long as the library, which is calling. Nothing new is loaded, so no initialiser runs.
+    let library = unsafe {
+        let file = OsStr::from_bytes(CStr::from_ptr(object.dli_fname).to_bytes());
+        Library::open(Some(file), RTLD_NOW | libc::RTLD_NOLOAD).ok()?
+    };
+    // SAFETY: this is its signature in every release of NCCL and RCCL.
+    let get = unsafe { *library.get::<extern "C" fn(&mut c_int) -> ncclResult_t>(b"ncclGetVersion").ok()? };
+    // The search also covers the library's dependencies: a test program may link NCCL without being it.
+    let is_its_own = object_at(get as *const c_void)?.dli_fbase == object.dli_fbase;
+    let mut release = UNKNOWN;
+    (is_its_own && get(&mut release) == nccl::ncclSuccess).then_some(release)
+}
+
+/// The loaded file that holds an address, if it has a name.
+fn object_at(address: *const c_void) -> Option<libc::Dl_info> {
+    let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` takes any address, and fills `info` if it succeeds.
+    let info = unsafe { (libc::dladdr(address, info.as_mut_ptr()) != 0).then(|| info.assume_init()) };
+    info.filter(|info| !info.dli_fname.is_null())
+}
