@@ -67,6 +67,14 @@ impl Comm {
         }
     }
 
+    /// Takes in completions, and gives the peer's NIC something new to acknowledge. Returns [`Self::pulse`], or `None`
+    /// between epochs.
+    pub fn send_keepalive(&mut self) -> Option<(u64, u64)> {
+        self.progress();
+        self.wire.as_mut()?.send_keepalive();
+        Some(self.pulse())
+    }
+
     /// Changes whenever something is acknowledged or arrives.
     pub fn pulse(&self) -> (u64, u64) {
         let arrived = match &self.machine {

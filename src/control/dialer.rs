@@ -1,4 +1,4 @@
-//! Looks for a peer whose link is missing or silent, at all of its addresses, and finds out whether it is dead.
+//! Looks for a peer whose link is missing or silent, at all of its addresses.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -14,14 +14,13 @@ use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link, Sockets};
 use super::message::Identity;
 use super::peer::Peer;
+use super::refusal::{Answer, Refusal};
 use crate::session::ProcessKey;
 
 /// A fresh SYN is quicker than TCP's growing pauses. A dial that the peer's kernel took has no limit: it is stopped.
 const CONNECT_LIMIT: Duration = Duration::from_millis(1500);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(400);
-/// Time for a living peer to disprove a refusal, by answering at another address or dialling us.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(200);
 /// Enough to learn that a peer which nobody needs has died, and to forget it.
 const LEAST_SEARCH: Duration = Duration::from_secs(2);
 /// No round begins beyond this, or losing the control network would cost a socket for each address of each peer.
@@ -39,7 +38,8 @@ struct Search {
     next_round: Instant,
     pause: Duration,
     dials: Vec<Dial>,
-    refusal: Option<(Instant, String)>,
+    /// The first address has begun to refuse, and [`Dialer::advance`] has not said so yet.
+    is_newly_refused: bool,
 }
 
 struct Dial {
@@ -57,7 +57,7 @@ impl Dialer {
             next_round: now,
             pause: FIRST_PAUSE,
             dials: Vec::new(),
-            refusal: None,
+            is_newly_refused: false,
         });
     }
 
@@ -68,7 +68,7 @@ impl Dialer {
     }
 
     pub fn is_busy(&self) -> bool {
-        self.searches.values().any(|search| search.pause < LONGEST_PAUSE || search.refusal.is_some())
+        self.searches.values().any(|search| search.pause < LONGEST_PAUSE)
     }
 
     /// Whether a hello of ours may be crossing one of the peer's right now.
@@ -77,14 +77,13 @@ impl Dialer {
         dials.any(|dial| dial.greeted && now < dial.began + CONNECT_LIMIT)
     }
 
-    /// Starts the dials that are due. Returns the peers that are dead, each with the proof.
-    pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<(Arc<Peer>, String)> {
-        let (mut dead, mut over) = (Vec::new(), Vec::new());
+    /// Starts the dials that are due. Returns the peers that have begun to refuse them.
+    pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<Arc<Peer>> {
+        let (mut refusing, mut over) = (Vec::new(), Vec::new());
         for search in self.searches.values_mut() {
             search.drop_late_dials(&mut self.owners, now);
-            if let Some((_, proof)) = search.refusal.take_if(|(at, _)| now >= *at + BENEFIT_OF_DOUBT) {
-                dead.push((search.peer.clone(), proof));
-                over.push(search.peer.key);
+            if std::mem::take(&mut search.is_newly_refused) {
+                refusing.push(search.peer.clone());
             } else if search.is_pointless(sockets.config.hold, now) {
                 over.push(search.peer.key);
             }
@@ -105,11 +104,11 @@ impl Dialer {
             search.dial_round(sockets, &mut self.owners, addresses, now);
             unanswered += search.unanswered();
         }
-        dead
+        refusing
     }
 
     /// Returns the link once the peer has welcomed it.
-    pub fn on_ready(&mut self, token: Token, me: &Identity, now: Instant) -> Option<(Arc<Peer>, Caller)> {
+    pub fn on_ready(&mut self, token: Token, me: &Identity) -> Option<(Arc<Peer>, Caller)> {
         let search = self.searches.get_mut(self.owners.get(&token)?)?;
         let position = search.dials.iter().position(|dial| dial.link.token == token)?;
         let Some(answer) = search.dials[position].advance(me, &search.peer).transpose() else {
@@ -122,10 +121,8 @@ impl Dialer {
             Ok(Frame::Welcome { from, generation }) if from.key == search.peer.key => {
                 return Some((search.peer.clone(), Caller { link, identity: from, generation }));
             }
-            Ok(_) | Err(Broken::Violation(Violation::Junk)) => {
-                search.refused(address, "another process answers there, or the handle's token is wrong", now);
-            }
-            Err(broken) => search.failed(address, broken, now),
+            Ok(_) | Err(Broken::Violation(Violation::Junk)) => search.refused(address, Answer::OtherProcess),
+            Err(broken) => search.failed(address, broken),
         }
         None
     }
@@ -171,32 +168,32 @@ impl Search {
                     owners.insert(link.token, self.peer.key);
                     self.dials.push(Dial { link, address, began: now, greeted: false });
                 }
-                Err(error) => self.failed(address, error.into(), now),
+                Err(error) => self.failed(address, error.into()),
             }
         }
         self.next_round = now + self.pause;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
     }
 
-    fn failed(&mut self, address: SocketAddr, broken: Broken, now: Instant) {
+    fn failed(&mut self, address: SocketAddr, broken: Broken) {
         match broken {
             Broken::Io(error) if error.kind() == ErrorKind::ConnectionRefused => {
-                self.refused(address, "nothing listens there", now);
+                self.refused(address, Answer::Reset);
             }
-            Broken::Violation(version @ Violation::Version(_)) => {
-                self.refused(address, &version.to_string(), now)
+            Broken::Violation(Violation::Version(version)) => {
+                self.refused(address, Answer::OtherVersion(version))
             }
             _ => self.report(Some(format!("dialling {address}: {broken}"))),
         }
     }
 
-    /// Only the first address is proof. The others may be private ones that lead to some other host from here.
-    fn refused(&mut self, address: SocketAddr, why: &str, now: Instant) {
-        let proof = format!("its address is {address}, and {why}");
+    /// Only the first address counts. The others may be private ones that lead to some other host from here.
+    fn refused(&mut self, address: SocketAddr, answer: Answer) {
+        let refusal = Refusal { address, answer };
         if self.peer.addresses().first() == Some(&address) {
-            self.refusal.get_or_insert((now, proof.clone()));
+            self.is_newly_refused |= self.peer.note_refusal(refusal);
         }
-        self.report(Some(proof));
+        self.report(Some(refusal.to_string()));
     }
 
     fn report(&self, failure: Option<String>) {

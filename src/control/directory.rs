@@ -3,14 +3,19 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::time::Instant;
 
-use mio::Waker;
+use mio::{Token, Waker};
 use parking_lot::Mutex;
 
 use super::message::{Identity, Message};
 use super::peer::Peer;
+use crate::error::Error;
 use crate::path::inventory::Inventory;
 use crate::session::ProcessKey;
+
+/// Beyond this, the peer that was retired first is forgotten for good.
+const MAX_RETIRED: usize = 16_384;
 
 /// Tells the service thread that a peer without a link has mail.
 pub struct Bell {
@@ -45,6 +50,8 @@ pub struct Directory {
 
 struct Entries {
     living: HashMap<ProcessKey, Arc<Peer>>,
+    /// Taken for gone, and since when. One that was only behind a firewall comes back.
+    retired: HashMap<ProcessKey, (Arc<Peer>, Instant)>,
     /// Their channels' sequence numbers are forgotten, so they cannot come back.
     buried: HashSet<ProcessKey>,
     inventory: Inventory,
@@ -53,13 +60,20 @@ struct Entries {
 impl Directory {
     pub(super) fn new(me: Identity, waker: Waker, inventory: Inventory) -> Self {
         let bell = Arc::new(Bell { waker, rung_for: Mutex::default() });
-        let entries = Mutex::new(Entries { living: HashMap::new(), buried: HashSet::new(), inventory });
+        let entries = Mutex::new(Entries {
+            living: HashMap::new(),
+            retired: HashMap::new(),
+            buried: HashSet::new(),
+            inventory,
+        });
         Self { me, bell, strangers_dropped: AtomicU64::new(0), entries }
     }
 
-    /// `None` if it is known to have died.
+    /// `None` if it has been forgotten for good.
     pub fn meet(&self, identity: &Identity) -> Option<Arc<Peer>> {
-        let Entries { living, buried, inventory } = &mut *self.entries.lock();
+        let mut entries = self.entries.lock();
+        entries.reinstate(identity.key);
+        let Entries { living, buried, inventory, .. } = &mut *entries;
         if buried.contains(&identity.key) {
             return None;
         }
@@ -81,15 +95,55 @@ impl Directory {
         self.entries.lock().living.values().cloned().collect()
     }
 
-    pub(super) fn get(&self, key: ProcessKey) -> Option<Arc<Peer>> {
+    pub fn get(&self, key: ProcessKey) -> Option<Arc<Peer>> {
         self.entries.lock().living.get(&key).cloned()
     }
 
-    pub(super) fn remove(&self, peer: &Peer) {
+    /// The peer that has mail. A session may have been made just as it was retired for having none.
+    pub(super) fn addressee(&self, key: ProcessKey) -> Option<Arc<Peer>> {
         let mut entries = self.entries.lock();
+        if entries
+            .retired
+            .get(&key)
+            .is_some_and(|(peer, _)| peer.death().is_none() && peer.has_session_mail())
+        {
+            entries.reinstate(key);
+        }
+        entries.living.get(&key).cloned()
+    }
+
+    /// Takes a peer off the list until it is met again. Returns the token of the link that it still had.
+    pub(super) fn retire(&self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) -> Option<Token> {
+        let mut entries = self.entries.lock();
+        if entries.retired.len() == MAX_RETIRED
+            && let Some(&oldest) =
+                entries.retired.iter().min_by_key(|(_, (_, since))| *since).map(|(key, _)| key)
+        {
+            entries.bury(oldest);
+        }
         entries.living.remove(&peer.key);
-        if peer.generation() > 0 {
-            entries.buried.insert(peer.key);
+        entries.retired.insert(peer.key, (peer.clone(), now));
+        peer.retire(death)
+    }
+
+    pub(super) fn bury(&self, peer: ProcessKey) {
+        self.entries.lock().bury(peer);
+    }
+}
+
+impl Entries {
+    fn reinstate(&mut self, key: ProcessKey) {
+        if let Some((peer, _)) = self.retired.remove(&key) {
+            peer.reinstate();
+            // It may have changed meanwhile.
+            peer.send(Message::Inventory(self.inventory.clone()));
+            self.living.insert(key, peer);
+        }
+    }
+
+    fn bury(&mut self, key: ProcessKey) {
+        if self.retired.remove(&key).is_some_and(|(peer, _)| peer.has_had_link()) {
+            self.buried.insert(key);
         }
     }
 }

@@ -94,6 +94,11 @@ impl Invitation {
     }
 }
 
+/// Either name may come from a handle, which has no room for a long one.
+pub(super) fn is_same_host(one: &str, other: &str) -> bool {
+    abridged(one.as_bytes()) == abridged(other.as_bytes())
+}
+
 /// Pods of one job differ at the end of their names, and hosts of one domain at the start.
 fn abridged(host: &[u8]) -> Vec<u8> {
     const GAP: &[u8] = b"...";

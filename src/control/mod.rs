@@ -12,6 +12,7 @@ pub mod invitation;
 mod link;
 pub mod message;
 pub mod peer;
+pub mod refusal;
 pub mod switchboard;
 
 /// Covers the handle, the control messages and the data path. Both ends must have the same.

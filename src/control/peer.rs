@@ -13,6 +13,7 @@ use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link};
 use super::message::{Identity, Message};
+use super::refusal::Refusal;
 use crate::error::Error;
 use crate::observe::counters::Counters;
 use crate::path::book::Book;
@@ -31,8 +32,21 @@ pub enum Standing {
     Unreachable,
 }
 
+/// What was known of a peer before its address refused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Contact {
+    /// Nothing, or nothing since a time when no session needed it.
+    #[default]
+    None,
+    /// Its address took a connection.
+    Made,
+    /// Its sessions were failed, and it has not been heard from since.
+    Lost,
+}
+
 pub struct Peer {
     pub key: ProcessKey,
+    pub host: String,
     /// Host and pid.
     pub name: String,
     pub paths: Mutex<Book>,
@@ -59,6 +73,11 @@ struct Channel {
     unanswered_since: Option<Instant>,
     /// Since its host last answered.
     last_dial_failure: Option<String>,
+    /// The latest at its first address, since the last link.
+    refusal: Option<Refusal>,
+    contact: Contact,
+    /// It is out of the directory's list, and is not dialled.
+    is_retired: bool,
     death: Option<Error>,
     /// A process reaches itself without a socket.
     to_self: Option<Vec<Message>>,
@@ -72,6 +91,7 @@ impl Peer {
         let (key, name) = (identity.key, identity.to_string());
         Self {
             key,
+            host: identity.host.clone(),
             name,
             paths: Mutex::default(),
             inventory: Mutex::default(),
@@ -93,9 +113,6 @@ impl Peer {
 
     fn post(&self, message: Message, hand_over: fn(&mut Link, &[u8])) {
         let channel = &mut *self.channel.lock();
-        if channel.death.is_some() {
-            return;
-        }
         if let Some(messages) = &mut channel.to_self {
             messages.push(message);
         } else {
@@ -108,7 +125,7 @@ impl Peer {
             channel.link.iter_mut().for_each(|link| hand_over(link, &bytes));
             channel.outbox.push_back(bytes);
         }
-        if channel.link.is_none() {
+        if channel.link.is_none() && channel.death.is_none() {
             self.bell.ring(self.key);
         }
     }
@@ -147,6 +164,24 @@ impl Peer {
         self.channel.lock().death.clone()
     }
 
+    /// A link that still stands outweighs it: the kernel of a dead peer would have closed that too.
+    pub fn refusal(&self) -> Option<Refusal> {
+        let channel = self.channel.lock();
+        channel.refusal.filter(|_| channel.link.is_none())
+    }
+
+    pub fn contact(&self) -> Contact {
+        self.channel.lock().contact
+    }
+
+    pub fn has_had_link(&self) -> bool {
+        self.generation() > 0
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.channel.lock().is_retired
+    }
+
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {
         self.channel.lock().addresses.clone()
     }
@@ -165,6 +200,15 @@ impl Peer {
     pub(super) fn note_dials(&self, host_answers: bool, failure: Option<String>) {
         let mut channel = self.channel.lock();
         channel.last_dial_failure = failure.or(channel.last_dial_failure.take()).filter(|_| !host_answers);
+        if host_answers && channel.contact == Contact::None {
+            channel.contact = Contact::Made;
+        }
+    }
+
+    /// True if it is the first since the link was lost.
+    pub(super) fn note_refusal(&self, refusal: Refusal) -> bool {
+        let mut channel = self.channel.lock();
+        channel.link.is_none() && channel.refusal.replace(refusal).is_none()
     }
 
     /// Takes `link` in place of any other, whose token it returns, and repeats what may have been lost.
@@ -174,7 +218,7 @@ impl Peer {
         channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
         (channel.generation, channel.rank) = (generation, identity.rank);
         channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
-        channel.last_dial_failure = None;
+        (channel.last_dial_failure, channel.refusal, channel.contact) = (None, None, Contact::Made);
         channel.link.replace(link).map(|old| old.token)
     }
 
@@ -197,12 +241,23 @@ impl Peer {
         channel.link.is_none() || channel.is_healthy(now)
     }
 
-    /// Returns the token of the link that it still had.
-    pub(super) fn bury(&self, death: Error) -> Option<Token> {
+    /// Stops all traffic with it. `death` is for its sessions. Returns the token of the link that it still had.
+    ///
+    /// The sequence numbers and the outbox stay, so that the channel can go on if the peer turns out to live.
+    pub(super) fn retire(&self, death: Option<Error>) -> Option<Token> {
         let mut channel = self.channel.lock();
-        channel.death = Some(death);
-        channel.outbox.clear();
+        if death.is_some() {
+            channel.contact = Contact::Lost;
+        } else if channel.contact == Contact::Made {
+            channel.contact = Contact::None;
+        }
+        (channel.is_retired, channel.death, channel.refusal) = (true, death, None);
         channel.link.take().map(|link| link.token)
+    }
+
+    pub(super) fn reinstate(&self) {
+        let mut channel = self.channel.lock();
+        (channel.is_retired, channel.death, channel.last_dial_failure) = (false, None, None);
     }
 }
 

@@ -29,7 +29,10 @@ const DOOR: Token = Token(FIRST_TOKEN + 1);
 
 pub enum News {
     Message(Message),
-    Died(Error),
+    /// Its link is lost, and its first address has begun to refuse dials.
+    Refused,
+    /// It is off the list, with the error for its sessions if it has any.
+    Retired(Option<Error>),
 }
 
 pub struct Switchboard {
@@ -81,7 +84,7 @@ impl Switchboard {
             self.receive(&peer, Some(token), now);
         } else if let Some(caller) = self.door.listen_to(token, &self.directory) {
             self.answer(caller, now);
-        } else if let Some((peer, caller)) = self.dialer.on_ready(token, &self.directory.me, now) {
+        } else if let Some((peer, caller)) = self.dialer.on_ready(token, &self.directory.me) {
             self.adopt(&peer, caller, now);
         }
     }
@@ -89,18 +92,14 @@ impl Switchboard {
     /// Follows each batch of events. Returns what the peers have said, in order.
     pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, News)> {
         for key in self.directory.bell.take() {
-            match self.directory.get(key) {
+            match self.directory.addressee(key) {
                 Some(me) if key == self.directory.me.key => self.receive(&me, None, now),
                 Some(peer) if peer.standing(now) != Standing::Responsive => self.dialer.seek(&peer, now),
                 _ => {}
             }
         }
-        for (peer, proof) in self.dialer.advance(&mut self.sockets, now) {
-            self.bury(
-                &peer,
-                error!(Remote, "{} has exited or was killed: {proof}. Look in its log", peer.name),
-            );
-        }
+        let refusing = self.dialer.advance(&mut self.sockets, now);
+        self.news.extend(refusing.into_iter().map(|peer| (peer, News::Refused)));
         std::mem::take(&mut self.news)
     }
 
@@ -159,7 +158,13 @@ impl Switchboard {
             // It would only say the same again on a new link.
             Broken::Violation(violation) => {
                 turn_away(&self.directory, &peer.name, &violation);
-                self.bury(peer, error!(Remote, "{} was cut off: {violation}", peer.name))
+                let remedy = "Check that both ends run the same release of Keel";
+                self.retire(
+                    peer,
+                    Some(error!(Remote, "{} was cut off: {violation}. {remedy}", peer.name)),
+                    now,
+                );
+                self.directory.bury(peer.key);
             }
             _ => {
                 log::debug!("the link to {} is down ({broken}); dialling it again", peer.name);
@@ -168,18 +173,18 @@ impl Switchboard {
         }
     }
 
-    fn bury(&mut self, peer: &Arc<Peer>, death: Error) {
-        peer.bury(death.clone()).and_then(|token| self.links.remove(&token));
+    /// Gives a peer up until it dials, or a new session needs it. Its sessions fail with `death`.
+    pub fn retire(&mut self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) {
+        self.directory.retire(peer, death.clone(), now).and_then(|token| self.links.remove(&token));
         self.dialer.stop(peer.key);
-        self.directory.remove(peer);
-        self.news.push((peer.clone(), News::Died(death)));
+        self.news.push((peer.clone(), News::Retired(death)));
     }
 }
 
 impl Drop for Switchboard {
     fn drop(&mut self) {
         for peer in self.directory.peers() {
-            peer.bury(error!(InvalidUsage, "the plugin was finalized"));
+            peer.retire(Some(error!(InvalidUsage, "the plugin was finalized")));
         }
     }
 }

@@ -71,8 +71,10 @@ impl Service {
         let Invitation { key, host, pid, address, .. } = invitation;
         let identity =
             Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
-        let dead =
-            || error!(Remote, "cannot connect to {identity}: it has exited or was killed. Look in its log");
+        let me = &self.directory.me;
+        let dead = || {
+            error!(Remote, "{me} cannot connect to {identity}: it has exited or was killed. Look in its log")
+        };
         let peer = self.directory.meet(&identity).ok_or_else(dead)?;
         let class = TrafficClass {
             // Verbs has 16 service levels.
@@ -80,9 +82,8 @@ impl Service {
             tc: self.config.tc.or(*traffic_class).unwrap_or(0),
         };
         let duty = Duty::Lead(Box::new(Lead::new(&peer, invitation, class)));
-        let session = Session::create(self, (&peer, None), (*context, device), duty).map_err(|error| {
-            error.context(format_args!("{} cannot connect to {identity}", self.directory.me))
-        })?;
+        let session = Session::create(self, (&peer, None), (*context, device), duty)
+            .map_err(|error| error.context(format_args!("{me} cannot connect to {identity}")))?;
         let waiter = session.me.clone();
         self.handshakes.enter(move |turn| match waiter.upgrade() {
             Some(session) if session.status.lock().stage == Stage::Connecting => {

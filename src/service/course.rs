@@ -223,9 +223,12 @@ impl Course {
             Standing::Stopped => {
                 " The peer's host takes connections, but its process does not answer.".to_owned()
             }
-            Standing::Unreachable => {
-                format!(" The peer's host seems gone: {}.", session.peer.why_unreachable())
-            }
+            Standing::Unreachable => match session.peer.refusal() {
+                Some(refusal) => {
+                    format!(" A failover needs TCP to the peer, but {refusal}: check any firewall.")
+                }
+                None => format!(" The peer's host seems gone: {}.", session.peer.why_unreachable()),
+            },
         };
         let history = self.trouble.as_ref().map(Trouble::history).unwrap_or_default();
         let hold = session.service.config.hold.as_secs_f32();

@@ -79,6 +79,8 @@ impl Driver {
     fn try_step(&mut self, session: &Session) -> Result<Option<Instant>> {
         // Read first, so that what the peer said before it died is in the inbox.
         let death = session.peer.death();
+        let death =
+            death.map(|death| if self.course.has_run() { death } else { death.context("cannot connect") });
         for event in session.take_events() {
             match (event, &mut self.duty) {
                 (_, None) => {}

@@ -11,6 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
 use super::dynolog::Dynolog;
+use super::liveness::{Liveness, Verdict};
 use super::queries::{self, Queries};
 use super::{SEATS, Seat, Service, Session, driver, table};
 use crate::config::Config;
@@ -36,6 +37,7 @@ const HELPING_TICK: Duration = Duration::from_millis(1);
 pub struct EventLoop {
     poll: Poll,
     switchboard: Switchboard,
+    liveness: Liveness,
     queries: Option<Queries>,
     dynolog: Option<Dynolog>,
     /// Each with the time at which it last moved.
@@ -62,6 +64,7 @@ impl EventLoop {
         Ok(Self {
             poll,
             switchboard,
+            liveness: Liveness::default(),
             queries: None,
             dynolog: Dynolog::new(config),
             helped: HashMap::new(),
@@ -93,8 +96,8 @@ impl EventLoop {
             true if self.switchboard.is_busy() => DIALLING_TICK,
             true => TICK,
         };
-        let due =
-            self.queries.as_ref().and_then(Queries::due_at).unwrap_or(self.next_tick).min(self.next_tick);
+        let timers = [self.queries.as_ref().and_then(Queries::due_at), self.liveness.due_at()];
+        let due = timers.into_iter().flatten().fold(self.next_tick, Instant::min);
         let sleep = longest_sleep.min(due.saturating_duration_since(Instant::now()));
         match self.poll.poll(events, Some(sleep)) {
             // This process was stopped and continued. What came meanwhile is read before any deadline is judged.
@@ -114,8 +117,15 @@ impl EventLoop {
             self.next_tick = now + TICK;
             self.tick(service, now, elapsed);
         }
+        for (peer, verdict) in self.liveness.advance(service, now) {
+            let death = match verdict {
+                Verdict::Unneeded => None,
+                Verdict::Lost(error) => Some(error),
+            };
+            self.switchboard.retire(&peer, death, now);
+        }
         for (peer, news) in self.switchboard.advance(now) {
-            route(service, &peer, news);
+            route(service, &mut self.liveness, &peer, news, now);
         }
         self.helped.retain(|_, (session, moved_at)| {
             let Some(has_moved) = session.help() else { return false };
@@ -150,7 +160,7 @@ impl EventLoop {
     }
 }
 
-fn route(service: &Arc<Service>, peer: &Arc<Peer>, news: News) {
+fn route(service: &Arc<Service>, liveness: &mut Liveness, peer: &Arc<Peer>, news: News, now: Instant) {
     let wake_all = || service.sessions.with_peer(peer.key).iter().for_each(Session::wake);
     match news {
         News::Message(Message::Nudge) => {}
@@ -166,11 +176,13 @@ fn route(service: &Arc<Service>, peer: &Arc<Peer>, news: News) {
                 (None, _) => {}
             }
         }
-        News::Died(death) => {
-            log::debug!("{death}");
+        News::Refused => liveness.suspect(peer.key, now),
+        News::Retired(death) => {
             let is_missed = !service.sessions.with_peer(peer.key).is_empty();
-            let event =
-                if is_missed { Event::fault("peer_died", &death) } else { Event::lifecycle("peer_left") };
+            let event = match death.filter(|_| is_missed) {
+                Some(death) => Event::fault("peer_died", death),
+                None => Event::lifecycle("peer_left"),
+            };
             event.text("peer", &peer.name).record();
             service.mentions.forget(peer.key);
             wake_all();

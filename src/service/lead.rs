@@ -381,6 +381,10 @@ fn hold(
     if silence
         > config.socket_retry_sleep.saturating_mul(pauses.try_into().unwrap_or(u32::MAX)).max(LONGEST_TURN)
     {
+        if let Some(refusal) = session.peer.refusal() {
+            let owner = refusal.address_owner(&session.service.directory.me.host, &session.peer.host);
+            return Err(refusal.connect_error(owner));
+        }
         return Err(error!(
             Remote,
             "cannot reach the peer over TCP: {}. Check NCCL_SOCKET_IFNAME at both ends, and any firewall between them",

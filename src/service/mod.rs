@@ -11,6 +11,7 @@ mod follow;
 mod lead;
 mod ledger;
 mod listeners;
+mod liveness;
 mod memory;
 mod mentions;
 mod nics;

@@ -87,7 +87,7 @@ fn of_service(service: &Service) -> Process {
 
 fn of_peer((peer, objects): (Arc<Peer>, Objects)) -> status::Peer {
     let standing = match peer.standing(Instant::now()) {
-        _ if peer.death().is_some() => "dead",
+        _ if peer.is_retired() => "dead",
         Standing::Responsive => "responsive",
         Standing::Stopped => "stopped",
         Standing::Unreachable => "unreachable",

@@ -10,6 +10,7 @@ mod drill;
 mod dynolog;
 mod events;
 mod exhaustion;
+mod firewall;
 mod fork;
 mod hook;
 mod journal;

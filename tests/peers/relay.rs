@@ -2,7 +2,8 @@
 //!
 //! Peers tell each other their own addresses and dial those later, so the relay rewrites the port in their
 //! greetings as well as in the handle. A cut is a socket filter on the relay's sockets that drops every packet:
-//! nothing is acknowledged or refused, and TCP backs off as it would on a dead cable.
+//! nothing is acknowledged or refused, and TCP backs off as it would on a dead cable. A firewall is a relay that
+//! resets its links and stops listening, so that the kernel refuses each dial.
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -11,12 +12,12 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::Duration;
 
-use socket2::{SockFilter, SockRef};
+use socket2::{Domain, SockFilter, SockRef, Socket, Type};
 
 use crate::bed::{Rank, Stream, wait_until};
 use crate::orders::Order;
 
-const HANDLE_PORT: Range<usize> = 10..12;
+pub const HANDLE_PORT: Range<usize> = 10..12;
 
 pub fn address_in(handle: &[u8]) -> SocketAddr {
     (Ipv4Addr::LOCALHOST, u16::from_le_bytes(handle[HANDLE_PORT].try_into().unwrap())).into()
@@ -32,6 +33,7 @@ struct Front {
 #[derive(Default)]
 struct State {
     sockets: Vec<Weak<TcpStream>>,
+    acceptors: Vec<thread::JoinHandle<()>>,
     is_cut: bool,
     /// Greetings are held back until this many more have come.
     greetings_awaited: usize,
@@ -48,16 +50,34 @@ pub struct Relay(Arc<Shared>);
 impl Relay {
     pub fn between(ranks: [&Rank; 2]) -> Self {
         let fronts = ranks.map(|rank| {
-            let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+            let listener = bind_named_port();
             let real = address_in(&rank.ask::<Vec<u8>>(Order::Address));
             Front { own: listener.local_addr().unwrap(), listener, real }
         });
         let shared = Arc::new(Shared { fronts, state: Mutex::default() });
+        let relay = Self(shared);
+        relay.listen();
+        relay
+    }
+
+    fn listen(&self) {
         for front in 0..2 {
-            let shared = shared.clone();
-            thread::spawn(move || shared.accept(&shared.fronts[front]));
+            let shared = self.0.clone();
+            SockRef::from(&shared.fronts[front].listener).listen(128).unwrap();
+            let acceptor = thread::spawn(move || shared.accept(&shared.fronts[front]));
+            self.0.state().acceptors.push(acceptor);
         }
-        Self(shared)
+    }
+
+    /// Whether a firewall answers every packet with a reset.
+    pub fn set_firewall(&self, rejects: bool) {
+        if !rejects {
+            return self.listen();
+        }
+        self.0.fronts.iter().for_each(|front| drop(SockRef::from(&front.listener).shutdown(Shutdown::Read)));
+        let acceptors = std::mem::take(&mut self.0.state().acceptors);
+        acceptors.into_iter().for_each(|acceptor| drop(acceptor.join()));
+        self.reset();
     }
 
     /// As [`Rank::dial`], through the relay.
@@ -102,9 +122,20 @@ impl Relay {
 
 impl Drop for Relay {
     fn drop(&mut self) {
-        self.0.fronts.iter().for_each(|front| drop(SockRef::from(&front.listener).shutdown(Shutdown::Read)));
-        self.reset();
+        self.set_firewall(true);
     }
+}
+
+/// The kernel takes back a port of its own choice when the socket stops listening, but not one that was named.
+fn bind_named_port() -> TcpListener {
+    let bind = |address: SocketAddr| {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&address.into()).unwrap();
+        TcpListener::from(socket)
+    };
+    let chosen = bind((Ipv4Addr::LOCALHOST, 0).into());
+    bind(chosen.local_addr().unwrap())
 }
 
 impl Shared {

@@ -7,7 +7,7 @@ use super::graph;
 use super::ports::{Blame, Link, Spot};
 use super::roster::{NS_PER_MS, Roster, State};
 
-/// Peers notice a death within about a quarter of a second. Deaths closer than this may have come in any order.
+/// Peers notice a death within about this time. Deaths closer than this may have come in any order.
 const AT_ONCE_NS: u64 = 500 * NS_PER_MS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -19,6 +19,16 @@ impl Wire {
         self.lanes.iter().map(|lane| u64::from(lane.acknowledged)).sum()
     }
 
+    /// Pings each lane that has room, also behind unacknowledged work: a later packet shows the peer's NIC that one
+    /// was lost, long before the retransmit timer would.
+    pub(in crate::comm) fn send_keepalive(&mut self) {
+        for index in 0..self.lanes.count() {
+            if self.lanes[index].has_room() {
+                self.write_ring(index, 0..0, true);
+            }
+        }
+    }
+
     /// Pings the lanes that are due. Returns a rail that has stalled.
     pub(in crate::comm) fn watch(
         &mut self,

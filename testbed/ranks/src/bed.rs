@@ -224,6 +224,14 @@ impl Rank {
         found.unwrap_or_else(|| panic!("rank {} gave no warning with {parts:?}", self.pid))
     }
 
+    /// The last warning, which is all that `ncclGetLastError` shows. It must have all these parts.
+    #[track_caller]
+    pub fn last_warning(&self, parts: &[&str]) -> String {
+        let last = self.warnings().pop().unwrap_or_default();
+        assert!(parts.iter().all(|part| last.contains(part)), "{last:?} lacks one of {parts:?}");
+        last
+    }
+
     pub fn listen(&self, messages: u64) -> (Flow<'_>, Vec<u8>) {
         let (number, handle) = self.ask(Order::Listen { messages });
         (Flow { rank: self, number }, handle)

@@ -56,6 +56,12 @@ pub enum Order {
     Fork,
     /// Takes this host name, and makes the next forked child pid 1 of a new namespace. False if that is not allowed.
     Contain(String),
+    /// Before `Init`: moves to a host of its own with this name, whose only interface has this address. False if that
+    /// is not allowed.
+    Isolate {
+        host: String,
+        address: String,
+    },
     /// Needs root.
     BecomeUser(u32),
     /// Closes and finalizes everything, and panics on a leak.

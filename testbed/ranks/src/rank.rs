@@ -159,6 +159,7 @@ impl Rank {
                 let is_allowed = unsafe { libc::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWUTS) } == 0;
                 return json!(is_allowed && nix::unistd::sethostname(host).is_ok());
             }
+            Order::Isolate { host, address } => return json!(isolate(&host, &address)),
             Order::BecomeUser(user) => {
                 nix::unistd::setuid(user.into()).unwrap();
                 // The change of user has cleared it.
@@ -190,6 +191,21 @@ impl Rank {
             poll_until("settling", PATIENCE / 6, || Ok((counts(holdings()) == before).then_some(())));
         assert!(settled.is_ok(), "{:?} became {:?}", self.after_init, holdings());
     }
+}
+
+/// Namespaces belong to a thread, and those that it starts. Keel's start with the first `listen` or `connect`.
+fn isolate(host: &str, address: &str) -> bool {
+    // SAFETY: it takes only flags.
+    if unsafe { libc::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWUTS) } != 0 {
+        return false;
+    }
+    nix::unistd::sethostname(host).unwrap();
+    let commands = [
+        vec!["link", "set", "lo", "up"],
+        vec!["address", "flush", "lo"],
+        vec!["address", "add", address, "dev", "lo"],
+    ];
+    commands.iter().all(|words| process::Command::new("ip").args(words).status().is_ok_and(|it| it.success()))
 }
 
 fn open(table: u32) -> Net {

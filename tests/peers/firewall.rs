@@ -1,0 +1,184 @@
+//! TCP is refused although the peer lives: a firewall sends resets, or the peer's address leads elsewhere.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use keel_driver::Code;
+use nix::sys::signal::Signal;
+
+use crate::bed::{Bed, Rank, Settings, Side, note_time, wait_until};
+use crate::orders::{DEPTH, ENDLESS, Order};
+use crate::relay::{HANDLE_PORT, Relay};
+
+const FALSE_DEATH: &str = "has exited or was killed";
+/// A connect gives up after a second.
+const FEW_RETRIES: Settings = &[("NCCL_SOCKET_RETRY_CNT", "1")];
+
+fn wait_for_proof_of_life(rank: &Rank) {
+    wait_until("the firewall to be noticed", || {
+        rank.log().iter().any(|line| line.contains("A firewall is likely"))
+    });
+}
+
+#[test]
+fn a_first_connect_outlasts_resets() {
+    let bed = Bed::new();
+    let ranks @ [sender, receiver] = &bed.pair(&[]);
+    let relay = Relay::between([sender, receiver]);
+    relay.set_firewall(true);
+    let stream = relay.dial(sender, receiver, 20);
+    sleep(Duration::from_secs(2));
+    assert_eq!(sender.each("peers", "standing"), ["unreachable"]);
+    relay.set_firewall(false);
+    stream.reaches(20);
+    assert_eq!(ranks.each_ref().map(Rank::warnings), [[""; 0]; 2]);
+    ranks.iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_first_connect_that_is_refused_for_good_names_a_firewall() {
+    let bed = Bed::new();
+    let ranks @ [sender, receiver] = &bed.pair(FEW_RETRIES);
+    let relay = Relay::between([sender, receiver]);
+    relay.set_firewall(true);
+    assert_eq!(relay.dial(sender, receiver, 20).send.failure(), Code::REMOTE_ERROR);
+    let error = sender.last_warning(&[&sender.name(), &receiver.name(), "A firewall rejects", "ports"]);
+    assert!(!error.contains(FALSE_DEATH), "{error}");
+
+    relay.set_firewall(false);
+    relay.dial(sender, receiver, 20).reaches(20);
+    ranks.iter().for_each(Rank::leave);
+}
+
+#[test]
+fn busy_idle_and_stopped_peers_live_on_behind_a_firewall() {
+    let bed = Bed::new();
+    // The firewall outlasts the hold.
+    let ranks @ [sender, receiver] = &bed.pair(&[("NCCL_KEEL_HOLD_MSEC", "1000")]);
+    let relay = Relay::between([sender, receiver]);
+    let stream = relay.dial(sender, receiver, ENDLESS);
+    stream.moves();
+    relay.set_firewall(true);
+    ranks.iter().for_each(wait_for_proof_of_life);
+    stream.finish();
+
+    receiver.signal(Signal::SIGSTOP);
+    sleep(Duration::from_secs(4));
+    receiver.signal(Signal::SIGCONT);
+    stream.ends().into_iter().for_each(|end| end.allow(ENDLESS));
+    stream.moves();
+
+    let late = relay.dial(receiver, sender, 20);
+    sleep(Duration::from_secs(1));
+    relay.set_firewall(false);
+    late.reaches(20);
+    stream.finish();
+    assert_eq!(ranks.each_ref().map(Rank::warnings), [[""; 0]; 2]);
+    ranks.iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_connection_that_is_idle_when_the_resets_begin_goes_on() {
+    let bed = Bed::new();
+    let ranks @ [sender, receiver] = &bed.pair(FEW_RETRIES);
+    let relay = Relay::between([sender, receiver]);
+    let stream = relay.dial(sender, receiver, DEPTH);
+    stream.reaches(DEPTH);
+    relay.set_firewall(true);
+    ranks.iter().for_each(wait_for_proof_of_life);
+
+    assert_eq!(relay.dial(sender, receiver, 20).send.failure(), Code::REMOTE_ERROR);
+    sender.last_warning(&["A firewall rejects"]);
+    stream.ends().into_iter().for_each(|end| end.allow(100));
+    stream.reaches(100);
+    ranks.iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_death_behind_a_firewall_fails_a_send_and_a_waiting_receive() {
+    let bed = Bed::new();
+    let [survivor, victim] = &bed.pair(&[]);
+    let relay = Relay::between([survivor, victim]);
+    let (to_victim, from_victim) = (relay.dial(survivor, victim, ENDLESS), relay.dial(victim, survivor, 0));
+    to_victim.moves();
+    from_victim.reaches(0);
+    from_victim.recv.allow(1);
+    relay.set_firewall(true);
+    wait_for_proof_of_life(survivor);
+
+    let killed = Instant::now();
+    victim.signal(Signal::SIGKILL);
+    assert_eq!([to_victim.send.failure(), from_victim.recv.failure()], [Code::REMOTE_ERROR; 2]);
+    note_time("kill behind a firewall to error", killed);
+    survivor.last_warning(&[&victim.name(), FALSE_DEATH, "firewall"]);
+    survivor.leave();
+}
+
+/// The first rank has no session when it gives the other up, and the other sees its queue pairs go.
+#[test]
+fn peers_that_gave_each_other_up_connect_again_once_the_firewall_is_gone() {
+    let bed = Bed::new();
+    let ranks @ [first, other] = &bed.pair(&[]);
+    let relay = Relay::between([first, other]);
+    for (sender, receiver) in [(first, other), (other, first)] {
+        relay.dial(first, other, 20).reaches(20);
+        relay.set_firewall(true);
+        first.order(Order::CloseAll);
+        wait_until("both to give up", || ranks.iter().all(|rank| rank.each("peers", "name").is_empty()));
+        other.order(Order::CloseAll);
+        relay.set_firewall(false);
+        relay.dial(sender, receiver, 20).reaches(20);
+    }
+    ranks.iter().for_each(Rank::leave);
+}
+
+/// Two hosts that both have docker0's address and no other. `None` if namespaces are not allowed.
+fn hosts_with_one_address(bed: &Bed, names: [&str; 2], settings: Settings) -> Option<[Rank; 2]> {
+    let ranks = [Side::A, Side::B].map(|side| bed.process(side, settings));
+    for (rank, name) in ranks.iter().zip(names) {
+        if !rank.ask::<bool>(Order::Isolate { host: name.into(), address: "172.17.0.1/16".into() }) {
+            println!("SKIPPED: this needs network namespaces and `ip`");
+            return None;
+        }
+        rank.order(Order::Init { table: 12 });
+        rank.ask::<Vec<u8>>(Order::Address);
+    }
+    Some(ranks)
+}
+
+#[test]
+fn an_address_that_every_host_has_is_said_to_lead_to_this_host_on_softverbs() {
+    // Only unlike names rule a firewall out, and then the connect need not use up its retries.
+    let endless_retries: Settings = &[("NCCL_SOCKET_RETRY_CNT", "1000")];
+    for (names, settings) in [(["node-1", "node-2"], endless_retries), (["worker", "worker"], FEW_RETRIES)] {
+        let bed = Bed::new();
+        let Some([sender, receiver]) = &hosts_with_one_address(&bed, names, settings) else { return };
+        assert_eq!(sender.dial(receiver, 20).send.failure(), Code::REMOTE_ERROR);
+        let peer = format!("{} pid {}", names[1], receiver.pid);
+        let error = sender.last_warning(&[
+            &peer,
+            "172.17.0.1",
+            "leads elsewhere, to this host itself",
+            "NCCL_SOCKET_IFNAME",
+        ]);
+        assert!(!error.contains(FALSE_DEATH), "{error}");
+        assert_eq!(error.contains("firewall"), names[0] == names[1], "{error}");
+    }
+}
+
+#[test]
+fn an_address_at_which_another_process_answers_is_said_to_lead_elsewhere() {
+    let bed = Bed::new();
+    let [sender, receiver] = &bed.pair(&[]);
+    let bystander = bed.rank(Side::B, &[]);
+    let (_, mut handle) = receiver.listen(20);
+    handle[HANDLE_PORT].copy_from_slice(&bystander.ask::<Vec<u8>>(Order::Address)[HANDLE_PORT]);
+    assert_eq!(sender.connect(handle, 20).failure(), Code::REMOTE_ERROR);
+    let error = sender.last_warning(&[
+        &receiver.name(),
+        "another process answers",
+        "leads elsewhere",
+        "NCCL_SOCKET_IFNAME",
+    ]);
+    assert!(!error.contains(FALSE_DEATH), "{error}");
+}
