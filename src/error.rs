@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,7 +29,19 @@ pub struct Error(Arc<Details>);
 struct Details {
     kind: Kind,
     message: String,
+    /// It only says that an end closed, aborted or failed, which an earlier error may have caused.
+    is_secondary: bool,
+    delay: Option<Delay>,
     logged: AtomicBool,
+}
+
+/// The time for which an error is kept from NCCL.
+#[derive(Debug)]
+struct Delay {
+    began: Instant,
+    length: Duration,
+    announced: AtomicBool,
+    cancelled: AtomicBool,
 }
 
 impl PartialEq for Error {
@@ -41,7 +54,12 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self(Arc::new(Details { kind, message: message.to_string(), logged: AtomicBool::new(false) }))
+        Self::build(kind, message, false, None)
+    }
+
+    fn build(kind: Kind, message: impl Display, is_secondary: bool, delay: Option<Delay>) -> Self {
+        let (message, logged) = (message.to_string(), AtomicBool::new(false));
+        Self(Arc::new(Details { kind, message, is_secondary, delay, logged }))
     }
 
     pub fn kind(&self) -> Kind {
@@ -50,9 +68,14 @@ impl Error {
 
     /// A sticky error is returned again and again, and must not fill the log.
     pub fn log_once(&self) {
-        if !self.0.logged.swap(true, Ordering::Relaxed) {
+        if self.mark_logged() {
             log::warn!("{self}");
         }
+    }
+
+    /// True for the first caller, who must log it.
+    pub(crate) fn mark_logged(&self) -> bool {
+        !self.0.logged.swap(true, Ordering::Relaxed)
     }
 
     pub fn is_logged(&self) -> bool {
@@ -62,7 +85,39 @@ impl Error {
     /// Puts what was being done in front of the cause.
     #[cold]
     pub fn context(&self, doing: impl Display) -> Self {
-        Self::new(self.kind(), format_args!("{doing}: {self}"))
+        Self::build(self.kind(), format_args!("{doing}: {self}"), self.is_secondary(), None)
+    }
+
+    pub(crate) fn secondary(self) -> Self {
+        Self::build(self.kind(), &self, true, None)
+    }
+
+    pub(crate) fn is_secondary(&self) -> bool {
+        self.0.is_secondary
+    }
+
+    /// The same error, which NCCL is to get only after `length`.
+    pub(crate) fn delayed(self, length: Duration) -> Self {
+        let (announced, cancelled) = Default::default();
+        let delay = Delay { began: Instant::now(), length, announced, cancelled };
+        Self::build(self.kind(), &self, self.is_secondary(), Some(delay))
+    }
+
+    /// `None` once NCCL may have it.
+    pub(crate) fn remaining_delay(&self) -> Option<Duration> {
+        let delay = self.0.delay.as_ref().filter(|delay| !delay.cancelled.load(Ordering::Relaxed))?;
+        delay.length.checked_sub(delay.began.elapsed())
+    }
+
+    /// True for the first caller, who must tell the log that it is delayed.
+    pub(crate) fn mark_announced(&self) -> bool {
+        self.0.delay.as_ref().is_some_and(|delay| !delay.announced.swap(true, Ordering::Relaxed))
+    }
+
+    pub(crate) fn cancel_delay(&self) {
+        if let Some(delay) = &self.0.delay {
+            delay.cancelled.store(true, Ordering::Relaxed);
+        }
     }
 }
 

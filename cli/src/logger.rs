@@ -91,12 +91,20 @@ fn log_line_of_file(level: c_int, text: &str) {
     log::warn!("{text}");
 }
 
+/// The plugin shortens and repeats an error for `ncclGetLastError`. The tool has had all of it.
+fn is_said_again(text: &str) -> bool {
+    text.ends_with(" (in full above)") || text.ends_with(" (repeated)")
+}
+
 impl Log for Logger {
     fn enabled(&self, _: &Metadata) -> bool {
         true
     }
 
     fn log(&self, record: &Record) {
+        if is_said_again(&record.args().to_string()) {
+            return;
+        }
         if record.level() <= Level::Warn
             && let Some(warnings) = collected().last_mut()
         {

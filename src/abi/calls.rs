@@ -12,7 +12,7 @@ use super::properties::{Members, Properties};
 use super::{logger, profiler, release};
 use crate::device::MemoryKind;
 use crate::error::{Result, error};
-use crate::net::{HANDLE_LEN, Registering, connections, lifecycle};
+use crate::net::{HANDLE_LEN, Registering, connections, lifecycle, report};
 use crate::session::Role;
 
 type Out = *mut *mut c_void;
@@ -29,7 +29,11 @@ pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
 
 pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) -> ncclResult_t {
     profiler::install(profiler);
-    init_v6(logger)
+    guard(|| {
+        logger::install(logger);
+        report::note_errors_are_dropped();
+        lifecycle::init()
+    })
 }
 
 pub unsafe extern "C" fn init_v11(

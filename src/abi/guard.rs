@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 
 use super::nccl::{self, ncclResult_t};
 use crate::error::{Error, Kind, Result, error};
+use crate::net::report::report;
 use crate::session::handle::Handle;
 use crate::sys::thread::contain;
 
@@ -17,7 +18,7 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> ncclResult_t {
 #[inline(never)]
 fn refuse(error: Error) -> ncclResult_t {
     let _ = contain(|| {
-        crate::net::extras::report(&error, true);
+        report(&error);
         Ok(())
     });
     match error.kind() {

@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::nccl::{self, ncclDebugLogger_t};
-
-/// NCCL cuts a line at 1,024 bytes, its own prefix included.
-const LONGEST_LINE: usize = 800;
+use crate::net::{ERROR_TARGET, MAX_LINE, extras};
 
 static NCCL_LOGGER: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -52,6 +50,9 @@ impl Log for Logger {
             // SAFETY: the format takes one string, and all three strings end in NUL.
             unsafe { logger(level, subsystems, file.as_ptr(), line, c"%s".as_ptr(), text.as_ptr()) };
         }
+        if level == nccl::NCCL_LOG_WARN && record.target() != ERROR_TARGET {
+            extras::repeat_last_error();
+        }
     }
 
     fn flush(&self) {}
@@ -60,7 +61,7 @@ impl Log for Logger {
 /// Cuts before a space where there is one.
 fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
     std::iter::from_fn(move || {
-        let limit = (0..=LONGEST_LINE.min(text.len())).rfind(|&at| text.is_char_boundary(at))?;
+        let limit = (0..=MAX_LINE.min(text.len())).rfind(|&at| text.is_char_boundary(at))?;
         let space = text[..limit].rfind(' ').filter(|&at| at > 0 && limit < text.len());
         let (piece, rest) = text.split_at(space.unwrap_or(limit));
         text = rest;
@@ -75,7 +76,7 @@ mod tests {
     #[test]
     fn a_long_message_is_cut_into_lines_that_lose_nothing() {
         for text in ["short".to_owned(), "a word ".repeat(400), "é".repeat(1001)] {
-            assert!(pieces(&text).all(|piece| piece.len() <= LONGEST_LINE));
+            assert!(pieces(&text).all(|piece| piece.len() <= MAX_LINE));
             assert_eq!(pieces(&text).collect::<String>(), text);
         }
     }

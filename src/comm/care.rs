@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use super::completion::Completes;
 use super::fault::{Fault, LinkFault};
 use super::flush::Loopback;
+use super::late_sends::LateSends;
 use super::meter::RailMeter;
 use super::wire::Wire;
 use super::{Comm, Machine};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::session::handle::Handle;
 use crate::transfer::memory::Keys;
 use crate::transfer::{Delivered, Shape};
@@ -121,7 +122,25 @@ impl Comm {
 
     /// Returns the error that stands, which names both ends.
     pub fn fail(&mut self, cause: &Error) -> Error {
-        self.failure.get_or_insert_with(|| cause.context(&self.label)).clone()
+        let is_delayed = cause.kind() == Kind::Remote && !self.error_delay.is_zero();
+        let failure = self.failure.get_or_insert_with(|| match cause.context(&self.label) {
+            error if is_delayed => error.delayed(self.error_delay),
+            error => error,
+        });
+        failure.clone()
+    }
+
+    /// Names both ends in the error of a call, as the comm's own failure does already.
+    #[cold]
+    pub fn label_error(&self, error: Error) -> Error {
+        if self.failure.as_ref() == Some(&error) { error } else { error.context(&self.label) }
+    }
+
+    /// Has the coming failure show in `test`, and not in `isend`.
+    pub fn accept_late_sends(&mut self, slot: usize) {
+        if self.failure.is_none() {
+            self.late_sends = Some(LateSends::new(slot));
+        }
     }
 
     pub fn link_fault(&self) -> Option<LinkFault> {

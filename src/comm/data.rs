@@ -1,6 +1,7 @@
 //! `isend`, `irecv`, `iflush` and `test` in every case. `plain` has a shorter way for the usual one.
 
 use super::fault::Fault;
+use super::late_sends::LateSends;
 use super::report::Place;
 use super::{Comm, Machine};
 use crate::error::{Error, Result, error};
@@ -26,7 +27,9 @@ pub struct Posted {
     pub for_profiler: Option<Place>,
 }
 
-const DECLINED: Posted = Posted { request: Handle::NULL, for_profiler: None };
+impl Posted {
+    pub const DECLINED: Self = Self { request: Handle::NULL, for_profiler: None };
+}
 
 impl Comm {
     pub fn send(&mut self, posting: Posting) -> Result<Posted> {
@@ -36,7 +39,7 @@ impl Comm {
         }
         let buffer = self.regions.check(posting.memory, posting.address, posting.len as u32)?;
         let (Some(wire), None, false) = (&mut self.wire, &self.failure, self.paused) else {
-            return self.unless_failed(DECLINED);
+            return self.send_without_wire();
         };
         let Some((handle, sent)) = sender.send(wire, &self.regions, buffer, posting.tag) else {
             if sender.has_backlog() {
@@ -44,7 +47,7 @@ impl Comm {
             } else if sender.is_starved(wire) {
                 self.forage();
             }
-            return Ok(DECLINED);
+            return Ok(Posted::DECLINED);
         };
         if sent != buffer.len {
             self.warn_of_truncation(buffer.len, sent);
@@ -52,12 +55,21 @@ impl Comm {
         Ok(self.after_posting(handle))
     }
 
+    #[cold]
+    fn send_without_wire(&mut self) -> Result<Posted> {
+        let Some(failure) = &self.failure else { return Ok(Posted::DECLINED) };
+        let late_sends = self.late_sends.as_mut().filter(|_| !failure.is_logged());
+        let request = late_sends.and_then(LateSends::accept).ok_or_else(|| failure.clone())?;
+        Ok(Posted { request, for_profiler: None })
+    }
+
     pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
         let Machine::Receiver(receiver) = &mut self.machine else { return Err(wrong_end("irecv", "send")) };
         if !(1..=MAX_GROUP).contains(&count) {
             return Err(bad_count("irecv", count));
         }
-        if let Some(failure) = &self.failure {
+        // While the failure is kept from NCCL, a receive waits as it would for a slow peer.
+        if let Some(failure) = self.failure.as_ref().filter(|failure| failure.remaining_delay().is_none()) {
             return Err(failure.clone());
         }
         let handle = receiver.receive(count, |position| {
@@ -129,8 +141,12 @@ impl Comm {
     pub fn test_send(&mut self, handle: Handle) -> Result<Option<u32>> {
         self.progress();
         let Machine::Sender(sender) = &mut self.machine else { return Err(stale_request(handle)) };
-        let Some(send) = sender.finish(handle).ok_or_else(|| stale_request(handle))? else {
-            return self.unless_failed(None);
+        let send = match sender.finish(handle) {
+            Some(Some(send)) => send,
+            None if !self.late_sends.as_ref().is_some_and(|late| late.contains(handle)) => {
+                return Err(stale_request(handle));
+            }
+            _ => return self.unless_failed(None),
         };
         self.meter.count_done(handle, send.buffer.len);
         self.watchers.done(handle, send.sequence, send.buffer.len, send.tag);
@@ -221,7 +237,7 @@ impl Comm {
         self.wire.iter_mut().for_each(|wire| wire.is_plain = false);
         match fault {
             Fault::Link(fault) if self.link_fault.is_none() => self.link_fault = Some(fault),
-            Fault::Fatal(error) if self.failure.is_none() => self.failure = Some(error.context(&self.label)),
+            Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }
         self.alarm = true;

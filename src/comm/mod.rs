@@ -9,6 +9,7 @@ mod data;
 pub mod fault;
 mod flush;
 mod lanes;
+mod late_sends;
 pub mod lone;
 mod meter;
 mod plain;
@@ -19,12 +20,15 @@ pub mod supplies;
 mod watchers;
 pub mod wire;
 
+use std::time::Duration;
+
 pub use self::care::Use;
 pub use self::data::{Posted, Posting, stale_request};
 use self::fault::LinkFault;
 use self::flush::Flusher;
 pub use self::flush::{Loopback, MuteNics};
 pub use self::lanes::Stopped;
+use self::late_sends::LateSends;
 use self::meter::Meter;
 pub use self::meter::{Reading, Wait};
 pub use self::plain::Tested;
@@ -52,6 +56,10 @@ pub struct Comm {
     flusher: Flusher,
     /// Sticky. Requests that were delivered before it are still reported done.
     failure: Option<Error>,
+    /// For how long a failure of the peer or the network is kept from NCCL.
+    error_delay: Duration,
+    /// `Some` if the peer deregistered a buffer under an open receive.
+    late_sends: Option<LateSends>,
     link_fault: Option<LinkFault>,
     stalled_rail: Option<u8>,
     /// There is a fault that the service has not been told of.
@@ -68,7 +76,7 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn new(role: Role, slot: usize, label: String, keeps_step_log: bool) -> Self {
+    pub fn new(role: Role, slot: usize, label: String, keeps_step_log: bool, error_delay: Duration) -> Self {
         Self {
             machine: match role {
                 Role::Sender => Machine::Sender(Sender::new(slot)),
@@ -78,6 +86,8 @@ impl Comm {
             regions: Regions::new(slot),
             flusher: Flusher::new(slot),
             failure: None,
+            error_delay,
+            late_sends: None,
             link_fault: None,
             stalled_rail: None,
             alarm: false,

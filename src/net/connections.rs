@@ -3,15 +3,17 @@
 use std::sync::Arc;
 
 use super::data::{stale_comm, with_seat};
+use super::report::{report_tolerable, unless_delayed};
 use super::{HANDLE_LEN, Registering, lifecycle};
 use crate::control::invitation::Invitation;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
+use crate::observe::origin::Origin;
 use crate::service::{Dialling, Outcome, Service, Session};
 use crate::session::Role;
 use crate::session::handle::Handle;
 
 pub fn listen(context: Handle, dev: i32) -> Result<(Handle, [u8; HANDLE_LEN])> {
-    let (service, device, _) = lifecycle::enter(context, dev)?;
+    let (service, device, _) = lifecycle::enter(context, dev).map_err(in_this_process("listen"))?;
     service.listen(context, device).map(|(listener, invitation)| (listener, invitation.encode()))
 }
 
@@ -22,14 +24,23 @@ pub fn connect(
     traffic_class: Option<u8>,
     handle: &[u8; HANDLE_LEN],
 ) -> Result<Handle> {
-    let (service, device, inherited) = lifecycle::enter(context, dev)?;
-    let (invitation, traffic_class) = (Invitation::decode(handle)?, traffic_class.or(inherited));
-    service.connect(&Dialling { context, dev, device, traffic_class, invitation }).inspect(give_way)
+    let (service, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
+    let invitation = Invitation::decode(handle).map_err(in_this_process("connect"))?;
+    let dialling = Dialling { context, dev, device, traffic_class: traffic_class.or(inherited), invitation };
+    unless_delayed(service.connect(&dialling), Handle::NULL).inspect(give_way)
+}
+
+/// Names this end, in an error that comes before there is a session to name both.
+fn in_this_process(call: &str) -> impl FnOnce(Error) -> Error {
+    move |error| {
+        let Origin { host, pid, .. } = Origin::here();
+        error.context(format_args!("{call} failed in {host} pid {pid}"))
+    }
 }
 
 /// A null handle means not yet.
 pub fn accept(listener: Handle) -> Result<Handle> {
-    service_of(listener)?.accept(listener).inspect(give_way)
+    unless_delayed(service_of(listener)?.accept(listener), Handle::NULL).inspect(give_way)
 }
 
 /// NCCL retries in a busy loop, perhaps on the core that the workers need.
@@ -75,7 +86,7 @@ pub fn register(comm: Handle, request: Registering) -> Result<Handle> {
         return Err(error!(InvalidArgument, "{session}: cannot register a NULL buffer"));
     }
     // NCCL tries a user's buffer in several ways, and then does without.
-    session.register(request).inspect_err(|error| super::extras::report(error, false))
+    session.register(request).inspect_err(report_tolerable)
 }
 
 /// After a failed set-up, NCCL passes a null handle, perhaps with a null comm.

@@ -1,5 +1,6 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
+use super::report::unless_delayed;
 use super::{Posted, Posting, ProfilerEvents};
 use crate::comm::{Comm, Tested, stale_request};
 use crate::error::{Error, Result, error};
@@ -23,7 +24,7 @@ pub fn test_plain(request: Handle) -> Option<Tested> {
 }
 
 pub fn send(comm: Handle, posting: Posting) -> Result<Posted> {
-    with_comm(comm, |comm| comm.send(posting))
+    unless_delayed(with_comm(comm, |comm| comm.send(posting)), Posted::DECLINED)
 }
 
 pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
@@ -38,7 +39,7 @@ pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> 
 /// Once the request is done, calls `report` with each position and size, and releases it. Then, with no lock held,
 /// `stop` gets any events that the profiler keeps for it.
 pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(ProfilerEvents)) -> Result<bool> {
-    let (is_done, events) = with_seat(request, stale_request, |Seat { comm, .. }| {
+    let tested = with_seat(request, stale_request, |Seat { comm, .. }| {
         let is_done = if request.is(Kind::Receive) {
             comm.test_receive(request, report)?
         } else if request.is(Kind::Send) {
@@ -47,7 +48,8 @@ pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(Profil
             comm.test_flush(request)?
         };
         Ok((is_done, is_done.then(|| comm.take_profiler_events(request)).flatten()))
-    })?;
+    });
+    let (is_done, events) = unless_delayed(tested, (false, None))?;
     events.into_iter().for_each(stop);
     Ok(is_done)
 }
@@ -58,7 +60,10 @@ pub fn keep_profiler_events(request: Handle, events: ProfilerEvents) {
 
 #[inline(always)]
 fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
-    with_seat(comm, stale_comm, |seat| action(seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?))
+    with_seat(comm, stale_comm, |seat| {
+        let comm = seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?;
+        action(comm).map_err(|error| comm.label_error(error))
+    })
 }
 
 /// Runs `action` on whatever sits in the handle's slot now, which may not be what the handle was made for.

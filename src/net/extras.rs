@@ -1,7 +1,6 @@
 //! What `keel.h` offers the application, beside NCCL's tables.
 
 use super::{lifecycle, process};
-use crate::error::{Error, Kind};
 use crate::observe::event::Event;
 use crate::service::Sink;
 use crate::service::snapshot;
@@ -32,16 +31,7 @@ pub fn begin_step() {
     }
 }
 
-/// For an error that NCCL is about to get. A session that fails unnoticed is no fatal error: at the end of many a
-/// job, ranks exit without closing anything.
-pub fn report(error: &Error, may_be_fatal: bool) {
-    if error.is_logged() {
-        return;
-    }
-    Event::fault("error", error).record();
-    if may_be_fatal && matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal) {
-        lifecycle::running_service().inspect(|service| service.dump_events());
-    }
-    // Last, because NCCL shows the application only the latest warning.
-    error.log_once();
+/// Says the last error again, after a warning has taken its place in NCCL.
+pub fn repeat_last_error() {
+    process().shared.last_error.repeat();
 }

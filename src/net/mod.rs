@@ -5,6 +5,9 @@ pub mod connections;
 pub mod data;
 pub mod extras;
 pub mod lifecycle;
+pub mod report;
+
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
@@ -15,12 +18,15 @@ use crate::sys::fork::{self, PerProcess};
 pub use crate::comm::{Posted, Posting, ProfilerEvents, Tested};
 pub use crate::control::invitation::HANDLE_LEN;
 pub use crate::service::Registering;
+pub use crate::service::last_error::{ERROR_TARGET, MAX_LINE};
 pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 #[derive(Default)]
 struct Process {
     shared: Shared,
     lifecycle: Mutex<Lifecycle>,
+    /// This NCCL ignores the errors of the data path.
+    drops_errors: AtomicBool,
 }
 
 /// A forked child starts from nothing: the parent's handles are stale there, and it tears nothing down.

@@ -60,7 +60,11 @@ impl Service {
         };
         *polled = Instant::now();
         let outcome = session.claim();
-        if outcome != Ok(Handle::NULL) {
+        let is_pending = match &outcome {
+            Ok(comm) => comm.is_null(),
+            Err(error) => error.remaining_delay().is_some(),
+        };
+        if !is_pending {
             connects.remove(&key);
         }
         outcome

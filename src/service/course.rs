@@ -119,7 +119,7 @@ impl Course {
         };
         let config = &session.service.config;
         if !config.recovery && trouble.nature != Nature::Planned {
-            return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery"));
+            return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"));
         }
         if trouble.nature != Nature::Planned && !std::mem::replace(&mut trouble.announced, true) {
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());

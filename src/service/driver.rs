@@ -5,6 +5,7 @@ use std::time::Instant;
 use super::course::Course;
 use super::follow::Follow;
 use super::lead::Lead;
+use super::memory::DEREGISTERED_IN_USE;
 use super::session::Stage;
 use super::snapshot::SessionEnd;
 use super::{Outcome, Session};
@@ -115,10 +116,15 @@ impl Driver {
         let settled = works.destroy_lanes().and_then(|_| works.settle(theirs));
         let (outcome, cause) = match (settled, failure) {
             (Err(cause), _) => (Outcome::Failed, cause),
-            (_, Some(text)) => (Outcome::Failed, error!(Remote, "the peer failed: {}", printable(&text))),
+            (_, Some(text)) => {
+                if text.contains(DEREGISTERED_IN_USE) {
+                    drop(session.with_comm(|comm| comm.accept_late_sends(session.handle.slot())));
+                }
+                (Outcome::Failed, error!(Remote, "the peer failed: {}", printable(&text)).secondary())
+            }
             (_, None) => (
                 Outcome::PeerClosed,
-                error!(Remote, "the peer has closed its end. If that is early, look in its log"),
+                error!(Remote, "the peer has closed its end. If that is early, look in its log").secondary(),
             ),
         };
         self.end(session, outcome, cause);
@@ -140,6 +146,11 @@ impl Driver {
         drop(duty);
         if outcome == Outcome::Failed {
             log::info!("{failure}");
+            // Also if no call is waiting, but one line will do for all connections with the peer.
+            let is_delayed_cause = failure.remaining_delay().is_some() && !failure.is_secondary();
+            if is_delayed_cause && session.level_of("error delay") == log::Level::Warn {
+                session.service.shared.announce_delayed(&failure);
+            }
         }
         self.report = Some(SessionEnd::of(session, outcome, &failure));
 

@@ -100,7 +100,10 @@ impl Service {
         for session in listener.sessions {
             session.abort(
                 Outcome::Cancelled,
-                error!(InvalidUsage, "its listener was closed without accepting it"),
+                error!(
+                    InvalidUsage,
+                    "its listener was closed without accepting it. Look in that process's log"
+                ),
             );
             session.close(Outcome::Cancelled);
         }
@@ -112,7 +115,7 @@ impl Service {
         let Open { by_handle, by_token } = &mut *self.listeners.0.lock();
         let refusal = match by_token.get(&token).and_then(|handle| by_handle.get_mut(handle)) {
             None => format!(
-                "{} has no listener with the handle's token: it is wrong, or the listener was closed",
+                "{} has no listener with the handle's token: it is wrong, or the listener was closed. Look in that process's log",
                 self.directory.me
             ),
             Some(listener) => {

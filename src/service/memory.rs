@@ -18,6 +18,10 @@ const LINGER_IDLE: Duration = Duration::from_secs(1);
 const LINGER_TOTAL: Duration = Duration::from_secs(5);
 const LINGER_POLL: Duration = Duration::from_micros(100);
 
+/// The peer knows this failure by these words, since a `Close` carries only text.
+pub const DEREGISTERED_IN_USE: &str =
+    "a buffer was deregistered with a request still open, as after an abort";
+
 pub struct Registering {
     pub address: usize,
     pub len: usize,
@@ -77,9 +81,9 @@ impl Session {
         if is_in_use {
             let cause = error!(
                 InvalidUsage,
-                "a buffer was deregistered with a request still open, as after an abort"
+                "{DEREGISTERED_IN_USE}. Look for an earlier error in that process's log"
             );
-            self.abort(Outcome::Failed, cause);
+            self.abort(Outcome::Failed, cause.secondary());
             drop(self.with_comm(|comm| (comm.is_flushing()).then(|| comm.take_loopback()))?);
         }
         let mut registry = self.registry.lock();

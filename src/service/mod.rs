@@ -8,6 +8,7 @@ mod driver;
 mod dynolog;
 mod event_loop;
 mod follow;
+pub mod last_error;
 mod lead;
 mod ledger;
 mod listeners;
@@ -33,12 +34,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use self::connects::Connects;
 pub use self::connects::Dialling;
 use self::event_loop::EventLoop;
+use self::last_error::{LastError, Precedence};
 use self::listeners::Listeners;
 pub use self::memory::Registering;
 use self::mentions::Mentions;
@@ -52,7 +55,7 @@ use crate::comm::MuteNics;
 use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::device::{Devices, Nic};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::session::handle::Handle;
 use crate::session::limits::Limits;
 use crate::session::slots::{Slots, Vacancies};
@@ -71,6 +74,19 @@ pub struct Shared {
     ledger: ledger::Ledger,
     pub on_session_end: Mutex<Option<Sink>>,
     pub steps: steps::Counter,
+    pub last_error: LastError,
+}
+
+impl Shared {
+    /// Logs, once, an error that NCCL does not get yet.
+    pub fn announce_delayed(&self, error: &Error) {
+        if let Some(delay) = error.remaining_delay().filter(|_| error.mark_announced()) {
+            let note =
+                format!(". NCCL gets this error in {} ms (NCCL_KEEL_ERROR_DELAY_MSEC)", delay.as_millis());
+            let precedence = if error.is_secondary() { Precedence::Effect } else { Precedence::Cause };
+            self.last_error.log(&error.to_string(), &note, precedence);
+        }
+    }
 }
 
 pub struct Service {
@@ -145,14 +161,32 @@ impl Service {
         }
     }
 
-    /// Fails every session. NCCL still closes the comms that it holds.
+    /// Fails every session, with no delay. NCCL still closes the comms that it holds.
     pub fn cancel_all(&self) -> usize {
-        let cancelled = error!(InvalidUsage, "the application cancelled it with keel_cancel_all");
-        self.sessions
-            .all()
-            .iter()
-            .filter(|session| session.abort(Outcome::Cancelled, cancelled.clone()))
-            .count()
+        let cancelled = error!(
+            InvalidUsage,
+            "the application cancelled it with keel_cancel_all. Look in its log for the reason"
+        );
+        let cancelled = cancelled.secondary();
+        let cancel = |session: &&Arc<Session>| {
+            let was_open = session.abort(Outcome::Cancelled, cancelled.clone());
+            if let Some((_, error)) = &session.status.lock().end {
+                error.cancel_delay();
+            }
+            was_open
+        };
+        self.sessions.all().iter().filter(cancel).count()
+    }
+
+    /// Whether NCCL has yet to close the comm whose error this is.
+    pub fn has_comm_that_failed_with(&self, error: &Error) -> bool {
+        let has_it = |session: &Arc<Session>| session.with_comm(|comm| comm.failure() == Some(error));
+        self.sessions.all().iter().any(|session| has_it(session) == Ok(true))
+    }
+
+    /// Runs `job` on a worker, unless the service has stopped by then.
+    pub fn run_at(&self, time: Instant, job: impl FnOnce() + Send + 'static) {
+        self.workers.at(time, job);
     }
 
     /// When this returns, no thread, socket or verbs object of the service is left.

@@ -146,11 +146,13 @@ impl Session {
             schedule: Schedule::default(),
             me: me.clone(),
         });
-        let comm = Comm::new(role, session.lease.number, session.to_string(), service.journal.is_some());
+        let (label, error_delay) = (session.to_string(), service.config.error_delay);
+        let comm = Comm::new(role, session.lease.number, label, service.journal.is_some(), error_delay);
         *session.lease.slot.lock() =
             Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
         session.label(event::Event::lifecycle("session_opened")).record();
         service.sessions.insert(&session);
+        service.shared.last_error.clear();
         // A trace that starts or ends at this moment may miss the session.
         let mut is_traced = false;
         while recorder::get().is_tracing() != is_traced {

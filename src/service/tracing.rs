@@ -201,10 +201,10 @@ impl Service {
         self.tracer.scribe.finish();
     }
 
-    /// Each fatal error brings the process's one file up to date.
-    pub fn dump_events(&self) {
+    /// Each fatal error brings the process's one file up to date. Returns its path.
+    pub fn dump_events(&self) -> Option<PathBuf> {
         if !self.config.dump {
-            return;
+            return None;
         }
         let (me, folder) =
             (&self.directory.me, self.config.dump_dir.as_ref().unwrap_or(&self.config.query_dir));
@@ -216,6 +216,7 @@ impl Service {
             );
         }
         // A later warning would take the place of the error that NCCL shows the application.
-        self.tracer.scribe.write(path, log::Level::Info, || recorder::get().fatal_dump());
+        self.tracer.scribe.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
+        Some(path)
     }
 }

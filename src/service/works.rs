@@ -224,5 +224,8 @@ impl End for AtWork<'_> {
 }
 
 fn misfit() -> Error {
-    error!(Remote, "the peer broke the protocol with queue pairs that do not fit its terms")
+    error!(
+        Remote,
+        "the peer broke the protocol with queue pairs that do not fit its terms; check that both ends run the same release of Keel"
+    )
 }

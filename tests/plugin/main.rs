@@ -11,6 +11,8 @@ mod diagnoses;
 mod exhaustion;
 mod failing_verbs;
 mod faults;
+mod inflight_close;
+mod last_error;
 mod library;
 mod limits;
 mod moves;

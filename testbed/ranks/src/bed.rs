@@ -266,14 +266,20 @@ impl Rank {
         self.tell(Order::Exit);
         assert_eq!(self.line.borrow_mut().hear::<Value>(), None);
         if self.child.is_some() {
-            let pid = Pid::from_raw(self.pid as i32);
-            let look = || {
-                waitid(Id::Pid(pid), WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT)
-                    .unwrap()
-            };
-            wait_until("the rank to exit", || look() != WaitStatus::StillAlive);
-            assert_eq!(look(), WaitStatus::Exited(pid, 0));
+            assert_eq!(self.exit_status(), 0);
         }
+    }
+
+    /// Waits for the rank to exit. Not for a forked worker.
+    pub fn exit_status(&self) -> i32 {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        wait_for("the rank to exit", || {
+            match waitid(Id::Pid(Pid::from_raw(self.pid as i32)), flags).unwrap() {
+                WaitStatus::StillAlive => None,
+                WaitStatus::Exited(_, status) => Some(status),
+                other => panic!("rank {} ended with {other:?}", self.pid),
+            }
+        })
     }
 
     /// Closes everything, checks for leaks, and exits.

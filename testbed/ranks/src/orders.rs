@@ -62,6 +62,8 @@ pub enum Order {
         host: String,
         address: String,
     },
+    /// Adds an exit handler that never returns, as one does that waits for a hung kernel.
+    HangAtExit,
     /// Needs root.
     BecomeUser(u32),
     /// Closes and finalizes everything, and panics on a leak.

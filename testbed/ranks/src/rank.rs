@@ -160,6 +160,13 @@ impl Rank {
                 return json!(is_allowed && nix::unistd::sethostname(host).is_ok());
             }
             Order::Isolate { host, address } => return json!(isolate(&host, &address)),
+            Order::HangAtExit => {
+                extern "C" fn hang() {
+                    thread::sleep(Duration::MAX);
+                }
+                // SAFETY: the handler is part of this program.
+                assert_eq!(unsafe { libc::atexit(hang) }, 0);
+            }
             Order::BecomeUser(user) => {
                 nix::unistd::setuid(user.into()).unwrap();
                 // The change of user has cleared it.
