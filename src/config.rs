@@ -7,18 +7,24 @@ mod proto;
 #[cfg(test)]
 mod tests;
 mod variables;
+mod warn;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ipnet::IpNet;
 
 pub use self::filter::{Entry, NameFilter};
-pub use self::grammar::Family;
-use self::grammar::{Bytes, Cidr, Clamped, Families, Grammar, Int, Millis, Optional, OrAuto, Switch, Text};
+use self::grammar::{
+    AckTimeout, Bytes, Cidr, Clamped, Converted, Families, Grammar, Int, Millis, Optional, OrAuto, Switch,
+    Text,
+};
+pub use self::grammar::{Family, nccl_integer};
 pub use self::manual::markdown;
 pub use self::variables::Value;
 use self::variables::Variables;
+pub(crate) use self::warn::warn_once;
 use crate::error::Result;
 
 /// One row of the manual.
@@ -36,16 +42,21 @@ macro_rules! settings {
             $($(#[doc = $help])+ pub $field: $type,)+
             /// The text in force for each variable.
             pub values: Vec<Value>,
-            /// What was set in vain. [`Config::from_env`] has logged these.
+            /// The text of each variable that is set, letter for letter.
+            pub given: BTreeMap<&'static str, String>,
+            /// What was set in vain, or is not read as it is written. [`Config::from_env`] has logged these.
             pub warnings: Vec<String>,
         }
 
         impl Config {
-            fn read(mut variables: Variables) -> Result<Self> {
+            fn read(variables: &mut Variables) -> Result<Self> {
+                $(let $field = variables.take($variable, $default, $grammar)?;)+
+                variables.note_unread();
                 Ok(Self {
-                    $($field: variables.take($variable, $default, $grammar)?,)+
-                    warnings: variables.unread_warnings(),
-                    values: variables.into_values(),
+                    $($field,)+
+                    values: variables.values.clone(),
+                    given: variables.given.clone(),
+                    warnings: variables.warnings.values().cloned().collect(),
                 })
             }
         }
@@ -70,7 +81,7 @@ settings! {
     /// prefixes; both go once, in front of the whole list. Unset: all.
     hca: Option<NameFilter> = "NCCL_IB_HCA", "", Optional(filter::Ports);
     /// The NIC waits 4.096 µs × 2^n for an acknowledgement. 0 waits for ever.
-    timeout: u8 = "NCCL_IB_TIMEOUT", "20", Int(0, 31);
+    timeout: u8 = "NCCL_IB_TIMEOUT", "20", AckTimeout;
     /// How often the NIC resends before it reports an error.
     retry_cnt: u8 = "NCCL_IB_RETRY_CNT", "7", Clamped(7);
     /// Pins the GID on RoCE ports. Automatic: chosen by address, for each port.
@@ -82,25 +93,28 @@ settings! {
     /// Prefers a RoCE address in this range.
     addr_range: Option<IpNet> = "NCCL_IB_ADDR_RANGE", "", Optional(Cidr);
     /// The GID that InfiniBand ports use if it holds a routable FLID.
-    routable_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1", Int(0, 255);
+    routable_flid_gid_index: u8 = "NCCL_IB_ROUTABLE_FLID_GID_INDEX", "1", Converted(Int(0, 255), |n| if n > 255 { 0 } else { n });
     /// The service level. Automatic: the communicator's traffic class, else 0.
-    sl: Option<u8> = "NCCL_IB_SL", "-1", OrAuto(Int(0, 15));
+    sl: Option<u8> = "NCCL_IB_SL", "-1", OrAuto(Converted(Int(0, 15), |n| n & 0xf));
     /// The traffic class. Automatic: the communicator's, else 0.
-    tc: Option<u8> = "NCCL_IB_TC", "-1", OrAuto(Int(0, 255));
+    tc: Option<u8> = "NCCL_IB_TC", "-1", OrAuto(Converted(Int(0, 255), |n| n & 0xff));
     /// The traffic class of credits. Automatic: that of the data.
-    fifo_tc: Option<u8> = "NCCL_IB_FIFO_TC", "-1", OrAuto(Int(0, 255));
+    fifo_tc: Option<u8> = "NCCL_IB_FIFO_TC", "-1", OrAuto(Converted(Int(0, 255), |n| n & 0xff));
     /// An index into the port's partition key table.
-    pkey: u16 = "NCCL_IB_PKEY", "0", Int(0, 0xffff);
+    pkey: u16 = "NCCL_IB_PKEY", "0", Converted(Int(0, 0xffff), |n| n & 0xffff);
+    /// A partition key, in place of `NCCL_IB_PKEY`. Each port takes its first entry with these low 15 bits, whatever the
+    /// membership bit. A port that has none is not used.
+    pkey_value: Option<u16> = "NCCL_IB_PKEY_VALUE", "-1", OrAuto(Converted(Int(0, 0xffff), |n| if n < 0 { -1 } else { n & 0xffff }));
     /// Queue pairs for each NIC of a connection.
-    qps_per_connection: usize = "NCCL_IB_QPS_PER_CONNECTION", "1", Int(1, 128);
+    qps_per_connection: usize = "NCCL_IB_QPS_PER_CONNECTION", "1", Converted(Int(1, 128), |n| n.clamp(1, 128));
     /// Splits a message over all queue pairs, instead of using them in turn.
     split_data_on_qps: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", "0", Switch;
     /// Sends large messages so that switches may reorder them. Automatic: on for InfiniBand.
     adaptive_routing: Option<bool> = "NCCL_IB_ADAPTIVE_ROUTING", "-2", OrAuto(Switch);
     /// Adaptive routing applies to messages longer than this.
-    ar_threshold: usize = "NCCL_IB_AR_THRESHOLD", "8192", Bytes(0);
+    ar_threshold: usize = "NCCL_IB_AR_THRESHOLD", "8192", Converted(Bytes(0), |n| if n == -2 { 8192 } else { n.max(0) });
     /// Registers buffers with PCIe relaxed ordering, where libibverbs offers it.
-    pci_relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", "2", Switch;
+    pci_relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", "2", Converted(Switch, |n| matches!(n, 1 | 2).into());
     /// Puts small writes from host memory inside the work request. NCCL's own default is 0.
     use_inline: bool = "NCCL_IB_USE_INLINE", "1", Switch;
     /// Negotiates vendor options (enhanced connection establishment) where the NICs support it.
@@ -122,12 +136,12 @@ settings! {
     /// Asks the driver for a port's effective speed, where libibverbs can.
     query_port_speed: bool = "NCCL_IB_QUERY_PORT_SPEED", "1", Switch;
     /// How often a queue pair transition that timed out is tried again.
-    mqp_retry_cnt: u32 = "NCCL_IB_MQP_RETRY_CNT", "34", Int(0, INT_MAX);
+    mqp_retry_cnt: u32 = "NCCL_IB_MQP_RETRY_CNT", "34", Converted(Int(0, INT_MAX), |n| n.clamp(0, INT_MAX));
     /// The pause before the first such retry. The nth pause is n times as long.
     mqp_retry_sleep: Duration = "NCCL_IB_MQP_RETRY_SLEEP_MSEC", "100", Millis(0);
     /// Retries a transition after any error.
     mqp_retry_all: bool = "NCCL_IB_MQP_RETRY_ALL", "0", Switch;
-    /// The verbs library to open. Unset: `libibverbs.so.1`, then `libibverbs.so`.
+    /// The verbs library to open. If it is unset or cannot be loaded: `libibverbs.so.1`, then `libibverbs.so`.
     verbs_lib: Option<PathBuf> = "NCCL_IBVERBS_LIB", "", Optional(Text("a path"));
     /// Skips the read that flushes received data into GPU memory.
     gdr_flush_disable: bool = "NCCL_GDR_FLUSH_DISABLE", "0", Switch;
@@ -136,13 +150,13 @@ settings! {
     /// Restricts control links to one address family.
     socket_family: Option<Family> = "NCCL_SOCKET_FAMILY", "", Optional(Families);
     /// How often a control link is dialled again.
-    socket_retry_cnt: u32 = "NCCL_SOCKET_RETRY_CNT", "34", Int(0, INT_MAX);
+    socket_retry_cnt: u32 = "NCCL_SOCKET_RETRY_CNT", "34", Converted(Int(0, INT_MAX), |n| if n < 0 { INT_MAX } else { n.min(INT_MAX) });
     /// The pause before the first such retry.
     socket_retry_sleep: Duration = "NCCL_SOCKET_RETRY_SLEEP_MSEC", "100", Millis(0);
     /// The receive buffer of a control link. Automatic: the kernel's.
-    socket_rcvbuf: Option<usize> = "NCCL_SOCKET_RCVBUF", "-1", OrAuto(Bytes(0));
+    socket_rcvbuf: Option<usize> = "NCCL_SOCKET_RCVBUF", "-1", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
     /// The send buffer of a control link. Automatic: the kernel's.
-    socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Bytes(0));
+    socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
     /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet. A name is not looked up.
     comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
     /// If this turns LL128 off for every collective, a session with GPU memory may recover onto any NIC.
@@ -217,20 +231,46 @@ settings! {
 }
 
 impl Config {
-    /// Reads the process's environment, and logs a warning for each variable that is set in vain.
+    /// Reads the process's environment, and logs each variable's warning unless the process has done so before.
     pub fn from_env() -> Result<Self> {
-        let config =
-            Self::from_vars(std::env::vars_os().map(|(name, text)| {
-                (name.to_string_lossy().into_owned(), text.to_string_lossy().into_owned())
-            }))?;
-        for warning in &config.warnings {
-            log::warn!("{warning}");
+        let (config, variables) = Self::read_env()?;
+        for (variable, warning) in &variables.warnings {
+            warn_once(variable, warning);
         }
         Ok(config)
     }
 
+    /// As [`Config::from_env`], but leaves the warnings to the plugin's `init`.
+    pub fn from_env_quietly() -> Result<Self> {
+        Self::read_env().map(|(config, _)| config)
+    }
+
     pub fn from_vars(vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Result<Self> {
-        Self::read(Variables::new(vars))
+        Self::read(&mut Variables::new(vars))
+    }
+
+    fn read_env() -> Result<(Self, Variables)> {
+        let mut variables = Variables::new(
+            std::env::vars_os().map(|(name, text)| (name.display().to_string(), text.display().to_string())),
+        );
+        let mut config = Self::read(&mut variables)?;
+        // A file's name need not be UTF-8.
+        if let Some(path) = std::env::var_os("NCCL_IBVERBS_LIB").filter(|path| path.to_str().is_none()) {
+            config.verbs_lib = Some(path.into());
+        }
+        Ok((config, variables))
+    }
+
+    /// `NCCL_SOCKET_IFNAME` as NCCL's own sockets take it: letter for letter, and not at all if it is one byte long.
+    pub fn nccl_socket_ifname(&self) -> Option<NameFilter> {
+        let text = self.given.get("NCCL_SOCKET_IFNAME").filter(|text| text.len() > 1)?;
+        Some(NameFilter::verbatim(text)).filter(|filter| !filter.is_empty())
+    }
+
+    /// `NCCL_SOCKET_FAMILY` as NCCL's own sockets take it: only in its exact spelling.
+    pub fn nccl_socket_family(&self) -> Option<Family> {
+        let text = self.given.get("NCCL_SOCKET_FAMILY")?;
+        self.socket_family.filter(|_| matches!(text.as_str(), "AF_INET" | "AF_INET6"))
     }
 }
 

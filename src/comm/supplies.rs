@@ -66,7 +66,7 @@ impl Supplies {
     ) -> Result<(Qp, Contact)> {
         let spec = QpSpec {
             port: nic.port,
-            pkey_index: self.config.pkey,
+            pkey_index: nic.pkey_index(),
             send_depth: depths.sends,
             recv_depth: depths.receives,
             inline: if self.config.use_inline { INLINE } else { 0 },

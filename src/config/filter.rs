@@ -84,6 +84,71 @@ impl NameFilter {
         let entries: Vec<_> = entries.collect::<Option<_>>()?;
         (1..=MAX_ENTRIES).contains(&entries.len()).then_some(Self { excludes, exact, entries })
     }
+
+    /// The list as NCCL reads it: letter for letter, with `atoi` for the numbers, and no further than it has room.
+    pub(super) fn verbatim(text: &str) -> Self {
+        let (excludes, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
+        let (exact, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));
+        let entries = text.split(',').filter_map(Entry::verbatim).take(MAX_ENTRIES).collect();
+        Self { excludes, exact, entries }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The entries that count for NCCL, as text that `parse` takes. If none can match and the list is not an
+    /// exclusion, NCCL would find nothing, and the names that were evidently meant are taken.
+    fn substitute(text: &str, has_ports: bool) -> Option<String> {
+        let is_port = |port| matches!(port, -1 | 1..=255);
+        let usable = |mut filter: Self| {
+            filter.entries.retain(|entry| is_name(&entry.name) && (!has_ports || is_port(entry.port)));
+            filter
+        };
+        // The entry in which a comment begins matches nothing, and what follows is no entry.
+        let comment = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();
+        let mut filter = usable(Self::verbatim(comment.map_or(text, |at| &text[..at + 2])));
+        if filter.is_empty() && !filter.excludes {
+            let words = text[..comment.unwrap_or(text.len())].split(is_separator).map(tidy);
+            let mut meant = Self::verbatim(&words.collect::<Vec<_>>().join(","));
+            for entry in meant.entries.iter_mut().filter(|entry| !is_port(entry.port)) {
+                entry.port = -1;
+            }
+            filter = usable(meant);
+        }
+        let entry = |Entry { name, port, rail, plane }: &Entry| {
+            let fields = [(port, 255), (rail, i16::MAX.into()), (plane, MAX_PLANE)].map(|(&number, max)| {
+                if has_ports && (0..=max).contains(&number.into()) {
+                    number.to_string()
+                } else {
+                    String::new()
+                }
+            });
+            format!("{name}:{}", fields.join(":")).trim_end_matches(':').to_owned()
+        };
+        let entries: Vec<_> = filter.entries.iter().map(entry).collect();
+        let marks = [(filter.excludes, "^"), (filter.exact, "=")]
+            .map(|(is_set, mark)| if is_set { mark } else { "" });
+        Some(marks.concat() + &entries.join(","))
+    }
+}
+
+/// What people put between names, where NCCL knows only the comma.
+fn is_separator(c: char) -> bool {
+    c.is_whitespace() || c == ';' || c == ','
+}
+
+/// Whether a device or an interface could be called so.
+fn is_name(name: &str) -> bool {
+    tidy(name) == name && !name.contains(is_separator) && !name.starts_with(['^', '='])
+}
+
+/// As in C, but a number that is too large becomes one that no field takes.
+fn atoi(text: &str) -> i16 {
+    let text = text.trim_start();
+    let rest = text.strip_prefix(['+', '-']).unwrap_or(text).trim_start_matches(|c: char| c.is_ascii_digit());
+    let number = &text[..text.len() - rest.len()];
+    number.parse().unwrap_or(if number.ends_with(|c: char| c.is_ascii_digit()) { i16::MIN } else { 0 })
 }
 
 fn strip_mark(text: &str, mark: char) -> (bool, &str) {
@@ -93,10 +158,7 @@ fn strip_mark(text: &str, mark: char) -> (bool, &str) {
 impl Entry {
     fn parse(text: &str) -> Option<Self> {
         let mut fields = text.split(':').map(tidy);
-        let name = fields
-            .next()
-            .filter(|name| !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c == ';'))?
-            .to_owned();
+        let name = fields.next().filter(|name| !name.is_empty() && !name.contains(is_separator))?.to_owned();
         let mut number = |max| match fields.next() {
             None | Some("") => Some(-1),
             Some(field) => Int(-1, max).parse(field),
@@ -104,6 +166,13 @@ impl Entry {
         let entry =
             Self { name, port: number(255)?, rail: number(i16::MAX.into())?, plane: number(MAX_PLANE)? };
         fields.next().is_none().then_some(entry)
+    }
+
+    fn verbatim(text: &str) -> Option<Self> {
+        let mut fields = text.split(':');
+        let name = fields.next().filter(|name| !name.is_empty())?.to_owned();
+        let mut number = || fields.next().filter(|field| !field.is_empty()).map_or(-1, atoi);
+        Some(Self { name, port: number(), rail: number(), plane: number() })
     }
 }
 
@@ -119,6 +188,10 @@ impl Grammar<NameFilter> for Ports {
             "`[^][=]name[:port[:rail[:plane]]],...` with 1 to {MAX_ENTRIES} entries and planes up to {MAX_PLANE}"
         )
     }
+
+    fn substitute(&self, text: &str) -> Option<String> {
+        NameFilter::substitute(text, true)
+    }
 }
 
 pub(super) struct Interfaces;
@@ -130,5 +203,9 @@ impl Grammar<NameFilter> for Interfaces {
 
     fn accepts(&self) -> String {
         format!("`[^][=]name,...` with 1 to {MAX_ENTRIES} entries")
+    }
+
+    fn substitute(&self, text: &str) -> Option<String> {
+        NameFilter::substitute(text, false)
     }
 }

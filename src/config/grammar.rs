@@ -9,6 +9,12 @@ pub(super) trait Grammar<T> {
     fn parse(&self, text: &str) -> Option<T>;
     /// Completes "give ...", in errors and in the manual.
     fn accepts(&self) -> String;
+
+    /// The text to use in place of one of NCCL's values that `parse` refuses. If there is none, or it is refused too,
+    /// the default applies. Most settings are numbers, which NCCL reads with `strtoll`.
+    fn substitute(&self, text: &str) -> Option<String> {
+        nccl_integer(text).map(|number| number.to_string())
+    }
 }
 
 /// Drops the spaces, quotes and carriage returns that launchers and `nccl.conf` leave around a value.
@@ -16,21 +22,67 @@ pub(super) fn tidy(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || "\"'“”‘’".contains(c))
 }
 
-/// As `strtoll` with base 0, but all of the text must be the number.
-pub(super) fn integer(text: &str) -> Option<i64> {
-    let (sign, text) = match text.strip_prefix('-') {
-        Some(rest) => (-1, rest),
-        None => (1, text.strip_prefix('+').unwrap_or(text)),
+/// Reads an integer as `strtoll` does with base 0, and gives the rest too. `None` without digits, or on overflow.
+fn leading_integer(text: &str) -> Option<(i64, &str)> {
+    let signed = text.trim_start_matches([' ', '\t', '\n', '\x0b', '\x0c', '\r']);
+    let unsigned = signed.strip_prefix(['+', '-']).unwrap_or(signed);
+    let (radix, digits) = match unsigned.as_bytes() {
+        [b'0', b'x' | b'X', digit, ..] if digit.is_ascii_hexdigit() => (16, &unsigned[2..]),
+        [b'0', ..] => (8, unsigned),
+        [b'1'..=b'9', ..] => (10, unsigned),
+        _ => return None,
     };
-    let (radix, digits) = match text.strip_prefix("0x").or_else(|| text.strip_prefix("0X")) {
-        Some(digits) => (16, digits),
-        None if text.starts_with('0') => (8, text),
-        None => (10, text),
-    };
-    if digits.starts_with(['+', '-']) {
-        return None;
+    let rest = digits.trim_start_matches(|c: char| c.is_digit(radix));
+    let magnitude = i128::from_str_radix(&digits[..digits.len() - rest.len()], radix).ok()?;
+    let number = if signed.starts_with('-') { -magnitude } else { magnitude };
+    Some((number.try_into().ok()?, rest))
+}
+
+/// An integer that is all of the text.
+fn integer(text: &str) -> Option<i64> {
+    leading_integer(text).filter(|(_, rest)| rest.is_empty()).map(|(number, _)| number)
+}
+
+/// A number as NCCL reads its own: what follows the digits is ignored. `None` where NCCL takes its default: on
+/// overflow, and without digits, for which releases up to 2.30 took 0.
+pub fn nccl_integer(text: &str) -> Option<i64> {
+    leading_integer(text).map(|(number, _)| number)
+}
+
+/// One of NCCL's numbers, with what becomes there of one that is out of range.
+pub(super) struct Converted<G>(pub G, pub fn(i64) -> i64);
+
+impl<T, G: Grammar<T>> Grammar<T> for Converted<G> {
+    fn parse(&self, text: &str) -> Option<T> {
+        self.0.parse(text)
     }
-    i64::from_str_radix(digits, radix).ok().map(|magnitude| sign * magnitude)
+
+    fn accepts(&self) -> String {
+        self.0.accepts()
+    }
+
+    fn substitute(&self, text: &str) -> Option<String> {
+        nccl_integer(text).map(|number| self.1(number).to_string())
+    }
+}
+
+/// The exponent of a QP's acknowledgement timeout.
+pub(super) struct AckTimeout;
+
+impl Grammar<u8> for AckTimeout {
+    fn parse(&self, text: &str) -> Option<u8> {
+        Int(0, 31).parse(text)
+    }
+
+    fn accepts(&self) -> String {
+        "an integer from 0 to 31, where 0 means no timeout".into()
+    }
+
+    /// NCCL gives verbs the low byte, and documents 32 and more as no timeout.
+    fn substitute(&self, text: &str) -> Option<String> {
+        let exponent = nccl_integer(text)? as u8;
+        Some(if exponent < 32 { exponent } else { 0 }.to_string())
+    }
 }
 
 /// An integer between two inclusive bounds.
@@ -75,6 +127,10 @@ impl Grammar<bool> for Switch {
 
     fn accepts(&self) -> String {
         "0 (off) or 1 (on)".into()
+    }
+
+    fn substitute(&self, text: &str) -> Option<String> {
+        nccl_integer(text).map(|number| u8::from(number != 0).to_string())
     }
 }
 
@@ -138,6 +194,11 @@ impl Grammar<Family> for Families {
     fn accepts(&self) -> String {
         "`AF_INET` or `AF_INET6`".into()
     }
+
+    /// NCCL ignores any other word.
+    fn substitute(&self, _: &str) -> Option<String> {
+        None
+    }
 }
 
 pub(super) struct Cidr;
@@ -149,6 +210,13 @@ impl Grammar<IpNet> for Cidr {
 
     fn accepts(&self) -> String {
         "a range such as `10.1.0.0/16` or `fd00::/64`".into()
+    }
+
+    /// NCCL stops reading after the first prefix length, and ignores an address without one.
+    fn substitute(&self, text: &str) -> Option<String> {
+        let (address, rest) = text.split_once('/')?;
+        let length: u8 = rest.trim_start().split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()?;
+        Some(format!("{address}/{length}"))
     }
 }
 
@@ -173,6 +241,10 @@ impl<T, G: Grammar<T>> Grammar<Option<T>> for Optional<G> {
         if text.is_empty() { Some(None) } else { self.0.parse(text).map(Some) }
     }
 
+    fn substitute(&self, text: &str) -> Option<String> {
+        self.0.substitute(text)
+    }
+
     fn accepts(&self) -> String {
         self.0.accepts()
     }
@@ -188,5 +260,10 @@ impl<T, G: Grammar<T>> Grammar<Option<T>> for OrAuto<G> {
 
     fn accepts(&self) -> String {
         format!("{}; -1 or -2 for automatic", self.0.accepts())
+    }
+
+    fn substitute(&self, text: &str) -> Option<String> {
+        let is_auto = matches!(nccl_integer(text), Some(-1 | -2));
+        self.0.substitute(text).filter(|_| !is_auto)
     }
 }

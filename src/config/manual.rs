@@ -12,12 +12,35 @@ Keel reads environment variables when NCCL initialises it. By then NCCL has adde
 `keel settings` shows the values in force for a job started from your shell, and where each comes from.
 [doctor.md](doctor.md#configuration-files) says how NCCL reads its files.
 
+## How values are read
+
 - An empty value means the default. Spaces, quotes and a carriage return around a value are ignored, as is the case of a keyword.
 - Integers may be decimal, hexadecimal (`0x10`) or octal (`020`). K, M, G and T are powers of 1024.
 - A switch also takes `on`, `off`, `true`, `false`, `yes` and `no`. Any positive integer means on.
-- A bad value fails initialisation, with a message that names the variable and what it accepts.
-- Any other `NCCL_KEEL_*` or `NCCL_IB_*` variable has no effect, and gets one warning.
-- `NCCL_IB_DISABLE` turns off NCCL's built-in transport only. Keel ignores it without a warning.
+- A bad value of a `NCCL_KEEL_*` variable fails initialisation, with a message that says what it accepts.
+- A bad value of any other variable does not. Keel reads it as below, and warns once in each process of what it took.
+
+| A bad value of | Is read as | Example |
+|---|---|---|
+| Any of NCCL's numbers or switches | Its leading digits, to which the rows below then apply. What is still out of range means the default | `22 # note` is 22 |
+| The same, with no leading digits | The default, as in NCCL 2.32. Releases up to 2.30 take 0 | `auto` |
+| A switch | On unless 0. `NCCL_IB_PCI_RELAXED_ORDERING` is on only for 1 and 2 | -1 is on |
+| `NCCL_IB_TIMEOUT` | Its low byte, where 32 or more means no timeout | 50 is 0 |
+| `NCCL_IB_SL`, `_TC`, `_FIFO_TC`, `_PKEY`, `_PKEY_VALUE` | The bits that fit the field. A negative `_PKEY_VALUE` is unset | A class of 362 is 106 |
+| `NCCL_IB_QPS_PER_CONNECTION`, `_MQP_RETRY_CNT`, `_AR_THRESHOLD` | The nearest in range. A threshold of -2 is the default | 0 QPs are 1 |
+| `NCCL_IB_ROUTABLE_FLID_GID_INDEX` | 0 if it is above 255 | |
+| `NCCL_SOCKET_RETRY_CNT` | The largest if it is negative or too large | |
+| An address family | The default | `IPv4` |
+| `NCCL_IB_ADDR_RANGE` | The first range. An address without a prefix length is ignored | |
+| `NCCL_IB_HCA`, `NCCL_SOCKET_IFNAME` | Those of the first 32 entries that NCCL could match. If there is none and the list has no `^`, spaces and semicolons separate names too | `eth0:mgmt` is `eth0` |
+
+If no interface fits `NCCL_SOCKET_IFNAME` and `NCCL_SOCKET_FAMILY`, Keel tries them letter for letter, as NCCL's own sockets take them.
+
+These variables have no effect on Keel, and get one warning each:
+
+- Any `NCCL_KEEL_*` or `NCCL_IB_*` that is not below, such as `NCCL_IB_OOO_RQ`, `NCCL_IB_RAIL_POLICY` and `NCCL_IB_RESILIENCY_*`.
+  `NCCL_IB_DISABLE` gets none: it turns off NCCL's built-in transport only.
+- Those of RCCL's own transports: `RCCL_IB_*`, `RCCL_AINIC_*`, `RCCL_CTS_*`, `RCCL_GDR_FLUSH_*` and `RCCL_FORCE_ENABLE_GDRDMA`.
 ";
 
 pub fn markdown() -> String {

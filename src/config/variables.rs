@@ -8,65 +8,104 @@ use super::grammar::{Grammar, tidy};
 use crate::error::{Result, error};
 
 pub(super) const KEEL_PREFIX: &str = "NCCL_KEEL_";
+/// How the variables of RCCL's own verbs and AINIC transports begin. Its core reads the others, whatever the plugin.
+const RCCL_TRANSPORT_PREFIXES: [&str; 5] =
+    ["RCCL_IB_", "RCCL_AINIC_", "RCCL_CTS_", "RCCL_GDR_FLUSH_", "RCCL_FORCE_ENABLE_GDRDMA"];
 
 /// A variable's text in force.
 #[derive(Clone, Debug, Serialize)]
 pub struct Value {
     pub variable: &'static str,
     pub text: String,
-    /// False if the text is the default.
+    /// False if the variable is unset or empty.
     pub set: bool,
 }
 
 pub(super) struct Variables {
+    /// The text of those that no setting has taken yet, as given.
     unread: BTreeMap<String, String>,
-    values: Vec<Value>,
+    /// The text of those that were taken, as given.
+    pub given: BTreeMap<&'static str, String>,
+    pub values: Vec<Value>,
+    /// By variable.
+    pub warnings: BTreeMap<String, String>,
 }
 
 impl Variables {
     pub fn new(vars: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>) -> Self {
         let unread = vars
             .into_iter()
-            .map(|(name, text)| (name.as_ref().to_owned(), tidy(text.as_ref()).to_owned()))
+            .map(|(name, text)| (name.as_ref().to_owned(), text.as_ref().to_owned()))
             .filter(|(_, text)| !text.is_empty())
             .collect();
-        Self { unread, values: Vec::new() }
+        Self { unread, given: BTreeMap::new(), values: Vec::new(), warnings: BTreeMap::new() }
     }
 
+    /// Fails only for Keel's own variables. A job may have run for years with a bad value in any other.
     pub fn take<T>(&mut self, variable: &'static str, default: &str, grammar: impl Grammar<T>) -> Result<T> {
         let given = self.unread.remove(variable);
-        let set = given.is_some();
-        let text = given.unwrap_or_else(|| default.to_owned());
-        let value = grammar.parse(&text).ok_or_else(|| {
-            error!(InvalidUsage, "{variable}={text:?} is not valid: unset it, or give {}", grammar.accepts())
-        })?;
+        let tidied = given.as_deref().map(tidy).filter(|text| !text.is_empty());
+        let (text, set) = (tidied.unwrap_or(default), tidied.is_some());
+        let read = |text: &str| Some((grammar.parse(text)?, text.to_owned()));
+        let (value, text) = match read(text) {
+            Some(reading) => reading,
+            None if variable.starts_with(KEEL_PREFIX) => {
+                let accepts = grammar.accepts();
+                return Err(error!(
+                    InvalidUsage,
+                    "{variable}={text:?} is not valid: unset it, or give {accepts}"
+                ));
+            }
+            None => {
+                let substitute = grammar.substitute(text).filter(|_| variable.starts_with("NCCL_"));
+                let (value, taken) = (substitute.as_deref().and_then(read))
+                    .or_else(|| read(default))
+                    .expect("each default fits its own grammar");
+                let shown = if taken.is_empty() { "unset".into() } else { taken.escape_debug().to_string() };
+                let warning = format!("{variable}={text:?} is read as {shown}; give {}", grammar.accepts());
+                self.warnings.insert(variable.into(), warning);
+                (value, taken)
+            }
+        };
         self.values.push(Value { variable, text, set });
+        self.given.extend(given.map(|given| (variable, given)));
         Ok(value)
     }
 
-    pub fn unread_warnings(&self) -> Vec<String> {
-        self.unread.keys().filter_map(|name| self.warning(name)).collect()
+    /// Call it after the last [`Variables::take`].
+    pub fn note_unread(&mut self) {
+        for (name, _) in self.unread.iter().filter(|(_, text)| !tidy(text).is_empty()) {
+            if let Some(warning) = self.unread_warning(name) {
+                self.warnings.insert(name.clone(), warning);
+            }
+        }
     }
 
-    pub fn into_values(self) -> Vec<Value> {
-        self.values
-    }
-
-    fn warning(&self, name: &str) -> Option<String> {
+    fn unread_warning(&self, name: &str) -> Option<String> {
         // nccl.conf is not trimmed, so `NAME = value` there yields a name that ends in a space.
         let meant = name.trim().trim_start_matches('\u{feff}').to_ascii_uppercase();
-        let ours = meant.starts_with(KEEL_PREFIX);
-        if !ours && (!meant.starts_with("NCCL_IB_") || meant == "NCCL_IB_DISABLE") {
+        let is_keels = meant.starts_with(KEEL_PREFIX);
+        let is_nccls = meant.starts_with("NCCL_IB_") && meant != "NCCL_IB_DISABLE";
+        let is_rccls = RCCL_TRANSPORT_PREFIXES.iter().any(|prefix| meant.starts_with(prefix));
+        if !(is_keels || is_nccls || is_rccls) {
             return None;
         }
         let known = self.values.iter().map(|value| value.variable);
         let (edits, nearest) = known.map(|known| (strsim::levenshtein(&meant, known), known)).min()?;
-        Some(if ours {
-            format!("{name:?} is not a Keel setting and has no effect; the nearest is {nearest}")
-        } else if edits <= 2 {
-            format!("{name:?} has no effect on Keel; did you mean {nearest}?")
+        if is_keels {
+            return Some(format!(
+                "{name:?} is not a Keel setting and has no effect; the nearest is {nearest}"
+            ));
+        }
+        let more = if edits <= 2 {
+            format!("; did you mean {nearest}?")
+        } else if is_rccls {
+            ", which replaces RCCL's verbs and AINIC transports".into()
+        } else if meant.starts_with("NCCL_IB_RESILIENCY_") {
+            ", whose own failover is on unless NCCL_KEEL_RECOVERY=0".into()
         } else {
-            format!("{name:?} has no effect on Keel; `keel settings` lists the variables that do")
-        })
+            "; `keel settings` lists the variables that do".into()
+        };
+        Some(format!("{name:?} has no effect on Keel{more}"))
     }
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::SockaddrStorage;
 
-use crate::config::{Config, Family};
+use crate::config::{Config, Family, NameFilter, warn_once};
 use crate::error::{Result, error};
 
 pub const MAX_ADDRESSES: usize = 16;
@@ -37,12 +37,34 @@ fn socket_address(storage: SockaddrStorage) -> Option<SocketAddr> {
     storage.as_sockaddr_in().map(|v4| SocketAddr::new(v4.ip().into(), 0)).or_else(v6)
 }
 
-fn choose(mut interfaces: Vec<Interface>, config: &Config) -> Result<Vec<SocketAddr>> {
-    interfaces
-        .retain(|found| config.socket_family.is_none_or(|family| Family::of(found.address.ip()) == family));
+/// Keel makes sense of values that NCCL ignores. Where that leaves nothing, NCCL's reading keeps the job running.
+fn choose(interfaces: Vec<Interface>, config: &Config) -> Result<Vec<SocketAddr>> {
     let root = config.comm_id.as_deref().and_then(|id| id.parse::<SocketAddr>().ok());
+    let attempt = |names, family| select(interfaces.clone(), names, family, root);
+    let (nccl_names, nccl_family) = (config.nccl_socket_ifname(), config.nccl_socket_family());
+    attempt(config.socket_ifname.as_ref(), config.socket_family).or_else(|error| {
+        let (variable, addresses) = match attempt(config.socket_ifname.as_ref(), nccl_family) {
+            Ok(addresses) => ("NCCL_SOCKET_FAMILY", addresses),
+            Err(_) => ("NCCL_SOCKET_IFNAME", attempt(nccl_names.as_ref(), nccl_family).map_err(|_| error)?),
+        };
+        let (text, ip) = (config.given.get(variable).map_or("", String::as_str), addresses[0].ip());
+        warn_once(
+            variable,
+            format_args!("{variable}={text:?} leaves no interface, so it is read as NCCL reads it, which gives {ip}; correct or unset it"),
+        );
+        Ok(addresses)
+    })
+}
+
+fn select(
+    mut interfaces: Vec<Interface>,
+    names: Option<&NameFilter>,
+    family: Option<Family>,
+    root: Option<SocketAddr>,
+) -> Result<Vec<SocketAddr>> {
+    interfaces.retain(|found| family.is_none_or(|family| Family::of(found.address.ip()) == family));
     // Each tier is used only if all before it are empty, but for those below 3, which back each other up.
-    let tier = |interface: &Interface| match (&config.socket_ifname, interface.name.as_str()) {
+    let tier = |interface: &Interface| match (names, interface.name.as_str()) {
         (Some(filter), name) => filter.matches(name).then_some(0),
         (None, name) if name.starts_with("ib") => Some(0),
         _ if root.zip(interface.subnet).is_some_and(|(root, subnet)| subnet.contains(&root.ip())) => Some(1),
@@ -116,5 +138,21 @@ mod tests {
         assert_eq!(chosen(&HOST, &[("NCCL_SOCKET_FAMILY", "AF_INET6")]).unwrap(), ["fd00::1"]);
         let refusal = chosen(&HOST, &[("NCCL_SOCKET_IFNAME", "=eth")]).unwrap_err().to_string();
         assert!(refusal.contains("NCCL_SOCKET_IFNAME") && refusal.contains("eth0, eth1"), "{refusal}");
+    }
+
+    #[test]
+    fn what_nccl_ignores_leaves_an_interface() {
+        let (name, family) = ("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_FAMILY");
+        for (settings, first) in [
+            (&[(name, "x")][..], "10.0.0.1"),
+            (&[(name, "eth0:mgmt")], "10.0.0.1"),
+            (&[(name, "^lo,docker, eth")], "10.0.0.1"),
+            (&[(family, "IPv6")], "10.0.0.1"),
+            (&[(family, "af_inet6"), (name, "'lo'")], "127.0.0.1"),
+            (&[(family, "AF_INET6\r"), (name, "x")], "10.0.0.1"),
+        ] {
+            assert_eq!(chosen(&HOST[..3], settings).unwrap()[0], first, "{settings:?}");
+        }
+        assert!(chosen(&HOST[..3], &[(family, "AF_INET6")]).is_err());
     }
 }

@@ -173,8 +173,9 @@ impl Survey {
     }
 
     pub(super) fn finish(self) -> Result<Host> {
-        for warning in self.filter_warnings() {
-            warn!("{warning}");
+        let doubts = self.filter_warnings();
+        if !doubts.is_empty() {
+            crate::config::warn_once("NCCL_IB_HCA", doubts.join(". "));
         }
         if let Some(obstacles) = self.obstacles() {
             return Err(error!(System, "no usable RDMA device. {}", obstacles.join(". ")));

@@ -1,6 +1,7 @@
 //! One port of an RDMA device.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use super::control::{ControlBlock, Exposure, Pools};
 use super::sysfs::{Bond, DeviceDir};
 use super::topology::Place;
 use super::{diagnosis, gid};
-use crate::config::Config;
+use crate::config::{Config, warn_once};
 use crate::error::{Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
@@ -54,6 +55,7 @@ pub struct Nic {
     address: Mutex<Result<Address>>,
     /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
     last_gid: Mutex<Option<[u8; 16]>>,
+    pkey_index: AtomicU16,
     pd: Mutex<Weak<Pd>>,
     control: Pools,
 }
@@ -84,6 +86,7 @@ impl Nic {
             dir,
             config: config.clone(),
             last_gid: Mutex::default(),
+            pkey_index: config.pkey.into(),
             pd: Mutex::default(),
             control: Pools::default(),
         };
@@ -99,7 +102,21 @@ impl Nic {
         self.address.lock().clone()
     }
 
-    /// Queries the port and its GID table again. True if [`Nic::address`] has changed.
+    /// The entry of the partition table for new QPs, as of the last refresh.
+    pub fn pkey_index(&self) -> u16 {
+        self.pkey_index.load(Relaxed)
+    }
+
+    /// Why the GID in use may not reach the peers.
+    pub fn gid_warning(&self) -> Option<String> {
+        let address = self.address().ok().filter(|_| self.link_layer == LinkLayer::Ethernet)?;
+        let state = self.context.query_port(self.port).ok()?;
+        let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
+        let chosen = table.iter().find(|gid| gid.index == address.gid_index)?;
+        gid::doubt(chosen, &table, &self.config).map(|doubt| format!("{self}: {doubt}"))
+    }
+
+    /// Queries the port and its tables again. True if [`Nic::address`] has changed.
     pub fn refresh(&self) -> bool {
         let mut last_gid = self.last_gid.lock();
         let address =
@@ -120,6 +137,9 @@ impl Nic {
         }
         // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
         let before = self.address().ok();
+        if before.is_none() || self.config.pkey_value.is_some() && has_spare_descriptor() {
+            self.find_pkey(&state)?;
+        }
         if let Some(before) = &before
             && !has_spare_descriptor()
             && self.context.reads_gids_from_files(port, &state)
@@ -133,7 +153,12 @@ impl Nic {
             && last_gid != Some(chosen.raw)
             && let Some(doubt) = gid::doubt(&chosen, &table, &self.config)
         {
-            log::warn!("{self}: {doubt}");
+            let variable =
+                if self.config.gid_index.is_some() { "NCCL_IB_GID_INDEX" } else { "NCCL_IB_ADDR_RANGE" };
+            match last_gid {
+                None => warn_once(variable, format_args!("{self}: {doubt}")),
+                Some(_) => log::warn!("{self}: {doubt}"),
+            }
         }
         let prefix_len = || match Interface::with(gid::ip(&chosen)) {
             Ok(interface) => interface?.prefix_len(),
@@ -149,6 +174,23 @@ impl Nic {
             mtu: state.mtu,
             prefix_len: roce.then(prefix_len).flatten(),
         })
+    }
+
+    /// The subnet manager gives each port its own table, and may change it.
+    fn find_pkey(&self, state: &Port) -> Result<()> {
+        let Some(pkey) = self.config.pkey_value else { return Ok(()) };
+        let found = self.context.pkey_index(self.port, state, pkey);
+        let found = found
+            .map_err(|cause| error!(System, "its partition table cannot be read ({cause}); look in dmesg"))?;
+        let index = found.ok_or_else(|| {
+            error!(
+                InvalidUsage,
+                "NCCL_IB_PKEY_VALUE={pkey:#06x} is not in its partition table; check the subnet manager's \
+                 partitions, or leave the port out with NCCL_IB_HCA"
+            )
+        })?;
+        self.pkey_index.store(index, Relaxed);
+        Ok(())
     }
 
     /// An address at which the NIC can reach itself now, even if its port is down or `before` is gone.

@@ -69,11 +69,12 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
         }));
     }
     if planes(&devices).len() > MAX_PLANES {
-        return Err(error!(
-            InvalidUsage,
-            "NCCL_IB_HCA names too many planes: use {} at most",
-            MAX_PLANES - 1
-        ));
+        let most = MAX_PLANES - 1;
+        crate::config::warn_once(
+            "NCCL_IB_HCA",
+            format_args!("NCCL_IB_HCA names too many planes, so none is reported: use {most} at most"),
+        );
+        devices.iter_mut().for_each(|device| Arc::make_mut(device).plane_id = UNKNOWN);
     }
     Ok(devices)
 }

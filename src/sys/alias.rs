@@ -34,7 +34,8 @@ pub fn answer_to_default_name() {
 }
 
 fn nccl_will_forget() -> bool {
-    let extra_users = env::var("NCCL_NET_PLUGIN_REF_COUNT").ok().and_then(|count| count.parse::<u32>().ok());
+    let extra_users =
+        env::var("NCCL_NET_PLUGIN_REF_COUNT").ok().and_then(|count| crate::config::nccl_integer(&count));
     env::var_os("NCCL_NET_PLUGIN").is_some() && extra_users.unwrap_or(0) == 0
 }
 

@@ -14,6 +14,7 @@ use rdma_sys::{
 use super::event::RawEvent;
 use super::port::{RawGid, RawPort};
 use super::{Context, Ece, Handle, check};
+use crate::config::warn_once;
 use crate::error::{Result, error};
 
 const FORK_UNNEEDED: c_int = 2;
@@ -50,6 +51,7 @@ functions! {
         ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
         ibv_query_port(*mut ibv_context, u8, *mut RawPort) -> c_int;
         ibv_query_gid(*mut ibv_context, u8, c_int, *mut RawGid) -> c_int;
+        ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         ibv_get_async_event(*mut ibv_context, *mut RawEvent) -> c_int;
         ibv_ack_async_event(*mut RawEvent);
         ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
@@ -85,22 +87,32 @@ pub struct Listed {
 }
 
 impl Library {
-    /// Opens `path`, or else the system's libibverbs.
+    /// Opens `path`. If there is none or it cannot be loaded, opens the system's libibverbs, as NCCL does.
     pub fn open(path: Option<&Path>) -> Result<Arc<Self>> {
-        let library = match path {
-            Some(path) => Self::load(path).map_err(|cause| {
-                error!(System, "cannot load libibverbs: {cause}. Correct or unset NCCL_IBVERBS_LIB")
-            }),
-            None => Self::load("libibverbs.so.1".as_ref())
-                .or_else(|first| Self::load("libibverbs.so".as_ref()).map_err(|_| first))
-                .map_err(|cause| {
-                    error!(
-                        System,
-                        "cannot load libibverbs: {cause}. Install rdma-core (libibverbs1 and ibverbs-providers on \
-                         Debian), in the container if the job runs in one"
-                    )
-                }),
-        }?;
+        let named = path.and_then(|path| {
+            let warn = |cause: &libloading::Error| {
+                let cause = cause.to_string();
+                warn_once(
+                    "NCCL_IBVERBS_LIB",
+                    format_args!(
+                        "cannot load libibverbs from NCCL_IBVERBS_LIB ({}), so the system's is taken; correct or \
+                         unset NCCL_IBVERBS_LIB",
+                        cause.escape_debug()
+                    ),
+                );
+            };
+            Self::load(path).inspect_err(warn).ok()
+        });
+        let library = named
+            .map_or_else(|| Self::load("libibverbs.so.1".as_ref()), Ok)
+            .or_else(|first| Self::load("libibverbs.so".as_ref()).map_err(|_| first))
+            .map_err(|cause| {
+                error!(
+                    System,
+                    "cannot load libibverbs: {cause}. Install rdma-core (libibverbs1 and ibverbs-providers on \
+                     Debian), in the container if the job runs in one"
+                )
+            })?;
         library.protect_from_fork();
         Ok(Arc::new(library))
     }

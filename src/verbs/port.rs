@@ -1,4 +1,4 @@
-//! Queries of a port: its state, speed and GID table.
+//! Queries of a port: its state, speed, GID table and partition table.
 
 use std::ffi::c_int;
 use std::io;
@@ -8,6 +8,8 @@ use rdma_sys::{ibv_context, ibv_port_state};
 use super::{Context, LinkLayer, check};
 
 const GRH_REQUIRED: u8 = 1;
+/// The bit of a partition key that tells a full member from a limited one.
+const FULL_MEMBER: u16 = 0x8000;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +26,7 @@ pub struct Port {
     /// Mbit/s, from the link's width and lane speed.
     pub speed: u32,
     gid_table_len: usize,
+    pkey_table_len: u16,
 }
 
 /// A configured entry of the GID table.
@@ -45,7 +48,7 @@ pub(super) struct RawPort {
     _port_cap_flags: u32,
     max_msg_sz: u32,
     _violation_counters: [u32; 2],
-    _pkey_tbl_len: u16,
+    pkey_tbl_len: u16,
     lid: u16,
     _sm_lid_to_init_type_reply: [u8; 7],
     active_width: u8,
@@ -103,6 +106,7 @@ impl Context {
             max_message: raw.max_msg_sz,
             speed: link_speed(raw.active_width, lane),
             gid_table_len: raw.gid_tbl_len.try_into().unwrap_or(0),
+            pkey_table_len: raw.pkey_tbl_len,
         })
     }
 
@@ -149,6 +153,21 @@ impl Context {
             })
         });
         self.gids_at_once(port, state).unwrap_or_else(|| one_by_one.collect())
+    }
+
+    /// The first entry of the port's partition table that is in `pkey`'s partition, as a full or a limited member.
+    pub fn pkey_index(&self, port: u8, state: &Port, pkey: u16) -> io::Result<Option<u16>> {
+        for index in 0..state.pkey_table_len {
+            let mut entry = 0;
+            // SAFETY: the context is open, and the call writes one key.
+            check(unsafe {
+                (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry)
+            })?;
+            if (u16::from_be(entry) ^ pkey) & !FULL_MEMBER == 0 {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
     }
 
     /// An old libibverbs or kernel opens a file in sysfs for each entry.

@@ -1,21 +1,43 @@
 //! What `init` says when NCCL is about to fall back, or a setting does not do what was meant.
 
-use std::fs;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::symlink;
+use std::{env, fs};
 
 use softverbs_control::Presence;
 
 use crate::rig::*;
 
+/// The system's libibverbs is softverbs here, since the process has loaded that under the same name.
 #[test]
-fn a_missing_libibverbs_is_named() {
-    case().set("NCCL_IBVERBS_LIB", "/nonexistent/libibverbs.so").run_bare(|rig| {
-        refused(
-            rig.open(),
-            Code::SYSTEM_ERROR,
-            &["cannot load libibverbs", "/nonexistent", "NCCL_IBVERBS_LIB"],
-        );
-        assert_eq!(Keel::load().table(rig.version).devices().1, 0);
-        Ok(())
+fn a_libibverbs_that_cannot_be_loaded_gives_way_to_the_systems() {
+    for library in ["/nonexistent/libibverbs.so", "/dev/null", "libc.so.6"] {
+        case().set("NCCL_IBVERBS_LIB", library).run(|_, net| {
+            net.pair(0, 1)?.transfer(64, 1)?;
+            warned(&["cannot load libibverbs", library, "NCCL_IBVERBS_LIB", "the system's is taken"]);
+            assert_eq!(mentions(&[]), 1);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn values_need_not_be_utf_8() {
+    case().run_bare(|rig| {
+        let folder = tempfile::tempdir().unwrap();
+        let library = folder.path().join(OsStr::from_bytes(b"caf\xe9.so"));
+        symlink(softverbs_control::library_path(), &library).unwrap();
+        // SAFETY: no other thread of this case's process reads the environment.
+        unsafe {
+            env::set_var("NCCL_IBVERBS_LIB", library);
+            env::set_var("NCCL_IB_TIMEOUT", OsStr::from_bytes(b"22\xa0"));
+        }
+        let net = rig.open()?;
+        let pair = net.pair(0, 1)?;
+        assert!(rig.verbs.qps().iter().all(|qp| qp.timeout == 22));
+        assert_eq!((mentions(&["NCCL_IB_TIMEOUT", "read as 22"]), mentions(&[])), (1, 1));
+        pair.transfer(64, 1)
     });
 }
 
@@ -85,10 +107,9 @@ fn nccl_ib_hca_keeps_nccls_grammar_and_warns_of_its_pitfalls() {
 }
 
 #[test]
-fn a_bad_value_fails_init_and_says_what_is_accepted() {
+fn a_bad_value_of_keels_fails_init_and_says_what_is_accepted() {
     for (variable, value, accepted) in [
-        ("NCCL_IB_TIMEOUT", "32", "0 to 31"),
-        ("NCCL_IB_ADDR_FAMILY", "ipv4", "AF_INET6"),
+        ("NCCL_KEEL_HOLD_MSEC", "22 # note", "milliseconds"),
         ("NCCL_KEEL_MAX_REGISTERED_BYTES", "lots", "K, M, G or T"),
     ] {
         case().set(variable, value).run_bare(|rig| {
@@ -106,6 +127,62 @@ fn a_variable_without_effect_gets_one_warning() {
         warned(&["\"NCCL_KEEL_RECOVER\"", "nearest is NCCL_KEEL_RECOVERY"]);
         warned(&["NCCL_IB_OOO_RQ", "no effect"]);
         assert_eq!(mentions(&[]), 2);
+        Ok(())
+    });
+}
+
+#[test]
+fn each_variable_is_warned_of_once_although_the_plugin_starts_anew() {
+    let settings = [
+        ("NCCL_IB_TIMEOUT", "50"),
+        ("NCCL_IB_GID_INDEX", "0"),
+        ("NCCL_IB_HCA", "soft,mlx4,mlx5"),
+        ("NCCL_IBVERBS_LIB", "/nonexistent"),
+        ("NCCL_IB_OOO_RQ", "1"),
+        ("RCCL_AINIC_ROCE", "1"),
+    ];
+    case_on(Topology::roce(2)).set_all(&settings).run_bare(|rig| {
+        for _ in 0..3 {
+            rig.open()?.finalize()?;
+        }
+        assert_eq!(settings.map(|(variable, _)| mentions(&[variable])), [1; 6]);
+        assert_eq!(mentions(&[]), settings.len());
+        Ok(())
+    });
+}
+
+#[test]
+fn too_many_planes_are_left_unreported() {
+    for (planes, expected) in [(12, 11), (13, -1)] {
+        let list: Vec<_> = (0..planes).map(|nic| format!("soft{nic}:1:0:{nic}")).collect();
+        case_on(Topology::infiniband(planes)).set("NCCL_IB_HCA", format!("={}", list.join(","))).run(
+            |_, net| {
+                assert_eq!(net.properties(net.device_named("soft11")?)?.plane_id, Some(expected));
+                assert_eq!(mentions(&["too many planes"]), usize::from(expected < 0));
+                net.pair(0, 1)?.transfer(64, 1)
+            },
+        );
+    }
+}
+
+#[test]
+fn a_port_outside_the_partition_is_named_and_left_out() {
+    let topology = Topology::infiniband(3).each_device(|index, device| {
+        device.ports[0].pkeys.extend((index > 0).then_some(0x8005));
+    });
+    case_on(topology).set("NCCL_IB_PKEY_VALUE", "0x8005").run(|rig, net| {
+        warned(&["soft0 is not usable", "NCCL_IB_PKEY_VALUE=0x8005 is not in its partition table"]);
+        let pair = net.pair(0, 2)?;
+        assert!(rig.verbs.qps().iter().all(|qp| qp.device != "soft0" && qp.pkey_index == 1));
+        pair.transfer(64, 1)
+    });
+    case().set("NCCL_IB_PKEY_VALUE", "5").set("NCCL_KEEL_PROBE_DEADLINE_MSEC", 200).run(|_, net| {
+        keel_driver::log::take();
+        refused(
+            net.pair(0, 1),
+            Code::REMOTE_ERROR,
+            &["NCCL_IB_PKEY_VALUE=0x0005 is not in its partition table"],
+        );
         Ok(())
     });
 }

@@ -16,6 +16,9 @@ mod last_error;
 mod library;
 mod limits;
 mod moves;
+// A sanitizer would report what NVIDIA's library leaks.
+#[cfg(not(sanitized))]
+mod nccl_values;
 mod paths;
 mod profiler;
 mod proxy;
