@@ -52,8 +52,9 @@ impl Member {
 /// The table leaves out the ports that are down, and those are what a health check looks for.
 fn nics(config: &Arc<Config>) -> Result<Vec<Nic>> {
     let devices = Warnings::ignore_in(|| Devices::discover(config))?;
-    let verbs = Library::open(config.verbs_lib.as_deref().unwrap_or("libibverbs.so.1".as_ref()));
-    let is_softverbs = verbs.and_then(|verbs| verbs.address("softverbs_control")).is_ok();
+    let files = config.verbs_lib.as_deref().into_iter().chain(["libibverbs.so.1".as_ref()]);
+    let verbs = files.map(Library::open).find_map(Result::ok);
+    let is_softverbs = verbs.is_some_and(|verbs| verbs.address("softverbs_control").is_ok());
     let nics = (0..).zip(devices.nics()).map(|(device, nic)| {
         // Of the kernel's drivers for InfiniBand and RoCE, only rxe has this file.
         let is_rxe = Path::new("/sys/class/infiniband").join(&nic.context.name).join("parent").exists();

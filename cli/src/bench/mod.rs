@@ -34,7 +34,6 @@ use self::member::Member;
 use self::protocol::{Load, Order};
 use self::results::Results;
 use self::worker::Worker;
-use crate::logger::Warnings;
 use crate::nccl::Choice;
 use crate::output::{Report, pretty};
 
@@ -139,7 +138,7 @@ fn take_part(args: &Arguments) -> Result<ExitCode> {
 fn play_rank(args: &Arguments, launch: &Launch) -> Result<ExitCode> {
     prepare_environment(&args.nccl)?;
     // The plugin reads the settings too, and warns for itself.
-    let config = Arc::new(Warnings::ignore_in(Config::from_env)?);
+    let config = Arc::new(Config::from_env_quietly()?);
     if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
         try_writing(path).with_context(|| format!("cannot write {}", path.display()))?;
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -11,6 +12,7 @@ use keel::device::{Devices, Nic, Survey};
 use keel::verbs::LinkLayer;
 use serde::{Deserialize, Serialize};
 
+use super::features::Hardware;
 use super::finding::{Check, Finding, Level};
 use super::{gpu, memlock};
 use crate::logger::Warnings;
@@ -28,6 +30,7 @@ pub struct Surveyed {
     pub findings: Vec<Finding>,
     /// Those that NCCL is offered, and that have an address.
     pub nics: Vec<Port>,
+    pub hardware: Hardware,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,19 +42,19 @@ pub struct Port {
 
 pub fn survey(flavor: Flavor) -> Result<Surveyed> {
     let warnings = Warnings::collect();
-    let config = Arc::new(Config::from_env()?);
+    let config = Arc::new(Config::from_env_quietly()?);
     let mut findings = Vec::new();
-    let Some((devices, sysfs)) = discover(&config, &mut findings) else {
+    let Some((devices, sysfs)) = discover(&config, &warnings, &mut findings) else {
         findings.push(memlock::check(None));
-        return Ok(Surveyed { findings, nics: Vec::new() });
+        return Ok(Surveyed { findings, ..Surveyed::default() });
     };
-    let (warnings, offered) = (warnings.take(), &devices.nics()[..devices.count()]);
+    let offered = &devices.nics()[..devices.count()];
     findings.push(Check::Devices.ok(format!("{flavor} is offered {}", plural(offered.len(), "port"))));
     for nic in devices.nics() {
         findings.push(port(nic, nic.index < offered.len()));
-        let doubts = warnings.iter().filter(|warning| warning.starts_with(&format!("{nic}: ")));
         findings.extend(
-            doubts.map(|doubt| Check::Ports.relay(Level::Warning, doubt, "correct or unset that setting")),
+            nic.gid_warning()
+                .map(|doubt| Check::Ports.relay(Level::Warning, &doubt, "correct or unset that setting")),
         );
     }
     let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
@@ -63,15 +66,27 @@ pub fn survey(flavor: Flavor) -> Result<Surveyed> {
     findings.extend(gpu::check(&sysfs, &devices, flavor));
     let port =
         |nic: &&Nic| Port { name: nic.name.clone(), alone: format!("={}:{}", nic.context.name, nic.port) };
-    Ok(Surveyed { findings, nics: usable.iter().map(port).collect() })
+    Ok(Surveyed {
+        findings,
+        nics: usable.iter().map(port).collect(),
+        hardware: Hardware::of(&sysfs, &usable),
+    })
 }
 
 /// Also gives the place of sysfs.
-fn discover(config: &Arc<Config>, findings: &mut Vec<Finding>) -> Option<(Devices, std::path::PathBuf)> {
-    let survey = Survey::take(config)
+fn discover(
+    config: &Arc<Config>,
+    warnings: &Warnings,
+    findings: &mut Vec<Finding>,
+) -> Option<(Devices, PathBuf)> {
+    let survey = Survey::take(config);
+    let of_library = warnings.take();
+    findings
+        .extend(of_library.iter().map(|warning| Check::Verbs.relay(Level::Warning, warning, SEE_DEVINFO)));
+    let survey = survey
         .map_err(|error| findings.push(Check::Verbs.relay(Level::Failure, &error.to_string(), SEE_DEVINFO)))
         .ok()?;
-    findings.push(Check::Verbs.ok(verbs_file(config)));
+    findings.push(Check::Verbs.ok(verbs_file(config.verbs_lib.as_deref().filter(|_| of_library.is_empty()))));
     let mut relay = |level, prefix: &str, messages: Vec<String>, otherwise| {
         findings.extend(
             messages
@@ -93,16 +108,19 @@ fn discover(config: &Arc<Config>, findings: &mut Vec<Finding>) -> Option<(Device
             findings.push(Check::Devices.relay(Level::Failure, &error.to_string(), "correct NCCL_IB_HCA"))
         })
         .ok()?;
+    // What else discovery warns of, the survey and the ports have said.
+    let of_planes = warnings.take().into_iter().filter(|warning| warning.starts_with("NCCL_IB_HCA names"));
+    findings.extend(of_planes.map(|warning| Check::Devices.warn(warning, "correct NCCL_IB_HCA")));
     Some((devices, sysfs))
 }
 
-fn verbs_file(config: &Config) -> String {
+fn verbs_file(named: Option<&Path>) -> String {
     let mapped = || {
         let maps = fs::read_to_string("/proc/self/maps").ok()?;
         let line = maps.lines().find(|line| line.contains("/libibverbs.so"))?;
         Some(line[line.find('/')?..].to_owned())
     };
-    let named = config.verbs_lib.as_ref().map(|file| file.display().to_string());
+    let named = named.map(|file| file.display().to_string());
     format!("loaded {}", named.or_else(mapped).unwrap_or("libibverbs".into()))
 }
 

@@ -14,6 +14,7 @@ pub enum Check {
     Ports,
     Memlock,
     GpuDirect,
+    Features,
     Sockets,
     Loopback,
 }

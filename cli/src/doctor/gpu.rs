@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use keel::config::nccl_integer;
 use keel::device::Devices;
 
 use super::finding::{Check, Finding, Level};
-use crate::nccl::{self, Flavor};
+use super::sysfs::{nic_folder, pci_devices, read};
+use crate::nccl::Flavor;
 use crate::units::plural;
 
 /// VGA, 3D and other display controllers, and processing accelerators.
@@ -50,8 +52,7 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
         let (ports, count) = (plural(direct.len(), "port"), plural(gpus.len(), "GPU"));
         findings
             .push(Check::GpuDirect.ok(format!("{count}, whose memory {ports} can register through {way}")));
-        let folder =
-            |name: &str| fs::canonicalize(sysfs.join("class/infiniband").join(name).join("device")).ok();
+        let folder = |name| fs::canonicalize(nic_folder(sysfs, name)).ok();
         let nics = direct.iter().filter_map(|device| folder(&device.members[0].context.name));
         let ends: BTreeSet<_> = gpus.into_iter().chain(nics).collect();
         findings.extend(acs(&ends).into_iter().chain(iommu(&ends)));
@@ -62,19 +63,17 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
 /// Their folders in the PCI tree.
 fn gpus(sysfs: &Path, flavor: Flavor) -> Vec<PathBuf> {
     let vendor = if flavor == Flavor::Nccl { "0x10de" } else { "0x1002" };
-    let all =
-        fs::read_dir(sysfs.join("bus/pci/devices")).into_iter().flatten().flatten().map(|entry| entry.path());
     let is_gpu = |device: &PathBuf| {
         read(device, "vendor") == vendor
             && GPU_CLASSES.iter().any(|class| read(device, "class").starts_with(class))
     };
-    all.filter(is_gpu).filter_map(|device| fs::canonicalize(device).ok()).collect()
+    pci_devices(sysfs).filter(is_gpu).filter_map(|device| fs::canonicalize(device).ok()).collect()
 }
 
 /// Why the GPU's side would not offer dma-buf, and the cure.
 fn dma_buf_obstacle(sysfs: &Path, flavor: Flavor) -> Option<(&'static str, &'static str)> {
     let setting = std::env::var("NCCL_DMABUF_ENABLE").ok();
-    if !setting.as_deref().and_then(nccl::is_nonzero).unwrap_or(flavor == Flavor::Nccl) {
+    if !setting.as_deref().and_then(nccl_integer).map_or(flavor == Flavor::Nccl, |number| number != 0) {
         return Some(("NCCL_DMABUF_ENABLE is off", "set NCCL_DMABUF_ENABLE=1"));
     }
     (flavor == Flavor::Nccl && read(sysfs, "module/nvidia/taint").contains('P'))
@@ -138,8 +137,4 @@ fn bus_ids(folders: Vec<&Path>) -> String {
     let ids: Vec<_> =
         folders.iter().filter_map(|folder| Some(folder.file_name()?.to_string_lossy())).collect();
     ids.join(", ")
-}
-
-fn read(folder: &Path, file: &str) -> String {
-    fs::read_to_string(folder.join(file)).unwrap_or_default().trim().into()
 }

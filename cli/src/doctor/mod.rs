@@ -1,6 +1,7 @@
 //! `keel doctor`
 
 mod devices;
+mod features;
 mod finding;
 mod gpu;
 mod loopback;
@@ -9,10 +10,12 @@ mod plugin;
 mod report;
 mod settings;
 mod sockets;
+mod sysfs;
 
 use std::time::Duration;
 
 use anyhow::Result;
+use keel::config::Config;
 
 use self::devices::Surveyed;
 pub use self::devices::survey;
@@ -20,7 +23,7 @@ use self::finding::{Check, Finding, Level};
 pub use self::loopback::transfer;
 use self::report::Examination;
 use crate::child::{self, Children, Task};
-use crate::nccl::{self, Environment, Nccl, Release};
+use crate::nccl::{self, Environment, Flavor, Nccl, Release};
 use crate::output::Report;
 use crate::units;
 
@@ -65,13 +68,15 @@ fn examine(args: &Arguments) -> Result<Examination> {
     let environment = Environment::of(&nccl);
     let mut findings = vec![release(&nccl)];
     let (config, changes) = settings::check(&environment, &mut findings)?;
+    findings.extend(dropped_errors(&nccl, &config));
     let children = Children::new(limit).with(changes);
 
     let plugin = plugin::check(&nccl, &environment, &children, &mut findings);
     sockets::check(&config, &environment, &nccl, &mut findings);
     match children.ask(Task::Survey(nccl.flavor)) {
-        Ok(Surveyed { findings: found, nics }) => {
+        Ok(Surveyed { findings: found, nics, hardware }) => {
             findings.extend(found);
+            findings.extend(features::check(&nccl, &environment, &hardware));
             loopback::check(&nics, plugin.as_deref(), &environment, &children, &mut findings);
         }
         Err(cause) => findings.push(Check::Verbs.fail(
@@ -81,6 +86,16 @@ fn examine(args: &Arguments) -> Result<Examination> {
     }
     findings.sort_by_key(|finding| finding.check);
     Ok(Examination { nccl, environment, plugin, findings })
+}
+
+fn dropped_errors(nccl: &Nccl, config: &Config) -> Option<Finding> {
+    let drops = nccl.flavor == Flavor::Nccl && Release::DROPPING_ERRORS.contains(&nccl.rules());
+    (drops && !config.exit_on_error).then(|| {
+        Check::Nccl.warn(
+            format!("{nccl} drops every error of a transport, so a dead rank or a lost network hangs the job"),
+            "set NCCL_KEEL_EXIT_ON_ERROR=1, which ends the process with Keel's message; or use NCCL 2.28 or later",
+        )
+    })
 }
 
 fn release(nccl: &Nccl) -> Finding {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::finding::{Check, Finding, Level};
 use crate::child::Children;
 use crate::nccl::loader::{KEEL, Loader, Search, Taken};
-use crate::nccl::{Environment, Nccl, Release, is_nonzero};
+use crate::nccl::{Environment, Nccl, Release};
 
 /// The folder beside the plugin through which it comes to answer to the default name.
 const ALIASES: &str = "keel-aliases";
@@ -122,7 +122,7 @@ impl Inquiry<'_> {
         };
         let flavor = self.nccl.flavor;
         let default_name = format!("lib{}-net.so", flavor.stem());
-        if self.environment.text("NCCL_NET_PLUGIN_REF_COUNT").and_then(is_nonzero) == Some(true)
+        if self.environment.is_on("NCCL_NET_PLUGIN_REF_COUNT") == Some(true)
             || has_alias(file.as_ref(), &default_name)
             || is_keel(&self.loader.search_for(self.nccl, None, None))
         {

@@ -4,13 +4,18 @@ use std::net::IpAddr;
 
 use keel::config::Config;
 
-use super::finding::{Check, Finding};
+use super::finding::{Check, Finding, Level};
+use crate::logger::Warnings;
 use crate::nccl::{Environment, Nccl};
 
 const CHOOSE: &str = "set NCCL_SOCKET_IFNAME to an interface that the other hosts reach";
 
 pub fn check(config: &Config, environment: &Environment, nccl: &Nccl, findings: &mut Vec<Finding>) {
-    let ip = match keel::allowed_addresses(config) {
+    let warnings = Warnings::collect();
+    let addresses = keel::allowed_addresses(config);
+    findings
+        .extend(warnings.take().iter().map(|warning| Check::Sockets.relay(Level::Warning, warning, CHOOSE)));
+    let ip = match addresses {
         Ok(addresses) => addresses[0].ip(),
         Err(error) => return findings.push(Check::Sockets.fail(error.to_string(), CHOOSE)),
     };
@@ -23,29 +28,18 @@ pub fn check(config: &Config, environment: &Environment, nccl: &Nccl, findings: 
     } else {
         Check::Sockets.ok(text)
     });
-    let list = environment.get("NCCL_SOCKET_IFNAME");
-    if let Some(list) =
-        list.filter(|list| !interfaces.iter().any(|(name, _)| nccl_may_take(&list.text, name)))
+    // Keel forgives what launchers and editors leave around the names. NCCL does not.
+    if let Some((list, names)) = environment.get("NCCL_SOCKET_IFNAME").zip(config.nccl_socket_ifname())
+        && !interfaces.iter().any(|(name, _)| names.matches(name))
     {
         findings.push(Check::Sockets.fail(
             format!(
                 "{nccl} takes NCCL_SOCKET_IFNAME={:?} ({}) letter for letter, and finds no interface for its own sockets",
                 list.text, list.source
             ),
-            "remove the quotes, spaces or carriage return",
+            "remove the quotes, spaces, comment or carriage return, and put only commas between the names",
         ));
     }
-}
-
-/// Keel forgives what launchers and editors leave around the names. NCCL does not.
-fn nccl_may_take(list: &str, interface: &str) -> bool {
-    let exact = list.strip_prefix('=');
-    let mut names = exact.unwrap_or(list).split(',').filter_map(|entry| entry.split(':').next());
-    list.is_empty()
-        || list.starts_with('^')
-        || names.any(|name| {
-            !name.is_empty() && if exact.is_some() { interface == name } else { interface.starts_with(name) }
-        })
 }
 
 fn interfaces() -> Vec<(String, IpAddr)> {

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use keel::config::Config;
+use keel::config::{Config, nccl_integer};
 use nix::unistd::{Uid, User};
 use serde::Serialize;
 
@@ -117,6 +117,11 @@ impl Environment {
         self.get(name).map(|variable| variable.text.as_str())
     }
 
+    /// One of NCCL's switches, as NCCL reads it. `None` means its default.
+    pub fn is_on(&self, name: &str) -> Option<bool> {
+        self.text(name).and_then(nccl_integer).map(|number| number != 0)
+    }
+
     /// All but those whose names a file has garbled, which the remarks tell of.
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
         self.variables.values().filter(|variable| !variable.is_from_file() || conf::is_name(&variable.name))
@@ -153,11 +158,4 @@ fn contents(path: &Path) -> io::Result<Vec<u8>> {
         ..=LARGEST_FILE => Ok(bytes),
         _ => Err(io::Error::other("it is larger than 1 MiB")),
     }
-}
-
-/// A number as NCCL reads its own: what follows the digits is ignored, and no digits make 0. `None` means the default.
-pub fn is_nonzero(text: &str) -> Option<bool> {
-    let digits =
-        text.trim_start().trim_start_matches(['+', '-']).trim_start_matches("0x").trim_start_matches('0');
-    (!text.is_empty()).then(|| digits.starts_with(|c: char| c.is_ascii_digit()))
 }

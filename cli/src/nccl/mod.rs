@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 use keel_driver::Library;
 use serde::{Deserialize, Serialize};
 
-pub use self::environment::{Environment, Variable, is_nonzero};
+pub use self::environment::{Environment, Variable};
 pub use self::release::Release;
 use crate::child::{Children, Task};
 

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::fmt;
+use std::ops::Range;
 
 use serde::{Serialize, Serializer};
 
@@ -19,6 +20,17 @@ impl Release {
     pub const PLUGIN_FILES: Self = Self::new(21, 0);
     pub const STATIC_PLUGIN: Self = Self::new(22, 0);
     pub const CONF_FILE: Self = Self::new(23, 0);
+    /// The proxy drops every error of a transport.
+    pub const DROPPING_ERRORS: Range<Self> = Self::new(26, 0)..Self::new(28, 0);
+    /// The built-in transport uses mlx5 data-direct.
+    pub const DATA_DIRECT: Self = Self::new(27, 0);
+    /// RCCL may have a transport of its own for AMD's AINIC.
+    pub const AINIC: Self = Self::new(27, 7);
+    /// GPU-initiated networking, at first only from the network plugin.
+    pub const GIN: Self = Self::new(28, 7);
+    pub const RMA: Self = Self::new(29, 0);
+    /// The built-in GIN and RMA run beside any network plugin.
+    pub const GIN_BESIDE_PLUGIN: Self = Self::new(29, 7);
     /// `NCCL_NET_PLUGIN` is a list. For two releases, an entry that is not `lib*.so` could only be a suffix.
     pub const PLUGIN_LISTS: Self = Self::new(27, 0);
     pub const PLUGIN_PATHS_AGAIN: Self = Self::new(27, 5);

@@ -61,9 +61,11 @@ fn settings_shows_each_value_with_its_source() {
 #[test]
 fn a_bad_setting_gives_status_1_and_bad_usage_2() {
     for command in ["settings", "devices"] {
-        let run = keel(Topology::roce(1), &[("NCCL_IB_SL", "16")], &[command]);
+        let run = keel(Topology::roce(1), &[("NCCL_KEEL_MAX_SESSIONS", "0")], &[command]);
         assert!(
-            run.status == Some(1) && run.err.contains("NCCL_IB_SL") && run.err.contains("0 to 15"),
+            run.status == Some(1)
+                && run.err.contains("NCCL_KEEL_MAX_SESSIONS")
+                && run.err.contains("1 to 262144"),
             "{}",
             run.err
         );

@@ -99,6 +99,8 @@ fn quotes_that_keel_forgives_still_stop_nccls_own_sockets() {
     with_file("NCCL_IB_HCA", "NCCL_IB_HCA='soft0'\n", &[]).warns("settings", &["the quotes"]);
     with_file("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME='lo'\n", &[])
         .fails("sockets", &["'lo'", "-> remove the quotes"]);
+    with_file("NCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME=lo # ours\n", &[])
+        .fails("sockets", &["letter for letter"]);
 }
 
 #[test]
@@ -110,17 +112,32 @@ fn a_library_path_in_the_file_comes_too_late() {
 }
 
 #[test]
-fn every_bad_value_fails_and_misspelt_names_warn() {
+fn every_bad_value_of_keels_fails_and_misspelt_names_warn() {
     let mut host = Host::simple();
     host.set("NCCL_KEEL_RECOVER", "0").set("KEEL_HOLD_MSEC", "1").set("NCCL_KEL_STALL_MSEC", "1");
     let report = host.doctor(&[]);
     report.warns("settings", &["NCCL_KEEL_RECOVER\"", "nearest is NCCL_KEEL_RECOVERY", "(environment)"]);
     report.warns("settings", &["KEEL_HOLD_MSEC has no effect", "-> NCCL_KEEL_HOLD_MSEC"]);
     report.warns("settings", &["NCCL_KEL_STALL_MSEC has no effect", "-> NCCL_KEEL_STALL_MSEC"]);
-    host.write(".nccl.conf", "NCCL_IB_SL=16\n");
-    let report = host.set("NCCL_IB_TIMEOUT", "soon").doctor(&[]);
-    report.fails("settings", &["NCCL_IB_SL", ".nccl.conf:1", "-> 0 to 15"]).has("ok", "loopback", &[]);
-    report.fails("settings", &["NCCL_IB_TIMEOUT", "(environment)", "-> 0 to 31"]);
+    host.write(".nccl.conf", "NCCL_KEEL_DUMP=maybe\n");
+    let report = host.set("NCCL_KEEL_HOLD_MSEC", "soon").doctor(&[]);
+    report.fails("settings", &["NCCL_KEEL_DUMP", ".nccl.conf:1", "-> 0 (off)"]).has("ok", "loopback", &[]);
+    report.fails("settings", &["NCCL_KEEL_HOLD_MSEC", "(environment)", "-> milliseconds"]);
+}
+
+#[test]
+fn a_bad_value_of_nccls_is_a_warning_with_its_reading() {
+    let mut host = Host::simple();
+    host.write(".nccl.conf", "NCCL_IB_SL=19\n");
+    host.set("NCCL_IB_TIMEOUT", "50").set("NCCL_SOCKET_IFNAME", "lo:mgmt").set("RCCL_IB_QPS_PER_P2P", "2");
+    let report = host.doctor(&[]);
+    report.warns("settings", &["NCCL_IB_SL=\"19\" is read as 3", ".nccl.conf:1", "-> 0 to 15"]);
+    report.warns("settings", &["NCCL_IB_TIMEOUT=\"50\" is read as 0", "(environment)", "-> no timeout"]);
+    report.warns("settings", &["NCCL_SOCKET_IFNAME", "is read as lo"]);
+    report.warns("settings", &["RCCL_IB_QPS_PER_P2P", "no effect"]);
+    report.count(5, "warning", "", &[]).has("ok", "loopback", &[]);
+    let shown = Run::of(&mut host.command(&["settings", "--json"])).json();
+    assert_eq!(setting(&shown, "NCCL_IB_SL")["text"], "3");
 }
 
 #[test]

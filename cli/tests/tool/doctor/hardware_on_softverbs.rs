@@ -42,9 +42,38 @@ fn a_crash_or_a_hang_becomes_a_finding() {
 }
 
 #[test]
-fn a_wrong_path_to_libibverbs_fails() {
+fn a_wrong_path_to_libibverbs_fails_only_if_the_systems_is_missing_too() {
     let words = ["cannot load libibverbs", "/nonexistent", "-> NCCL_IBVERBS_LIB"];
-    Host::simple().set("NCCL_IBVERBS_LIB", "/nonexistent/libibverbs.so").doctor(&[]).fails("verbs", &words);
+    let mut host = Host::simple();
+    host.link("lib/libibverbs.so.1", &softverbs_control::library_path());
+    let report = host.set("NCCL_IBVERBS_LIB", "/nonexistent/libibverbs.so").doctor(&[]);
+    report.warns("verbs", &words).has("ok", "verbs", &["softverbs"]).has("ok", "loopback", &[]);
+    host.write("lib/libibverbs.so.1", "");
+    host.write("lib/libibverbs.so", "");
+    host.doctor(&[])
+        .fails("verbs", &["cannot load libibverbs", "-> install rdma-core"])
+        .has("warning", "verbs", &words);
+}
+
+#[test]
+fn each_port_is_judged_by_the_pinned_gid_and_the_partition_key() {
+    let mut host = Host::on(Topology::roce(2).port(0, |port| port.pkeys.push(0x8005)));
+    host.set("NCCL_IB_GID_INDEX", "0").doctor(&[]).count(2, "warning", "ports", &["no router forwards"]);
+    let report = host.unset("NCCL_IB_GID_INDEX").set("NCCL_IB_PKEY_VALUE", "0x8005").doctor(&[]);
+    report.fails("ports", &["soft1", "partition table", "-> subnet manager"]).has(
+        "ok",
+        "loopback",
+        &["soft0"],
+    );
+}
+
+#[test]
+fn too_many_planes_are_a_warning() {
+    let list: Vec<_> = (0..13).map(|nic| format!("soft{nic}:1:0:{nic}")).collect();
+    let mut host = Host::on(Topology::infiniband(13));
+    host.set("NCCL_IB_HCA", format!("={}", list.join(",")))
+        .doctor(&[])
+        .warns("devices", &["too many planes"]);
 }
 
 #[test]

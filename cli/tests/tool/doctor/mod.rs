@@ -1,6 +1,7 @@
 //! `keel doctor` on hosts with one thing wrong each.
 
 mod conf_offline;
+mod features_on_softverbs;
 mod guest;
 mod hardware_on_softverbs;
 mod loader_offline;

@@ -1,0 +1,18 @@
+//! The PCI devices in sysfs, and their attributes.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub fn pci_devices(sysfs: &Path) -> impl Iterator<Item = PathBuf> {
+    fs::read_dir(sysfs.join("bus/pci/devices")).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// The PCI function behind an RDMA device.
+pub fn nic_folder(sysfs: &Path, device: &str) -> PathBuf {
+    sysfs.join("class/infiniband").join(device).join("device")
+}
+
+/// Empty if it cannot be read.
+pub fn read(folder: &Path, file: &str) -> String {
+    fs::read_to_string(folder.join(file)).unwrap_or_default().trim().into()
+}
