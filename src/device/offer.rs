@@ -102,7 +102,7 @@ pub(super) fn require_pci<M>(physical: &[Arc<Device<M>>], numbers: &[i32]) -> Re
         parts @ [first, _, ..] if !first.on_pci => Err(error!(
             InvalidUsage,
             "cannot fuse {}: {} is not a PCI device, so this NCCL release would find no path to the fused one. \
-             Use them unfused, with NCCL_NET_MERGE_LEVEL=LOC and no NCCL_NET_FORCE_MERGE",
+             It goes on with them unfused; NCCL_NET_MERGE_LEVEL=LOC keeps it from asking",
             joined_name(parts),
             first.name.to_string_lossy()
         )),

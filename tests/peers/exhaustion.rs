@@ -9,7 +9,7 @@ use std::{fs, ptr, thread};
 use nix::unistd::gethostname;
 use socket2::SockRef;
 
-use crate::bed::{Bed, Rank, Side, wait_until};
+use crate::bed::{Bed, Rank, Side, in_guest, wait_until};
 use crate::listener::{DEFAULT_MOST_PENDING, PREAMBLE, greeting, key_in, visit, wait_for_dropped};
 use crate::orders::{Holdings, Order};
 
@@ -119,8 +119,17 @@ fn a_rank_without_descriptors_says_so_goes_on_and_takes_peers_afterwards() {
 
 #[test]
 fn a_rank_that_cannot_dial_says_so_keeps_its_paths_and_connects_afterwards() {
+    cannot_dial(&[]);
+    if !in_guest() {
+        // Without `_ibv_query_gid_table`, the GIDs' types are in files.
+        let oldest = softverbs_control::library_dir().join("oldest/libibverbs.so.1");
+        cannot_dial(&[("NCCL_IBVERBS_LIB", oldest.to_str().unwrap())]);
+    }
+}
+
+fn cannot_dial(settings: &[(&str, &str)]) {
     let bed = Bed::new();
-    let [sender, receiver] = bed.pair(&[]);
+    let [sender, receiver] = bed.pair(settings);
     let newcomer = bed.rank(Side::B, &[]);
     let stream = sender.stream_to(&receiver);
     let usual = limit_descriptors(&sender, 0);

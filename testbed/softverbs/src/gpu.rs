@@ -95,10 +95,8 @@ impl GpuHeap {
         }
         let (mut record, size) = (DmaBufRecord::default(), size_of::<DmaBufRecord>());
         // SAFETY: pread accepts any descriptor, and the record has that size.
-        require(
-            unsafe { libc::pread(fd, record.as_mut_ptr().cast(), size, 0) } == size as isize,
-            libc::EINVAL,
-        )?;
+        let read = unsafe { libc::pread(fd, record.as_mut_ptr().cast(), size, 0) };
+        require(read == size as isize, libc::EINVAL)?;
         let [device, inode, start, len] = record.map(u64::from_ne_bytes);
         let memory = self.find_inode((device, inode)).filter(|memory| is_within(start, len, memory.len));
         Ok(DmaBuf { memory: memory.ok_or(libc::EINVAL)?, start, len })
