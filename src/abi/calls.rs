@@ -21,8 +21,7 @@ type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
 
 pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
     guard(|| {
-        logger::install(logger);
-        release::detect(logger);
+        adopt_logger(logger);
         lifecycle::init()
     })
 }
@@ -30,7 +29,7 @@ pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
 pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) -> ncclResult_t {
     profiler::install(profiler);
     guard(|| {
-        logger::install(logger);
+        adopt_logger(logger);
         report::note_errors_are_dropped();
         lifecycle::init()
     })
@@ -47,8 +46,7 @@ pub unsafe extern "C" fn init_v11(
     // SAFETY: the module's promise.
     unsafe {
         produce(context, "ctx", || {
-            logger::install(logger);
-            release::detect(logger);
+            adopt_logger(logger);
             lifecycle::init_context(traffic_class(config)?)
         })
     }
@@ -71,6 +69,12 @@ pub unsafe extern "C" fn init_v11_with_alias(
         });
     }
     result
+}
+
+/// What every `init` begins with. The logger also tells which release is calling.
+fn adopt_logger(logger: ncclDebugLogger_t) {
+    logger::install(logger);
+    release::detect(logger);
 }
 
 unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Result<Option<u8>> {
