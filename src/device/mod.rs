@@ -52,7 +52,7 @@ impl Devices {
 
     pub fn of(survey: Survey) -> Result<Self> {
         let discovery::Host { config, nics, physical, peer_memory } = survey.finish()?;
-        let offered = offer::physical(&nics[..physical], &config, peer_memory)?;
+        let offered = offer::physical(&nics[..physical], &config, peer_memory);
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for nic in &nics {
             if !contexts.iter().any(|context| Arc::ptr_eq(context, &nic.context)) {

@@ -43,7 +43,7 @@ pub struct Device<Member = Arc<Nic>> {
     on_pci: bool,
 }
 
-pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) -> Result<Vec<Arc<Device>>> {
+pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) -> Vec<Arc<Device>> {
     let mut devices: Vec<Arc<Device>> = Vec::new();
     for nic in nics {
         let entry = config.hca.as_ref().and_then(|hca| hca.entry(&nic.context.name, nic.port));
@@ -76,7 +76,7 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
         );
         devices.iter_mut().for_each(|device| Arc::make_mut(device).plane_id = UNKNOWN);
     }
-    Ok(devices)
+    devices
 }
 
 /// The devices' numbers, grouped as NCCL's own transport merged them by itself in 2.20 to 2.23: in twos, where they
