@@ -14,7 +14,7 @@ ARCH := $(shell uname -m)
 .PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
-.PHONY: demo-packages install uninstall dist test-install test-portability
+.PHONY: test-nccl demo-packages install uninstall dist test-install test-portability
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
 
@@ -39,7 +39,7 @@ dist: $(if $(filter $(shell uname -m),$(ARCH)),,build)
 
 test-programs: build
 	@testbed/install mpi
-	cargo build --release -p keel-mpi-tests -p keel-driver -p keel-bench -p keel-faults
+	cargo build --release -p keel-mpi-tests -p keel-driver -p keel-bench -p keel-faults -p keel-standin -p keel-standin-runtime
 
 # All at once, so that a user who cannot install them gets one list.
 demo-packages:
@@ -48,11 +48,15 @@ demo-packages:
 demo: demo-packages test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-softverbs test-loader test-install test-bench test-faults test-loom test-gpu-harness test-guest
+test: test-cargo test-nccl test-softverbs test-loader test-install test-bench test-faults test-loom test-gpu-harness test-guest
 
 test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
 	$(CARGO_TEST) --no-fail-fast
+
+test-nccl: test-programs
+	@testbed/install wheels
+	$(CARGO_TEST) --test jobs
 
 test-softverbs: test-programs
 	mpi-tests/run softverbs

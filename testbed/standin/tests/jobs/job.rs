@@ -1,0 +1,102 @@
+//! Runs `keel-job`.
+
+use std::env;
+use std::io::{Read, pipe};
+use std::process::Command;
+
+use keel_driver::build_dir;
+
+/// Small buffers make short operations wrap their rings. Sends and receives use LL over the network only if asked.
+const SETTINGS: [(&str, &str); 3] =
+    [("NCCL_BUFFSIZE", "524288"), ("NCCL_LL128_BUFFSIZE", "655360"), ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "1")];
+
+/// The options and variables of a job, apart from its transport and steps.
+#[derive(Clone)]
+pub struct Job {
+    options: String,
+    variables: Vec<(String, String)>,
+}
+
+pub struct Outcome {
+    pub passed: bool,
+    /// The command, and all that the job printed.
+    pub output: String,
+}
+
+impl Job {
+    /// `options` are those of `keel-job`, separated by spaces.
+    pub fn new(options: &str) -> Self {
+        let job = Self { options: options.into(), variables: Vec::new() };
+        SETTINGS.iter().fold(job, |job, (name, value)| job.env(name, value))
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    /// `net` is `keel`, `IB` or `Socket`.
+    pub fn run(&self, net: &str, steps: &str) -> Outcome {
+        let (mut reader, writer) = pipe().unwrap();
+        let mut command = Command::new(build_dir().join("keel-job"));
+        for (name, _) in
+            env::vars().filter(|(name, _)| name.starts_with("NCCL_") || name.starts_with("SOFTVERBS_"))
+        {
+            command.env_remove(name);
+        }
+        command.envs(self.variables.iter().cloned());
+        command.args(self.options.split_whitespace()).args(["--net", net]).args(steps.split_whitespace());
+        let mut child = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+        drop(command);
+        let mut bytes = Vec::new();
+        reader.read_to_end(&mut bytes).unwrap();
+        let variables: String =
+            self.variables.iter().map(|(name, value)| format!("{name}='{value}' ")).collect();
+        let output = format!(
+            "{variables}keel-job {} --net {net} {steps}\n{}",
+            self.options,
+            String::from_utf8_lossy(&bytes)
+        );
+        Outcome { passed: child.wait().unwrap().success(), output }
+    }
+
+    /// Runs it on NCCL's own transport, which checks the stand-in, and then on Keel, which must not warn.
+    #[track_caller]
+    pub fn passes_on_both(&self, steps: &str) -> Outcome {
+        self.run("IB", steps).assert_passed();
+        let outcome = self.run("keel", steps);
+        outcome.assert_passed().assert_lacks("NCCL WARN");
+        outcome
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    pub fn assert_passed(&self) -> &Self {
+        assert!(self.passed, "it failed:\n{}", self.output);
+        self
+    }
+
+    #[track_caller]
+    pub fn assert_failed(&self) -> &Self {
+        assert!(!self.passed, "it passed:\n{}", self.output);
+        self
+    }
+
+    #[track_caller]
+    pub fn assert_says(&self, text: &str) -> &Self {
+        assert!(self.lines().any(|line| line.contains(text)), "no {text:?} in:\n{}", self.output);
+        self
+    }
+
+    #[track_caller]
+    pub fn assert_lacks(&self, text: &str) -> &Self {
+        assert!(!self.lines().any(|line| line.contains(text)), "{text:?} is in:\n{}", self.output);
+        self
+    }
+
+    /// What the job printed.
+    pub fn lines(&self) -> impl Iterator<Item = &str> {
+        self.output.lines().skip(1)
+    }
+}

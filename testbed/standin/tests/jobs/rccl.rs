@@ -1,0 +1,39 @@
+//! RCCL, which loads `librccl-net-keel.so` and takes its v6 table.
+
+use crate::job::Job;
+
+/// This release drops what its proxy has not yet sent when a communicator is destroyed, on any transport.
+const SIZES: &str = "init sizes=400000 barrier destroy no-leaks";
+
+#[test]
+fn it_loads_keel_and_registers_gpu_memory() {
+    let outcome = Job::new("--rccl").env("NCCL_DEBUG", "INFO").passes_on_both(SIZES);
+    outcome
+        .assert_says("RCCL version")
+        .assert_says("Using network keel")
+        .assert_says("via NET/keel/0/GDRDMA");
+}
+
+#[test]
+fn rings_and_trees_in_simple_and_ll() {
+    for algorithm in ["Ring", "Tree"] {
+        for protocol in ["Simple", "LL"] {
+            Job::new("--rccl --hosts 3")
+                .env("NCCL_ALGO", algorithm)
+                .env("NCCL_PROTO", protocol)
+                .passes_on_both(SIZES);
+        }
+    }
+}
+
+#[test]
+fn data_is_right_only_if_flushed() {
+    let job = Job::new("--rccl --memory needs-flush").env("NCCL_PROTO", "Simple");
+    job.passes_on_both(SIZES);
+    job.env("NCCL_GDR_FLUSH_DISABLE", "1").run("keel", SIZES).assert_failed().assert_says("is wrong");
+}
+
+#[test]
+fn two_gpus_on_each_host() {
+    Job::new("--rccl --gpus 2").passes_on_both("init sizes=100000 barrier destroy no-leaks");
+}
