@@ -137,7 +137,7 @@ impl Driver {
             session.charging(|| self.course.works.at(session).destroy_lanes()).unwrap_or_default();
         // Before NCCL can see the error, so that the dump has it.
         session.label(outcome.event(&cause)).record();
-        let failure = session.with_comm(|comm| comm.fail(&cause)).unwrap_or(cause);
+        let failure = fail_comm(session, outcome, cause);
         if outcome != Outcome::PeerClosed {
             let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);
             session.send(Signal::Close { delivered, failure: has_failed.then(|| failure.to_string()) });
@@ -146,11 +146,6 @@ impl Driver {
         drop(duty);
         if outcome == Outcome::Failed {
             log::info!("{failure}");
-            // Also if no call is waiting, but one line will do for all connections with the peer.
-            let is_delayed_cause = failure.remaining_delay().is_some() && !failure.is_secondary();
-            if is_delayed_cause && session.level_of("error delay") == log::Level::Warn {
-                session.service.shared.announce_delayed(&failure);
-            }
         }
         self.report = Some(SessionEnd::of(session, outcome, &failure));
 
@@ -193,4 +188,25 @@ impl Driver {
     pub fn take_report(&mut self) -> Option<SessionEnd> {
         self.report.take()
     }
+}
+
+/// Returns the error that stands. If NCCL is to get it later, the log hears of it now, whether or not a call is
+/// waiting, and from one of the connections that share its cause.
+fn fail_comm(session: &Session, outcome: Outcome, cause: Error) -> Error {
+    let may_be_delayed = !session.service.config.error_delay.is_zero();
+    let announces = may_be_delayed && outcome == Outcome::Failed && !cause.is_secondary();
+    let is_old_news = announces && session.level_of(&cause.to_string()) != log::Level::Warn;
+    let fail = |comm: &mut Comm| {
+        let failure = comm.fail(&cause);
+        // Under the comm's lock, or NCCL's next call would announce it.
+        if is_old_news {
+            failure.mark_announced();
+        }
+        failure
+    };
+    let failure = session.with_comm(fail).unwrap_or(cause);
+    if announces {
+        session.service.shared.announce_delayed(&failure);
+    }
+    failure
 }

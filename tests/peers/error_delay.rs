@@ -34,7 +34,8 @@ fn a_death_is_logged_at_once_and_fails_calls_after_the_delay() {
         assert_eq!(flow.failure(), Code::REMOTE_ERROR);
         assert!(killed.elapsed() >= delay, "the error came before the delay was over");
     }
-    assert!(survivor.warnings()[0].contains(DELAY));
+    let notices: Vec<_> = survivor.warnings().iter().map(|text| text.contains(DELAY)).collect();
+    assert!(notices[0] && !notices[1..].contains(&true), "one notice comes first: {notices:?}");
     assert!(!survivor.last_warning(&[&victim.name(), "has exited or was killed"]).contains(DELAY));
     survivor.leave();
 }
