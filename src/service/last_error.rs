@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-/// NCCL cuts a line at 1,024 bytes, its own prefix included.
-pub const MAX_LINE: usize = 800;
-/// The target of this module's records, which the logger must not answer with a repeat.
+/// NCCL cuts a line at 1,024 bytes, its own prefix included. That has the time, the host and our file.
+pub const MAX_LINE: usize = 860;
+/// The log target of errors and of what leads up to one. The logger follows no such record with a repeat.
 pub const ERROR_TARGET: &str = module_path!();
 /// Time for the application to notice the error, abort, and ask for the text.
 const REPEAT_FOR: Duration = Duration::from_secs(60);

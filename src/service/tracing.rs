@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::last_error::ERROR_TARGET;
 use super::{Service, Session};
 use crate::observe::clock::now_ns;
 use crate::observe::dump::Dump;
@@ -211,6 +212,7 @@ impl Service {
         let path = folder.join(format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid));
         if !self.tracer.has_dumped.swap(true, Relaxed) {
             log::warn!(
+                target: ERROR_TARGET,
                 "the events that led to the next error go to {}; `keel trace` reads that file",
                 path.display()
             );

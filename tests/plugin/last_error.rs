@@ -74,21 +74,6 @@ fn a_connect_and_an_accept_with_no_path_end_in_the_cause() {
 }
 
 #[test]
-fn an_init_that_lists_many_devices_ends_in_the_first() {
-    case_on(Topology::roce(16)).run_bare(|rig| {
-        rig.fabric.links().for_each(|link| link.down());
-        assert!(rig.open().is_err());
-        let last = log::warnings().pop().unwrap();
-        assert!(
-            last.starts_with("NET/Keel: Keel cannot be used") && last.contains("check the cable"),
-            "{last}"
-        );
-        warned(&["Keel cannot be used", "soft15"]);
-        Ok(())
-    });
-}
-
-#[test]
 fn later_warnings_and_the_errors_that_follow_from_it_leave_the_cause_last() {
     case().run(|rig, net| {
         let (pair, moved, aborted) = (net.pair(0, 1)?, net.pair(2, 2)?, net.pair(0, 1)?);

@@ -16,6 +16,8 @@ use crate::end::protocol::{Answer, Failure, Order, Status};
 
 /// NCCL limits the length of a line, so a long warning comes in pieces.
 const CONTINUED: &str = "(continued)";
+/// The start of a long error, said again for `ncclGetLastError`.
+const SHORTENED: &str = "(in full above)";
 /// It comes with the first fatal error, which the cases check by itself.
 const DUMP_NOTICE: &str = "the events that led to the next error go to";
 
@@ -64,7 +66,7 @@ impl Process {
         for (is_warning, text) in log {
             self.log.push((Instant::now(), format!("{} {text}", if is_warning { "WARN" } else { "info" })));
             match (text.split_once(CONTINUED), self.warnings.last_mut()) {
-                _ if !is_warning || text.contains(DUMP_NOTICE) => {}
+                _ if !is_warning || text.contains(DUMP_NOTICE) || text.ends_with(SHORTENED) => {}
                 (Some((_, rest)), Some(line)) => line.push_str(rest),
                 _ => self.warnings.push(text),
             }
