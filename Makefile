@@ -69,6 +69,7 @@ test-loader: test-programs
 test-install: test-programs
 	@testbed/install wheels packages
 	testbed/unprivileged-test
+	testbed/demo-test
 	testbed/install-test
 
 # It installs and fetches much, so it is no part of `test`.
@@ -131,7 +132,7 @@ guest-programs: test-programs
 	done
 
 test-guest: guest-programs
-	@testbed/install bench guest tool
+	@testbed/install bench guest tool wheels
 	testbed/guest-suites
 
 # Checks the suite itself, on NVIDIA's transport. It is no part of `test`.

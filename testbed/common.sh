@@ -38,6 +38,10 @@ in_guest() {
   [[ -f /run/keel-guest ]]
 }
 
+is_x86_64() {
+  [[ $(uname -m) == x86_64 ]]
+}
+
 has_active_port() {
   grep -qs ACTIVE /sys/class/infiniband/*/ports/*/state
 }

@@ -1,22 +1,27 @@
-//! Two ranks stream verified data, and a cable is pulled under them. `mpi-tests/demo` runs this in the guest.
+//! Two ranks stream verified data, and a cable is pulled under them. `mpi-tests/demo` runs this where NCCL cannot.
 
 use std::process::Command;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Error, Result, ensure};
 use keel_driver::stream::Stream;
 use keel_driver::{Library, PATIENCE, Plan, in_guest, log};
 use keel_mpi_tests::{Link, Ranks};
+use softverbs_control::{FABRIC_VARIABLE, Fabric, Topology};
 
 const TICK: Duration = Duration::from_millis(500);
 const TICKS_BEFORE: u32 = 3;
 const TICKS_AFTER: u32 = 4;
-/// The switch port of the receiver's first NIC.
+/// The switch port of the receiver's first NIC, in the guest.
 const PULL: [&str; 4] = ["link", "set", "swa0", "down"];
 
 fn main() -> Result<()> {
-    ensure!(in_guest(), "this takes a link down, so it runs only in the guest: use `make demo`");
+    let is_emulated = in_guest() || env::var_os(FABRIC_VARIABLE).is_some();
+    ensure!(
+        is_emulated,
+        "this takes a link down, so it runs only in the guest or on softverbs: use `make demo`"
+    );
     let ranks = Ranks::join()?;
     if let Err(error) = demo(&ranks) {
         eprintln!("rank {}: {error:#}", ranks.rank());
@@ -78,13 +83,23 @@ fn narrate(stream: &mut Stream, nic: &str) -> Result<()> {
     for _ in 0..TICKS_BEFORE {
         tick(stream)?;
     }
-    println!("         >>> Pulling the cable of {nic}: ip {}", PULL.join(" "));
-    let mut pull = Command::new("ip").args(PULL).spawn()?;
+    println!("         >>> Pulling the cable of {nic}");
+    let nic = nic.to_owned();
+    let pull = thread::spawn(move || pull_cable(&nic));
     while !tick(stream)? {
         ensure!(start.elapsed() < PATIENCE, "Keel has not recovered");
     }
-    ensure!(pull.wait()?.success(), "the cable could not be pulled");
+    pull.join().expect("pulling the cable panicked")?;
     (1..TICKS_AFTER).try_for_each(|_| tick(stream).map(drop))
+}
+
+fn pull_cable(nic: &str) -> Result<()> {
+    if in_guest() {
+        ensure!(Command::new("ip").args(PULL).status()?.success(), "the cable could not be pulled");
+    } else {
+        Fabric::join(Topology::from_environment().map_err(Error::msg)?).link(nic).down();
+    }
+    Ok(())
 }
 
 /// The emulated NIC needs the core too.
