@@ -106,16 +106,17 @@ fn command(
     folder: &Path,
     rank: usize,
 ) -> Result<Command> {
-    let library_folder = library.parent().context("the library has no folder")?;
-    let mut search_path = vec![folder.to_owned(), library_folder.to_owned(), build_dir()];
+    let mut search_path = vec![folder.to_owned(), build_dir()];
     search_path.extend((!in_guest()).then(softverbs_control::library_dir));
     search_path.extend(env::var_os("LD_LIBRARY_PATH").iter().flat_map(env::split_paths));
 
     let mut command = Command::new(env::current_exe()?);
     if options.rccl {
-        // RCCL needs the newer C library that lies beside it, and that needs its own loader.
-        command = Command::new(library_folder.join("ld-linux-x86-64.so.2"));
-        command.arg(env::current_exe()?).env("HSA_FORCE_FINE_GRAIN_PCIE", "1");
+        // RCCL needs the newer C library that lies beside it, and its loader. A rank's children must not see them.
+        let runtime = library.parent().context("the library has no folder")?;
+        let search_path = env::join_paths([&runtime.to_owned()].into_iter().chain(&search_path))?;
+        command = Command::new(runtime.join("ld-linux-x86-64.so.2"));
+        command.arg("--library-path").arg(search_path).arg(env::current_exe()?);
     }
     let memory = if in_guest() { Memory::Plain } else { options.memory };
     let gpus: Vec<_> = fabric.topology().gpus.iter().map(|gpu| gpu.bus_id()).collect();
