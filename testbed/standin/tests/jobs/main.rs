@@ -8,3 +8,4 @@ mod job;
 mod memory;
 mod rccl;
 mod releases;
+mod topology;
