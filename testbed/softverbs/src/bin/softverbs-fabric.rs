@@ -1,4 +1,5 @@
-//! Holds a fabric for programs that are not written in Rust: `soft0` to `soft3`, which take no GPU memory.
+//! Holds a fabric for programs that are not written in Rust: `soft0` to `soft3`, which are not on PCI and
+//! take no GPU memory.
 //!
 //! It prints the value for `SOFTVERBS_FABRIC`. Each line of input names a device, which from then on silently
 //! loses all that it sends and is sent. The end of input ends it.
@@ -18,7 +19,12 @@ fn main() -> ExitCode {
         }
     };
     let topology = Topology::infiniband(4).peer_memory(PeerMemory::None);
-    let fabric = topology.each_device(|_, device| device.dma_buf = false).start();
+    let topology = topology.each_device(|_, device| {
+        device.dma_buf = false;
+        // NCCL would look for a PCI address in the host's own /sys, and fail.
+        device.pci_path = None;
+    });
+    let fabric = topology.start();
     fabric.set_placement(placement, 0);
     println!("{}", fabric.topology().encode());
     for device in stdin().lines().map_while(Result::ok) {
