@@ -94,7 +94,7 @@ gpu-bundle: build
 test-gpu:
 	@gpu-tests/run $(ARGS)
 
-test-gpu-harness: gpu-bundle
+test-gpu-harness: test-programs gpu-bundle
 	@testbed/install wheels
 	PYTHONPATH=gpu-tests $${PYTHON:-python3} -B -m unittest discover -v -s gpu-tests/tests
 

@@ -16,7 +16,7 @@ PROTOCOL = re.compile(r"Bytes -> Algo \S+ proto (\S+)")
 FAULT = re.compile(r"NET/Keel: .*: fault: ")
 RECOVERY = re.compile(r"NET/Keel: .*: recovered after \d+ ms, now on ")
 DRILL = re.compile(r"NET/Keel: drill at step 0: ([1-9]\d*) of \1 connections recovered")
-LINES_SHOWN = 12
+LINES_AT_EACH_END = 8
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,19 @@ def text_of(path: Path) -> str:
     return path.read_text(errors="replace") if path.exists() else ""
 
 
+def excerpt(lines: list[str]) -> list[str]:
+    """A crash is named before its stacks, and the cause of an error is in the last warning."""
+    if len(lines) <= 2 * LINES_AT_EACH_END:
+        return lines
+    return [*lines[:LINES_AT_EACH_END], "...", *lines[-LINES_AT_EACH_END:]]
+
+
 def early_ends(plan: Plan, statuses: list[int], logs: list[str]) -> Iterator[str]:
     for rank in RANKS:
         if statuses[rank] != 0 or not plan.report(rank).exists():
             yield f"rank {rank} ended with status {statuses[rank]}"
             warnings = [line for line in logs[rank].splitlines() if " WARN " in line]
-            for line in warnings[:LINES_SHOWN] + text_of(plan.output(rank)).splitlines()[-LINES_SHOWN:]:
+            for line in excerpt(warnings) + excerpt(text_of(plan.output(rank)).splitlines()):
                 yield f"  {line[:400]}"
 
 
