@@ -24,6 +24,7 @@ mod profiler;
 mod proxy;
 mod queue_pairs;
 mod registration;
+mod released;
 mod rig;
 mod sessions;
 mod transfers;

@@ -8,6 +8,7 @@ mod harness;
 mod metrics;
 mod mock;
 mod offline;
+mod released;
 mod socket;
 mod status;
 mod top;

@@ -1,0 +1,5 @@
+//! What has been released must keep working. docs/contributing.md says what is held, and where.
+
+mod commands;
+mod list;
+mod rust_api;
