@@ -3,6 +3,7 @@
 
 mod collectives;
 mod communicators;
+mod errors;
 mod faults;
 mod job;
 mod memory;
