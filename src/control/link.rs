@@ -20,6 +20,7 @@ const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum Broken {
+    /// With a FIN.
     #[error("it closed the link")]
     Closed,
     #[error(transparent)]
@@ -67,7 +68,7 @@ impl Sockets {
         let token = Token(self.next_token);
         self.next_token += 1;
         self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble() })
+        Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble(), write_error: None })
     }
 }
 
@@ -76,6 +77,8 @@ pub struct Link {
     pub token: Token,
     decoder: Decoder,
     unsent: Vec<u8>,
+    /// A write has taken the socket's error, after which a read looks as if the peer had closed.
+    write_error: Option<io::Error>,
 }
 
 impl Link {
@@ -100,6 +103,11 @@ impl Link {
                 Ok(written) if written == self.unsent.len() => self.unsent = Vec::new(),
                 Ok(written @ 1..) => drop(self.unsent.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                // A broken pipe follows the peer's close, or an error that was taken earlier.
+                Err(error) if !matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::BrokenPipe) => {
+                    self.write_error = Some(error);
+                    return;
+                }
                 _ => return,
             }
         }
@@ -113,7 +121,7 @@ impl Link {
                 return Ok(Some(frame));
             }
             match self.stream.read(&mut chunk) {
-                Ok(0) => return Err(Broken::Closed),
+                Ok(0) => return Err(self.write_error.take().map_or(Broken::Closed, Broken::Io)),
                 Ok(count) => self.decoder.feed(&chunk[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}

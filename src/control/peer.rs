@@ -76,6 +76,8 @@ struct Channel {
     /// The latest at its first address, since the last link.
     refusal: Option<Refusal>,
     contact: Contact,
+    /// Its last link ended with a FIN.
+    has_closed_link: bool,
     /// It is out of the directory's list, and is not dialled.
     is_retired: bool,
     death: Option<Error>,
@@ -174,6 +176,11 @@ impl Peer {
         self.channel.lock().contact
     }
 
+    /// Whether its own kernel ended the last link. A firewall sends resets, but no FIN.
+    pub fn has_closed_link(&self) -> bool {
+        self.channel.lock().has_closed_link
+    }
+
     pub fn has_had_link(&self) -> bool {
         self.generation() > 0
     }
@@ -219,6 +226,7 @@ impl Peer {
         (channel.generation, channel.rank) = (generation, identity.rank);
         channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
         (channel.last_dial_failure, channel.refusal, channel.contact) = (None, None, Contact::Made);
+        channel.has_closed_link = false;
         channel.link.replace(link).map(|old| old.token)
     }
 
@@ -226,7 +234,9 @@ impl Peer {
     pub(super) fn receive(&self, messages: &mut Vec<Message>) -> Result<(), Broken> {
         let mut channel = self.channel.lock();
         messages.extend(channel.to_self.iter_mut().flat_map(std::mem::take));
-        channel.receive(messages).inspect_err(|_| channel.link = None)
+        channel.receive(messages).inspect_err(|broken| {
+            (channel.link, channel.has_closed_link) = (None, matches!(broken, Broken::Closed));
+        })
     }
 
     /// Acknowledges what has come. False if the peer must be dialled.

@@ -1,7 +1,7 @@
 //! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall.
 //!
-//! A process's queue pairs go with it. So while the refusals last, its sessions send keepalives over RDMA, and it
-//! lives for as long as one is acknowledged. `docs/protocol.md` has the table.
+//! One that also closed its link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
+//! and it lives for as long as one is acknowledged. `docs/protocol.md` has the table.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -85,7 +85,9 @@ impl Suspect {
         let mut sessions = service.sessions.with_peer(peer.key);
         sessions.retain(|session| session.status.lock().end.is_none());
         let is_connected = sessions.iter().any(|session| session.status.lock().stage != Stage::Connecting);
-        if self.send_keepalives(&sessions) {
+        // Then its NIC is no witness: a forked child keeps a dead process's queue pairs alive.
+        let has_closed_link = peer.has_closed_link();
+        if !has_closed_link && self.send_keepalives(&sessions) {
             self.note_acknowledgement(peer, refusal);
         } else if !is_connected && peer.standing(now) != Standing::Unreachable {
             // Its kernel takes connections again.
@@ -98,6 +100,7 @@ impl Suspect {
             return (silence >= REDIAL_TIMEOUT).then_some(Verdict::Unneeded);
         }
         let (timeout, error) = match is_connected {
+            _ if has_closed_link => (REDIAL_TIMEOUT, death(peer, refusal, "")),
             true => self.for_connection(service, peer, refusal),
             false => self.for_handshake(service, peer, refusal)?,
         };

@@ -46,6 +46,26 @@ fn a_forked_worker_does_not_hide_a_kill() {
     kill_under_traffic(true);
 }
 
+/// Its kernel resets a link that has unread messages, as a firewall would.
+#[test]
+fn a_kill_that_resets_the_link_fails_a_receive_that_only_waits() {
+    let bed = Bed::new();
+    let [survivor, victim] = bed.pair(&[]);
+    let waiting = victim.deliver(&survivor, 0).recv;
+    waiting.allow(1);
+    let (_, handle) = victim.listen(0);
+    victim.signal(Signal::SIGSTOP);
+    let connect = survivor.connect(handle, 0);
+    wait_until("an unread message", || survivor.each("peers", "standing") == ["stopped"]);
+
+    let killed = Instant::now();
+    victim.signal(Signal::SIGKILL);
+    assert_eq!([waiting.failure(), connect.failure()], [Code::REMOTE_ERROR; 2]);
+    note_time("kill with a reset to error", killed);
+    survivor.last_warning(&[&victim.name(), "exited or was killed"]);
+    survivor.leave();
+}
+
 #[test]
 fn a_peer_that_is_killed_while_stopped_fails_a_connect() {
     let bed = Bed::new();
