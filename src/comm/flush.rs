@@ -36,8 +36,7 @@ impl MuteNics {
 pub struct Loopback {
     supplies: Supplies,
     rails: Vec<(Arc<Nic>, Address)>,
-    /// With the rail whose key each uses.
-    readers: Vec<(usize, Lone)>,
+    readers: Vec<Lone>,
 }
 
 impl Loopback {
@@ -48,7 +47,8 @@ impl Loopback {
     fn reader(&self, rail: usize) -> Result<Lone> {
         let (nic, address) = &self.rails[rail];
         let address = &nic.loopback_address(address);
-        let reader = Lone::new(&self.supplies, nic, address, DEPTH, Access::REMOTE_READ)?;
+        let mut reader = Lone::new(&self.supplies, nic, address, DEPTH, Access::REMOTE_READ)?;
+        reader.rail = rail as u8;
         let manner = self.supplies.manner(address.mtu, TrafficClass::default());
         reader.connect(&self.supplies, &reader.contact, manner)?;
         Ok(reader)
@@ -72,7 +72,7 @@ impl Loopback {
             let again =
                 |error: Error| if error.kind() == ErrorKind::Remote { self.reader(rail) } else { Err(error) };
             match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
-                Ok(reader) => Ok((rail, reader)),
+                Ok(reader) => Ok(reader),
                 Err(error) if has_moved(nic, address) => {
                     Err(Fault::Link(LinkFault { rail: Some(rail as u8), cause: error.to_string() }))
                 }
@@ -217,12 +217,15 @@ impl Flusher {
         let State::Reading { loopback: Loopback { readers, .. }, first } = &mut self.state else {
             return Ok(());
         };
-        readers.iter_mut().try_for_each(|(_, reader)| reader.poll())?;
-        self.finished = *first + readers.iter().map(|(_, reader)| reader.completed()).min().unwrap_or(0);
-        while !readers.is_empty() && readers.iter().all(|(_, reader)| reader.has_room()) {
+        readers.iter_mut().try_for_each(Lone::poll)?;
+        self.finished = *first + readers.iter().map(Lone::completed).min().unwrap_or(0);
+        while !readers.is_empty() && readers.iter().all(Lone::has_room) {
             let Some(buffer) = self.unposted.pop_front() else { break };
-            for (rail, reader) in readers.iter_mut() {
-                let byte = RemoteBlock { address: buffer.address, key: regions.of(&buffer).keys[*rail] };
+            for reader in readers.iter_mut() {
+                let byte = RemoteBlock {
+                    address: buffer.address,
+                    key: regions.of(&buffer).keys[usize::from(reader.rail)],
+                };
                 reader.post(Verb::Read, byte, 1)?;
             }
         }

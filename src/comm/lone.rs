@@ -15,6 +15,8 @@ pub struct Lone {
     cq: Arc<Cq>,
     anchor: Arc<Anchor>,
     nic: Arc<Nic>,
+    /// The rail that its faults are held against.
+    pub rail: u8,
     pub contact: Contact,
     depth: u32,
     posted: u64,
@@ -35,7 +37,7 @@ impl Lone {
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
         let (qp, contact) = supplies.queue_pair((nic, address), &cq, &anchor, depths, access)?;
-        Ok(Self { qp, cq, anchor, nic: nic.clone(), contact, depth, posted: 0, completed: 0 })
+        Ok(Self { qp, cq, anchor, nic: nic.clone(), rail: 0, contact, depth, posted: 0, completed: 0 })
     }
 
     pub fn connect(&self, supplies: &Supplies, theirs: &Contact, manner: Manner) -> Result<()> {
@@ -64,7 +66,7 @@ impl Lone {
         // SAFETY: the only local memory is the page that the queue pair is anchored to.
         match unsafe { self.qp.post(&mut SendRequest::default(), &operation) } {
             0 => self.posted += 1,
-            code => return Err(Fault::of_call("ibv_post_send", code, 0, &self.nic.name)),
+            code => return Err(Fault::of_call("ibv_post_send", code, self.rail, &self.nic.name)),
         }
         Ok(())
     }
@@ -76,8 +78,8 @@ impl Lone {
             match self.cq.poll(&mut completion) {
                 Ok([]) => break,
                 Ok([done, ..]) if done.status == status::SUCCESS => self.completed += 1,
-                Ok([failed, ..]) => return Err(Fault::of_completion(failed, 0, &self.nic.name)),
-                Err(code) => return Err(Fault::of_call("ibv_poll_cq", code, 0, &self.nic.name)),
+                Ok([failed, ..]) => return Err(Fault::of_completion(failed, self.rail, &self.nic.name)),
+                Err(code) => return Err(Fault::of_call("ibv_poll_cq", code, self.rail, &self.nic.name)),
             }
         }
         Ok(())

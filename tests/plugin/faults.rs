@@ -89,6 +89,26 @@ fn a_link_error_in_a_flush_is_recovered_and_the_data_shows() {
 }
 
 #[test]
+fn flushes_that_keep_failing_are_held_against_their_own_rail() {
+    for (failing, healthy) in [("soft2", "soft3"), ("soft3", "soft2")] {
+        case().set("NCCL_KEEL_FAILBACK_MSEC", 60_000).run(|rig, net| {
+            let pair = net.pair(net.fuse(&[0, 1])?, net.fuse(&[2, 3])?)?;
+            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            deliver(&pair, &source, &target, 4096, 1)?;
+            let is_in_use = |nic| text(&sessions()[0]["path"]).contains(nic);
+            // A rail is blamed once an epoch fails soon after it began.
+            for count in (1..10).take_while(|_| is_in_use(failing) && is_in_use(healthy)) {
+                fail_on(rig, failing, Opcode::Read, 1, RETRY_EXCEEDED);
+                finish(&pair.recv.iflush(&[target.all()])?)?;
+                eventually("the recovery", || recoveries() == [count, count]);
+            }
+            assert!(is_in_use(healthy) && !is_in_use(failing), "{}", sessions()[0]["path"]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
 fn with_recovery_off_a_link_error_fails_both_ends() {
     case().set("NCCL_KEEL_RECOVERY", 0).run(|rig, net| {
         let pair = net.pair(0, 1)?;
