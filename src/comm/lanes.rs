@@ -4,6 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::fault::Fault;
 use super::supplies::{Depths, Supplies};
 use super::wire::{Lane, Wire};
 use crate::control::message::{Endpoints, Terms};
@@ -112,11 +113,21 @@ impl Wire {
     pub fn stop(mut self) -> (Vec<Completion>, Stopped) {
         let in_error: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
         let (mut unseen, deadline) = (Vec::new(), Instant::now() + DRAIN_LIMIT);
+        let mut fatal = None;
         let is_drained = loop {
             for rail in 0..self.cqs.count() {
                 while let Ok(batch @ [_, ..]) = self.cqs[rail].poll(&mut [MaybeUninit::uninit(); 16]) {
-                    batch.iter().for_each(|completion| self.note_last_words(completion));
-                    unseen.extend(batch.iter().filter(|seen| seen.status == status::SUCCESS));
+                    for completion in batch {
+                        self.note_last_words(completion);
+                        if completion.status == status::SUCCESS {
+                            unseen.push(*completion);
+                        } else if completion.status != status::FLUSHED
+                            && let Fault::Fatal(error) =
+                                Fault::of_completion(completion, rail as u8, &self.nics[rail].name)
+                        {
+                            fatal.get_or_insert(error);
+                        }
+                    }
                 }
             }
             let is_drained = self.lanes.iter().all(|lane| lane.is_drained());
@@ -125,7 +136,7 @@ impl Wire {
             }
             std::thread::yield_now();
         };
-        (unseen, Stopped { wire: self, in_error, is_drained })
+        (unseen, Stopped { wire: self, in_error, is_drained, fatal })
     }
 }
 
@@ -135,6 +146,8 @@ pub struct Stopped {
     in_error: Vec<Result<()>>,
     /// Their completions prove that the NIC is done with them. Otherwise only destroying them does.
     pub is_drained: bool,
+    /// The first completion that the drain found to be no link fault.
+    pub fatal: Option<Error>,
 }
 
 impl Stopped {

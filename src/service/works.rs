@@ -139,15 +139,17 @@ impl AtWork<'_> {
     }
 
     /// Destroying a queue pair can take seconds on a dead link, so a recovery leaves that to another thread.
-    fn stop_lanes(&mut self, is_in_a_hurry: bool) -> Result<Delivered> {
+    fn stop_lanes(&mut self, is_recovery: bool) -> Result<Delivered> {
         let session = self.session;
         (self.works.built, self.works.setback) = (None, None);
         let (pulse, wire) = session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
         let Some(wire) = wire else { return session.with_comm(|comm| comm.delivered()) };
         self.works.had_progress = pulse != self.works.pulse_at_resume;
-        let (unseen, stopped) = wire.stop();
+        let (unseen, mut stopped) = wire.stop();
+        // Replaying would hide it. A session that ends has its cause already.
+        let fatal = stopped.fatal.take().filter(|_| is_recovery);
         let mut fenced = Ok(());
-        if is_in_a_hurry && stopped.is_drained {
+        if is_recovery && stopped.is_drained {
             let spent = Arc::new(Mutex::new(Some(stopped)));
             self.works.spent.retain(|earlier| Arc::strong_count(earlier) > 1);
             self.works.spent.push(spent.clone());
@@ -164,7 +166,7 @@ impl AtWork<'_> {
             comm.absorb(&unseen);
             comm.delivered()
         });
-        fenced.and(delivered)
+        fenced.and(fatal.map_or(delivered, Err))
     }
 }
 
