@@ -65,7 +65,7 @@ impl Session {
         registered.or_else(retried).map_err(|error| error.context(self))
     }
 
-    /// When this returns, neither the NIC nor a thread touches the memory for this session.
+    /// When this succeeds, neither the NIC nor a thread touches the memory for this session.
     pub fn deregister(&self, memory: Handle) -> Result<()> {
         let usage = self.with_comm(|comm| {
             if comm.regions.contains(memory) && comm.use_of(memory) != Use::None {
@@ -91,7 +91,12 @@ impl Session {
         let held = registry.remove(memory);
         self.note_gpu_memory(&registry);
         drop(registry);
-        self.charging(|| held.map(drop)).ok_or_else(|| unknown_handle(memory))
+        self.charging(|| held.map(drop)).ok_or_else(|| unknown_handle(memory))?;
+        // Another holder may keep the MR alive. After an error, NCCL does not free the buffer.
+        match self.status.lock().failed_fence.as_ref().filter(|_| is_in_use) {
+            Some(cause) => Err(cause.context(format_args!("{self}: the NIC may still use the buffer"))),
+            None => Ok(()),
+        }
     }
 
     /// Gives work that needs no help from the peer a short time to finish. True if it `is_busy` even so.

@@ -111,6 +111,8 @@ pub struct Status {
     /// By rail.
     pub peer_nics: Vec<String>,
     pub recoveries: u32,
+    /// Why a queue pair could be neither stopped nor destroyed.
+    pub failed_fence: Option<Error>,
     /// What it is recovering from, and since when.
     pub trouble: Option<(String, Instant)>,
 }

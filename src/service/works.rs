@@ -161,6 +161,9 @@ impl AtWork<'_> {
                 .submit(Share::SpentLanes, || incidents::during(move || *spent.lock() = None, charge));
         } else {
             fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
+            if let Err(error) = &fenced {
+                session.status.lock().failed_fence = Some(error.clone());
+            }
         }
         let delivered = session.with_comm(|comm| {
             comm.absorb(&unseen);

@@ -1,6 +1,7 @@
 //! Each verbs call in the life of a connection fails in turn.
 
 use keel_driver::log;
+use softverbs_control::CallFault;
 
 use crate::rig::*;
 
@@ -88,6 +89,30 @@ fn a_refusal_to_destroy_leaks_that_object_and_what_it_needs_and_is_counted() {
             })
         });
     }
+}
+
+#[test]
+fn a_buffer_that_a_running_qp_may_write_is_not_reported_deregistered() {
+    case().run_bare(|rig| {
+        let net = rig.open()?;
+        let pair = net.pair(0, 1)?;
+        let (target, unused) = (pair.recv.allocate(4096)?, pair.recv.allocate(4096)?);
+        let _receive = pair.recv.recv(target.all(), 0)?;
+        for verb in [Verb::ModifyQp, Verb::DestroyQp] {
+            let (device, errno) = (Some("soft1".into()), Some(ERRNO));
+            rig.verbs.inject_call(CallFault { device, errno, ..CallFault::next(verb) });
+        }
+        refused(
+            target.deregister(),
+            Code::SYSTEM_ERROR,
+            &["may still use the buffer", "cannot stop QP", CAUSE],
+        );
+        unused.deregister()?;
+        pair.close()?;
+        net.finalize()?;
+        rig.excuse_leaks();
+        Ok(())
+    });
 }
 
 #[test]
