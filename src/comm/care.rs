@@ -37,6 +37,9 @@ pub enum Use {
 impl Comm {
     /// Keeps a comm moving that gets no calls, watches its lanes, and samples its waits.
     pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> Attention {
+        if self.is_poisoned {
+            return Attention { wake: std::mem::take(&mut self.alarm), help: false, is_at_rest: true };
+        }
         let before = self.pulse();
         // Credits that wait for company, from a receiver that may have gone quiet.
         if let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {
@@ -109,6 +112,7 @@ impl Comm {
 
     pub fn use_of(&self, memory: Handle) -> Use {
         match &self.machine {
+            _ if self.is_poisoned => Use::Written,
             Machine::Sender(sender) if sender.may_read(memory.index()) => Use::Read,
             Machine::Receiver(receiver) if receiver.may_be_written(memory.index()) => Use::Written,
             _ if self.flusher.may_read(memory.index()) => Use::Read,
@@ -161,6 +165,7 @@ impl Comm {
     /// The second half, with what [`Wire::stop`] found.
     pub fn absorb(&mut self, unseen: &[Completion]) {
         let absorbed = match &mut self.machine {
+            _ if self.is_poisoned => Ok(()),
             Machine::Sender(sender) => sender.absorb(unseen),
             Machine::Receiver(receiver) => receiver.absorb(unseen),
         };
@@ -174,6 +179,7 @@ impl Comm {
 
     pub fn delivered(&self) -> Delivered {
         match &self.machine {
+            _ if self.is_poisoned => Delivered::default(),
             Machine::Sender(sender) => sender.delivered(),
             Machine::Receiver(receiver) => receiver.delivered(),
         }
@@ -181,6 +187,7 @@ impl Comm {
 
     /// Only on a fenced comm.
     pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
+        self.unless_poisoned()?;
         match &mut self.machine {
             Machine::Sender(sender) => sender.settle(theirs),
             Machine::Receiver(receiver) => receiver.settle(theirs)?,

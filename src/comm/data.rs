@@ -202,6 +202,9 @@ impl Comm {
 
     /// Takes in completions, and posts what was waiting for them.
     pub fn progress(&mut self) {
+        if self.is_poisoned {
+            return;
+        }
         match (&mut self.machine, &mut self.wire) {
             (Machine::Sender(sender), Some(wire)) => {
                 wire.poll(sender, &mut self.meter.rails);
@@ -244,7 +247,7 @@ impl Comm {
     }
 
     #[inline(always)]
-    fn unless_failed<T>(&self, not_yet: T) -> Result<T> {
+    pub(super) fn unless_failed<T>(&self, not_yet: T) -> Result<T> {
         self.failure.clone().map_or(Ok(not_yet), Err)
     }
 }

@@ -13,6 +13,7 @@ mod late_sends;
 pub mod lone;
 mod meter;
 mod plain;
+mod poison;
 pub mod registry;
 mod report;
 mod several;
@@ -32,6 +33,7 @@ use self::late_sends::LateSends;
 use self::meter::Meter;
 pub use self::meter::{Reading, Wait};
 pub use self::plain::Tested;
+pub use self::poison::poison_on_panic;
 pub use self::watchers::ProfilerEvents;
 use self::watchers::Watchers;
 use self::wire::Wire;
@@ -56,6 +58,8 @@ pub struct Comm {
     flusher: Flusher,
     /// Sticky. Requests that were delivered before it are still reported done.
     failure: Option<Error>,
+    /// A panic has passed through it. Only its fence and its reaping still touch it.
+    is_poisoned: bool,
     /// For how long a failure of the peer or the network is kept from NCCL.
     error_delay: Duration,
     /// `Some` if the peer deregistered a buffer under an open receive.
@@ -86,6 +90,7 @@ impl Comm {
             regions: Regions::new(slot),
             flusher: Flusher::new(slot),
             failure: None,
+            is_poisoned: false,
             error_delay,
             late_sends: None,
             link_fault: None,

@@ -2,7 +2,7 @@
 
 use super::report::unless_delayed;
 use super::{Posted, Posting, ProfilerEvents};
-use crate::comm::{Comm, Tested, stale_request};
+use crate::comm::{Comm, Tested, poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
 use crate::service::{SEATS, Seat};
 use crate::session::handle::{Handle, Kind};
@@ -10,17 +10,29 @@ use crate::session::handle::{Handle, Kind};
 /// The short way. `None` has no effect, and leaves the call to [`send`].
 #[inline(always)]
 pub fn send_plain(comm: Handle, posting: Posting) -> Option<Handle> {
-    SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?.send_plain(posting)
+    poison_on_panic(
+        SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
+        #[inline(always)]
+        |comm| comm.send_plain(posting),
+    )
 }
 
 #[inline(always)]
 pub fn receive_plain(comm: Handle, posting: Posting) -> Option<Handle> {
-    SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?.receive_plain(posting)
+    poison_on_panic(
+        SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
+        #[inline(always)]
+        |comm| comm.receive_plain(posting),
+    )
 }
 
 #[inline(always)]
 pub fn test_plain(request: Handle) -> Option<Tested> {
-    SEATS.of(request).try_lock()?.as_deref_mut()?.comm.test_plain(request)
+    poison_on_panic(
+        &mut SEATS.of(request).try_lock()?.as_deref_mut()?.comm,
+        #[inline(always)]
+        |comm| comm.test_plain(request),
+    )
 }
 
 pub fn send(comm: Handle, posting: Posting) -> Result<Posted> {
@@ -40,6 +52,7 @@ pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> 
 /// `stop` gets any events that the profiler keeps for it.
 pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(ProfilerEvents)) -> Result<bool> {
     let tested = with_seat(request, stale_request, |Seat { comm, .. }| {
+        comm.unless_poisoned()?;
         let is_done = if request.is(Kind::Receive) {
             comm.test_receive(request, report)?
         } else if request.is(Kind::Send) {
@@ -62,6 +75,7 @@ pub fn keep_profiler_events(request: Handle, events: ProfilerEvents) {
 fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
     with_seat(comm, stale_comm, |seat| {
         let comm = seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?;
+        comm.unless_poisoned()?;
         action(comm).map_err(|error| comm.label_error(error))
     })
 }
@@ -75,7 +89,7 @@ pub(super) fn with_seat<T>(
 ) -> Result<T> {
     let mut seat = SEATS.of(handle).lock();
     let Some(seat) = seat.as_deref_mut() else { return Err(stale(handle)) };
-    let outcome = action(seat);
+    let outcome = poison_on_panic(seat, action);
     if seat.comm.alarm {
         raise_alarm(seat);
     }

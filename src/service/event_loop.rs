@@ -14,6 +14,7 @@ use super::dynolog::Dynolog;
 use super::liveness::{Liveness, Verdict};
 use super::queries::{self, Queries};
 use super::{SEATS, Seat, Service, Session, driver, table};
+use crate::comm::poison_on_panic;
 use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::control::message::{Message, Signal};
@@ -146,7 +147,7 @@ impl EventLoop {
         service.connects.expire(service.config.connect_idle, now);
         let mut traced = Vec::new();
         SEATS.visit_active(|Seat { comm, session, .. }| {
-            let attention = comm.tick(now, elapsed, service.config.stall);
+            let attention = poison_on_panic(comm, |comm| comm.tick(now, elapsed, service.config.stall));
             traced.extend(comm.watchers.trace_log.as_mut().map(|log| (session.clone(), log.drain())));
             if attention.wake {
                 session.wake();

@@ -12,9 +12,9 @@ use serde::Serialize;
 use super::driver::{Driver, Duty, Event};
 use super::pool::Share;
 use super::{SEATS, Service, snapshot, table};
-use crate::comm::Comm;
 use crate::comm::registry::Registry;
 use crate::comm::supplies::Supplies;
+use crate::comm::{Comm, poison_on_panic};
 use crate::control::message::{Message, Signal};
 use crate::control::peer::Peer;
 use crate::device::Device;
@@ -40,6 +40,13 @@ impl Seat {
     #[inline(always)]
     pub fn comm_of(&mut self, handle: Handle) -> Option<&mut Comm> {
         (self.handle == handle).then_some(&mut self.comm)
+    }
+}
+
+impl AsMut<Comm> for Seat {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut Comm {
+        &mut self.comm
     }
 }
 
@@ -190,7 +197,7 @@ impl Session {
     /// Fails once the session has been reaped.
     pub(super) fn with_comm<T>(&self, action: impl FnOnce(&mut Comm) -> T) -> Result<T> {
         let closed = || error!(InvalidArgument, "{self}: it was closed during this call");
-        Ok(action(&mut self.lease.slot.lock().as_mut().ok_or_else(closed)?.comm))
+        Ok(poison_on_panic(&mut self.lease.slot.lock().as_mut().ok_or_else(closed)?.comm, action))
     }
 
     pub(super) fn take_seat(&self) -> Option<Box<Seat>> {
@@ -259,7 +266,7 @@ impl Session {
         let Some(mut seat) = self.lease.slot.try_lock() else { return Some(false) };
         let comm = &mut seat.as_mut()?.comm;
         let before = comm.pulse();
-        comm.progress();
+        poison_on_panic(comm, Comm::progress);
         comm.has_backlog().then(|| comm.pulse() != before)
     }
 }

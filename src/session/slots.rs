@@ -9,6 +9,7 @@ use super::handle::{Handle, SLOT_BITS};
 use crate::error::{Result, error};
 use crate::sys::fork::InChild;
 use crate::sys::lock::{self, BriefLock};
+use crate::sys::thread::contain;
 
 const SLOTS: usize = 1 << SLOT_BITS;
 
@@ -48,12 +49,18 @@ impl<T> Slots<T> {
         Ok(Lease { number, slot: &self.slots[number].0, vacancies })
     }
 
-    /// Visits what has been used since it was last at rest. `visit` returns whether it is at rest now.
+    /// Visits what has been used since it was last at rest. `visit` returns whether it is at rest now. A panic
+    /// in one visit is logged, and the others still happen.
     pub fn visit_active(&self, mut visit: impl FnMut(&mut T) -> bool) {
         let slots = self.slots[..self.ever_used.load(Relaxed)].iter().map(|CacheLine(slot)| slot);
         for mut guard in slots.filter(|slot| lock::was_used(slot)).map(Slot::lock) {
-            if guard.as_deref_mut().is_none_or(&mut visit) {
-                lock::release_as_unused(guard);
+            match contain(|| Ok(guard.as_deref_mut().is_none_or(&mut visit))) {
+                Ok(true) => lock::release_as_unused(guard),
+                Ok(false) => {}
+                Err(panic) => {
+                    drop(guard);
+                    panic.log_once();
+                }
             }
         }
     }
@@ -76,5 +83,29 @@ pub struct Lease<T: 'static> {
 impl<T> Drop for Lease<T> {
     fn drop(&mut self) {
         self.vacancies.0.lock().push_back(self.number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_in_one_visit_spares_the_others_and_leaves_its_slot_active() {
+        static TABLE: Slots<usize> = Slots::empty();
+        let vacancies = Box::leak(Box::default());
+        let leases: Vec<_> = (0..3).map(|_| TABLE.lease(vacancies).unwrap()).collect();
+        for lease in &leases {
+            *lease.slot.lock() = Some(Box::new(lease.number));
+        }
+        let mut visited = Vec::new();
+        for _ in 0..2 {
+            TABLE.visit_active(|number| {
+                visited.push(*number);
+                assert_ne!(*number, 1, "on purpose");
+                true
+            });
+        }
+        assert_eq!(visited, [0, 1, 2, 1]);
     }
 }
