@@ -156,7 +156,8 @@ impl Region {
         let mr = match &self.dma_buf {
             Some(_) if !nic.dma_buf => Err(no_dma_buf(&nic.name)),
             Some(buffer) => Mr::from_dma_buf(&nic.pd()?, buffer, range.start, range.len(), access),
-            None => Mr::new(&nic.pd()?, range.start, range.len(), access),
+            // SAFETY: the caller of `regMr` gave the range to the NIC, until its `deregMr`.
+            None => unsafe { Mr::register(&nic.pd()?, range.start, range.len(), access) },
         };
         mr.map(Arc::new)
     }

@@ -82,9 +82,19 @@ pub struct Mr {
 }
 
 impl Mr {
+    #[deprecated(note = "it lets a NIC write to any address, and so is not safe: use `Mr::register`")]
+    pub fn new(pd: &Arc<Pd>, addr: usize, len: usize, access: Access) -> Result<Self> {
+        // SAFETY: nothing proves it. The signature is released, and so it stays.
+        unsafe { Self::register(pd, addr, len, access) }
+    }
+
     /// Registers host memory, or GPU memory through a peer-memory module. An empty range gets keys of 0 and no
     /// verbs object, as verbs checks no key for a transfer without data.
-    pub fn new(pd: &Arc<Pd>, addr: usize, len: usize, access: Access) -> Result<Self> {
+    ///
+    /// # Safety
+    /// A NIC that has the keys can read the range, and write it if `access` allows, until the region is dropped.
+    /// Nothing that Rust takes for its own may be there while work on the range is open.
+    pub unsafe fn register(pd: &Arc<Pd>, addr: usize, len: usize, access: Access) -> Result<Self> {
         if len == 0 {
             return Ok(Self { raw: None, lkey: 0, rkey: 0, len, pd: pd.clone() });
         }
@@ -220,7 +230,8 @@ impl PinnedPages {
             ));
         }
         let addr = start as usize;
-        let mr = Mr::new(pd, addr, len, access).inspect_err(|_| {
+        // SAFETY: the pages are reached only by address, and are unmapped only after the region has gone.
+        let mr = unsafe { Mr::register(pd, addr, len, access) }.inspect_err(|_| {
             // SAFETY: nobody else has seen the mapping.
             unsafe { libc::munmap(start, len) };
         })?;
