@@ -220,6 +220,10 @@ impl Comm {
         unwanted
     }
 
+    pub fn reserve_flushes(&mut self) {
+        self.flusher.reserve();
+    }
+
     pub fn is_flushing(&self) -> bool {
         self.flusher.is_busy()
     }

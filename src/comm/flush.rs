@@ -18,6 +18,8 @@ use crate::transfer::memory::{Buffer, Keys, Regions};
 use crate::verbs::{Access, Address, Verb};
 
 const DEPTH: u32 = 16;
+/// `NCCL_NET_MAX_REQUESTS`. A flush cannot be declined, so more than these do allocate.
+const RESERVED_FLUSHES: usize = 32;
 /// A NIC whose port is down may never answer its own read.
 const PARTING_LIMIT: Duration = Duration::from_millis(50);
 const MUTE_FOR: Duration = Duration::from_secs(5);
@@ -167,6 +169,12 @@ impl Flusher {
             state: State::Settled,
             broken: None,
         }
+    }
+
+    /// Allocates what `iflush` will need. Most comms never flush, so this waits for their first GPU memory.
+    pub fn reserve(&mut self) {
+        self.requests.reserve(RESERVED_FLUSHES);
+        self.unposted.reserve_exact(RESERVED_FLUSHES.saturating_sub(self.unposted.len()));
     }
 
     /// A null handle means that there is nothing to wait for.

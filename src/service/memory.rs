@@ -51,6 +51,9 @@ impl Session {
             }
             let handle = registry.add(Held::new(registration, on_gpu, claim), |keys| {
                 self.with_comm(|comm| {
+                    if on_gpu && self.role == Role::Receiver {
+                        comm.reserve_flushes();
+                    }
                     comm.regions.insert(Region { address: address as u64, len: len as u64, on_gpu, keys })
                 })?
             })?;

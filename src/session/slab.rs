@@ -33,6 +33,11 @@ impl<T: Default> Slab<T> {
         Self { entries: Vec::new(), first_free: END_OF_FREE_LIST, limit, next: first }
     }
 
+    /// Makes room for this many entries in all.
+    pub fn reserve(&mut self, entries: usize) {
+        self.entries.reserve_exact(entries.saturating_sub(self.entries.len()));
+    }
+
     /// The value is whatever its last user left.
     pub fn claim(&mut self) -> Option<(Handle, &mut T)> {
         if self.first_free == END_OF_FREE_LIST && self.entries.len() < self.limit {

@@ -1,4 +1,4 @@
-//! `isend`, `irecv` and `test` allocate nothing. This program stands in front of glibc's allocator to see that.
+//! `isend`, `irecv`, `iflush` and `test` allocate nothing. This program stands in front of glibc's allocator to see that.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -64,4 +64,22 @@ fn the_data_path_allocates_nothing() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn flushes_allocate_nothing_after_the_one_that_has_their_qps_made() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        deliver(&pair, &source, &target, 4096, 1)?;
+        let mut flushes = Vec::with_capacity(32);
+        let flush = || {
+            for _ in 0..32 {
+                flushes.push(pair.recv.iflush(&[target.all()])?.expect("GPU memory is flushed"));
+            }
+            flushes.iter().try_for_each(|flush| flush.wait().map(drop))
+        };
+        assert_eq!(allocations_in(flush)?, 0);
+        Ok(())
+    });
 }
