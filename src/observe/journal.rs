@@ -50,6 +50,15 @@ impl StepLog {
         drained
     }
 
+    pub(crate) fn room(&self) -> usize {
+        self.records.kept.capacity()
+    }
+
+    /// Empties the log without copying. It goes on in `empty`, whose capacity becomes its room.
+    pub(crate) fn exchange(&mut self, empty: Vec<Record>) -> Records {
+        std::mem::replace(&mut self.records, Records { kept: empty, dropped: 0 })
+    }
+
     pub fn posted(&mut self, request: usize) {
         self.posted_ns[request % MOST_OPEN_REQUESTS] = now_ns();
     }
@@ -62,5 +71,20 @@ impl StepLog {
         }
         let posted_ns = self.posted_ns[request % MOST_OPEN_REQUESTS];
         self.records.kept.push(Record { sequence, size, tag, posted_ns, done_ns: now_ns().max(posted_ns) });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exchange_hands_over_the_records_where_they_lie() {
+        let mut log = StepLog::with_room(2);
+        let address = log.records.kept.as_ptr();
+        (0..3).for_each(|sequence| log.done(0, sequence, 8, 0));
+        let Records { kept, dropped } = log.exchange(Vec::with_capacity(2));
+        assert_eq!((kept.as_ptr(), kept.len(), dropped), (address, 2, 1));
+        assert_eq!((log.records.kept.len(), log.records.dropped, log.room()), (0, 0, 2));
     }
 }

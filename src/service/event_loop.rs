@@ -148,7 +148,9 @@ impl EventLoop {
         let mut traced = Vec::new();
         SEATS.visit_active(|Seat { comm, session, .. }| {
             let attention = poison_on_panic(comm, |comm| comm.tick(now, elapsed, service.config.stall));
-            traced.extend(comm.watchers.trace_log.as_mut().map(|log| (session.clone(), log.drain())));
+            if comm.watchers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
+                traced.push(session.clone());
+            }
             if attention.wake {
                 session.wake();
             }
@@ -157,7 +159,11 @@ impl EventLoop {
             }
             attention.is_at_rest
         });
-        traced.iter().for_each(|(session, records)| session.record_requests(records));
+        for session in traced {
+            if let Some(records) = session.drain_log(|comm| comm.watchers.trace_log.as_deref_mut()) {
+                session.record_requests(&records);
+            }
+        }
     }
 }
 

@@ -56,6 +56,7 @@ use crate::config::Config;
 use crate::control::directory::Directory;
 use crate::device::{Devices, Nic};
 use crate::error::{Error, Result, error};
+use crate::observe::journal::Record;
 use crate::session::handle::Handle;
 use crate::session::limits::Limits;
 use crate::session::slots::{Slots, Vacancies};
@@ -106,6 +107,8 @@ pub struct Service {
     probers: Pool,
     journal: Option<Journal>,
     tracer: Tracer,
+    /// An empty buffer that goes from one comm's log to the next, so that `test` writes to pages that are mapped.
+    spare_records: Mutex<Vec<Record>>,
     mentions: Mentions,
     mute_nics: MuteNics,
     stopping: AtomicBool,
@@ -139,6 +142,7 @@ impl Service {
             workers: Pool::start("keel-worker", 4, 2)?,
             probers: Pool::start("keel-probe", 8, 3)?,
             tracer: Tracer::default(),
+            spare_records: Mutex::default(),
             mentions: Mentions::default(),
             mute_nics: MuteNics::default(),
             stopping: AtomicBool::new(false),

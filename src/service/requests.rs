@@ -1,6 +1,7 @@
 //! Per-request records, which comms keep only while a trace is on.
 
 use super::{Service, Session};
+use crate::comm::Comm;
 use crate::observe::journal::{Records, StepLog};
 use crate::observe::recorder;
 
@@ -23,6 +24,21 @@ impl Session {
         if let Ok(Some(earlier)) = self.with_comm(|comm| comm.set_trace_log(log)) {
             self.record_requests(&earlier.records);
         }
+    }
+
+    /// Empties one of the comm's logs, unless it is empty. The copy is made outside the comm's lock.
+    pub(super) fn drain_log(&self, select: fn(&mut Comm) -> Option<&mut StepLog>) -> Option<Records> {
+        let room = |log: &mut StepLog| (!log.records.kept.is_empty()).then(|| log.room());
+        let room = self.with_comm(|comm| select(comm).and_then(room)).ok()??;
+        let mut spare = std::mem::take(&mut *self.service.spare_records.lock());
+        if spare.capacity() != room {
+            spare = Vec::with_capacity(room);
+        }
+        let mut full = self.with_comm(|comm| select(comm).map(|log| log.exchange(spare))).ok()??;
+        let records = Records { kept: full.kept.clone(), dropped: full.dropped };
+        full.kept.clear();
+        *self.service.spare_records.lock() = full.kept;
+        Some(records)
     }
 
     pub(super) fn record_requests(&self, records: &Records) {

@@ -8,7 +8,6 @@ use std::thread::JoinHandle;
 use parking_lot::Mutex;
 
 use super::{Service, Session};
-use crate::comm::Comm;
 use crate::config::Config;
 use crate::control::message::Identity;
 use crate::error::Result;
@@ -111,9 +110,8 @@ impl Service {
             let service = Arc::downgrade(&session.service);
             exit::before_exit(move || service.upgrade().iter().for_each(|service| service.finish_journal()));
         });
-        let drain = |comm: &mut Comm| comm.watchers.step_log.as_mut().map(|log| log.drain());
-        if let Ok(Some(Records { kept, dropped })) = session.with_comm(drain)
-            && !kept.is_empty()
+        if let Some(Records { kept, dropped }) =
+            session.drain_log(|comm| comm.watchers.step_log.as_deref_mut())
         {
             let role = session.role.name();
             let (step, peer) = (self.shared.steps.current(), session.peer.name.clone());
