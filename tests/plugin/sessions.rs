@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use softverbs_control::Loss;
+use softverbs_control::{CallFault, Loss};
 
 use crate::rig::*;
 
@@ -66,6 +66,9 @@ fn finalize_reaps_what_its_context_left_and_nothing_else() {
             pair.recv.recv(target.all(), 0).unwrap();
         })?;
         assert!(pair.recv.iflush(&[target.all()])?.is_some());
+        // Or the workers could finish the handshake within the first call.
+        let (device, delay) = (Some("soft2".into()), Duration::from_millis(300));
+        rig.verbs.inject_call(CallFault { device, delay, ..CallFault::next(Verb::CreateQp) });
         assert!(doomed.try_connect(3, &mut listener.handle())?.is_none());
         eventually("the pending connect", || sessions().len() == 6);
         let (send, _, _) = (pair.send.abandon(), pair.recv.abandon(), listener.into_raw());
