@@ -29,3 +29,13 @@ fn a_cable_fails_over_to_the_nic_beside_it() {
     job.run("IB", steps).assert_failed().assert_says("IBV_WC_RETRY_EXC_ERR");
     job.run("keel", steps).assert_passed().assert_says("recovered after");
 }
+
+#[test]
+fn without_ll128_an_h100_host_fails_over_to_a_far_nic() {
+    let steps = "init all-reduce=400000 start=400000 0@link-down=soft0 finish sizes=100000 destroy no-leaks";
+    Job::new("")
+        .env("NCCL_PROTO", "^LL128")
+        .run("keel", steps)
+        .assert_passed()
+        .assert_says("recovered after");
+}

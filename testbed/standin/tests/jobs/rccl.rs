@@ -9,7 +9,7 @@ const SIZES: &str = "init sizes=400000 barrier destroy no-leaks";
 fn it_loads_keel_and_registers_gpu_memory() {
     let outcome = Job::new("--rccl").env("NCCL_DEBUG", "INFO").passes_on_both(SIZES);
     outcome
-        .assert_says("RCCL version")
+        .assert_says("librccl-net-keel.so")
         .assert_says("Using network keel")
         .assert_says("via NET/keel/0/GDRDMA");
 }

@@ -15,15 +15,18 @@ fn run(release: &str, table: u32, options: &str, steps: &str) {
     });
 }
 
-/// An A100 is flushed, and NCCL's tuning takes it through all three protocols.
 fn collectives(release: &str, table: u32) {
     let second = "init all-reduce=1000 all-to-all=1000 destroy";
     run(
         release,
         table,
-        "--hosts 3 --sm 80",
+        "--hosts 3",
         &format!("init sizes=400000 destroy no-leaks baseline {second} no-leaks"),
     );
+
+    let needing_flush = Job::new(&format!("--nccl {release} --sm 80 --memory needs-flush"));
+    let needing_flush = needing_flush.env("NCCL_PROTO", "Simple").env("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0");
+    needing_flush.passes_on_both("init all-reduce=100000 destroy no-leaks");
 }
 
 #[test]
