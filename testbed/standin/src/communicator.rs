@@ -73,13 +73,6 @@ impl Communicator {
             .try_for_each(|registration| ncclCommDeregister(self.handle, registration))
     }
 
-    pub fn keep_gpu_busy(&self, ms: u64) -> Result<()> {
-        extern "C" fn sleep(ms: u64) {
-            thread::sleep(Duration::from_millis(ms));
-        }
-        cudaLaunchHostFunc(self.stream, sleep, ms)
-    }
-
     pub fn all_reduce(&mut self, count: usize) -> Result<()> {
         self.start_all_reduce(count)?;
         self.finish_all_reduce()

@@ -38,6 +38,11 @@ struct Ranks(Vec<(usize, Child)>);
 
 pub fn run(options: &Options) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "the stand-in for CUDA runs only on x86-64");
+    if let Some(rank) =
+        options.steps.iter().filter_map(|step| step.rank).find(|&rank| rank >= options.ranks())
+    {
+        bail!("a step is for rank {rank}, but the job has {} ranks", options.ranks());
+    }
     let library = library(options)?;
     let fabric = fabric(options)?;
     let gpus = fabric.topology().gpus.len();

@@ -92,7 +92,6 @@ functions! {
     fn cudaStreamDestroy(stream: Handle);
     fn cudaStreamQuery(stream: Handle);
     fn cudaStreamSynchronize(stream: Handle);
-    fn cudaLaunchHostFunc(stream: Handle, function: extern "C" fn(u64), argument: u64);
 }
 
 /// NCCL's name for an error and its last warning, which is all that PyTorch shows.

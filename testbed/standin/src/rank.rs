@@ -104,7 +104,6 @@ impl Rank<'_> {
 
             Step::Barrier => self.rendezvous.barrier(self.options.ranks())?,
             Step::Sleep { ms } => thread::sleep(Duration::from_millis(ms)),
-            Step::Busy { ms } => self.newest()?.keep_gpu_busy(ms)?,
             Step::Kill { after_ms: 0 } => raise(Signal::SIGKILL)?,
             Step::Kill { after_ms } => drop(thread::spawn(move || {
                 thread::sleep(Duration::from_millis(after_ms));

@@ -60,8 +60,6 @@ pub enum Step {
     Barrier,
     /// Sleeps
     Sleep { ms: u64 },
-    /// Keeps the GPU busy, while the CPU goes on
-    Busy { ms: u64 },
     /// Dies of SIGKILL, at once or later. That does not fail the job
     Kill {
         #[arg(default_value_t = 0)]

@@ -64,6 +64,8 @@ pub struct Batches {
     pub counts: usize,
     /// The parts of a send go to channels in bit-reversed order.
     pub reversed_parts: bool,
+    /// The proxy and the kernel agree on registered buffers in the one way that is implemented.
+    pub registered_buffers: bool,
 }
 
 /// What decides a function's row in `ncclDevFuncRowToId`.
@@ -127,6 +129,7 @@ fn nccl_layout(minor: i32) -> Option<Layout> {
                 buffers,
                 counts,
                 reversed_parts: minor < 228,
+                registered_buffers: minor >= 225,
             }),
         },
     })

@@ -1,6 +1,6 @@
 //! The work of NCCL 2.22 and later: batches that follow `ncclDevKernelArgs`, and point to the work structs.
 
-use super::{Functions, Part, clip, copy};
+use super::{Functions, NO_REGISTRATION, Part, clip, copy};
 use crate::kernel::channel::{Channel, Collective, Transfer};
 use crate::kernel::connection::Direction;
 use crate::kernel::layout::Batches;
@@ -77,6 +77,7 @@ fn decode_p2p(layout: Batches, work: View, channel: &mut Channel) {
         let peer = work.get::<u32>(32 + 4 * half) as usize;
         let [is_ll, registered, ipc_registered] = [0, 2, 4].map(|bit| bits(flags, bit + half as u32, 1) == 1);
         assert!(!ipc_registered, "{NO_IPC_REGISTRATION}");
+        assert!(!registered || layout.registered_buffers, "{NO_REGISTRATION}");
         if peer != channel.rank() {
             channel.add_transfer(Transfer {
                 direction,

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Release;
 
-use super::{Functions, Part, copy};
+use super::{Functions, NO_REGISTRATION, Part, copy};
 use crate::kernel::channel::{Channel, Collective, Transfer};
 use crate::kernel::connection::Direction;
 use crate::kernel::protocol::Protocol;
@@ -98,10 +98,7 @@ fn decode_p2p(format: &Format, elements: View, channel: &mut Channel) {
 }
 
 fn complete_transfer(transfer: Transfer, element: View, protocol: usize) -> Transfer {
-    assert!(
-        element.get::<u8>(5) & 1 == 0,
-        "the stand-in does not implement registered buffers in this release"
-    );
+    assert!(element.get::<u8>(5) & 1 == 0, "{NO_REGISTRATION}");
     match Protocol::ALL[protocol] {
         // The chunk counts the flags too.
         Protocol::Ll => Transfer { protocol: Protocol::Ll, chunk: transfer.chunk / 2, ..transfer },

@@ -11,6 +11,8 @@ use super::layout::{FunctionRows, Release, Work};
 use super::protocol::Protocol;
 use super::view::View;
 
+const NO_REGISTRATION: &str = "the stand-in does not implement registered buffers in this release";
+
 /// `block` is the channel's position among those of the launch.
 pub fn decode(release: &Release, arguments: View, block: usize, channel: &mut Channel) {
     let functions = |rows| Functions { rows, ids: release.function_ids };
