@@ -85,10 +85,10 @@ impl Suspect {
         let mut sessions = service.sessions.with_peer(peer.key);
         sessions.retain(|session| session.status.lock().end.is_none());
         let is_connected = sessions.iter().any(|session| session.status.lock().stage != Stage::Connecting);
-        // Then its NIC is no witness: a forked child keeps a dead process's queue pairs alive.
+        // Then its NIC is no witness: a child that ran no fork handler keeps a dead process's queue pairs alive.
         let has_closed_link = peer.has_closed_link();
         if !has_closed_link && self.send_keepalives(&sessions) {
-            self.note_acknowledgement(peer, refusal);
+            self.note_acknowledgement(service, peer, refusal);
         } else if !is_connected && peer.standing(now) != Standing::Unreachable {
             // Its kernel takes connections again.
             self.silence = Duration::ZERO;
@@ -117,13 +117,14 @@ impl Suspect {
         })
     }
 
-    fn note_acknowledgement(&mut self, peer: &Peer, refusal: Refusal) {
+    fn note_acknowledgement(&mut self, service: &Service, peer: &Peer, refusal: Refusal) {
         let had_firewall = self.has_firewall();
         self.acknowledged += std::mem::take(&mut self.silence);
-        if self.has_firewall() && !had_firewall {
-            log::info!(
-                "{} acknowledges RDMA, but {refusal}. A firewall is likely. Traffic goes on; new connections and \
-                 failovers wait for TCP",
+        if self.has_firewall() && !had_firewall && service.mentions.is_first(peer.key, "firewall") {
+            log::warn!(
+                "{} acknowledges RDMA, but {refusal}. A firewall is likely: traffic goes on, but new connections and \
+                 failovers wait for TCP, so open the ephemeral ports between the hosts. If that process has died, a \
+                 child of it still holds its queue pairs: end the child",
                 peer.name
             );
         }

@@ -1,33 +1,46 @@
-//! A forked child neither keeps our sockets nor sees our state.
+//! A forked child neither keeps our sockets and NICs nor sees our state.
 //!
-//! A data-loader worker that held a copy of a socket would hide its parent's death from every peer.
+//! A data-loader worker that held a copy of a socket would hide its parent's death from every peer. So would one that
+//! held a NIC's device file: the kernel destroys the queue pairs only with the last descriptor or mapping of it.
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
 use std::ptr::{fn_addr_eq, null_mut};
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
+use super::mappings;
+
+/// What a forked child gives up.
+#[derive(Default)]
+struct Withheld {
+    descriptors: BTreeSet<RawFd>,
+    /// The path of each of those descriptors that may be mapped.
+    device_files: BTreeMap<RawFd, Vec<u8>>,
+}
+
 // The standard mutex is a bare futex, which a child may unlock. parking_lot's shares a table with other threads.
-static PARENT_ONLY: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+static PARENT_ONLY: Mutex<Withheld> =
+    Mutex::new(Withheld { descriptors: BTreeSet::new(), device_files: BTreeMap::new() });
 /// One for each part that keeps state. They are called in the child, so they are not behind a lock.
 static IN_CHILD: [PerProcess<fn(&InChild)>; 4] = [const { PerProcess::empty() }; 4];
 
 thread_local! {
-    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, BTreeSet<RawFd>>>> = const { RefCell::new(None) };
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Withheld>>> = const { RefCell::new(None) };
 }
 
-fn parent_only() -> MutexGuard<'static, BTreeSet<RawFd>> {
+fn parent_only() -> MutexGuard<'static, Withheld> {
     PARENT_ONLY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Proof that this is a child that has just been forked, and so has one thread.
 pub struct InChild(());
 
-/// From now on every forked child closes the [`ParentOnly`] descriptors and runs `in_child`.
+/// From now on every forked child gives up each [`ParentOnly`] and [`ParentOnlyDevice`], and runs `in_child`.
 pub fn watch(in_child: fn(&InChild)) {
     static INSTALL: Once = Once::new();
     let is_watching = |slot: &PerProcess<fn(&InChild)>| fn_addr_eq(*slot.get_or_init(|| in_child), in_child);
@@ -49,12 +62,17 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    if let Ok(Some(mut descriptors)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
-        for &descriptor in descriptors.iter() {
+    if let Ok(Some(mut withheld)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+        for &descriptor in &withheld.descriptors {
             // SAFETY: its owner is never dropped or used in the child, which has none of our threads or state.
             unsafe { libc::close(descriptor) };
         }
-        std::mem::forget(std::mem::take(&mut *descriptors));
+        if !withheld.device_files.is_empty() {
+            let is_device = |path: &[u8]| withheld.device_files.values().any(|device| device == path);
+            // SAFETY: a new child has one thread, and verbs objects are of no use outside the process that made them.
+            unsafe { mappings::replace_with_zeros(is_device) };
+        }
+        std::mem::forget(std::mem::take(&mut *withheld));
     }
     for in_child in IN_CHILD.iter().filter_map(PerProcess::get) {
         in_child(&InChild(()));
@@ -67,9 +85,9 @@ pub struct ParentOnly<T: AsRawFd>(Option<T>);
 impl<T: AsRawFd> ParentOnly<T> {
     /// No fork happens while `open` runs, so it must not block.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let mut descriptors = parent_only();
+        let mut withheld = parent_only();
         let owner = open()?;
-        descriptors.insert(owner.as_raw_fd());
+        withheld.descriptors.insert(owner.as_raw_fd());
         Ok(Self(Some(owner)))
     }
 }
@@ -90,10 +108,40 @@ impl<T: AsRawFd> DerefMut for ParentOnly<T> {
 
 impl<T: AsRawFd> Drop for ParentOnly<T> {
     fn drop(&mut self) {
-        let mut descriptors = parent_only();
+        let mut withheld = parent_only();
         if let Some(owner) = self.0.take() {
-            descriptors.remove(&owner.as_raw_fd());
+            withheld.descriptors.remove(&owner.as_raw_fd());
         }
+    }
+}
+
+/// While it lives, forked children close a device's two descriptors and lose their mappings of its file. The kernel
+/// does not say which descriptor a mapping came from, so those of other libraries go too.
+///
+/// It must be dropped before the descriptors are closed.
+pub struct ParentOnlyDevice {
+    file: RawFd,
+    events: RawFd,
+}
+
+impl ParentOnlyDevice {
+    pub fn new(file: RawFd, events: RawFd) -> Self {
+        let path = std::fs::read_link(format!("/proc/self/fd/{file}"));
+        let mut withheld = parent_only();
+        withheld.descriptors.extend([file, events]);
+        if let Ok(path) = path {
+            withheld.device_files.insert(file, path.into_os_string().into_vec());
+        }
+        Self { file, events }
+    }
+}
+
+impl Drop for ParentOnlyDevice {
+    fn drop(&mut self) {
+        let mut withheld = parent_only();
+        withheld.descriptors.remove(&self.file);
+        withheld.descriptors.remove(&self.events);
+        withheld.device_files.remove(&self.file);
     }
 }
 

@@ -12,6 +12,7 @@ use super::{Handle, Library, check, destroyed};
 use crate::error::{Error, Result, error};
 use crate::observe::leaks::Kind;
 use crate::observe::status::Objects;
+use crate::sys::fork::ParentOnlyDevice;
 
 /// What exists on a device. An object that verbs refused to destroy still does.
 #[derive(Default)]
@@ -38,6 +39,8 @@ pub struct Context {
     pub ports: u8,
     pub caps: Caps,
     pub(super) held: Held,
+    /// `None` if the library has no device file, as softverbs has not.
+    parent_only: Option<ParentOnlyDevice>,
 }
 
 impl Context {
@@ -46,8 +49,11 @@ impl Context {
         raw: Handle<ibv_context>,
         name: String,
     ) -> io::Result<Arc<Self>> {
-        let mut context =
-            Self { library, raw, name, guid: 0, ports: 0, caps: Caps::default(), held: Held::default() };
+        // SAFETY: the context is open.
+        let (file, events) = unsafe { ((*raw.as_ptr()).cmd_fd, (*raw.as_ptr()).async_fd) };
+        let parent_only = (file >= 0).then(|| ParentOnlyDevice::new(file, events));
+        let (caps, held) = Default::default();
+        let mut context = Self { library, raw, name, guid: 0, ports: 0, caps, held, parent_only };
         // SAFETY: the attributes are plain integers, and the context is open and owns the descriptor.
         let device = unsafe {
             let mut device: ibv_device_attr = std::mem::zeroed();
@@ -96,6 +102,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        drop(self.parent_only.take());
         // SAFETY: every child holds the context, so none is left.
         let code = unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
         let _ = destroyed(code, Kind::Context, &self.name, ());

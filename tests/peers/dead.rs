@@ -47,13 +47,13 @@ fn a_forked_worker_does_not_hide_a_kill() {
 }
 
 /// Its kernel resets a link that has unread messages, as a firewall would.
-#[test]
-fn a_kill_that_resets_the_link_fails_a_receive_that_only_waits() {
+fn kill_with_a_reset(with_worker: bool) {
     let bed = Bed::new();
     let [survivor, victim] = bed.pair(&[]);
     let waiting = victim.deliver(&survivor, 0).recv;
     waiting.allow(1);
     let (_, handle) = victim.listen(0);
+    let worker = with_worker.then(|| bed.fork(&victim));
     victim.signal(Signal::SIGSTOP);
     let connect = survivor.connect(handle, 0);
     wait_until("an unread message", || survivor.each("peers", "standing") == ["stopped"]);
@@ -63,7 +63,19 @@ fn a_kill_that_resets_the_link_fails_a_receive_that_only_waits() {
     assert_eq!([waiting.failure(), connect.failure()], [Code::REMOTE_ERROR; 2]);
     note_time("kill with a reset to error", killed);
     survivor.last_warning(&[&victim.name(), "exited or was killed"]);
+    worker.inspect(|worker| assert_eq!(worker.snapshot()["pid"], worker.pid, "the worker lives on"));
     survivor.leave();
+}
+
+#[test]
+fn a_kill_that_resets_the_link_fails_a_receive_that_only_waits() {
+    kill_with_a_reset(false);
+}
+
+/// Only the guest has a device file for the worker to inherit.
+#[test]
+fn a_forked_worker_does_not_keep_a_dead_ranks_queue_pairs() {
+    kill_with_a_reset(true);
 }
 
 #[test]

@@ -73,7 +73,9 @@ fn busy_idle_and_stopped_peers_live_on_behind_a_firewall() {
     relay.set_firewall(false);
     late.reaches(20);
     stream.finish();
-    assert_eq!(ranks.each_ref().map(Rank::warnings), [[""; 0]; 2]);
+    for rank in ranks {
+        assert_eq!(rank.warnings(), [rank.warning(&["A firewall is likely", "a child of it"])]);
+    }
     ranks.iter().for_each(Rank::leave);
 }
 
