@@ -117,6 +117,10 @@ impl Course {
         else {
             return Ok(());
         };
+        // The peer is probably dead, which fails work too. `liveness` gives the verdict.
+        if session.peer.refusal().is_some() {
+            return Ok(());
+        }
         let config = &session.service.config;
         if !config.recovery && trouble.nature != Nature::Planned {
             return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"));

@@ -93,6 +93,30 @@ fn a_peer_that_is_killed_while_stopped_fails_a_connect() {
     survivor.leave();
 }
 
+#[test]
+fn keepalives_that_a_dead_peer_fails_are_no_link_fault() {
+    for recovery in ["1", "0"] {
+        let bed = Bed::new();
+        // The NIC's retries run out before the peer is given up.
+        let [survivor, victim] = &bed.pair(&[("NCCL_IB_TIMEOUT", "11"), ("NCCL_KEEL_RECOVERY", recovery)]);
+        let relay = Relay::between([survivor, victim]);
+        let streams = [relay.dial(survivor, victim, 0), relay.dial(victim, survivor, 0)];
+        streams.into_iter().for_each(|stream| stream.reaches(0));
+        // The link ends with a reset, since no keepalive follows a FIN.
+        relay.set_cut(true);
+        victim.signal(Signal::SIGKILL);
+        relay.set_firewall(true);
+        wait_until("the victim to be missed", || survivor.each("peers", "name").is_empty());
+        assert_eq!(survivor.warnings(), [""; 0]);
+        for flow in [streams[0].send, streams[1].recv] {
+            flow.allow(1);
+            assert_eq!(flow.failure(), Code::REMOTE_ERROR);
+            survivor.last_warning(&[&victim.name(), "has exited or was killed"]);
+        }
+        survivor.leave();
+    }
+}
+
 /// The receiver makes no call from before the messages are sent until it knows that the sender has gone.
 fn sender_goes_first(go: fn(&Rank)) {
     let bed = Bed::new();
