@@ -112,6 +112,10 @@ impl Dialer {
         let search = self.searches.get_mut(self.owners.get(&token)?)?;
         let position = search.dials.iter().position(|dial| dial.link.token == token)?;
         let Some(answer) = search.dials[position].advance(me, &search.peer).transpose() else {
+            let dial = &search.dials[position];
+            if dial.greeted && search.is_first(dial.address) {
+                search.peer.withdraw_reset();
+            }
             search.report(None);
             return None;
         };
@@ -188,9 +192,13 @@ impl Search {
     }
 
     /// Only the first address counts. The others may be private ones that lead to some other host from here.
+    fn is_first(&self, address: SocketAddr) -> bool {
+        self.peer.addresses().first() == Some(&address)
+    }
+
     fn refused(&mut self, address: SocketAddr, answer: Answer) {
         let refusal = Refusal { address, answer };
-        if self.peer.addresses().first() == Some(&address) {
+        if self.is_first(address) {
             self.is_newly_refused |= self.peer.note_refusal(refusal);
         }
         self.report(Some(refusal.to_string()));

@@ -13,7 +13,7 @@ use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link};
 use super::message::{Identity, Message};
-use super::refusal::Refusal;
+use super::refusal::{Answer, Refusal};
 use crate::error::Error;
 use crate::observe::counters::Counters;
 use crate::path::book::Book;
@@ -216,6 +216,11 @@ impl Peer {
     pub(super) fn note_refusal(&self, refusal: Refusal) -> bool {
         let mut channel = self.channel.lock();
         channel.link.is_none() && channel.refusal.replace(refusal).is_none()
+    }
+
+    /// Its first address has taken a connection. Another process there does so each time, so that refusal stands.
+    pub(super) fn withdraw_reset(&self) {
+        self.channel.lock().refusal.take_if(|refusal| refusal.answer == Answer::Reset);
     }
 
     /// Takes `link` in place of any other, whose token it returns, and repeats what may have been lost.

@@ -116,6 +116,29 @@ fn a_death_behind_a_firewall_fails_a_send_and_a_waiting_receive() {
     survivor.leave();
 }
 
+#[test]
+fn a_firewall_that_has_gone_does_not_make_a_stopped_peer_dead() {
+    let bed = Bed::new();
+    let ranks @ [sender, receiver] = &bed.pair(&[]);
+    let relay = Relay::between([sender, receiver]);
+    let stream = relay.dial(sender, receiver, ENDLESS);
+    stream.moves();
+    relay.set_firewall(true);
+    wait_for_proof_of_life(sender);
+    receiver.signal(Signal::SIGSTOP);
+    relay.set_firewall(false);
+    wait_until("a dial to be taken", || sender.each("peers", "standing") == ["stopped"]);
+
+    // Longer than a peer that refuses may be silent.
+    bed.set_cable(false);
+    sleep(Duration::from_secs(5));
+    assert_eq!(sender.each("peers", "standing"), ["stopped"]);
+    bed.set_cable(true);
+    receiver.signal(Signal::SIGCONT);
+    stream.finish();
+    ranks.iter().for_each(Rank::leave);
+}
+
 /// The first rank has no session when it gives the other up, and the other sees its queue pairs go.
 #[test]
 fn peers_that_gave_each_other_up_connect_again_once_the_firewall_is_gone() {
