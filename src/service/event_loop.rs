@@ -183,7 +183,7 @@ fn route(service: &Arc<Service>, liveness: &mut Liveness, peer: &Arc<Peer>, news
                 (None, _) => {}
             }
         }
-        News::Refused => liveness.suspect(peer.key, now),
+        News::Refused => liveness.suspect(service, peer.key, now),
         News::Retired(death) => {
             let is_missed = !service.sessions.with_peer(peer.key).is_empty();
             let event = match death.filter(|_| is_missed) {

@@ -49,12 +49,15 @@ struct Suspect {
     silence: Duration,
     /// For how long RDMA has been acknowledged in spite of refusals.
     acknowledged: Duration,
+    /// At the first refusal a connection was already failing to get acknowledgements, so their lack proves little.
+    had_trouble: bool,
     address_owner: Option<AddressOwner>,
 }
 
 impl Liveness {
-    pub fn suspect(&mut self, peer: ProcessKey, now: Instant) {
-        self.suspects.insert(peer, Suspect::default());
+    pub fn suspect(&mut self, service: &Service, peer: ProcessKey, now: Instant) {
+        let had_trouble = service.sessions.with_peer(peer).iter().any(|session| is_in_trouble(session));
+        self.suspects.insert(peer, Suspect { had_trouble, ..Suspect::default() });
         self.next_round.get_or_insert(now);
     }
 
@@ -136,7 +139,7 @@ impl Suspect {
 
     /// How long a peer with an open connection may be silent, and the error after that.
     fn for_connection(&self, service: &Service, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
-        if !self.has_firewall() {
+        if !self.has_firewall() && !self.had_trouble {
             return (KEEPALIVE_TIMEOUT, death(peer, refusal, ""));
         }
         let timeout = service.config.stall.saturating_mul(FIREWALL_TIMEOUT_STALLS).max(KEEPALIVE_TIMEOUT);
@@ -168,6 +171,12 @@ impl Suspect {
                 .then(|| (HANDSHAKE_TIMEOUT, refusal.connect_error(AddressOwner::ThisHostOnly))),
         }
     }
+}
+
+/// A stall, a recovery or a move. A session has one whenever it is between epochs, and so can send no keepalive.
+fn is_in_trouble(session: &Session) -> bool {
+    let status = session.status.lock();
+    status.trouble.is_some() && status.stage != Stage::Connecting
 }
 
 fn death(peer: &Peer, refusal: Refusal, doubt: &str) -> Error {

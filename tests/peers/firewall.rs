@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use keel_driver::Code;
 use nix::sys::signal::Signal;
 
-use crate::bed::{Bed, Rank, Settings, Side, note_time, wait_until};
+use crate::bed::{Bed, Rank, Settings, Side, Stream, note_time, wait_until};
 use crate::orders::{DEPTH, ENDLESS, Order};
 use crate::relay::{HANDLE_PORT, Relay};
 
@@ -136,6 +136,45 @@ fn a_firewall_that_has_gone_does_not_make_a_stopped_peer_dead() {
     bed.set_cable(true);
     receiver.signal(Signal::SIGCONT);
     stream.finish();
+    ranks.iter().for_each(Rank::leave);
+}
+
+/// A firewall resets only what is sent, so it is often a recovery that meets it first.
+fn meet_a_firewall_in_a_recovery<'a>(bed: &Bed, ranks: &'a [Rank; 2]) -> (Relay, Stream<'a>) {
+    let relay = Relay::between(ranks.each_ref());
+    let stream = relay.dial(&ranks[0], &ranks[1], ENDLESS);
+    stream.moves();
+    bed.set_cable(false);
+    wait_until("the fault", || {
+        ranks.iter().all(|rank| rank.warnings().iter().any(|line| line.contains("fault:")))
+    });
+    relay.set_firewall(true);
+    (relay, stream)
+}
+
+#[test]
+fn a_recovery_outlasts_resets() {
+    let bed = Bed::new();
+    // The longer limit leaves room for a slow machine.
+    let ranks = &bed.pair(&[("NCCL_KEEL_STALL_MSEC", "10000")]);
+    let (relay, stream) = meet_a_firewall_in_a_recovery(&bed, ranks);
+    sleep(Duration::from_secs(2));
+    relay.set_firewall(false);
+    bed.set_cable(true);
+    stream.finish();
+    ranks.iter().for_each(Rank::leave);
+}
+
+#[test]
+fn a_recovery_that_is_refused_for_good_names_a_firewall() {
+    let bed = Bed::new();
+    let ranks = &bed.pair(&[]);
+    let (_relay, stream) = meet_a_firewall_in_a_recovery(&bed, ranks);
+    for end in stream.ends() {
+        assert_eq!(end.failure(), Code::REMOTE_ERROR);
+        end.rank.last_warning(&["a firewall rejected the TCP that a failover needs"]);
+    }
+    bed.set_cable(true);
     ranks.iter().for_each(Rank::leave);
 }
 
