@@ -161,7 +161,10 @@ impl Session {
             Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
         session.label(event::Event::lifecycle("session_opened")).record();
         service.sessions.insert(&session);
-        service.shared.last_error.clear();
+        // A connect shows that this process has gone on. A peer's does not.
+        if role == Role::Sender {
+            service.shared.last_error.clear();
+        }
         // A trace that starts or ends at this moment may miss the session.
         let mut is_traced = false;
         while recorder::get().is_tracing() != is_traced {

@@ -79,6 +79,24 @@ fn a_forked_worker_does_not_keep_a_dead_ranks_queue_pairs() {
 }
 
 #[test]
+fn a_death_stays_the_last_warning_after_another_peer_connects_and_closes() {
+    let bed = Bed::new();
+    let [survivor, victim] = &bed.pair(&[]);
+    let bystander = &bed.rank(Side::B, &[]);
+    let to_victim = survivor.stream_to(victim);
+    victim.signal(Signal::SIGKILL);
+    assert_eq!(to_victim.send.failure(), Code::REMOTE_ERROR);
+
+    let late = bystander.deliver(survivor, 1);
+    bystander.order(Order::CloseAll);
+    late.recv.allow(2);
+    assert_eq!(late.recv.failure(), Code::REMOTE_ERROR);
+    survivor.warning(&["the peer has closed its end"]);
+    survivor.last_warning(&[&victim.name(), "has exited or was killed"]);
+    survivor.leave();
+}
+
+#[test]
 fn a_peer_that_is_killed_while_stopped_fails_a_connect() {
     let bed = Bed::new();
     let [survivor, victim] = bed.pair(&[]);
