@@ -44,6 +44,11 @@ impl Connects {
         }
     }
 
+    /// Also those that have failed, and so left the table.
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        self.0.lock().values().map(|(session, _)| session.clone()).collect()
+    }
+
     pub fn forget_context(&self, context: Handle) {
         self.0.lock().retain(|key, _| key.0 != context);
     }

@@ -43,6 +43,20 @@ impl Listeners {
         self.0.lock().by_handle.len()
     }
 
+    /// Those not yet accepted, also if they have failed, and so left the table.
+    pub fn sessions(&self) -> Vec<Arc<Session>> {
+        self.0.lock().by_handle.values().flat_map(|listener| &listener.sessions).cloned().collect()
+    }
+
+    /// Ends the delay of each error that `accept` holds back.
+    pub fn cancel_delays(&self) {
+        let open = self.0.lock();
+        open.by_handle
+            .values()
+            .filter_map(|listener| listener.refusal.as_ref())
+            .for_each(Error::cancel_delay);
+    }
+
     /// Their sessions have the same context, and are reaped with it.
     pub fn forget_context(&self, context: Handle) {
         let Open { by_handle, by_token } = &mut *self.0.lock();

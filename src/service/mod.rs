@@ -179,7 +179,10 @@ impl Service {
             }
             was_open
         };
-        self.sessions.all().iter().filter(cancel).count()
+        let sessions = [self.sessions.all(), self.connects.sessions(), self.listeners.sessions()];
+        let count = sessions.iter().flatten().filter(cancel).count();
+        self.listeners.cancel_delays();
+        count
     }
 
     /// Whether NCCL has yet to close the comm whose error this is.

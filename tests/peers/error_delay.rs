@@ -78,10 +78,13 @@ fn an_accept_is_held_back_too_and_a_cancel_ends_the_delay() {
     assert_pending(&[refused.recv]);
 
     let flow = victim.stream_to(&survivor).recv;
+    let (_, handle) = victim.listen(0);
     victim.signal(Signal::SIGKILL);
     wait_for_notice(&survivor, "has exited or was killed");
+    let connect = survivor.connect(handle, 0);
+    wait_for_notice(&survivor, "cannot connect");
     survivor.ask::<usize>(Order::CancelAll);
-    assert_eq!(flow.failure(), Code::REMOTE_ERROR);
+    assert_eq!([flow, connect, refused.recv].map(Flow::failure), [Code::REMOTE_ERROR; 3]);
     survivor.leave();
 }
 
