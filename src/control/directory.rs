@@ -1,6 +1,7 @@
 //! The peers that this process knows.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Instant;
@@ -13,6 +14,7 @@ use super::peer::Peer;
 use crate::error::Error;
 use crate::path::inventory::Inventory;
 use crate::session::ProcessKey;
+use crate::sys::interface;
 
 /// Beyond this, the peer that was retired first is forgotten for good.
 const MAX_RETIRED: usize = 16_384;
@@ -42,6 +44,8 @@ impl Bell {
 
 pub struct Directory {
     pub me: Identity,
+    /// All of this host's, listed once at the start, since the service thread must not wait for that.
+    pub(super) local_addresses: Vec<IpAddr>,
     pub bell: Arc<Bell>,
     /// Links that were dropped because they showed no key, or broke the protocol.
     pub strangers_dropped: AtomicU64,
@@ -66,7 +70,13 @@ impl Directory {
             buried: HashSet::new(),
             inventory,
         });
-        Self { me, bell, strangers_dropped: AtomicU64::new(0), entries }
+        Self {
+            me,
+            local_addresses: interface::local_addresses(),
+            bell,
+            strangers_dropped: AtomicU64::new(0),
+            entries,
+        }
     }
 
     /// `None` if it has been forgotten for good.

@@ -5,9 +5,9 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use super::directory::Directory;
 use super::invitation::is_same_host;
 use crate::error::{Error, error};
-use crate::sys::interface::Interface;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Refusal {
@@ -37,11 +37,11 @@ pub enum AddressOwner {
 }
 
 impl Refusal {
-    pub fn address_owner(&self, own_host: &str, peer_host: &str) -> AddressOwner {
-        match Interface::with(self.address.ip()) {
-            Ok(Some(_)) if is_same_host(own_host, peer_host) => AddressOwner::ThisHostMaybeShared,
-            Ok(Some(_)) => AddressOwner::ThisHostOnly,
-            Ok(None) | Err(_) => AddressOwner::OtherHost,
+    pub fn address_owner(&self, directory: &Directory, peer_host: &str) -> AddressOwner {
+        match directory.local_addresses.contains(&self.address.ip()) {
+            true if is_same_host(&directory.me.host, peer_host) => AddressOwner::ThisHostMaybeShared,
+            true => AddressOwner::ThisHostOnly,
+            false => AddressOwner::OtherHost,
         }
     }
 

@@ -382,7 +382,7 @@ fn hold(
         > config.socket_retry_sleep.saturating_mul(pauses.try_into().unwrap_or(u32::MAX)).max(LONGEST_TURN)
     {
         if let Some(refusal) = session.peer.refusal() {
-            let owner = refusal.address_owner(&session.service.directory.me.host, &session.peer.host);
+            let owner = refusal.address_owner(&session.service.directory, &session.peer.host);
             return Err(refusal.connect_error(owner));
         }
         return Err(error!(

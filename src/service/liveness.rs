@@ -51,7 +51,6 @@ struct Suspect {
     acknowledged: Duration,
     /// At the first refusal a connection was already failing to get acknowledgements, so their lack proves little.
     had_trouble: bool,
-    address_owner: Option<AddressOwner>,
 }
 
 impl Liveness {
@@ -105,7 +104,7 @@ impl Suspect {
         let (timeout, error) = match is_connected {
             _ if has_closed_link => (REDIAL_TIMEOUT, death(peer, refusal, "")),
             true => self.for_connection(service, peer, refusal),
-            false => self.for_handshake(service, peer, refusal)?,
+            false => Self::for_handshake(service, peer, refusal)?,
         };
         (silence >= timeout).then_some(Verdict::Lost(error))
     }
@@ -149,25 +148,16 @@ impl Suspect {
     }
 
     /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
-    fn for_handshake(
-        &mut self,
-        service: &Service,
-        peer: &Peer,
-        refusal: Refusal,
-    ) -> Option<(Duration, Error)> {
+    fn for_handshake(service: &Service, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
         let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
-        let mut owner = || {
-            *self
-                .address_owner
-                .get_or_insert_with(|| refusal.address_owner(&service.directory.me.host, &peer.host))
-        };
+        let owner = refusal.address_owner(&service.directory, &peer.host);
         match (peer.contact(), refusal.answer) {
             (Contact::Lost, _) if peer.has_had_link() => Some((REDIAL_TIMEOUT, death(peer, refusal, doubt))),
             (_, Answer::OtherProcess | Answer::OtherVersion(_)) => {
-                Some((REDIAL_TIMEOUT, refusal.connect_error(owner())))
+                Some((REDIAL_TIMEOUT, refusal.connect_error(owner)))
             }
             (Contact::Made, Answer::Reset) => Some((HANDSHAKE_TIMEOUT, death(peer, refusal, doubt))),
-            (Contact::None | Contact::Lost, Answer::Reset) => (owner() == AddressOwner::ThisHostOnly)
+            (Contact::None | Contact::Lost, Answer::Reset) => (owner == AddressOwner::ThisHostOnly)
                 .then(|| (HANDSHAKE_TIMEOUT, refusal.connect_error(AddressOwner::ThisHostOnly))),
         }
     }

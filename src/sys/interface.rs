@@ -45,6 +45,11 @@ impl Interface {
     }
 }
 
+/// Those of every interface, or none if they cannot be listed. It can wait for seconds for the kernel's RTNL lock.
+pub fn local_addresses() -> Vec<IpAddr> {
+    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| ip(entry.address)).collect()
+}
+
 fn ip(socket: Option<SockaddrStorage>) -> Option<IpAddr> {
     let socket = socket?;
     let v4 = socket.as_sockaddr_in().map(|socket| IpAddr::V4(socket.ip()));
