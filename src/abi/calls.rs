@@ -19,9 +19,9 @@ type Out = *mut *mut c_void;
 /// Keel offloads nothing to the GPU, and RCCL may pass something else here, so it is never touched.
 type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
 
-pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
+pub extern "C" fn init_v6<const TABLE: u32>(logger: ncclDebugLogger_t) -> ncclResult_t {
     guard(|| {
-        adopt_logger(logger);
+        adopt_logger(logger, TABLE);
         lifecycle::init()
     })
 }
@@ -29,13 +29,13 @@ pub extern "C" fn init_v6(logger: ncclDebugLogger_t) -> ncclResult_t {
 pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) -> ncclResult_t {
     profiler::install(profiler);
     guard(|| {
-        adopt_logger(logger);
+        adopt_logger(logger, 10);
         report::note_errors_are_dropped();
         lifecycle::init()
     })
 }
 
-pub unsafe extern "C" fn init_v11(
+pub unsafe extern "C" fn init_v11<const TABLE: u32>(
     context: Out,
     _communicator: u64,
     config: *mut ncclNetCommConfig_t,
@@ -46,7 +46,7 @@ pub unsafe extern "C" fn init_v11(
     // SAFETY: the module's promise.
     unsafe {
         produce(context, "ctx", || {
-            adopt_logger(logger);
+            adopt_logger(logger, TABLE);
             lifecycle::init_context(traffic_class(config)?)
         })
     }
@@ -61,7 +61,7 @@ pub unsafe extern "C" fn init_v11_with_alias(
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     // SAFETY: the same promise.
-    let result = unsafe { init_v11(context, communicator, config, logger, profiler) };
+    let result = unsafe { init_v11::<11>(context, communicator, config, logger, profiler) };
     if result == nccl::ncclSuccess {
         guard(|| {
             crate::sys::alias::answer_to_default_name();
@@ -72,9 +72,9 @@ pub unsafe extern "C" fn init_v11_with_alias(
 }
 
 /// What every `init` begins with. The logger also tells which release is calling.
-fn adopt_logger(logger: ncclDebugLogger_t) {
+fn adopt_logger(logger: ncclDebugLogger_t, table: u32) {
     logger::install(logger);
-    release::detect(logger);
+    release::detect(logger, table);
 }
 
 unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Result<Option<u8>> {

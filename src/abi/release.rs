@@ -1,26 +1,40 @@
 //! Which release of NCCL is calling, where releases that share a table want different devices.
 //!
-//! The library that holds the logger is asked. The release stays unknown if NCCL is linked statically, and for a
-//! program that calls the tables itself.
+//! The file that holds the logger is asked. A statically linked NCCL does not answer, and counts as the oldest release
+//! that has its table. If that file is the executable, it may as well be a program that calls the tables itself.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
 use crate::device::MixedCards;
 
-const UNKNOWN: c_int = 0;
-
 /// As `ncclGetVersion` gives it: 2.27.3 is 22703.
-static RELEASE: AtomicI32 = AtomicI32::new(UNKNOWN);
+static RELEASE: AtomicI32 = AtomicI32::new(0);
+/// False where the caller may be a program that is no NCCL.
+static IS_NCCL: AtomicBool = AtomicBool::new(false);
 
-pub fn detect(logger: ncclDebugLogger_t) {
-    let release = logger.and_then(|logger| release_of(logger as *const c_void));
-    RELEASE.store(release.unwrap_or(UNKNOWN), Ordering::Relaxed);
+pub fn detect(logger: ncclDebugLogger_t, table: u32) {
+    let file = logger.and_then(|logger| object_at(logger as *const c_void));
+    RELEASE.store(file.as_ref().and_then(release_of).unwrap_or(assumed_release(table)), Ordering::Relaxed);
+    IS_NCCL.store(file.is_some_and(|file| !is_executable(&file)), Ordering::Relaxed);
+}
+
+fn assumed_release(table: u32) -> c_int {
+    match table {
+        ..=6 => 21304,
+        7 => 21900,
+        8 => 22000,
+        9 => 22400,
+        // 2.26 has it too, but survives a declined fusion, whereas 2.27 may not survive a granted one.
+        10 => 22700,
+        11 => 22803,
+        12.. => 23003,
+    }
 }
 
 /// From 2.22, NCCL's own transport merges the ports of no card unless it can merge those of all.
@@ -35,15 +49,25 @@ pub fn wants_function_paths() -> bool {
 
 /// From 2.27, NCCL loses a fused device that it cannot place in the PCI tree, and its members with it.
 pub fn fuses_only_on_pci() -> bool {
-    release() >= 22700
+    nccl_release().is_some_and(|release| release >= 22700)
 }
 
 fn release() -> c_int {
     RELEASE.load(Ordering::Relaxed)
 }
 
-fn release_of(code: *const c_void) -> Option<c_int> {
-    let object = object_at(code)?;
+/// For what would break a program that is no NCCL.
+fn nccl_release() -> Option<c_int> {
+    IS_NCCL.load(Ordering::Relaxed).then(release)
+}
+
+fn is_executable(object: &libc::Dl_info) -> bool {
+    // SAFETY: it only reads the auxiliary vector.
+    let headers = unsafe { libc::getauxval(libc::AT_PHDR) };
+    object_at(headers as *const c_void).is_some_and(|executable| executable.dli_fbase == object.dli_fbase)
+}
+
+fn release_of(object: &libc::Dl_info) -> Option<c_int> {
     // SAFETY: the name lasts as long as the library, which is calling. Nothing new is loaded, so no initialiser runs.
     let library = unsafe {
         let file = OsStr::from_bytes(CStr::from_ptr(object.dli_fname).to_bytes());
@@ -53,7 +77,7 @@ fn release_of(code: *const c_void) -> Option<c_int> {
     let get = unsafe { *library.get::<extern "C" fn(&mut c_int) -> ncclResult_t>(b"ncclGetVersion").ok()? };
     // The search also covers the library's dependencies: a test program may link NCCL without being it.
     let is_its_own = object_at(get as *const c_void)?.dli_fbase == object.dli_fbase;
-    let mut release = UNKNOWN;
+    let mut release = 0;
     (is_its_own && get(&mut release) == nccl::ncclSuccess).then_some(release)
 }
 

@@ -34,22 +34,22 @@ macro_rules! table {
 }
 
 table!(ncclNetPlugin_v6: ncclNet_v6_t of Ports {
-    init: init_v6, listen: listen_v6::<Ports>, connect: connect_v6::<Ports>, accept: accept_v6, isend: isend_v6,
+    init: init_v6::<6>, listen: listen_v6::<Ports>, connect: connect_v6::<Ports>, accept: accept_v6, isend: isend_v6,
     irecv: irecv_v6
 });
 
 table!(ncclNetPlugin_v7: ncclNet_v7_t of Ports {
-    init: init_v6, listen: listen_v6::<Ports>, connect: connect_v7::<Ports>, accept: accept_v7, isend: isend_v6,
+    init: init_v6::<7>, listen: listen_v6::<Ports>, connect: connect_v7::<Ports>, accept: accept_v7, isend: isend_v6,
     irecv: irecv_v6
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v8: ncclNet_v8_t of Cards {
-    init: init_v6, listen: listen_v6::<Cards>, connect: connect_v7::<Cards>, accept: accept_v7, isend: isend_v6,
+    init: init_v6::<8>, listen: listen_v6::<Cards>, connect: connect_v7::<Cards>, accept: accept_v7, isend: isend_v6,
     irecv: irecv_v6
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v9: ncclNet_v9_t of Ports {
-    init: init_v6, listen: listen_v6::<Ports>, connect: connect_v7::<Ports>, accept: accept_v7, isend: isend_v6,
+    init: init_v6::<9>, listen: listen_v6::<Ports>, connect: connect_v7::<Ports>, accept: accept_v7, isend: isend_v6,
     irecv: irecv_v6, makeVDevice: make_v_device
 } without getDeviceMr, irecvConsumed);
 
@@ -65,6 +65,6 @@ table!(ncclNetPlugin_v11: ncclNet_v11_t of Ports {
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v12: ncclNet_v12_t of Ports {
-    init: init_v11, listen: listen_v11::<Ports>, connect: connect_v11, accept: accept_v7, isend: isend_v10::<_, 10>,
-    irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
+    init: init_v11::<12>, listen: listen_v11::<Ports>, connect: connect_v11, accept: accept_v7, isend: isend_v10::<_,
+    10>, irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);

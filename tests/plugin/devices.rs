@@ -162,13 +162,35 @@ fn only_v8_lists_a_dual_port_card_as_one_device() {
     });
 }
 
-/// Only NCCL itself, from 2.27, is refused this.
 #[test]
-fn a_test_program_may_fuse_nics_that_are_not_on_pci() {
-    case_on(Topology::roce(2).each_device(|_, device| device.pci_path = None)).run(|_, net| {
-        let fused = net.fuse(&[0, 1])?;
-        net.pair(fused, fused)?.transfer(1 << 20, 1)
-    });
+fn only_nccl_from_2_27_is_refused_a_fusion_of_nics_that_are_not_on_pci() {
+    let tables =
+        (9..=12).flat_map(|table| [(table, Caller::Program, true), (table, Caller::StaticNccl, table == 9)]);
+    for (version, caller, fuses) in tables.chain([(10, Caller::Nccl(22602), true)]) {
+        let topology = Topology::roce(2).each_device(|_, device| device.pci_path = None);
+        case_on(topology).version(version).called_by(caller).run(|_, net| {
+            match net.fuse(&[0, 1]) {
+                fused if fuses => fused.and_then(|fused| net.pair(fused, fused))?.transfer(1 << 20, 1)?,
+                fused => refused(fused, Code::INVALID_USAGE, &["soft0 is not a PCI device"]),
+            }
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn v9_alone_proves_a_release_that_wants_each_pci_functions_path() {
+    for caller in [Caller::Program, Caller::StaticNccl] {
+        for (version, function) in [(9, ".1"), (10, ".0")] {
+            case_on(Topology::dual_port(LinkLayer::InfiniBand)).version(version).called_by(caller).run(
+                |_, net| {
+                    let path = net.properties(1)?.pci_path.unwrap();
+                    assert!(path.ends_with(function), "{path}");
+                    Ok(())
+                },
+            );
+        }
+    }
 }
 
 #[test]

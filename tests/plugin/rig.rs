@@ -2,6 +2,7 @@
 //!
 //! Settings are read from the environment, and a table before v11 can never be finalized, so cases cannot share one.
 
+mod caller;
 mod held;
 mod keel;
 mod said;
@@ -12,12 +13,14 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
+use keel_driver::abi::{CommConfig, Logger};
 pub use keel_driver::abi::{MAX_RECVS, PTR_CUDA, PTR_DMABUF, PTR_HOST, VERSIONS};
 pub use keel_driver::{Buffer, Code, Net, Pair, Plan, Raw, Request, Result};
 use keel_driver::{census, poll_until};
 use serde_json::Value;
 pub use softverbs_control::{Fabric, LiveObjects, Opcode, Softverbs, Topology, Verb, WorkRecord};
 
+pub use self::caller::Caller;
 pub use self::held::{Held, Memory};
 pub use self::keel::{Keel, library_path};
 pub use self::said::{mentions, refused, rejected, warned};
@@ -33,6 +36,7 @@ pub struct Case {
     topology: Topology,
     settings: Vec<(&'static str, String)>,
     version: u32,
+    caller: Caller,
 }
 
 /// Four InfiniBand devices. 0 and 1 share a PCIe switch, as do 2 and 3.
@@ -41,7 +45,7 @@ pub fn case() -> Case {
 }
 
 pub fn case_on(topology: Topology) -> Case {
-    Case { topology, settings: Vec::new(), version: *VERSIONS.end() }
+    Case { topology, settings: Vec::new(), version: *VERSIONS.end(), caller: Caller::Program }
 }
 
 impl Case {
@@ -56,6 +60,10 @@ impl Case {
 
     pub fn version(self, version: u32) -> Self {
         Self { version, ..self }
+    }
+
+    pub fn called_by(self, caller: Caller) -> Self {
+        Self { caller, ..self }
     }
 
     /// Runs `body` between `init` and `finalize`.
@@ -108,12 +116,13 @@ impl Case {
     fn run_here(self, body: impl FnOnce(&Rig) -> Result<()>) {
         // SAFETY: it only sets a timer, whose signal ends a child that hangs.
         unsafe { libc::alarm(CASE_LIMIT_SECONDS) };
+        let logger = self.caller.logger();
         let fabric = self.topology.start();
         let verbs = fabric.enter();
         list_devices(verbs);
         let threads = census::threads();
         let baseline = Cell::new((LiveObjects::default(), census::fds()));
-        let rig = Rig { fabric, verbs, version: self.version, baseline };
+        let rig = Rig { fabric, verbs, version: self.version, logger, baseline };
         body(&rig).unwrap();
         rig.assert_all_closed();
         if rig.version >= 11 {
@@ -138,13 +147,14 @@ pub struct Rig {
     pub fabric: Fabric,
     pub verbs: Softverbs,
     pub version: u32,
+    logger: Logger,
     /// The verbs objects and descriptors that may be left.
     baseline: Cell<(LiveObjects, usize)>,
 }
 
 impl Rig {
     pub fn open(&self) -> Result<Net> {
-        Keel::load().table(self.version).open()
+        Keel::load().table(self.version).open_with(CommConfig::default(), Some(self.logger))
     }
 
     /// A second copy of the plugin, which the first takes for another process.
