@@ -160,7 +160,7 @@ pub unsafe extern "C" fn make_v_device<M: Members>(dev: *mut c_int, members: *mu
         if release::fuses_only_on_pci() {
             lifecycle::check_fusion_on_pci(members)?;
         }
-        let fused = lifecycle::fuse(members)?;
+        let fused = lifecycle::fuse(members, release::across_numa())?;
         // SAFETY: the module's promise.
         unsafe { out.write(fused as c_int) };
         Ok(())

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
-use crate::device::MixedCards;
+use crate::device::{AcrossNuma, MixedCards};
 
 /// As `ncclGetVersion` gives it: 2.27.3 is 22703.
 static RELEASE: AtomicI32 = AtomicI32::new(0);
@@ -50,6 +50,18 @@ pub fn wants_function_paths() -> bool {
 /// From 2.27, NCCL loses a fused device that it cannot place in the PCI tree, and its members with it.
 pub fn fuses_only_on_pci() -> bool {
     nccl_release().is_some_and(|release| release >= 22700)
+}
+
+/// NCCL's own transport fuses across NUMA nodes. Its core then finds no path to the fused device, or from 2.30.7 ends
+/// the job, unless `NCCL_TOPO_FILE` puts the members on one node. Keel declines only where that would be the end, and
+/// NCCL goes on unfused instead, as it does from 2.26.2 unless the fusion was forced.
+pub fn across_numa() -> AcrossNuma {
+    match nccl_release() {
+        None => AcrossNuma::Never,
+        Some(..22602) => AcrossNuma::Always,
+        Some(22602..23007) => AcrossNuma::IfForcedOrNicsRemain,
+        Some(23007..) => AcrossNuma::IfForced,
+    }
 }
 
 fn release() -> c_int {

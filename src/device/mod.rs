@@ -2,6 +2,7 @@
 
 mod cache;
 mod control;
+mod conventions;
 mod diagnosis;
 mod discovery;
 mod gid;
@@ -19,6 +20,7 @@ use parking_lot::RwLock;
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
 pub use self::control::{ControlBlock, Exposure};
+pub(crate) use self::conventions::{AcrossNuma, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
@@ -35,13 +37,6 @@ pub struct Devices {
     physical: usize,
     cards: OnceLock<Vec<i32>>,
     cache: Arc<Cache>,
-}
-
-/// What becomes of dual-port cards on a host that also has a NIC with one port.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum MixedCards {
-    Merge,
-    KeepPortsApart,
 }
 
 impl Devices {
@@ -96,10 +91,24 @@ impl Devices {
 
     /// Appends a device made of these physical ones, and returns its number.
     pub fn fuse(&self, members: &[i32]) -> Result<usize> {
+        self.fuse_spanning(members, false)
+    }
+
+    /// As [`Devices::fuse`], but they may be on different NUMA nodes if `across_numa`.
+    pub(crate) fn fuse_spanning(&self, members: &[i32], across_numa: bool) -> Result<usize> {
         let mut offered = self.offered.write();
-        let fused = offer::fuse(&offered[..self.physical], members, self.config.merge_nics)?;
+        let fused = offer::fuse(&offered[..self.physical], members, self.config.merge_nics, across_numa)?;
         offered.push(Arc::new(fused));
         Ok(offered.len() - 1)
+    }
+
+    /// Whether a physical device is neither one of these nor in a fusion across NUMA nodes.
+    pub(crate) fn has_nics_besides(&self, members: &[i32]) -> bool {
+        let offered = self.offered.read();
+        let spanning =
+            offered.iter().filter(|device| offer::spans_numa(device.members.iter().map(|nic| nic.numa_node)));
+        let taken: Vec<_> = spanning.flat_map(|device| &device.members).map(|nic| nic.index as i32).collect();
+        (0..self.physical as i32).any(|number| !members.contains(&number) && !taken.contains(&number))
     }
 
     /// Fails if NCCL, from 2.27, would find no path to a fusion of these physical devices.

@@ -129,6 +129,7 @@ pub(super) fn fuse<M: Clone>(
     physical: &[Arc<Device<M>>],
     numbers: &[i32],
     merge_nics: bool,
+    across_numa: bool,
 ) -> Result<Device<M>> {
     let parts = parts(physical, numbers)?;
     let first = match parts[..] {
@@ -137,7 +138,7 @@ pub(super) fn fuse<M: Clone>(
         [first, ..] => first,
     };
     let name = joined_name(&parts);
-    if let Some(obstacle) = obstacle(&parts, merge_nics) {
+    if let Some(obstacle) = obstacle(&parts, merge_nics, across_numa) {
         return Err(error!(InvalidUsage, "cannot fuse {name}: {obstacle}"));
     }
     let used_planes = planes(physical).into_iter().enumerate();
@@ -167,8 +168,12 @@ fn parts<'a, M>(physical: &'a [Arc<Device<M>>], numbers: &[i32]) -> Result<Vec<&
     parts.collect()
 }
 
-fn obstacle<M>(parts: &[&Device<M>], merge_nics: bool) -> Option<String> {
-    let numa_nodes = || parts.iter().filter_map(|part| part.numa_node);
+pub(super) fn spans_numa(nodes: impl Iterator<Item = Option<u32>>) -> bool {
+    let mut known = nodes.flatten();
+    known.next().is_some_and(|first| known.any(|node| node != first))
+}
+
+fn obstacle<M>(parts: &[&Device<M>], merge_nics: bool, across_numa: bool) -> Option<String> {
     if !merge_nics {
         Some("NCCL_IB_MERGE_NICS is 0; unset it to allow this".into())
     } else if parts.len() > MAX_MEMBERS {
@@ -177,7 +182,7 @@ fn obstacle<M>(parts: &[&Device<M>], merge_nics: bool) -> Option<String> {
         ))
     } else if parts.iter().any(|part| part.link_layer != parts[0].link_layer) {
         Some("InfiniBand and RoCE do not mix; choose one kind with NCCL_IB_HCA".into())
-    } else if numa_nodes().min() != numa_nodes().max() {
+    } else if !across_numa && spans_numa(parts.iter().map(|part| part.numa_node)) {
         Some("they are on different NUMA nodes; narrow NCCL_NET_MERGE_LEVEL or NCCL_NET_FORCE_MERGE".into())
     } else {
         None
@@ -220,19 +225,19 @@ mod tests {
             (device.rail_id, device.plane_id, device.dma_buf) =
                 [(4, 7, true), (4, 9, true), (5, UNKNOWN, false)][number];
         });
-        let fused = fuse(&host, &[1, 0, 1], true).unwrap();
+        let fused = fuse(&host, &[1, 0, 1], true, false).unwrap();
         assert_eq!((fused.name, &fused.members[..], fused.speed), (c"nic1+nic0", &[1, 0][..], 200_000));
         assert_eq!(
             (fused.pci_path, fused.rail_id, fused.plane_id, fused.dma_buf),
             (c"/card1", 4, 0x4006, true)
         );
-        let mixed = fuse(&host, &[0, 2], true).unwrap();
+        let mixed = fuse(&host, &[0, 2], true, false).unwrap();
         assert_eq!((mixed.rail_id, mixed.plane_id, mixed.dma_buf), (UNKNOWN, 0x4003, false));
     }
 
     #[test]
     fn one_member_is_copied_even_with_merging_off() {
-        let copy = fuse(&host(2, |_, device| device.plane_id = 3), &[1, 1], false).unwrap();
+        let copy = fuse(&host(2, |_, device| device.plane_id = 3), &[1, 1], false, false).unwrap();
         assert_eq!((copy.name, copy.speed, copy.plane_id), (c"nic1", 100_000, 3));
     }
 
@@ -244,7 +249,7 @@ mod tests {
             _ => (),
         });
         let nine: Vec<_> = (0..9).collect();
-        assert!(fuse(&host, &nine[..8], true).is_ok());
+        assert!(fuse(&host, &nine[..8], true, false).is_ok());
         for (numbers, merge_nics, reason) in [
             (&[][..], true, "0 devices"),
             (&[-1], true, "device -1"),
@@ -254,7 +259,7 @@ mod tests {
             (&[0, 9], true, "InfiniBand"),
             (&[0, 10], true, "NUMA"),
         ] {
-            let error = fuse(&host, numbers, merge_nics).err().unwrap();
+            let error = fuse(&host, numbers, merge_nics, false).err().unwrap();
             assert!(error.kind() == Kind::InvalidUsage && error.to_string().contains(reason), "{error}");
         }
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::process;
 use crate::config::{Config, MOST_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
-use crate::device::{Device, Devices, MixedCards};
+use crate::device::{AcrossNuma, Device, Devices, MixedCards};
 use crate::error::{Result, error};
 use crate::service::Service;
 use crate::session::handle::{Handle, Kind, SLOT_BITS};
@@ -68,8 +68,22 @@ pub fn device(dev: i32) -> Result<Arc<Device>> {
     devices()?.get(dev)
 }
 
-pub fn fuse(members: &[i32]) -> Result<usize> {
-    devices()?.fuse(members)
+pub fn fuse(members: &[i32], across_numa: AcrossNuma) -> Result<usize> {
+    let devices = devices()?;
+    let across_numa = match across_numa {
+        AcrossNuma::Never => false,
+        AcrossNuma::IfForced => is_forced(&devices, members),
+        AcrossNuma::IfForcedOrNicsRemain => is_forced(&devices, members) || devices.has_nics_besides(members),
+        AcrossNuma::Always => true,
+    };
+    devices.fuse_spanning(members, across_numa)
+}
+
+fn is_forced(devices: &Devices, members: &[i32]) -> bool {
+    let forced = env::var("NCCL_NET_FORCE_MERGE").unwrap_or_default();
+    let is_named =
+        |device: Arc<Device>| forced.split([';', ',', ':']).any(|word| word == device.members[0].name);
+    members.iter().all(|&member| devices.get(member).is_ok_and(is_named))
 }
 
 /// Declines a fusion that would leave NCCL without a path, so that it goes on unfused. A forced one is only warned of:
@@ -77,10 +91,7 @@ pub fn fuse(members: &[i32]) -> Result<usize> {
 pub fn check_fusion_on_pci(members: &[i32]) -> Result<()> {
     let devices = devices()?;
     let Err(error) = devices.require_pci(members) else { return Ok(()) };
-    let forced = env::var("NCCL_NET_FORCE_MERGE").unwrap_or_default();
-    let is_forced =
-        |device: Arc<Device>| forced.split([';', ',', ':']).any(|word| word == device.members[0].name);
-    if !members.iter().all(|&member| devices.get(member).is_ok_and(is_forced)) {
+    if !is_forced(&devices, members) {
         return Err(error);
     }
     log::warn!(

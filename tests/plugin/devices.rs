@@ -317,3 +317,25 @@ fn fusion_is_refused_with_its_reason() {
         });
     }
 }
+
+#[test]
+fn nccl_is_refused_a_fusion_across_numa_nodes_only_where_that_saves_the_job() {
+    for (release, forced, expected) in [
+        (22501, "", [true, true]),
+        (22703, "", [true, false]),
+        (22703, "soft1,soft5", [true, true]),
+        (23203, "", [false, false]),
+        (23203, "soft0:1,soft4:1", [true, false]),
+    ] {
+        let case = case_on(Topology::infiniband(6)).called_by(Caller::Nccl(release));
+        case.set("NCCL_IB_HCA", "^soft2,soft3").set("NCCL_NET_FORCE_MERGE", forced).run(|_, net| {
+            for (members, fuses) in [[0, 2], [1, 3]].iter().zip(expected) {
+                match net.fuse(members) {
+                    fused if fuses => fused.and_then(|fused| net.pair(fused, fused))?.transfer(1 << 20, 1)?,
+                    fused => refused(fused, Code::INVALID_USAGE, &["NUMA"]),
+                }
+            }
+            Ok(())
+        });
+    }
+}

@@ -148,6 +148,14 @@ fn a_forced_merge_finds_nics_by_name_and_port() {
     assert!(same_plan_on_both(&job).says("via NET/8/"));
 }
 
+#[test]
+fn nics_of_two_numa_nodes_are_fused() {
+    let steps = "init all-reduce=1000 destroy";
+    let job = |release| Job::new(&format!("--nccl {release} --machine default"));
+    job("2.28.3").env("NCCL_NET_FORCE_MERGE", "soft0,soft4").passes_on_both(steps);
+    job("2.25.1").env("NCCL_NET_MERGE_LEVEL", "SYS").env("NCCL_IB_HCA", "^soft3").passes_on_both(steps);
+}
+
 /// As Soft-RoCE's are.
 #[test]
 fn nics_that_are_not_on_pci_are_fused_only_where_nccl_then_finds_a_path() {
