@@ -123,7 +123,8 @@ settings! {
     merge_nics: bool = "NCCL_IB_MERGE_NICS", "1", Switch;
     /// Reports the virtual functions of a NIC as ports of one PCI device.
     merge_vfs: bool = "NCCL_IB_MERGE_VFS", "1", Switch;
-    /// Numbers devices by PCI address, instead of in the order of libibverbs.
+    /// Numbers devices by PCI address, instead of in the order of libibverbs. If it is unset, it is off under NCCL before
+    /// 2.29.7, as in their own transport.
     device_pci_order: bool = "NCCL_IB_DEVICE_PCI_ORDER", "1", Switch;
     /// Warns when the two ends of a connection use different devices.
     warn_rail_local: bool = "NCCL_IB_WARN_RAIL_LOCAL", "0", Switch;
@@ -259,6 +260,10 @@ impl Config {
             config.verbs_lib = Some(path.into());
         }
         Ok((config, variables))
+    }
+
+    pub(crate) fn is_set(&self, variable: &str) -> bool {
+        self.values.iter().any(|value| value.variable == variable && value.set)
     }
 
     /// `NCCL_SOCKET_IFNAME` as NCCL's own sockets take it: letter for letter, and not at all if it is one byte long.

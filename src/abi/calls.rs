@@ -22,7 +22,7 @@ type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
 pub extern "C" fn init_v6<const TABLE: u32>(logger: ncclDebugLogger_t) -> ncclResult_t {
     guard(|| {
         adopt_logger(logger, TABLE);
-        lifecycle::init()
+        lifecycle::init(release::conventions())
     })
 }
 
@@ -31,7 +31,7 @@ pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCall
     guard(|| {
         adopt_logger(logger, 10);
         report::note_errors_are_dropped();
-        lifecycle::init()
+        lifecycle::init(release::conventions())
     })
 }
 
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn init_v11<const TABLE: u32>(
     unsafe {
         produce(context, "ctx", || {
             adopt_logger(logger, TABLE);
-            lifecycle::init_context(traffic_class(config)?)
+            lifecycle::init_context(traffic_class(config)?, release::conventions())
         })
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
-use crate::device::{AcrossNuma, MixedCards};
+use crate::device::{AcrossNuma, Conventions, MixedCards};
 
 /// As `ncclGetVersion` gives it: 2.27.3 is 22703.
 static RELEASE: AtomicI32 = AtomicI32::new(0);
@@ -35,6 +35,10 @@ fn assumed_release(table: u32) -> c_int {
         11 => 22803,
         12.. => 23003,
     }
+}
+
+pub fn conventions() -> Conventions {
+    Conventions { keeps_verbs_order: nccl_release().is_some_and(|release| release < 22907) }
 }
 
 /// From 2.22, NCCL's own transport merges the ports of no card unless it can merge those of all.

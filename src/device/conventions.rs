@@ -1,5 +1,12 @@
 //! Where the caller decides what becomes of the NICs, because NCCL's releases differ.
 
+/// Those that hold from discovery on. The default is for a caller that is no NCCL.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Conventions {
+    /// Unless `NCCL_IB_DEVICE_PCI_ORDER` is set.
+    pub keeps_verbs_order: bool,
+}
+
 /// What becomes of dual-port cards on a host that also has a NIC with one port.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum MixedCards {

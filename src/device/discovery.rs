@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use log::warn;
 
-use super::diagnosis;
 use super::nic::{Candidate, Nic};
 use super::sysfs::{self, DeviceDir};
+use super::{Conventions, diagnosis};
 use crate::config::Config;
 use crate::error::{Result, error};
 use crate::verbs::{Library, Listed, Pd};
@@ -172,7 +172,7 @@ impl Survey {
         }
     }
 
-    pub(super) fn finish(self) -> Result<Host> {
+    pub(super) fn finish(self, conventions: Conventions) -> Result<Host> {
         let doubts = self.filter_warnings();
         if !doubts.is_empty() {
             crate::config::warn_once("NCCL_IB_HCA", doubts.join(". "));
@@ -190,7 +190,9 @@ impl Survey {
                 "NCCL is offered only the first {MAX_PHYSICAL} of {active} active ports; choose with NCCL_IB_HCA"
             );
         }
-        if config.device_pci_order {
+        if config.device_pci_order
+            && (!conventions.keeps_verbs_order || config.is_set("NCCL_IB_DEVICE_PCI_ORDER"))
+        {
             found.sort_by_cached_key(|candidate| {
                 let (id, name) = (candidate.place.pci_id(), &candidate.context.name);
                 (id.is_none(), id, name.len(), name.clone())

@@ -20,7 +20,7 @@ use parking_lot::RwLock;
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
 pub use self::control::{ControlBlock, Exposure};
-pub(crate) use self::conventions::{AcrossNuma, MixedCards};
+pub(crate) use self::conventions::{AcrossNuma, Conventions, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
@@ -46,7 +46,11 @@ impl Devices {
     }
 
     pub fn of(survey: Survey) -> Result<Self> {
-        let discovery::Host { config, nics, physical, peer_memory } = survey.finish()?;
+        Self::following(survey, Conventions::default())
+    }
+
+    pub(crate) fn following(survey: Survey, conventions: Conventions) -> Result<Self> {
+        let discovery::Host { config, nics, physical, peer_memory } = survey.finish(conventions)?;
         let offered = offer::physical(&nics[..physical], &config, peer_memory);
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for nic in &nics {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::process;
 use crate::config::{Config, MOST_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
-use crate::device::{AcrossNuma, Device, Devices, MixedCards};
+use crate::device::{AcrossNuma, Conventions, Device, Devices, MixedCards, Survey};
 use crate::error::{Result, error};
 use crate::service::Service;
 use crate::session::handle::{Handle, Kind, SLOT_BITS};
@@ -33,13 +33,13 @@ struct Runtime {
 }
 
 /// For the tables without contexts. It may be repeated.
-pub fn init() -> Result<()> {
-    process().lifecycle.lock().open(Handle::NULL, None)
+pub fn init(conventions: Conventions) -> Result<()> {
+    process().lifecycle.lock().open(Handle::NULL, None, conventions)
 }
 
-pub fn init_context(traffic_class: Option<u8>) -> Result<Handle> {
+pub fn init_context(traffic_class: Option<u8>, conventions: Conventions) -> Result<Handle> {
     let context = Handle::unique(Kind::Context);
-    process().lifecycle.lock().open(context, traffic_class).map(|()| context)
+    process().lifecycle.lock().open(context, traffic_class, conventions).map(|()| context)
 }
 
 /// Some releases of NCCL call it with null after a failed `init`.
@@ -143,10 +143,12 @@ pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Service>, Arc<Devi
 }
 
 impl Lifecycle {
-    fn open(&mut self, context: Handle, traffic_class: Option<u8>) -> Result<()> {
+    fn open(&mut self, context: Handle, traffic_class: Option<u8>, conventions: Conventions) -> Result<()> {
         if self.runtime.is_none() {
-            self.runtime =
-                Some(Runtime::new().map_err(|error| error.context("Keel cannot be used in this process"))?);
+            self.runtime = Some(
+                Runtime::new(conventions)
+                    .map_err(|error| error.context("Keel cannot be used in this process"))?,
+            );
         }
         self.contexts.insert(context, traffic_class);
         Ok(())
@@ -165,9 +167,9 @@ impl Lifecycle {
 }
 
 impl Runtime {
-    fn new() -> Result<Self> {
+    fn new(conventions: Conventions) -> Result<Self> {
         let config = Arc::new(Config::from_env()?);
-        let devices = Arc::new(Devices::discover(&config)?);
+        let devices = Arc::new(Devices::following(Survey::take(&config)?, conventions)?);
         let addresses = allowed_addresses(&config)?;
         let nics = devices.nics().iter().take(devices.count());
         let nics: Vec<_> = nics.map(|nic| format!("[{}]{nic}/{}", nic.index, nic.link_layer)).collect();

@@ -238,14 +238,23 @@ fn nccl_ib_hca_chooses_ports_and_names_rails() {
 }
 
 #[test]
-fn devices_are_in_pci_order_unless_told_otherwise() {
-    for (setting, expected) in [("", ["soft0", "soft1"]), ("0", ["soft1", "soft0"])] {
+fn devices_are_in_pci_order_from_2_29_7_unless_told_otherwise() {
+    let (by_pci, as_listed) = (["soft0", "soft1"], ["soft1", "soft0"]);
+    for (caller, setting, expected) in [
+        (Caller::Program, "", by_pci),
+        (Caller::Program, "0", as_listed),
+        (Caller::Nccl(22907), "", by_pci),
+        (Caller::Nccl(22903), "", as_listed),
+        (Caller::Nccl(22903), "1", by_pci),
+    ] {
         let mut topology = Topology::infiniband(2);
         topology.devices.reverse();
-        case_on(topology).set("NCCL_IB_DEVICE_PCI_ORDER", setting).run(|_, net| {
-            assert_eq!(each(net, |device| device.name)?, expected);
-            Ok(())
-        });
+        case_on(topology).version(11).called_by(caller).set("NCCL_IB_DEVICE_PCI_ORDER", setting).run(
+            |_, net| {
+                assert_eq!(each(net, |device| device.name)?, expected);
+                Ok(())
+            },
+        );
     }
 }
 

@@ -156,6 +156,14 @@ fn nics_of_two_numa_nodes_are_fused() {
     job("2.25.1").env("NCCL_NET_MERGE_LEVEL", "SYS").env("NCCL_IB_HCA", "^soft3").passes_on_both(steps);
 }
 
+#[test]
+fn before_2_29_7_devices_are_in_the_order_of_libibverbs() {
+    let mut topology = Topology::default();
+    topology.devices.reverse();
+    let fabric = topology.start();
+    same_plan_on_both(&Job::new("--nccl 2.27.3").env("SOFTVERBS_FABRIC", &fabric.topology().encode()));
+}
+
 /// As Soft-RoCE's are.
 #[test]
 fn nics_that_are_not_on_pci_are_fused_only_where_nccl_then_finds_a_path() {
