@@ -103,7 +103,8 @@ settings! {
     /// An index into the port's partition key table.
     pkey: u16 = "NCCL_IB_PKEY", "0", Converted(Int(0, 0xffff), |n| n & 0xffff);
     /// A partition key, in place of `NCCL_IB_PKEY`. Each port takes its first entry with these low 15 bits, whatever the
-    /// membership bit. A port that has none is not used.
+    /// membership bit. From NCCL 2.32, a port that has none is not used. Under any other caller `NCCL_IB_PKEY` applies to
+    /// such a port, and to all ports if it is set, with a warning.
     pkey_value: Option<u16> = "NCCL_IB_PKEY_VALUE", "-1", OrAuto(Converted(Int(0, 0xffff), |n| if n < 0 { -1 } else { n & 0xffff }));
     /// Queue pairs for each NIC of a connection.
     qps_per_connection: usize = "NCCL_IB_QPS_PER_CONNECTION", "1", Converted(Int(1, 128), |n| n.clamp(1, 128));

@@ -38,7 +38,10 @@ fn assumed_release(table: u32) -> c_int {
 }
 
 pub fn conventions() -> Conventions {
-    Conventions { keeps_verbs_order: nccl_release().is_some_and(|release| release < 22907) }
+    Conventions {
+        keeps_verbs_order: nccl_release().is_some_and(|release| release < 22907),
+        reads_pkey_value: release() >= 23200,
+    }
 }
 
 /// From 2.22, NCCL's own transport merges the ports of no card unless it can merge those of all.

@@ -5,6 +5,8 @@
 pub(crate) struct Conventions {
     /// Unless `NCCL_IB_DEVICE_PCI_ORDER` is set.
     pub keeps_verbs_order: bool,
+    /// Otherwise the job may have run with any `NCCL_IB_PKEY_VALUE`, so that must not stop it.
+    pub reads_pkey_value: bool,
 }
 
 /// What becomes of dual-port cards on a host that also has a NIC with one port.

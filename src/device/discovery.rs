@@ -203,7 +203,7 @@ impl Survey {
             .into_iter()
             .take(MAX_NICS)
             .enumerate()
-            .map(|(index, found)| Nic::new(index, found, &config));
+            .map(|(index, found)| Nic::new(index, found, &config, conventions));
         let nics = nics.map(Arc::new).collect();
         Ok(Host {
             config,

@@ -1,5 +1,6 @@
 //! One port of an RDMA device.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -9,7 +10,7 @@ use parking_lot::Mutex;
 use super::control::{ControlBlock, Exposure, Pools};
 use super::sysfs::{Bond, DeviceDir};
 use super::topology::Place;
-use super::{diagnosis, gid};
+use super::{Conventions, diagnosis, gid};
 use crate::config::{Config, warn_once};
 use crate::error::{Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
@@ -52,6 +53,9 @@ pub struct Nic {
     pub(super) ordering: Access,
     dir: DeviceDir,
     config: Arc<Config>,
+    conventions: Conventions,
+    /// By variable, the warning for each whose value the port could not follow.
+    fallbacks: Mutex<BTreeMap<&'static str, String>>,
     address: Mutex<Result<Address>>,
     /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
     last_gid: Mutex<Option<[u8; 16]>>,
@@ -61,7 +65,12 @@ pub struct Nic {
 }
 
 impl Nic {
-    pub(super) fn new(index: usize, candidate: Candidate, config: &Arc<Config>) -> Self {
+    pub(super) fn new(
+        index: usize,
+        candidate: Candidate,
+        config: &Arc<Config>,
+        conventions: Conventions,
+    ) -> Self {
         let Candidate { context, port, state, link_layer, dma_buf, dir, place } = candidate;
         let name = if port == 1 { context.name.clone() } else { format!("{}_p{port}", context.name) };
         let gids = context.gids(port, &state, |index| dir.is_roce_v2(port, index));
@@ -85,6 +94,8 @@ impl Nic {
             ordering: if config.pci_relaxed_ordering { Access::RELAXED_ORDERING } else { Access::LOCAL_READ },
             dir,
             config: config.clone(),
+            conventions,
+            fallbacks: Mutex::default(),
             last_gid: Mutex::default(),
             pkey_index: config.pkey.into(),
             pd: Mutex::default(),
@@ -105,6 +116,19 @@ impl Nic {
     /// The entry of the partition table for new QPs, as of the last refresh.
     pub fn pkey_index(&self) -> u16 {
         self.pkey_index.load(Relaxed)
+    }
+
+    /// A warning for each setting that the port has not followed, and what it took instead.
+    pub fn fallbacks(&self) -> Vec<String> {
+        self.fallbacks.lock().values().cloned().collect()
+    }
+
+    fn note_fallback(&self, variable: &'static str, warning: fmt::Arguments) {
+        let warning = format!("{self}: {warning}");
+        let is_new = self.fallbacks.lock().insert(variable, warning.clone()).is_none();
+        if is_new {
+            warn_once(variable, warning);
+        }
     }
 
     /// Why the GID in use may not reach the peers.
@@ -178,19 +202,41 @@ impl Nic {
 
     /// The subnet manager gives each port its own table, and may change it.
     fn find_pkey(&self, state: &Port) -> Result<()> {
-        let Some(pkey) = self.config.pkey_value else { return Ok(()) };
-        let found = self.context.pkey_index(self.port, state, pkey);
-        let found = found
-            .map_err(|cause| error!(System, "its partition table cannot be read ({cause}); look in dmesg"))?;
-        let index = found.ok_or_else(|| {
-            error!(
+        self.pkey_index.store(self.pkey_by_value(state)?.unwrap_or(self.config.pkey), Relaxed);
+        Ok(())
+    }
+
+    /// The entry that `NCCL_IB_PKEY_VALUE` names, or `None` where `NCCL_IB_PKEY` applies.
+    fn pkey_by_value(&self, state: &Port) -> Result<Option<u16>> {
+        const VARIABLE: &str = "NCCL_IB_PKEY_VALUE";
+        let Some(pkey) = self.config.pkey_value else { return Ok(None) };
+        if !self.conventions.reads_pkey_value && self.config.is_set("NCCL_IB_PKEY") {
+            self.note_fallback(
+                VARIABLE,
+                format_args!("{VARIABLE} gives way to NCCL_IB_PKEY, except under NCCL 2.32 and later; unset one of them"),
+            );
+            return Ok(None);
+        }
+        let is_binding = self.conventions.reads_pkey_value;
+        match self.context.pkey_index(self.port, state, pkey) {
+            Ok(Some(index)) => Ok(Some(index)),
+            Ok(None) | Err(_) if !is_binding => {
+                self.note_fallback(
+                    VARIABLE,
+                    format_args!(
+                        "{VARIABLE}={pkey:#06x} is not in its partition table, so NCCL_IB_PKEY applies, as in an NCCL \
+                         that ignores the value; unset it, or check the subnet manager's partitions"
+                    ),
+                );
+                Ok(None)
+            }
+            Ok(None) => Err(error!(
                 InvalidUsage,
                 "NCCL_IB_PKEY_VALUE={pkey:#06x} is not in its partition table; check the subnet manager's \
                  partitions, or leave the port out with NCCL_IB_HCA"
-            )
-        })?;
-        self.pkey_index.store(index, Relaxed);
-        Ok(())
+            )),
+            Err(cause) => Err(error!(System, "its partition table cannot be read ({cause}); look in dmesg")),
+        }
     }
 
     /// An address at which the NIC can reach itself now, even if its port is down or `before` is gone.

@@ -170,13 +170,14 @@ fn a_port_outside_the_partition_is_named_and_left_out() {
     let topology = Topology::infiniband(3).each_device(|index, device| {
         device.ports[0].pkeys.extend((index > 0).then_some(0x8005));
     });
-    case_on(topology).set("NCCL_IB_PKEY_VALUE", "0x8005").run(|rig, net| {
+    case_on(topology).called_by(Caller::Nccl(23203)).set("NCCL_IB_PKEY_VALUE", "0x8005").run(|rig, net| {
         warned(&["soft0 is not usable", "NCCL_IB_PKEY_VALUE=0x8005 is not in its partition table"]);
         let pair = net.pair(0, 2)?;
         assert!(rig.verbs.qps().iter().all(|qp| qp.device != "soft0" && qp.pkey_index == 1));
         pair.transfer(64, 1)
     });
-    case().set("NCCL_IB_PKEY_VALUE", "5").set("NCCL_KEEL_PROBE_DEADLINE_MSEC", 200).run(|_, net| {
+    let case = case().called_by(Caller::Nccl(23203));
+    case.set("NCCL_IB_PKEY_VALUE", "5").set("NCCL_KEEL_PROBE_DEADLINE_MSEC", 200).run(|_, net| {
         keel_driver::log::take();
         refused(
             net.pair(0, 1),
@@ -185,4 +186,23 @@ fn a_port_outside_the_partition_is_named_and_left_out() {
         );
         Ok(())
     });
+}
+
+#[test]
+fn before_2_32_a_partition_key_gives_way_if_it_is_missing_or_an_index_is_set() {
+    for caller in [Caller::Nccl(23007), Caller::StaticNccl, Caller::Program] {
+        for (key, index, expected, warnings) in
+            [("0x8005", "", 2, 0), ("0x8009", "", 0, 1), ("0x8005", "1", 1, 1)]
+        {
+            let topology = Topology::infiniband(2)
+                .each_device(|_, device| device.ports[0].pkeys.extend([0x8002, 0x8005]));
+            let case = case_on(topology).called_by(caller);
+            case.set("NCCL_IB_PKEY_VALUE", key).set("NCCL_IB_PKEY", index).run(|rig, net| {
+                let pair = net.pair(0, 1)?;
+                assert!(rig.verbs.qps().iter().map(|qp| qp.pkey_index).eq([expected; 2]));
+                assert_eq!((mentions(&["NCCL_IB_PKEY_VALUE"]), mentions(&[])), (warnings, warnings));
+                pair.transfer(64, 1)
+            });
+        }
+    }
 }

@@ -12,6 +12,7 @@ use self::Nvidia::{Agrees, Differs, Fails};
 use crate::rig::*;
 
 const RELEASE: &str = "2.32.3";
+const RELEASE_AS_CALLER: Caller = Caller::Nccl(23203);
 const LIBRARY_VARIABLE: &str = "KEEL_TEST_NCCL";
 const REPORT: &str = "NVIDIA's transport gave ";
 
@@ -113,7 +114,7 @@ static LIBRARY: LazyLock<String> = LazyLock::new(|| {
 fn compare(topology: &Topology, settings: &[(&'static str, &str)], rows: &[Row]) {
     for &(variable, text, reading, expected) in rows {
         let case = case_on(topology.clone()).set(LIBRARY_VARIABLE, &*LIBRARY).set_all(settings);
-        case.set(variable, text).run(|rig, net| {
+        case.called_by(RELEASE_AS_CALLER).set(variable, text).run(|rig, net| {
             let keels = transfer(net, rig.verbs)?;
             assert_eq!(mentions(&[]), reading.iter().count(), "warnings");
             if let Some(reading) = reading {

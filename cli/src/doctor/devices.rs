@@ -54,6 +54,8 @@ pub fn survey(flavor: Flavor) -> Result<Surveyed> {
         findings.push(port(nic, nic.index < offered.len()));
         findings.extend(
             nic.gid_warning()
+                .into_iter()
+                .chain(nic.fallbacks())
                 .map(|doubt| Check::Ports.relay(Level::Warning, &doubt, "correct or unset that setting")),
         );
     }

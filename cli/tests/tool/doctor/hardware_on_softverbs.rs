@@ -60,7 +60,7 @@ fn each_port_is_judged_by_the_pinned_gid_and_the_partition_key() {
     let mut host = Host::on(Topology::roce(2).port(0, |port| port.pkeys.push(0x8005)));
     host.set("NCCL_IB_GID_INDEX", "0").doctor(&[]).count(2, "warning", "ports", &["no router forwards"]);
     let report = host.unset("NCCL_IB_GID_INDEX").set("NCCL_IB_PKEY_VALUE", "0x8005").doctor(&[]);
-    report.fails("ports", &["soft1", "partition table", "-> subnet manager"]).has(
+    report.has("warning", "ports", &["soft1", "partition table", "-> subnet manager"]).has(
         "ok",
         "loopback",
         &["soft0"],

@@ -9,4 +9,5 @@ mod job;
 mod memory;
 mod rccl;
 mod releases;
+mod settings;
 mod topology;
