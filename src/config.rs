@@ -267,6 +267,16 @@ impl Config {
         self.values.iter().any(|value| value.variable == variable && value.set)
     }
 
+    /// The text of a number in which NCCL sees no digits, as behind a quote. It takes the default then.
+    pub(crate) fn ignored_by_nccl(&self, variable: &str) -> Option<&str> {
+        self.given.get(variable).map(String::as_str).filter(|text| nccl_integer(text).is_none())
+    }
+
+    /// `NCCL_IB_HCA` as NCCL's own transport takes it: letter for letter.
+    pub(crate) fn nccl_hca(&self) -> Option<NameFilter> {
+        Some(NameFilter::verbatim(self.given.get("NCCL_IB_HCA")?)).filter(|filter| !filter.is_empty())
+    }
+
     /// `NCCL_SOCKET_IFNAME` as NCCL's own sockets take it: letter for letter, and not at all if it is one byte long.
     pub fn nccl_socket_ifname(&self) -> Option<NameFilter> {
         let text = self.given.get("NCCL_SOCKET_IFNAME").filter(|text| text.len() > 1)?;

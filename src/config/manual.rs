@@ -34,7 +34,10 @@ Keel reads environment variables when NCCL initialises it. By then NCCL has adde
 | `NCCL_IB_ADDR_RANGE` | The first range. An address without a prefix length is ignored | |
 | `NCCL_IB_HCA`, `NCCL_SOCKET_IFNAME` | Those of the first 32 entries that NCCL could match. If there is none and the list has no `^`, spaces and semicolons separate names too | `eth0:mgmt` is `eth0` |
 
-If no interface fits `NCCL_SOCKET_IFNAME` and `NCCL_SOCKET_FAMILY`, Keel tries them letter for letter, as NCCL's own sockets take them.
+NCCL does not ignore spaces and quotes. Where Keel's reading leaves nothing to use, it takes NCCL's, and warns once:
+
+- If no port fits `NCCL_IB_HCA`, or no interface `NCCL_SOCKET_IFNAME` and `NCCL_SOCKET_FAMILY`, it tries them letter for letter.
+- A port that lacks the entry of a quoted `NCCL_IB_GID_INDEX`, `NCCL_IB_PKEY` or `NCCL_IB_PKEY_VALUE` ignores that variable.
 
 These variables have no effect on Keel, and get one warning each:
 

@@ -36,6 +36,8 @@ pub struct Survey {
     faults: Vec<(String, String)>,
     /// Ports that are excluded or of no use, with the reason.
     passed_over: Vec<(String, String)>,
+    /// `config` has NCCL's reading of `NCCL_IB_HCA`, in place of Keel's.
+    is_verbatim: bool,
 }
 
 const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
@@ -43,6 +45,17 @@ const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
 impl Survey {
     /// Fails only if libibverbs cannot be loaded, or cannot list.
     pub fn take(config: &Arc<Config>) -> Result<Self> {
+        let survey = Self::take_once(config)?;
+        // Keel makes sense of lists that NCCL does not. Where that leaves nothing, NCCL's reading keeps the job running.
+        let hca = config.nccl_hca();
+        if survey.has_active_port() || hca == config.hca {
+            return Ok(survey);
+        }
+        let verbatim = Self::take_once(&Arc::new(Config { hca, ..Config::clone(config) }))?;
+        Ok(if verbatim.has_active_port() { Self { is_verbatim: true, ..verbatim } } else { survey })
+    }
+
+    fn take_once(config: &Arc<Config>) -> Result<Self> {
         require_spare_descriptors()?;
         let listed = Library::open(config.verbs_lib.as_deref())?.devices();
         require_spare_descriptors()?;
@@ -66,6 +79,7 @@ impl Survey {
             seen: Vec::new(),
             faults: Vec::new(),
             passed_over: Vec::new(),
+            is_verbatim: false,
         };
         for device in &listed {
             survey.add_device(device);
@@ -90,7 +104,7 @@ impl Survey {
 
     /// Why no port is usable, in sentences. `None` if one is.
     pub fn obstacles(&self) -> Option<Vec<String>> {
-        if self.found.iter().any(|candidate| candidate.state.active) {
+        if self.has_active_port() {
             return None;
         }
         let down = self.found.iter().map(|down| {
@@ -109,10 +123,19 @@ impl Survey {
 
     /// The entries of `NCCL_IB_HCA` that probably do not do what was meant.
     pub fn filter_warnings(&self) -> Vec<String> {
+        if let Some(text) = self.config.given.get("NCCL_IB_HCA").filter(|_| self.is_verbatim) {
+            return vec![format!(
+                "NCCL_IB_HCA={text:?} leaves no port, so it is read as NCCL reads it; correct or unset it"
+            )];
+        }
         let ports: Vec<_> = self.seen.iter().map(|(name, port)| (name.as_str(), *port)).collect();
         let hca = self.config.hca.as_ref().filter(|_| !ports.is_empty());
         let warnings = hca.into_iter().flat_map(|hca| hca.review(&ports));
         warnings.map(|warning| format!("NCCL_IB_HCA: {warning}")).collect()
+    }
+
+    fn has_active_port(&self) -> bool {
+        self.found.iter().any(|candidate| candidate.state.active)
     }
 
     fn allows(&self, name: &str, port: u8) -> bool {

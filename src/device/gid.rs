@@ -24,7 +24,7 @@ pub(super) fn choose(
     let best =
         best.ok_or_else(|| error!(System, "its GID table is empty; give its interface an IP address"))?;
     let Some(index) = config.gid_index else { return Ok(best) };
-    at(index).ok_or_else(|| {
+    at(index).or(config.ignored_by_nccl("NCCL_IB_GID_INDEX").map(|_| best)).ok_or_else(|| {
         error!(
             InvalidUsage,
             "NCCL_IB_GID_INDEX={index} is an empty entry of its GID table; unset it, or use {}",

@@ -131,6 +131,14 @@ impl Nic {
         }
     }
 
+    fn note_empty_entry(&self, variable: &'static str) {
+        let text = self.config.ignored_by_nccl(variable).unwrap_or_default();
+        self.note_fallback(
+            variable,
+            format_args!("{variable}={text:?} names an empty entry, so it is ignored, as NCCL ignores it; correct or unset it"),
+        );
+    }
+
     /// Why the GID in use may not reach the peers.
     pub fn gid_warning(&self) -> Option<String> {
         let address = self.address().ok().filter(|_| self.link_layer == LinkLayer::Ethernet)?;
@@ -173,6 +181,9 @@ impl Nic {
         let table = self.context.gids(port, &state, |index| self.dir.is_roce_v2(port, index));
         let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
         let roce = link_layer == LinkLayer::Ethernet;
+        if roce && self.config.gid_index.is_some_and(|pinned| pinned != chosen.index) {
+            self.note_empty_entry("NCCL_IB_GID_INDEX");
+        }
         if roce
             && last_gid != Some(chosen.raw)
             && let Some(doubt) = gid::doubt(&chosen, &table, &self.config)
@@ -202,8 +213,22 @@ impl Nic {
 
     /// The subnet manager gives each port its own table, and may change it.
     fn find_pkey(&self, state: &Port) -> Result<()> {
-        self.pkey_index.store(self.pkey_by_value(state)?.unwrap_or(self.config.pkey), Relaxed);
+        let index = self.pkey_by_value(state)?.unwrap_or_else(|| self.pkey_by_index());
+        self.pkey_index.store(index, Relaxed);
         Ok(())
+    }
+
+    fn pkey_by_index(&self) -> u16 {
+        const VARIABLE: &str = "NCCL_IB_PKEY";
+        let index = self.config.pkey;
+        if index == 0
+            || self.config.ignored_by_nccl(VARIABLE).is_none()
+            || self.context.has_pkey_at(self.port, index)
+        {
+            return index;
+        }
+        self.note_empty_entry(VARIABLE);
+        0
     }
 
     /// The entry that `NCCL_IB_PKEY_VALUE` names, or `None` where `NCCL_IB_PKEY` applies.
@@ -217,7 +242,7 @@ impl Nic {
             );
             return Ok(None);
         }
-        let is_binding = self.conventions.reads_pkey_value;
+        let is_binding = self.conventions.reads_pkey_value && self.config.ignored_by_nccl(VARIABLE).is_none();
         match self.context.pkey_index(self.port, state, pkey) {
             Ok(Some(index)) => Ok(Some(index)),
             Ok(None) | Err(_) if !is_binding => {

@@ -158,16 +158,23 @@ impl Context {
     /// The first entry of the port's partition table that is in `pkey`'s partition, as a full or a limited member.
     pub fn pkey_index(&self, port: u8, state: &Port, pkey: u16) -> io::Result<Option<u16>> {
         for index in 0..state.pkey_table_len {
-            let mut entry = 0;
-            // SAFETY: the context is open, and the call writes one key.
-            check(unsafe {
-                (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry)
-            })?;
-            if (u16::from_be(entry) ^ pkey) & !FULL_MEMBER == 0 {
+            if (self.pkey(port, index)? ^ pkey) & !FULL_MEMBER == 0 {
                 return Ok(Some(index));
             }
         }
         Ok(None)
+    }
+
+    /// False past the end of the partition table, and for an unused entry.
+    pub(crate) fn has_pkey_at(&self, port: u8, index: u16) -> bool {
+        self.pkey(port, index).is_ok_and(|pkey| pkey & !FULL_MEMBER != 0)
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> io::Result<u16> {
+        let mut entry = 0;
+        // SAFETY: the context is open, and the call writes one key.
+        check(unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry) })?;
+        Ok(u16::from_be(entry))
     }
 
     /// An old libibverbs or kernel opens a file in sysfs for each entry.

@@ -291,3 +291,24 @@ fn a_spare_port_outside_the_partition_stops_nothing() {
     ];
     compare(&topology, &[], rows);
 }
+
+#[test]
+fn nccls_reading_is_taken_where_keels_leaves_nothing() {
+    let quoted_gids: &[Row] = &[
+        ("NCCL_IB_GID_INDEX", "\"7\"", Some("is ignored"), Agrees),
+        ("NCCL_IB_GID_INDEX", "\"1\"", None, Agrees),
+    ];
+    compare(&roce(&[0]), &[], quoted_gids);
+    let rows: &[Row] = &[
+        ("NCCL_IB_PKEY", "\"5\"", Some("is ignored"), Agrees),
+        ("NCCL_IB_PKEY", "\"2\"", Some("is ignored"), Agrees),
+        ("NCCL_IB_PKEY_VALUE", "\"9\"", Some("NCCL_IB_PKEY applies"), Agrees),
+        ("NCCL_IB_HCA", "^soft2, soft", Some("read as NCCL reads it"), Agrees),
+        ("NCCL_IB_HCA", "^\"soft\"", Some("read as NCCL reads it"), Agrees),
+        // These name an entry, so Keel's reading holds.
+        ("NCCL_IB_PKEY", "\"1\"", None, Differs(|qp| qp.pkey_index = 1)),
+        ("NCCL_IB_PKEY_VALUE", "\"5\"", None, Differs(|qp| qp.pkey_index = 1)),
+    ];
+    let topology = Topology::infiniband(3).each_device(|_, device| device.ports[0].pkeys.extend([0x8005, 0]));
+    compare(&topology, &[], rows);
+}

@@ -19,3 +19,9 @@ fn runs_with_a_warning(options: &str, variable: &str, value: &str) {
 fn a_missing_partition_key_before_2_32() {
     runs_with_a_warning("--nccl 2.27.3", "NCCL_IB_PKEY_VALUE", "0x8005");
 }
+
+/// This release reads it as 0, and the newest as unset.
+#[test]
+fn a_quoted_index_of_an_empty_gid() {
+    runs_with_a_warning("--nccl 2.28.3 --machine hgx-roce", "NCCL_IB_GID_INDEX", "\"7\"");
+}
