@@ -47,7 +47,7 @@ pub unsafe extern "C" fn init_v11<const TABLE: u32>(
     unsafe {
         produce(context, "ctx", || {
             adopt_logger(logger, TABLE);
-            lifecycle::init_context(traffic_class(config)?, release::conventions())
+            lifecycle::init_context(traffic_class(config), release::conventions())
         })
     }
 }
@@ -77,13 +77,11 @@ fn adopt_logger(logger: ncclDebugLogger_t, table: u32) {
     release::detect(logger, table);
 }
 
-unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Result<Option<u8>> {
+/// Its low byte, as NCCL's own transport takes it.
+unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Option<u8> {
     // SAFETY: the module's promise.
-    let class = unsafe { config.as_ref() }.map(|config| config.trafficClass).filter(|&class| class >= 0);
-    let narrow = |class| {
-        u8::try_from(class).map_err(|_| error!(InvalidArgument, "traffic class {class} is not in 0 to 255"))
-    };
-    class.map(narrow).transpose()
+    let class = unsafe { config.as_ref() }?.trafficClass;
+    (class >= 0).then_some(class as u8)
 }
 
 pub extern "C" fn finalize(context: *mut c_void) -> ncclResult_t {
@@ -204,7 +202,7 @@ unsafe fn connect<N: Numbering>(
     unsafe {
         produce(comm, "sendComm", || {
             let invitation = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?.read();
-            connections::connect(handle(context), N::device(dev)?, traffic_class(config)?, &invitation)
+            connections::connect(handle(context), N::device(dev)?, traffic_class(config), &invitation)
         })
     }
 }

@@ -59,7 +59,8 @@ fn each_communicator_has_its_traffic_class_unless_a_setting_overrides_it() {
             case_on(Topology::roce(2)).version(version).set("NCCL_IB_TC", setting).run_bare(|rig| {
                 let table = Keel::load().table(version);
                 let open = |traffic_class| table.open_with(CommConfig { traffic_class }, Some(log::LOGGER));
-                for (net, (level, class)) in [open(5)?, open(9)?].iter().zip([5, 9].into_iter().zip(expected))
+                for (net, (level, class)) in
+                    [open(5)?, open(256 + 9)?].iter().zip([5, 9].into_iter().zip(expected))
                 {
                     assert_eq!(
                         ends(rig, net)?.map(|qp| (qp.service_level, qp.traffic_class)),
