@@ -120,7 +120,8 @@ settings! {
     use_inline: bool = "NCCL_IB_USE_INLINE", "1", Switch;
     /// Negotiates vendor options (enhanced connection establishment) where the NICs support it.
     ece_enable: bool = "NCCL_IB_ECE_ENABLE", "1", Switch;
-    /// Lets NCCL fuse several ports into one device.
+    /// Lets NCCL fuse several ports into one device. Under NCCL 2.20 to 2.23, Keel fuses a card's two ports itself, as
+    /// NCCL's own transport does.
     merge_nics: bool = "NCCL_IB_MERGE_NICS", "1", Switch;
     /// Reports the virtual functions of a NIC as ports of one PCI device.
     merge_vfs: bool = "NCCL_IB_MERGE_VFS", "1", Switch;

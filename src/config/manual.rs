@@ -24,7 +24,7 @@ Keel reads environment variables when NCCL initialises it. By then NCCL has adde
 |---|---|---|
 | Any of NCCL's numbers or switches | Its leading digits, to which the rows below then apply. What is still out of range means the default | `22 # note` is 22 |
 | The same, with no leading digits | The default, as in NCCL 2.32. Releases up to 2.30 take 0 | `auto` |
-| A switch | On unless 0. `NCCL_IB_PCI_RELAXED_ORDERING` is on only for 1 and 2 | -1 is on |
+| A switch | On unless its leading digits are 0. For `NCCL_IB_PCI_RELAXED_ORDERING` they must be 1 or 2, although a plain 3 is no bad value, and is on | -1 is on |
 | `NCCL_IB_TIMEOUT` | Its low byte, where 32 or more means no timeout | 50 is 0 |
 | `NCCL_IB_SL`, `_TC`, `_FIFO_TC`, `_PKEY`, `_PKEY_VALUE` | The bits that fit the field. A negative `_PKEY_VALUE` is unset | A class of 362 is 106 |
 | `NCCL_IB_QPS_PER_CONNECTION`, `_MQP_RETRY_CNT`, `_AR_THRESHOLD` | The nearest in range. A threshold of -2 is the default | 0 QPs are 1 |
