@@ -6,6 +6,7 @@
 mod credits;
 mod frames;
 mod handle;
+mod mappings;
 mod monitor;
 mod settings;
 mod signals;
@@ -15,6 +16,7 @@ use serde::de::DeserializeOwned;
 pub use self::credits::credits;
 pub use self::frames::frames;
 pub use self::handle::handle;
+pub use self::mappings::mappings;
 pub use self::monitor::monitor;
 pub use self::settings::settings;
 pub use self::signals::signals;
@@ -57,6 +59,7 @@ mod tests {
         replay("handle", super::handle);
         replay("frames", super::frames);
         replay("credits", super::credits);
+        replay("mappings", super::mappings);
         replay("monitor", super::monitor);
         replay("settings", super::settings);
     }

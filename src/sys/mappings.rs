@@ -49,9 +49,10 @@ fn for_each_line(mut visit: impl FnMut(&[u8])) {
 }
 
 /// Reads `START-END ACCESS OFFSET DEVICE INODE PATH`. `None` if no file is mapped.
-fn parse(line: &[u8]) -> Option<(usize, usize, &[u8])> {
+pub fn parse(line: &[u8]) -> Option<(usize, usize, &[u8])> {
     let (fields, path) = line.split_at(line.iter().position(|&byte| byte == b'/')?);
     let (start, end) = str::from_utf8(fields).ok()?.split(' ').next()?.split_once('-')?;
     let address = |digits| usize::from_str_radix(digits, 16).ok();
-    Some((address(start)?, address(end)?, path.strip_suffix(b" (deleted)").unwrap_or(path)))
+    let (start, end) = (address(start)?, address(end)?);
+    (start < end).then(|| (start, end, path.strip_suffix(b" (deleted)").unwrap_or(path)))
 }

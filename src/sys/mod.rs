@@ -7,6 +7,6 @@ pub mod exit;
 pub mod fork;
 pub mod interface;
 pub mod lock;
-mod mappings;
+pub mod mappings;
 pub mod random;
 pub mod thread;
