@@ -4,5 +4,8 @@
 pub mod fork;
 #[path = "../../../src/sys/lock.rs"]
 pub mod lock;
+// `fork` needs it.
+#[path = "../../../src/sys/mappings.rs"]
+pub mod mappings;
 #[path = "../../../src/session/schedule.rs"]
 pub mod schedule;
