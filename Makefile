@@ -54,9 +54,10 @@ test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
 	$(CARGO_TEST) --no-fail-fast
 
+# A job waits for much of its time, so more run at once than CI has cores.
 test-nccl: test-programs
 	@testbed/install wheels
-	$(CARGO_TEST) --test jobs
+	$(CARGO_TEST) --test jobs -- --test-threads 4
 
 test-softverbs: test-programs
 	mpi-tests/run softverbs
