@@ -1,8 +1,6 @@
 //! Every collective, algorithm and protocol, and the ways in which NCCL uses a network.
 
-use crate::job::Job;
-
-const SIZES: &str = "init sizes=400000 destroy no-leaks";
+use crate::job::{Job, SIZES};
 
 fn logging(options: &str, subsystems: &str) -> Job {
     Job::new(options).env("NCCL_DEBUG", "INFO").env("NCCL_DEBUG_SUBSYS", subsystems)

@@ -10,6 +10,9 @@ use keel_driver::build_dir;
 const SETTINGS: [(&str, &str); 3] =
     [("NCCL_BUFFSIZE", "524288"), ("NCCL_LL128_BUFFSIZE", "655360"), ("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "1")];
 
+/// All four collectives at many sizes, and the leak check.
+pub const SIZES: &str = "init sizes=400000 destroy no-leaks";
+
 /// The options and variables of a job, apart from its transport and steps.
 #[derive(Clone)]
 pub struct Job {
@@ -28,6 +31,12 @@ impl Job {
     pub fn new(options: &str) -> Self {
         let job = Self { options: options.into(), variables: Vec::new() };
         SETTINGS.iter().fold(job, |job, (name, value)| job.env(name, value))
+    }
+
+    /// On memory where a NIC's writes show only once flushed. LL and LL128 never are, so they are turned off.
+    pub fn needing_flush(options: &str) -> Self {
+        let job = Self::new(&format!("--memory needs-flush {options}"));
+        job.env("NCCL_PROTO", "Simple").env("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0")
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {

@@ -1,14 +1,6 @@
 //! The kinds of memory, flushes, and the user's own buffers.
 
-use crate::job::Job;
-
-const SIZES: &str = "init sizes=400000 destroy no-leaks";
-
-/// LL and LL128 are never flushed, so they cannot work on such memory.
-fn needing_flush(options: &str) -> Job {
-    let job = Job::new(&format!("--memory needs-flush {options}"));
-    job.env("NCCL_PROTO", "Simple").env("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0")
-}
+use crate::job::{Job, SIZES};
 
 #[test]
 fn without_gpudirect() {
@@ -17,19 +9,19 @@ fn without_gpudirect() {
 
 #[test]
 fn flushed_data_is_right() {
-    needing_flush("--sm 80").passes_on_both(SIZES);
+    Job::needing_flush("--sm 80").passes_on_both(SIZES);
 }
 
 #[test]
 fn flushed_data_is_right_in_dma_bufs() {
-    let job = needing_flush("--sm 80 --dma-buf").env("NCCL_DEBUG", "INFO");
+    let job = Job::needing_flush("--sm 80 --dma-buf").env("NCCL_DEBUG", "INFO");
     job.passes_on_both(SIZES).assert_says("DMA-BUF is available");
 }
 
 #[test]
 fn unflushed_data_is_wrong() {
     let without_flushes =
-        [needing_flush("--sm 90"), needing_flush("--sm 80").env("NCCL_GDR_FLUSH_DISABLE", "1")];
+        [Job::needing_flush("--sm 90"), Job::needing_flush("--sm 80").env("NCCL_GDR_FLUSH_DISABLE", "1")];
     for job in without_flushes {
         for net in ["IB", "keel"] {
             job.run(net, "init all-reduce=1000").assert_failed().assert_says("is wrong");

@@ -28,7 +28,7 @@ fn rings_and_trees_in_simple_and_ll() {
 
 #[test]
 fn data_is_right_only_if_flushed() {
-    let job = Job::new("--rccl --memory needs-flush").env("NCCL_PROTO", "Simple");
+    let job = Job::needing_flush("--rccl");
     job.passes_on_both(SIZES);
     job.env("NCCL_GDR_FLUSH_DISABLE", "1").run("keel", SIZES).assert_failed().assert_says("is wrong");
 }

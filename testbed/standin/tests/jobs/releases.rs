@@ -24,8 +24,7 @@ fn collectives(release: &str, table: u32) {
         &format!("init sizes=400000 destroy no-leaks baseline {second} no-leaks"),
     );
 
-    let needing_flush = Job::new(&format!("--nccl {release} --sm 80 --memory needs-flush"));
-    let needing_flush = needing_flush.env("NCCL_PROTO", "Simple").env("NCCL_ALLOC_P2P_NET_LL_BUFFERS", "0");
+    let needing_flush = Job::needing_flush(&format!("--nccl {release} --sm 80"));
     needing_flush.passes_on_both("init all-reduce=100000 destroy no-leaks");
 }
 
