@@ -1,4 +1,4 @@
-# Each target first installs the Debian packages that it lacks. docs/testing.md describes the tests.
+# Each target first installs the Debian packages that it lacks. docs/dev/testing.md describes the tests.
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
 export NCCL_SOCKET_IFNAME := lo

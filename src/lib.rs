@@ -1,6 +1,6 @@
 //! Keel: an NCCL and RCCL network plugin over RDMA verbs.
 //!
-//! Each module depends only on those below it. `docs/architecture.md` describes them.
+//! Each module depends only on those below it. `docs/dev/architecture.md` describes them.
 
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

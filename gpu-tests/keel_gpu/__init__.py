@@ -1,1 +1,1 @@
-"""PyTorch's collectives through Keel, on a real GPU. docs/gpu-tests.md describes the run."""
+"""PyTorch's collectives through Keel, on a real GPU. docs/dev/gpu-tests.md describes the run."""

@@ -1,4 +1,4 @@
-//! Links to peer processes, and their messages. `docs/protocol.md` has the formats.
+//! Links to peer processes, and their messages. `docs/dev/protocol.md` has the formats.
 //!
 //! Each peer has one ordered, reliable channel, which outlives the TCP links that carry it.
 #![forbid(unsafe_code)]

@@ -1,7 +1,7 @@
 //! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall.
 //!
 //! One that also closed its link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
-//! and it lives for as long as one is acknowledged. `docs/protocol.md` has the table.
+//! and it lives for as long as one is acknowledged. `docs/dev/protocol.md` has the table.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! One connection: who is at each end, where it stands, and the locks around its parts.
 //!
-//! Locks are taken in this order: driver, registry, comm, then the small ones. `docs/architecture.md` lists them.
+//! Locks are taken in this order: driver, registry, comm, then the small ones. `docs/dev/architecture.md` lists them.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};

@@ -1,4 +1,4 @@
-//! The data path and the agreement on epochs, as state machines that do no I/O. `docs/protocol.md` has the formats.
+//! The data path and the agreement on epochs, as state machines that do no I/O. `docs/dev/protocol.md` has the formats.
 //!
 //! A session's messages are numbered in the order in which their buffers were posted. Its *journal* is the
 //! requests not yet reported done. It runs on *lanes* (queue pairs) over one or more *rails* (NIC pairs).

@@ -1,7 +1,7 @@
 //! What happens between processes: deaths, stops, the control link, forks and the step hook.
 //!
 //! Each rank is a child that runs this program again and drives the built library through its C tables.
-//! `docs/testing.md` says how to run the cases on Soft-RoCE, and how to see their timings.
+//! `docs/dev/testing.md` says how to run the cases on Soft-RoCE, and how to see their timings.
 
 mod c;
 mod control_link;

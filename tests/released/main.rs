@@ -1,4 +1,4 @@
-//! What has been released must keep working. docs/contributing.md says what is held, and where.
+//! What has been released must keep working. docs/dev/contributing.md says what is held, and where.
 
 mod commands;
 mod list;

@@ -1,4 +1,4 @@
-//! A drop-in libibverbs for tests. `docs/softverbs.md` describes its behaviour.
+//! A drop-in libibverbs for tests. `docs/dev/softverbs.md` describes its behaviour.
 //!
 //! The thread that posts a request carries it out, writing straight into the responder's memory, so
 //! the responder need not run. What a requester must know of a responder lies in the responder's
