@@ -7,11 +7,19 @@ pub mod fuzz;
 
 mod abi;
 
-mod net;
+mod plugin;
 
-mod service;
+mod monitor;
+
+mod runtime;
+
+mod session;
+
+mod recovery;
 
 mod comm;
+
+mod rdma;
 
 mod control;
 
@@ -19,7 +27,7 @@ mod transfer;
 
 mod path;
 
-mod session;
+mod handle;
 
 pub mod device;
 

@@ -12,8 +12,8 @@ use super::properties::{Members, Properties};
 use super::{logger, profiler, release};
 use crate::device::MemoryKind;
 use crate::error::{Result, error};
-use crate::net::{HANDLE_LEN, Registering, connections, lifecycle, report};
-use crate::session::Role;
+use crate::plugin::{HANDLE_LEN, Registering, connections, lifecycle, report};
+use crate::transfer::Role;
 
 type Out = *mut *mut c_void;
 /// Keel offloads nothing to the GPU, and RCCL may pass something else here, so it is never touched.

@@ -10,8 +10,8 @@ use super::guard::{Size, guard, handle, null_argument, pointer, produce, produce
 use super::nccl::ncclResult_t;
 use super::profiler;
 use crate::error::Result;
-use crate::net::{MAX_GROUP, Posting, Tested, data};
-use crate::session::handle::Handle;
+use crate::handle::Handle;
+use crate::plugin::{MAX_GROUP, Posting, Tested, data};
 
 type Pointers = *mut *mut c_void;
 

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
 
 use super::guard::guard;
-use crate::net::extras;
+use crate::plugin::extras;
 
 fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
     let mut result = T::default();

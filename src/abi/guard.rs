@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use super::nccl::{self, ncclResult_t};
 use crate::error::{Error, Kind, Result, error};
-use crate::net::report::report;
-use crate::session::handle::Handle;
+use crate::handle::Handle;
+use crate::plugin::report::report;
 use crate::sys::thread::contain;
 
 #[inline(always)]

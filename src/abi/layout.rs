@@ -49,4 +49,4 @@ pin! {
     ncclNet_v12_t: 176 { connect @ 40, isend @ 80, makeVDevice @ 152, finalize @ 160, setNetAttr @ 168 }
 }
 
-const _: () = assert!(NCCL_NET_HANDLE_MAXSIZE as usize == crate::net::HANDLE_LEN);
+const _: () = assert!(NCCL_NET_HANDLE_MAXSIZE as usize == crate::plugin::HANDLE_LEN);

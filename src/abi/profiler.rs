@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use rdma_sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
 
 use super::nccl::{self, ncclProfilerCallback_t};
-use crate::net::{Posted, ProfilerEvents, data};
-use crate::session::handle::Handle;
+use crate::handle::Handle;
+use crate::plugin::{Posted, ProfilerEvents, data};
 
 static CALLBACK: AtomicPtr<()> = AtomicPtr::new(null_mut());
 

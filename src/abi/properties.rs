@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use super::nccl::*;
 use super::release;
 use crate::device::Device;
-use crate::net::{MAX_GROUP, MAX_MESSAGE};
+use crate::plugin::{MAX_GROUP, MAX_MESSAGE};
 
 /// NCCL reads it only for CollNet, which Keel does not offer. This is what its own transport reports.
 const MAX_COLLECTIVE: usize = 512 << 20;

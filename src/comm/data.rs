@@ -1,11 +1,11 @@
 //! `isend`, `irecv`, `iflush` and `test` in every case. `plain` has a shorter way for the usual one.
 
-use super::fault::Fault;
 use super::late_sends::LateSends;
 use super::report::Place;
 use super::{Comm, Machine};
 use crate::error::{Error, Result, error};
-use crate::session::handle::{Handle, Kind};
+use crate::handle::{Handle, Kind};
+use crate::rdma::fault::Fault;
 use crate::transfer::memory::Buffer;
 use crate::transfer::receiver::{Receive, Target};
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::fault::{Fault, LinkFault};
-use super::lone::Lone;
-use super::supplies::Supplies;
 use crate::control::message::{RemoteBlock, TrafficClass};
 use crate::device::Nic;
 use crate::error::{Error, Kind as ErrorKind, Result, error};
-use crate::session::handle::{Handle, Kind};
-use crate::session::slab::Slab;
+use crate::handle::slab::Slab;
+use crate::handle::{Handle, Kind};
+use crate::rdma::aux_qp::Lone;
+use crate::rdma::factory::Supplies;
+use crate::rdma::fault::{Fault, LinkFault};
 use crate::transfer::memory::{Buffer, Keys, Regions};
 use crate::verbs::{Access, Address, Verb};
 

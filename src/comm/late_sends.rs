@@ -3,7 +3,7 @@
 //! NCCL's own transport accepts these, since their credits have come, and fails them in `test`. Callers count on
 //! that. Here each gets a handle that no real send has, and nothing else: its buffer is never read.
 
-use crate::session::handle::{Handle, Kind};
+use crate::handle::{Handle, Kind};
 use crate::transfer::MAX_REQUESTS;
 
 pub struct LateSends {

@@ -3,42 +3,33 @@
 //! The data path here allocates nothing and formats nothing until something goes wrong. It never repairs
 //! anything either: it notes the fault and raises [`Comm::alarm`], and the service does the rest.
 
-mod care;
-mod completion;
 mod data;
-pub mod fault;
+mod fast_path;
 mod flush;
-mod lanes;
 mod late_sends;
-pub mod lone;
-mod meter;
-mod plain;
+mod observers;
 mod poison;
-pub mod registry;
+mod progress;
 mod report;
-mod several;
-pub mod supplies;
-mod watchers;
-pub mod wire;
+pub mod stats;
 
 use std::time::Duration;
 
-pub use self::care::Use;
 pub use self::data::{Posted, Posting, stale_request};
-use self::fault::LinkFault;
+pub use self::fast_path::Tested;
 use self::flush::Flusher;
 pub use self::flush::{Loopback, MuteNics};
-pub use self::lanes::Stopped;
 use self::late_sends::LateSends;
-use self::meter::Meter;
-pub use self::meter::{Reading, Wait};
-pub use self::plain::Tested;
+pub use self::observers::ProfilerEvents;
+use self::observers::Watchers;
 pub use self::poison::poison_on_panic;
-pub use self::watchers::ProfilerEvents;
-use self::watchers::Watchers;
-use self::wire::Wire;
+pub use self::progress::Use;
+use self::stats::Meter;
+pub use self::stats::{Reading, Wait};
 use crate::error::Error;
-use crate::session::Role;
+use crate::rdma::fault::LinkFault;
+use crate::rdma::qp_set::Wire;
+use crate::transfer::Role;
 use crate::transfer::memory::Regions;
 use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::Sender;

@@ -1,8 +1,8 @@
 //! A panic may leave a comm half changed, so the comm is never used again.
 
 use super::Comm;
-use super::fault::Fault;
 use crate::error::{Result, error};
+use crate::rdma::fault::Fault;
 
 /// Runs `action` on a comm or its holder, and poisons the comm if that panics. Only unwinding pays for this.
 #[inline(always)]
@@ -51,8 +51,8 @@ mod tests {
 
     use super::*;
     use crate::error::Kind;
-    use crate::session::Role;
     use crate::sys::thread::contain;
+    use crate::transfer::Role;
 
     #[test]
     fn a_panic_fails_the_comm_and_wakes_its_session() {

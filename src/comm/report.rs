@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::meter::{Reading, Wait, Waits};
-use super::watchers::ProfilerEvents;
+use super::observers::ProfilerEvents;
+use super::stats::{Reading, Wait, Waits};
 use super::{Comm, Machine};
+use crate::handle::Handle;
 use crate::observe::journal::StepLog;
 use crate::observe::status::Objects;
-use crate::session::Role;
-use crate::session::handle::Handle;
+use crate::transfer::Role;
 
 /// Where a request went, for NCCL's profiler.
 #[derive(Clone, Copy)]

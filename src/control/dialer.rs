@@ -8,14 +8,14 @@ use std::time::{Duration, Instant};
 
 use mio::Token;
 
-use super::door::Caller;
+use super::ProcessKey;
+use super::acceptor::Caller;
 use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link, Sockets};
 use super::message::Identity;
 use super::peer::Peer;
 use super::refusal::{Answer, Refusal};
-use crate::session::ProcessKey;
 
 /// A fresh SYN is quicker than TCP's growing pauses. A dial that the peer's kernel took has no limit: it is stopped.
 const CONNECT_LIMIT: Duration = Duration::from_millis(1500);

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL_VERSION;
+use super::ProcessKey;
 use super::message::{Identity, Message, tame};
-use crate::session::ProcessKey;
 
 const MAGIC: [u8; 6] = *b"KEELnk";
 const PREAMBLE_LEN: usize = MAGIC.len() + 2;

@@ -5,12 +5,13 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::ProcessKey;
 use crate::config::Config;
 use crate::device::MAX_NICS;
 use crate::path::inventory::Inventory;
 use crate::path::{NicSet, Rail};
-use crate::session::{ProcessKey, Role};
-use crate::transfer::agreement::Step;
+use crate::recovery::handshake::Step;
+use crate::transfer::Role;
 use crate::transfer::{Delivered, Shape};
 use crate::verbs::{Address, Ece};
 

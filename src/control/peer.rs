@@ -8,17 +8,17 @@ use std::time::{Duration, Instant};
 use mio::Token;
 use parking_lot::Mutex;
 
-use super::directory::Bell;
+use super::ProcessKey;
 use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
 use super::link::{Broken, Link};
 use super::message::{Identity, Message};
+use super::peer_table::Bell;
 use super::refusal::{Answer, Refusal};
 use crate::error::Error;
 use crate::observe::counters::Counters;
-use crate::path::book::Book;
 use crate::path::inventory::Inventory;
-use crate::session::ProcessKey;
+use crate::path::table::Book;
 
 /// Acknowledgements come within a tenth of this.
 const SILENCE: Duration = Duration::from_secs(1);

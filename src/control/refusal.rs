@@ -5,8 +5,8 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::directory::Directory;
-use super::invitation::is_same_host;
+use super::connect_handle::is_same_host;
+use super::peer_table::Directory;
 use crate::error::{Error, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use serde::Deserialize;
 
 use super::script;
-use crate::session::handle::Handle;
+use crate::handle::Handle;
 use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
 use crate::transfer::notice::Notice;

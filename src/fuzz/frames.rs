@@ -7,9 +7,9 @@ use super::{assert_printable, script};
 use crate::control::frame::{self, Decoder, Frame, Violation};
 use crate::control::message::Message;
 use crate::path::NicSet;
-use crate::path::book::Book;
 use crate::path::inventory::Inventory;
 use crate::path::planner::{Planner, Side};
+use crate::path::table::Book;
 use crate::transfer::MAX_RAILS;
 
 pub fn frames(input: &[u8]) {

@@ -1,7 +1,7 @@
 //! The 128 bytes that `connect` is given.
 
 use super::assert_printable;
-use crate::control::invitation::{HANDLE_LEN, Invitation};
+use crate::control::connect_handle::{HANDLE_LEN, Invitation};
 use crate::transfer::MAX_RAILS;
 
 pub fn handle(input: &[u8]) {

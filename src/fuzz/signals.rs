@@ -13,11 +13,13 @@ use crate::config::Config;
 use crate::control::message::{Contact, Endpoints, RemoteBlock, Signal, Terms};
 use crate::device::{Devices, MemoryKind};
 use crate::error::{Kind, Result};
-use crate::net::{Posting, Registering, data};
-use crate::service::{Dialling, SEATS, Service, Session, Shared};
-use crate::session::handle::Handle;
+use crate::handle::Handle;
+use crate::plugin::connects::Dialling;
+use crate::plugin::service::{SEATS, Service, Shared};
+use crate::plugin::{Posting, Registering, data};
+use crate::recovery::handshake::{Step, StepKind};
+use crate::session::Session;
 use crate::transfer::Delivered;
-use crate::transfer::agreement::{Step, StepKind};
 
 const HANG: Duration = Duration::from_secs(30);
 const MOST_ACTS: usize = 32;

@@ -9,6 +9,7 @@ pub mod event;
 pub mod incidents;
 pub mod journal;
 pub mod journal_file;
+pub(crate) mod last_error;
 pub mod leaks;
 pub mod origin;
 pub mod query;

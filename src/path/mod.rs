@@ -1,9 +1,9 @@
 //! Which NIC pairs, addresses and MTUs a session may run on, and how healthy each is. Does no I/O.
 #![forbid(unsafe_code)]
 
-pub mod book;
 pub mod inventory;
 pub mod planner;
+pub mod table;
 #[cfg(test)]
 mod tests;
 

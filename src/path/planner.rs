@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::book::{Book, Revisions, Verdict};
 use super::inventory::{BEYOND_SWITCH, Inventory};
+use super::table::{Book, Revisions, Verdict};
 use super::{NicSet, Pair, Rail};
 use crate::verbs::Address;
 

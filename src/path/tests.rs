@@ -1,15 +1,15 @@
 //! The planner and the book, on made-up hosts and a made-up clock.
 
 mod choice;
-mod homecoming;
+mod failback;
 mod probing;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use super::book::Book;
 use super::inventory::{Inventory, NicState};
 use super::planner::{Decision, Planner, Side};
+use super::table::Book;
 use super::{NicSet, Pair, Rail};
 use crate::verbs::{Address, LinkLayer};
 

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::ProcessKey;
 use crate::config::Config;
+use crate::control::ProcessKey;
 use crate::error::{Result, error};
 use crate::observe::event::Event;
 use crate::observe::incidents;

@@ -2,8 +2,8 @@
 
 use super::MAX_RAILS;
 use crate::error::{Error, Result, error};
-use crate::session::handle::{Handle, Kind};
-use crate::session::slab::Slab;
+use crate::handle::slab::Slab;
+use crate::handle::{Handle, Kind};
 
 /// By rail: local keys at the sender, remote keys at the receiver.
 pub type Keys = [u32; MAX_RAILS];

@@ -4,7 +4,6 @@
 //! requests not yet reported done. It runs on *lanes* (queue pairs) over one or more *rails* (NIC pairs).
 #![forbid(unsafe_code)]
 
-pub mod agreement;
 pub mod credit;
 mod hunger;
 pub mod memory;
@@ -77,4 +76,28 @@ impl Delivered {
 #[inline(always)]
 fn slot_of(sequence: u64) -> usize {
     sequence as usize % WINDOW
+}
+
+/// Connections are one-way. The sender connects, and leads every change of path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Sender,
+    Receiver,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Sender => "sender",
+            Self::Receiver => "receiver",
+        }
+    }
+
+    pub fn opposite(self) -> Self {
+        match self {
+            Self::Sender => Self::Receiver,
+            Self::Receiver => Self::Sender,
+        }
+    }
 }

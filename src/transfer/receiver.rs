@@ -10,8 +10,8 @@ use super::memory::{Buffer, Keys, Regions};
 use super::notice::Notice;
 use super::{MAX_GROUP, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
-use crate::session::handle::{Handle, Kind};
-use crate::session::slab::Slab;
+use crate::handle::slab::Slab;
+use crate::handle::{Handle, Kind};
 
 const NOT_STREAMING: u32 = u32::MAX;
 

@@ -14,8 +14,8 @@ use super::memory::{Buffer, Region, Regions};
 use super::notice::Notice;
 use super::stripes::Stripes;
 use super::{LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
-use crate::session::handle::{Handle, Kind};
-use crate::session::slab::Slab;
+use crate::handle::slab::Slab;
+use crate::handle::{Handle, Kind};
 
 /// As many as NCCL has steps in flight.
 const MOST_FETCHED: usize = 8;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::session::handle::Handle;
+use crate::handle::Handle;
 use crate::transfer::LINE;
 use crate::transfer::memory::{Buffer, Region, Regions};
 

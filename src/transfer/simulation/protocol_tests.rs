@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use super::for_all;
 use super::scenario::Terms;
 use crate::error::{Kind, Result};
-use crate::session::handle::Handle;
+use crate::handle::Handle;
 use crate::transfer::memory::Buffer;
 use crate::transfer::notice::Notice;
 use crate::transfer::receiver::{Receiver, Target};

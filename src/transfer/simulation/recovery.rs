@@ -4,8 +4,8 @@ use super::fabric::Link;
 use super::scenario::{Fault, Terms};
 use super::world::World;
 use crate::error::Result;
-use crate::session::Role;
-use crate::transfer::agreement::{Agreement, End, Phase, Step};
+use crate::recovery::handshake::{Agreement, End, Phase, Step};
+use crate::transfer::Role;
 use crate::transfer::{Delivered, Shape};
 
 /// The endpoints of a step are the seed of the link that they belong to.

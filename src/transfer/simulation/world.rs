@@ -7,9 +7,9 @@ use super::dice::Dice;
 use super::fabric::Fabric;
 use super::recovery::Control;
 use super::scenario::{Fault, Terms, Workload};
-use crate::session::Role;
-use crate::session::handle::Handle;
+use crate::handle::Handle;
 use crate::transfer::MAX_GROUP;
+use crate::transfer::Role;
 use crate::transfer::receiver::{Receiver, Target};
 use crate::transfer::sender::Sender;
 

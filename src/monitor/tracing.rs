@@ -1,0 +1,225 @@
+//! Starts and ends the one trace that a process runs at a time, and writes the events out after a fatal error.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use parking_lot::Mutex;
+
+use crate::observe::clock::now_ns;
+use crate::observe::dump::Dump;
+use crate::observe::dynolog::{Activity, Status};
+use crate::observe::event::Event;
+use crate::observe::last_error::ERROR_TARGET;
+use crate::observe::recorder;
+use crate::observe::scribe::Scribe;
+use crate::observe::trace::{Action, LEASE, Progress, Span};
+use crate::plugin::service::Service;
+use crate::session::Session;
+
+#[derive(Default)]
+pub struct Tracer {
+    /// Taken before any lock of a session.
+    trace: Mutex<Option<Trace>>,
+    scribe: Scribe,
+    has_dumped: AtomicBool,
+}
+
+struct Trace {
+    owner: Owner,
+    span: Span,
+    history: bool,
+    stage: Stage,
+}
+
+enum Owner {
+    Client {
+        id: u64,
+        heard: Instant,
+    },
+    /// dynolog asked for it.
+    File(PathBuf),
+}
+
+enum Stage {
+    Waiting,
+    Running {
+        since_ns: u64,
+        until: Instant,
+    },
+    /// It waits for its client.
+    Ended(Dump),
+}
+
+impl Service {
+    /// Answers a client of the query socket, which names its trace by a number of its own choice.
+    pub(crate) fn answer_trace(&self, id: u64, action: Action) -> Progress {
+        let (mut slot, now) = (self.tracer.trace.lock(), Instant::now());
+        if let Action::Start { span, history } = action
+            && let Err(refusal) = self.arm(&mut slot, Owner::Client { id, heard: now }, span, history)
+        {
+            return Progress::Refused(refusal.to_owned());
+        }
+        match slot.as_mut().map(|trace| &mut trace.owner) {
+            Some(Owner::Client { id: owner, heard }) if *owner == id => *heard = now,
+            _ => return Progress::Refused("it gave the trace up, as it was not asked for it in time".into()),
+        }
+        if action == Action::Stop {
+            self.end_trace(&mut slot);
+        }
+        self.judge_time(&mut slot, now);
+        match slot.as_mut().map(|trace| &mut trace.stage) {
+            Some(Stage::Waiting) => Progress::Waiting,
+            Some(Stage::Running { .. }) => Progress::Running,
+            Some(Stage::Ended(rest)) => {
+                let dump = String::from_utf8(rest.take_piece().into_bytes()).unwrap_or_default();
+                let is_last = rest.is_empty();
+                slot.take_if(|_| is_last);
+                Progress::Piece { dump, is_last }
+            }
+            None => Progress::Refused("no step began; does the job call minibatch_begin_hook?".into()),
+        }
+    }
+
+    pub(crate) fn trace_to_file(&self, span: Span, path: PathBuf) -> Result<(), &'static str> {
+        let mut slot = self.tracer.trace.lock();
+        self.arm(&mut slot, Owner::File(path), span, false)?;
+        self.judge_time(&mut slot, Instant::now());
+        Ok(())
+    }
+
+    /// One of dynolog's that has not begun gives way, since its time or step may never come.
+    fn arm(
+        &self,
+        slot: &mut Option<Trace>,
+        owner: Owner,
+        span: Span,
+        history: bool,
+    ) -> Result<(), &'static str> {
+        match slot {
+            None => {}
+            Some(Trace { owner: Owner::File(path), stage: Stage::Waiting, .. }) => {
+                log::warn!("the trace for {path:?} has not begun, and gives way to a newer request")
+            }
+            Some(_) => return Err("another trace is on"),
+        }
+        let span = span.settle(self.shared.steps.current().map_or(0, |step| step + 1));
+        log::info!("a trace is asked for: {span:?}");
+        *slot = Some(Trace { owner, span, history, stage: Stage::Waiting });
+        Ok(())
+    }
+
+    pub(crate) fn tick_trace(&self, now: Instant) {
+        // The hook may hold it, and the next tick will do.
+        if let Some(mut slot) = self.tracer.trace.try_lock() {
+            self.judge_time(&mut slot, now);
+        }
+    }
+
+    fn judge_time(&self, slot: &mut Option<Trace>, now: Instant) {
+        let Some(trace) = slot else { return };
+        match (&trace.owner, &trace.stage, trace.span) {
+            (Owner::Client { heard, .. }, ..) if now > *heard + LEASE => {
+                self.end_trace(slot);
+                *slot = None;
+            }
+            (_, Stage::Waiting, Span::Time { from, .. }) if now_ns() / 1_000_000 >= from => {
+                self.begin_trace(trace)
+            }
+            (_, Stage::Running { until, .. }, _) if now >= *until => self.end_trace(slot),
+            _ => {}
+        }
+    }
+
+    /// Records the step, inside the trace that it begins or ends.
+    pub fn mark_step(&self, step: u64) {
+        let mut slot = self.tracer.trace.lock();
+        let steps = slot.as_ref().and_then(|trace| trace.span.steps());
+        if let (Some(trace @ Trace { stage: Stage::Waiting, .. }), Some((first, _))) = (&mut *slot, steps)
+            && step >= first
+        {
+            self.begin_trace(trace);
+        }
+        Event::step(step).record();
+        if steps.is_some_and(|(_, end)| step >= end) {
+            self.end_trace(&mut slot);
+        }
+    }
+
+    fn begin_trace(&self, trace: &mut Trace) {
+        trace.stage = Stage::Running { since_ns: now_ns(), until: Instant::now() + trace.span.longest() };
+        recorder::get().start_trace(self.config.trace_max_bytes, trace.history);
+        Event::lifecycle("trace_started").record();
+        self.trace_requests(true);
+    }
+
+    fn end_trace(&self, slot: &mut Option<Trace>) {
+        let Some(mut trace) = slot.take() else { return };
+        let dump = match trace.stage {
+            Stage::Waiting => None,
+            Stage::Running { since_ns, .. } => recorder::get().stop_trace(|| self.wind_up(since_ns)),
+            Stage::Ended(dump) => Some(dump),
+        };
+        match (dump, &trace.owner) {
+            (None, _) => {}
+            (Some(dump), Owner::File(path)) => {
+                log::info!("the trace has ended, and goes to {path:?}");
+                self.tracer.scribe.write(path.clone(), log::Level::Warn, || dump);
+            }
+            (Some(dump), Owner::Client { .. }) => {
+                trace.stage = Stage::Ended(dump);
+                *slot = Some(trace);
+            }
+        }
+    }
+
+    /// Returns an event for each session that was opened before the trace.
+    fn wind_up(&self, since_ns: u64) -> Vec<Event> {
+        self.trace_requests(false);
+        Event::lifecycle("trace_ended").record();
+        let present = |session: &Session| Event {
+            time_ns: since_ns,
+            ..session.label(Event::lifecycle("session_present")).text("path", &session.status.lock().path)
+        };
+        let mut older = self.sessions.all();
+        older.retain(|session| session.created.elapsed().as_nanos() as u64 >= now_ns() - since_ns);
+        older.iter().map(|session| present(session)).collect()
+    }
+
+    pub(crate) fn trace_status(&self) -> Status {
+        let slot = self.tracer.trace.lock();
+        let activity = match slot.as_ref().map(|trace| &trace.stage) {
+            Some(Stage::Waiting) => Activity::Waiting,
+            Some(Stage::Running { .. }) => Activity::Running,
+            Some(Stage::Ended(_)) | None => Activity::Idle,
+        };
+        let steps = slot.as_ref().and_then(|trace| trace.span.steps());
+        Status { activity, step: self.shared.steps.current(), steps }
+    }
+
+    /// Ends a trace that is on, and gives the files that are due a moment to reach the disk.
+    pub(crate) fn finish_dumps(&self) {
+        self.end_trace(&mut self.tracer.trace.lock());
+        self.tracer.scribe.finish();
+    }
+
+    /// Each fatal error brings the process's one file up to date. Returns its path.
+    pub fn dump_events(&self) -> Option<PathBuf> {
+        if !self.config.dump {
+            return None;
+        }
+        let (me, folder) =
+            (&self.directory.me, self.config.dump_dir.as_ref().unwrap_or(&self.config.query_dir));
+        let path = folder.join(format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid));
+        if !self.tracer.has_dumped.swap(true, Relaxed) {
+            log::warn!(
+                target: ERROR_TARGET,
+                "the events that led to the next error go to {}; `keel trace` reads that file",
+                path.display()
+            );
+        }
+        // A later warning would take the place of the error that NCCL shows the application.
+        self.tracer.scribe.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
+        Some(path)
+    }
+}

@@ -1,0 +1,103 @@
+//! Making and closing comms, and registering memory on them.
+
+use std::sync::Arc;
+
+use super::connects::Dialling;
+use super::data::{stale_comm, with_seat};
+use super::report::{report_tolerable, unless_delayed};
+use super::service::Service;
+use super::{HANDLE_LEN, Registering, lifecycle};
+use crate::control::connect_handle::Invitation;
+use crate::error::{Error, Result, error};
+use crate::handle::Handle;
+use crate::observe::origin::Origin;
+use crate::session::{Outcome, Session};
+use crate::transfer::Role;
+
+pub fn listen(context: Handle, dev: i32) -> Result<(Handle, [u8; HANDLE_LEN])> {
+    let (service, device, _) = lifecycle::enter(context, dev).map_err(in_this_process("listen"))?;
+    service.listen(context, device).map(|(listener, invitation)| (listener, invitation.encode()))
+}
+
+/// A null handle means not yet. `traffic_class` overrides the context's.
+pub fn connect(
+    context: Handle,
+    dev: i32,
+    traffic_class: Option<u8>,
+    handle: &[u8; HANDLE_LEN],
+) -> Result<Handle> {
+    let (service, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
+    let invitation = Invitation::decode(handle).map_err(in_this_process("connect"))?;
+    let dialling = Dialling { context, dev, device, traffic_class: traffic_class.or(inherited), invitation };
+    unless_delayed(service.connect(&dialling), Handle::NULL).inspect(give_way)
+}
+
+/// Names this end, in an error that comes before there is a session to name both.
+fn in_this_process(call: &str) -> impl FnOnce(Error) -> Error {
+    move |error| {
+        let Origin { host, pid, .. } = Origin::here();
+        error.context(format_args!("{call} failed in {host} pid {pid}"))
+    }
+}
+
+/// A null handle means not yet.
+pub fn accept(listener: Handle) -> Result<Handle> {
+    unless_delayed(service_of(listener)?.accept(listener), Handle::NULL).inspect(give_way)
+}
+
+/// NCCL retries in a busy loop, perhaps on the core that the workers need.
+fn give_way(comm: &Handle) {
+    if comm.is_null() {
+        std::thread::yield_now();
+    }
+}
+
+pub fn close_listener(listener: Handle) -> Result<()> {
+    if listener.is_null() { Ok(()) } else { service_of(listener)?.close_listener(listener) }
+}
+
+fn service_of(listener: Handle) -> Result<Arc<Service>> {
+    lifecycle::running_service()
+        .ok_or_else(|| error!(InvalidArgument, "listen comm {listener} is stale: nothing listens"))
+}
+
+pub fn close(comm: Handle, role: Role) -> Result<()> {
+    if comm.is_null() {
+        return Ok(());
+    }
+    let session = with_seat(comm, stale_comm, |seat| {
+        if seat.handle != comm {
+            return Err(stale_comm(comm));
+        }
+        if seat.session.role != role {
+            return Err(error!(
+                InvalidArgument,
+                "closeSend and closeRecv were mixed up for {}", seat.session
+            ));
+        }
+        seat.handle = comm.next_generation();
+        Ok(seat.session.clone())
+    })?;
+    session.close(Outcome::Closed);
+    Ok(())
+}
+
+pub fn register(comm: Handle, request: Registering) -> Result<Handle> {
+    let session = session_of(comm)?;
+    if request.address == 0 {
+        return Err(error!(InvalidArgument, "{session}: cannot register a NULL buffer"));
+    }
+    // NCCL tries a user's buffer in several ways, and then does without.
+    session.register(request).inspect_err(report_tolerable)
+}
+
+/// After a failed set-up, NCCL passes a null handle, perhaps with a null comm.
+pub fn deregister(comm: Handle, memory: Handle) -> Result<()> {
+    if memory.is_null() { Ok(()) } else { session_of(comm)?.deregister(memory) }
+}
+
+fn session_of(comm: Handle) -> Result<Arc<Session>> {
+    with_seat(comm, stale_comm, |seat| {
+        if seat.handle == comm { Ok(seat.session.clone()) } else { Err(stale_comm(comm)) }
+    })
+}

@@ -1,0 +1,46 @@
+//! The plugin, free of NCCL's table versions and of pointers.
+#![forbid(unsafe_code)]
+
+pub mod connections;
+pub mod connects;
+pub mod data;
+pub mod extras;
+pub mod lifecycle;
+pub mod listeners;
+pub mod report;
+pub mod service;
+
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+
+use self::lifecycle::Lifecycle;
+use self::service::{SEATS, Shared};
+use crate::sys::fork::{self, PerProcess};
+
+pub use crate::comm::{Posted, Posting, ProfilerEvents, Tested};
+pub use crate::control::connect_handle::HANDLE_LEN;
+pub use crate::observe::last_error::{ERROR_TARGET, MAX_LINE};
+pub use crate::session::memory::Registering;
+pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
+
+#[derive(Default)]
+struct Process {
+    shared: Shared,
+    lifecycle: Mutex<Lifecycle>,
+    /// This NCCL ignores the errors of the data path.
+    drops_errors: AtomicBool,
+}
+
+/// A forked child starts from nothing: the parent's handles are stale there, and it tears nothing down.
+static PROCESS: PerProcess<Process> = PerProcess::empty();
+
+fn process() -> &'static Process {
+    PROCESS.get_or_init(|| {
+        fork::watch(|child| {
+            PROCESS.forget();
+            SEATS.forget_all(child);
+        });
+        Process::default()
+    })
+}

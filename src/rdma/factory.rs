@@ -1,0 +1,106 @@
+//! Making and connecting queue pairs, the same way for lanes, probes and flushes.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::config::Config;
+use crate::control::ProcessKey;
+use crate::control::message::{Contact, RemoteBlock, TrafficClass};
+use crate::device::{ControlBlock, Exposure, Nic};
+use crate::error::Result;
+use crate::session::limits::{Claim, Limit};
+use crate::sys::random::nonce;
+use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
+
+/// A wide credit. More would make every send queue entry larger.
+const INLINE: u32 = 64;
+/// Retrying for longer is the path search's job, which also tries other NICs meanwhile.
+const RETRY_CONNECT_FOR: Duration = Duration::from_millis(900);
+
+#[derive(Clone)]
+pub struct Supplies {
+    pub config: Arc<Config>,
+    pub queue_pairs: Arc<Limit>,
+    pub owner: ProcessKey,
+}
+
+/// What a set of queue pairs holds until the last of them is gone.
+pub struct Anchor {
+    pub block: ControlBlock,
+    _claim: Claim,
+}
+
+impl Anchor {
+    pub fn remote_block(&self) -> RemoteBlock {
+        RemoteBlock { address: self.block.addr(), key: self.block.rkey() }
+    }
+}
+
+pub struct Depths {
+    pub sends: u32,
+    pub receives: u32,
+}
+
+/// How a queue pair talks, apart from to whom.
+#[derive(Clone, Copy)]
+pub struct Manner {
+    pub mtu: u32,
+    pub class: TrafficClass,
+    pub timeout: u8,
+    pub retry_cnt: u8,
+}
+
+impl Supplies {
+    pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<Anchor>> {
+        let _claim = self.queue_pairs.take(self.owner, queue_pairs as u64)?;
+        Ok(Arc::new(Anchor { block: nic.control_block(exposure)?, _claim }))
+    }
+
+    pub fn queue_pair(
+        &self,
+        (nic, address): (&Nic, &Address),
+        cq: &Arc<Cq>,
+        anchor: &Arc<Anchor>,
+        depths: Depths,
+        access: Access,
+    ) -> Result<(Qp, Contact)> {
+        let spec = QpSpec {
+            port: nic.port,
+            pkey_index: nic.pkey_index(),
+            send_depth: depths.sends,
+            recv_depth: depths.receives,
+            inline: if self.config.use_inline { INLINE } else { 0 },
+            access,
+        };
+        let qp = Qp::new(&nic.pd()?, cq, spec)?.anchored_to(anchor.clone());
+        let contact = Contact { address: address.clone(), qpn: qp.number(), psn: nonce() as u32, ece: None };
+        Ok((qp, contact))
+    }
+
+    pub fn manner(&self, mtu: u32, class: TrafficClass) -> Manner {
+        Manner { mtu, class, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
+    }
+
+    /// May block for a second or two while the peer's MAC address is resolved.
+    pub fn connect(&self, qp: &Qp, ours: &Contact, theirs: &Contact, manner: Manner) -> Result<()> {
+        let route = Route {
+            local: &ours.address,
+            remote: &theirs.address,
+            remote_qpn: theirs.qpn,
+            local_psn: ours.psn,
+            remote_psn: theirs.psn,
+            mtu: manner.mtu,
+            sl: manner.class.sl,
+            traffic_class: manner.class.tc,
+            timeout: manner.timeout,
+            retry_cnt: manner.retry_cnt,
+        };
+        let retry = RetryPolicy {
+            count: self.config.mqp_retry_cnt,
+            sleep: self.config.mqp_retry_sleep,
+            all_errors: self.config.mqp_retry_all,
+            deadline: Instant::now() + RETRY_CONNECT_FOR,
+        };
+        qp.connect(&route, &retry)
+    }
+}

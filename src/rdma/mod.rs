@@ -1,0 +1,9 @@
+//! A connection's QPs and CQs: their set-up, completions and faults.
+
+pub mod aux_qp;
+pub mod completion;
+pub mod factory;
+pub mod fault;
+pub mod qp_set;
+pub mod setup;
+pub mod several;

@@ -1,0 +1,184 @@
+//! The receiver's part: it answers probes, reports what it suspects, and follows the sender from epoch to epoch.
+
+use std::time::{Duration, Instant};
+
+use super::outage::{Nature, Trouble};
+use super::state::Course;
+use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass, printable};
+use crate::control::peer::Standing;
+use crate::error::{Kind, Result, error};
+use crate::rdma::fault::LinkFault;
+use crate::session::Session;
+use crate::session::Stage;
+use crate::session::probe::{Probe, SMALLEST_MTU};
+use crate::session::task::Event;
+
+/// From its answer, however long that waited for a thread.
+const PROBE_LIFETIME: Duration = Duration::from_secs(10);
+const MOST_PROBES: usize = 64;
+/// The sender knows more about what was tried, so its error should come first.
+const SENDER_GOES_FIRST: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Follow {
+    probes: Vec<Answering>,
+    has_probed: bool,
+    has_reported_stall: bool,
+}
+
+struct Answering {
+    number: u32,
+    probe: Probe,
+    /// Where to write, from when the sender is ready until the write is over.
+    target: Option<RemoteBlock>,
+    expires: Option<Instant>,
+    is_over: bool,
+}
+
+impl Answering {
+    /// False once it has been freed.
+    fn advance(&mut self, session: &Session, now: Instant) -> bool {
+        let number = self.number;
+        let fail = |reason| Signal::ProbeReady { number, answer: Err(reason) };
+        if let Some(outcome) = self.target.and_then(|target| self.probe.write(target, SMALLEST_MTU, now)) {
+            session.send(outcome.map_or_else(fail, |_| Signal::ProbeOver { number }));
+            self.target = None;
+        }
+        self.expires = self.expires.or_else(|| self.probe.has_answered().then(|| now + PROBE_LIFETIME));
+        if self.expires.is_some_and(|expires| now >= expires) && !std::mem::replace(&mut self.is_over, true) {
+            session.send(Signal::ProbeExpired { number });
+        }
+        !self.is_over || !self.probe.try_free()
+    }
+}
+
+impl Drop for Follow {
+    /// Those that only queue go first, or each would be started and waited for in turn.
+    fn drop(&mut self) {
+        self.probes.retain(|answering| !answering.probe.try_free());
+    }
+}
+
+impl Follow {
+    pub fn handle(&mut self, session: &Session, course: &mut Course, event: Event) -> Result<()> {
+        let now = Instant::now();
+        if !course.has_run() {
+            course.trouble.get_or_insert_with(|| Trouble::new(Nature::Connecting, now));
+        }
+        match event {
+            Event::Signal(Signal::Step(step)) => {
+                self.has_reported_stall = false;
+                course.take_step(session, step)?;
+            }
+            Event::Signal(Signal::Prepare { epoch, terms }) => course.prepare(session, epoch, terms)?,
+            Event::Signal(Signal::Claim) => session.status.lock().stage = Stage::Open,
+            Event::Signal(Signal::Recovering { cause, planned }) => {
+                let cause = printable(&cause);
+                course.enter(session, if planned { Nature::Planned } else { Nature::Fault }, &cause, now);
+                course.announce(session, &cause)?;
+            }
+            Event::Signal(Signal::Probe { number, nic, mtu, class, from }) => {
+                let is_first = !std::mem::replace(&mut self.has_probed, true) && !course.has_run();
+                match self.answer(session, number, nic, (from, mtu, class)) {
+                    Err(error) if is_first && error.kind() != Kind::Remote => return Err(error),
+                    Err(error) => session.send(Signal::ProbeReady { number, answer: Err(error.to_string()) }),
+                    Ok(probe) => self.probes.push(Answering {
+                        number,
+                        probe,
+                        target: None,
+                        expires: None,
+                        is_over: false,
+                    }),
+                }
+            }
+            Event::Signal(Signal::ProbeReady { number, answer }) => {
+                self.probe(number)
+                    .for_each(|probe| probe.target = answer.as_ref().ok().map(|&(_, block)| block));
+            }
+            Event::Signal(Signal::ProbeOver { number }) => {
+                self.probe(number).for_each(|probe| (probe.target, probe.is_over) = (None, true));
+                self.advance_probes(session, now);
+            }
+            Event::Drill if course.is_running() => {
+                course.enter(session, Nature::Planned, crate::monitor::drill::CAUSE, now);
+                course.abandon(session, now)?;
+                session.send(Signal::Drill { epoch: course.agreement.epoch });
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn answer(
+        &self,
+        session: &Session,
+        number: u32,
+        nic: u8,
+        (theirs, mtu, class): (Contact, u32, TrafficClass),
+    ) -> Result<Probe> {
+        if self.probes.len() >= MOST_PROBES {
+            return Err(error!(Remote, "{MOST_PROBES} probes are already running"));
+        }
+        let (probe, _) = Probe::new(session, &session.service.nics.inventory(), nic)?;
+        // Its write stands for the credits, which may have a traffic class of their own.
+        let class = class.for_credits(&session.service.config);
+        probe.connect(session, number, (theirs, mtu, class));
+        Ok(probe)
+    }
+
+    fn probe(&mut self, number: u32) -> impl Iterator<Item = &mut Answering> {
+        self.probes.iter_mut().filter(move |probe| probe.number == number)
+    }
+
+    /// Returns when to look again.
+    fn advance_probes(&mut self, session: &Session, now: Instant) -> Option<Instant> {
+        self.probes.retain_mut(|probe| probe.advance(session, now));
+        let running = self.probes.iter().filter(|probe| !probe.is_over);
+        running.filter_map(|answering| answering.probe.next_poll(now).or(answering.expires)).min()
+    }
+
+    /// Returns when to look again.
+    pub fn step(&mut self, session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
+        let next_poll = self.advance_probes(session, now);
+        if let Some(fault) = course.certain_fault(session)? {
+            course.enter(session, Nature::Fault, &fault.cause, now);
+            course.announce(session, &fault.cause)?;
+            suspect(session, course, fault, true);
+            course.abandon(session, now)?;
+        } else if course.is_running() {
+            match (course.stall(session)?, self.has_reported_stall) {
+                (Some(stall), false) => {
+                    course.enter(session, Nature::Stall, &stall.cause, now);
+                    suspect(session, course, stall, false);
+                    self.has_reported_stall = true;
+                }
+                (None, true) => {
+                    course.calm(session, now);
+                    session.send(Signal::Calm);
+                    self.has_reported_stall = false;
+                }
+                _ => {}
+            }
+        }
+        Ok(hold(session, course, now)?.into_iter().chain(next_poll).min())
+    }
+}
+
+fn suspect(session: &Session, course: &Course, LinkFault { rail, cause }: LinkFault, certain: bool) {
+    session.send(Signal::Suspect { epoch: course.agreement.epoch, rail, cause, certain });
+}
+
+/// Fails when the budget is spent. Returns when to look again.
+fn hold(session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
+    let standing = course.look_around(session, now);
+    let only_waits = course.only_waits_for_stopped_peer(standing);
+    let Some(trouble) = &mut course.trouble else { return Ok(None) };
+    let counts = matches!(trouble.nature, Nature::Fault | Nature::Stall) && !only_waits
+        || standing == Standing::Unreachable;
+    let config = &session.service.config;
+    let limit = if config.recovery { config.hold } else { config.stall * 2 };
+    if trouble.budget.advance(now, counts) > limit + SENDER_GOES_FIRST {
+        return Err(course.held_in_vain(session, standing, ""));
+    }
+    Ok(Some(now + SENDER_GOES_FIRST / 4))
+}

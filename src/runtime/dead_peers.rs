@@ -1,0 +1,175 @@
+//! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall.
+//!
+//! One that also closed its link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
+//! and it lives for as long as one is acknowledged. `docs/dev/protocol.md` has the table.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::comm::Comm;
+use crate::control::ProcessKey;
+use crate::control::peer::{Contact, Peer, Standing};
+use crate::control::refusal::{AddressOwner, Answer, Refusal};
+use crate::error::{Error, error};
+use crate::plugin::service::Service;
+use crate::session::Session;
+use crate::session::Stage;
+
+/// The times below are counted in these, so a process that was stopped itself charges nobody for that time.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(100);
+/// Time for a living peer to answer at another address, or to dial us.
+const REDIAL_TIMEOUT: Duration = Duration::from_millis(200);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_millis(400);
+/// A dying process loses its sockets and its queue pairs at nearly the same time. One that outlasts this has a firewall.
+const FIREWALL_PROVEN_AFTER: Duration = Duration::from_secs(1);
+/// Behind a firewall a refusal says nothing, and silence may be congestion. In units of `NCCL_KEEL_STALL_MSEC`.
+const FIREWALL_TIMEOUT_STALLS: u32 = 3;
+/// For a handshake, which has no queue pair to ask, when all else points to a peer that will never answer.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub enum Verdict {
+    /// No session needs it, so whether it lives does not matter.
+    Unneeded,
+    /// Its sessions fail with this error.
+    Lost(Error),
+}
+
+/// The peers that refuse TCP now.
+#[derive(Default)]
+pub struct Liveness {
+    suspects: HashMap<ProcessKey, Suspect>,
+    next_round: Option<Instant>,
+}
+
+#[derive(Default)]
+struct Suspect {
+    /// The sessions that sent a keepalive in the last round, each with its progress at that time.
+    progress: HashMap<u64, (u64, u64)>,
+    /// Since the first refusal or the last acknowledgement.
+    silence: Duration,
+    /// For how long RDMA has been acknowledged in spite of refusals.
+    acknowledged: Duration,
+    /// At the first refusal a connection was already failing to get acknowledgements, so their lack proves little.
+    had_trouble: bool,
+}
+
+impl Liveness {
+    pub fn suspect(&mut self, service: &Service, peer: ProcessKey, now: Instant) {
+        let had_trouble = service.sessions.with_peer(peer).iter().any(|session| is_in_trouble(session));
+        self.suspects.insert(peer, Suspect { had_trouble, ..Suspect::default() });
+        self.next_round.get_or_insert(now);
+    }
+
+    pub fn due_at(&self) -> Option<Instant> {
+        self.next_round
+    }
+
+    /// Runs a round if one is due.
+    pub fn advance(&mut self, service: &Service, now: Instant) -> Vec<(Arc<Peer>, Verdict)> {
+        let mut verdicts = Vec::new();
+        if self.next_round.is_none_or(|due| now < due) {
+            return verdicts;
+        }
+        self.suspects.retain(|&key, suspect| {
+            let Some(peer) = service.directory.get(key) else { return false };
+            let Some(refusal) = peer.refusal() else { return false };
+            let Some(verdict) = suspect.check(service, &peer, refusal, now) else { return true };
+            verdicts.push((peer, verdict));
+            false
+        });
+        self.next_round = (!self.suspects.is_empty()).then(|| now + KEEPALIVE_INTERVAL);
+        verdicts
+    }
+}
+
+impl Suspect {
+    fn check(&mut self, service: &Service, peer: &Peer, refusal: Refusal, now: Instant) -> Option<Verdict> {
+        let mut sessions = service.sessions.with_peer(peer.key);
+        sessions.retain(|session| session.status.lock().end.is_none());
+        let is_connected = sessions.iter().any(|session| session.status.lock().stage != Stage::Connecting);
+        // Then its NIC is no witness: a child that ran no fork handler keeps a dead process's queue pairs alive.
+        let has_closed_link = peer.has_closed_link();
+        if !has_closed_link && self.send_keepalives(&sessions) {
+            self.note_acknowledgement(service, peer, refusal);
+        } else if !is_connected && peer.standing(now) != Standing::Unreachable {
+            // Its kernel takes connections again.
+            self.silence = Duration::ZERO;
+        }
+        let silence = self.silence;
+        self.silence += KEEPALIVE_INTERVAL;
+
+        if sessions.is_empty() {
+            return (silence >= REDIAL_TIMEOUT).then_some(Verdict::Unneeded);
+        }
+        let (timeout, error) = match is_connected {
+            _ if has_closed_link => (REDIAL_TIMEOUT, death(peer, refusal, "")),
+            true => self.for_connection(service, peer, refusal),
+            false => Self::for_handshake(service, peer, refusal)?,
+        };
+        (silence >= timeout).then_some(Verdict::Lost(error))
+    }
+
+    /// True if a session has made progress since the last round. One is enough, so the rest are left idle.
+    fn send_keepalives(&mut self, sessions: &[Arc<Session>]) -> bool {
+        let before = std::mem::take(&mut self.progress);
+        sessions.iter().any(|session| {
+            let Ok(Some(progress)) = session.with_comm(Comm::send_keepalive) else { return false };
+            self.progress.insert(session.id, progress);
+            before.get(&session.id).is_some_and(|&before| before != progress)
+        })
+    }
+
+    fn note_acknowledgement(&mut self, service: &Service, peer: &Peer, refusal: Refusal) {
+        let had_firewall = self.has_firewall();
+        self.acknowledged += std::mem::take(&mut self.silence);
+        if self.has_firewall() && !had_firewall && service.mentions.is_first(peer.key, "firewall") {
+            log::warn!(
+                "{} acknowledges RDMA, but {refusal}. A firewall is likely: traffic goes on, but new connections and \
+                 failovers wait for TCP, so open the ephemeral ports between the hosts. If that process has died, a \
+                 child of it still holds its queue pairs: end the child",
+                peer.name
+            );
+        }
+    }
+
+    fn has_firewall(&self) -> bool {
+        self.acknowledged >= FIREWALL_PROVEN_AFTER
+    }
+
+    /// How long a peer with an open connection may be silent, and the error after that.
+    fn for_connection(&self, service: &Service, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
+        if !self.has_firewall() && !self.had_trouble {
+            return (KEEPALIVE_TIMEOUT, death(peer, refusal, ""));
+        }
+        let timeout = service.config.stall.saturating_mul(FIREWALL_TIMEOUT_STALLS).max(KEEPALIVE_TIMEOUT);
+        let doubt = ". If it still runs, its RDMA path failed while a firewall rejected the TCP that a failover needs: \
+                     open the ephemeral ports between the hosts";
+        (timeout, death(peer, refusal, doubt))
+    }
+
+    /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
+    fn for_handshake(service: &Service, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
+        let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
+        let owner = refusal.address_owner(&service.directory, &peer.host);
+        match (peer.contact(), refusal.answer) {
+            (Contact::Lost, _) if peer.has_had_link() => Some((REDIAL_TIMEOUT, death(peer, refusal, doubt))),
+            (_, Answer::OtherProcess | Answer::OtherVersion(_)) => {
+                Some((REDIAL_TIMEOUT, refusal.connect_error(owner)))
+            }
+            (Contact::Made, Answer::Reset) => Some((HANDSHAKE_TIMEOUT, death(peer, refusal, doubt))),
+            (Contact::None | Contact::Lost, Answer::Reset) => (owner == AddressOwner::ThisHostOnly)
+                .then(|| (HANDSHAKE_TIMEOUT, refusal.connect_error(AddressOwner::ThisHostOnly))),
+        }
+    }
+}
+
+/// A stall, a recovery or a move. A session has one whenever it is between epochs, and so can send no keepalive.
+fn is_in_trouble(session: &Session) -> bool {
+    let status = session.status.lock();
+    status.trouble.is_some() && status.stage != Stage::Connecting
+}
+
+fn death(peer: &Peer, refusal: Refusal, doubt: &str) -> Error {
+    error!(Remote, "{} has exited or was killed: {refusal}. Look in its log{doubt}", peer.name)
+}

@@ -1,0 +1,6 @@
+//! The event loop, and what it watches: ports, and peers that may have died.
+#![forbid(unsafe_code)]
+
+pub mod dead_peers;
+pub mod event_loop;
+pub mod port_monitor;

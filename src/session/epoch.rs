@@ -1,0 +1,237 @@
+//! Carries out the steps of the agreement on epochs with real queue pairs.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Session;
+use super::Stage;
+use super::pool::Share;
+use crate::comm::{Comm, Loopback};
+use crate::control::message::{Endpoints, Signal, Terms};
+use crate::device::Nic;
+use crate::error::{Error, Kind, Result, error};
+use crate::observe::incidents;
+use crate::path::Rail;
+use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::rdma::fault::LinkFault;
+use crate::rdma::qp_set::Wire;
+use crate::rdma::setup::Stopped;
+use crate::recovery::handshake::{End, Step, StepKind};
+use crate::transfer::Delivered;
+use crate::transfer::Role;
+use crate::verbs::Address;
+
+#[derive(Default)]
+pub struct Works {
+    /// Lanes of earlier epochs that another thread is to destroy.
+    spent: Vec<Arc<Mutex<Option<Stopped>>>>,
+    /// The next epoch's wire, until it runs.
+    built: Option<Built>,
+    /// Of the epoch that runs, or ran last. `None` until one has.
+    pub terms: Option<Terms>,
+    /// The rails of the epoch that was built last, whether or not it ran.
+    pub attempted: Vec<Rail>,
+    /// This end's NIC on each of them, and its revision then.
+    revisions: Vec<(u8, u32)>,
+    /// Why the last attempt to build failed.
+    pub setback: Option<LinkFault>,
+    pulse_at_resume: (u64, u64),
+    /// Whether the epoch that was fenced last had moved anything.
+    pub had_progress: bool,
+}
+
+struct Built {
+    wire: Wire,
+    ours: Endpoints,
+    rails: Vec<(Arc<Nic>, Address)>,
+}
+
+impl Works {
+    pub fn at<'a>(&'a mut self, session: &'a Session) -> AtWork<'a> {
+        AtWork { works: self, session }
+    }
+
+    pub fn rails(&self) -> &[Rail] {
+        self.terms.as_ref().map_or(&[], |terms| &terms.rails)
+    }
+
+    /// When this returns, the lanes of earlier epochs are gone. That can take seconds on a dead link.
+    pub fn destroy_spent_lanes(&mut self) {
+        self.spent.drain(..).for_each(|spent| drop(spent.lock().take()));
+    }
+
+    /// A NIC under the wire that has gone down or changed its address.
+    pub fn changed_nic(&self, session: &Session) -> Option<LinkFault> {
+        let inventory = session.service.nics.inventory();
+        self.revisions.iter().enumerate().find_map(|(rail, &(nic, revision))| {
+            let state = inventory.get(nic).filter(|state| state.revision != revision)?;
+            let moved = |address| format!("the address of {} changed, and is now {address}", state.name);
+            Some(LinkFault {
+                rail: Some(rail as u8),
+                cause: state.address.as_ref().map_or_else(String::clone, moved),
+            })
+        })
+    }
+}
+
+pub struct AtWork<'a> {
+    works: &'a mut Works,
+    session: &'a Session,
+}
+
+impl AtWork<'_> {
+    /// Makes this end's queue pairs and registers its memory for them. `None` leaves a setback.
+    pub fn build(&mut self, terms: Terms) -> Result<Option<Endpoints>> {
+        if !terms.shape.is_valid() || terms.rails.len() != usize::from(terms.shape.rails) {
+            return Err(misfit());
+        }
+        self.works.attempted = terms.rails.clone();
+        let built = self.try_build(terms);
+        self.works.built = self.unless_setback(built)?;
+        Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
+    }
+
+    fn try_build(&mut self, terms: Terms) -> Result<Built, (Option<u8>, Error)> {
+        let session = self.session;
+        let inventory = session.service.nics.inventory();
+        let own =
+            |rail: &Rail| if session.role == Role::Sender { rail.pair.sender } else { rail.pair.receiver };
+        let mut rails = Vec::new();
+        for (rail, nic) in terms.rails.iter().map(own).enumerate() {
+            rails.push(
+                session.service.nics.usable(&inventory, nic).map_err(|error| (Some(rail as u8), error))?,
+            );
+        }
+        let revision = |nic| Some((nic, inventory.get(nic)?.revision));
+        self.works.revisions = terms.rails.iter().map(own).filter_map(revision).collect();
+
+        let (wire, ours) =
+            Wire::build(&session.supplies(), session.role, &rails, terms).map_err(|error| (None, error))?;
+        let mut registry = session.registry.lock();
+        let too_far = rails.iter().position(|(nic, _)| !session.may_hold_gpu_memory_on(nic));
+        if let Some(rail) = too_far.filter(|_| registry.has_gpu_memory()) {
+            return Err((Some(rail as u8), error!(Remote, "{TOO_FAR_FOR_GPU}")));
+        }
+        let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
+        let keys =
+            registry.move_to(nics, &session.device.members).map_err(|(rail, error)| (Some(rail), error))?;
+        let rekey =
+            |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
+        session.with_comm(rekey).map_err(|error| (None, error))?;
+        Ok(Built { wire, ours, rails })
+    }
+
+    /// A new connection fails on anything but the network. One that has run tries another path instead.
+    fn unless_setback<T>(&mut self, attempt: Result<T, (Option<u8>, Error)>) -> Result<Option<T>> {
+        match attempt {
+            Err((_, error)) if error.kind() != Kind::Remote && self.works.terms.is_none() => Err(error),
+            Err((rail, error)) => {
+                self.works.setback = Some(LinkFault { rail, cause: error.to_string() });
+                Ok(None)
+            }
+            Ok(done) => Ok(Some(done)),
+        }
+    }
+
+    /// Fences the lanes and destroys them. Flushes go on working.
+    pub fn destroy_lanes(&mut self) -> Result<Delivered> {
+        self.stop_lanes(false)
+    }
+
+    /// Destroying a queue pair can take seconds on a dead link, so a recovery leaves that to another thread.
+    fn stop_lanes(&mut self, is_recovery: bool) -> Result<Delivered> {
+        let session = self.session;
+        (self.works.built, self.works.setback) = (None, None);
+        let (pulse, wire) = session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
+        let Some(wire) = wire else { return session.with_comm(|comm| comm.delivered()) };
+        self.works.had_progress = pulse != self.works.pulse_at_resume;
+        let (unseen, mut stopped) = wire.stop();
+        // Replaying would hide it. A session that ends has its cause already.
+        let fatal = stopped.fatal.take().filter(|_| is_recovery);
+        let mut fenced = Ok(());
+        if is_recovery && stopped.is_drained {
+            let spent = Arc::new(Mutex::new(Some(stopped)));
+            self.works.spent.retain(|earlier| Arc::strong_count(earlier) > 1);
+            self.works.spent.push(spent.clone());
+            let me = session.me.clone();
+            let charge = move |leaks: &_| me.upgrade().iter().for_each(|session| session.count(leaks));
+            session
+                .service
+                .probers
+                .submit(Share::SpentLanes, || incidents::during(move || *spent.lock() = None, charge));
+        } else {
+            fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
+            if let Err(error) = &fenced {
+                session.status.lock().failed_fence = Some(error.clone());
+            }
+        }
+        let delivered = session.with_comm(|comm| {
+            comm.absorb(&unseen);
+            comm.delivered()
+        });
+        fenced.and(fatal.map_or(delivered, Err))
+    }
+}
+
+impl End for AtWork<'_> {
+    type Endpoints = Endpoints;
+
+    fn fence(&mut self) -> Result<Delivered> {
+        let delivered = self.stop_lanes(true)?;
+        // Held so that no buffer is deregistered while it is read.
+        let _registry = self.session.registry.lock();
+        let (loopback, samples) =
+            self.session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?;
+        loopback.into_iter().for_each(|loopback| loopback.part(&samples, &self.session.service.mute_nics));
+        self.session.with_comm(Comm::settle_flushes)?;
+        Ok(delivered)
+    }
+
+    fn settle(&mut self, theirs: &Delivered) -> Result<()> {
+        self.session.with_comm(|comm| comm.settle(theirs))?
+    }
+
+    fn connect(&mut self, theirs: Endpoints) -> Result<Option<Endpoints>> {
+        // A setback has left nothing to connect.
+        let Some(mut built) = self.works.built.take() else { return Ok(None) };
+        if built.ours.terms != theirs.terms || built.ours.lanes.len() != theirs.lanes.len() {
+            return Err(misfit());
+        }
+        let connected =
+            built.wire.connect(&self.session.supplies(), self.session.role, &mut built.ours, &theirs);
+        self.works.built =
+            self.unless_setback(connected.map_err(|(rail, error)| (Some(rail), error)))?.map(|()| built);
+        Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
+    }
+
+    fn resume(&mut self) {
+        let Some(Built { wire, ours, rails }) = self.works.built.take() else { return };
+        let session = self.session;
+        let flushes = session.role == Role::Receiver && !session.service.config.gdr_flush_disable;
+        let flushes_itself = flushes && rails.iter().any(|(nic, _)| !session.is_near(nic));
+        let loopback = flushes.then(|| Loopback::new(session.supplies(), rails));
+        session.book_comm();
+        let resumed = session.with_comm(|comm| {
+            let arrived = comm.pulse().1;
+            comm.resume(wire, ours.terms.shape, loopback, flushes_itself);
+            (0, arrived)
+        });
+        (self.works.pulse_at_resume, self.works.terms) = (resumed.unwrap_or_default(), Some(ours.terms));
+    }
+
+    fn send(&mut self, step: Step<Endpoints>) {
+        // A new connection's claim follows at once, and the receiver can do nothing before it.
+        if step.kind == StepKind::Go && self.session.status.lock().stage != Stage::Open {
+            return self.session.send_with_next(Signal::Step(step));
+        }
+        self.session.send(Signal::Step(step));
+    }
+}
+
+fn misfit() -> Error {
+    error!(
+        Remote,
+        "the peer broke the protocol with queue pairs that do not fit its terms; check that both ends run the same release of Keel"
+    )
+}

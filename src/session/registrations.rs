@@ -1,0 +1,98 @@
+//! The registrations behind a comm's memory handles. It has a lock of its own, so that a slow `regMr` stalls no traffic.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::limits::Claim;
+use crate::device::{Nic, Registration};
+use crate::error::{Error, Result};
+use crate::handle::Handle;
+use crate::transfer::memory::Keys;
+use crate::verbs::Mr;
+
+pub struct Registry {
+    /// This end's NIC on each rail.
+    rails: Vec<Arc<Nic>>,
+    key: fn(&Mr) -> u32,
+    held: FxHashMap<Handle, Held>,
+    on_gpu: usize,
+}
+
+/// Fields drop in this order, as they must.
+pub struct Held {
+    /// With the index of each one's NIC.
+    mrs: SmallVec<[(usize, Arc<Mr>); 1]>,
+    registration: Registration,
+    on_gpu: bool,
+    _claim: Claim,
+}
+
+impl Held {
+    pub fn new(registration: Registration, on_gpu: bool, claim: Claim) -> Self {
+        Self { mrs: SmallVec::new(), registration, on_gpu, _claim: claim }
+    }
+
+    /// Registers on the NICs where it is not yet. An error comes with its rail.
+    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, (u8, Error)> {
+        let mut keys = Keys::default();
+        for (rail, nic) in rails.iter().enumerate() {
+            let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
+            if known.is_none() {
+                self.mrs.push((nic.index, self.registration.on(nic).map_err(|error| (rail as u8, error))?));
+            }
+            keys[rail] = key(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1);
+        }
+        Ok(keys)
+    }
+}
+
+impl Registry {
+    /// `key` picks the key that this end's data path needs.
+    pub fn new(key: fn(&Mr) -> u32) -> Self {
+        Self { rails: Vec::new(), key, held: FxHashMap::default(), on_gpu: 0 }
+    }
+
+    pub fn rails(&self) -> &[Arc<Nic>] {
+        &self.rails
+    }
+
+    pub fn has_gpu_memory(&self) -> bool {
+        self.on_gpu > 0
+    }
+
+    /// `publish` makes the keys known to the data path.
+    pub fn add(&mut self, mut held: Held, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
+        let handle = publish(held.keys(&self.rails, self.key).map_err(|(_, error)| error)?)?;
+        self.on_gpu += usize::from(held.on_gpu);
+        self.held.insert(handle, held);
+        Ok(handle)
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> Option<Held> {
+        self.held.remove(&handle).inspect(|held| self.on_gpu -= usize::from(held.on_gpu))
+    }
+
+    pub fn clear(&mut self) {
+        (self.held, self.on_gpu) = (FxHashMap::default(), 0);
+    }
+
+    /// Registers everything on new rails, and returns the new keys. An error comes with its rail.
+    ///
+    /// What is registered on `home` stays, so that going back is quick. Other NICs keep nothing.
+    pub fn move_to(
+        &mut self,
+        rails: Vec<Arc<Nic>>,
+        home: &[Arc<Nic>],
+    ) -> Result<Vec<(Handle, Keys)>, (u8, Error)> {
+        let rekey = |(&handle, held): (&Handle, &mut Held)| Ok((handle, held.keys(&rails, self.key)?));
+        let keys = self.held.iter_mut().map(rekey).collect::<Result<_, _>>();
+        if keys.is_ok() {
+            self.rails = rails;
+        }
+        let is_wanted = |index: usize| self.rails.iter().chain(home).any(|nic| nic.index == index);
+        self.held.values_mut().for_each(|held| held.mrs.retain(|(index, _)| is_wanted(*index)));
+        keys
+    }
+}
