@@ -12,7 +12,7 @@ use super::properties::{Members, Properties};
 use super::{logger, profiler, release};
 use crate::device::MemoryKind;
 use crate::error::{Result, error};
-use crate::plugin::{HANDLE_LEN, Registering, connections, lifecycle, report};
+use crate::plugin::{HANDLE_LEN, RegMrArgs, connections, lifecycle, report};
 use crate::transfer::Role;
 
 type Out = *mut *mut c_void;
@@ -283,7 +283,7 @@ pub unsafe extern "C" fn reg_mr_dma_buf(
         let dma_buf = (fd != -1).then_some((fd, offset));
         connections::register(
             handle(comm),
-            Registering { address: data.expose_provenance(), len, kind, dma_buf },
+            RegMrArgs { address: data.expose_provenance(), len, kind, dma_buf },
         )
     };
     // SAFETY: the module's promise.

@@ -11,7 +11,7 @@ use super::nccl::ncclResult_t;
 use super::profiler;
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::plugin::{MAX_GROUP, Posting, Tested, data};
+use crate::plugin::{BufferDesc, MAX_GROUP, Tested, data};
 
 type Pointers = *mut *mut c_void;
 
@@ -62,7 +62,7 @@ pub unsafe extern "C" fn isend_v10<S: Size, const V: u8>(
     parent_event: *mut c_void,
     request: Pointers,
 ) -> ncclResult_t {
-    let posting = Posting {
+    let posting = BufferDesc {
         address: buffer.expose_provenance() as u64,
         len: size.widen(),
         tag,
@@ -104,10 +104,10 @@ impl<S: Size> Arrays<S> {
     /// # Safety
     /// No array is missing, and each reaches `at`.
     #[inline(always)]
-    unsafe fn read(self, at: usize) -> Posting {
+    unsafe fn read(self, at: usize) -> BufferDesc {
         // SAFETY: the caller's promise.
         unsafe {
-            Posting {
+            BufferDesc {
                 address: self.buffers.add(at).read().expose_provenance() as u64,
                 len: self.sizes.add(at).read().widen(),
                 tag: self.tags.map_or(0, |tags| tags.add(at).read()),
@@ -118,7 +118,7 @@ impl<S: Size> Arrays<S> {
 
     /// # Safety
     /// The result is called only with positions below `n`, and only if `n` is a valid count.
-    unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> Posting> {
+    unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> BufferDesc> {
         match self.missing() {
             // A wrong count is the graver mistake, and is reported by the caller.
             Some(name) if (1..=MAX_GROUP).contains(&n.widen()) => Err(null_argument(name)),

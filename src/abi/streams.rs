@@ -32,12 +32,12 @@ pub static HIP: Platform = Platform {
     launch: PerProcess::empty(),
 };
 
-pub struct Driver(&'static Platform, Launch);
+pub struct SessionTask(&'static Platform, Launch);
 
 impl Platform {
-    pub fn driver(&'static self) -> Result<Driver, String> {
+    pub fn driver(&'static self) -> Result<SessionTask, String> {
         if let Some(&launch) = self.launch.get() {
-            return Ok(Driver(self, launch));
+            return Ok(SessionTask(self, launch));
         }
         let launch = self.find().map_err(|cause| {
             format!(
@@ -45,7 +45,7 @@ impl Platform {
                 self.name
             )
         })?;
-        Ok(Driver(self, *self.launch.get_or_init(|| launch)))
+        Ok(SessionTask(self, *self.launch.get_or_init(|| launch)))
     }
 
     fn find(&self) -> Result<Launch, libloading::Error> {
@@ -64,7 +64,7 @@ impl Platform {
     }
 }
 
-impl Driver {
+impl SessionTask {
     /// # Safety
     /// `stream` is a stream of this platform, or null for its default one.
     pub unsafe fn stamp_on(&self, stream: *mut c_void, ticket: Ticket) -> Result<(), String> {

@@ -2,7 +2,7 @@
 
 use super::late_sends::LateSends;
 use super::report::Place;
-use super::{Comm, Machine};
+use super::{Comm, Endpoint};
 use crate::error::{Error, Result, error};
 use crate::handle::{Handle, Kind};
 use crate::rdma::fault::Fault;
@@ -12,7 +12,7 @@ use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 /// A buffer as the caller describes it.
 #[derive(Clone, Copy)]
-pub struct Posting {
+pub struct BufferDesc {
     pub address: u64,
     /// Negative `int` sizes arrive here as huge ones.
     pub len: usize,
@@ -32,8 +32,8 @@ impl Posted {
 }
 
 impl Comm {
-    pub fn send(&mut self, posting: Posting) -> Result<Posted> {
-        let Machine::Sender(sender) = &mut self.machine else { return Err(wrong_end("isend", "receive")) };
+    pub fn send(&mut self, posting: BufferDesc) -> Result<Posted> {
+        let Endpoint::Sender(sender) = &mut self.machine else { return Err(wrong_end("isend", "receive")) };
         if posting.len > MAX_MESSAGE {
             return Err(bad_size(posting.len));
         }
@@ -63,8 +63,8 @@ impl Comm {
         Ok(Posted { request, for_profiler: None })
     }
 
-    pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
-        let Machine::Receiver(receiver) = &mut self.machine else { return Err(wrong_end("irecv", "send")) };
+    pub fn receive(&mut self, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
+        let Endpoint::Receiver(receiver) = &mut self.machine else { return Err(wrong_end("irecv", "send")) };
         if !(1..=MAX_GROUP).contains(&count) {
             return Err(bad_count("irecv", count));
         }
@@ -73,7 +73,7 @@ impl Comm {
             return Err(failure.clone());
         }
         let handle = receiver.receive(count, |position| {
-            let Posting { address, len, tag, memory } = posting(position);
+            let BufferDesc { address, len, tag, memory } = posting(position);
             if len > isize::MAX as usize {
                 return Err(bad_size(len));
             }
@@ -91,12 +91,12 @@ impl Comm {
     }
 
     fn after_posting(&mut self, request: Handle) -> Posted {
-        let is_sample = self.meter.is_sample();
+        let is_sample = self.stats.is_sample();
         if is_sample && request.is(Kind::Send) {
-            self.meter.begin_timing(request);
+            self.stats.begin_timing(request);
         }
-        let for_profiler = (is_sample || self.watchers.is_profiled()).then(|| self.place());
-        self.watchers.posted(request);
+        let for_profiler = (is_sample || self.observers.is_profiled()).then(|| self.place());
+        self.observers.posted(request);
         self.take_wire_fault();
         self.choose_way();
         Posted { request, for_profiler }
@@ -114,13 +114,13 @@ impl Comm {
     }
 
     /// A null handle means that no flush is needed.
-    pub fn flush(&mut self, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
-        let Machine::Receiver(_) = self.machine else { return Err(wrong_end("iflush", "send")) };
+    pub fn flush(&mut self, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
+        let Endpoint::Receiver(_) = self.machine else { return Err(wrong_end("iflush", "send")) };
         if count > MAX_GROUP {
             return Err(bad_count("iflush", count));
         }
         let mut last_on_gpu = None;
-        for Posting { address, len, memory, .. } in (0..count).map(posting) {
+        for BufferDesc { address, len, memory, .. } in (0..count).map(posting) {
             if len > MAX_MESSAGE {
                 return Err(bad_size(len));
             }
@@ -140,7 +140,7 @@ impl Comm {
     /// The size, once the send is done.
     pub fn test_send(&mut self, handle: Handle) -> Result<Option<u32>> {
         self.progress();
-        let Machine::Sender(sender) = &mut self.machine else { return Err(stale_request(handle)) };
+        let Endpoint::Sender(sender) = &mut self.machine else { return Err(stale_request(handle)) };
         let send = match sender.finish(handle) {
             Some(Some(send)) => send,
             None if !self.late_sends.as_ref().is_some_and(|late| late.contains(handle)) => {
@@ -148,8 +148,8 @@ impl Comm {
             }
             _ => return self.unless_failed(None),
         };
-        self.meter.count_done(handle, send.buffer.len);
-        self.watchers.done(handle, send.sequence, send.buffer.len, send.tag);
+        self.stats.count_done(handle, send.buffer.len);
+        self.observers.done(handle, send.sequence, send.buffer.len, send.tag);
         Ok(Some(send.buffer.len))
     }
 
@@ -159,15 +159,15 @@ impl Comm {
         if self.flushes_itself && !self.flush_before_reporting(handle)? {
             return Ok(false);
         }
-        let Machine::Receiver(receiver) = &mut self.machine else { return Err(stale_request(handle)) };
+        let Endpoint::Receiver(receiver) = &mut self.machine else { return Err(stale_request(handle)) };
         let receive = receiver.request(handle).ok_or_else(|| stale_request(handle))?;
         if !receive.is_delivered() {
             return self.unless_failed(false);
         }
         for (position, target) in receive.targets().iter().enumerate() {
             report(position, target.size);
-            self.meter.count_done(handle, target.size);
-            self.watchers.done(handle, receive.first_sequence + position as u64, target.size, target.tag);
+            self.stats.count_done(handle, target.size);
+            self.observers.done(handle, receive.first_sequence + position as u64, target.size, target.tag);
         }
         receiver.release(handle);
         Ok(true)
@@ -206,12 +206,12 @@ impl Comm {
             return;
         }
         match (&mut self.machine, &mut self.wire) {
-            (Machine::Sender(sender), Some(wire)) => {
-                wire.poll(sender, &mut self.meter.rails);
+            (Endpoint::Sender(sender), Some(wire)) => {
+                wire.poll(sender, &mut self.stats.rails);
                 sender.advance(wire, &self.regions);
             }
-            (Machine::Receiver(receiver), Some(wire)) => {
-                wire.poll(receiver, &mut self.meter.rails);
+            (Endpoint::Receiver(receiver), Some(wire)) => {
+                wire.poll(receiver, &mut self.stats.rails);
                 receiver.advance_if_due(wire, &self.regions);
             }
             (_, None) => {}
@@ -221,7 +221,7 @@ impl Comm {
     }
 
     fn advance_flushes(&mut self) {
-        self.alarm |= self.flusher.unopened().is_some();
+        self.fault_pending |= self.flusher.unopened().is_some();
         if self.flusher.is_busy()
             && let Err(fault) = self.flusher.advance(&self.regions)
         {
@@ -243,7 +243,7 @@ impl Comm {
             Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }
-        self.alarm = true;
+        self.fault_pending = true;
     }
 
     #[inline(always)]
@@ -252,7 +252,7 @@ impl Comm {
     }
 }
 
-impl Machine {
+impl Endpoint {
     fn receive(&mut self, handle: Handle) -> Option<&mut Receive> {
         match self {
             Self::Receiver(receiver) => receiver.request(handle),

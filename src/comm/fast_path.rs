@@ -5,8 +5,8 @@
 
 use std::time::Instant;
 
-use super::data::Posting;
-use super::{Comm, Machine};
+use super::data::BufferDesc;
+use super::{Comm, Endpoint};
 use crate::handle::Handle;
 use crate::rdma::completion::{ends_send, notice_in};
 use crate::rdma::qp_set::Batch;
@@ -23,7 +23,7 @@ pub enum Tested {
 impl Comm {
     /// Must follow every change to what it reads.
     pub(super) fn choose_way(&mut self) {
-        let is_usual = !self.flushes_itself && !self.paused && !self.watchers.are_any();
+        let is_usual = !self.flushes_itself && !self.paused && !self.observers.are_any();
         let is_well = self.failure.is_none() && self.link_fault.is_none();
         if let Some(wire) = &mut self.wire {
             wire.is_plain = is_usual && is_well && wire.fault.is_none() && wire.lanes.count() == 1;
@@ -32,15 +32,15 @@ impl Comm {
 
     /// A null handle declines.
     #[inline(always)]
-    pub fn send_plain(&mut self, posting: Posting) -> Option<Handle> {
-        let (Machine::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return None };
-        if !wire.is_plain || self.meter.until_sample == 0 {
+    pub fn send_plain(&mut self, posting: BufferDesc) -> Option<Handle> {
+        let (Endpoint::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return None };
+        if !wire.is_plain || self.stats.until_sample == 0 {
             return None;
         }
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
         match sender.send_plain(wire, region, buffer, posting.tag) {
             Ok(handle) => {
-                self.meter.until_sample -= 1;
+                self.stats.until_sample -= 1;
                 Some(handle)
             }
             Err(Hindrance::NoCredit) => (!self.forage()).then_some(Handle::NULL),
@@ -51,22 +51,24 @@ impl Comm {
     /// Follows a send that found no credit. True if one has been fetched.
     #[inline(never)]
     pub(super) fn forage(&mut self) -> bool {
-        let (Machine::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else { return false };
-        sender.forage(wire, self.meter.latest_latency, Instant::now)
+        let (Endpoint::Sender(sender), Some(wire)) = (&mut self.machine, &mut self.wire) else {
+            return false;
+        };
+        sender.forage(wire, self.stats.latest_latency, Instant::now)
     }
 
     #[inline(always)]
-    pub fn receive_plain(&mut self, posting: Posting) -> Option<Handle> {
-        let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) else {
+    pub fn receive_plain(&mut self, posting: BufferDesc) -> Option<Handle> {
+        let (Endpoint::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) else {
             return None;
         };
-        if !wire.is_plain || self.meter.until_sample == 0 {
+        if !wire.is_plain || self.stats.until_sample == 0 {
             return None;
         }
         let (buffer, region) = self.regions.find(posting.memory, posting.address, posting.plain_len()?)?;
         let target = Target { buffer, tag: posting.tag, size: 0 };
         let handle = receiver.receive_plain(wire, &self.regions, &region.keys, target)?;
-        self.meter.until_sample -= 1;
+        self.stats.until_sample -= 1;
         Some(handle)
     }
 
@@ -77,14 +79,14 @@ impl Comm {
         let wire = self.wire.as_mut().filter(|wire| wire.is_plain)?;
         let (mut space, mut batch) = (Batch::default(), [].as_slice());
         let size = match &mut self.machine {
-            Machine::Sender(sender) if sender.has_backlog() => return None,
-            Machine::Sender(sender) => sender.finish_plain(handle, || {
+            Endpoint::Sender(sender) if sender.has_backlog() => return None,
+            Endpoint::Sender(sender) => sender.finish_plain(handle, || {
                 batch = wire.poll_plain(&mut space);
                 let ending =
                     if let [only] = batch { Some(only).filter(|only| ends_send(only, handle)) } else { None };
                 ending.map(|only| wire.count_acknowledgement(0, only)).is_some()
             })?,
-            Machine::Receiver(receiver) => {
+            Endpoint::Receiver(receiver) => {
                 let size = receiver.finish_plain(handle, || {
                     batch = wire.poll_plain(&mut space);
                     if let [only] = batch { notice_in(only) } else { None }
@@ -107,11 +109,11 @@ impl Comm {
     fn test_after(&mut self, batch: &[Completion], handle: Handle) -> Option<Tested> {
         let wire = self.wire.as_mut()?;
         let size = match &mut self.machine {
-            Machine::Sender(sender) => {
+            Endpoint::Sender(sender) => {
                 wire.take_plain(batch, sender);
                 sender.finish_plain(handle, || false)?
             }
-            Machine::Receiver(receiver) => {
+            Endpoint::Receiver(receiver) => {
                 wire.take_plain(batch, receiver);
                 receiver.advance_if_due(wire, &self.regions);
                 receiver.finish_plain(handle, || None)?
@@ -122,12 +124,12 @@ impl Comm {
 
     #[inline(always)]
     fn count_done(&mut self, request: Handle, size: u32) -> Tested {
-        self.meter.count_done(request, size);
+        self.stats.count_done(request, size);
         Tested::Done(size)
     }
 }
 
-impl Posting {
+impl BufferDesc {
     #[inline(always)]
     fn plain_len(&self) -> Option<u32> {
         i32::try_from(self.len).ok().map(i32::cast_unsigned)

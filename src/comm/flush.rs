@@ -11,8 +11,8 @@ use crate::device::Nic;
 use crate::error::{Error, Kind as ErrorKind, Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
-use crate::rdma::aux_qp::Lone;
-use crate::rdma::factory::Supplies;
+use crate::rdma::aux_qp::AuxQp;
+use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::{Fault, LinkFault};
 use crate::transfer::memory::{Buffer, Keys, Regions};
 use crate::verbs::{Access, Address, Verb};
@@ -26,9 +26,9 @@ const MUTE_FOR: Duration = Duration::from_secs(5);
 
 /// NICs that have just failed a parting flush. The other sessions that leave them do not each wait again.
 #[derive(Default)]
-pub struct MuteNics(Mutex<HashMap<usize, Instant>>);
+pub struct FlushBackoff(Mutex<HashMap<usize, Instant>>);
 
-impl MuteNics {
+impl FlushBackoff {
     fn contains(&self, nic: &Nic) -> bool {
         self.0.lock().get(&nic.index).is_some_and(|since| since.elapsed() < MUTE_FOR)
     }
@@ -36,23 +36,23 @@ impl MuteNics {
 
 /// Self-connected queue pairs on an epoch's NICs, made on first use.
 pub struct Loopback {
-    supplies: Supplies,
+    factory: QpFactory,
     rails: Vec<(Arc<Nic>, Address)>,
-    readers: Vec<Lone>,
+    readers: Vec<AuxQp>,
 }
 
 impl Loopback {
-    pub fn new(supplies: Supplies, rails: Vec<(Arc<Nic>, Address)>) -> Self {
-        Self { supplies, rails, readers: Vec::new() }
+    pub fn new(factory: QpFactory, rails: Vec<(Arc<Nic>, Address)>) -> Self {
+        Self { factory, rails, readers: Vec::new() }
     }
 
-    fn reader(&self, rail: usize) -> Result<Lone> {
+    fn reader(&self, rail: usize) -> Result<AuxQp> {
         let (nic, address) = &self.rails[rail];
         let address = &nic.loopback_address(address);
-        let mut reader = Lone::new(&self.supplies, nic, address, DEPTH, Access::REMOTE_READ)?;
+        let mut reader = AuxQp::new(&self.factory, nic, address, DEPTH, Access::REMOTE_READ)?;
         reader.rail = rail as u8;
-        let manner = self.supplies.manner(address.mtu, TrafficClass::default());
-        reader.connect(&self.supplies, &reader.contact, manner)?;
+        let attrs = self.factory.attrs(address.mtu, TrafficClass::default());
+        reader.connect(&self.factory, &reader.contact, attrs)?;
         Ok(reader)
     }
 
@@ -63,7 +63,7 @@ impl Loopback {
     }
 
     pub(super) fn blueprint(&self) -> Self {
-        Self::new(self.supplies.clone(), self.rails.clone())
+        Self::new(self.factory.clone(), self.rails.clone())
     }
 
     /// Makes the readers, which can block. It is a link fault if a NIC is no longer at its address.
@@ -89,7 +89,7 @@ impl Loopback {
     ///
     /// Where a NIC cannot do it any more, its lanes have at least been drained, and a recovery takes
     /// far longer than a write stays in flight on PCIe.
-    pub fn part(mut self, samples: &[(u64, Keys)], mute: &MuteNics) {
+    pub fn final_flush(mut self, samples: &[(u64, Keys)], mute: &FlushBackoff) {
         // They may be what failed.
         self.readers.clear();
         for rail in
@@ -142,7 +142,7 @@ enum State {
     /// Everything written so far has been flushed, and nothing is being written.
     Settled,
     /// `first` is the number of the loopback's first flush.
-    Reading { loopback: Loopback, first: u64 },
+    CounterDelta { loopback: Loopback, first: u64 },
     /// The service has the loopback, or it has failed.
     Waiting,
 }
@@ -191,13 +191,13 @@ impl Flusher {
     }
 
     pub fn readers(&self) -> usize {
-        if let State::Reading { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
+        if let State::CounterDelta { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
     }
 
     /// The loopback, if a flush waits for the service to open it.
     pub fn unopened(&self) -> Option<&Loopback> {
         match &self.state {
-            State::Reading { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
+            State::CounterDelta { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
                 Some(loopback)
             }
             _ => None,
@@ -207,8 +207,8 @@ impl Flusher {
     /// Hands `opened` back if no flush waits for it any more.
     pub fn install(&mut self, opened: Result<Loopback, Fault>) -> Result<Option<Loopback>, Fault> {
         match (opened, &mut self.state) {
-            (Ok(opened), State::Reading { loopback, .. }) => *loopback = opened,
-            (Err(fault), State::Reading { .. }) => {
+            (Ok(opened), State::CounterDelta { loopback, .. }) => *loopback = opened,
+            (Err(fault), State::CounterDelta { .. }) => {
                 self.broken = self.take_loopback();
                 return Err(fault);
             }
@@ -222,12 +222,12 @@ impl Flusher {
     }
 
     fn read(&mut self, regions: &Regions) -> Result<(), Fault> {
-        let State::Reading { loopback: Loopback { readers, .. }, first } = &mut self.state else {
+        let State::CounterDelta { loopback: Loopback { readers, .. }, first } = &mut self.state else {
             return Ok(());
         };
-        readers.iter_mut().try_for_each(Lone::poll)?;
-        self.finished = *first + readers.iter().map(Lone::completed).min().unwrap_or(0);
-        while !readers.is_empty() && readers.iter().all(Lone::has_room) {
+        readers.iter_mut().try_for_each(AuxQp::poll)?;
+        self.finished = *first + readers.iter().map(AuxQp::completed).min().unwrap_or(0);
+        while !readers.is_empty() && readers.iter().all(AuxQp::has_room) {
             let Some(buffer) = self.unposted.pop_front() else { break };
             for reader in readers.iter_mut() {
                 let byte = RemoteBlock {
@@ -252,7 +252,7 @@ impl Flusher {
 
     /// Whether open flushes can finish without a new epoch.
     pub fn is_reading(&self) -> bool {
-        matches!(self.state, State::Reading { .. })
+        matches!(self.state, State::CounterDelta { .. })
     }
 
     pub fn may_read(&self, region: usize) -> bool {
@@ -264,7 +264,7 @@ impl Flusher {
     /// Flushes wait from now until [`Self::settle`].
     pub fn take_loopback(&mut self) -> Option<Loopback> {
         match std::mem::replace(&mut self.state, State::Waiting) {
-            State::Reading { loopback, .. } => Some(loopback),
+            State::CounterDelta { loopback, .. } => Some(loopback),
             _ => self.broken.take(),
         }
     }
@@ -275,6 +275,6 @@ impl Flusher {
     }
 
     pub fn resume(&mut self, loopback: Loopback) {
-        self.state = State::Reading { loopback, first: self.begun };
+        self.state = State::CounterDelta { loopback, first: self.begun };
     }
 }

@@ -1,7 +1,7 @@
 //! What lives under a comm's own lock: the transfer machines, joined to verbs.
 //!
 //! The data path here allocates nothing and formats nothing until something goes wrong. It never repairs
-//! anything either: it notes the fault and raises [`Comm::alarm`], and the service does the rest.
+//! anything either: it notes the fault and raises [`Comm::fault_pending`], and the service does the rest.
 
 mod data;
 mod fast_path;
@@ -15,20 +15,20 @@ pub mod stats;
 
 use std::time::Duration;
 
-pub use self::data::{Posted, Posting, stale_request};
+pub use self::data::{BufferDesc, Posted, stale_request};
 pub use self::fast_path::Tested;
 use self::flush::Flusher;
-pub use self::flush::{Loopback, MuteNics};
+pub use self::flush::{FlushBackoff, Loopback};
 use self::late_sends::LateSends;
 pub use self::observers::ProfilerEvents;
-use self::observers::Watchers;
+use self::observers::RequestObservers;
 pub use self::poison::poison_on_panic;
 pub use self::progress::Use;
-use self::stats::Meter;
-pub use self::stats::{Reading, Wait};
+use self::stats::CommStats;
+pub use self::stats::{CounterDelta, Wait};
 use crate::error::Error;
 use crate::rdma::fault::LinkFault;
-use crate::rdma::qp_set::Wire;
+use crate::rdma::qp_set::QpSet;
 use crate::transfer::Role;
 use crate::transfer::memory::Regions;
 use crate::transfer::receiver::Receiver;
@@ -36,15 +36,15 @@ use crate::transfer::sender::Sender;
 
 /// With a tag of its own, which is quicker to test than a niche.
 #[repr(u8)]
-enum Machine {
+enum Endpoint {
     Sender(Sender),
     Receiver(Receiver),
 }
 
 pub struct Comm {
-    machine: Machine,
+    machine: Endpoint,
     /// `None` between epochs. Sends are then declined, and receives wait in the journal.
-    wire: Option<Wire>,
+    wire: Option<QpSet>,
     pub regions: Regions,
     flusher: Flusher,
     /// Sticky. Requests that were delivered before it are still reported done.
@@ -58,7 +58,7 @@ pub struct Comm {
     link_fault: Option<LinkFault>,
     stalled_rail: Option<u8>,
     /// There is a fault that the service has not been told of.
-    pub alarm: bool,
+    pub fault_pending: bool,
     /// Declines sends, for a drill.
     paused: bool,
     /// NCCL would not ask for the flush that this epoch's NICs need.
@@ -66,16 +66,16 @@ pub struct Comm {
     warned_of_truncation: bool,
     /// Both ends, for messages.
     label: String,
-    pub watchers: Watchers,
-    pub meter: Meter,
+    pub observers: RequestObservers,
+    pub stats: CommStats,
 }
 
 impl Comm {
     pub fn new(role: Role, slot: usize, label: String, keeps_step_log: bool, error_delay: Duration) -> Self {
         Self {
             machine: match role {
-                Role::Sender => Machine::Sender(Sender::new(slot)),
-                Role::Receiver => Machine::Receiver(Receiver::new(slot)),
+                Role::Sender => Endpoint::Sender(Sender::new(slot)),
+                Role::Receiver => Endpoint::Receiver(Receiver::new(slot)),
             },
             wire: None,
             regions: Regions::new(slot),
@@ -86,13 +86,13 @@ impl Comm {
             late_sends: None,
             link_fault: None,
             stalled_rail: None,
-            alarm: false,
+            fault_pending: false,
             paused: false,
             flushes_itself: false,
             warned_of_truncation: false,
             label,
-            watchers: Watchers::new(keeps_step_log),
-            meter: Meter::new(),
+            observers: RequestObservers::new(keeps_step_log),
+            stats: CommStats::new(),
         }
     }
 }

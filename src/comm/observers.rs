@@ -12,14 +12,14 @@ const _: () = assert!(MAX_REQUESTS <= MOST_OPEN_REQUESTS);
 pub type ProfilerEvents = [usize; MAX_GROUP];
 
 #[derive(Default)]
-pub struct Watchers {
+pub struct RequestObservers {
     pub step_log: Option<Box<StepLog>>,
     pub trace_log: Option<Box<StepLog>>,
     profiled: Vec<(Handle, ProfilerEvents)>,
     profiler_interest: u32,
 }
 
-impl Watchers {
+impl RequestObservers {
     pub fn new(keeps_step_log: bool) -> Self {
         Self { step_log: keeps_step_log.then(Box::default), ..Self::default() }
     }

@@ -5,22 +5,22 @@ use std::time::{Duration, Instant};
 
 use super::flush::Loopback;
 use super::late_sends::LateSends;
-use super::stats::RailMeter;
-use super::{Comm, Machine};
+use super::stats::RailStats;
+use super::{Comm, Endpoint};
 use crate::error::{Error, Kind, Result};
 use crate::handle::Handle;
 use crate::rdma::completion::Completes;
 use crate::rdma::fault::{Fault, LinkFault};
-use crate::rdma::qp_set::Wire;
+use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::Keys;
-use crate::transfer::{Delivered, Shape};
+use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::Completion;
 
-pub struct Attention {
+pub struct TickResult {
     /// Something has changed that the session must act on.
     pub wake: bool,
     /// Work waits in software and the owner is not advancing it.
-    pub help: bool,
+    pub drive_backlog: bool,
     /// Nothing will change until somebody calls.
     pub is_at_rest: bool,
 }
@@ -36,85 +36,89 @@ pub enum Use {
 
 impl Comm {
     /// Keeps a comm moving that gets no calls, watches its lanes, and samples its waits.
-    pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> Attention {
+    pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> TickResult {
         if self.is_poisoned {
-            return Attention { wake: std::mem::take(&mut self.alarm), help: false, is_at_rest: true };
+            return TickResult {
+                wake: std::mem::take(&mut self.fault_pending),
+                drive_backlog: false,
+                is_at_rest: true,
+            };
         }
-        let before = self.pulse();
+        let before = self.progress_mark();
         // Credits that wait for company, from a receiver that may have gone quiet.
-        if let (Machine::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {
+        if let (Endpoint::Receiver(receiver), Some(wire)) = (&mut self.machine, &mut self.wire) {
             receiver.advance(wire, &self.regions);
         }
         if self.is_waiting_for_data()
-            || self.wire.as_ref().is_some_and(Wire::awaits_completion)
+            || self.wire.as_ref().is_some_and(QpSet::awaits_completion)
             || self.has_backlog()
         {
             self.progress();
         }
         let (waits, wire) = (self.waits(), &self.wire);
         let is_sending = self.has_undelivered_sends();
-        self.meter.tick(waits, |rail| is_sending && wire.iter().any(|wire| wire.is_busy(rail)), now, elapsed);
+        self.stats.tick(waits, |rail| is_sending && wire.iter().any(|wire| wire.is_busy(rail)), now, elapsed);
         let starved = match &mut self.machine {
-            Machine::Sender(sender) => sender.take_starved(),
-            Machine::Receiver(_) => false,
+            Endpoint::Sender(sender) => sender.take_starved(),
+            Endpoint::Receiver(_) => false,
         };
         let waits_for_peer = starved || self.is_waiting_for_data() || self.has_backlog();
         let stalled_rail = self.wire.as_mut().and_then(|wire| wire.watch(waits_for_peer, now, stall));
         self.take_wire_fault();
         let changed =
             std::mem::replace(&mut self.stalled_rail, stalled_rail).is_some() != stalled_rail.is_some();
-        Attention {
-            wake: changed | std::mem::take(&mut self.alarm),
-            help: self.has_backlog() && self.pulse() != before,
+        TickResult {
+            wake: changed | std::mem::take(&mut self.fault_pending),
+            drive_backlog: self.has_backlog() && self.progress_mark() != before,
             is_at_rest: waits.iter().all(|(_, mark)| mark.is_none())
                 && self.wire.as_ref().is_none_or(|wire| !waits_for_peer && !wire.awaits_completion()),
         }
     }
 
-    /// Takes in completions, and gives the peer's NIC something new to acknowledge. Returns [`Self::pulse`], or `None`
+    /// Takes in completions, and gives the peer's NIC something new to acknowledge. Returns [`Self::progress_mark`], or `None`
     /// between epochs.
     pub fn send_keepalive(&mut self) -> Option<(u64, u64)> {
         self.progress();
         self.wire.as_mut()?.send_keepalive();
-        Some(self.pulse())
+        Some(self.progress_mark())
     }
 
     /// Changes whenever something is acknowledged or arrives.
-    pub fn pulse(&self) -> (u64, u64) {
+    pub fn progress_mark(&self) -> (u64, u64) {
         let arrived = match &self.machine {
-            Machine::Sender(_) => 0,
-            Machine::Receiver(receiver) => receiver.arrived(),
+            Endpoint::Sender(_) => 0,
+            Endpoint::Receiver(receiver) => receiver.arrived(),
         };
-        (self.wire.as_ref().map_or(0, Wire::progress), arrived)
+        (self.wire.as_ref().map_or(0, QpSet::progress), arrived)
     }
 
     pub fn has_backlog(&self) -> bool {
         match &self.machine {
-            Machine::Sender(sender) => sender.has_backlog(),
-            Machine::Receiver(receiver) => receiver.has_backlog(),
+            Endpoint::Sender(sender) => sender.has_backlog(),
+            Endpoint::Receiver(receiver) => receiver.has_backlog(),
         }
     }
 
     fn is_waiting_for_data(&self) -> bool {
-        matches!(&self.machine, Machine::Receiver(receiver) if receiver.is_waiting())
+        matches!(&self.machine, Endpoint::Receiver(receiver) if receiver.is_waiting())
     }
 
     pub fn has_undelivered_sends(&self) -> bool {
-        matches!(&self.machine, Machine::Sender(sender) if sender.undelivered() > 0)
+        matches!(&self.machine, Endpoint::Sender(sender) if sender.undelivered() > 0)
     }
 
     pub fn open_requests(&self) -> usize {
         match &self.machine {
-            Machine::Sender(sender) => sender.open_requests(),
-            Machine::Receiver(receiver) => receiver.open_requests(),
+            Endpoint::Sender(sender) => sender.open_requests(),
+            Endpoint::Receiver(receiver) => receiver.open_requests(),
         }
     }
 
     pub fn use_of(&self, memory: Handle) -> Use {
         match &self.machine {
             _ if self.is_poisoned => Use::Written,
-            Machine::Sender(sender) if sender.may_read(memory.index()) => Use::Read,
-            Machine::Receiver(receiver) if receiver.may_be_written(memory.index()) => Use::Written,
+            Endpoint::Sender(sender) if sender.may_read(memory.index()) => Use::Read,
+            Endpoint::Receiver(receiver) if receiver.may_be_written(memory.index()) => Use::Written,
             _ if self.flusher.may_read(memory.index()) => Use::Read,
             _ => Use::None,
         }
@@ -156,18 +160,18 @@ impl Comm {
     }
 
     /// The first half of a fence. Nothing is posted or completed after it.
-    pub fn take_wire(&mut self) -> Option<Wire> {
+    pub fn take_qps(&mut self) -> Option<QpSet> {
         self.stalled_rail = None;
         self.take_wire_fault();
         self.wire.take()
     }
 
-    /// The second half, with what [`Wire::stop`] found.
+    /// The second half, with what [`QpSet::stop`] found.
     pub fn absorb(&mut self, unseen: &[Completion]) {
         let absorbed = match &mut self.machine {
             _ if self.is_poisoned => Ok(()),
-            Machine::Sender(sender) => sender.absorb(unseen),
-            Machine::Receiver(receiver) => receiver.absorb(unseen),
+            Endpoint::Sender(sender) => sender.absorb(unseen),
+            Endpoint::Receiver(receiver) => receiver.absorb(unseen),
         };
         absorbed.unwrap_or_else(|violation| self.note(Fault::Fatal(violation)));
     }
@@ -180,8 +184,8 @@ impl Comm {
     pub fn delivered(&self) -> Delivered {
         match &self.machine {
             _ if self.is_poisoned => Delivered::default(),
-            Machine::Sender(sender) => sender.delivered(),
-            Machine::Receiver(receiver) => receiver.delivered(),
+            Endpoint::Sender(sender) => sender.delivered(),
+            Endpoint::Receiver(receiver) => receiver.delivered(),
         }
     }
 
@@ -189,8 +193,8 @@ impl Comm {
     pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
         self.unless_poisoned()?;
         match &mut self.machine {
-            Machine::Sender(sender) => sender.settle(theirs),
-            Machine::Receiver(receiver) => receiver.settle(theirs)?,
+            Endpoint::Sender(sender) => sender.settle(theirs),
+            Endpoint::Receiver(receiver) => receiver.settle(theirs)?,
         }
         Ok(())
     }
@@ -233,12 +237,18 @@ impl Comm {
     }
 
     /// Starts an epoch, and replays the journal.
-    pub fn resume(&mut self, wire: Wire, shape: Shape, loopback: Option<Loopback>, flushes_itself: bool) {
+    pub fn resume(
+        &mut self,
+        wire: QpSet,
+        layout: QpLayout,
+        loopback: Option<Loopback>,
+        flushes_itself: bool,
+    ) {
         match &mut self.machine {
-            Machine::Sender(sender) => sender.resume(shape, wire.cuts),
-            Machine::Receiver(receiver) => receiver.resume(shape, wire.notices),
+            Endpoint::Sender(sender) => sender.resume(layout, wire.cuts),
+            Endpoint::Receiver(receiver) => receiver.resume(layout, wire.notices),
         }
-        self.meter.rails = wire.nics.iter().map(|nic| RailMeter::new(nic.index)).collect();
+        self.stats.rails = wire.nics.iter().map(|nic| RailStats::new(nic.index)).collect();
         loopback.into_iter().for_each(|loopback| self.flusher.resume(loopback));
         (self.wire, self.link_fault, self.flushes_itself) = (Some(wire), None, flushes_itself);
         self.choose_way();

@@ -30,7 +30,7 @@ pub enum Wait {
 /// One look at what a comm waits for. Each wait comes with a number that changes when it moves.
 pub type Waits = [(Wait, Option<u64>); 3];
 
-pub struct Meter {
+pub struct CommStats {
     bytes_done: u64,
     /// Posts that may take the short way before the next sample.
     pub until_sample: u32,
@@ -40,14 +40,14 @@ pub struct Meter {
     sampled_at: Instant,
     pub latest_latency: Duration,
     /// Of the epoch that runs, or ran last.
-    pub rails: Vec<RailMeter>,
+    pub rails: Vec<RailStats>,
     waiting: Option<((Wait, u64), Instant)>,
     /// What has not been drained, apart from traffic.
     fresh: Box<Counters>,
     drained: Traffic,
 }
 
-pub struct RailMeter {
+pub struct RailStats {
     pub nic: usize,
     /// Parts of messages. Kept only beside other rails: a lone one carries all.
     pub carried: Traffic,
@@ -59,13 +59,13 @@ pub struct RailMeter {
 }
 
 /// What a comm has counted since it was last asked.
-pub struct Reading {
+pub struct CounterDelta {
     pub all: Counters,
     /// With each NIC's index. They differ from `all` in their traffic.
     pub rails: Vec<(usize, Counters)>,
 }
 
-impl Meter {
+impl CommStats {
     pub fn new() -> Self {
         Self {
             bytes_done: 0,
@@ -137,7 +137,7 @@ impl Meter {
         Some((look.0, now.saturating_duration_since(since)))
     }
 
-    pub fn drain(&mut self, role: Role, messages_done: u64) -> Reading {
+    pub fn drain(&mut self, role: Role, messages_done: u64) -> CounterDelta {
         let fresh = std::mem::take(&mut *self.fresh);
         let with = |traffic: Traffic| {
             let sent = if role == Role::Sender { traffic } else { Traffic::default() };
@@ -152,10 +152,10 @@ impl Meter {
         };
         let all = self.drained.catch_up(Traffic { messages: messages_done, bytes: self.bytes_done });
         let is_alone = self.rails.len() == 1;
-        let of_rail = |rail: &mut RailMeter| {
+        let of_rail = |rail: &mut RailStats| {
             (rail.nic, with(if is_alone { all } else { rail.drained.catch_up(rail.carried) }))
         };
-        Reading { all: with(all), rails: self.rails.iter_mut().map(of_rail).collect() }
+        CounterDelta { all: with(all), rails: self.rails.iter_mut().map(of_rail).collect() }
     }
 }
 
@@ -171,7 +171,7 @@ impl Traffic {
     }
 }
 
-impl RailMeter {
+impl RailStats {
     pub fn new(nic: usize) -> Self {
         Self {
             nic,
@@ -221,24 +221,24 @@ mod tests {
 
     #[test]
     fn waits_add_up_apart_and_the_gravest_is_timed_from_its_last_move() {
-        let (mut meter, start) = (Meter::new(), Instant::now());
+        let (mut stats, start) = (CommStats::new(), Instant::now());
         let looks = [waits(Some(1), None), waits(Some(2), Some(9)), waits(Some(2), Some(9))];
         for (tick, look) in (0..).zip(looks) {
-            meter.tick(look, |_| false, start + TICK * tick, TICK);
+            stats.tick(look, |_| false, start + TICK * tick, TICK);
         }
-        assert!(meter.waiting(looks[2], start + TICK * 5) == Some((Wait::Wire, TICK * 4)));
+        assert!(stats.waiting(looks[2], start + TICK * 5) == Some((Wait::Wire, TICK * 4)));
         assert!(
-            meter.waiting(waits(None, Some(9)), start + TICK * 5) == Some((Wait::Credit, Duration::ZERO))
+            stats.waiting(waits(None, Some(9)), start + TICK * 5) == Some((Wait::Credit, Duration::ZERO))
         );
-        let counted = meter.drain(Role::Sender, 0).all;
+        let counted = stats.drain(Role::Sender, 0).all;
         assert_eq!((counted.wire_wait_ms, counted.credit_wait_ms, counted.data_wait_ms), (300, 200, 0));
-        assert_eq!(meter.drain(Role::Sender, 0).all, Counters::default());
+        assert_eq!(stats.drain(Role::Sender, 0).all, Counters::default());
     }
 
     #[test]
     fn a_rails_rate_follows_a_slowdown_and_ignores_idle_time() {
-        let (mut rail, mut now, mut bytes) = (RailMeter::new(0), Instant::now(), 0);
-        let mut run = |rail: &mut RailMeter, each_tick: u64| {
+        let (mut rail, mut now, mut bytes) = (RailStats::new(0), Instant::now(), 0);
+        let mut run = |rail: &mut RailStats, each_tick: u64| {
             for _ in 0..80 {
                 (now, bytes) = (now + TICK, bytes + each_tick);
                 rail.tick(bytes, each_tick > 0, now, TICK);

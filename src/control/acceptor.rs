@@ -14,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 use super::frame::{Frame, Violation};
 use super::link::{Link, Sockets};
 use super::message::Identity;
-use super::peer_table::Directory;
+use super::peer_table::PeerTable;
 use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
 
@@ -23,17 +23,17 @@ const MOST_AT_ONCE: usize = 64;
 /// A real peer has greeted by then. With no descriptor left, one that has not makes room for the next.
 const TIME_TO_GREET: Duration = Duration::from_millis(100);
 
-pub struct Door {
+pub struct Acceptor {
     listener: ParentOnly<TcpListener>,
     /// Tokens only grow, so the first has waited longest.
-    waiting: BTreeMap<Token, Visitor>,
+    waiting: BTreeMap<Token, PendingConn>,
     /// Accepting failed, and no event will say when it can work again.
     jammed: bool,
     /// Links were left in the kernel's queue, and the bell has been rung for them.
     pub has_more: bool,
 }
 
-struct Visitor {
+struct PendingConn {
     link: Link,
     from: SocketAddr,
     came: Instant,
@@ -46,7 +46,7 @@ pub struct Caller {
     pub generation: u64,
 }
 
-impl Door {
+impl Acceptor {
     /// Fills the port into `addresses`.
     pub fn open(addresses: &mut [SocketAddr], sockets: &Sockets, token: Token) -> io::Result<Self> {
         let bound = match *addresses {
@@ -66,7 +66,7 @@ impl Door {
         Ok(Self { listener, waiting: BTreeMap::new(), jammed: false, has_more: false })
     }
 
-    pub fn accept(&mut self, sockets: &mut Sockets, directory: &Directory, now: Instant) -> Vec<Caller> {
+    pub fn accept(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<Caller> {
         let mut callers = Vec::new();
         self.has_more = false;
         for _ in 0..MOST_AT_ONCE {
@@ -85,7 +85,7 @@ impl Door {
                     continue;
                 }
                 Err(error) if lacks_descriptors(&error) && self.first_has_waited(TIME_TO_GREET, now) => {
-                    callers.extend(self.dismiss_first(directory, "it was silent, and descriptors ran out"));
+                    callers.extend(self.dismiss_first(peers, "it was silent, and descriptors ran out"));
                     continue;
                 }
                 Err(error) => {
@@ -99,52 +99,50 @@ impl Door {
                 }
             };
             let Ok(to) = stream.local_addr() else { continue };
-            if !directory.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
-                turn_away(directory, from, "it came in on an interface that NCCL_SOCKET_IFNAME leaves out");
+            if !peers.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
+                turn_away(peers, from, "it came in on an interface that NCCL_SOCKET_IFNAME leaves out");
                 continue;
             }
             let Ok(link) = sockets.adopt(stream) else { continue };
             let token = link.token;
-            self.waiting.insert(token, Visitor { link, from, came: now });
-            callers.extend(self.listen_to(token, directory));
+            self.waiting.insert(token, PendingConn { link, from, came: now });
+            callers.extend(self.listen_to(token, peers));
             if self.waiting.len() > sockets.config.max_pending_links {
-                callers.extend(
-                    self.dismiss_first(directory, "NCCL_KEEL_MAX_PENDING_LINKS newer links are waiting"),
-                );
+                callers
+                    .extend(self.dismiss_first(peers, "NCCL_KEEL_MAX_PENDING_LINKS newer links are waiting"));
             }
         }
         self.has_more = true;
-        directory.bell.wake();
+        peers.bell.wake();
         callers
     }
 
-    pub fn listen_to(&mut self, token: Token, directory: &Directory) -> Option<Caller> {
+    pub fn listen_to(&mut self, token: Token, peers: &PeerTable) -> Option<Caller> {
         let greeting = self.waiting.get_mut(&token)?.link.receive().transpose()?;
-        let Visitor { mut link, from, .. } = self.waiting.remove(&token)?;
+        let PendingConn { mut link, from, .. } = self.waiting.remove(&token)?;
         match greeting {
-            Ok(Frame::Hello { to, from: identity, generation }) if to == directory.me.key => {
+            Ok(Frame::Hello { to, from: identity, generation }) if to == peers.me.key => {
                 return Some(Caller { link, identity, generation });
             }
             Ok(Frame::Hello { .. }) => {
-                link.send(&Frame::Stranger.encode());
-                turn_away(directory, from, "it showed a wrong token");
+                link.send(&Frame::UnknownPeer.encode());
+                turn_away(peers, from, "it showed a wrong token");
             }
-            Ok(_) => turn_away(directory, from, Violation::Malformed),
+            Ok(_) => turn_away(peers, from, Violation::Malformed),
             Err(broken) => {
                 // Our preamble tells another version of Keel which this one is.
                 link.flush();
-                turn_away(directory, from, broken);
+                turn_away(peers, from, broken);
             }
         }
         None
     }
 
-    pub fn tick(&mut self, sockets: &mut Sockets, directory: &Directory, now: Instant) -> Vec<Caller> {
-        let mut callers = if self.jammed { self.accept(sockets, directory, now) } else { Vec::new() };
+    pub fn tick(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<Caller> {
+        let mut callers = if self.jammed { self.accept(sockets, peers, now) } else { Vec::new() };
         while self.first_has_waited(sockets.config.link_deadline, now) {
-            callers.extend(
-                self.dismiss_first(directory, "it showed no token within NCCL_KEEL_LINK_DEADLINE_MSEC"),
-            );
+            callers
+                .extend(self.dismiss_first(peers, "it showed no token within NCCL_KEEL_LINK_DEADLINE_MSEC"));
         }
         callers
     }
@@ -154,18 +152,18 @@ impl Door {
     }
 
     /// Gives the longest waiter a last chance to have spoken.
-    fn dismiss_first(&mut self, directory: &Directory, why: &str) -> Option<Caller> {
+    fn dismiss_first(&mut self, peers: &PeerTable, why: &str) -> Option<Caller> {
         let token = *self.waiting.first_key_value()?.0;
-        let caller = self.listen_to(token, directory);
+        let caller = self.listen_to(token, peers);
         if let Some(visitor) = self.waiting.remove(&token) {
-            turn_away(directory, visitor.from, why);
+            turn_away(peers, visitor.from, why);
         }
         caller
     }
 }
 
-pub fn turn_away(directory: &Directory, from: impl Display, why: impl Display) {
-    let count = directory.strangers_dropped.fetch_add(1, Relaxed) + 1;
+pub fn turn_away(peers: &PeerTable, from: impl Display, why: impl Display) {
+    let count = peers.links_dropped.fetch_add(1, Relaxed) + 1;
     // A scanner must not flood the job's log.
     if count <= 16 || count.is_power_of_two() {
         log::info!("dropped a link from {from}: {why} ({count} dropped so far)");

@@ -27,7 +27,7 @@ const HOST: usize = NICS + MAX_RAILS;
 const _: () = assert!(MAX_MEMBERS <= MAX_RAILS);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Invitation {
+pub struct ConnectHandle {
     pub key: ProcessKey,
     /// Admits a session to this one listener.
     pub token: u128,
@@ -38,7 +38,7 @@ pub struct Invitation {
     pub nics: Vec<u8>,
 }
 
-impl Invitation {
+impl ConnectHandle {
     pub fn encode(&self) -> [u8; HANDLE_LEN] {
         let (ip, scope) = match self.address {
             SocketAddr::V4(v4) => (v4.ip().to_ipv6_mapped(), 0),
@@ -131,9 +131,9 @@ mod tests {
     use super::*;
     use crate::error::Kind;
 
-    fn example(address: &str) -> Invitation {
+    fn example(address: &str) -> ConnectHandle {
         let (address, host) = (address.parse().unwrap(), "node-7".to_owned());
-        Invitation {
+        ConnectHandle {
             key: ProcessKey(u128::MAX - 1),
             token: 5 << 100,
             address,
@@ -146,14 +146,14 @@ mod tests {
     #[test]
     fn both_families_survive_the_trip() {
         for invitation in [example("127.0.0.1:4000"), example("[fe80::1%3]:4000")] {
-            assert_eq!(Invitation::decode(&invitation.encode()), Ok(invitation));
+            assert_eq!(ConnectHandle::decode(&invitation.encode()), Ok(invitation));
         }
     }
 
     #[test]
     fn a_long_host_name_keeps_both_its_ends() {
         let host = "pretraining-experiment-with-a-long-name-pytorchjob-worker-117".to_owned();
-        let decoded = Invitation::decode(&Invitation { host, ..example("127.0.0.1:4000") }.encode());
+        let decoded = ConnectHandle::decode(&ConnectHandle { host, ..example("127.0.0.1:4000") }.encode());
         assert_eq!(decoded.unwrap().host, "pretraining-experiment-w...me-pytorchjob-worker-117");
     }
 
@@ -162,7 +162,7 @@ mod tests {
         let refusal = |at: usize, value: &[u8]| {
             let mut bytes = example("127.0.0.1:4000").encode();
             bytes[at..at + value.len()].copy_from_slice(value);
-            let error = Invitation::decode(&bytes).unwrap_err();
+            let error = ConnectHandle::decode(&bytes).unwrap_err();
             (error.kind(), error.to_string())
         };
         assert!(

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL_VERSION;
 use super::ProcessKey;
-use super::message::{Identity, Message, tame};
+use super::message::{Identity, Message, sanitize};
 
 const MAGIC: [u8; 6] = *b"KEELnk";
 const PREAMBLE_LEN: usize = MAGIC.len() + 2;
@@ -26,7 +26,7 @@ pub enum Frame {
         generation: u64,
     },
     /// The process that was asked for is not here.
-    Stranger,
+    UnknownPeer,
     Message {
         sequence: u64,
         message: Message,
@@ -101,7 +101,7 @@ impl Decoder {
             from.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
         }
         if let Frame::Message { message: Message::Inventory(inventory), .. } = &mut frame {
-            tame(inventory);
+            sanitize(inventory);
         }
         self.bytes.drain(..LENGTH_LEN + len);
         if self.bytes.is_empty() {
@@ -128,8 +128,8 @@ mod tests {
 
     #[test]
     fn frames_arrive_whole_however_they_are_cut() {
-        let bytes = [preamble(), Frame::Stranger.encode(), Frame::Ack { next: 300 }.encode()].concat();
-        assert!(matches!(decode(&bytes).unwrap()[..], [Frame::Stranger, Frame::Ack { next: 300 }]));
+        let bytes = [preamble(), Frame::UnknownPeer.encode(), Frame::Ack { next: 300 }.encode()].concat();
+        assert!(matches!(decode(&bytes).unwrap()[..], [Frame::UnknownPeer, Frame::Ack { next: 300 }]));
     }
 
     #[test]
@@ -144,7 +144,7 @@ mod tests {
 
     #[test]
     fn bad_input_is_refused_as_early_as_it_shows() {
-        let after_greeting = |tail: &[u8]| [&preamble(), &Frame::Stranger.encode(), tail].concat();
+        let after_greeting = |tail: &[u8]| [&preamble(), &Frame::UnknownPeer.encode(), tail].concat();
         assert_eq!(decode(b"G").unwrap_err(), Violation::Junk);
         assert_eq!(decode(b"KEELnk\x07\0").unwrap_err(), Violation::Version(7));
         assert_eq!(

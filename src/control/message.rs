@@ -10,9 +10,9 @@ use crate::config::Config;
 use crate::device::MAX_NICS;
 use crate::path::inventory::Inventory;
 use crate::path::{NicSet, Rail};
-use crate::recovery::handshake::Step;
+use crate::recovery::handshake::EpochMsg;
 use crate::transfer::Role;
-use crate::transfer::{Delivered, Shape};
+use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::{Address, Ece};
 
 /// In characters.
@@ -42,13 +42,13 @@ pub enum Message {
     /// Sent first, and again after every change.
     Inventory(Inventory),
     /// Asks only to be acknowledged.
-    Nudge,
+    Ping,
     /// `id` is the sender's number for the session.
-    Session { id: u64, to: Role, signal: Signal },
+    Session { id: u64, to: Role, signal: SessionMsg },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Signal {
+pub enum SessionMsg {
     /// To the receiver: a session for the listener with this token.
     Open {
         token: u128,
@@ -56,11 +56,11 @@ pub enum Signal {
     /// To the receiver: it can build its queue pairs for these terms while the sender builds its own.
     Prepare {
         epoch: u32,
-        terms: Terms,
+        params: EpochParams,
     },
-    Step(Step<Endpoints>),
+    Epoch(EpochMsg<QpSetInfo>),
     /// To the receiver: `connect` has returned, so `accept` may.
-    Claim,
+    Accept,
     /// To the receiver: why the next epoch begins.
     Recovering {
         cause: String,
@@ -74,25 +74,25 @@ pub enum Signal {
         certain: bool,
     },
     /// To the sender: the acknowledgements came after all.
-    Calm,
+    StallCleared,
     /// To the sender: the receiver has fenced this epoch for a drill.
     Drill {
         epoch: u32,
     },
     /// To the sender: the NICs to which the receiver's GPU memory lets it move.
-    Reach(NicSet),
+    AllowedNics(NicSet),
     Probe {
         number: u32,
         nic: u8,
         mtu: u32,
         class: TrafficClass,
-        from: Contact,
+        from: QpInfo,
     },
     ProbeReady {
         number: u32,
-        answer: Result<(Contact, RemoteBlock), String>,
+        answer: Result<(QpInfo, RemoteBlock), String>,
     },
-    ProbeOver {
+    ProbeDone {
         number: u32,
     },
     /// To the sender: it took so long that the probe was freed. That says nothing about the path.
@@ -108,7 +108,7 @@ pub enum Signal {
 
 /// One queue pair, as its peer must know it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Contact {
+pub struct QpInfo {
     pub address: Address,
     pub qpn: u32,
     pub psn: u32,
@@ -135,18 +135,18 @@ impl TrafficClass {
 
 /// What the sender decided for an epoch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct EpochParams {
     pub rails: Vec<Rail>,
-    pub shape: Shape,
+    pub layout: QpLayout,
     pub class: TrafficClass,
     /// The rails in words, for the receiver's log.
     pub path: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Endpoints {
-    pub terms: Terms,
-    pub lanes: Vec<Contact>,
+pub struct QpSetInfo {
+    pub params: EpochParams,
+    pub qps: Vec<QpInfo>,
     /// Where credits go at the sender, and where they are staged at the receiver.
     pub ring: RemoteBlock,
     /// The longest write that every NIC of this end takes.
@@ -154,7 +154,7 @@ pub struct Endpoints {
 }
 
 /// Cuts a peer's inventory down to what is used. Its texts are repeated for every pair of NICs, and in many logs.
-pub(super) fn tame(inventory: &mut Inventory) {
+pub(super) fn sanitize(inventory: &mut Inventory) {
     let cut = |text: &mut String, most| *text = printable(text).chars().take(most).collect();
     inventory.0.truncate(MAX_NICS);
     for nic in &mut inventory.0 {

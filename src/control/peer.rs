@@ -18,13 +18,13 @@ use super::refusal::{Answer, Refusal};
 use crate::error::Error;
 use crate::observe::counters::Counters;
 use crate::path::inventory::Inventory;
-use crate::path::table::Book;
+use crate::path::table::PathTable;
 
 /// Acknowledgements come within a tenth of this.
 const SILENCE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Liveness {
     Responsive,
     /// The process says nothing, but its kernel takes connections, or no dial has failed yet. Silence alone proves
     /// nothing: it may be this process that was stopped.
@@ -34,7 +34,7 @@ pub enum Standing {
 
 /// What was known of a peer before its address refused.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Contact {
+pub enum PriorContact {
     /// Nothing, or nothing since a time when no session needed it.
     #[default]
     None,
@@ -49,7 +49,7 @@ pub struct Peer {
     pub host: String,
     /// Host and pid.
     pub name: String,
-    pub paths: Mutex<Book>,
+    pub paths: Mutex<PathTable>,
     pub inventory: Mutex<Option<Arc<Inventory>>>,
     pub counters: Mutex<Counters>,
     channel: Mutex<Channel>,
@@ -75,7 +75,7 @@ struct Channel {
     last_dial_failure: Option<String>,
     /// The latest at its first address, since the last link.
     refusal: Option<Refusal>,
-    contact: Contact,
+    contact: PriorContact,
     /// Its last link ended with a FIN.
     has_closed_link: bool,
     /// It is out of the directory's list, and is not dialled.
@@ -132,22 +132,22 @@ impl Peer {
         }
     }
 
-    /// Keeps [`Self::standing`] current while there is nothing else to say.
-    pub fn nudge(&self) {
+    /// Keeps [`Self::liveness`] current while there is nothing else to say.
+    pub fn ping(&self) {
         let channel = self.channel.lock();
         let is_quiet = channel.outbox.is_empty() && channel.to_self.is_none();
         drop(channel);
         if is_quiet {
-            self.send(Message::Nudge);
+            self.send(Message::Ping);
         }
     }
 
-    pub fn standing(&self, now: Instant) -> Standing {
+    pub fn liveness(&self, now: Instant) -> Liveness {
         let channel = self.channel.lock();
         match channel.last_dial_failure {
-            _ if channel.is_healthy(now) => Standing::Responsive,
-            None => Standing::Stopped,
-            Some(_) => Standing::Unreachable,
+            _ if channel.is_healthy(now) => Liveness::Responsive,
+            None => Liveness::Stopped,
+            Some(_) => Liveness::Unreachable,
         }
     }
 
@@ -172,7 +172,7 @@ impl Peer {
         channel.refusal.filter(|_| channel.link.is_none())
     }
 
-    pub fn contact(&self) -> Contact {
+    pub fn contact(&self) -> PriorContact {
         self.channel.lock().contact
     }
 
@@ -207,8 +207,8 @@ impl Peer {
     pub(super) fn note_dials(&self, host_answers: bool, failure: Option<String>) {
         let mut channel = self.channel.lock();
         channel.last_dial_failure = failure.or(channel.last_dial_failure.take()).filter(|_| !host_answers);
-        if host_answers && channel.contact == Contact::None {
-            channel.contact = Contact::Made;
+        if host_answers && channel.contact == PriorContact::None {
+            channel.contact = PriorContact::Made;
         }
     }
 
@@ -230,7 +230,7 @@ impl Peer {
         channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
         (channel.generation, channel.rank) = (generation, identity.rank);
         channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
-        (channel.last_dial_failure, channel.refusal, channel.contact) = (None, None, Contact::Made);
+        (channel.last_dial_failure, channel.refusal, channel.contact) = (None, None, PriorContact::Made);
         channel.has_closed_link = false;
         channel.link.replace(link).map(|old| old.token)
     }
@@ -262,9 +262,9 @@ impl Peer {
     pub(super) fn retire(&self, death: Option<Error>) -> Option<Token> {
         let mut channel = self.channel.lock();
         if death.is_some() {
-            channel.contact = Contact::Lost;
-        } else if channel.contact == Contact::Made {
-            channel.contact = Contact::None;
+            channel.contact = PriorContact::Lost;
+        } else if channel.contact == PriorContact::Made {
+            channel.contact = PriorContact::None;
         }
         (channel.is_retired, channel.death, channel.refusal) = (true, death, None);
         channel.link.take().map(|link| link.token)

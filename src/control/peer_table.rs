@@ -42,13 +42,13 @@ impl Bell {
     }
 }
 
-pub struct Directory {
+pub struct PeerTable {
     pub me: Identity,
     /// All of this host's, listed once at the start, since the service thread must not wait for that.
     pub(super) local_addresses: Vec<IpAddr>,
     pub bell: Arc<Bell>,
     /// Links that were dropped because they showed no key, or broke the protocol.
-    pub strangers_dropped: AtomicU64,
+    pub links_dropped: AtomicU64,
     entries: Mutex<Entries>,
 }
 
@@ -61,7 +61,7 @@ struct Entries {
     inventory: Inventory,
 }
 
-impl Directory {
+impl PeerTable {
     pub(super) fn new(me: Identity, waker: Waker, inventory: Inventory) -> Self {
         let bell = Arc::new(Bell { waker, rung_for: Mutex::default() });
         let entries = Mutex::new(Entries {
@@ -74,7 +74,7 @@ impl Directory {
             me,
             local_addresses: interface::local_addresses(),
             bell,
-            strangers_dropped: AtomicU64::new(0),
+            links_dropped: AtomicU64::new(0),
             entries,
         }
     }
@@ -129,15 +129,15 @@ impl Directory {
             && let Some(&oldest) =
                 entries.retired.iter().min_by_key(|(_, (_, since))| *since).map(|(key, _)| key)
         {
-            entries.bury(oldest);
+            entries.mark_dead(oldest);
         }
         entries.living.remove(&peer.key);
         entries.retired.insert(peer.key, (peer.clone(), now));
         peer.retire(death)
     }
 
-    pub(super) fn bury(&self, peer: ProcessKey) {
-        self.entries.lock().bury(peer);
+    pub(super) fn mark_dead(&self, peer: ProcessKey) {
+        self.entries.lock().mark_dead(peer);
     }
 }
 
@@ -151,7 +151,7 @@ impl Entries {
         }
     }
 
-    fn bury(&mut self, key: ProcessKey) {
+    fn mark_dead(&mut self, key: ProcessKey) {
         if self.retired.remove(&key).is_some_and(|(peer, _)| peer.has_had_link()) {
             self.buried.insert(key);
         }

@@ -9,13 +9,13 @@ use std::time::Instant;
 use mio::{Registry, Token, Waker};
 
 use super::ProcessKey;
-use super::acceptor::{Caller, Door, turn_away};
+use super::acceptor::{Acceptor, Caller, turn_away};
 use super::dialer::Dialer;
 use super::frame::Frame;
 use super::link::{Broken, Sockets};
 use super::message::{Identity, Message};
-use super::peer::{Peer, Standing};
-use super::peer_table::Directory;
+use super::peer::{Liveness, Peer};
+use super::peer_table::PeerTable;
 use crate::config::Config;
 use crate::error::{Error, Result, error};
 use crate::observe::origin::Origin;
@@ -27,7 +27,7 @@ pub const FIRST_TOKEN: usize = 1 << 16;
 const BELL: Token = Token(FIRST_TOKEN);
 const DOOR: Token = Token(FIRST_TOKEN + 1);
 
-pub enum News {
+pub enum ControlEvent {
     Message(Message),
     /// Its link is lost, and its first address has begun to refuse dials.
     Refused,
@@ -35,16 +35,16 @@ pub enum News {
     Retired(Option<Error>),
 }
 
-pub struct Switchboard {
-    pub directory: Arc<Directory>,
-    door: Door,
+pub struct ControlPlane {
+    pub peers: Arc<PeerTable>,
+    door: Acceptor,
     dialer: Dialer,
     links: HashMap<Token, Arc<Peer>>,
     sockets: Sockets,
-    news: Vec<(Arc<Peer>, News)>,
+    news: Vec<(Arc<Peer>, ControlEvent)>,
 }
 
-impl Switchboard {
+impl ControlPlane {
     pub fn open(
         registry: &Registry,
         config: &Arc<Config>,
@@ -62,49 +62,42 @@ impl Switchboard {
         let registry = registry.try_clone().map_err(refused)?;
         let sockets =
             Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1, cannot_dial: false };
-        let door = Door::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
+        let door = Acceptor::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
         let Origin { host, pid, rank } = Origin::here();
         let me = Identity { key: ProcessKey(random::secret()?), host, pid, addresses, rank };
-        let directory = Arc::new(Directory::new(me, waker, inventory));
-        Ok(Self {
-            directory,
-            door,
-            dialer: Dialer::default(),
-            links: HashMap::new(),
-            sockets,
-            news: Vec::new(),
-        })
+        let peers = Arc::new(PeerTable::new(me, waker, inventory));
+        Ok(Self { peers, door, dialer: Dialer::default(), links: HashMap::new(), sockets, news: Vec::new() })
     }
 
     pub fn on_ready(&mut self, token: Token, now: Instant) {
         if token == DOOR || token == BELL && self.door.has_more {
-            let callers = self.door.accept(&mut self.sockets, &self.directory, now);
+            let callers = self.door.accept(&mut self.sockets, &self.peers, now);
             callers.into_iter().for_each(|caller| self.answer(caller, now));
         } else if let Some(peer) = self.links.get(&token).cloned() {
             self.receive(&peer, Some(token), now);
-        } else if let Some(caller) = self.door.listen_to(token, &self.directory) {
+        } else if let Some(caller) = self.door.listen_to(token, &self.peers) {
             self.answer(caller, now);
-        } else if let Some((peer, caller)) = self.dialer.on_ready(token, &self.directory.me) {
+        } else if let Some((peer, caller)) = self.dialer.on_ready(token, &self.peers.me) {
             self.adopt(&peer, caller, now);
         }
     }
 
     /// Follows each batch of events. Returns what the peers have said, in order.
-    pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, News)> {
-        for key in self.directory.bell.take() {
-            match self.directory.addressee(key) {
-                Some(me) if key == self.directory.me.key => self.receive(&me, None, now),
-                Some(peer) if peer.standing(now) != Standing::Responsive => self.dialer.seek(&peer, now),
+    pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, ControlEvent)> {
+        for key in self.peers.bell.take() {
+            match self.peers.addressee(key) {
+                Some(me) if key == self.peers.me.key => self.receive(&me, None, now),
+                Some(peer) if peer.liveness(now) != Liveness::Responsive => self.dialer.seek(&peer, now),
                 _ => {}
             }
         }
         let refusing = self.dialer.advance(&mut self.sockets, now);
-        self.news.extend(refusing.into_iter().map(|peer| (peer, News::Refused)));
+        self.news.extend(refusing.into_iter().map(|peer| (peer, ControlEvent::Refused)));
         std::mem::take(&mut self.news)
     }
 
     pub fn tick(&mut self, now: Instant) {
-        let callers = self.door.tick(&mut self.sockets, &self.directory, now);
+        let callers = self.door.tick(&mut self.sockets, &self.peers, now);
         callers.into_iter().for_each(|caller| self.answer(caller, now));
         for peer in self.links.values().filter(|peer| !peer.tick(now)) {
             self.dialer.seek(peer, now);
@@ -117,17 +110,17 @@ impl Switchboard {
     }
 
     fn answer(&mut self, mut caller: Caller, now: Instant) {
-        let me = &self.directory.me;
-        let Some(peer) = self.directory.meet(&caller.identity).filter(|peer| peer.key != me.key) else {
-            return caller.link.send(&Frame::Stranger.encode());
+        let me = &self.peers.me;
+        let Some(peer) = self.peers.meet(&caller.identity).filter(|peer| peer.key != me.key) else {
+            return caller.link.send(&Frame::UnknownPeer.encode());
         };
         // When both dial at once, the lower key's link stands.
         if me.key < peer.key && self.dialer.has_just_greeted(peer.key, now) {
             return;
         }
-        if caller.generation < peer.generation() && peer.standing(now) == Standing::Responsive {
+        if caller.generation < peer.generation() && peer.liveness(now) == Liveness::Responsive {
             // Either a late hello, or our link is dead and we have not noticed. A nudge tells which.
-            return peer.nudge();
+            return peer.ping();
         }
         caller.generation = caller.generation.max(peer.generation()).saturating_add(1);
         caller.link.send(&Frame::Welcome { from: me.clone(), generation: caller.generation }.encode());
@@ -146,9 +139,9 @@ impl Switchboard {
     fn receive(&mut self, peer: &Arc<Peer>, link: Option<Token>, now: Instant) {
         let mut messages = Vec::new();
         let outcome = peer.receive(&mut messages);
-        self.news.extend(messages.into_iter().map(|message| (peer.clone(), News::Message(message))));
+        self.news.extend(messages.into_iter().map(|message| (peer.clone(), ControlEvent::Message(message))));
         let Err(broken) = outcome else {
-            if peer.standing(now) == Standing::Responsive {
+            if peer.liveness(now) == Liveness::Responsive {
                 self.dialer.stop(peer.key);
             }
             return;
@@ -157,14 +150,14 @@ impl Switchboard {
         match broken {
             // It would only say the same again on a new link.
             Broken::Violation(violation) => {
-                turn_away(&self.directory, &peer.name, &violation);
+                turn_away(&self.peers, &peer.name, &violation);
                 let remedy = "Check that both ends run the same release of Keel";
                 self.retire(
                     peer,
                     Some(error!(Remote, "{} was cut off: {violation}. {remedy}", peer.name)),
                     now,
                 );
-                self.directory.bury(peer.key);
+                self.peers.mark_dead(peer.key);
             }
             _ => {
                 log::debug!("the link to {} is down ({broken}); dialling it again", peer.name);
@@ -175,15 +168,15 @@ impl Switchboard {
 
     /// Gives a peer up until it dials, or a new session needs it. Its sessions fail with `death`.
     pub fn retire(&mut self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) {
-        self.directory.retire(peer, death.clone(), now).and_then(|token| self.links.remove(&token));
+        self.peers.retire(peer, death.clone(), now).and_then(|token| self.links.remove(&token));
         self.dialer.stop(peer.key);
-        self.news.push((peer.clone(), News::Retired(death)));
+        self.news.push((peer.clone(), ControlEvent::Retired(death)));
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for ControlPlane {
     fn drop(&mut self) {
-        for peer in self.directory.peers() {
+        for peer in self.peers.peers() {
             peer.retire(Some(error!(InvalidUsage, "the plugin was finalized")));
         }
     }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use super::connect_handle::is_same_host;
-use super::peer_table::Directory;
+use super::peer_table::PeerTable;
 use crate::error::{Error, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,9 +37,9 @@ pub enum AddressOwner {
 }
 
 impl Refusal {
-    pub fn address_owner(&self, directory: &Directory, peer_host: &str) -> AddressOwner {
-        match directory.local_addresses.contains(&self.address.ip()) {
-            true if is_same_host(&directory.me.host, peer_host) => AddressOwner::ThisHostMaybeShared,
+    pub fn address_owner(&self, peers: &PeerTable, peer_host: &str) -> AddressOwner {
+        match peers.local_addresses.contains(&self.address.ip()) {
+            true if is_same_host(&peers.me.host, peer_host) => AddressOwner::ThisHostMaybeShared,
             true => AddressOwner::ThisHostOnly,
             false => AddressOwner::OtherHost,
         }

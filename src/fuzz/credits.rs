@@ -11,13 +11,13 @@ use super::script;
 use crate::handle::Handle;
 use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
-use crate::transfer::notice::Notice;
+use crate::transfer::notice::ImmData;
 use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
-use crate::transfer::sender::{Cuts, Receipt, SendWire, Sender, Write};
-use crate::transfer::{Delivered, MAX_GROUP, Shape, WINDOW};
+use crate::transfer::sender::{ChunkLimits, SendCookie, SendWire, Sender, Write};
+use crate::transfer::{Delivered, MAX_GROUP, QpLayout, WINDOW};
 
 const MEMORY: Range<u64> = 1 << 32..(1 << 32) + (1 << 18);
-const CUTS: Cuts = Cuts { longest_write: 1 << 15, longest_with_notice: 8192 };
+const CUTS: ChunkLimits = ChunkLimits { longest_write: 1 << 15, longest_with_notice: 8192 };
 
 #[derive(Deserialize)]
 enum Act {
@@ -55,7 +55,7 @@ enum Act {
     Test,
     Epoch {
         theirs: Delivered,
-        shape: Shape,
+        layout: QpLayout,
         window: u8,
     },
     Fetch,
@@ -68,7 +68,7 @@ enum Act {
 
 struct Wire {
     ring: Ring,
-    unacknowledged: VecDeque<(usize, Option<Receipt>)>,
+    unacknowledged: VecDeque<(usize, Option<SendCookie>)>,
 }
 
 impl SendWire for Wire {
@@ -114,7 +114,7 @@ impl ReceiveWire for Wire {
 struct Ends {
     regions: Regions,
     memory: Handle,
-    shape: Shape,
+    layout: QpLayout,
     sender: Sender,
     outward: Wire,
     sends: Vec<Handle>,
@@ -141,11 +141,11 @@ impl Ends {
             || Wire { ring: std::array::from_fn(|_| AtomicU64::new(0)), unacknowledged: VecDeque::new() };
         let (mut regions, mut sender) = (Regions::new(0), Sender::new(0));
         let region = Region { address: MEMORY.start, len: MEMORY.end - MEMORY.start, ..Region::default() };
-        sender.resume(Shape::SINGLE_LANE, CUTS);
+        sender.resume(QpLayout::SINGLE_LANE, CUTS);
         Self {
             memory: regions.insert(region).unwrap(),
             regions,
-            shape: Shape::SINGLE_LANE,
+            layout: QpLayout::SINGLE_LANE,
             sender,
             outward: wire(),
             sends: Vec::new(),
@@ -161,7 +161,7 @@ impl Ends {
             Act::Credits { sequence, count, group_len, tag, capacity, address } => {
                 let credit = Credit { address, capacity, tag, first_key: 0, group_len };
                 for sequence in (u64::from(sequence)..).take(count.into()) {
-                    Format::of(&self.shape).write(&self.outward.ring, sequence, &credit, &Keys::default());
+                    Format::of(&self.layout).write(&self.outward.ring, sequence, &credit, &Keys::default());
                 }
             }
             Act::Scribble { word, value } => {
@@ -182,18 +182,18 @@ impl Ends {
                 (0..count).try_for_each(|_| self.receive(usize::from(group_len) % MAX_GROUP + 1, len))?
             }
             Act::Notices { first, len, count } => {
-                let mut notices = (0..count).map(|later| Notice(first.wrapping_add(later.into())));
+                let mut notices = (0..count).map(|later| ImmData(first.wrapping_add(later.into())));
                 notices.try_for_each(|notice| self.receiver.on_notice(notice, len))?;
                 self.receiver.advance_if_due(&mut self.inward, &self.regions);
             }
             Act::Test => self.test(),
-            Act::Epoch { theirs, shape, window } if shape.is_valid() => {
+            Act::Epoch { theirs, layout, window } if layout.is_valid() => {
                 self.outward.unacknowledged.clear();
-                self.shape = shape;
+                self.layout = layout;
                 self.sender.settle(&theirs);
-                self.sender.resume(shape, CUTS);
+                self.sender.resume(layout, CUTS);
                 self.receiver.settle(&theirs)?;
-                self.receiver.resume(shape, window.into());
+                self.receiver.resume(layout, window.into());
                 self.receiver.advance(&mut self.inward, &self.regions);
             }
             Act::Epoch { .. } => {}
@@ -201,7 +201,7 @@ impl Ends {
                 let Some(&oldest) = self.receives.first() else { return Ok(()) };
                 let capacity = self.receiver.request(oldest).unwrap().targets()[0].buffer.len;
                 if let Some(size) =
-                    self.receiver.finish_plain(oldest, || Some((Notice(notice), len))).flatten()
+                    self.receiver.finish_plain(oldest, || Some((ImmData(notice), len))).flatten()
                 {
                     assert!(size <= capacity);
                     self.receives.remove(0);
@@ -231,7 +231,7 @@ impl Ends {
 
     fn receive(&mut self, group_len: usize, len: u32) -> crate::error::Result<()> {
         let target = Target { buffer: self.buffer(len), tag: 0, size: 0 };
-        let is_plain = group_len == 1 && self.shape.lanes() == 1;
+        let is_plain = group_len == 1 && self.layout.qps() == 1;
         let plain = is_plain
             .then(|| self.receiver.receive_plain(&mut self.inward, &self.regions, &Keys::default(), target));
         if let Some(handle) = plain.flatten() {

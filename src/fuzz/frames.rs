@@ -9,7 +9,7 @@ use crate::control::message::Message;
 use crate::path::NicSet;
 use crate::path::inventory::Inventory;
 use crate::path::planner::{Planner, Side};
-use crate::path::table::Book;
+use crate::path::table::PathTable;
 use crate::transfer::MAX_RAILS;
 
 pub fn frames(input: &[u8]) {
@@ -18,7 +18,7 @@ pub fn frames(input: &[u8]) {
         0 => rest.to_vec(),
         1 => [&frame::preamble(), rest].concat(),
         // Right lengths are hard to keep under mutation.
-        _ => [Frame::Stranger]
+        _ => [Frame::UnknownPeer]
             .into_iter()
             .chain(script(rest))
             .fold(frame::preamble(), |stream, frame| [stream, frame.encode()].concat()),
@@ -54,15 +54,15 @@ fn decode(stream: &[u8], cut: usize) -> (Vec<Frame>, Option<Violation>) {
 /// `choices` gives the NICs that the peer's handle names, and which probes pass.
 fn plan(theirs: &Inventory, choices: u64) {
     let ours = Inventory(theirs.0.iter().take(2).cloned().collect());
-    let home = &choices.to_le_bytes()[..=choices as usize / 3 % MAX_RAILS];
+    let primary = &choices.to_le_bytes()[..=choices as usize / 3 % MAX_RAILS];
     let planner = Planner {
-        sender: Side { inventory: &ours, home: &[0, 1], allowed: NicSet::ALL },
-        receiver: Side { inventory: theirs, home, allowed: NicSet::ALL },
+        sender: Side { inventory: &ours, primary: &[0, 1], allowed: NicSet::ALL },
+        receiver: Side { inventory: theirs, primary, allowed: NicSet::ALL },
         current: &[],
         trust_from: None,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
     };
-    let (mut book, now) = (Book::default(), Instant::now());
+    let (mut book, now) = (PathTable::default(), Instant::now());
     for round in 0..4 {
         let decision = planner.decide(&book, now);
         assert!(decision.rails.len() <= MAX_RAILS);

@@ -1,12 +1,12 @@
 //! The 128 bytes that `connect` is given.
 
 use super::assert_printable;
-use crate::control::connect_handle::{HANDLE_LEN, Invitation};
+use crate::control::connect_handle::{ConnectHandle, HANDLE_LEN};
 use crate::transfer::MAX_RAILS;
 
 pub fn handle(input: &[u8]) {
     let bytes: [u8; HANDLE_LEN] = std::array::from_fn(|at| input.get(at).copied().unwrap_or(0));
-    let invitation = match Invitation::decode(&bytes) {
+    let invitation = match ConnectHandle::decode(&bytes) {
         Ok(invitation) => invitation,
         Err(refusal) => return assert_printable(&refusal.to_string()),
     };
@@ -14,6 +14,6 @@ pub fn handle(input: &[u8]) {
     assert!((1..=MAX_RAILS).contains(&invitation.nics.len()));
     assert!(invitation.address.port() != 0 && !invitation.address.ip().is_unspecified());
     // A host name that had to be mended may not fit again.
-    let again = Invitation::decode(&invitation.encode()).unwrap();
-    assert_eq!(Invitation { host: invitation.host.clone(), ..again }, invitation);
+    let again = ConnectHandle::decode(&invitation.encode()).unwrap();
+    assert_eq!(ConnectHandle { host: invitation.host.clone(), ..again }, invitation);
 }

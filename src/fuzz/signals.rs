@@ -10,14 +10,14 @@ use serde::Deserialize;
 
 use super::{assert_printable, script};
 use crate::config::Config;
-use crate::control::message::{Contact, Endpoints, RemoteBlock, Signal, Terms};
+use crate::control::message::{EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg};
 use crate::device::{Devices, MemoryKind};
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
-use crate::plugin::connects::Dialling;
-use crate::plugin::service::{SEATS, Service, Shared};
-use crate::plugin::{Posting, Registering, data};
-use crate::recovery::handshake::{Step, StepKind};
+use crate::plugin::connects::ConnectArgs;
+use crate::plugin::service::{COMMS, Service, Shared};
+use crate::plugin::{BufferDesc, RegMrArgs, data};
+use crate::recovery::handshake::{EpochMsg, EpochMsgKind};
 use crate::session::Session;
 use crate::transfer::Delivered;
 
@@ -33,13 +33,13 @@ static DEVICES: LazyLock<Arc<Devices>> = LazyLock::new(|| Arc::new(Devices::disc
 
 #[derive(Deserialize)]
 enum Act {
-    FromSender(Signal),
-    FromReceiver(Signal),
+    FromSender(SessionMsg),
+    FromReceiver(SessionMsg),
     /// All the sender's steps, agreeing with each other, which chance would never bring about.
     Epoch {
         epoch: u32,
-        terms: Terms,
-        lane: Contact,
+        params: EpochParams,
+        lane: QpInfo,
         ring: RemoteBlock,
         longest_write: u32,
     },
@@ -52,7 +52,7 @@ enum Act {
 struct End {
     comm: Handle,
     session: Arc<Session>,
-    posting: Posting,
+    posting: BufferDesc,
 }
 
 pub fn signals(input: &[u8]) {
@@ -61,7 +61,7 @@ pub fn signals(input: &[u8]) {
     let service = Service::start(&CONFIG, &DEVICES, vec![(Ipv4Addr::LOCALHOST, 0).into()], &SHARED).unwrap();
     let (listener, invitation) = service.listen(Handle::NULL, DEVICES.get(0).unwrap()).unwrap();
     let device = DEVICES.get(1).unwrap();
-    let dialling = Dialling { context: Handle::NULL, dev: 1, device, traffic_class: None, invitation };
+    let dialling = ConnectArgs { context: Handle::NULL, dev: 1, device, traffic_class: None, invitation };
     let sender = End::new(|| service.connect(&dialling), address);
     let receiver = End::new(|| service.accept(listener), address + LEN);
 
@@ -70,16 +70,16 @@ pub fn signals(input: &[u8]) {
         match act {
             Act::FromSender(signal) => sender.session.send(signal),
             Act::FromReceiver(signal) => receiver.session.send(signal),
-            Act::Epoch { epoch, terms, lane, ring, longest_write } => {
-                let step = |kind| sender.session.send(Signal::Step(Step { epoch, kind }));
-                let lanes = vec![lane; terms.shape.lanes().min(256)];
-                step(StepKind::Fenced(Delivered::default()));
-                sender.session.send(Signal::Prepare { epoch, terms: terms.clone() });
-                step(StepKind::Endpoints(Endpoints { terms, lanes, ring, longest_write }));
-                step(StepKind::Go);
+            Act::Epoch { epoch, params, lane, ring, longest_write } => {
+                let step = |kind| sender.session.send(SessionMsg::Epoch(EpochMsg { epoch, kind }));
+                let lanes = vec![lane; params.layout.qps().min(256)];
+                step(EpochMsgKind::Fenced(Delivered::default()));
+                sender.session.send(SessionMsg::Prepare { epoch, params: params.clone() });
+                step(EpochMsgKind::QpSetInfo(QpSetInfo { params, qps: lanes, ring, longest_write }));
+                step(EpochMsgKind::Go);
             }
             Act::Traffic { len } => {
-                let posting = Posting { len: usize::from(len).min(LEN), ..sender.posting };
+                let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };
                 let posted =
                     [data::receive(receiver.comm, 1, |_| receiver.posting), data::send(sender.comm, posting)];
                 let posted = posted.into_iter().filter_map(judge).map(|posted| posted.request);
@@ -93,8 +93,8 @@ pub fn signals(input: &[u8]) {
     }
     // Signals are taken in order, so an end that has failed on this one has seen all the others.
     for (end, other) in [(&receiver, &sender), (&sender, &receiver)] {
-        other.session.send(Signal::Close { delivered: Delivered::default(), failure: None });
-        let failure = wait_for(|| SEATS.of(end.comm).lock().as_ref().unwrap().comm.failure().cloned());
+        other.session.send(SessionMsg::Close { delivered: Delivered::default(), failure: None });
+        let failure = wait_for(|| COMMS.of(end.comm).lock().as_ref().unwrap().comm.failure().cloned());
         judge::<()>(Err(failure));
     }
     service.stop();
@@ -103,13 +103,12 @@ pub fn signals(input: &[u8]) {
 impl End {
     fn new(open: impl Fn() -> Result<Handle>, address: usize) -> Self {
         let comm = wait_for(|| Some(open().unwrap()).filter(|comm| !comm.is_null()));
-        let session = SEATS.of(comm).lock().as_ref().unwrap().session.clone();
-        let memory =
-            session.register(Registering { address, len: LEN, kind: MemoryKind::Host, dma_buf: None });
+        let session = COMMS.of(comm).lock().as_ref().unwrap().session.clone();
+        let memory = session.register(RegMrArgs { address, len: LEN, kind: MemoryKind::Host, dma_buf: None });
         Self {
             comm,
             session,
-            posting: Posting { address: address as u64, len: LEN, tag: 0, memory: memory.unwrap() },
+            posting: BufferDesc { address: address as u64, len: LEN, tag: 0, memory: memory.unwrap() },
         }
     }
 }

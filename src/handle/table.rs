@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use super::{Handle, SLOT_BITS};
 use crate::error::{Result, error};
 use crate::sys::fork::InChild;
-use crate::sys::lock::{self, BriefLock};
+use crate::sys::lock::{self, SpinLock};
 use crate::sys::thread::contain;
 
 const SLOTS: usize = 1 << SLOT_BITS;
 
-pub type Slot<T> = BriefLock<Option<Box<T>>>;
+pub type Slot<T> = SpinLock<Option<Box<T>>>;
 
 /// So that two progress threads never share one.
 #[repr(align(64))]
@@ -22,18 +22,18 @@ struct CacheLine<T>(T);
 /// A thread with a stale handle finds an empty or reused slot, never freed memory.
 ///
 /// It is meant for a static. All its bytes are zero, so only the pages in use take memory.
-pub struct Slots<T> {
+pub struct CommTable<T> {
     slots: [CacheLine<Slot<T>>; SLOTS],
     ever_used: AtomicUsize,
 }
 
 /// The numbers that have been given back. A forked child has a list of its own.
 #[derive(Default)]
-pub struct Vacancies(Mutex<VecDeque<usize>>);
+pub struct FreeSlots(Mutex<VecDeque<usize>>);
 
-impl<T> Slots<T> {
+impl<T> CommTable<T> {
     pub const fn empty() -> Self {
-        Self { slots: [const { CacheLine(BriefLock::new(None)) }; SLOTS], ever_used: AtomicUsize::new(0) }
+        Self { slots: [const { CacheLine(SpinLock::new(None)) }; SLOTS], ever_used: AtomicUsize::new(0) }
     }
 
     #[inline(always)]
@@ -41,12 +41,12 @@ impl<T> Slots<T> {
         &self.slots[handle.slot()].0
     }
 
-    pub fn lease(&'static self, vacancies: &'static Vacancies) -> Result<Lease<T>> {
+    pub fn lease(&'static self, free_slots: &'static FreeSlots) -> Result<Lease<T>> {
         let unused =
             || self.ever_used.fetch_update(Relaxed, Relaxed, |used| (used < SLOTS).then_some(used + 1)).ok();
-        let number = vacancies.0.lock().pop_front().or_else(unused);
+        let number = free_slots.0.lock().pop_front().or_else(unused);
         let number = number.ok_or_else(|| error!(System, "a process holds at most {SLOTS} connections"))?;
-        Ok(Lease { number, slot: &self.slots[number].0, vacancies })
+        Ok(Lease { number, slot: &self.slots[number].0, free_slots })
     }
 
     /// Visits what has been used since it was last at rest. `visit` returns whether it is at rest now. A panic
@@ -77,12 +77,12 @@ impl<T> Slots<T> {
 pub struct Lease<T: 'static> {
     pub number: usize,
     pub slot: &'static Slot<T>,
-    vacancies: &'static Vacancies,
+    free_slots: &'static FreeSlots,
 }
 
 impl<T> Drop for Lease<T> {
     fn drop(&mut self) {
-        self.vacancies.0.lock().push_back(self.number);
+        self.free_slots.0.lock().push_back(self.number);
     }
 }
 
@@ -92,9 +92,9 @@ mod tests {
 
     #[test]
     fn a_panic_in_one_visit_spares_the_others_and_leaves_its_slot_active() {
-        static TABLE: Slots<usize> = Slots::empty();
-        let vacancies = Box::leak(Box::default());
-        let leases: Vec<_> = (0..3).map(|_| TABLE.lease(vacancies).unwrap()).collect();
+        static TABLE: CommTable<usize> = CommTable::empty();
+        let free_slots = Box::leak(Box::default());
+        let leases: Vec<_> = (0..3).map(|_| TABLE.lease(free_slots).unwrap()).collect();
         for lease in &leases {
             *lease.slot.lock() = Some(Box::new(lease.number));
         }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use crate::comm::{Comm, Wait};
-use crate::control::peer::{Peer, Standing};
+use crate::control::peer::{Liveness, Peer};
 use crate::error::Error;
 use crate::observe::origin::Origin;
 use crate::observe::status::{self, FORMAT_VERSION, Objects, Process};
@@ -47,7 +47,7 @@ pub fn of_process(shared: &Shared, service: Option<&Service>) -> Process {
 }
 
 fn of_service(service: &Service) -> Process {
-    let Service { directory, limits, devices, .. } = service;
+    let Service { peers: directory, limits, devices, .. } = service;
     let mut peers: BTreeMap<_, _> =
         directory.peers().into_iter().map(|peer| (peer.key, (peer, Objects::default()))).collect();
     let mut sessions = Vec::new();
@@ -80,18 +80,18 @@ fn of_service(service: &Service) -> Process {
         }),
         listeners: service.listeners.count(),
         handshakes_waiting: service.handshakes.waiting(),
-        links_dropped: directory.strangers_dropped.load(Relaxed),
+        links_dropped: directory.links_dropped.load(Relaxed),
         journal_records_dropped: service.journal.as_ref().map_or(0, |journal| journal.dropped.load(Relaxed)),
         ..Process::default()
     }
 }
 
 fn of_peer((peer, objects): (Arc<Peer>, Objects)) -> status::Peer {
-    let standing = match peer.standing(Instant::now()) {
+    let standing = match peer.liveness(Instant::now()) {
         _ if peer.is_retired() => "dead",
-        Standing::Responsive => "responsive",
-        Standing::Stopped => "stopped",
-        Standing::Unreachable => "unreachable",
+        Liveness::Responsive => "responsive",
+        Liveness::Stopped => "stopped",
+        Liveness::Unreachable => "unreachable",
     };
     let counters = peer.counters.lock().clone();
     status::Peer {
@@ -163,7 +163,7 @@ pub(crate) fn of_session(session: &Session) -> status::Session {
 fn of_comm(session: &Session, status: &Status, comm: &Comm) -> status::Session {
     let now = Instant::now();
     let waiting = comm.waiting(now);
-    let rails = comm.meter.rails.iter().zip(&status.peer_nics).map(|(rail, peer_nic)| status::Rail {
+    let rails = comm.stats.rails.iter().zip(&status.peer_nics).map(|(rail, peer_nic)| status::Rail {
         nic: session.service.devices.nics()[rail.nic].name.clone(),
         peer_nic: peer_nic.clone(),
         busy_bytes_per_s: rail.busy_bytes_per_s().filter(|_| session.role == Role::Sender),

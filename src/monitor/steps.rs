@@ -112,7 +112,7 @@ impl Service {
             exit::before_exit(move || service.upgrade().iter().for_each(|service| service.finish_journal()));
         });
         if let Some(Records { kept, dropped }) =
-            session.drain_log(|comm| comm.watchers.step_log.as_deref_mut())
+            session.drain_log(|comm| comm.observers.step_log.as_deref_mut())
         {
             let role = session.role.name();
             let (step, peer) = (self.shared.steps.current(), session.peer.name.clone());

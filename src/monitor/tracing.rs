@@ -208,8 +208,7 @@ impl Service {
         if !self.config.dump {
             return None;
         }
-        let (me, folder) =
-            (&self.directory.me, self.config.dump_dir.as_ref().unwrap_or(&self.config.query_dir));
+        let (me, folder) = (&self.peers.me, self.config.dump_dir.as_ref().unwrap_or(&self.config.query_dir));
         let path = folder.join(format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid));
         if !self.tracer.has_dumped.swap(true, Relaxed) {
             log::warn!(

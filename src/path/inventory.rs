@@ -36,12 +36,12 @@ impl Inventory {
         0..self.0.len().min(MAX_NICS) as u8
     }
 
-    /// From `nic` to the nearest of `home`: 0 if it is one of them.
-    pub fn distance(&self, nic: u8, home: &[u8]) -> u32 {
+    /// From `nic` to the nearest of `primary`: 0 if it is one of them.
+    pub fn distance(&self, nic: u8, primary: &[u8]) -> u32 {
         let to = |&other: &u8| match other == nic {
             true => Some(0),
             false => Some(self.get(nic)?.distances.get(usize::from(other))?.saturating_add(1)),
         };
-        home.iter().filter_map(to).min().unwrap_or(u32::MAX)
+        primary.iter().filter_map(to).min().unwrap_or(u32::MAX)
     }
 }

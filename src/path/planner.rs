@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
-use super::table::{Book, Revisions, Verdict};
+use super::table::{PathTable, ProbeResult, Revisions};
 use super::{NicSet, Pair, Rail};
 use crate::verbs::Address;
 
@@ -21,7 +21,7 @@ const MOST_EXPLAINED: usize = 12;
 pub struct Side<'a> {
     pub inventory: &'a Inventory,
     /// The members of the device that NCCL chose.
-    pub home: &'a [u8],
+    pub primary: &'a [u8],
     /// Narrowed by GPU registrations.
     pub allowed: NicSet,
 }
@@ -46,7 +46,7 @@ pub struct Decision {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Tier {
-    Home,
+    Primary,
     /// Members of the same two devices, paired otherwise.
     Crossed,
     Standby,
@@ -55,17 +55,17 @@ enum Tier {
 }
 
 impl Planner<'_> {
-    pub fn decide(&self, book: &Book, now: Instant) -> Decision {
-        let home = self.home_pairs();
-        let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.verdict(book, pair)?.outcome.clone().ok()? });
-        if let Some(rails) = home.iter().map(proven).collect() {
+    pub fn decide(&self, table: &PathTable, now: Instant) -> Decision {
+        let primary = self.primary_pairs();
+        let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.result(table, pair)?.outcome.clone().ok()? });
+        if let Some(rails) = primary.iter().map(proven).collect() {
             return Decision { rails, probe: Vec::new() };
         }
 
         let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
         let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
         let mut is_near_pair_late = false;
-        for (rank, (tier, pair)) in self.ranked(&home).into_iter().enumerate() {
+        for (rank, (tier, pair)) in self.ranked(&primary).into_iter().enumerate() {
             let shares_a_nic =
                 |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
             if tier == Tier::Crossed && rails.iter().any(shares_a_nic)
@@ -73,11 +73,11 @@ impl Planner<'_> {
             {
                 continue;
             }
-            let preferred = tier == Tier::Home || self.current.iter().any(|rail| rail.pair == pair);
-            let due = book.probe_due(pair);
+            let preferred = tier == Tier::Primary || self.current.iter().any(|rail| rail.pair == pair);
+            let due = table.probe_due(pair);
             in_flight += usize::from(due.is_some());
-            match (self.verdict(book, pair), due) {
-                (Some(&Verdict { outcome: Ok(mtu), .. }), _) => {
+            match (self.result(table, pair), due) {
+                (Some(&ProbeResult { outcome: Ok(mtu), .. }), _) => {
                     undecided |= tier == Tier::Far && is_near_pair_late;
                     rails.push(Rail { pair, mtu });
                 }
@@ -118,8 +118,8 @@ impl Planner<'_> {
     }
 
     /// The pairs that NCCL's choice of devices implies. The end with fewer members repeats them.
-    pub fn home_pairs(&self) -> Vec<Pair> {
-        let (senders, receivers) = (self.sender.home, self.receiver.home);
+    pub fn primary_pairs(&self) -> Vec<Pair> {
+        let (senders, receivers) = (self.sender.primary, self.receiver.primary);
         let members =
             senders.iter().cycle().zip(receivers.iter().cycle()).take(senders.len().max(receivers.len()));
         let mut pairs = Vec::new();
@@ -134,7 +134,7 @@ impl Planner<'_> {
 
     /// The pairs that must have failed before a new connection may.
     pub fn best_pairs(&self) -> Vec<Pair> {
-        let mut pairs = self.home_pairs();
+        let mut pairs = self.primary_pairs();
         pairs.extend(self.ranked(&pairs).into_iter().take(LEAST_TRIED).map(|(_, pair)| pair));
         pairs
     }
@@ -149,14 +149,14 @@ impl Planner<'_> {
     }
 
     /// Every pair that could work, best first.
-    fn ranked(&self, home: &[Pair]) -> Vec<(Tier, Pair)> {
+    fn ranked(&self, primary: &[Pair]) -> Vec<(Tier, Pair)> {
         let mut ranked = Vec::new();
         for pair in self.all_pairs() {
             let Ok((ours, theirs)) = self.addresses(pair) else { continue };
-            let near = self.sender.inventory.distance(pair.sender, self.sender.home);
-            let far = self.receiver.inventory.distance(pair.receiver, self.receiver.home);
+            let near = self.sender.inventory.distance(pair.sender, self.sender.primary);
+            let far = self.receiver.inventory.distance(pair.receiver, self.receiver.primary);
             let tier = match near.max(far) {
-                _ if home.contains(&pair) => Tier::Home,
+                _ if primary.contains(&pair) => Tier::Primary,
                 0 => Tier::Crossed,
                 BEYOND_SWITCH.. if self.current.is_empty() => Tier::Far,
                 _ => Tier::Standby,
@@ -199,17 +199,18 @@ impl Planner<'_> {
         (revision(&self.sender, pair.sender), revision(&self.receiver, pair.receiver))
     }
 
-    pub fn verdict<'b>(&self, book: &'b Book, pair: Pair) -> Option<&'b Verdict> {
+    pub fn result<'b>(&self, table: &'b PathTable, pair: Pair) -> Option<&'b ProbeResult> {
         self.addresses(pair).ok()?;
-        book.verdict(pair, self.revisions(pair))
-            .filter(|verdict| self.trust_from.is_none_or(|from| verdict.at >= from))
+        table
+            .result(pair, self.revisions(pair))
+            .filter(|result| self.trust_from.is_none_or(|from| result.at >= from))
     }
 
     /// Why a pair is known not to work.
-    pub fn objection(&self, book: &Book, pair: Pair) -> Option<String> {
+    pub fn failure_reason(&self, table: &PathTable, pair: Pair) -> Option<String> {
         match self.addresses(pair) {
             Err(reason) => Some(reason.to_owned()),
-            Ok(_) => self.verdict(book, pair)?.outcome.clone().err(),
+            Ok(_) => self.result(table, pair)?.outcome.clone().err(),
         }
     }
 
@@ -222,16 +223,21 @@ impl Planner<'_> {
     }
 
     /// What was tried and why each failed, best first, with pairs that failed alike listed together.
-    pub fn explain(&self, book: &Book) -> String {
-        let home = self.home_pairs();
-        let mut pairs = home.clone();
+    pub fn explain(&self, table: &PathTable) -> String {
+        let primary = self.primary_pairs();
+        let mut pairs = primary.clone();
         pairs.extend(
-            self.ranked(&home).into_iter().filter(|(tier, _)| *tier != Tier::Home).map(|(_, pair)| pair),
+            self.ranked(&primary)
+                .into_iter()
+                .filter(|(tier, _)| *tier != Tier::Primary)
+                .map(|(_, pair)| pair),
         );
-        pairs.extend(self.all_pairs().filter(|pair| !home.contains(pair) && self.addresses(*pair).is_err()));
+        pairs.extend(
+            self.all_pairs().filter(|pair| !primary.contains(pair) && self.addresses(*pair).is_err()),
+        );
         let mut groups: Vec<(String, Vec<String>)> = Vec::new();
         for pair in pairs {
-            let reason = self.objection(book, pair).unwrap_or_else(|| "no result yet".to_owned());
+            let reason = self.failure_reason(table, pair).unwrap_or_else(|| "no result yet".to_owned());
             match groups.iter_mut().find(|(known, _)| *known == reason) {
                 Some((_, names)) => names.push(self.name(pair)),
                 None => groups.push((reason, vec![self.name(pair)])),

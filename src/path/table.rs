@@ -16,7 +16,7 @@ const RECHECK_NEVER_WORKED: Duration = Duration::from_secs(300);
 pub type Revisions = (u32, u32);
 
 #[derive(Clone, Debug)]
-pub struct Verdict {
+pub struct ProbeResult {
     /// The largest MTU that passed, or why none did.
     pub outcome: Result<u32, String>,
     pub at: Instant,
@@ -24,11 +24,11 @@ pub struct Verdict {
 }
 
 #[derive(Default)]
-pub struct Book(HashMap<Pair, Record>);
+pub struct PathTable(HashMap<Pair, Record>);
 
 #[derive(Default)]
 struct Record {
-    verdict: Option<Verdict>,
+    result: Option<ProbeResult>,
     /// Some session is probing. After this time, others stop waiting for it.
     probe_due: Option<Instant>,
     /// The last probe passed, but only after a wait.
@@ -42,15 +42,15 @@ struct Record {
 
 /// What to do about a preferred pair that a session is not using.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Homecoming {
+pub enum Failback {
     Probe,
     WaitUntil(Instant),
     GoBack,
 }
 
-impl Book {
-    pub fn verdict(&self, pair: Pair, revisions: Revisions) -> Option<&Verdict> {
-        self.0.get(&pair)?.verdict.as_ref().filter(|verdict| verdict.revisions == revisions)
+impl PathTable {
+    pub fn result(&self, pair: Pair, revisions: Revisions) -> Option<&ProbeResult> {
+        self.0.get(&pair)?.result.as_ref().filter(|result| result.revisions == revisions)
     }
 
     pub fn probe_due(&self, pair: Pair) -> Option<Instant> {
@@ -71,7 +71,7 @@ impl Book {
 
     pub fn record(&mut self, pair: Pair, revisions: Revisions, outcome: Result<u32, String>, now: Instant) {
         let record = self.0.entry(pair).or_default();
-        if record.verdict.as_ref().is_some_and(|verdict| verdict.revisions != revisions) {
+        if record.result.as_ref().is_some_and(|result| result.revisions != revisions) {
             (record.good_since, record.failures_in_a_row) = (None, 0);
         }
         if outcome.is_ok() {
@@ -81,7 +81,7 @@ impl Book {
             record.good_since = None;
             record.failures_in_a_row += 1;
         }
-        record.verdict = Some(Verdict { outcome, at: now, revisions });
+        record.result = Some(ProbeResult { outcome, at: now, revisions });
     }
 
     /// A session left this pair because it failed. Those that leave for the same fault count once.
@@ -97,23 +97,23 @@ impl Book {
     }
 
     /// A pair must pass probes for `delay`, doubled for each recent fault, before sessions go back to it.
-    pub fn homecoming(&self, pair: Pair, revisions: Revisions, delay: Duration, now: Instant) -> Homecoming {
-        let (Some(record), Some(verdict)) = (self.0.get(&pair), self.verdict(pair, revisions)) else {
-            return Homecoming::Probe;
+    pub fn failback(&self, pair: Pair, revisions: Revisions, delay: Duration, now: Instant) -> Failback {
+        let (Some(record), Some(result)) = (self.0.get(&pair), self.result(pair, revisions)) else {
+            return Failback::Probe;
         };
-        let next_probe = match (&verdict.outcome, record.good_since) {
+        let next_probe = match (&result.outcome, record.good_since) {
             (Ok(_), Some(since)) => {
                 let proven_at = since + delay * (1 << record.faults.min(MOST_DOUBLINGS));
-                if verdict.at >= proven_at && now.saturating_duration_since(verdict.at) < RECHECK_BROKEN {
-                    return Homecoming::GoBack;
+                if result.at >= proven_at && now.saturating_duration_since(result.at) < RECHECK_BROKEN {
+                    return Failback::GoBack;
                 }
-                proven_at.min(verdict.at + RECHECK_BROKEN)
+                proven_at.min(result.at + RECHECK_BROKEN)
             }
             (Ok(_), None) => now,
-            (Err(_), _) if record.ever_good => verdict.at + backoff(record, RECHECK_BROKEN),
-            (Err(_), _) => verdict.at + RECHECK_BROKEN + backoff(record, RECHECK_NEVER_WORKED),
+            (Err(_), _) if record.ever_good => result.at + backoff(record, RECHECK_BROKEN),
+            (Err(_), _) => result.at + RECHECK_BROKEN + backoff(record, RECHECK_NEVER_WORKED),
         };
-        if next_probe <= now { Homecoming::Probe } else { Homecoming::WaitUntil(next_probe) }
+        if next_probe <= now { Failback::Probe } else { Failback::WaitUntil(next_probe) }
     }
 }
 

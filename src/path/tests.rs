@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::inventory::{Inventory, NicState};
 use super::planner::{Decision, Planner, Side};
-use super::table::Book;
+use super::table::PathTable;
 use super::{NicSet, Pair, Rail};
 use crate::verbs::{Address, LinkLayer};
 
@@ -28,13 +28,13 @@ fn ends(pair: Pair) -> (u8, u8) {
 
 struct Host {
     inventory: Inventory,
-    home: Vec<u8>,
+    primary: Vec<u8>,
     allowed: NicSet,
 }
 
 impl Host {
     /// All NICs are on one subnet. NICs 0 and 1 share a PCIe switch, as do 2 and 3, and so on.
-    fn new(name: &str, nics: u8, home: &[u8]) -> Self {
+    fn new(name: &str, nics: u8, primary: &[u8]) -> Self {
         let nic = |index: u8| NicState {
             name: format!("{name}{index}"),
             address: Ok(Address {
@@ -51,7 +51,11 @@ impl Host {
             bond_members: 1,
             distances: (0..nics).map(|other| if other / 2 == index / 2 { 1 } else { 4 }).collect(),
         };
-        Self { inventory: Inventory((0..nics).map(nic).collect()), home: home.to_vec(), allowed: NicSet::ALL }
+        Self {
+            inventory: Inventory((0..nics).map(nic).collect()),
+            primary: primary.to_vec(),
+            allowed: NicSet::ALL,
+        }
     }
 
     fn address(&mut self, nic: usize) -> &mut Address {
@@ -69,7 +73,7 @@ impl Host {
     }
 
     fn side(&self) -> Side<'_> {
-        Side { inventory: &self.inventory, home: &self.home, allowed: self.allowed }
+        Side { inventory: &self.inventory, primary: &self.primary, allowed: self.allowed }
     }
 }
 
@@ -80,7 +84,7 @@ struct Search {
     current: Vec<Rail>,
     trust_from: Option<Instant>,
     subnet_prefix: Option<u8>,
-    book: Book,
+    table: PathTable,
     now: Instant,
     probed: Vec<(u8, u8)>,
 }
@@ -93,7 +97,7 @@ impl Search {
             current: Vec::new(),
             trust_from: None,
             subnet_prefix: None,
-            book: Book::default(),
+            table: PathTable::default(),
             now: Instant::now(),
             probed: Vec::new(),
         }
@@ -110,7 +114,7 @@ impl Search {
     }
 
     fn decide(&self) -> Decision {
-        self.planner().decide(&self.book, self.now)
+        self.planner().decide(&self.table, self.now)
     }
 
     fn rails(&self) -> Vec<(u8, u8)> {
@@ -120,15 +124,15 @@ impl Search {
     /// Returns the probes that start now.
     fn launch(&mut self) -> Vec<(u8, u8)> {
         let wanted = self.decide().probe;
-        wanted.iter().for_each(|&pair| self.book.set_probe_due(pair, Some(self.now + DUE_AFTER)));
+        wanted.iter().for_each(|&pair| self.table.set_probe_due(pair, Some(self.now + DUE_AFTER)));
         self.probed.extend(wanted.iter().copied().map(ends));
         wanted.into_iter().map(ends).collect()
     }
 
     fn finish(&mut self, probe: (u8, u8), passes: bool) {
         let (pair, outcome) = (pair(probe), if passes { Ok(MTU) } else { Err(NO_ANSWER.to_owned()) });
-        self.book.set_probe_due(pair, None);
-        self.book.record(pair, self.planner().revisions(pair), outcome, self.now);
+        self.table.set_probe_due(pair, None);
+        self.table.record(pair, self.planner().revisions(pair), outcome, self.now);
     }
 
     /// Answers every probe at once, until no more are wanted. Returns the rails, if any.

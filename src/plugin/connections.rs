@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::connects::Dialling;
-use super::data::{stale_comm, with_seat};
+use super::connects::ConnectArgs;
+use super::data::{stale_comm, with_slot};
 use super::report::{report_tolerable, unless_delayed};
 use super::service::Service;
-use super::{HANDLE_LEN, Registering, lifecycle};
-use crate::control::connect_handle::Invitation;
+use super::{HANDLE_LEN, RegMrArgs, lifecycle};
+use crate::control::connect_handle::ConnectHandle;
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::origin::Origin;
@@ -27,8 +27,9 @@ pub fn connect(
     handle: &[u8; HANDLE_LEN],
 ) -> Result<Handle> {
     let (service, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
-    let invitation = Invitation::decode(handle).map_err(in_this_process("connect"))?;
-    let dialling = Dialling { context, dev, device, traffic_class: traffic_class.or(inherited), invitation };
+    let invitation = ConnectHandle::decode(handle).map_err(in_this_process("connect"))?;
+    let dialling =
+        ConnectArgs { context, dev, device, traffic_class: traffic_class.or(inherited), invitation };
     unless_delayed(service.connect(&dialling), Handle::NULL).inspect(give_way)
 }
 
@@ -65,7 +66,7 @@ pub fn close(comm: Handle, role: Role) -> Result<()> {
     if comm.is_null() {
         return Ok(());
     }
-    let session = with_seat(comm, stale_comm, |seat| {
+    let session = with_slot(comm, stale_comm, |seat| {
         if seat.handle != comm {
             return Err(stale_comm(comm));
         }
@@ -82,7 +83,7 @@ pub fn close(comm: Handle, role: Role) -> Result<()> {
     Ok(())
 }
 
-pub fn register(comm: Handle, request: Registering) -> Result<Handle> {
+pub fn register(comm: Handle, request: RegMrArgs) -> Result<Handle> {
     let session = session_of(comm)?;
     if request.address == 0 {
         return Err(error!(InvalidArgument, "{session}: cannot register a NULL buffer"));
@@ -97,7 +98,7 @@ pub fn deregister(comm: Handle, memory: Handle) -> Result<()> {
 }
 
 fn session_of(comm: Handle) -> Result<Arc<Session>> {
-    with_seat(comm, stale_comm, |seat| {
+    with_slot(comm, stale_comm, |seat| {
         if seat.handle == comm { Ok(seat.session.clone()) } else { Err(stale_comm(comm)) }
     })
 }

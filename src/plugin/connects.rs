@@ -9,23 +9,23 @@ use parking_lot::Mutex;
 
 use super::service::Service;
 use crate::control::ProcessKey;
-use crate::control::connect_handle::Invitation;
-use crate::control::message::{Identity, Signal, TrafficClass};
+use crate::control::connect_handle::ConnectHandle;
+use crate::control::message::{Identity, SessionMsg, TrafficClass};
 use crate::device::Device;
 use crate::error::{Result, error};
 use crate::handle::Handle;
-use crate::recovery::initiator::Lead;
+use crate::recovery::initiator::Initiator;
 use crate::session::Session;
 use crate::session::Stage;
 use crate::session::task::{Duty, Event};
 
-pub struct Dialling {
+pub struct ConnectArgs {
     pub context: Handle,
     pub dev: i32,
     pub device: Arc<Device>,
     /// The communicator's, if it has one.
     pub traffic_class: Option<u8>,
-    pub invitation: Invitation,
+    pub invitation: ConnectHandle,
 }
 
 /// A retry is known by its arguments, so nothing is kept in the handle's memory, and nothing there is trusted.
@@ -57,7 +57,7 @@ impl Connects {
 
 impl Service {
     /// A null handle means not yet.
-    pub fn connect(self: &Arc<Self>, dialling: &Dialling) -> Result<Handle> {
+    pub fn connect(self: &Arc<Self>, dialling: &ConnectArgs) -> Result<Handle> {
         let key = (dialling.context, dialling.dev, dialling.invitation.key, dialling.invitation.token);
         let mut connects = self.connects.0.lock();
         let (session, polled) = match connects.entry(key) {
@@ -76,28 +76,28 @@ impl Service {
         outcome
     }
 
-    fn begin_connect(self: &Arc<Self>, dialling: &Dialling) -> Result<Arc<Session>> {
-        let Dialling { context, device, traffic_class, invitation, .. } = dialling;
-        let Invitation { key, host, pid, address, .. } = invitation;
+    fn begin_connect(self: &Arc<Self>, dialling: &ConnectArgs) -> Result<Arc<Session>> {
+        let ConnectArgs { context, device, traffic_class, invitation, .. } = dialling;
+        let ConnectHandle { key, host, pid, address, .. } = invitation;
         let identity =
             Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
-        let me = &self.directory.me;
+        let me = &self.peers.me;
         let dead = || {
             error!(Remote, "{me} cannot connect to {identity}: it has exited or was killed. Look in its log")
         };
-        let peer = self.directory.meet(&identity).ok_or_else(dead)?;
+        let peer = self.peers.meet(&identity).ok_or_else(dead)?;
         let class = TrafficClass {
             // Verbs has 16 service levels.
             sl: self.config.sl.or(*traffic_class).unwrap_or(0) % 16,
             tc: self.config.tc.or(*traffic_class).unwrap_or(0),
         };
-        let duty = Duty::Lead(Box::new(Lead::new(&peer, invitation, class)));
+        let duty = Duty::Initiator(Box::new(Initiator::new(&peer, invitation, class)));
         let session = Session::create(self, (&peer, None), (*context, device), duty)
             .map_err(|error| error.context(format_args!("{me} cannot connect to {identity}")))?;
         let waiter = session.me.clone();
         self.handshakes.enter(move |turn| match waiter.upgrade() {
             Some(session) if session.status.lock().stage == Stage::Connecting => {
-                session.post(Event::Turn(turn));
+                session.post(Event::Permit(turn));
                 None
             }
             _ => Some(turn),
@@ -116,7 +116,7 @@ impl Session {
             _ => return Ok(Handle::NULL),
         }
         drop(status);
-        self.send(Signal::Claim);
+        self.send(SessionMsg::Accept);
         Ok(self.handle)
     }
 }

@@ -1,27 +1,27 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
 use super::report::unless_delayed;
-use super::service::SEATS;
-use super::{Posted, Posting, ProfilerEvents};
+use super::service::COMMS;
+use super::{BufferDesc, Posted, ProfilerEvents};
 use crate::comm::{Comm, Tested, poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
 use crate::handle::{Handle, Kind};
-use crate::session::Seat;
+use crate::session::CommSlot;
 
 /// The short way. `None` has no effect, and leaves the call to [`send`].
 #[inline(always)]
-pub fn send_plain(comm: Handle, posting: Posting) -> Option<Handle> {
+pub fn send_plain(comm: Handle, posting: BufferDesc) -> Option<Handle> {
     poison_on_panic(
-        SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
+        COMMS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
         #[inline(always)]
         |comm| comm.send_plain(posting),
     )
 }
 
 #[inline(always)]
-pub fn receive_plain(comm: Handle, posting: Posting) -> Option<Handle> {
+pub fn receive_plain(comm: Handle, posting: BufferDesc) -> Option<Handle> {
     poison_on_panic(
-        SEATS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
+        COMMS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
         #[inline(always)]
         |comm| comm.receive_plain(posting),
     )
@@ -30,29 +30,29 @@ pub fn receive_plain(comm: Handle, posting: Posting) -> Option<Handle> {
 #[inline(always)]
 pub fn test_plain(request: Handle) -> Option<Tested> {
     poison_on_panic(
-        &mut SEATS.of(request).try_lock()?.as_deref_mut()?.comm,
+        &mut COMMS.of(request).try_lock()?.as_deref_mut()?.comm,
         #[inline(always)]
         |comm| comm.test_plain(request),
     )
 }
 
-pub fn send(comm: Handle, posting: Posting) -> Result<Posted> {
+pub fn send(comm: Handle, posting: BufferDesc) -> Result<Posted> {
     unless_delayed(with_comm(comm, |comm| comm.send(posting)), Posted::DECLINED)
 }
 
-pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Posted> {
+pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
     with_comm(comm, |comm| comm.receive(count, posting))
 }
 
 /// A null handle means that there is nothing to wait for.
-pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> Posting) -> Result<Handle> {
+pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
     with_comm(comm, |comm| comm.flush(count, posting))
 }
 
 /// Once the request is done, calls `report` with each position and size, and releases it. Then, with no lock held,
 /// `stop` gets any events that the profiler keeps for it.
 pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(ProfilerEvents)) -> Result<bool> {
-    let tested = with_seat(request, stale_request, |Seat { comm, .. }| {
+    let tested = with_slot(request, stale_request, |CommSlot { comm, .. }| {
         comm.unless_poisoned()?;
         let is_done = if request.is(Kind::Receive) {
             comm.test_receive(request, report)?
@@ -69,12 +69,12 @@ pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(Profil
 }
 
 pub fn keep_profiler_events(request: Handle, events: ProfilerEvents) {
-    SEATS.of(request).lock().iter_mut().for_each(|seat| seat.comm.keep_profiler_events(request, events));
+    COMMS.of(request).lock().iter_mut().for_each(|seat| seat.comm.keep_profiler_events(request, events));
 }
 
 #[inline(always)]
 fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
-    with_seat(comm, stale_comm, |seat| {
+    with_slot(comm, stale_comm, |seat| {
         let comm = seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?;
         comm.unless_poisoned()?;
         action(comm).map_err(|error| comm.label_error(error))
@@ -83,23 +83,23 @@ fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Re
 
 /// Runs `action` on whatever sits in the handle's slot now, which may not be what the handle was made for.
 #[inline(always)]
-pub(super) fn with_seat<T>(
+pub(super) fn with_slot<T>(
     handle: Handle,
     stale: fn(Handle) -> Error,
-    action: impl FnOnce(&mut Seat) -> Result<T>,
+    action: impl FnOnce(&mut CommSlot) -> Result<T>,
 ) -> Result<T> {
-    let mut seat = SEATS.of(handle).lock();
+    let mut seat = COMMS.of(handle).lock();
     let Some(seat) = seat.as_deref_mut() else { return Err(stale(handle)) };
     let outcome = poison_on_panic(seat, action);
-    if seat.comm.alarm {
-        raise_alarm(seat);
+    if seat.comm.fault_pending {
+        wake_for_fault(seat);
     }
     outcome
 }
 
 #[cold]
-fn raise_alarm(seat: &mut Seat) {
-    seat.comm.alarm = false;
+fn wake_for_fault(seat: &mut CommSlot) {
+    seat.comm.fault_pending = false;
     seat.session.wake();
 }
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::service::Service;
-use crate::control::connect_handle::Invitation;
-use crate::control::message::{Message, Signal};
+use crate::control::connect_handle::ConnectHandle;
+use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
 use crate::handle::{Handle, Kind};
-use crate::recovery::responder::Follow;
+use crate::recovery::responder::Responder;
 use crate::session::Stage;
 use crate::session::task::Duty;
 use crate::session::{Outcome, Session};
@@ -67,10 +67,10 @@ impl Listeners {
 }
 
 impl Service {
-    pub fn listen(&self, context: Handle, device: Arc<Device>) -> Result<(Handle, Invitation)> {
-        let (handle, token, me) = (Handle::unique(Kind::Listener), random::secret()?, &self.directory.me);
+    pub fn listen(&self, context: Handle, device: Arc<Device>) -> Result<(Handle, ConnectHandle)> {
+        let (handle, token, me) = (Handle::unique(Kind::Listener), random::secret()?, &self.peers.me);
         let nics = device.members.iter().map(|nic| nic.index as u8).collect();
-        let invitation = Invitation {
+        let invitation = ConnectHandle {
             key: me.key,
             token,
             address: me.addresses[0],
@@ -131,11 +131,16 @@ impl Service {
         let refusal = match by_token.get(&token).and_then(|handle| by_handle.get_mut(handle)) {
             None => format!(
                 "{} has no listener with the handle's token: it is wrong, or the listener was closed. Look in that process's log",
-                self.directory.me
+                self.peers.me
             ),
             Some(listener) => {
                 let place = (listener.context, &listener.device);
-                match Session::create(self, (peer, Some(number)), place, Duty::Follow(Follow::default())) {
+                match Session::create(
+                    self,
+                    (peer, Some(number)),
+                    place,
+                    Duty::Responder(Responder::default()),
+                ) {
                     Ok(session) => {
                         listener.sessions.retain(|earlier| earlier.status.lock().stage != Stage::Over);
                         listener.sessions.push(session);
@@ -145,14 +150,14 @@ impl Service {
                     Err(error) => {
                         let error = error.context(format_args!(
                             "{} refused a connection from {}",
-                            self.directory.me, peer.name
+                            self.peers.me, peer.name
                         ));
                         listener.refusal.insert(error).to_string()
                     }
                 }
             }
         };
-        let signal = Signal::Close { delivered: Delivered::default(), failure: Some(refusal) };
+        let signal = SessionMsg::Close { delivered: Delivered::default(), failure: Some(refusal) };
         peer.send(Message::Session { id: number, to: Role::Sender, signal });
     }
 }

@@ -15,13 +15,13 @@ use std::sync::atomic::AtomicBool;
 use parking_lot::Mutex;
 
 use self::lifecycle::Lifecycle;
-use self::service::{SEATS, Shared};
+use self::service::{COMMS, Shared};
 use crate::sys::fork::{self, PerProcess};
 
-pub use crate::comm::{Posted, Posting, ProfilerEvents, Tested};
+pub use crate::comm::{BufferDesc, Posted, ProfilerEvents, Tested};
 pub use crate::control::connect_handle::HANDLE_LEN;
 pub use crate::observe::last_error::{ERROR_TARGET, MAX_LINE};
-pub use crate::session::memory::Registering;
+pub use crate::session::memory::RegMrArgs;
 pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 #[derive(Default)]
@@ -39,7 +39,7 @@ fn process() -> &'static Process {
     PROCESS.get_or_init(|| {
         fork::watch(|child| {
             PROCESS.forget();
-            SEATS.forget_all(child);
+            COMMS.forget_all(child);
         });
         Process::default()
     })

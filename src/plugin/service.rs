@@ -10,13 +10,13 @@ use parking_lot::Mutex;
 
 use super::connects::Connects;
 use super::listeners::Listeners;
-use crate::comm::MuteNics;
+use crate::comm::FlushBackoff;
 use crate::config::Config;
-use crate::control::peer_table::Directory;
+use crate::control::peer_table::PeerTable;
 use crate::device::{Devices, Nic};
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
-use crate::handle::table::{Slots, Vacancies};
+use crate::handle::table::{CommTable, FreeSlots};
 use crate::monitor::steps::Journal;
 use crate::monitor::tracing::Tracer;
 use crate::observe::journal::Record;
@@ -24,23 +24,23 @@ use crate::observe::last_error::{LastError, Precedence};
 use crate::runtime::event_loop::EventLoop;
 use crate::runtime::port_monitor::Nics;
 use crate::session::limits::Limits;
-use crate::session::log_dedup::Mentions;
+use crate::session::log_dedup::LogDedup;
 use crate::session::pool::Pool;
-use crate::session::semaphore::Turnstile;
+use crate::session::semaphore::Semaphore;
 use crate::session::table::Table;
-use crate::session::{Outcome, Seat, Session};
+use crate::session::{CommSlot, Outcome, Session};
 use crate::sys::{exit, thread};
 
 /// Takes the JSON that describes a session's end.
 pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
 
-pub static SEATS: Slots<Seat> = Slots::empty();
+pub static COMMS: CommTable<CommSlot> = CommTable::empty();
 
 /// What outlives every service of the process.
 #[derive(Default)]
 pub struct Shared {
-    pub vacancies: Vacancies,
-    pub ledger: crate::session::totals::Ledger,
+    pub free_slots: FreeSlots,
+    pub ledger: crate::session::totals::Totals,
     pub on_session_end: Mutex<Option<Sink>>,
     pub steps: crate::monitor::steps::Counter,
     pub last_error: LastError,
@@ -63,9 +63,9 @@ pub struct Service {
     pub devices: Arc<Devices>,
     pub shared: &'static Shared,
     pub nics: Nics,
-    pub directory: Arc<Directory>,
+    pub peers: Arc<PeerTable>,
     pub limits: Limits,
-    pub handshakes: Arc<Turnstile>,
+    pub handshakes: Arc<Semaphore>,
     pub sessions: Table,
     pub listeners: Listeners,
     pub connects: Connects,
@@ -77,8 +77,8 @@ pub struct Service {
     pub tracer: Tracer,
     /// An empty buffer that goes from one comm's log to the next, so that `test` writes to pages that are mapped.
     pub spare_records: Mutex<Vec<Record>>,
-    pub mentions: Mentions,
-    pub mute_nics: MuteNics,
+    pub mentions: LogDedup,
+    pub flush_backoff: FlushBackoff,
     pub stopping: AtomicBool,
     pub thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -94,16 +94,16 @@ impl Service {
         crate::observe::recorder::get();
         let nics = Nics::new(devices);
         let mut event_loop = EventLoop::open(config, devices, addresses, (*nics.inventory()).clone())?;
-        let directory = event_loop.directory();
+        let peers = event_loop.peers();
         let service = Arc::new(Self {
             config: config.clone(),
             devices: devices.clone(),
             shared,
             nics,
-            journal: Journal::start(config, &directory.me)?,
-            directory,
+            journal: Journal::start(config, &peers.me)?,
+            peers,
             limits: Limits::new(config),
-            handshakes: Turnstile::new(config.max_handshakes as u64),
+            handshakes: Semaphore::new(config.max_handshakes as u64),
             sessions: Table::default(),
             listeners: Listeners::default(),
             connects: Connects::default(),
@@ -111,8 +111,8 @@ impl Service {
             probers: Pool::start("keel-probe", 8, 3)?,
             tracer: Tracer::default(),
             spare_records: Mutex::default(),
-            mentions: Mentions::default(),
-            mute_nics: MuteNics::default(),
+            mentions: LogDedup::default(),
+            flush_backoff: FlushBackoff::default(),
             stopping: AtomicBool::new(false),
             thread: Mutex::default(),
         });
@@ -167,7 +167,7 @@ impl Service {
     /// When this returns, no thread, socket or verbs object of the service is left.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        self.directory.bell.wake();
+        self.peers.bell.wake();
         self.thread.lock().take().into_iter().for_each(thread::join);
         self.reap_context(Handle::NULL);
         self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
@@ -179,7 +179,7 @@ impl Service {
 
     /// Queries these NICs again, and tells peers and sessions if any has changed.
     pub fn refresh_nics(&self, which: impl Fn(&Nic) -> bool) {
-        if self.nics.refresh(which, |inventory| self.directory.publish(inventory)) {
+        if self.nics.refresh(which, |inventory| self.peers.publish(inventory)) {
             self.sessions.all().iter().for_each(Session::wake);
         }
     }

@@ -3,29 +3,29 @@
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
-use super::factory::{Anchor, Depths, Manner, Supplies};
+use super::factory::{ControlMem, Depths, QpAttrs, QpFactory};
 use super::fault::Fault;
-use crate::control::message::{Contact, RemoteBlock};
+use crate::control::message::{QpInfo, RemoteBlock};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
 use crate::verbs::{Access, Address, Cq, Operation, Qp, SendRequest, Verb, status};
 
-pub struct Lone {
+pub struct AuxQp {
     qp: Qp,
     cq: Arc<Cq>,
-    anchor: Arc<Anchor>,
+    anchor: Arc<ControlMem>,
     nic: Arc<Nic>,
     /// The rail that its faults are held against.
     pub rail: u8,
-    pub contact: Contact,
+    pub contact: QpInfo,
     depth: u32,
     posted: u64,
     completed: u64,
 }
 
-impl Lone {
+impl AuxQp {
     pub fn new(
-        supplies: &Supplies,
+        factory: &QpFactory,
         nic: &Arc<Nic>,
         address: &Address,
         depth: u32,
@@ -33,15 +33,15 @@ impl Lone {
     ) -> Result<Self> {
         let depth = depth.min(nic.caps.max_qp_wr).min(nic.caps.max_cqe);
         let exposure = if access == Access::REMOTE_WRITE { Exposure::PeerWrites } else { Exposure::Private };
-        let anchor = supplies.anchor(nic, 1, exposure)?;
+        let anchor = factory.anchor(nic, 1, exposure)?;
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
-        let (qp, contact) = supplies.queue_pair((nic, address), &cq, &anchor, depths, access)?;
+        let (qp, contact) = factory.queue_pair((nic, address), &cq, &anchor, depths, access)?;
         Ok(Self { qp, cq, anchor, nic: nic.clone(), rail: 0, contact, depth, posted: 0, completed: 0 })
     }
 
-    pub fn connect(&self, supplies: &Supplies, theirs: &Contact, manner: Manner) -> Result<()> {
-        supplies.connect(&self.qp, &self.contact, theirs, manner)
+    pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
+        factory.connect(&self.qp, &self.contact, theirs, attrs)
     }
 
     pub fn block(&self) -> RemoteBlock {

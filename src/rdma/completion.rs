@@ -3,20 +3,20 @@
 use crate::comm::stats::Traffic;
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::transfer::notice::Notice;
+use crate::transfer::notice::ImmData;
 use crate::transfer::receiver::Receiver;
-use crate::transfer::sender::{Receipt, Sender};
+use crate::transfer::sender::{SendCookie, Sender};
 use crate::verbs::{Completion, opcode, status};
 
 /// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
 #[derive(Clone, Copy)]
-pub(crate) struct WorkId(pub u64);
+pub(crate) struct WrId(pub u64);
 
-impl WorkId {
-    pub const NO_RECEIPT: Receipt = Receipt { send: 0, bytes: 0, ends_part: false };
+impl WrId {
+    pub const NO_RECEIPT: SendCookie = SendCookie { send: 0, bytes: 0, ends_part: false };
 
     #[inline(always)]
-    pub fn new(posted: u16, lane: usize, receipt: Receipt) -> Self {
+    pub fn new(posted: u16, lane: usize, receipt: SendCookie) -> Self {
         let receipt =
             u64::from(receipt.send) << 32 | u64::from(receipt.ends_part) << 31 | u64::from(receipt.bytes);
         Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
@@ -24,7 +24,7 @@ impl WorkId {
 
     /// A failed completion has no opcode, so a receive is marked by a receipt that a receiver never writes.
     pub fn of_receive(lane: usize) -> Self {
-        Self::new(0, lane, Receipt { ends_part: true, ..Self::NO_RECEIPT })
+        Self::new(0, lane, SendCookie { ends_part: true, ..Self::NO_RECEIPT })
     }
 
     /// Only at a receiver.
@@ -43,8 +43,8 @@ impl WorkId {
     }
 
     #[inline(always)]
-    fn receipt(self) -> Receipt {
-        Receipt {
+    fn receipt(self) -> SendCookie {
+        SendCookie {
             send: (self.0 >> 32) as u8,
             bytes: self.0 as u32 & !(1 << 31),
             ends_part: self.0 >> 31 & 1 != 0,
@@ -55,20 +55,20 @@ impl WorkId {
 /// Only on one lane, where a send has one part.
 #[inline(always)]
 pub(crate) fn ends_send(completion: &Completion, send: Handle) -> bool {
-    let receipt = WorkId(completion.wr_id).receipt();
+    let receipt = WrId(completion.wr_id).receipt();
     completion.status == status::SUCCESS && receipt.ends_part && receipt.send == send.index() as u8
 }
 
 /// With the length of the write that carried it.
 #[inline(always)]
-pub(crate) fn notice_in(completion: &Completion) -> Option<(Notice, u32)> {
+pub(crate) fn notice_in(completion: &Completion) -> Option<(ImmData, u32)> {
     (completion.status == status::SUCCESS && completion.opcode == opcode::RECV_WITH_IMM)
         .then(|| (notice_of(completion), completion.byte_len))
 }
 
 #[inline(always)]
-fn notice_of(completion: &Completion) -> Notice {
-    Notice(u32::from_be(completion.imm_data))
+fn notice_of(completion: &Completion) -> ImmData {
+    ImmData(u32::from_be(completion.imm_data))
 }
 
 pub(crate) trait Completes: Sized {
@@ -94,7 +94,7 @@ impl Completes for Sender {
 
     #[inline(always)]
     fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
-        let id = WorkId(completion.wr_id);
+        let id = WrId(completion.wr_id);
         match ONE_LANE {
             true => self.on_acknowledged_plain(id.receipt()),
             false => self.on_acknowledged(id.lane(), id.receipt()),
@@ -103,7 +103,7 @@ impl Completes for Sender {
     }
 
     fn carried(completion: &Completion) -> Traffic {
-        let receipt = WorkId(completion.wr_id).receipt();
+        let receipt = WrId(completion.wr_id).receipt();
         Traffic { messages: receipt.ends_part.into(), bytes: receipt.bytes.into() }
     }
 }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use crate::config::Config;
 use crate::control::ProcessKey;
-use crate::control::message::{Contact, RemoteBlock, TrafficClass};
+use crate::control::message::{QpInfo, RemoteBlock, TrafficClass};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
-use crate::session::limits::{Claim, Limit};
+use crate::session::limits::{Limit, Reservation};
 use crate::sys::random::nonce;
 use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
 
@@ -18,19 +18,19 @@ const INLINE: u32 = 64;
 const RETRY_CONNECT_FOR: Duration = Duration::from_millis(900);
 
 #[derive(Clone)]
-pub struct Supplies {
+pub struct QpFactory {
     pub config: Arc<Config>,
     pub queue_pairs: Arc<Limit>,
     pub owner: ProcessKey,
 }
 
 /// What a set of queue pairs holds until the last of them is gone.
-pub struct Anchor {
+pub struct ControlMem {
     pub block: ControlBlock,
-    _claim: Claim,
+    _claim: Reservation,
 }
 
-impl Anchor {
+impl ControlMem {
     pub fn remote_block(&self) -> RemoteBlock {
         RemoteBlock { address: self.block.addr(), key: self.block.rkey() }
     }
@@ -43,27 +43,27 @@ pub struct Depths {
 
 /// How a queue pair talks, apart from to whom.
 #[derive(Clone, Copy)]
-pub struct Manner {
+pub struct QpAttrs {
     pub mtu: u32,
     pub class: TrafficClass,
     pub timeout: u8,
     pub retry_cnt: u8,
 }
 
-impl Supplies {
-    pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<Anchor>> {
+impl QpFactory {
+    pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<ControlMem>> {
         let _claim = self.queue_pairs.take(self.owner, queue_pairs as u64)?;
-        Ok(Arc::new(Anchor { block: nic.control_block(exposure)?, _claim }))
+        Ok(Arc::new(ControlMem { block: nic.control_block(exposure)?, _claim }))
     }
 
     pub fn queue_pair(
         &self,
         (nic, address): (&Nic, &Address),
         cq: &Arc<Cq>,
-        anchor: &Arc<Anchor>,
+        anchor: &Arc<ControlMem>,
         depths: Depths,
         access: Access,
-    ) -> Result<(Qp, Contact)> {
+    ) -> Result<(Qp, QpInfo)> {
         let spec = QpSpec {
             port: nic.port,
             pkey_index: nic.pkey_index(),
@@ -73,27 +73,27 @@ impl Supplies {
             access,
         };
         let qp = Qp::new(&nic.pd()?, cq, spec)?.anchored_to(anchor.clone());
-        let contact = Contact { address: address.clone(), qpn: qp.number(), psn: nonce() as u32, ece: None };
+        let contact = QpInfo { address: address.clone(), qpn: qp.number(), psn: nonce() as u32, ece: None };
         Ok((qp, contact))
     }
 
-    pub fn manner(&self, mtu: u32, class: TrafficClass) -> Manner {
-        Manner { mtu, class, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
+    pub fn attrs(&self, mtu: u32, class: TrafficClass) -> QpAttrs {
+        QpAttrs { mtu, class, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
     }
 
     /// May block for a second or two while the peer's MAC address is resolved.
-    pub fn connect(&self, qp: &Qp, ours: &Contact, theirs: &Contact, manner: Manner) -> Result<()> {
+    pub fn connect(&self, qp: &Qp, ours: &QpInfo, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
         let route = Route {
             local: &ours.address,
             remote: &theirs.address,
             remote_qpn: theirs.qpn,
             local_psn: ours.psn,
             remote_psn: theirs.psn,
-            mtu: manner.mtu,
-            sl: manner.class.sl,
-            traffic_class: manner.class.tc,
-            timeout: manner.timeout,
-            retry_cnt: manner.retry_cnt,
+            mtu: attrs.mtu,
+            sl: attrs.class.sl,
+            traffic_class: attrs.class.tc,
+            timeout: attrs.timeout,
+            retry_cnt: attrs.retry_cnt,
         };
         let retry = RetryPolicy {
             count: self.config.mqp_retry_cnt,

@@ -6,17 +6,17 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::completion::{Completes, WorkId};
-use super::factory::Anchor;
+use super::completion::{Completes, WrId};
+use super::factory::ControlMem;
 use super::fault::Fault;
 use super::several::Several;
-use crate::comm::stats::RailMeter;
+use crate::comm::stats::RailStats;
 use crate::control::message::RemoteBlock;
 use crate::device::{ControlBlock, Nic};
 use crate::transfer::Role;
 use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::receiver::ReceiveWire;
-use crate::transfer::sender::{Cuts, Receipt, SendWire, Write};
+use crate::transfer::sender::{ChunkLimits, SendCookie, SendWire, Write};
 use crate::transfer::watchdog::Watchdog;
 use crate::verbs::{Completion, Cq, Operation, Qp, ReceiveBatch, SendRequest, Verb, opcode, status};
 
@@ -35,16 +35,16 @@ impl Default for Batch {
     }
 }
 
-pub struct Wire {
-    pub(crate) lanes: Several<Lane>,
+pub struct QpSet {
+    pub(crate) lanes: Several<DataQp>,
     /// One for each rail.
     pub(crate) cqs: Several<Arc<Cq>>,
     pub(crate) nics: Vec<Arc<Nic>>,
     /// The sender's credit ring, or the receiver's staging ring: its address and local key.
     ring: (u64, u32),
-    _anchor: Arc<Anchor>,
+    _anchor: Arc<ControlMem>,
     pub(crate) remote_ring: RemoteBlock,
-    pub(crate) cuts: Cuts,
+    pub(crate) cuts: ChunkLimits,
     /// The receives that each lane holds when it is fully stocked.
     pub(crate) notices: usize,
     /// Receives used up and not posted again, over all lanes.
@@ -58,7 +58,7 @@ pub struct Wire {
     pub(crate) is_plain: bool,
 }
 
-pub(crate) struct Lane {
+pub(crate) struct DataQp {
     pub qp: Qp,
     /// Counts of work requests, which wrap. `signalled` is `posted` as of the last signalled one.
     posted: u16,
@@ -73,10 +73,10 @@ pub(crate) struct Lane {
     has_stopped: bool,
 }
 
-impl Lane {
+impl DataQp {
     pub fn new(qp: Qp, index: usize, depth: u32, role: Role) -> Self {
         let batch = if role == Role::Receiver { RESTOCK_BATCH } else { 1 };
-        let receives = ReceiveBatch::new(WorkId::of_receive(index).0, batch);
+        let receives = ReceiveBatch::new(WrId::of_receive(index).0, batch);
         let (depth, watchdog) = (depth as u16, Watchdog::default());
         Self {
             qp,
@@ -107,12 +107,12 @@ impl Lane {
     }
 }
 
-impl Wire {
+impl QpSet {
     pub(crate) fn new(
-        lanes: Vec<Lane>,
+        lanes: Vec<DataQp>,
         cqs: Vec<Arc<Cq>>,
         nics: Vec<Arc<Nic>>,
-        anchor: Arc<Anchor>,
+        anchor: Arc<ControlMem>,
         notices: usize,
     ) -> Self {
         Self {
@@ -124,7 +124,7 @@ impl Wire {
             ring: (anchor.block.addr(), anchor.block.lkey()),
             _anchor: anchor,
             remote_ring: RemoteBlock::default(),
-            cuts: Cuts::NARROWEST,
+            cuts: ChunkLimits::NARROWEST,
             notices,
             consumed: 0,
             scratch: SendRequest::default(),
@@ -133,13 +133,13 @@ impl Wire {
     }
 
     /// Hands what has completed to `machine`.
-    pub(crate) fn poll<M: Completes>(&mut self, machine: &mut M, meters: &mut [RailMeter]) {
-        for (rail, meter) in meters.iter_mut().enumerate() {
+    pub(crate) fn poll<M: Completes>(&mut self, machine: &mut M, meters: &mut [RailStats]) {
+        for (rail, stats) in meters.iter_mut().enumerate() {
             loop {
                 let mut space = Batch::default();
                 let batch = self.poll_rail(rail, &mut space);
                 self.take::<false, M>(rail, batch, machine, |completion| {
-                    meter.carried.add(M::carried(completion))
+                    stats.carried.add(M::carried(completion))
                 });
                 if batch.len() < POLL_BATCH {
                     break;
@@ -180,7 +180,7 @@ impl Wire {
                 self.note_failure(completion, rail);
                 continue;
             }
-            let lane = if ONE_LANE { 0 } else { WorkId(completion.wr_id).lane() };
+            let lane = if ONE_LANE { 0 } else { WrId(completion.wr_id).lane() };
             if M::TAKES_NOTICES && completion.opcode == opcode::RECV_WITH_IMM {
                 self.count_notice(lane);
             } else {
@@ -204,18 +204,18 @@ impl Wire {
 
     #[inline(always)]
     pub(crate) fn count_acknowledgement(&mut self, lane: usize, completion: &Completion) {
-        self.lanes[lane].acknowledged = WorkId(completion.wr_id).posted();
+        self.lanes[lane].acknowledged = WrId(completion.wr_id).posted();
     }
 
     /// Posts `operation`, after filling in its id. It is signalled if it has a receipt.
     #[inline(always)]
-    fn post(&mut self, index: usize, mut operation: Operation, receipt: Option<Receipt>) {
+    fn post(&mut self, index: usize, mut operation: Operation, receipt: Option<SendCookie>) {
         let lane = &mut self.lanes[index];
         lane.posted = lane.posted.wrapping_add(1);
         if receipt.is_some() {
             lane.signalled = lane.posted;
         }
-        operation.id = WorkId::new(lane.posted, index, receipt.unwrap_or(WorkId::NO_RECEIPT)).0;
+        operation.id = WrId::new(lane.posted, index, receipt.unwrap_or(WrId::NO_RECEIPT)).0;
         operation.signalled = receipt.is_some();
         operation.inline &= operation.len.wrapping_sub(1) < lane.qp.inline_limit();
         // SAFETY: the local bytes are the ring, to which the lanes are anchored, or a send's buffer, which was
@@ -240,7 +240,7 @@ impl Wire {
             signalled,
             inline: true,
         };
-        self.post(lane, operation, signalled.then_some(WorkId::NO_RECEIPT));
+        self.post(lane, operation, signalled.then_some(WrId::NO_RECEIPT));
     }
 
     /// Fills a new receiver's lanes with receives.
@@ -270,7 +270,7 @@ impl Wire {
 
     /// Keeps track of how far a failing lane has drained.
     pub(crate) fn note_last_words(&mut self, completion: &Completion) {
-        let id = WorkId(completion.wr_id);
+        let id = WrId(completion.wr_id);
         let lane = &mut self.lanes[id.lane()];
         if completion.status != status::SUCCESS {
             lane.has_stopped |= lane.role == Role::Sender || id.is_receive();
@@ -305,7 +305,7 @@ impl Wire {
     }
 }
 
-impl SendWire for Wire {
+impl SendWire for QpSet {
     #[inline(always)]
     fn ring(&self) -> &Ring {
         self.shared_ring()
@@ -344,11 +344,11 @@ impl SendWire for Wire {
             signalled: true,
             inline: false,
         };
-        self.post(0, operation, Some(WorkId::NO_RECEIPT));
+        self.post(0, operation, Some(WrId::NO_RECEIPT));
     }
 }
 
-impl ReceiveWire for Wire {
+impl ReceiveWire for QpSet {
     #[inline(always)]
     fn staging(&self) -> &Ring {
         self.shared_ring()

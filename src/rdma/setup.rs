@@ -4,14 +4,14 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::factory::{Depths, Supplies};
+use super::factory::{Depths, QpFactory};
 use super::fault::Fault;
-use super::qp_set::{Lane, Wire};
-use crate::control::message::{Endpoints, Terms};
+use super::qp_set::{DataQp, QpSet};
+use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::{Exposure, Nic};
 use crate::error::{Error, Result, error};
 use crate::transfer::Role;
-use crate::transfer::sender::Cuts;
+use crate::transfer::sender::ChunkLimits;
 use crate::transfer::{LINE, MAX_GROUP, WINDOW};
 use crate::verbs::{Access, Address, Completion, Cq, status};
 
@@ -24,24 +24,24 @@ const CREDIT_DEPTH: u32 = 31;
 const PING_DEPTH: u32 = 3;
 const DRAIN_LIMIT: Duration = Duration::from_millis(20);
 
-impl Wire {
-    /// `rails` has this end's NIC and address for each rail of `terms`.
+impl QpSet {
+    /// `rails` has this end's NIC and address for each rail of `params`.
     pub fn build(
-        supplies: &Supplies,
+        factory: &QpFactory,
         role: Role,
         rails: &[(Arc<Nic>, Address)],
-        terms: Terms,
-    ) -> Result<(Self, Endpoints)> {
-        let shape = terms.shape;
-        let lanes_per_rail = u32::from(shape.lanes_per_rail);
+        params: EpochParams,
+    ) -> Result<(Self, QpSetInfo)> {
+        let layout = params.layout;
+        let qps_per_rail = u32::from(layout.qps_per_rail);
         // A completion queue has room for all that its lanes can have posted.
-        let queues = if role == Role::Sender { lanes_per_rail } else { 2 * lanes_per_rail };
+        let queues = if role == Role::Sender { qps_per_rail } else { 2 * qps_per_rail };
         let caps = rails.iter().map(|(nic, _)| nic.caps.max_qp_wr.min(nic.caps.max_cqe / queues));
         let depth = caps.fold(WINDOW as u32, u32::min);
         if depth < MAX_GROUP as u32 {
             return Err(error!(
                 System,
-                "the NIC's queues hold only {depth} requests for each of {lanes_per_rail} queue pairs, and Keel needs \
+                "the NIC's queues hold only {depth} requests for each of {qps_per_rail} queue pairs, and Keel needs \
                  {MAX_GROUP}; lower NCCL_IB_QPS_PER_CONNECTION"
             ));
         }
@@ -51,24 +51,24 @@ impl Wire {
             Role::Receiver => Depths { sends: PING_DEPTH, receives: depth },
         };
 
-        let entries = lanes_per_rail * (depths(0).sends + if role == Role::Sender { 0 } else { depth });
+        let entries = qps_per_rail * (depths(0).sends + if role == Role::Sender { 0 } else { depth });
         // Only on a lone lane do credits wait, so that the sender may have to fetch them.
-        let is_fetched_from = role == Role::Receiver && shape.lanes() == 1;
+        let is_fetched_from = role == Role::Receiver && layout.qps() == 1;
         let exposure = match role {
             Role::Sender => Exposure::PeerWrites,
             Role::Receiver if is_fetched_from => Exposure::PeerReads,
             Role::Receiver => Exposure::Private,
         };
-        let anchor = supplies.anchor(&rails[0].0, shape.lanes(), exposure)?;
+        let anchor = factory.anchor(&rails[0].0, layout.qps(), exposure)?;
         let cqs = rails.iter().map(|(nic, _)| Cq::new(&nic.context, entries)).collect::<Result<Vec<_>>>()?;
         let access =
             if is_fetched_from { Access::REMOTE_WRITE | Access::REMOTE_READ } else { Access::REMOTE_WRITE };
         let (mut lanes, mut contacts) = (Vec::new(), Vec::new());
-        for lane in 0..shape.lanes() {
+        for lane in 0..layout.qps() {
             let (cq, (nic, address)) = (&cqs[lane % rails.len()], &rails[lane % rails.len()]);
-            let (qp, mut contact) = supplies.queue_pair((nic, address), cq, &anchor, depths(lane), access)?;
-            contact.ece = supplies.config.ece_enable.then(|| qp.query_ece()).flatten();
-            lanes.push(Lane::new(qp, lane, depths(lane).sends, role));
+            let (qp, mut contact) = factory.queue_pair((nic, address), cq, &anchor, depths(lane), access)?;
+            contact.ece = factory.config.ece_enable.then(|| qp.query_ece()).flatten();
+            lanes.push(DataQp::new(qp, lane, depths(lane).sends, role));
             contacts.push(contact);
         }
         let ring =
@@ -76,32 +76,34 @@ impl Wire {
         let longest_write = rails.iter().map(|(nic, _)| nic.max_message).fold(LONGEST_WRITE, u32::min);
         let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
         let wire = Self::new(lanes, cqs, nics, anchor, depth as usize);
-        Ok((wire, Endpoints { terms, lanes: contacts, ring, longest_write }))
+        Ok((wire, QpSetInfo { params, qps: contacts, ring, longest_write }))
     }
 
     /// An error comes with its rail. The receiver's `ours` is left with the ECE options that it agreed to.
     pub fn connect(
         &mut self,
-        supplies: &Supplies,
+        factory: &QpFactory,
         role: Role,
-        ours: &mut Endpoints,
-        theirs: &Endpoints,
+        ours: &mut QpSetInfo,
+        theirs: &QpSetInfo,
     ) -> Result<(), (u8, Error)> {
-        let Terms { rails, class, .. } = &ours.terms;
-        let class = if role == Role::Sender { *class } else { class.for_credits(&supplies.config) };
-        for (index, (own, other)) in ours.lanes.iter_mut().zip(&theirs.lanes).enumerate() {
+        let EpochParams { rails, class, .. } = &ours.params;
+        let class = if role == Role::Sender { *class } else { class.for_credits(&factory.config) };
+        for (index, (own, other)) in ours.qps.iter_mut().zip(&theirs.qps).enumerate() {
             let (qp, rail) = (&self.lanes[index].qp, index % rails.len());
             let on_rail = |error| (rail as u8, error);
             let agreed = own.ece.and(other.ece);
             agreed.map_or(Ok(()), |ece| qp.set_ece(&ece)).map_err(on_rail)?;
-            supplies.connect(qp, own, other, supplies.manner(rails[rail].mtu, class)).map_err(on_rail)?;
+            factory.connect(qp, own, other, factory.attrs(rails[rail].mtu, class)).map_err(on_rail)?;
             own.ece = agreed.and_then(|_| qp.query_ece());
         }
         let longest_write = (ours.longest_write.min(theirs.longest_write) / LINE).max(1) * LINE;
-        let threshold = u32::try_from(supplies.config.ar_threshold).unwrap_or(u32::MAX);
+        let threshold = u32::try_from(factory.config.ar_threshold).unwrap_or(u32::MAX);
         let spreads = self.nics.iter().any(|nic| nic.adaptive_routing);
-        self.cuts =
-            Cuts { longest_write, longest_with_notice: if spreads { threshold } else { longest_write } };
+        self.cuts = ChunkLimits {
+            longest_write,
+            longest_with_notice: if spreads { threshold } else { longest_write },
+        };
         self.remote_ring = theirs.ring;
         if role == Role::Receiver {
             self.stock().map_err(|fault| (0, fault.into_error()))?;
@@ -110,7 +112,7 @@ impl Wire {
     }
 
     /// Moves the lanes to the error state, and drains them.
-    pub fn stop(mut self) -> (Vec<Completion>, Stopped) {
+    pub fn stop(mut self) -> (Vec<Completion>, RetiredQps) {
         let in_error: Vec<_> = self.lanes.iter().map(|lane| lane.qp.set_error()).collect();
         let (mut unseen, deadline) = (Vec::new(), Instant::now() + DRAIN_LIMIT);
         let mut fatal = None;
@@ -136,13 +138,13 @@ impl Wire {
             }
             std::thread::yield_now();
         };
-        (unseen, Stopped { wire: self, in_error, is_drained, fatal })
+        (unseen, RetiredQps { wire: self, in_error, is_drained, fatal })
     }
 }
 
 /// Lanes that only remain to be destroyed.
-pub struct Stopped {
-    wire: Wire,
+pub struct RetiredQps {
+    wire: QpSet,
     in_error: Vec<Result<()>>,
     /// Their completions prove that the NIC is done with them. Otherwise only destroying them does.
     pub is_drained: bool,
@@ -150,7 +152,7 @@ pub struct Stopped {
     pub fatal: Option<Error>,
 }
 
-impl Stopped {
+impl RetiredQps {
     /// An error means that a lane may still be running.
     pub fn destroy(self, is_lost: impl Fn(&Nic) -> bool) -> Result<()> {
         let (nics, mut outcome) = (self.wire.nics, Ok(()));

@@ -11,32 +11,32 @@ use crate::transfer::Role;
 
 /// `E` is what one end must know of the other's queue pairs.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step<E> {
+pub struct EpochMsg<E> {
     pub epoch: u32,
-    pub kind: StepKind<E>,
+    pub kind: EpochMsgKind<E>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum StepKind<E> {
+pub enum EpochMsgKind<E> {
     /// My queue pairs have stopped for good, and this is what I saw.
     Fenced(Delivered),
     /// Connect to these.
-    Endpoints(E),
+    QpSetInfo(E),
     /// The sender's queue pairs are ready for credits.
     Go,
 }
 
 pub trait End {
-    type Endpoints;
+    type QpSetInfo;
 
     /// When this succeeds, the NIC touches no buffer of the session. It may be called again.
     fn fence(&mut self) -> Result<Delivered>;
     fn settle(&mut self, theirs: &Delivered) -> Result<()>;
     /// Connects to the other end's queue pairs and returns ours. `None` means that the path failed, and that
     /// this end will see to a new epoch.
-    fn connect(&mut self, theirs: Self::Endpoints) -> Result<Option<Self::Endpoints>>;
+    fn connect(&mut self, theirs: Self::QpSetInfo) -> Result<Option<Self::QpSetInfo>>;
     fn resume(&mut self);
-    fn send(&mut self, step: Step<Self::Endpoints>);
+    fn send(&mut self, step: EpochMsg<Self::QpSetInfo>);
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,13 +53,13 @@ pub enum Phase {
 }
 
 #[derive(Clone, Copy)]
-pub struct Agreement {
+pub struct EpochHandshake {
     role: Role,
     pub epoch: u32,
     pub phase: Phase,
 }
 
-impl Agreement {
+impl EpochHandshake {
     pub fn new(role: Role) -> Self {
         Self { role, epoch: 0, phase: Phase::Agreed }
     }
@@ -70,41 +70,43 @@ impl Agreement {
         let ours = end.fence()?;
         if self.role == Role::Sender {
             self.epoch += 1;
-            self.enter(Phase::Fencing, StepKind::Fenced(ours), end);
+            self.enter(Phase::Fencing, EpochMsgKind::Fenced(ours), end);
         }
         Ok(())
     }
 
     /// The sender, in [`Phase::Agreed`], has built its queue pairs.
-    pub fn offer<T: End>(&mut self, ours: T::Endpoints, end: &mut T) {
-        self.enter(Phase::Connecting, StepKind::Endpoints(ours), end);
+    pub fn offer<T: End>(&mut self, ours: T::QpSetInfo, end: &mut T) {
+        self.enter(Phase::Connecting, EpochMsgKind::QpSetInfo(ours), end);
     }
 
-    pub fn handle<T: End>(&mut self, step: Step<T::Endpoints>, end: &mut T) -> Result<()> {
+    pub fn handle<T: End>(&mut self, step: EpochMsg<T::QpSetInfo>, end: &mut T) -> Result<()> {
         match (self.role, self.phase, step.kind) {
-            (Role::Receiver, _, StepKind::Fenced(theirs)) if step.epoch > self.epoch => {
+            (Role::Receiver, _, EpochMsgKind::Fenced(theirs)) if step.epoch > self.epoch => {
                 self.epoch = step.epoch;
                 let ours = end.fence()?;
                 end.settle(&theirs)?;
-                self.enter(Phase::Agreed, StepKind::Fenced(ours), end);
+                self.enter(Phase::Agreed, EpochMsgKind::Fenced(ours), end);
             }
             _ if step.epoch != self.epoch => {}
-            (Role::Sender, Phase::Fencing, StepKind::Fenced(theirs)) => {
+            (Role::Sender, Phase::Fencing, EpochMsgKind::Fenced(theirs)) => {
                 end.settle(&theirs)?;
                 self.phase = Phase::Agreed;
             }
-            (Role::Receiver, Phase::Agreed, StepKind::Endpoints(theirs)) => match end.connect(theirs)? {
-                Some(ours) => self.enter(Phase::Connecting, StepKind::Endpoints(ours), end),
+            (Role::Receiver, Phase::Agreed, EpochMsgKind::QpSetInfo(theirs)) => match end.connect(theirs)? {
+                Some(ours) => self.enter(Phase::Connecting, EpochMsgKind::QpSetInfo(ours), end),
                 None => self.phase = Phase::Broken,
             },
-            (Role::Sender, Phase::Connecting, StepKind::Endpoints(theirs)) => match end.connect(theirs)? {
-                Some(_) => {
-                    end.resume();
-                    self.enter(Phase::Running, StepKind::Go, end);
+            (Role::Sender, Phase::Connecting, EpochMsgKind::QpSetInfo(theirs)) => {
+                match end.connect(theirs)? {
+                    Some(_) => {
+                        end.resume();
+                        self.enter(Phase::Running, EpochMsgKind::Go, end);
+                    }
+                    None => self.phase = Phase::Broken,
                 }
-                None => self.phase = Phase::Broken,
-            },
-            (Role::Receiver, Phase::Connecting, StepKind::Go) => {
+            }
+            (Role::Receiver, Phase::Connecting, EpochMsgKind::Go) => {
                 end.resume();
                 self.phase = Phase::Running;
             }
@@ -113,8 +115,8 @@ impl Agreement {
         Ok(())
     }
 
-    fn enter<T: End>(&mut self, phase: Phase, kind: StepKind<T::Endpoints>, end: &mut T) {
+    fn enter<T: End>(&mut self, phase: Phase, kind: EpochMsgKind<T::QpSetInfo>, end: &mut T) {
         self.phase = phase;
-        end.send(Step { epoch: self.epoch, kind });
+        end.send(EpochMsg { epoch: self.epoch, kind });
     }
 }

@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::handshake::Phase;
-use super::outage::{Nature, Trouble};
+use super::outage::{Outage, OutageKind};
 use super::probes::Probing;
-use super::state::Course;
-use crate::control::connect_handle::Invitation;
-use crate::control::message::{Signal, TrafficClass, printable};
-use crate::control::peer::{Peer, Standing};
+use super::state::RecoveryState;
+use crate::control::connect_handle::ConnectHandle;
+use crate::control::message::{SessionMsg, TrafficClass, printable};
+use crate::control::peer::{Liveness, Peer};
 use crate::error::{Result, error};
-use crate::path::table::Homecoming;
+use crate::path::table::Failback;
 use crate::path::{NicSet, Pair, Rail};
 use crate::rdma::fault::LinkFault;
 use crate::session::Session;
-use crate::session::semaphore::Turn;
+use crate::session::semaphore::Permit;
 use crate::session::task::Event;
 
 mod view;
@@ -32,12 +32,12 @@ const TIME_TO_SEE_PROGRESS: Duration = Duration::from_millis(150);
 /// Time for a probe to show whether a stall is a fault.
 const LEAST_HOLD_OF_A_STALL: Duration = Duration::from_secs(2);
 
-pub struct Lead {
+pub struct Initiator {
     token: u128,
     remote_home: Vec<u8>,
     remote_reach: NicSet,
     class: TrafficClass,
-    turn: Option<Turn>,
+    turn: Option<Permit>,
     probing: Probing,
     remote_stall: Option<LinkFault>,
     /// Whether a probe of the present path has failed during the present stall.
@@ -50,8 +50,8 @@ pub struct Lead {
     going_back_to: Option<Pair>,
 }
 
-impl Lead {
-    pub fn new(peer: &Arc<Peer>, invitation: &Invitation, class: TrafficClass) -> Self {
+impl Initiator {
+    pub fn new(peer: &Arc<Peer>, invitation: &ConnectHandle, class: TrafficClass) -> Self {
         Self {
             token: invitation.token,
             remote_home: invitation.nics.clone(),
@@ -67,15 +67,15 @@ impl Lead {
         }
     }
 
-    pub fn handle(&mut self, session: &Session, course: &mut Course, event: Event) -> Result<()> {
+    pub fn handle(&mut self, session: &Session, course: &mut RecoveryState, event: Event) -> Result<()> {
         let (now, current) = (Instant::now(), course.agreement.epoch);
         match event {
-            Event::Turn(turn) => {
+            Event::Permit(turn) => {
                 self.turn = Some(turn);
-                course.trouble = Some(Trouble::new(Nature::Connecting, now));
-                session.send_with_next(Signal::Open { token: self.token });
+                course.trouble = Some(Outage::new(OutageKind::Connecting, now));
+                session.send_with_next(SessionMsg::Open { token: self.token });
             }
-            Event::Signal(Signal::Step(step)) => {
+            Event::SessionMsg(SessionMsg::Epoch(step)) => {
                 let before = course.works.rails().to_vec();
                 let ended = course.take_step(session, step)?.map(|trouble| (trouble.nature, trouble.began));
                 if let Some(((nature, began), view)) =
@@ -85,7 +85,7 @@ impl Lead {
                     view.review(session, &before, course.works.rails(), nature, began);
                 }
             }
-            Event::Signal(Signal::Suspect { epoch, rail, cause, certain }) if epoch == current => {
+            Event::SessionMsg(SessionMsg::Suspect { epoch, rail, cause, certain }) if epoch == current => {
                 let fault = LinkFault { rail, cause: format!("at the receiver, {}", printable(&cause)) };
                 if certain {
                     self.recover(session, course, fault, now)?;
@@ -93,14 +93,18 @@ impl Lead {
                     self.remote_stall = Some(fault);
                 }
             }
-            Event::Signal(Signal::ProbeExpired { number }) => self.probing.on_expired(session, number),
-            Event::Signal(Signal::Calm) => self.remote_stall = None,
-            Event::Signal(Signal::Reach(reach)) => self.remote_reach = reach,
-            Event::Signal(Signal::ProbeReady { number, answer }) => {
+            Event::SessionMsg(SessionMsg::ProbeExpired { number }) => {
+                self.probing.on_expired(session, number)
+            }
+            Event::SessionMsg(SessionMsg::StallCleared) => self.remote_stall = None,
+            Event::SessionMsg(SessionMsg::AllowedNics(reach)) => self.remote_reach = reach,
+            Event::SessionMsg(SessionMsg::ProbeReady { number, answer }) => {
                 self.probing.on_answer(session, number, answer)
             }
-            Event::Signal(Signal::ProbeOver { number }) => self.probing.on_over(number),
-            Event::Signal(Signal::Drill { epoch }) if epoch == current => self.drill(session, course, now)?,
+            Event::SessionMsg(SessionMsg::ProbeDone { number }) => self.probing.on_over(number),
+            Event::SessionMsg(SessionMsg::Drill { epoch }) if epoch == current => {
+                self.drill(session, course, now)?
+            }
             Event::Drill if course.is_running() => self.drill(session, course, now)?,
             _ => {}
         }
@@ -108,7 +112,12 @@ impl Lead {
     }
 
     /// Returns when to look again.
-    pub fn step(&mut self, session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
+    pub fn step(
+        &mut self,
+        session: &Session,
+        course: &mut RecoveryState,
+        now: Instant,
+    ) -> Result<Option<Instant>> {
         if !course.has_run() && course.trouble.is_none() {
             return Ok(None);
         }
@@ -142,12 +151,12 @@ impl Lead {
     fn recover(
         &mut self,
         session: &Session,
-        course: &mut Course,
+        course: &mut RecoveryState,
         fault: LinkFault,
         now: Instant,
     ) -> Result<()> {
         let had_started = course.is_running();
-        let trouble = course.enter(session, Nature::Fault, &fault.cause, now);
+        let trouble = course.enter(session, OutageKind::Fault, &fault.cause, now);
         if had_started {
             trouble.trust_from = Some(now);
         }
@@ -160,20 +169,20 @@ impl Lead {
         Ok(())
     }
 
-    fn drill(&mut self, session: &Session, course: &mut Course, now: Instant) -> Result<()> {
-        course.enter(session, Nature::Planned, crate::monitor::drill::CAUSE, now).trust_from = Some(now);
+    fn drill(&mut self, session: &Session, course: &mut RecoveryState, now: Instant) -> Result<()> {
+        course.enter(session, OutageKind::Planned, crate::monitor::drill::CAUSE, now).trust_from = Some(now);
         self.begin_epoch(session, course, crate::monitor::drill::CAUSE, now).map(drop)
     }
 
     fn begin_epoch(
         &mut self,
         session: &Session,
-        course: &mut Course,
+        course: &mut RecoveryState,
         cause: &str,
         now: Instant,
     ) -> Result<bool> {
-        let planned = course.trouble.as_ref().is_some_and(|trouble| trouble.nature == Nature::Planned);
-        session.send(Signal::Recovering { cause: cause.to_owned(), planned });
+        let planned = course.trouble.as_ref().is_some_and(|trouble| trouble.nature == OutageKind::Planned);
+        session.send(SessionMsg::Recovering { cause: cause.to_owned(), planned });
         (self.remote_stall, self.path_has_failed, self.going_back_to) = (None, false, None);
         let is_relapse = course.abandon(session, now)?;
         self.barren_since.take_if(|_| course.works.had_progress);
@@ -181,7 +190,13 @@ impl Lead {
     }
 
     /// Probes for a path, and offers it once both ends have fenced.
-    fn search(&mut self, session: &Session, course: &mut Course, view: &View, now: Instant) -> Result<()> {
+    fn search(
+        &mut self,
+        session: &Session,
+        course: &mut RecoveryState,
+        view: &View,
+        now: Instant,
+    ) -> Result<()> {
         let rails = self.best_rails(session, course, view, now)?;
         self.notice_failed_return(session, course, view, now)?;
         if rails.is_empty() || course.agreement.phase != Phase::Agreed {
@@ -189,9 +204,9 @@ impl Lead {
         }
         self.probing.cancel(session, true, now);
         let mut works = course.works.at(session);
-        let terms = view.terms(session, rails, self.class);
-        session.send(Signal::Prepare { epoch: course.agreement.epoch, terms: terms.clone() });
-        match works.build(terms)? {
+        let params = view.params(session, rails, self.class);
+        session.send(SessionMsg::Prepare { epoch: course.agreement.epoch, params: params.clone() });
+        match works.build(params)? {
             Some(ours) => course.agreement.offer(ours, &mut works),
             None => session.wake_at(now),
         }
@@ -202,26 +217,26 @@ impl Lead {
     fn notice_failed_return(
         &mut self,
         session: &Session,
-        course: &mut Course,
+        course: &mut RecoveryState,
         view: &View,
         now: Instant,
     ) -> Result<()> {
         let Some(pair) = self.going_back_to else { return Ok(()) };
         let mut book = session.peer.paths.lock();
-        let Some(cause) = view.planner(course).objection(&book, pair) else { return Ok(()) };
+        let Some(cause) = view.planner(course).failure_reason(&book, pair) else { return Ok(()) };
         book.note_fault(pair, course.trouble.as_ref().map_or(now, |trouble| trouble.began), now);
         drop(book);
         self.going_back_to = None;
-        course.enter(session, Nature::Fault, &cause, now);
+        course.enter(session, OutageKind::Fault, &cause, now);
         course.announce(session, &cause)?;
-        session.send(Signal::Recovering { cause, planned: false });
+        session.send(SessionMsg::Recovering { cause, planned: false });
         Ok(())
     }
 
     fn best_rails(
         &mut self,
         session: &Session,
-        course: &Course,
+        course: &RecoveryState,
         view: &View,
         now: Instant,
     ) -> Result<Vec<Rail>> {
@@ -236,13 +251,13 @@ impl Lead {
     fn weigh_stall(
         &mut self,
         session: &Session,
-        course: &mut Course,
+        course: &mut RecoveryState,
         view: &View,
         stall: &LinkFault,
         now: Instant,
     ) -> Result<()> {
         if course.trouble.is_none() {
-            course.enter(session, Nature::Stall, &stall.cause, now).trust_from = Some(now);
+            course.enter(session, OutageKind::Stall, &stall.cause, now).trust_from = Some(now);
         }
         let rails = self.best_rails(session, course, view, now)?;
         if view.objection_to(session, course).is_some() {
@@ -278,7 +293,7 @@ impl Lead {
             }
             self.rebuilds = Some((recent + 1, now));
         }
-        course.trouble.iter_mut().for_each(|trouble| trouble.nature = Nature::Fault);
+        course.trouble.iter_mut().for_each(|trouble| trouble.nature = OutageKind::Fault);
         course.announce(session, &stall.cause)?;
         if !self.begin_epoch(session, course, &stall.cause, now)? {
             return Ok(());
@@ -288,7 +303,7 @@ impl Lead {
         if now > *self.barren_since.get_or_insert(now) + config.hold {
             return Err(course.held_in_vain(
                 session,
-                session.peer.standing(now),
+                session.peer.liveness(now),
                 &view.tried(session, course),
             ));
         }
@@ -299,7 +314,7 @@ impl Lead {
     fn cruise(
         &mut self,
         session: &Session,
-        course: &mut Course,
+        course: &mut RecoveryState,
         view: &View,
         now: Instant,
     ) -> Result<Option<Instant>> {
@@ -310,7 +325,7 @@ impl Lead {
         }
         let config = &session.service.config;
         let planner = view.planner(course);
-        let mut away = planner.home_pairs();
+        let mut away = planner.primary_pairs();
         away.retain(|&pair| {
             config.recovery
                 && planner.addresses(pair).is_ok()
@@ -320,10 +335,10 @@ impl Lead {
         let (repaired, next) = self.probing.launch(session, &planner, |book| {
             let (mut probe, mut repaired, mut next) = (Vec::new(), None, Vec::new());
             for pair in away {
-                match book.homecoming(pair, planner.revisions(pair), config.failback, now) {
-                    Homecoming::WaitUntil(time) => next.push(time),
-                    Homecoming::GoBack => repaired = Some(pair),
-                    Homecoming::Probe => {
+                match book.failback(pair, planner.revisions(pair), config.failback, now) {
+                    Failback::WaitUntil(time) => next.push(time),
+                    Failback::GoBack => repaired = Some(pair),
+                    Failback::Probe => {
                         probe.extend(book.probe_due(pair).is_none().then_some(pair));
                         next.push(soon);
                     }
@@ -332,9 +347,9 @@ impl Lead {
             (probe, (repaired, next.into_iter().min()))
         })?;
         let Some(pair) = repaired else { return Ok(next) };
-        if session.peer.standing(now) == Standing::Responsive {
+        if session.peer.liveness(now) == Liveness::Responsive {
             let cause = format!("{} works again", planner.name(pair));
-            course.enter(session, Nature::Planned, &cause, now);
+            course.enter(session, OutageKind::Planned, &cause, now);
             self.begin_epoch(session, course, &cause, now)?;
             self.going_back_to = Some(pair);
         }
@@ -345,33 +360,33 @@ impl Lead {
 /// Fails when the budget is spent. Returns when to look again.
 fn hold(
     session: &Session,
-    course: &mut Course,
+    course: &mut RecoveryState,
     view: Option<&View>,
     now: Instant,
 ) -> Result<Option<Instant>> {
     let Some(nature) = course.trouble.as_ref().map(|trouble| trouble.nature) else { return Ok(None) };
-    let (config, standing) = (&session.service.config, course.look_around(session, now));
-    let is_searching = course.agreement.phase == Phase::Agreed && standing == Standing::Responsive;
+    let (config, liveness) = (&session.service.config, course.look_around(session, now));
+    let is_searching = course.agreement.phase == Phase::Agreed && liveness == Liveness::Responsive;
     let (counts, limit) = match nature {
-        Nature::Connecting => (standing == Standing::Responsive, config.probe_deadline),
-        Nature::Planned => {
-            (is_searching || standing == Standing::Unreachable, config.hold.max(config.probe_deadline))
+        OutageKind::Connecting => (liveness == Liveness::Responsive, config.probe_deadline),
+        OutageKind::Planned => {
+            (is_searching || liveness == Liveness::Unreachable, config.hold.max(config.probe_deadline))
         }
-        Nature::Fault => (!course.only_waits_for_stopped_peer(standing), config.hold),
-        Nature::Stall => {
+        OutageKind::Fault => (!course.only_waits_for_stopped_peer(liveness), config.hold),
+        OutageKind::Stall => {
             let hold = if config.recovery { config.hold } else { Duration::ZERO };
             (view.is_none_or(|view| !view.is_proven(session, course)), hold.max(LEAST_HOLD_OF_A_STALL))
         }
     };
     let Some(trouble) = &mut course.trouble else { return Ok(None) };
     let is_spent = trouble.budget.advance(now, counts) > limit;
-    let silence = trouble.silence.advance(now, standing == Standing::Unreachable);
+    let silence = trouble.silence.advance(now, liveness == Liveness::Unreachable);
     let next_look = trouble.next_look(now);
-    let tried = |course: &Course| view.map(|view| view.tried(session, course)).unwrap_or_default();
+    let tried = |course: &RecoveryState| view.map(|view| view.tried(session, course)).unwrap_or_default();
 
-    if nature != Nature::Connecting {
+    if nature != OutageKind::Connecting {
         return if is_spent {
-            Err(course.held_in_vain(session, standing, &tried(course)))
+            Err(course.held_in_vain(session, liveness, &tried(course)))
         } else {
             Ok(Some(next_look))
         };
@@ -382,7 +397,7 @@ fn hold(
         > config.socket_retry_sleep.saturating_mul(pauses.try_into().unwrap_or(u32::MAX)).max(LONGEST_TURN)
     {
         if let Some(refusal) = session.peer.refusal() {
-            let owner = refusal.address_owner(&session.service.directory, &session.peer.host);
+            let owner = refusal.address_owner(&session.service.peers, &session.peer.host);
             return Err(refusal.connect_error(owner));
         }
         return Err(error!(

@@ -7,7 +7,7 @@ use super::budget::Budget;
 const MOST_HISTORY: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Nature {
+pub enum OutageKind {
     Connecting,
     /// Acknowledgements are missing, but the lanes are still up.
     Stall,
@@ -16,8 +16,8 @@ pub enum Nature {
     Planned,
 }
 
-pub struct Trouble {
-    pub nature: Nature,
+pub struct Outage {
+    pub nature: OutageKind,
     pub began: Instant,
     /// Older probe results prove nothing.
     pub trust_from: Option<Instant>,
@@ -31,8 +31,8 @@ pub struct Trouble {
     omitted: usize,
 }
 
-impl Trouble {
-    pub fn new(nature: Nature, now: Instant) -> Self {
+impl Outage {
+    pub fn new(nature: OutageKind, now: Instant) -> Self {
         Self {
             nature,
             began: now,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass, printable};
+use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass, printable};
 use crate::control::peer::Peer;
 use crate::error::{Kind, Result};
 use crate::path::Pair;
@@ -58,7 +58,7 @@ impl Probing {
         &mut self,
         session: &Session,
         planner: &Planner,
-        choose: impl FnOnce(&crate::path::table::Book) -> (Vec<Pair>, T),
+        choose: impl FnOnce(&crate::path::table::PathTable) -> (Vec<Pair>, T),
     ) -> Result<T> {
         // A probe from before a NIC changed would take a second to fail, and keep a new one from starting.
         let is_stale = |running: &Running| running.revisions != planner.revisions(running.pair);
@@ -93,7 +93,7 @@ impl Probing {
         let mtu = planner.addresses(pair).map_or(SMALLEST_MTU, |(ours, theirs)| ours.mtu.min(theirs.mtu));
         self.launched += 1;
         let (number, revisions) = (self.launched, planner.revisions(pair));
-        session.send(Signal::Probe { number, nic: pair.receiver, mtu, class: self.class, from });
+        session.send(SessionMsg::Probe { number, nic: pair.receiver, mtu, class: self.class, from });
         self.running.push(Running {
             probe,
             number,
@@ -111,7 +111,7 @@ impl Probing {
         &mut self,
         session: &Session,
         number: u32,
-        answer: Result<(Contact, RemoteBlock), String>,
+        answer: Result<(QpInfo, RemoteBlock), String>,
     ) {
         let Some(index) = self.running.iter().position(|running| running.number == number) else { return };
         let (theirs, block) = match answer {
@@ -171,7 +171,7 @@ impl Probing {
     fn finish(&mut self, session: &Session, index: usize, outcome: Option<Result<u32, String>>) {
         let Running { probe, number, pair, revisions, .. } = self.running.swap_remove(index);
         log::debug!("{session}: probe of {pair:?}: {outcome:?}");
-        session.send(Signal::ProbeOver { number });
+        session.send(SessionMsg::ProbeDone { number });
         let is_sluggish = probe.is_sluggish;
         if !probe.try_free() {
             self.abandoned.push(probe);

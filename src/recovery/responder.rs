@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::outage::{Nature, Trouble};
-use super::state::Course;
-use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass, printable};
-use crate::control::peer::Standing;
+use super::outage::{Outage, OutageKind};
+use super::state::RecoveryState;
+use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass, printable};
+use crate::control::peer::Liveness;
 use crate::error::{Kind, Result, error};
 use crate::rdma::fault::LinkFault;
 use crate::session::Session;
@@ -20,7 +20,7 @@ const MOST_PROBES: usize = 64;
 const SENDER_GOES_FIRST: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Follow {
+pub struct Responder {
     probes: Vec<Answering>,
     has_probed: bool,
     has_reported_stall: bool,
@@ -39,49 +39,58 @@ impl Answering {
     /// False once it has been freed.
     fn advance(&mut self, session: &Session, now: Instant) -> bool {
         let number = self.number;
-        let fail = |reason| Signal::ProbeReady { number, answer: Err(reason) };
+        let fail = |reason| SessionMsg::ProbeReady { number, answer: Err(reason) };
         if let Some(outcome) = self.target.and_then(|target| self.probe.write(target, SMALLEST_MTU, now)) {
-            session.send(outcome.map_or_else(fail, |_| Signal::ProbeOver { number }));
+            session.send(outcome.map_or_else(fail, |_| SessionMsg::ProbeDone { number }));
             self.target = None;
         }
         self.expires = self.expires.or_else(|| self.probe.has_answered().then(|| now + PROBE_LIFETIME));
         if self.expires.is_some_and(|expires| now >= expires) && !std::mem::replace(&mut self.is_over, true) {
-            session.send(Signal::ProbeExpired { number });
+            session.send(SessionMsg::ProbeExpired { number });
         }
         !self.is_over || !self.probe.try_free()
     }
 }
 
-impl Drop for Follow {
+impl Drop for Responder {
     /// Those that only queue go first, or each would be started and waited for in turn.
     fn drop(&mut self) {
         self.probes.retain(|answering| !answering.probe.try_free());
     }
 }
 
-impl Follow {
-    pub fn handle(&mut self, session: &Session, course: &mut Course, event: Event) -> Result<()> {
+impl Responder {
+    pub fn handle(&mut self, session: &Session, course: &mut RecoveryState, event: Event) -> Result<()> {
         let now = Instant::now();
         if !course.has_run() {
-            course.trouble.get_or_insert_with(|| Trouble::new(Nature::Connecting, now));
+            course.trouble.get_or_insert_with(|| Outage::new(OutageKind::Connecting, now));
         }
         match event {
-            Event::Signal(Signal::Step(step)) => {
+            Event::SessionMsg(SessionMsg::Epoch(step)) => {
                 self.has_reported_stall = false;
                 course.take_step(session, step)?;
             }
-            Event::Signal(Signal::Prepare { epoch, terms }) => course.prepare(session, epoch, terms)?,
-            Event::Signal(Signal::Claim) => session.status.lock().stage = Stage::Open,
-            Event::Signal(Signal::Recovering { cause, planned }) => {
+            Event::SessionMsg(SessionMsg::Prepare { epoch, params }) => {
+                course.prepare(session, epoch, params)?
+            }
+            Event::SessionMsg(SessionMsg::Accept) => session.status.lock().stage = Stage::Open,
+            Event::SessionMsg(SessionMsg::Recovering { cause, planned }) => {
                 let cause = printable(&cause);
-                course.enter(session, if planned { Nature::Planned } else { Nature::Fault }, &cause, now);
+                course.enter(
+                    session,
+                    if planned { OutageKind::Planned } else { OutageKind::Fault },
+                    &cause,
+                    now,
+                );
                 course.announce(session, &cause)?;
             }
-            Event::Signal(Signal::Probe { number, nic, mtu, class, from }) => {
+            Event::SessionMsg(SessionMsg::Probe { number, nic, mtu, class, from }) => {
                 let is_first = !std::mem::replace(&mut self.has_probed, true) && !course.has_run();
                 match self.answer(session, number, nic, (from, mtu, class)) {
                     Err(error) if is_first && error.kind() != Kind::Remote => return Err(error),
-                    Err(error) => session.send(Signal::ProbeReady { number, answer: Err(error.to_string()) }),
+                    Err(error) => {
+                        session.send(SessionMsg::ProbeReady { number, answer: Err(error.to_string()) })
+                    }
                     Ok(probe) => self.probes.push(Answering {
                         number,
                         probe,
@@ -91,18 +100,18 @@ impl Follow {
                     }),
                 }
             }
-            Event::Signal(Signal::ProbeReady { number, answer }) => {
+            Event::SessionMsg(SessionMsg::ProbeReady { number, answer }) => {
                 self.probe(number)
                     .for_each(|probe| probe.target = answer.as_ref().ok().map(|&(_, block)| block));
             }
-            Event::Signal(Signal::ProbeOver { number }) => {
+            Event::SessionMsg(SessionMsg::ProbeDone { number }) => {
                 self.probe(number).for_each(|probe| (probe.target, probe.is_over) = (None, true));
                 self.advance_probes(session, now);
             }
             Event::Drill if course.is_running() => {
-                course.enter(session, Nature::Planned, crate::monitor::drill::CAUSE, now);
+                course.enter(session, OutageKind::Planned, crate::monitor::drill::CAUSE, now);
                 course.abandon(session, now)?;
-                session.send(Signal::Drill { epoch: course.agreement.epoch });
+                session.send(SessionMsg::Drill { epoch: course.agreement.epoch });
             }
             _ => {}
         }
@@ -114,7 +123,7 @@ impl Follow {
         session: &Session,
         number: u32,
         nic: u8,
-        (theirs, mtu, class): (Contact, u32, TrafficClass),
+        (theirs, mtu, class): (QpInfo, u32, TrafficClass),
     ) -> Result<Probe> {
         if self.probes.len() >= MOST_PROBES {
             return Err(error!(Remote, "{MOST_PROBES} probes are already running"));
@@ -138,23 +147,28 @@ impl Follow {
     }
 
     /// Returns when to look again.
-    pub fn step(&mut self, session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
+    pub fn step(
+        &mut self,
+        session: &Session,
+        course: &mut RecoveryState,
+        now: Instant,
+    ) -> Result<Option<Instant>> {
         let next_poll = self.advance_probes(session, now);
         if let Some(fault) = course.certain_fault(session)? {
-            course.enter(session, Nature::Fault, &fault.cause, now);
+            course.enter(session, OutageKind::Fault, &fault.cause, now);
             course.announce(session, &fault.cause)?;
             suspect(session, course, fault, true);
             course.abandon(session, now)?;
         } else if course.is_running() {
             match (course.stall(session)?, self.has_reported_stall) {
                 (Some(stall), false) => {
-                    course.enter(session, Nature::Stall, &stall.cause, now);
+                    course.enter(session, OutageKind::Stall, &stall.cause, now);
                     suspect(session, course, stall, false);
                     self.has_reported_stall = true;
                 }
                 (None, true) => {
                     course.calm(session, now);
-                    session.send(Signal::Calm);
+                    session.send(SessionMsg::StallCleared);
                     self.has_reported_stall = false;
                 }
                 _ => {}
@@ -164,21 +178,21 @@ impl Follow {
     }
 }
 
-fn suspect(session: &Session, course: &Course, LinkFault { rail, cause }: LinkFault, certain: bool) {
-    session.send(Signal::Suspect { epoch: course.agreement.epoch, rail, cause, certain });
+fn suspect(session: &Session, course: &RecoveryState, LinkFault { rail, cause }: LinkFault, certain: bool) {
+    session.send(SessionMsg::Suspect { epoch: course.agreement.epoch, rail, cause, certain });
 }
 
 /// Fails when the budget is spent. Returns when to look again.
-fn hold(session: &Session, course: &mut Course, now: Instant) -> Result<Option<Instant>> {
-    let standing = course.look_around(session, now);
-    let only_waits = course.only_waits_for_stopped_peer(standing);
+fn hold(session: &Session, course: &mut RecoveryState, now: Instant) -> Result<Option<Instant>> {
+    let liveness = course.look_around(session, now);
+    let only_waits = course.only_waits_for_stopped_peer(liveness);
     let Some(trouble) = &mut course.trouble else { return Ok(None) };
-    let counts = matches!(trouble.nature, Nature::Fault | Nature::Stall) && !only_waits
-        || standing == Standing::Unreachable;
+    let counts = matches!(trouble.nature, OutageKind::Fault | OutageKind::Stall) && !only_waits
+        || liveness == Liveness::Unreachable;
     let config = &session.service.config;
     let limit = if config.recovery { config.hold } else { config.stall * 2 };
     if trouble.budget.advance(now, counts) > limit + SENDER_GOES_FIRST {
-        return Err(course.held_in_vain(session, standing, ""));
+        return Err(course.held_in_vain(session, liveness, ""));
     }
     Ok(Some(now + SENDER_GOES_FIRST / 4))
 }

@@ -2,18 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::handshake::{Agreement, Phase, Step};
-use super::outage::{Nature, Trouble};
+use super::handshake::{EpochHandshake, EpochMsg, Phase};
+use super::outage::{Outage, OutageKind};
 use crate::comm::Comm;
-use crate::control::message::{Endpoints, Terms, printable};
-use crate::control::peer::Standing;
+use crate::control::message::{EpochParams, QpSetInfo, printable};
+use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::event::Event;
 use crate::rdma::fault::LinkFault;
 use crate::session::Session;
 use crate::session::Stage;
-use crate::session::epoch::Works;
+use crate::session::epoch::EpochResources;
 use crate::transfer::Role;
 
 /// A fault this soon after a recovery that moved nothing continues the same trouble, and its budget.
@@ -24,21 +24,21 @@ const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
 /// Sessions that fail together need only one of them to look.
 const LOOK_IS_FRESH_FOR: Duration = Duration::from_millis(20);
 
-pub struct Course {
-    pub agreement: Agreement,
-    pub works: Works,
-    pub trouble: Option<Trouble>,
+pub struct RecoveryState {
+    pub agreement: EpochHandshake,
+    pub works: EpochResources,
+    pub trouble: Option<Outage>,
     /// The last one, and when it seemed over.
-    past_trouble: Option<(Trouble, Instant)>,
+    past_trouble: Option<(Outage, Instant)>,
     /// The present trouble began with a change of one of this end's own NICs.
     began_here: bool,
 }
 
-impl Course {
+impl RecoveryState {
     pub fn new(role: Role) -> Self {
         Self {
-            agreement: Agreement::new(role),
-            works: Works::default(),
+            agreement: EpochHandshake::new(role),
+            works: EpochResources::default(),
             trouble: None,
             past_trouble: None,
             began_here: false,
@@ -50,7 +50,7 @@ impl Course {
     }
 
     pub fn has_run(&self) -> bool {
-        self.works.terms.is_some()
+        self.works.params.is_some()
     }
 
     /// Something that rules out going on in this epoch.
@@ -69,8 +69,8 @@ impl Course {
     }
 
     /// Nothing says that the network has failed the peer, which cannot help with a recovery until it runs again.
-    pub fn only_waits_for_stopped_peer(&self, standing: Standing) -> bool {
-        self.began_here && standing == Standing::Stopped
+    pub fn only_waits_for_stopped_peer(&self, liveness: Liveness) -> bool {
+        self.began_here && liveness == Liveness::Stopped
     }
 
     pub fn stall(&self, session: &Session) -> Result<Option<LinkFault>> {
@@ -86,10 +86,10 @@ impl Course {
     }
 
     /// Begins a trouble, or makes the present one graver.
-    pub fn enter(&mut self, session: &Session, nature: Nature, cause: &str, now: Instant) -> &mut Trouble {
-        let trouble = self.trouble.get_or_insert_with(|| Trouble::new(nature, now));
-        if trouble.nature != Nature::Connecting {
-            trouble.nature = if trouble.nature == Nature::Fault { Nature::Fault } else { nature };
+    pub fn enter(&mut self, session: &Session, nature: OutageKind, cause: &str, now: Instant) -> &mut Outage {
+        let trouble = self.trouble.get_or_insert_with(|| Outage::new(nature, now));
+        if trouble.nature != OutageKind::Connecting {
+            trouble.nature = if trouble.nature == OutageKind::Fault { OutageKind::Fault } else { nature };
             session.status.lock().trouble = Some((cause.to_owned(), trouble.began));
         }
         trouble.note(cause, now);
@@ -113,7 +113,7 @@ impl Course {
 
     /// One line for a fault, however many steps its repair takes.
     pub fn announce(&mut self, session: &Session, cause: &str) -> Result<()> {
-        let Some(trouble) = self.trouble.as_mut().filter(|trouble| trouble.nature != Nature::Connecting)
+        let Some(trouble) = self.trouble.as_mut().filter(|trouble| trouble.nature != OutageKind::Connecting)
         else {
             return Ok(());
         };
@@ -122,10 +122,10 @@ impl Course {
             return Ok(());
         }
         let config = &session.service.config;
-        if !config.recovery && trouble.nature != Nature::Planned {
+        if !config.recovery && trouble.nature != OutageKind::Planned {
             return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"));
         }
-        if trouble.nature != Nature::Planned && !std::mem::replace(&mut trouble.announced, true) {
+        if trouble.nature != OutageKind::Planned && !std::mem::replace(&mut trouble.announced, true) {
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
             session.label(Event::fault("trouble", cause)).text("path", &path).record();
             // Sessions on one path may meet the same fault under different names.
@@ -158,39 +158,39 @@ impl Course {
         }
     }
 
-    pub fn prepare(&mut self, session: &Session, epoch: u32, terms: Terms) -> Result<()> {
+    pub fn prepare(&mut self, session: &Session, epoch: u32, params: EpochParams) -> Result<()> {
         if (epoch, Phase::Agreed) == (self.agreement.epoch, self.agreement.phase) {
-            self.works.at(session).build(terms)?;
+            self.works.at(session).build(params)?;
         }
         Ok(())
     }
 
     /// Returns the trouble that the step has ended, if it has.
-    pub fn take_step(&mut self, session: &Session, step: Step<Endpoints>) -> Result<Option<&Trouble>> {
+    pub fn take_step(&mut self, session: &Session, step: EpochMsg<QpSetInfo>) -> Result<Option<&Outage>> {
         let was_running = self.is_running();
         let nics_before = self.has_run().then(|| session.nics());
         self.agreement.handle(step, &mut self.works.at(session))?;
-        let (Some(terms), true) = (&self.works.terms, self.is_running() && !was_running) else {
+        let (Some(params), true) = (&self.works.params, self.is_running() && !was_running) else {
             return Ok(None);
         };
-        let (now, path) = (Instant::now(), printable(&terms.path));
-        let trouble = self.trouble.take().unwrap_or_else(|| Trouble::new(Nature::Planned, now));
-        let peer_nics = peer_nics(session, terms);
-        if let Some(left) = nics_before.filter(|_| trouble.nature != Nature::Connecting) {
+        let (now, path) = (Instant::now(), printable(&params.path));
+        let trouble = self.trouble.take().unwrap_or_else(|| Outage::new(OutageKind::Planned, now));
+        let peer_nics = peer_nics(session, params);
+        if let Some(left) = nics_before.filter(|_| trouble.nature != OutageKind::Connecting) {
             session.count_on(left, &Counters { recoveries: 1, ..Counters::default() });
         }
         let mut status = session.status.lock();
         (status.epoch, status.path, status.peer_nics) = (self.agreement.epoch, path.clone(), peer_nics);
         let cause = status.trouble.take().map(|(cause, _)| cause).unwrap_or_default();
-        status.recoveries += u32::from(trouble.nature != Nature::Connecting);
+        status.recoveries += u32::from(trouble.nature != OutageKind::Connecting);
         if status.stage == Stage::Connecting && session.role == Role::Sender {
             status.stage = Stage::Ready;
         }
         drop(status);
 
         let event = match trouble.nature {
-            Nature::Connecting => Event::lifecycle("session_running"),
-            Nature::Planned => Event::lifecycle("path_changed").text("text", &cause),
+            OutageKind::Connecting => Event::lifecycle("session_running"),
+            OutageKind::Planned => Event::lifecycle("path_changed").text("text", &cause),
             _ => Event::fault("recovered", format_args!("now on {path}")),
         };
         session
@@ -202,39 +202,39 @@ impl Course {
         let level = || session.level_of(&path);
         let took = trouble.age(now).as_millis();
         match trouble.nature {
-            Nature::Connecting => log::debug!("{session}: connected on {path}"),
-            Nature::Planned => log::log!(level(), "{session}: moved to {path} in {took} ms: {cause}"),
+            OutageKind::Connecting => log::debug!("{session}: connected on {path}"),
+            OutageKind::Planned => log::log!(level(), "{session}: moved to {path} in {took} ms: {cause}"),
             _ => log::log!(level(), "{session}: recovered after {took} ms, now on {path}"),
         }
         Ok(Some(&self.past_trouble.insert((trouble, now)).0))
     }
 
     /// Keeps what a session in trouble knows up to date, and returns how the peer stands.
-    pub fn look_around(&self, session: &Session, now: Instant) -> Standing {
+    pub fn look_around(&self, session: &Session, now: Instant) -> Liveness {
         if self.trouble.as_ref().is_some_and(|trouble| trouble.age(now) > NUDGE_AFTER) {
-            session.peer.nudge();
+            session.peer.ping();
             if session.service.nics.is_time_to_look(now, LOOK_AGAIN_AFTER) {
                 session.service.refresh_nics(|_| true);
             }
         }
-        session.peer.standing(now)
+        session.peer.liveness(now)
     }
 
     /// The error that ends a hold.
-    pub fn held_in_vain(&self, session: &Session, standing: Standing, tried: &str) -> Error {
-        let peer = match standing {
-            Standing::Responsive => String::new(),
-            Standing::Stopped => {
+    pub fn held_in_vain(&self, session: &Session, liveness: Liveness, tried: &str) -> Error {
+        let peer = match liveness {
+            Liveness::Responsive => String::new(),
+            Liveness::Stopped => {
                 " The peer's host takes connections, but its process does not answer.".to_owned()
             }
-            Standing::Unreachable => match session.peer.refusal() {
+            Liveness::Unreachable => match session.peer.refusal() {
                 Some(refusal) => {
                     format!(" A failover needs TCP to the peer, but {refusal}: check any firewall.")
                 }
                 None => format!(" The peer's host seems gone: {}.", session.peer.why_unreachable()),
             },
         };
-        let history = self.trouble.as_ref().map(Trouble::history).unwrap_or_default();
+        let history = self.trouble.as_ref().map(Outage::history).unwrap_or_default();
         let hold = session.service.config.hold.as_secs_f32();
         error!(
             Remote,
@@ -244,9 +244,9 @@ impl Course {
     }
 }
 
-fn peer_nics(session: &Session, terms: &Terms) -> Vec<String> {
+fn peer_nics(session: &Session, params: &EpochParams) -> Vec<String> {
     let inventory = session.peer.inventory.lock().clone();
-    let nics = terms.rails.iter().map(|rail| match session.role {
+    let nics = params.rails.iter().map(|rail| match session.role {
         Role::Sender => rail.pair.receiver,
         Role::Receiver => rail.pair.sender,
     });

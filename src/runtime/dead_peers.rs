@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use crate::comm::Comm;
 use crate::control::ProcessKey;
-use crate::control::peer::{Contact, Peer, Standing};
+use crate::control::peer::{Liveness, Peer, PriorContact};
 use crate::control::refusal::{AddressOwner, Answer, Refusal};
 use crate::error::{Error, error};
 use crate::plugin::service::Service;
@@ -37,7 +37,7 @@ pub enum Verdict {
 
 /// The peers that refuse TCP now.
 #[derive(Default)]
-pub struct Liveness {
+pub struct DeadPeerDetector {
     suspects: HashMap<ProcessKey, Suspect>,
     next_round: Option<Instant>,
 }
@@ -54,7 +54,7 @@ struct Suspect {
     had_trouble: bool,
 }
 
-impl Liveness {
+impl DeadPeerDetector {
     pub fn suspect(&mut self, service: &Service, peer: ProcessKey, now: Instant) {
         let had_trouble = service.sessions.with_peer(peer).iter().any(|session| is_in_trouble(session));
         self.suspects.insert(peer, Suspect { had_trouble, ..Suspect::default() });
@@ -72,7 +72,7 @@ impl Liveness {
             return verdicts;
         }
         self.suspects.retain(|&key, suspect| {
-            let Some(peer) = service.directory.get(key) else { return false };
+            let Some(peer) = service.peers.get(key) else { return false };
             let Some(refusal) = peer.refusal() else { return false };
             let Some(verdict) = suspect.check(service, &peer, refusal, now) else { return true };
             verdicts.push((peer, verdict));
@@ -92,7 +92,7 @@ impl Suspect {
         let has_closed_link = peer.has_closed_link();
         if !has_closed_link && self.send_keepalives(&sessions) {
             self.note_acknowledgement(service, peer, refusal);
-        } else if !is_connected && peer.standing(now) != Standing::Unreachable {
+        } else if !is_connected && peer.liveness(now) != Liveness::Unreachable {
             // Its kernel takes connections again.
             self.silence = Duration::ZERO;
         }
@@ -151,14 +151,16 @@ impl Suspect {
     /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
     fn for_handshake(service: &Service, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
         let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
-        let owner = refusal.address_owner(&service.directory, &peer.host);
+        let owner = refusal.address_owner(&service.peers, &peer.host);
         match (peer.contact(), refusal.answer) {
-            (Contact::Lost, _) if peer.has_had_link() => Some((REDIAL_TIMEOUT, death(peer, refusal, doubt))),
+            (PriorContact::Lost, _) if peer.has_had_link() => {
+                Some((REDIAL_TIMEOUT, death(peer, refusal, doubt)))
+            }
             (_, Answer::OtherProcess | Answer::OtherVersion(_)) => {
                 Some((REDIAL_TIMEOUT, refusal.connect_error(owner)))
             }
-            (Contact::Made, Answer::Reset) => Some((HANDSHAKE_TIMEOUT, death(peer, refusal, doubt))),
-            (Contact::None | Contact::Lost, Answer::Reset) => (owner == AddressOwner::ThisHostOnly)
+            (PriorContact::Made, Answer::Reset) => Some((HANDSHAKE_TIMEOUT, death(peer, refusal, doubt))),
+            (PriorContact::None | PriorContact::Lost, Answer::Reset) => (owner == AddressOwner::ThisHostOnly)
                 .then(|| (HANDSHAKE_TIMEOUT, refusal.connect_error(AddressOwner::ThisHostOnly))),
         }
     }

@@ -10,21 +10,21 @@ use std::time::{Duration, Instant};
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token};
 
-use super::dead_peers::{Liveness, Verdict};
+use super::dead_peers::{DeadPeerDetector, Verdict};
 use crate::comm::poison_on_panic;
 use crate::config::Config;
-use crate::control::message::{Message, Signal};
+use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
-use crate::control::peer_table::Directory;
-use crate::control::plane::{News, Switchboard};
+use crate::control::peer_table::PeerTable;
+use crate::control::plane::{ControlEvent, ControlPlane};
 use crate::device::Devices;
 use crate::error::{Result, error};
 use crate::monitor::dynolog::Dynolog;
 use crate::monitor::queries::{self, Queries};
 use crate::observe::event::Event;
 use crate::path::inventory::Inventory;
-use crate::plugin::service::{SEATS, Service};
-use crate::session::{Seat, Session, table, task};
+use crate::plugin::service::{COMMS, Service};
+use crate::session::{CommSlot, Session, table, task};
 use crate::sys::thread::contain;
 use crate::transfer::Role;
 use crate::verbs::{self, Context};
@@ -38,8 +38,8 @@ const HELPING_TICK: Duration = Duration::from_millis(1);
 
 pub struct EventLoop {
     poll: Poll,
-    switchboard: Switchboard,
-    liveness: Liveness,
+    control: ControlPlane,
+    dead_peers: DeadPeerDetector,
     queries: Option<Queries>,
     dynolog: Option<Dynolog>,
     /// Each with the time at which it last moved.
@@ -62,11 +62,11 @@ impl EventLoop {
                 .register(&mut SourceFd(&context.async_fd()), Token(index), Interest::READABLE)
                 .map_err(refused)?;
         }
-        let switchboard = Switchboard::open(poll.registry(), config, addresses, inventory)?;
+        let control = ControlPlane::open(poll.registry(), config, addresses, inventory)?;
         Ok(Self {
             poll,
-            switchboard,
-            liveness: Liveness::default(),
+            control,
+            dead_peers: DeadPeerDetector::default(),
             queries: None,
             dynolog: Dynolog::new(config),
             helped: HashMap::new(),
@@ -78,8 +78,8 @@ impl EventLoop {
         self.queries = Queries::open(service, self.poll.registry());
     }
 
-    pub fn directory(&self) -> Arc<Directory> {
-        self.switchboard.directory.clone()
+    pub fn peers(&self) -> Arc<PeerTable> {
+        self.control.peers.clone()
     }
 
     pub fn run(mut self, service: &Arc<Service>) {
@@ -95,10 +95,10 @@ impl EventLoop {
     fn turn(&mut self, service: &Arc<Service>, events: &mut Events) -> Result<()> {
         let longest_sleep = match self.helped.is_empty() {
             false => HELPING_TICK,
-            true if self.switchboard.is_busy() => DIALLING_TICK,
+            true if self.control.is_busy() => DIALLING_TICK,
             true => TICK,
         };
-        let timers = [self.queries.as_ref().and_then(Queries::due_at), self.liveness.due_at()];
+        let timers = [self.queries.as_ref().and_then(Queries::due_at), self.dead_peers.due_at()];
         let due = timers.into_iter().flatten().fold(self.next_tick, Instant::min);
         let sleep = longest_sleep.min(due.saturating_duration_since(Instant::now()));
         match self.poll.poll(events, Some(sleep)) {
@@ -111,7 +111,7 @@ impl EventLoop {
             match service.devices.contexts().get(token.0) {
                 Some(context) => take_device_events(service, context),
                 None if token == queries::TOKEN => self.queries.iter_mut().for_each(Queries::on_ready),
-                None => self.switchboard.on_ready(token, now),
+                None => self.control.on_ready(token, now),
             }
         }
         if now >= self.next_tick {
@@ -119,18 +119,18 @@ impl EventLoop {
             self.next_tick = now + TICK;
             self.tick(service, now, elapsed);
         }
-        for (peer, verdict) in self.liveness.advance(service, now) {
+        for (peer, verdict) in self.dead_peers.advance(service, now) {
             let death = match verdict {
                 Verdict::Unneeded => None,
                 Verdict::Lost(error) => Some(error),
             };
-            self.switchboard.retire(&peer, death, now);
+            self.control.retire(&peer, death, now);
         }
-        for (peer, news) in self.switchboard.advance(now) {
-            route(service, &mut self.liveness, &peer, news, now);
+        for (peer, news) in self.control.advance(now) {
+            route(service, &mut self.dead_peers, &peer, news, now);
         }
         self.helped.retain(|_, (session, moved_at)| {
-            let Some(has_moved) = session.help() else { return false };
+            let Some(has_moved) = session.drive_backlog() else { return false };
             *moved_at = if has_moved { now } else { *moved_at };
             now < *moved_at + TICK
         });
@@ -141,51 +141,57 @@ impl EventLoop {
     }
 
     fn tick(&mut self, service: &Service, now: Instant, elapsed: Duration) {
-        self.switchboard.tick(now);
+        self.control.tick(now);
         self.queries.iter_mut().for_each(Queries::tick);
         service.tick_trace(now);
         self.dynolog.iter_mut().for_each(|dynolog| dynolog.tick(service, now));
         service.connects.expire(service.config.connect_idle, now);
         let mut traced = Vec::new();
-        SEATS.visit_active(|Seat { comm, session, .. }| {
+        COMMS.visit_active(|CommSlot { comm, session, .. }| {
             let attention = poison_on_panic(comm, |comm| comm.tick(now, elapsed, service.config.stall));
-            if comm.watchers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
+            if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
             }
             if attention.wake {
                 session.wake();
             }
-            if attention.help {
+            if attention.drive_backlog {
                 self.helped.entry(session.id).or_insert_with(|| (session.clone(), now));
             }
             attention.is_at_rest
         });
         for session in traced {
-            if let Some(records) = session.drain_log(|comm| comm.watchers.trace_log.as_deref_mut()) {
+            if let Some(records) = session.drain_log(|comm| comm.observers.trace_log.as_deref_mut()) {
                 session.record_requests(&records);
             }
         }
     }
 }
 
-fn route(service: &Arc<Service>, liveness: &mut Liveness, peer: &Arc<Peer>, news: News, now: Instant) {
+fn route(
+    service: &Arc<Service>,
+    dead_peers: &mut DeadPeerDetector,
+    peer: &Arc<Peer>,
+    news: ControlEvent,
+    now: Instant,
+) {
     let wake_all = || service.sessions.with_peer(peer.key).iter().for_each(Session::wake);
     match news {
-        News::Message(Message::Nudge) => {}
-        News::Message(Message::Inventory(inventory)) => {
+        ControlEvent::Message(Message::Ping) => {}
+        ControlEvent::Message(Message::Inventory(inventory)) => {
             *peer.inventory.lock() = Some(Arc::new(inventory));
             wake_all();
         }
-        News::Message(Message::Session { id, to, signal }) => {
+        ControlEvent::Message(Message::Session { id, to, signal }) => {
             match (service.sessions.get(table::key(peer.key, to, id)), signal) {
-                (Some(session), signal) => session.post(task::Event::Signal(signal)),
-                (None, Signal::Open { token }) if to == Role::Receiver => service.admit(peer, id, token),
+                (Some(session), signal) => session.post(task::Event::SessionMsg(signal)),
+                (None, SessionMsg::Open { token }) if to == Role::Receiver => service.admit(peer, id, token),
                 // The session has ended here, and the peer will hear of it.
                 (None, _) => {}
             }
         }
-        News::Refused => liveness.suspect(service, peer.key, now),
-        News::Retired(death) => {
+        ControlEvent::Refused => dead_peers.suspect(service, peer.key, now),
+        ControlEvent::Retired(death) => {
             let is_missed = !service.sessions.with_peer(peer.key).is_empty();
             let event = match death.filter(|_| is_missed) {
                 Some(death) => Event::fault("peer_died", death),

@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use super::Session;
-use super::registrations::Registry;
-use crate::control::message::Signal;
+use super::registrations::Registrations;
+use crate::control::message::SessionMsg;
 use crate::device::Nic;
 use crate::path::NicSet;
 use crate::transfer::Role;
@@ -34,12 +34,12 @@ impl Session {
             .collect()
     }
 
-    pub(crate) fn note_gpu_memory(&self, registry: &Registry) {
+    pub(crate) fn note_gpu_memory(&self, registry: &Registrations) {
         let has_some = registry.has_gpu_memory();
         if self.has_gpu_memory.load(Ordering::Acquire) != has_some {
             self.has_gpu_memory.store(has_some, Ordering::Release);
             if self.role == Role::Receiver {
-                self.send(Signal::Reach(self.reach()));
+                self.send(SessionMsg::AllowedNics(self.reach()));
             }
         }
     }

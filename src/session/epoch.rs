@@ -8,28 +8,28 @@ use super::Session;
 use super::Stage;
 use super::pool::Share;
 use crate::comm::{Comm, Loopback};
-use crate::control::message::{Endpoints, Signal, Terms};
+use crate::control::message::{EpochParams, QpSetInfo, SessionMsg};
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result, error};
 use crate::observe::incidents;
 use crate::path::Rail;
 use crate::path::planner::TOO_FAR_FOR_GPU;
 use crate::rdma::fault::LinkFault;
-use crate::rdma::qp_set::Wire;
-use crate::rdma::setup::Stopped;
-use crate::recovery::handshake::{End, Step, StepKind};
+use crate::rdma::qp_set::QpSet;
+use crate::rdma::setup::RetiredQps;
+use crate::recovery::handshake::{End, EpochMsg, EpochMsgKind};
 use crate::transfer::Delivered;
 use crate::transfer::Role;
 use crate::verbs::Address;
 
 #[derive(Default)]
-pub struct Works {
+pub struct EpochResources {
     /// Lanes of earlier epochs that another thread is to destroy.
-    spent: Vec<Arc<Mutex<Option<Stopped>>>>,
+    spent: Vec<Arc<Mutex<Option<RetiredQps>>>>,
     /// The next epoch's wire, until it runs.
     built: Option<Built>,
     /// Of the epoch that runs, or ran last. `None` until one has.
-    pub terms: Option<Terms>,
+    pub params: Option<EpochParams>,
     /// The rails of the epoch that was built last, whether or not it ran.
     pub attempted: Vec<Rail>,
     /// This end's NIC on each of them, and its revision then.
@@ -42,18 +42,18 @@ pub struct Works {
 }
 
 struct Built {
-    wire: Wire,
-    ours: Endpoints,
+    wire: QpSet,
+    ours: QpSetInfo,
     rails: Vec<(Arc<Nic>, Address)>,
 }
 
-impl Works {
+impl EpochResources {
     pub fn at<'a>(&'a mut self, session: &'a Session) -> AtWork<'a> {
         AtWork { works: self, session }
     }
 
     pub fn rails(&self) -> &[Rail] {
-        self.terms.as_ref().map_or(&[], |terms| &terms.rails)
+        self.params.as_ref().map_or(&[], |params| &params.rails)
     }
 
     /// When this returns, the lanes of earlier epochs are gone. That can take seconds on a dead link.
@@ -76,38 +76,38 @@ impl Works {
 }
 
 pub struct AtWork<'a> {
-    works: &'a mut Works,
+    works: &'a mut EpochResources,
     session: &'a Session,
 }
 
 impl AtWork<'_> {
     /// Makes this end's queue pairs and registers its memory for them. `None` leaves a setback.
-    pub fn build(&mut self, terms: Terms) -> Result<Option<Endpoints>> {
-        if !terms.shape.is_valid() || terms.rails.len() != usize::from(terms.shape.rails) {
+    pub fn build(&mut self, params: EpochParams) -> Result<Option<QpSetInfo>> {
+        if !params.layout.is_valid() || params.rails.len() != usize::from(params.layout.rails) {
             return Err(misfit());
         }
-        self.works.attempted = terms.rails.clone();
-        let built = self.try_build(terms);
+        self.works.attempted = params.rails.clone();
+        let built = self.try_build(params);
         self.works.built = self.unless_setback(built)?;
         Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
     }
 
-    fn try_build(&mut self, terms: Terms) -> Result<Built, (Option<u8>, Error)> {
+    fn try_build(&mut self, params: EpochParams) -> Result<Built, (Option<u8>, Error)> {
         let session = self.session;
         let inventory = session.service.nics.inventory();
         let own =
             |rail: &Rail| if session.role == Role::Sender { rail.pair.sender } else { rail.pair.receiver };
         let mut rails = Vec::new();
-        for (rail, nic) in terms.rails.iter().map(own).enumerate() {
+        for (rail, nic) in params.rails.iter().map(own).enumerate() {
             rails.push(
                 session.service.nics.usable(&inventory, nic).map_err(|error| (Some(rail as u8), error))?,
             );
         }
         let revision = |nic| Some((nic, inventory.get(nic)?.revision));
-        self.works.revisions = terms.rails.iter().map(own).filter_map(revision).collect();
+        self.works.revisions = params.rails.iter().map(own).filter_map(revision).collect();
 
         let (wire, ours) =
-            Wire::build(&session.supplies(), session.role, &rails, terms).map_err(|error| (None, error))?;
+            QpSet::build(&session.factory(), session.role, &rails, params).map_err(|error| (None, error))?;
         let mut registry = session.registry.lock();
         let too_far = rails.iter().position(|(nic, _)| !session.may_hold_gpu_memory_on(nic));
         if let Some(rail) = too_far.filter(|_| registry.has_gpu_memory()) {
@@ -125,7 +125,7 @@ impl AtWork<'_> {
     /// A new connection fails on anything but the network. One that has run tries another path instead.
     fn unless_setback<T>(&mut self, attempt: Result<T, (Option<u8>, Error)>) -> Result<Option<T>> {
         match attempt {
-            Err((_, error)) if error.kind() != Kind::Remote && self.works.terms.is_none() => Err(error),
+            Err((_, error)) if error.kind() != Kind::Remote && self.works.params.is_none() => Err(error),
             Err((rail, error)) => {
                 self.works.setback = Some(LinkFault { rail, cause: error.to_string() });
                 Ok(None)
@@ -143,9 +143,9 @@ impl AtWork<'_> {
     fn stop_lanes(&mut self, is_recovery: bool) -> Result<Delivered> {
         let session = self.session;
         (self.works.built, self.works.setback) = (None, None);
-        let (pulse, wire) = session.with_comm(|comm| (comm.pulse(), comm.take_wire()))?;
+        let (progress_mark, wire) = session.with_comm(|comm| (comm.progress_mark(), comm.take_qps()))?;
         let Some(wire) = wire else { return session.with_comm(|comm| comm.delivered()) };
-        self.works.had_progress = pulse != self.works.pulse_at_resume;
+        self.works.had_progress = progress_mark != self.works.pulse_at_resume;
         let (unseen, mut stopped) = wire.stop();
         // Replaying would hide it. A session that ends has its cause already.
         let fatal = stopped.fatal.take().filter(|_| is_recovery);
@@ -159,7 +159,7 @@ impl AtWork<'_> {
             session
                 .service
                 .probers
-                .submit(Share::SpentLanes, || incidents::during(move || *spent.lock() = None, charge));
+                .submit(Share::RetiredQps, || incidents::during(move || *spent.lock() = None, charge));
         } else {
             fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
             if let Err(error) = &fenced {
@@ -175,7 +175,7 @@ impl AtWork<'_> {
 }
 
 impl End for AtWork<'_> {
-    type Endpoints = Endpoints;
+    type QpSetInfo = QpSetInfo;
 
     fn fence(&mut self) -> Result<Delivered> {
         let delivered = self.stop_lanes(true)?;
@@ -183,7 +183,9 @@ impl End for AtWork<'_> {
         let _registry = self.session.registry.lock();
         let (loopback, samples) =
             self.session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?;
-        loopback.into_iter().for_each(|loopback| loopback.part(&samples, &self.session.service.mute_nics));
+        loopback
+            .into_iter()
+            .for_each(|loopback| loopback.final_flush(&samples, &self.session.service.flush_backoff));
         self.session.with_comm(Comm::settle_flushes)?;
         Ok(delivered)
     }
@@ -192,14 +194,14 @@ impl End for AtWork<'_> {
         self.session.with_comm(|comm| comm.settle(theirs))?
     }
 
-    fn connect(&mut self, theirs: Endpoints) -> Result<Option<Endpoints>> {
+    fn connect(&mut self, theirs: QpSetInfo) -> Result<Option<QpSetInfo>> {
         // A setback has left nothing to connect.
         let Some(mut built) = self.works.built.take() else { return Ok(None) };
-        if built.ours.terms != theirs.terms || built.ours.lanes.len() != theirs.lanes.len() {
+        if built.ours.params != theirs.params || built.ours.qps.len() != theirs.qps.len() {
             return Err(misfit());
         }
         let connected =
-            built.wire.connect(&self.session.supplies(), self.session.role, &mut built.ours, &theirs);
+            built.wire.connect(&self.session.factory(), self.session.role, &mut built.ours, &theirs);
         self.works.built =
             self.unless_setback(connected.map_err(|(rail, error)| (Some(rail), error)))?.map(|()| built);
         Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
@@ -210,22 +212,22 @@ impl End for AtWork<'_> {
         let session = self.session;
         let flushes = session.role == Role::Receiver && !session.service.config.gdr_flush_disable;
         let flushes_itself = flushes && rails.iter().any(|(nic, _)| !session.is_near(nic));
-        let loopback = flushes.then(|| Loopback::new(session.supplies(), rails));
+        let loopback = flushes.then(|| Loopback::new(session.factory(), rails));
         session.book_comm();
         let resumed = session.with_comm(|comm| {
-            let arrived = comm.pulse().1;
-            comm.resume(wire, ours.terms.shape, loopback, flushes_itself);
+            let arrived = comm.progress_mark().1;
+            comm.resume(wire, ours.params.layout, loopback, flushes_itself);
             (0, arrived)
         });
-        (self.works.pulse_at_resume, self.works.terms) = (resumed.unwrap_or_default(), Some(ours.terms));
+        (self.works.pulse_at_resume, self.works.params) = (resumed.unwrap_or_default(), Some(ours.params));
     }
 
-    fn send(&mut self, step: Step<Endpoints>) {
+    fn send(&mut self, step: EpochMsg<QpSetInfo>) {
         // A new connection's claim follows at once, and the receiver can do nothing before it.
-        if step.kind == StepKind::Go && self.session.status.lock().stage != Stage::Open {
-            return self.session.send_with_next(Signal::Step(step));
+        if step.kind == EpochMsgKind::Go && self.session.status.lock().stage != Stage::Open {
+            return self.session.send_with_next(SessionMsg::Epoch(step));
         }
-        self.session.send(Signal::Step(step));
+        self.session.send(SessionMsg::Epoch(step));
     }
 }
 

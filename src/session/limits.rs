@@ -1,4 +1,4 @@
-//! Limits in total and per peer. A [`Claim`] is taken before the thing is made, and gives itself back.
+//! Limits in total and per peer. A [`Reservation`] is taken before the thing is made, and gives itself back.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
@@ -40,14 +40,14 @@ pub struct Limit {
     setting: &'static str,
     total: u64,
     per_peer: u64,
-    books: Mutex<Books>,
+    accounts: Mutex<Accounts>,
 }
 
 /// `None` stands for the whole process.
 type Scope = Option<ProcessKey>;
 
 #[derive(Default)]
-struct Books {
+struct Accounts {
     used: FxHashMap<Scope, u64>,
     /// An owner's claims on a thing.
     claims: FxHashMap<(ProcessKey, u64), u64>,
@@ -58,34 +58,34 @@ struct Books {
 
 impl Limit {
     fn new(noun: &'static str, setting: &'static str, total: u64, per_peer: u64) -> Arc<Self> {
-        Arc::new(Self { noun, setting, total, per_peer, books: Mutex::default() })
+        Arc::new(Self { noun, setting, total, per_peer, accounts: Mutex::default() })
     }
 
-    pub fn take(self: &Arc<Self>, owner: ProcessKey, amount: u64) -> Result<Claim> {
+    pub fn take(self: &Arc<Self>, owner: ProcessKey, amount: u64) -> Result<Reservation> {
         self.claim(Share { owner, amount, thing: None })
     }
 
     /// Claims that name the same `thing` count once.
-    pub fn take_shared(self: &Arc<Self>, owner: ProcessKey, amount: u64, thing: u64) -> Result<Claim> {
+    pub fn take_shared(self: &Arc<Self>, owner: ProcessKey, amount: u64, thing: u64) -> Result<Reservation> {
         self.claim(Share { owner, amount, thing: Some(thing) })
     }
 
-    fn claim(self: &Arc<Self>, share: Share) -> Result<Claim> {
-        let mut books = self.books.lock();
-        if let Some(claims) = share.thing.and_then(|thing| books.claims.get_mut(&(share.owner, thing))) {
+    fn claim(self: &Arc<Self>, share: Share) -> Result<Reservation> {
+        let mut accounts = self.accounts.lock();
+        if let Some(claims) = share.thing.and_then(|thing| accounts.claims.get_mut(&(share.owner, thing))) {
             *claims += 1;
-            return Ok(Claim { limit: self.clone(), share });
+            return Ok(Reservation { limit: self.clone(), share });
         }
-        let is_in_total = share.thing.is_some_and(|thing| books.owners.contains_key(&thing));
+        let is_in_total = share.thing.is_some_and(|thing| accounts.owners.contains_key(&thing));
         let bounds = [
             (None, self.total, "in this process", ""),
             (Some(share.owner), self.per_peer, "per peer", "_PER_PEER"),
         ];
         let bounds = &bounds[usize::from(is_in_total)..];
         for &(scope, limit, whose, suffix) in bounds {
-            let used = books.used.get(&scope).copied().unwrap_or(0);
+            let used = accounts.used.get(&scope).copied().unwrap_or(0);
             if used.saturating_add(share.amount) > limit {
-                books.refusals += 1;
+                accounts.refusals += 1;
                 incidents::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
                 let refusal = error!(
@@ -98,19 +98,19 @@ impl Limit {
             }
         }
         for &(scope, ..) in bounds {
-            add(&mut books.used, scope, share.amount);
+            add(&mut accounts.used, scope, share.amount);
         }
         if let Some(thing) = share.thing {
-            add(&mut books.claims, (share.owner, thing), 1);
-            add(&mut books.owners, thing, 1);
+            add(&mut accounts.claims, (share.owner, thing), 1);
+            add(&mut accounts.owners, thing, 1);
         }
-        Ok(Claim { limit: self.clone(), share })
+        Ok(Reservation { limit: self.clone(), share })
     }
 
     pub fn usage(&self) -> Usage {
-        let books = self.books.lock();
-        let used = books.used.get(&None).copied().unwrap_or(0);
-        Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: books.refusals }
+        let accounts = self.accounts.lock();
+        let used = accounts.used.get(&None).copied().unwrap_or(0);
+        Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: accounts.refusals }
     }
 }
 
@@ -122,20 +122,20 @@ struct Share {
 }
 
 #[must_use]
-pub struct Claim {
+pub struct Reservation {
     limit: Arc<Limit>,
     share: Share,
 }
 
-impl Drop for Claim {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let (mut books, Share { owner, amount, thing }) = (self.limit.books.lock(), self.share);
-        if thing.is_some_and(|thing| subtract(&mut books.claims, (owner, thing), 1) > 0) {
+        let (mut accounts, Share { owner, amount, thing }) = (self.limit.accounts.lock(), self.share);
+        if thing.is_some_and(|thing| subtract(&mut accounts.claims, (owner, thing), 1) > 0) {
             return;
         }
-        subtract(&mut books.used, Some(owner), amount);
-        if thing.is_none_or(|thing| subtract(&mut books.owners, thing, 1) == 0) {
-            subtract(&mut books.used, None, amount);
+        subtract(&mut accounts.used, Some(owner), amount);
+        if thing.is_none_or(|thing| subtract(&mut accounts.owners, thing, 1) == 0) {
+            subtract(&mut accounts.used, None, amount);
         }
     }
 }
@@ -161,7 +161,7 @@ mod tests {
     const ONE_PEER: ProcessKey = ProcessKey(1);
     const OTHER_PEER: ProcessKey = ProcessKey(2);
 
-    fn refusal(claim: Result<Claim>) -> String {
+    fn refusal(claim: Result<Reservation>) -> String {
         claim.err().expect("over the limit").to_string()
     }
 
@@ -174,7 +174,7 @@ mod tests {
         assert_eq!((limit.usage().used, limit.usage().refusals), (2, 2));
         drop(first);
         assert!(limit.take(OTHER_PEER, 2).is_ok());
-        assert!(limit.books.lock().used.is_empty());
+        assert!(limit.accounts.lock().used.is_empty());
     }
 
     #[test]

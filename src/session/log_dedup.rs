@@ -17,9 +17,9 @@ const MOST_TOPICS_PER_PEER: usize = 256;
 type Topics = HashMap<String, (u64, Instant)>;
 
 #[derive(Default)]
-pub struct Mentions(Mutex<HashMap<ProcessKey, Topics>>);
+pub struct LogDedup(Mutex<HashMap<ProcessKey, Topics>>);
 
-impl Mentions {
+impl LogDedup {
     pub fn is_first(&self, peer: ProcessKey, topic: &str) -> bool {
         self.mention(peer, 0, topic).is_none()
     }

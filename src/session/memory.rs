@@ -3,7 +3,7 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use super::registrations::Held;
+use super::registrations::Entry;
 use super::{Outcome, Session};
 use crate::comm::{Comm, Use};
 use crate::device::{MemoryKind, Request, Rights};
@@ -22,7 +22,7 @@ const LINGER_POLL: Duration = Duration::from_micros(100);
 pub const DEREGISTERED_IN_USE: &str =
     "a buffer was deregistered with a request still open, as after an abort";
 
-pub struct Registering {
+pub struct RegMrArgs {
     pub address: usize,
     pub len: usize,
     pub kind: MemoryKind,
@@ -30,9 +30,9 @@ pub struct Registering {
 }
 
 impl Session {
-    pub fn register(&self, Registering { address, len, kind, dma_buf }: Registering) -> Result<Handle> {
+    pub fn register(&self, RegMrArgs { address, len, kind, dma_buf }: RegMrArgs) -> Result<Handle> {
         // NCCL registers user buffers on a loopback comm first, counting on later hits from either kind of comm.
-        let is_loopback = self.peer.key == self.service.directory.me.key;
+        let is_loopback = self.peer.key == self.service.peers.me.key;
         let rights = if self.role == Role::Receiver || is_loopback { Rights::Receive } else { Rights::Send };
         let on_gpu = kind == MemoryKind::Gpu;
         let attempt = |rights| {
@@ -49,7 +49,7 @@ impl Session {
                     "it runs on {far}, as the NIC that NCCL chose has no path. {TOO_FAR_FOR_GPU}"
                 ));
             }
-            let handle = registry.add(Held::new(registration, on_gpu, claim), |keys| {
+            let handle = registry.add(Entry::new(registration, on_gpu, claim), |keys| {
                 self.with_comm(|comm| {
                     if on_gpu && self.role == Role::Receiver {
                         comm.reserve_flushes();
@@ -110,13 +110,14 @@ impl Session {
                 if is_busy(comm) {
                     comm.progress();
                 }
-                is_busy(comm)
-                    .then(|| (comm.pulse(), comm.failure().is_some() || comm.stalled_rail().is_some()))
+                is_busy(comm).then(|| {
+                    (comm.progress_mark(), comm.failure().is_some() || comm.stalled_rail().is_some())
+                })
             });
-            let Ok(Some((pulse, is_hopeless))) = look else { return false };
+            let Ok(Some((progress_mark, is_hopeless))) = look else { return false };
             let now = Instant::now();
-            let (began, last_pulse, moved) = waiting.get_or_insert((now, pulse, now));
-            if std::mem::replace(last_pulse, pulse) != pulse {
+            let (began, last_pulse, moved) = waiting.get_or_insert((now, progress_mark, now));
+            if std::mem::replace(last_pulse, progress_mark) != progress_mark {
                 *moved = now;
             }
             // An abort closes thousands of comms, and must not wait on each for a network that is down.

@@ -25,11 +25,11 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use self::pool::Share;
-use self::registrations::Registry;
+use self::registrations::Registrations;
 use self::schedule::Schedule;
-use self::task::{Driver, Duty, Event};
+use self::task::{Duty, Event, SessionTask};
 use crate::comm::{Comm, poison_on_panic};
-use crate::control::message::{Message, Signal};
+use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
 use crate::device::Device;
 use crate::error::{Error, Result, error};
@@ -39,27 +39,27 @@ use crate::monitor::snapshot;
 use crate::observe::counters::Counters;
 use crate::observe::event;
 use crate::observe::recorder;
-use crate::plugin::service::{SEATS, Service};
-use crate::rdma::factory::Supplies;
+use crate::plugin::service::{COMMS, Service};
+use crate::rdma::factory::QpFactory;
 use crate::transfer::Role;
 use crate::verbs::Mr;
 
 /// What a comm's handle leads to.
-pub struct Seat {
+pub struct CommSlot {
     /// Changed when a close begins.
     pub handle: Handle,
     pub comm: Comm,
     pub session: Arc<Session>,
 }
 
-impl Seat {
+impl CommSlot {
     #[inline(always)]
     pub fn comm_of(&mut self, handle: Handle) -> Option<&mut Comm> {
         (self.handle == handle).then_some(&mut self.comm)
     }
 }
 
-impl AsMut<Comm> for Seat {
+impl AsMut<Comm> for CommSlot {
     #[inline(always)]
     fn as_mut(&mut self) -> &mut Comm {
         &mut self.comm
@@ -77,12 +77,12 @@ pub struct Session {
     pub(crate) device: Arc<Device>,
     pub(crate) service: Arc<Service>,
     pub(crate) created: Instant,
-    pub(crate) registry: Mutex<Registry>,
+    pub(crate) registry: Mutex<Registrations>,
     pub(crate) has_gpu_memory: AtomicBool,
     pub(crate) status: Mutex<Status>,
     pub(crate) counters: Mutex<Counters>,
-    lease: Lease<Seat>,
-    driver: Mutex<Driver>,
+    lease: Lease<CommSlot>,
+    driver: Mutex<SessionTask>,
     inbox: Mutex<Vec<Event>>,
     schedule: Schedule,
     pub(crate) me: Weak<Self>,
@@ -149,7 +149,7 @@ impl Session {
         duty: Duty,
     ) -> Result<Arc<Self>> {
         let claim = service.charging(peer, device, || service.limits.sessions.take(peer.key, 1))?;
-        let lease = SEATS.lease(&service.shared.vacancies)?;
+        let lease = COMMS.lease(&service.shared.free_slots)?;
         let (id, role) = (service.sessions.next_id(), duty.role());
         let session = Arc::new_cyclic(|me| Self {
             id,
@@ -161,12 +161,12 @@ impl Session {
             device: device.clone(),
             service: service.clone(),
             created: Instant::now(),
-            registry: Mutex::new(Registry::new(if role == Role::Sender { Mr::lkey } else { Mr::rkey })),
+            registry: Mutex::new(Registrations::new(if role == Role::Sender { Mr::lkey } else { Mr::rkey })),
             has_gpu_memory: AtomicBool::new(false),
             status: Mutex::default(),
             counters: Mutex::default(),
             lease,
-            driver: Mutex::new(Driver::new(duty, claim)),
+            driver: Mutex::new(SessionTask::new(duty, claim)),
             inbox: Mutex::default(),
             schedule: Schedule::default(),
             me: me.clone(),
@@ -174,7 +174,7 @@ impl Session {
         let (label, error_delay) = (session.to_string(), service.config.error_delay);
         let comm = Comm::new(role, session.lease.number, label, service.journal.is_some(), error_delay);
         *session.lease.slot.lock() =
-            Some(Box::new(Seat { handle: session.handle, comm, session: session.clone() }));
+            Some(Box::new(CommSlot { handle: session.handle, comm, session: session.clone() }));
         session.label(event::Event::lifecycle("session_opened")).record();
         service.sessions.insert(&session);
         // A connect shows that this process has gone on. A peer's does not.
@@ -194,9 +194,9 @@ impl Session {
         table::key(self.peer.key, self.role, self.number)
     }
 
-    pub(crate) fn supplies(&self) -> Supplies {
+    pub(crate) fn factory(&self) -> QpFactory {
         let Service { config, limits, .. } = &*self.service;
-        Supplies { config: config.clone(), queue_pairs: limits.queue_pairs.clone(), owner: self.peer.key }
+        QpFactory { config: config.clone(), queue_pairs: limits.queue_pairs.clone(), owner: self.peer.key }
     }
 
     /// Adds what names this session, so that each event can be understood without the others.
@@ -205,11 +205,11 @@ impl Session {
         event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
     }
 
-    pub fn send(&self, signal: Signal) {
+    pub fn send(&self, signal: SessionMsg) {
         self.peer.send(Message::Session { id: self.number, to: self.role.opposite(), signal });
     }
 
-    pub(crate) fn send_with_next(&self, signal: Signal) {
+    pub(crate) fn send_with_next(&self, signal: SessionMsg) {
         self.peer.send_with_next(Message::Session { id: self.number, to: self.role.opposite(), signal });
     }
 
@@ -219,7 +219,7 @@ impl Session {
         Ok(poison_on_panic(&mut self.lease.slot.lock().as_mut().ok_or_else(closed)?.comm, action))
     }
 
-    pub(crate) fn take_seat(&self) -> Option<Box<Seat>> {
+    pub(crate) fn take_seat(&self) -> Option<Box<CommSlot>> {
         self.lease.slot.lock().take()
     }
 
@@ -254,7 +254,7 @@ impl Session {
     }
 
     /// Tells the application, with no lock held, if `action` ended the session. True if it did.
-    fn drive(&self, action: impl FnOnce(&mut Driver)) -> bool {
+    fn drive(&self, action: impl FnOnce(&mut SessionTask)) -> bool {
         let mut driver = self.driver.lock();
         self.charging(|| action(&mut driver));
         let report = driver.take_report();
@@ -281,18 +281,18 @@ impl Session {
     }
 
     /// Advances a backlog. Returns whether anything moved, or `None` when there is no backlog any more.
-    pub(crate) fn help(&self) -> Option<bool> {
+    pub(crate) fn drive_backlog(&self) -> Option<bool> {
         let Some(mut seat) = self.lease.slot.try_lock() else { return Some(false) };
         let comm = &mut seat.as_mut()?.comm;
-        let before = comm.pulse();
+        let before = comm.progress_mark();
         poison_on_panic(comm, Comm::progress);
-        comm.has_backlog().then(|| comm.pulse() != before)
+        comm.has_backlog().then(|| comm.progress_mark() != before)
     }
 }
 
 impl std::fmt::Display for Session {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (me, device) = (&self.service.directory.me, self.device.name.to_string_lossy());
+        let (me, device) = (&self.service.peers.me, self.device.name.to_string_lossy());
         let direction = if self.role == Role::Sender { "to" } else { "from" };
         write!(formatter, "connection {} on {device} of {me} {direction} {}", self.id, self.peer.name)
     }

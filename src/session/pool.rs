@@ -19,8 +19,8 @@ type Job = Box<dyn FnOnce() + Send>;
 pub enum Share {
     Peer(ProcessKey),
     /// Probes of addresses that have never resolved.
-    LongShots,
-    SpentLanes,
+    UnresolvedProbes,
+    RetiredQps,
 }
 
 pub struct Pool {

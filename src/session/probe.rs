@@ -1,6 +1,6 @@
 //! A probe's queue pair, which one of the probing threads connects while its session does other things.
 //!
-//! Each end sends `ProbeReady` once its queue pair is connected, the receiver first, and `ProbeOver` when its
+//! Each end sends `ProbeReady` once its queue pair is connected, the receiver first, and `ProbeDone` when its
 //! part is done. Both ends write, since data and credits may be lost apart.
 
 use std::sync::Arc;
@@ -10,11 +10,11 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
 use super::Session;
 use super::pool::Share;
-use crate::control::message::{Contact, RemoteBlock, Signal, TrafficClass};
+use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
 use crate::error::Result;
 use crate::path::inventory::Inventory;
-use crate::rdma::aux_qp::Lone;
-use crate::rdma::factory::Manner;
+use crate::rdma::aux_qp::AuxQp;
+use crate::rdma::factory::QpAttrs;
 use crate::rdma::fault::Fault;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Verb};
@@ -40,7 +40,7 @@ pub struct Probe {
 }
 
 struct State {
-    lone: Lone,
+    lone: AuxQp,
     /// `None` until the queue pair has been connected, or has failed to.
     connected: Option<Result<()>>,
 }
@@ -52,31 +52,26 @@ enum Writes {
 }
 
 impl Probe {
-    pub fn new(session: &Session, inventory: &Inventory, nic: u8) -> Result<(Self, Contact)> {
+    pub fn new(session: &Session, inventory: &Inventory, nic: u8) -> Result<(Self, QpInfo)> {
         let (device, address) = session.service.nics.usable(inventory, nic)?;
-        let lone = Lone::new(&session.supplies(), &device, &address, DEPTH, Access::REMOTE_WRITE)?;
+        let lone = AuxQp::new(&session.factory(), &device, &address, DEPTH, Access::REMOTE_WRITE)?;
         let contact = lone.contact.clone();
         let state = Arc::new(Mutex::new(Some(State { lone, connected: None })));
         Ok((Self { nic, state, writes: Writes::NotPosted, is_sluggish: false }, contact))
     }
 
     /// Connects in the background, tells the peer what came of it, and wakes the session.
-    pub fn connect(
-        &self,
-        session: &Session,
-        number: u32,
-        (theirs, mtu, class): (Contact, u32, TrafficClass),
-    ) {
+    pub fn connect(&self, session: &Session, number: u32, (theirs, mtu, class): (QpInfo, u32, TrafficClass)) {
         let (state, me, route) = (self.state.clone(), session.me.clone(), (self.nic, theirs.address.gid));
         let share = if session.service.nics.has_never_resolved(route) {
-            Share::LongShots
+            Share::UnresolvedProbes
         } else {
             Share::Peer(session.peer.key)
         };
         session.service.probers.submit(share, move || {
             let Some(session) = me.upgrade() else { return };
             if let Some(State { lone, connected }) = &mut *state.lock() {
-                let manner = Manner { mtu, class, timeout: TIMEOUT, retry_cnt: RETRY_COUNT };
+                let attrs = QpAttrs { mtu, class, timeout: TIMEOUT, retry_cnt: RETRY_COUNT };
                 if let Some((interface, remote)) = lone
                     .contact
                     .address
@@ -86,10 +81,10 @@ impl Probe {
                 {
                     interface.resolve(remote);
                 }
-                let outcome = lone.connect(&session.supplies(), &theirs, manner);
+                let outcome = lone.connect(&session.factory(), &theirs, attrs);
                 session.service.nics.note_resolution(route, outcome.is_ok());
                 let answer = outcome.as_ref().map(|()| (lone.contact.clone(), lone.block()));
-                session.send(Signal::ProbeReady { number, answer: answer.map_err(ToString::to_string) });
+                session.send(SessionMsg::ProbeReady { number, answer: answer.map_err(ToString::to_string) });
                 *connected = Some(outcome);
             }
             session.wake();

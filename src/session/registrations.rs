@@ -5,32 +5,32 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::limits::Claim;
+use super::limits::Reservation;
 use crate::device::{Nic, Registration};
 use crate::error::{Error, Result};
 use crate::handle::Handle;
 use crate::transfer::memory::Keys;
 use crate::verbs::Mr;
 
-pub struct Registry {
+pub struct Registrations {
     /// This end's NIC on each rail.
     rails: Vec<Arc<Nic>>,
     key: fn(&Mr) -> u32,
-    held: FxHashMap<Handle, Held>,
+    held: FxHashMap<Handle, Entry>,
     on_gpu: usize,
 }
 
 /// Fields drop in this order, as they must.
-pub struct Held {
+pub struct Entry {
     /// With the index of each one's NIC.
     mrs: SmallVec<[(usize, Arc<Mr>); 1]>,
     registration: Registration,
     on_gpu: bool,
-    _claim: Claim,
+    _claim: Reservation,
 }
 
-impl Held {
-    pub fn new(registration: Registration, on_gpu: bool, claim: Claim) -> Self {
+impl Entry {
+    pub fn new(registration: Registration, on_gpu: bool, claim: Reservation) -> Self {
         Self { mrs: SmallVec::new(), registration, on_gpu, _claim: claim }
     }
 
@@ -48,7 +48,7 @@ impl Held {
     }
 }
 
-impl Registry {
+impl Registrations {
     /// `key` picks the key that this end's data path needs.
     pub fn new(key: fn(&Mr) -> u32) -> Self {
         Self { rails: Vec::new(), key, held: FxHashMap::default(), on_gpu: 0 }
@@ -63,14 +63,14 @@ impl Registry {
     }
 
     /// `publish` makes the keys known to the data path.
-    pub fn add(&mut self, mut held: Held, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
+    pub fn add(&mut self, mut held: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
         let handle = publish(held.keys(&self.rails, self.key).map_err(|(_, error)| error)?)?;
         self.on_gpu += usize::from(held.on_gpu);
         self.held.insert(handle, held);
         Ok(handle)
     }
 
-    pub fn remove(&mut self, handle: Handle) -> Option<Held> {
+    pub fn remove(&mut self, handle: Handle) -> Option<Entry> {
         self.held.remove(&handle).inspect(|held| self.on_gpu -= usize::from(held.on_gpu))
     }
 
@@ -80,18 +80,18 @@ impl Registry {
 
     /// Registers everything on new rails, and returns the new keys. An error comes with its rail.
     ///
-    /// What is registered on `home` stays, so that going back is quick. Other NICs keep nothing.
+    /// What is registered on `primary` stays, so that going back is quick. Other NICs keep nothing.
     pub fn move_to(
         &mut self,
         rails: Vec<Arc<Nic>>,
-        home: &[Arc<Nic>],
+        primary: &[Arc<Nic>],
     ) -> Result<Vec<(Handle, Keys)>, (u8, Error)> {
-        let rekey = |(&handle, held): (&Handle, &mut Held)| Ok((handle, held.keys(&rails, self.key)?));
+        let rekey = |(&handle, held): (&Handle, &mut Entry)| Ok((handle, held.keys(&rails, self.key)?));
         let keys = self.held.iter_mut().map(rekey).collect::<Result<_, _>>();
         if keys.is_ok() {
             self.rails = rails;
         }
-        let is_wanted = |index: usize| self.rails.iter().chain(home).any(|nic| nic.index == index);
+        let is_wanted = |index: usize| self.rails.iter().chain(primary).any(|nic| nic.index == index);
         self.held.values_mut().for_each(|held| held.mrs.retain(|(index, _)| is_wanted(*index)));
         keys
     }

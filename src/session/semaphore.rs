@@ -6,21 +6,21 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 /// Hands over the turn, or hands it back if the waiter no longer wants it.
-type Waiter = Box<dyn FnOnce(Turn) -> Option<Turn> + Send>;
+type Waiter = Box<dyn FnOnce(Permit) -> Option<Permit> + Send>;
 
-pub struct Turnstile(Mutex<Line>);
+pub struct Semaphore(Mutex<Line>);
 
 struct Line {
     free: u64,
     waiting: VecDeque<Waiter>,
 }
 
-impl Turnstile {
+impl Semaphore {
     pub fn new(turns: u64) -> Arc<Self> {
         Arc::new(Self(Mutex::new(Line { free: turns, waiting: VecDeque::new() })))
     }
 
-    pub fn enter(self: &Arc<Self>, waiter: impl FnOnce(Turn) -> Option<Turn> + Send + 'static) {
+    pub fn enter(self: &Arc<Self>, waiter: impl FnOnce(Permit) -> Option<Permit> + Send + 'static) {
         let mut line = self.0.lock();
         if line.free == 0 {
             line.waiting.push_back(Box::new(waiter));
@@ -28,7 +28,7 @@ impl Turnstile {
         }
         line.free -= 1;
         drop(line);
-        waiter(Turn(Some(self.clone())));
+        waiter(Permit(Some(self.clone())));
     }
 
     pub fn waiting(&self) -> usize {
@@ -43,14 +43,14 @@ impl Turnstile {
     }
 }
 
-pub struct Turn(Option<Arc<Turnstile>>);
+pub struct Permit(Option<Arc<Semaphore>>);
 
-impl Drop for Turn {
+impl Drop for Permit {
     fn drop(&mut self) {
         // A loop, as thousands of waiters may have been cancelled together.
-        while let Some(turnstile) = self.0.take() {
-            let Some(waiter) = turnstile.next_waiter() else { return };
-            self.0 = waiter(Turn(Some(turnstile))).and_then(|mut unwanted| unwanted.0.take());
+        while let Some(semaphore) = self.0.take() {
+            let Some(waiter) = semaphore.next_waiter() else { return };
+            self.0 = waiter(Permit(Some(semaphore))).and_then(|mut unwanted| unwanted.0.take());
         }
     }
 }
@@ -61,11 +61,11 @@ mod tests {
 
     #[test]
     fn turns_go_in_order_and_past_those_who_left() {
-        let turnstile = Turnstile::new(1);
+        let semaphore = Semaphore::new(1);
         let (grant, granted) = std::sync::mpsc::channel();
         for number in 0..100_000 {
             let grant = grant.clone();
-            turnstile.enter(move |turn| match number {
+            semaphore.enter(move |turn| match number {
                 0 | 99_999 => grant.send((number, turn)).err().map(|unsent| unsent.0.1),
                 _ => Some(turn),
             });
@@ -74,6 +74,6 @@ mod tests {
         assert!(first == 0 && granted.try_recv().is_err());
         drop(turn);
         assert_eq!(granted.try_recv().unwrap().0, 99_999);
-        assert_eq!((turnstile.waiting(), turnstile.0.lock().free), (0, 1));
+        assert_eq!((semaphore.waiting(), semaphore.0.lock().free), (0, 1));
     }
 }

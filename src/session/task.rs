@@ -3,60 +3,60 @@
 use std::time::Instant;
 
 use super::Stage;
-use super::limits::Claim;
+use super::limits::Reservation;
 use super::memory::DEREGISTERED_IN_USE;
-use super::semaphore::Turn;
+use super::semaphore::Permit;
 use super::{Outcome, Session};
 use crate::comm::Comm;
-use crate::control::message::{Signal, printable};
+use crate::control::message::{SessionMsg, printable};
 use crate::error::{Error, Result, error};
 use crate::monitor::snapshot::SessionEnd;
 use crate::observe::clock;
 use crate::recovery::handshake::End;
-use crate::recovery::initiator::Lead;
-use crate::recovery::responder::Follow;
-use crate::recovery::state::Course;
+use crate::recovery::initiator::Initiator;
+use crate::recovery::responder::Responder;
+use crate::recovery::state::RecoveryState;
 use crate::sys::thread::contain;
 use crate::transfer::Delivered;
 use crate::transfer::Role;
 
 pub enum Event {
-    Signal(Signal),
+    SessionMsg(SessionMsg),
     /// The handshake may begin.
-    Turn(Turn),
+    Permit(Permit),
     Drill,
     /// NCCL has stopped polling the connect.
     Abandoned,
 }
 
 pub enum Duty {
-    Lead(Box<Lead>),
-    Follow(Follow),
+    Initiator(Box<Initiator>),
+    Responder(Responder),
 }
 
 impl Duty {
     pub fn role(&self) -> Role {
         match self {
-            Self::Lead(_) => Role::Sender,
-            Self::Follow(_) => Role::Receiver,
+            Self::Initiator(_) => Role::Sender,
+            Self::Responder(_) => Role::Receiver,
         }
     }
 }
 
-pub struct Driver {
+pub struct SessionTask {
     /// `None` once the session has ended.
     duty: Option<Duty>,
-    course: Course,
+    course: RecoveryState,
     /// `None` once it has been reaped.
-    claim: Option<Claim>,
+    claim: Option<Reservation>,
     timer: Option<Instant>,
     report: Option<SessionEnd>,
 }
 
-impl Driver {
-    pub fn new(duty: Duty, claim: Claim) -> Self {
+impl SessionTask {
+    pub fn new(duty: Duty, claim: Reservation) -> Self {
         Self {
-            course: Course::new(duty.role()),
+            course: RecoveryState::new(duty.role()),
             duty: Some(duty),
             claim: Some(claim),
             timer: None,
@@ -85,14 +85,14 @@ impl Driver {
         for event in session.take_events() {
             match (event, &mut self.duty) {
                 (_, None) => {}
-                (Event::Signal(Signal::Close { delivered, failure }), _) => {
+                (Event::SessionMsg(SessionMsg::Close { delivered, failure }), _) => {
                     self.follow_peer_out(session, &delivered, failure)
                 }
                 (Event::Abandoned, _) => {
                     self.end(session, Outcome::Expired, error!(InvalidUsage, "it was abandoned"))
                 }
-                (event, Some(Duty::Lead(lead))) => lead.handle(session, &mut self.course, event)?,
-                (event, Some(Duty::Follow(follow))) => follow.handle(session, &mut self.course, event)?,
+                (event, Some(Duty::Initiator(lead))) => lead.handle(session, &mut self.course, event)?,
+                (event, Some(Duty::Responder(follow))) => follow.handle(session, &mut self.course, event)?,
             }
         }
         // Also after the end: what a peer sent before it left must still be flushed.
@@ -105,8 +105,8 @@ impl Driver {
             return Err(failure);
         }
         match duty {
-            Duty::Lead(lead) => lead.step(session, &mut self.course, Instant::now()),
-            Duty::Follow(follow) => follow.step(session, &mut self.course, Instant::now()),
+            Duty::Initiator(lead) => lead.step(session, &mut self.course, Instant::now()),
+            Duty::Responder(follow) => follow.step(session, &mut self.course, Instant::now()),
         }
     }
 
@@ -140,7 +140,7 @@ impl Driver {
         let failure = fail_comm(session, outcome, cause);
         if outcome != Outcome::PeerClosed {
             let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);
-            session.send(Signal::Close { delivered, failure: has_failed.then(|| failure.to_string()) });
+            session.send(SessionMsg::Close { delivered, failure: has_failed.then(|| failure.to_string()) });
         }
         // Waits for any probe that a worker is connecting.
         drop(duty);

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use super::Session;
-use crate::comm::Reading;
+use crate::comm::CounterDelta;
 use crate::control::peer::Peer;
 use crate::device::Device;
 use crate::observe::counters::Counters;
@@ -13,14 +13,14 @@ use crate::observe::incidents;
 use crate::plugin::service::Service;
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct Totals {
     pub total: Mutex<Counters>,
     /// By name, since the NICs are found anew after the last `finalize`.
     pub nics: Mutex<HashMap<String, Counters>>,
 }
 
 impl Service {
-    fn book(&self, peer: &Peer, Reading { all, rails }: &Reading) {
+    fn book(&self, peer: &Peer, CounterDelta { all, rails }: &CounterDelta) {
         let ledger = &self.shared.ledger;
         *peer.counters.lock() += all;
         *ledger.total.lock() += all;
@@ -51,7 +51,7 @@ impl Session {
 
     /// The indices of the NICs that it is on, or else of those that NCCL chose.
     pub(crate) fn nics(&self) -> Vec<usize> {
-        let used = self.with_comm(|comm| comm.meter.rails.iter().map(|rail| rail.nic).collect::<Vec<_>>());
+        let used = self.with_comm(|comm| comm.stats.rails.iter().map(|rail| rail.nic).collect::<Vec<_>>());
         let chosen = || self.device.members.iter().map(|nic| nic.index).collect();
         used.ok().filter(|nics| !nics.is_empty()).unwrap_or_else(chosen)
     }
@@ -71,6 +71,6 @@ impl Session {
     }
 }
 
-fn on_each(nics: impl Iterator<Item = usize>, counters: &Counters) -> Reading {
-    Reading { all: counters.clone(), rails: nics.map(|nic| (nic, counters.clone())).collect() }
+fn on_each(nics: impl Iterator<Item = usize>, counters: &Counters) -> CounterDelta {
+    CounterDelta { all: counters.clone(), rails: nics.map(|nic| (nic, counters.clone())).collect() }
 }

@@ -9,7 +9,7 @@ use parking_lot::lock_api::{self, GuardSend, RawMutex};
 
 use super::fork::InChild;
 
-pub type BriefLock<T> = lock_api::Mutex<RawBriefLock, T>;
+pub type SpinLock<T> = lock_api::Mutex<RawBriefLock, T>;
 pub type BriefGuard<'a, T> = lock_api::MutexGuard<'a, RawBriefLock, T>;
 
 const SPINS: u32 = 200;
@@ -67,7 +67,7 @@ impl RawBriefLock {
 
 /// Whether anybody has taken the lock since [`release_as_unused`]. A watcher can thus pass over what is at rest,
 /// at no cost to the owner.
-pub fn was_used<T>(lock: &BriefLock<T>) -> bool {
+pub fn was_used<T>(lock: &SpinLock<T>) -> bool {
     // SAFETY: it is only looked at.
     unsafe { lock.raw() }.state.load(Relaxed) != UNUSED
 }
@@ -80,7 +80,7 @@ pub fn release_as_unused<T>(guard: BriefGuard<'_, T>) {
 }
 
 /// Takes a lock from whichever threads held it or waited for it in the parent.
-pub fn seize<'a, T>(lock: &'a BriefLock<T>, _: &InChild) -> BriefGuard<'a, T> {
+pub fn seize<'a, T>(lock: &'a SpinLock<T>, _: &InChild) -> BriefGuard<'a, T> {
     // SAFETY: those threads do not exist here, and the one that forked was not inside Keel.
     let raw = unsafe { lock.raw() };
     raw.waiters.store(0, Relaxed);
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn any_use_shows_until_the_lock_is_released_as_unused() {
-        let lock = BriefLock::new(());
+        let lock = SpinLock::new(());
         drop(lock.try_lock());
         assert!(was_used(&lock));
         release_as_unused(lock.lock());
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn no_update_is_lost_among_threads() {
-        let count = BriefLock::new(0u32);
+        let count = SpinLock::new(0u32);
         std::thread::scope(|scope| {
             for _ in 0..4 {
                 scope.spawn(|| {

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::memory::Keys;
-use super::{MAX_GROUP, Shape, WINDOW, slot_of};
+use super::{MAX_GROUP, QpLayout, WINDOW, slot_of};
 use crate::sys::barrier;
 
 const NARROW: usize = 4;
@@ -42,8 +42,8 @@ pub struct Format {
 }
 
 impl Format {
-    pub fn of(shape: &Shape) -> Self {
-        Self { seed: shape.seed ^ ODD, wide: shape.rails > 1 }
+    pub fn of(layout: &QpLayout) -> Self {
+        Self { seed: layout.seed ^ ODD, wide: layout.rails > 1 }
     }
 
     /// For a caller that knows there is one rail, so that the compiler knows too.

@@ -9,7 +9,7 @@ const LONGEST_WAIT: Duration = Duration::from_millis(20);
 const LOOK_FOR: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
-pub struct Hunger {
+pub struct CreditFetchTimer {
     /// The message that has no credit.
     sequence: u64,
     next_look: Option<Look>,
@@ -24,7 +24,7 @@ struct Look {
     waited: Duration,
 }
 
-impl Hunger {
+impl CreditFetchTimer {
     /// A receiver that still calls sends its credits within a send's `latency`, so the first look waits for longer.
     /// The others come more rarely. `may_wait` says whether any credit can be waiting at all.
     pub fn is_time_to_look(
@@ -53,7 +53,7 @@ mod tests {
     use super::*;
 
     /// The milliseconds at which it looks, in ten seconds without message `sequence`.
-    fn looks(hunger: &mut Hunger, sequence: u64, may_wait: bool) -> Vec<u64> {
+    fn looks(hunger: &mut CreditFetchTimer, sequence: u64, may_wait: bool) -> Vec<u64> {
         let (start, latency) = (Instant::now(), Duration::from_millis(1));
         let mut is_time = |&at: &u64| {
             hunger.is_time_to_look(sequence, latency, || may_wait, || start + Duration::from_millis(at))
@@ -63,7 +63,7 @@ mod tests {
 
     #[test]
     fn looks_thin_out_and_end_and_begin_anew_with_the_next_message() {
-        let mut hunger = Hunger::default();
+        let mut hunger = CreditFetchTimer::default();
         assert_eq!(looks(&mut hunger, 100, true), [2, 10, 30, 50, 70, 90, 110]);
         assert_eq!(looks(&mut hunger, 101, false), [0; 0]);
         assert_eq!(looks(&mut hunger, 102, true), [2, 10, 30, 50, 70, 90, 110]);

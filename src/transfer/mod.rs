@@ -24,7 +24,7 @@ pub const MAX_REQUESTS: usize = 256;
 /// Buffers in one receive.
 pub const MAX_GROUP: usize = 8;
 pub const MAX_RAILS: usize = 8;
-pub const MAX_LANES: usize = 128;
+pub const MAX_QPS: usize = 128;
 /// `test` reports sizes as `int`.
 pub const MAX_MESSAGE: usize = i32::MAX as usize;
 /// A GPU polls lines of this size for their flag, so no write may begin or end inside one.
@@ -34,28 +34,28 @@ const SMALL: u32 = 4096;
 
 /// What both ends know about the lanes of one epoch. Lane `n` runs on rail `n % rails`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shape {
+pub struct QpLayout {
     pub rails: u8,
-    pub lanes_per_rail: u8,
+    pub qps_per_rail: u8,
     /// Whether a striped message has a part on every lane, or on one lane of each rail.
-    pub stripe_on_every_lane: bool,
+    pub split_on_every_qp: bool,
     /// New in each epoch, so that no old credit passes for a current one.
     pub seed: u64,
 }
 
-impl Shape {
-    pub const SINGLE_LANE: Self = Self { rails: 1, lanes_per_rail: 1, stripe_on_every_lane: false, seed: 0 };
+impl QpLayout {
+    pub const SINGLE_LANE: Self = Self { rails: 1, qps_per_rail: 1, split_on_every_qp: false, seed: 0 };
 
-    pub fn lanes(&self) -> usize {
-        usize::from(self.rails) * usize::from(self.lanes_per_rail)
+    pub fn qps(&self) -> usize {
+        usize::from(self.rails) * usize::from(self.qps_per_rail)
     }
 
     pub fn parts_per_stripe(&self) -> u8 {
-        if self.stripe_on_every_lane { self.lanes() as u8 } else { self.rails }
+        if self.split_on_every_qp { self.qps() as u8 } else { self.rails }
     }
 
     pub fn is_valid(&self) -> bool {
-        usize::from(self.rails) <= MAX_RAILS && (1..=MAX_LANES).contains(&self.lanes())
+        usize::from(self.rails) <= MAX_RAILS && (1..=MAX_QPS).contains(&self.qps())
     }
 }
 

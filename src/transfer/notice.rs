@@ -7,9 +7,9 @@ const STRIPED: u32 = 1 << SLOT_BITS;
 const LINES_SHIFT: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Notice(pub u32);
+pub struct ImmData(pub u32);
 
-impl Notice {
+impl ImmData {
     /// `written_before`: the whole lines that plain writes carried ahead of this one, in bytes.
     #[inline(always)]
     pub fn new(sequence: u64, striped: bool, written_before: u32) -> Self {

@@ -7,8 +7,8 @@ use std::ops::Range;
 
 use super::credit::{Credit, Format, Ring};
 use super::memory::{Buffer, Keys, Regions};
-use super::notice::Notice;
-use super::{MAX_GROUP, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
+use super::notice::ImmData;
+use super::{MAX_GROUP, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
@@ -121,7 +121,7 @@ impl Receiver {
             staged: 0..0,
             window_len: WINDOW as u64,
             parts_per_stripe: 1,
-            format: Format::of(&Shape::SINGLE_LANE),
+            format: Format::of(&QpLayout::SINGLE_LANE),
             just_reported: NOT_STREAMING,
         }
     }
@@ -281,8 +281,9 @@ impl Receiver {
 
     /// An error means that the peer broke the protocol.
     #[inline(always)]
-    pub fn on_notice(&mut self, notice: Notice, last_write: u32) -> Result<()> {
-        if notice != Notice::new(self.oldest, false, 0) || self.oldest >= self.advertised || self.early != 0 {
+    pub fn on_notice(&mut self, notice: ImmData, last_write: u32) -> Result<()> {
+        if notice != ImmData::new(self.oldest, false, 0) || self.oldest >= self.advertised || self.early != 0
+        {
             return self.on_unusual_notice(notice, last_write);
         }
         self.fill(self.oldest, last_write.into())?;
@@ -291,7 +292,7 @@ impl Receiver {
     }
 
     #[inline(never)]
-    fn on_unusual_notice(&mut self, notice: Notice, last_write: u32) -> Result<()> {
+    fn on_unusual_notice(&mut self, notice: ImmData, last_write: u32) -> Result<()> {
         let sequence = self.oldest + slot_of((notice.slot() as u64).wrapping_sub(self.oldest)) as u64;
         if sequence >= self.admitted || self.is_early(sequence) {
             return Err(violation("a message for which no receive is open"));
@@ -342,7 +343,7 @@ impl Receiver {
     pub fn finish_plain(
         &mut self,
         handle: Handle,
-        poll: impl FnOnce() -> Option<(Notice, u32)>,
+        poll: impl FnOnce() -> Option<(ImmData, u32)>,
     ) -> Option<Option<u32>> {
         let mut is_delivered_group = false;
         let size = self.receives.release_if(handle, |receive| {
@@ -353,7 +354,7 @@ impl Receiver {
             let ((notice, size), oldest) = (poll()?, self.oldest);
             let is_next = receive.first_sequence == oldest && oldest < self.advertised && self.early == 0;
             let fits = receive.count == 1 && size <= receive.targets[0].buffer.len;
-            (is_next && fits && notice == Notice::new(oldest, false, 0)).then(|| {
+            (is_next && fits && notice == ImmData::new(oldest, false, 0)).then(|| {
                 self.oldest += 1;
                 size
             })

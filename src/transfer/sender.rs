@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use self::backlog::Part;
 use super::credit::{Credit, Format, Ring};
-use super::hunger::Hunger;
+use super::hunger::CreditFetchTimer;
 use super::memory::{Buffer, Region, Regions};
-use super::notice::Notice;
+use super::notice::ImmData;
 use super::stripes::Stripes;
-use super::{LINE, MAX_REQUESTS, SMALL, Shape, WINDOW, slot_of};
+use super::{LINE, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 
@@ -38,13 +38,13 @@ pub struct Write {
     pub target: u64,
     pub target_key: u32,
     pub len: u32,
-    pub notice: Option<Notice>,
+    pub notice: Option<ImmData>,
     /// Comes back through [`Sender::on_acknowledged`].
-    pub receipt: Option<Receipt>,
+    pub receipt: Option<SendCookie>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Receipt {
+pub struct SendCookie {
     pub send: u8,
     /// What to take off the rail's backlog. A wire of one lane keeps none.
     pub bytes: u32,
@@ -53,14 +53,14 @@ pub struct Receipt {
 
 /// How a part is cut into writes.
 #[derive(Clone, Copy)]
-pub struct Cuts {
+pub struct ChunkLimits {
     /// A multiple of [`LINE`].
     pub longest_write: u32,
     /// The most that may travel with the notice. Adaptive routing spreads only plain writes.
     pub longest_with_notice: u32,
 }
 
-impl Cuts {
+impl ChunkLimits {
     pub const NARROWEST: Self = Self { longest_write: LINE, longest_with_notice: 0 };
 }
 
@@ -107,20 +107,20 @@ pub struct Sender {
     backlog: usize,
     /// A message shorter than this is one write on lane 0, and skips the planning.
     direct_below: u32,
-    shape: Shape,
+    layout: QpLayout,
     format: Format,
-    cuts: Cuts,
+    cuts: ChunkLimits,
     stripes: Stripes,
     poll: u32,
     /// A send was declined for want of a credit since the last tick, and how many had been accepted before the last such.
     starved: bool,
     starved_at: u64,
-    hunger: Hunger,
+    hunger: CreditFetchTimer,
 }
 
 impl Sender {
     pub fn new(slot: usize) -> Self {
-        let shape = Shape::SINGLE_LANE;
+        let layout = QpLayout::SINGLE_LANE;
         Self {
             sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
             group: Group::default(),
@@ -129,14 +129,14 @@ impl Sender {
             lanes: Vec::new(),
             backlog: 0,
             direct_below: 0,
-            shape,
-            format: Format::of(&shape),
-            cuts: Cuts::NARROWEST,
-            stripes: Stripes::new(shape),
+            layout,
+            format: Format::of(&layout),
+            cuts: ChunkLimits::NARROWEST,
+            stripes: Stripes::new(layout),
             poll: 1,
             starved: false,
             starved_at: u64::MAX,
-            hunger: Hunger::default(),
+            hunger: CreditFetchTimer::default(),
         }
     }
 
@@ -243,7 +243,7 @@ impl Sender {
         }
         self.starve();
         let may_wait = || {
-            self.shape.lanes() == 1
+            self.layout.qps() == 1
                 && sequence >= WINDOW as u64
                 && self.sizes.iter().any(|&size| size <= SMALL)
         };
@@ -263,23 +263,23 @@ impl Sender {
     }
 
     #[inline(always)]
-    pub fn on_acknowledged(&mut self, lane: usize, receipt: Receipt) {
-        if self.shape.rails > 1 {
-            self.weigh(lane % usize::from(self.shape.rails), receipt);
+    pub fn on_acknowledged(&mut self, lane: usize, receipt: SendCookie) {
+        if self.layout.rails > 1 {
+            self.weigh(lane % usize::from(self.layout.rails), receipt);
         }
         self.on_acknowledged_plain(receipt);
     }
 
     /// For a caller that knows there is one rail.
     #[inline(always)]
-    pub fn on_acknowledged_plain(&mut self, receipt: Receipt) {
+    pub fn on_acknowledged_plain(&mut self, receipt: SendCookie) {
         if receipt.ends_part {
             self.sends[receipt.send.into()].parts_left -= 1;
         }
     }
 
     #[inline(never)]
-    fn weigh(&mut self, rail: usize, receipt: Receipt) {
+    fn weigh(&mut self, rail: usize, receipt: SendCookie) {
         self.stripes.on_acknowledged(rail, receipt.bytes);
         if receipt.ends_part {
             let send = &mut self.sends[receipt.send.into()];
@@ -361,8 +361,8 @@ fn whole(handle: Handle, sequence: u64, region: &Region, buffer: Buffer, credit:
         target: credit.address,
         target_key: credit.first_key,
         len: buffer.len,
-        notice: Some(Notice::new(sequence, false, 0)),
-        receipt: Some(Receipt { send: handle.index() as u8, bytes: 0, ends_part: true }),
+        notice: Some(ImmData::new(sequence, false, 0)),
+        receipt: Some(SendCookie { send: handle.index() as u8, bytes: 0, ends_part: true }),
     }
 }
 

@@ -3,7 +3,7 @@
 //! Each rail's backlog is filled up in proportion to its weight. A rail that finishes a stripe visibly last
 //! loses a little weight.
 
-use super::{LINE, MAX_RAILS, Shape};
+use super::{LINE, MAX_RAILS, QpLayout};
 
 /// Below this, a second write and completion cost more than the second rail saves.
 const SMALLEST_PART: u32 = 8192;
@@ -11,7 +11,7 @@ const FULL_WEIGHT: u64 = 1 << 12;
 const LEAST_WEIGHT: u64 = FULL_WEIGHT / 64;
 
 pub struct Stripes {
-    shape: Shape,
+    layout: QpLayout,
     rails: [Rail; MAX_RAILS],
     turn: usize,
 }
@@ -24,18 +24,18 @@ struct Rail {
 }
 
 impl Stripes {
-    pub fn new(shape: Shape) -> Self {
-        Self { shape, rails: [Rail { weight: FULL_WEIGHT, backlog: 0, next_lane: 0 }; MAX_RAILS], turn: 0 }
+    pub fn new(layout: QpLayout) -> Self {
+        Self { layout, rails: [Rail { weight: FULL_WEIGHT, backlog: 0, next_lane: 0 }; MAX_RAILS], turn: 0 }
     }
 
     pub fn is_striped(&self, len: u32) -> bool {
-        let parts = u32::from(self.shape.parts_per_stripe());
+        let parts = u32::from(self.layout.parts_per_stripe());
         parts > 1 && len >= parts * SMALLEST_PART
     }
 
     /// Calls `part` with a lane and a length, in the order of the message's bytes.
     pub fn split(&mut self, len: u32, mut part: impl FnMut(usize, u32)) {
-        let rails = usize::from(self.shape.rails);
+        let rails = usize::from(self.layout.rails);
         if !self.is_striped(len) {
             self.turn = (self.turn + 1) % rails;
             let finish = |rail: &Rail| (rail.backlog + u64::from(len)) * FULL_WEIGHT / rail.weight;
@@ -43,7 +43,7 @@ impl Stripes {
             let rail = in_turn.min_by_key(|&rail| finish(&self.rails[rail])).unwrap_or(0);
             return part(self.assign(rail, len), len);
         }
-        let parts_per_rail = u64::from(self.shape.parts_per_stripe()) / rails as u64;
+        let parts_per_rail = u64::from(self.layout.parts_per_stripe()) / rails as u64;
         let shortfalls = self.shortfalls(len);
         let whole = shortfalls.iter().sum::<u64>() * parts_per_rail;
         let (mut reached, mut start) = (0, 0);
@@ -60,7 +60,7 @@ impl Stripes {
 
     /// How far each rail is below its share of the backlog that there will be with `len` more bytes.
     fn shortfalls(&self, len: u32) -> [u64; MAX_RAILS] {
-        let rails = &self.rails[..self.shape.rails.into()];
+        let rails = &self.rails[..self.layout.rails.into()];
         let bytes = rails.iter().map(|rail| rail.backlog).sum::<u64>() + u64::from(len);
         let weight = rails.iter().map(|rail| rail.weight).sum::<u64>();
         std::array::from_fn(|index| {
@@ -71,9 +71,9 @@ impl Stripes {
     fn assign(&mut self, index: usize, len: u32) -> usize {
         let rail = &mut self.rails[index];
         // A lone rail is never told of acknowledgements, so its backlog would grow until the shares overflow.
-        rail.backlog += if self.shape.rails > 1 { u64::from(len) } else { 0 };
-        rail.next_lane = (rail.next_lane + 1) % usize::from(self.shape.lanes_per_rail);
-        rail.next_lane * usize::from(self.shape.rails) + index
+        rail.backlog += if self.layout.rails > 1 { u64::from(len) } else { 0 };
+        rail.next_lane = (rail.next_lane + 1) % usize::from(self.layout.qps_per_rail);
+        rail.next_lane * usize::from(self.layout.rails) + index
     }
 
     pub fn on_acknowledged(&mut self, rail: usize, bytes: u32) {
@@ -81,7 +81,7 @@ impl Stripes {
     }
 
     pub fn on_finished_last(&mut self, laggard: usize) {
-        let rails = &mut self.rails[..self.shape.rails.into()];
+        let rails = &mut self.rails[..self.layout.rails.into()];
         rails[laggard].weight = (rails[laggard].weight * 31 / 32).max(LEAST_WEIGHT);
         let heaviest = rails.iter().map(|rail| rail.weight).max().unwrap_or(FULL_WEIGHT);
         rails.iter_mut().for_each(|rail| rail.weight = rail.weight * FULL_WEIGHT / heaviest);

@@ -15,7 +15,7 @@ fn a_working_home_is_all_that_is_probed() {
 #[test]
 fn a_rail_has_the_mtu_that_passed() {
     let mut search = Search::new(1, &[0], &[0]);
-    search.book.record(pair((0, 0)), (0, 0), Ok(1024), search.now);
+    search.table.record(pair((0, 0)), (0, 0), Ok(1024), search.now);
     assert_eq!(search.decide().rails, [Rail { pair: pair((0, 0)), mtu: 1024 }]);
 }
 
@@ -55,11 +55,11 @@ fn subnet_aware_routing_chooses_the_home_pair_by_prefix() {
     let mut search = Search::new(4, &[0], &[0]);
     search.sender.set_subnets(&[1, 7, 7, 3]);
     search.receiver.set_subnets(&[7]);
-    let mut home = |prefix| {
+    let mut primary = |prefix| {
         search.subnet_prefix = prefix;
-        ends(search.planner().home_pairs()[0])
+        ends(search.planner().primary_pairs()[0])
     };
-    assert_eq!([None, Some(24), Some(16)].map(&mut home), [(0, 0), (1, 0), (0, 0)]);
+    assert_eq!([None, Some(24), Some(16)].map(&mut primary), [(0, 0), (1, 0), (0, 0)]);
 }
 
 #[test]
@@ -82,7 +82,7 @@ fn unlike_link_layers_are_never_probed() {
     assert_eq!(search.settle(|_| false), []);
     search.probed.sort();
     assert_eq!(search.probed, [(0, 1), (1, 1)]);
-    assert!(search.planner().explain(&search.book).starts_with("[a0 -> b0, a1 -> b0: one is InfiniBand"));
+    assert!(search.planner().explain(&search.table).starts_with("[a0 -> b0, a1 -> b0: one is InfiniBand"));
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn gpu_memory_at_either_end_rules_out_far_nics_even_if_they_passed() {
         let host = if narrows_sender { &mut search.sender } else { &mut search.receiver };
         host.allowed = [0, 1].into_iter().collect();
         assert_eq!(search.settle(far_only), []);
-        assert!(search.planner().explain(&search.book).contains(TOO_FAR_FOR_GPU));
+        assert!(search.planner().explain(&search.table).contains(TOO_FAR_FOR_GPU));
     }
 }
 
@@ -108,7 +108,7 @@ fn a_nic_set_holds_only_what_fits() {
 fn a_home_that_the_peer_does_not_have_is_explained_and_passed_over() {
     let mut search = Search::new(1, &[0], &[200]);
     assert_eq!(search.settle(|_| true), [(0, 0)]);
-    assert!(search.planner().explain(&search.book).starts_with("[a0 -> an unknown NIC: the handle names"));
+    assert!(search.planner().explain(&search.table).starts_with("[a0 -> an unknown NIC: the handle names"));
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn the_explanation_starts_at_home_and_groups_like_failures() {
     search.sender.unplug(0);
     search.finish((1, 1), false);
     assert_eq!(
-        search.planner().explain(&search.book),
+        search.planner().explain(&search.table),
         format!("[a1 -> b1: {NO_ANSWER}] [a1 -> b0: no result yet] [a0 -> b0, a0 -> b1: a0 is down]")
     );
 }
@@ -126,7 +126,7 @@ fn the_explanation_starts_at_home_and_groups_like_failures() {
 fn the_explanation_of_a_large_host_is_cut_short() {
     let mut search = Search::new(8, &[0], &[0]);
     assert_eq!(search.settle(|_| false), []);
-    let text = search.planner().explain(&search.book);
+    let text = search.planner().explain(&search.table);
     assert_eq!(text.matches("->").count(), 12);
     assert!(text.ends_with(&format!("and 52 more: {NO_ANSWER}]")), "{text}");
 }

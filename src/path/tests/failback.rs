@@ -4,51 +4,51 @@ use std::time::{Duration, Instant};
 
 use super::{MTU, NO_ANSWER};
 use crate::path::Pair;
-use crate::path::table::{Book, Homecoming, Revisions};
+use crate::path::table::{Failback, PathTable, Revisions};
 
 const HOME: Pair = Pair { sender: 0, receiver: 0 };
 const SECOND: Duration = Duration::from_secs(1);
 const DELAY: Duration = Duration::from_secs(2);
 
 struct Away {
-    book: Book,
+    table: PathTable,
     revisions: Revisions,
     now: Instant,
 }
 
 impl Away {
     fn new() -> Self {
-        Self { book: Book::default(), revisions: (0, 0), now: Instant::now() }
+        Self { table: PathTable::default(), revisions: (0, 0), now: Instant::now() }
     }
 
-    fn advice(&self) -> Homecoming {
-        self.book.homecoming(HOME, self.revisions, DELAY, self.now)
+    fn advice(&self) -> Failback {
+        self.table.failback(HOME, self.revisions, DELAY, self.now)
     }
 
     fn probe(&mut self, passes: bool) {
         let outcome = if passes { Ok(MTU) } else { Err(NO_ANSWER.to_owned()) };
-        self.book.record(HOME, self.revisions, outcome, self.now);
+        self.table.record(HOME, self.revisions, outcome, self.now);
     }
 
     fn fault(&mut self) {
         self.now += SECOND;
-        self.book.note_fault(HOME, self.now, self.now);
+        self.table.note_fault(HOME, self.now, self.now);
     }
 
     /// Waits as told until the next probe, and returns how long that was.
     fn wait(&mut self) -> Duration {
         let began = self.now;
-        if let Homecoming::WaitUntil(time) = self.advice() {
+        if let Failback::WaitUntil(time) = self.advice() {
             self.now = time;
         }
-        assert_eq!(self.advice(), Homecoming::Probe);
+        assert_eq!(self.advice(), Failback::Probe);
         self.now - began
     }
 
     /// The seconds until it may go back, if every probe passes.
     fn come_home(&mut self) -> u64 {
         let began = self.now;
-        while self.advice() != Homecoming::GoBack {
+        while self.advice() != Failback::GoBack {
             self.wait();
             self.probe(true);
             assert!(self.now < began + 1000 * SECOND, "it never goes back");
@@ -68,13 +68,13 @@ impl Away {
 #[test]
 fn one_good_probe_is_not_enough_and_neither_is_waiting() {
     let mut away = Away::new();
-    assert_eq!(away.advice(), Homecoming::Probe);
+    assert_eq!(away.advice(), Failback::Probe);
     away.probe(true);
     assert_eq!(away.wait(), DELAY);
     away.probe(true);
-    assert_eq!(away.advice(), Homecoming::GoBack);
+    assert_eq!(away.advice(), Failback::GoBack);
     away.now += 60 * SECOND;
-    assert_eq!(away.advice(), Homecoming::Probe, "an old proof is checked again");
+    assert_eq!(away.advice(), Failback::Probe, "an old proof is checked again");
 }
 
 #[test]
@@ -112,7 +112,7 @@ fn sessions_that_leave_for_one_fault_count_once() {
     let began = away.now;
     for _ in 0..100 {
         away.now += Duration::from_millis(1);
-        away.book.note_fault(HOME, began, away.now);
+        away.table.note_fault(HOME, began, away.now);
     }
     assert_eq!(away.come_home(), DELAY.as_secs());
 }
@@ -125,7 +125,7 @@ fn a_broken_pair_is_checked_for_ever_and_at_once_after_a_port_event() {
     assert_eq!((&pauses[..6], pauses[99]), (&[500, 1000, 2000, 4000, 8000, 8000][..], 8000));
     away.probe(false);
     away.revisions.0 += 1;
-    assert_eq!(away.advice(), Homecoming::Probe);
+    assert_eq!(away.advice(), Failback::Probe);
     assert_eq!(away.pauses(), [500]);
 }
 

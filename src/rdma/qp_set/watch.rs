@@ -2,16 +2,16 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Lane, Wire};
+use super::{DataQp, QpSet};
 use crate::transfer::watchdog::{Finding, Reading};
 
-impl Wire {
+impl QpSet {
     pub(crate) fn awaits_completion(&self) -> bool {
-        self.lanes.iter().any(Lane::awaits_completion)
+        self.lanes.iter().any(DataQp::awaits_completion)
     }
 
     pub(crate) fn is_busy(&self, rail: usize) -> bool {
-        self.lanes.iter().skip(rail).step_by(self.cqs.count()).any(Lane::awaits_completion)
+        self.lanes.iter().skip(rail).step_by(self.cqs.count()).any(DataQp::awaits_completion)
     }
 
     /// Changes whenever work is acknowledged.

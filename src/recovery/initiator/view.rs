@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::control::message::{Terms, TrafficClass, printable};
+use crate::control::message::{EpochParams, TrafficClass, printable};
 use crate::path::inventory::Inventory;
 use crate::path::planner::{Planner, Side, TOO_FAR_FOR_GPU};
 use crate::path::{NicSet, Rail};
 use crate::rdma::fault::LinkFault;
-use crate::recovery::outage::Nature;
-use crate::recovery::state::Course;
+use crate::recovery::outage::OutageKind;
+use crate::recovery::state::RecoveryState;
 use crate::session::Session;
 use crate::sys::random::nonce;
-use crate::transfer::{MAX_LANES, Shape};
+use crate::transfer::{MAX_QPS, QpLayout};
 
 pub struct View {
     sender: End,
@@ -22,13 +22,13 @@ pub struct View {
 
 struct End {
     inventory: Arc<Inventory>,
-    home: Vec<u8>,
+    primary: Vec<u8>,
     allowed: NicSet,
 }
 
 impl End {
     fn side(&self) -> Side<'_> {
-        Side { inventory: &self.inventory, home: &self.home, allowed: self.allowed }
+        Side { inventory: &self.inventory, primary: &self.primary, allowed: self.allowed }
     }
 }
 
@@ -36,15 +36,15 @@ impl View {
     /// `None` until the peer has sent its inventory.
     pub fn of(session: &Session, remote_home: &[u8], remote_reach: NicSet) -> Option<Self> {
         let (config, inventory) = (&session.service.config, session.peer.inventory.lock().clone()?);
-        let home = session.device.members.iter().map(|nic| nic.index as u8).collect();
+        let primary = session.device.members.iter().map(|nic| nic.index as u8).collect();
         Some(Self {
-            sender: End { inventory: session.service.nics.inventory(), home, allowed: session.reach() },
-            receiver: End { inventory, home: remote_home.to_vec(), allowed: remote_reach },
+            sender: End { inventory: session.service.nics.inventory(), primary, allowed: session.reach() },
+            receiver: End { inventory, primary: remote_home.to_vec(), allowed: remote_reach },
             subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
         })
     }
 
-    pub fn planner<'a>(&'a self, course: &'a Course) -> Planner<'a> {
+    pub fn planner<'a>(&'a self, course: &'a RecoveryState) -> Planner<'a> {
         let trust_from = course.trouble.as_ref().and_then(|trouble| trouble.trust_from);
         Planner { current: course.works.rails(), trust_from, ..self.bare_planner() }
     }
@@ -54,7 +54,7 @@ impl View {
         Planner { sender, receiver, current: &[], trust_from: None, subnet_prefix: self.subnet_prefix }
     }
 
-    pub fn terms(&self, session: &Session, rails: Vec<Rail>, class: TrafficClass) -> Terms {
+    pub fn params(&self, session: &Session, rails: Vec<Rail>, class: TrafficClass) -> EpochParams {
         let config = &session.service.config;
         // A bond hashes each queue pair onto one member.
         let members =
@@ -62,14 +62,13 @@ impl View {
         let bonds = rails.iter().map(|Rail { pair, .. }| {
             members(&self.sender, pair.sender).max(members(&self.receiver, pair.receiver))
         });
-        let shape = Shape {
+        let layout = QpLayout {
             rails: rails.len() as u8,
-            lanes_per_rail: bonds.fold(config.qps_per_connection, usize::max).min(MAX_LANES / rails.len())
-                as u8,
-            stripe_on_every_lane: config.split_data_on_qps,
+            qps_per_rail: bonds.fold(config.qps_per_connection, usize::max).min(MAX_QPS / rails.len()) as u8,
+            split_on_every_qp: config.split_data_on_qps,
             seed: nonce(),
         };
-        Terms { path: self.describe(&rails), rails, shape, class }
+        EpochParams { path: self.describe(&rails), rails, layout, class }
     }
 
     fn describe(&self, rails: &[Rail]) -> String {
@@ -79,35 +78,34 @@ impl View {
     }
 
     /// Why the path that the session is on does not work, if that is known.
-    pub fn objection_to(&self, session: &Session, course: &Course) -> Option<String> {
+    pub fn objection_to(&self, session: &Session, course: &RecoveryState) -> Option<String> {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
-        planner.current.iter().find_map(|rail| planner.objection(&book, rail.pair))
+        planner.current.iter().find_map(|rail| planner.failure_reason(&book, rail.pair))
     }
 
     /// When the last of the present rails passed its probe. `None` if one passed only after a wait.
-    pub fn passed_promptly_at(&self, session: &Session, course: &Course) -> Option<Instant> {
+    pub fn passed_promptly_at(&self, session: &Session, course: &RecoveryState) -> Option<Instant> {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
-        let passed = |rail: &Rail| {
-            Some(planner.verdict(&book, rail.pair).filter(|_| !book.is_sluggish(rail.pair))?.at)
-        };
+        let passed =
+            |rail: &Rail| Some(planner.result(&book, rail.pair).filter(|_| !book.is_sluggish(rail.pair))?.at);
         planner.current.iter().map(passed).collect::<Option<Vec<_>>>()?.into_iter().max()
     }
 
-    pub fn is_proven(&self, session: &Session, course: &Course) -> bool {
+    pub fn is_proven(&self, session: &Session, course: &RecoveryState) -> bool {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
         planner
             .current
             .iter()
-            .all(|rail| planner.verdict(&book, rail.pair).is_some_and(|verdict| verdict.outcome.is_ok()))
+            .all(|rail| planner.result(&book, rail.pair).is_some_and(|result| result.outcome.is_ok()))
     }
 
-    pub fn has_lost_the_best(&self, session: &Session, course: &Course) -> bool {
+    pub fn has_lost_the_best(&self, session: &Session, course: &RecoveryState) -> bool {
         let (planner, book) = (self.planner(course), session.peer.paths.lock());
-        planner.best_pairs().into_iter().all(|pair| planner.objection(&book, pair).is_some())
+        planner.best_pairs().into_iter().all(|pair| planner.failure_reason(&book, pair).is_some())
     }
 
     /// Says once for a trouble that the NICs near the GPU have failed, and that others are out of bounds.
-    pub fn mention_gpu_limit(&self, session: &Session, course: &mut Course) {
+    pub fn mention_gpu_limit(&self, session: &Session, course: &mut RecoveryState) {
         let bars_a_nic = |end: &End| {
             let is_usable = |nic| end.inventory.get(nic).is_some_and(|state| state.address.is_ok());
             end.inventory.indices().any(|nic| is_usable(nic) && !end.allowed.contains(nic))
@@ -124,12 +122,12 @@ impl View {
         }
     }
 
-    pub fn tried(&self, session: &Session, course: &Course) -> String {
+    pub fn tried(&self, session: &Session, course: &RecoveryState) -> String {
         format!(" Tried: {}", printable(&self.planner(course).explain(&session.peer.paths.lock())))
     }
 
     /// Holds a fault against the rail of the last attempt that it names, or against all.
-    pub fn blame(&self, session: &Session, course: &Course, fault: &LinkFault) {
+    pub fn blame(&self, session: &Session, course: &RecoveryState, fault: &LinkFault) {
         let (rails, now) = (&course.works.attempted, Instant::now());
         let began = course.trouble.as_ref().map_or(now, |trouble| trouble.began);
         let (planner, mut book) = (self.bare_planner(), session.peer.paths.lock());
@@ -144,18 +142,28 @@ impl View {
     }
 
     /// An epoch has begun on `rails`. Notes which were left, and says once for each peer what is amiss.
-    pub fn review(&self, session: &Session, before: &[Rail], rails: &[Rail], nature: Nature, began: Instant) {
+    pub fn review(
+        &self,
+        session: &Session,
+        before: &[Rail],
+        rails: &[Rail],
+        nature: OutageKind,
+        began: Instant,
+    ) {
         let (planner, peer) = (self.bare_planner(), &session.peer);
         let is_used = |pair| rails.iter().any(|rail| rail.pair == pair);
         let mut remarks = Vec::new();
         let mut book = peer.paths.lock();
-        for rail in before.iter().filter(|rail| nature == Nature::Fault && !is_used(rail.pair)) {
+        for rail in before.iter().filter(|rail| nature == OutageKind::Fault && !is_used(rail.pair)) {
             book.note_fault(rail.pair, began, Instant::now());
         }
-        for pair in
-            planner.home_pairs().into_iter().filter(|&pair| nature == Nature::Connecting && !is_used(pair))
+        for pair in planner
+            .primary_pairs()
+            .into_iter()
+            .filter(|&pair| nature == OutageKind::Connecting && !is_used(pair))
         {
-            let (name, reason) = (planner.name(pair), planner.objection(&book, pair).unwrap_or_default());
+            let (name, reason) =
+                (planner.name(pair), planner.failure_reason(&book, pair).unwrap_or_default());
             let text =
                 format!("{name}, which NCCL chose, does not work ({reason}). Using {}", self.describe(rails));
             remarks.push((name, text));

@@ -3,7 +3,7 @@
 use super::{Receiver, violation};
 use crate::error::Result;
 use crate::transfer::credit::Format;
-use crate::transfer::{Delivered, MAX_GROUP, Shape, WINDOW, slot_of};
+use crate::transfer::{Delivered, MAX_GROUP, QpLayout, WINDOW, slot_of};
 
 impl Receiver {
     pub fn delivered(&self) -> Delivered {
@@ -26,7 +26,7 @@ impl Receiver {
     }
 
     /// Starts an epoch whose lanes each hold `notices`. Parts of messages count for nothing: they come again.
-    pub fn resume(&mut self, shape: Shape, notices: usize) {
+    pub fn resume(&mut self, layout: QpLayout, notices: usize) {
         for (slot, expected) in self.window.iter_mut().enumerate() {
             if self.early & 1 << slot == 0 {
                 (expected.parts, expected.size) = (0, 0);
@@ -34,6 +34,6 @@ impl Receiver {
         }
         (self.advertised, self.staged) = (self.oldest, 0..0);
         self.window_len = notices.clamp(MAX_GROUP, WINDOW) as u64;
-        (self.parts_per_stripe, self.format) = (shape.parts_per_stripe().into(), Format::of(&shape));
+        (self.parts_per_stripe, self.format) = (layout.parts_per_stripe().into(), Format::of(&layout));
     }
 }

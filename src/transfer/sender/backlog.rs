@@ -1,10 +1,10 @@
 //! Sends that are not one write, or must wait: their parts queue by lane, and are cut into writes as room comes.
 
-use super::{Cuts, Receipt, Send, SendWire, Sender, Write};
+use super::{ChunkLimits, Send, SendCookie, SendWire, Sender, Write};
 use crate::transfer::LINE;
 use crate::transfer::credit::{Credit, Ring};
 use crate::transfer::memory::Regions;
-use crate::transfer::notice::Notice;
+use crate::transfer::notice::ImmData;
 
 /// What is left to post of a send's share on one lane.
 pub(super) struct Part {
@@ -24,7 +24,7 @@ impl Sender {
         (send.parts_left, send.last_poll) = (0, 0);
         let mut offset = 0;
         self.stripes.split(send.buffer.len, |lane, len| {
-            let target_key = match lane % usize::from(self.shape.rails) {
+            let target_key = match lane % usize::from(self.layout.rails) {
                 0 => credit.first_key,
                 rail => self.format.key(ring, send.sequence, rail),
             };
@@ -56,7 +56,7 @@ impl Sender {
         }
         for (lane, parts) in self.lanes.iter_mut().enumerate() {
             while let Some(part) = parts.front_mut().filter(|_| wire.has_room(lane)) {
-                let rail = lane % usize::from(self.shape.rails);
+                let rail = lane % usize::from(self.layout.rails);
                 let write = part.cut(&self.sends[part.send.into()], regions, rail, self.cuts);
                 wire.write(lane, &write);
                 if write.notice.is_some() {
@@ -70,7 +70,7 @@ impl Sender {
 
 impl Part {
     /// Takes the next write off the front. The last one carries the notice.
-    fn cut(&mut self, send: &Send, regions: &Regions, rail: usize, cuts: Cuts) -> Write {
+    fn cut(&mut self, send: &Send, regions: &Regions, rail: usize, cuts: ChunkLimits) -> Write {
         let left = self.end - self.offset;
         let is_last = left < LINE || left <= cuts.longest_with_notice.min(cuts.longest_write);
         let len = if is_last { left } else { cuts.longest_write.min(left / LINE * LINE) };
@@ -88,8 +88,8 @@ impl Part {
             target: self.target.wrapping_add(self.offset.into()),
             target_key: self.target_key,
             len,
-            notice: is_last.then(|| Notice::new(send.sequence, self.striped, self.written)),
-            receipt: bytes.map(|bytes| Receipt { send: self.send, bytes, ends_part: is_last }),
+            notice: is_last.then(|| ImmData::new(send.sequence, self.striped, self.written)),
+            receipt: bytes.map(|bytes| SendCookie { send: self.send, bytes, ends_part: is_last }),
         };
         self.offset += len;
         self.written += len;

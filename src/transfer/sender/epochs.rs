@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::{Cuts, Group, Sender};
+use super::{ChunkLimits, Group, Sender};
 use crate::transfer::credit::Format;
 use crate::transfer::stripes::Stripes;
-use crate::transfer::{Delivered, Shape, WINDOW, slot_of};
+use crate::transfer::{Delivered, QpLayout, WINDOW, slot_of};
 
 impl Sender {
     pub fn delivered(&self) -> Delivered {
@@ -31,15 +31,15 @@ impl Sender {
     }
 
     /// Starts an epoch. Every undelivered send goes again, whole, once its credit has.
-    pub fn resume(&mut self, shape: Shape, cuts: Cuts) {
+    pub fn resume(&mut self, layout: QpLayout, cuts: ChunkLimits) {
         self.replays = self.journal().into();
         // The new lanes may be several, and then nothing may be fetched.
         (self.backlog, self.hunger) = (self.replays.len(), Default::default());
-        self.lanes = (0..shape.lanes()).map(|_| VecDeque::with_capacity(WINDOW)).collect();
+        self.lanes = (0..layout.qps()).map(|_| VecDeque::with_capacity(WINDOW)).collect();
         self.direct_below =
-            if shape.lanes() == 1 { cuts.longest_with_notice.min(cuts.longest_write) + 1 } else { 0 };
-        (self.shape, self.format, self.cuts, self.stripes) =
-            (shape, Format::of(&shape), cuts, Stripes::new(shape));
+            if layout.qps() == 1 { cuts.longest_with_notice.min(cuts.longest_write) + 1 } else { 0 };
+        (self.layout, self.format, self.cuts, self.stripes) =
+            (layout, Format::of(&layout), cuts, Stripes::new(layout));
     }
 
     /// The undelivered sends, oldest first.

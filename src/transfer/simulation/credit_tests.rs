@@ -11,10 +11,10 @@ use super::for_all;
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
 use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
-use crate::transfer::{MAX_GROUP, MAX_RAILS, Shape, WINDOW};
+use crate::transfer::{MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
-    Format::of(&Shape { rails, seed, ..Shape::SINGLE_LANE })
+    Format::of(&QpLayout { rails, seed, ..QpLayout::SINGLE_LANE })
 }
 
 fn credits() -> impl Strategy<Value = (Credit, Keys)> {
@@ -110,7 +110,7 @@ impl ReceiveWire for NarrowWire {
 fn a_credit_that_found_the_wire_full_goes_with_the_first_room() {
     let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
     let mut wire = NarrowWire { staging: empty_ring(), room: 10 };
-    receiver.resume(Shape::SINGLE_LANE, WINDOW);
+    receiver.resume(QpLayout::SINGLE_LANE, WINDOW);
     for message in 0..=wire.room {
         let target = Target { buffer: buffers.open(message, 8).1, ..Target::default() };
         receiver.receive(1, |_| Ok(target)).unwrap();

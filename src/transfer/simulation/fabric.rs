@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::buffers::{Buffers, offset_of, pieces};
 use super::dice::Dice;
-use super::scenario::{Terms, Workload};
+use super::scenario::{EpochParams, Workload};
 use crate::transfer::credit::{FETCHED_AT, Ring};
-use crate::transfer::notice::Notice;
+use crate::transfer::notice::ImmData;
 use crate::transfer::receiver::ReceiveWire;
-use crate::transfer::sender::{Receipt, SendWire, Write};
+use crate::transfer::sender::{SendCookie, SendWire, Write};
 
 /// A write that has left the sender. It can land after the sender's fence, until the receiver's.
 struct Packet {
@@ -26,9 +26,9 @@ struct Lane {
     posted: VecDeque<Write>,
     flying: VecDeque<Packet>,
     /// One for each write that has landed. An unsignalled one keeps its place in the queue until a later receipt.
-    landed: VecDeque<Option<Receipt>>,
+    landed: VecDeque<Option<SendCookie>>,
     places_taken: usize,
-    notices: VecDeque<(Notice, u32)>,
+    notices: VecDeque<(ImmData, u32)>,
     /// The receives that the receiver was promised, less the notices that it has taken.
     stock: usize,
     is_cut: bool,
@@ -43,7 +43,7 @@ pub struct Fabric {
 }
 
 pub struct Link {
-    pub terms: Terms,
+    pub terms: EpochParams,
     pub sender_is_open: bool,
     pub receiver_is_open: bool,
     pub loses_acknowledgements: bool,
@@ -57,14 +57,14 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: EpochParams) -> Self {
         Self {
             terms,
             sender_is_open: false,
             receiver_is_open: false,
             loses_acknowledgements: false,
             loses_notices: false,
-            lanes: (0..terms.shape.lanes()).map(|_| Lane::default()).collect(),
+            lanes: (0..terms.layout.qps()).map(|_| Lane::default()).collect(),
             credits: VecDeque::new(),
             credits_unacknowledged: 0,
             fetched: Vec::new(),
@@ -89,7 +89,7 @@ impl Link {
     fn pick(&mut self, dice: &mut Dice, test: impl Fn(&Lane) -> bool) -> Option<(&mut Lane, usize)> {
         let (count, first) = (self.lanes.len(), dice.below(self.lanes.len()));
         let index = (first..count).chain(0..first).find(|&index| test(&self.lanes[index]))?;
-        Some((&mut self.lanes[index], index % usize::from(self.terms.shape.rails)))
+        Some((&mut self.lanes[index], index % usize::from(self.terms.layout.rails)))
     }
 
     /// The sender's NIC reads some buffers.
@@ -141,7 +141,7 @@ impl Link {
     }
 
     /// Takes some of the completions of each of the sender's lanes.
-    pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, Receipt)) -> bool {
+    pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, SendCookie)) -> bool {
         let mut any = false;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let seen = if lane.is_delayed && !dice.one_in(16) { 0 } else { dice.some_of(lane.landed.len()) };
@@ -153,13 +153,13 @@ impl Link {
         any
     }
 
-    pub fn poll_one_notice(&mut self) -> Option<(Notice, u32)> {
+    pub fn poll_one_notice(&mut self) -> Option<(ImmData, u32)> {
         let lane = &mut self.lanes[0];
         lane.notices.pop_front().inspect(|_| lane.stock -= 1)
     }
 
     /// Takes some of the completions of each of the receiver's lanes.
-    pub fn poll_notices(&mut self, dice: &mut Dice, mut take: impl FnMut(Notice, u32)) -> bool {
+    pub fn poll_notices(&mut self, dice: &mut Dice, mut take: impl FnMut(ImmData, u32)) -> bool {
         let mut any = false;
         for lane in &mut self.lanes {
             let seen = dice.some_of(lane.notices.len());
@@ -172,7 +172,7 @@ impl Link {
 }
 
 impl Fabric {
-    pub fn new(terms: Terms) -> Self {
+    pub fn new(terms: EpochParams) -> Self {
         Self { ring: empty_ring(), staging: empty_ring(), link: Link::new(terms) }
     }
 

@@ -8,9 +8,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::for_all;
-use super::scenario::{Fault, Message, Terms, Workload, faults, receives, terms};
+use super::scenario::{EpochParams, Fault, Message, Workload, faults, receives, terms};
 use super::world::{Tally, run};
-use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, Shape, WINDOW};
+use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, QpLayout, WINDOW};
 
 /// A test whose faults never made recovery do anything would pass for nothing.
 fn assert_recovery_was_tried(runs: &[Tally]) {
@@ -23,7 +23,7 @@ fn assert_recovery_was_tried(runs: &[Tally]) {
 fn random_runs(
     cases: u32,
     receives: impl Strategy<Value = Vec<Vec<Message>>>,
-    epochs: impl Strategy<Value = Vec<Terms>>,
+    epochs: impl Strategy<Value = Vec<EpochParams>>,
 ) {
     let runs = RefCell::new(Vec::new());
     let depths = select(&[1, 2, 8, 40, MAX_REQUESTS][..]);
@@ -38,8 +38,8 @@ fn random_runs(
     assert_recovery_was_tried(&runs.borrow());
 }
 
-fn epochs_with_the_full_window() -> impl Strategy<Value = Vec<Terms>> {
-    vec(terms().prop_map(|terms| Terms { window: WINDOW, ..terms }), 1..5)
+fn epochs_with_the_full_window() -> impl Strategy<Value = Vec<EpochParams>> {
+    vec(terms().prop_map(|terms| EpochParams { window: WINDOW, ..terms }), 1..5)
 }
 
 #[test]
@@ -61,7 +61,7 @@ fn backlogs_deeper_than_the_window_outlive_random_faults() {
 fn streams_whose_credits_go_in_batches_outlive_random_faults() {
     let singly =
         receives(300, 40..80).prop_map(|groups| groups.concat().into_iter().map(|only| vec![only]).collect());
-    random_runs(120, singly, Just(vec![Terms::PLAIN]));
+    random_runs(120, singly, Just(vec![EpochParams::PLAIN]));
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn strike_everywhere(
     }
 }
 
-fn exhaust(workload: &Workload, terms: &[Terms], seeds: u64, faults: usize) {
+fn exhaust(workload: &Workload, terms: &[EpochParams], seeds: u64, faults: usize) {
     let mut runs = Vec::new();
     for seed in 0..seeds {
         strike_everywhere(&|faults| run(workload, terms, seed, faults), &[], faults, &mut runs);
@@ -111,29 +111,35 @@ fn groups_outlive_two_faults_at_any_steps() {
         vec![message(2, 128, 512)],
         vec![message(0, 129, 129)],
     ];
-    let narrow = Terms { longest_write: LINE, longest_with_notice: 0, ..Terms::on_rails(2) };
-    exhaust(&Workload::new(&receives, 2), &[Terms::PLAIN, narrow], 1, 2);
+    let narrow = EpochParams { longest_write: LINE, longest_with_notice: 0, ..EpochParams::on_rails(2) };
+    exhaust(&Workload::new(&receives, 2), &[EpochParams::PLAIN, narrow], 1, 2);
 }
 
 #[test]
 fn stripes_outlive_two_faults_at_any_steps() {
     let receives = [vec![message(0, 16_400, 16_500)], vec![message(0, 200, 200)]];
-    exhaust(&Workload::new(&receives, 2), &[Terms::on_rails(2), Terms::on_rails(2), Terms::PLAIN], 3, 2);
+    exhaust(
+        &Workload::new(&receives, 2),
+        &[EpochParams::on_rails(2), EpochParams::on_rails(2), EpochParams::PLAIN],
+        3,
+        2,
+    );
 }
 
 #[test]
 fn a_ring_that_wraps_outlives_a_fault_at_any_step() {
     let group = |len| (0..len % MAX_GROUP + 1).map(|tag| message(tag as i32 % 3, 128, 128)).collect();
     let receives: Vec<_> = (0..WINDOW / 2).map(group).collect();
-    let shallow = Terms { send_depth: MAX_GROUP, credit_depth: 4, ..Terms::on_rails(3) };
-    exhaust(&Workload::new(&receives, 20), &[Terms::PLAIN, shallow], 2, 1);
+    let shallow = EpochParams { send_depth: MAX_GROUP, credit_depth: 4, ..EpochParams::on_rails(3) };
+    exhaust(&Workload::new(&receives, 20), &[EpochParams::PLAIN, shallow], 2, 1);
 }
 
 /// On three lanes, two messages that share a slot do not share a lane.
 #[test]
 fn an_acknowledgement_that_is_a_lap_late_hides_no_lost_notice() {
     let workload = Workload::new(&vec![vec![message(0, 8, 8)]; 3 * WINDOW], MAX_REQUESTS);
-    let terms = [Terms { shape: Shape { lanes_per_rail: 3, ..Shape::SINGLE_LANE }, ..Terms::PLAIN }];
+    let terms =
+        [EpochParams { layout: QpLayout { qps_per_rail: 3, ..QpLayout::SINGLE_LANE }, ..EpochParams::PLAIN }];
     let attempt = |seed: usize| {
         let faults = [(8, Fault::DelayAcknowledgements), (seed % 80, Fault::LoseNotices)];
         run(&workload, &terms, seed as u64, &faults)

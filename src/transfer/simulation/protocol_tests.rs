@@ -4,20 +4,20 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::for_all;
-use super::scenario::Terms;
+use super::scenario::EpochParams;
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
 use crate::transfer::memory::Buffer;
-use crate::transfer::notice::Notice;
+use crate::transfer::notice::ImmData;
 use crate::transfer::receiver::{Receiver, Target};
-use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, Shape, WINDOW, slot_of};
+use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, QpLayout, WINDOW, slot_of};
 
 const CAPACITY: u32 = 1000;
 
 /// A receiver on two rails, with a receive of each of these counts.
 fn receiver_of(counts: &[usize]) -> (Receiver, Vec<Handle>) {
     let mut receiver = Receiver::new(0);
-    receiver.resume(Terms::on_rails(2).shape, WINDOW);
+    receiver.resume(EpochParams::on_rails(2).layout, WINDOW);
     let target = Target { buffer: Buffer { len: CAPACITY, ..Buffer::default() }, ..Target::default() };
     let handles = counts.iter().map(|&count| receiver.receive(count, |_| Ok(target)).unwrap()).collect();
     (receiver, handles)
@@ -38,7 +38,7 @@ fn a_notice_carries_its_slot_and_any_size() {
     let most_lines = MAX_MESSAGE as u32 / LINE;
     let lines = prop_oneof![Just(0), Just(most_lines), 0..most_lines];
     for_all(500, (any::<(u64, bool, u32)>(), lines), |((sequence, striped, last_write), lines)| {
-        let notice = Notice::new(sequence, striped, lines * LINE);
+        let notice = ImmData::new(sequence, striped, lines * LINE);
         assert_eq!((notice.slot(), notice.is_striped()), (slot_of(sequence), striped));
         assert_eq!(notice.part_size(last_write), u64::from(lines * LINE) + u64::from(last_write));
     });
@@ -47,20 +47,20 @@ fn a_notice_carries_its_slot_and_any_size() {
 #[test]
 fn a_notice_that_no_receive_awaits_is_an_error() {
     let (mut receiver, _) = receiver_of(&[1]);
-    receiver.on_notice(Notice::new(0, false, 0), 1).unwrap();
+    receiver.on_notice(ImmData::new(0, false, 0), 1).unwrap();
     for (sequence, striped) in [(0, false), (0, true), (1, false), (1, true)] {
-        assert_violation(receiver.on_notice(Notice::new(sequence, striped, 0), 1), "no receive is open");
+        assert_violation(receiver.on_notice(ImmData::new(sequence, striped, 0), 1), "no receive is open");
     }
 }
 
 #[test]
 fn a_message_longer_than_its_receive_is_an_error_however_it_is_told() {
     let (mut receiver, _) = receiver_of(&[4]);
-    assert_violation(receiver.on_notice(Notice::new(0, false, 0), CAPACITY + 1), "longer");
-    assert_violation(receiver.on_notice(Notice::new(1, false, 8 * LINE), 0), "longer");
+    assert_violation(receiver.on_notice(ImmData::new(0, false, 0), CAPACITY + 1), "longer");
+    assert_violation(receiver.on_notice(ImmData::new(1, false, 8 * LINE), 0), "longer");
     // In 32 bits these parts would add up to 1.
-    receiver.on_notice(Notice::new(2, true, LINE), u32::MAX - LINE + 1).unwrap();
-    assert_violation(receiver.on_notice(Notice::new(2, true, 0), 1), "longer");
+    receiver.on_notice(ImmData::new(2, true, LINE), u32::MAX - LINE + 1).unwrap();
+    assert_violation(receiver.on_notice(ImmData::new(2, true, 0), 1), "longer");
     assert_violation(receiver.settle(&report(&[(3, CAPACITY + 1)])), "longer");
     assert_eq!(receiver.arrived(), 0);
 }
@@ -77,7 +77,7 @@ fn a_report_of_a_message_beyond_the_window_is_an_error() {
 #[test]
 fn a_report_does_not_change_what_has_arrived() {
     let (mut receiver, handles) = receiver_of(&[2]);
-    receiver.on_notice(Notice::new(1, false, 0), 7).unwrap();
+    receiver.on_notice(ImmData::new(1, false, 0), 7).unwrap();
     receiver.settle(&report(&[(1, 9), (0, 5), (0, 6)])).unwrap();
     let sizes: Vec<_> =
         receiver.request(handles[0]).unwrap().targets().iter().map(|target| target.size).collect();
@@ -94,7 +94,7 @@ fn any_notices_and_reports_give_an_error_or_a_size_that_fits() {
         let (mut receiver, handles) = receiver_of(&counts);
         for ((notice, last_write), all_below, also) in nonsense {
             let outcomes = [
-                receiver.on_notice(Notice(notice), last_write),
+                receiver.on_notice(ImmData(notice), last_write),
                 receiver.settle(&Delivered { all_below, also }),
             ];
             outcomes
@@ -111,7 +111,8 @@ fn any_notices_and_reports_give_an_error_or_a_size_that_fits() {
 
 #[test]
 fn a_shape_without_lanes_or_with_too_many_is_invalid() {
-    let is_valid = |(rails, lanes_per_rail)| Shape { rails, lanes_per_rail, ..Shape::SINGLE_LANE }.is_valid();
+    let is_valid =
+        |(rails, qps_per_rail)| QpLayout { rails, qps_per_rail, ..QpLayout::SINGLE_LANE }.is_valid();
     assert!([(1, 1), (8, 16), (1, 128)].into_iter().all(is_valid));
     assert!(![(0, 1), (1, 0), (9, 1), (8, 17), (255, 255)].into_iter().any(is_valid));
 }

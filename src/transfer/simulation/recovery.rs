@@ -1,25 +1,25 @@
 //! The service's part in a run: faults, and a control link that delays, repeats and reorders.
 
 use super::fabric::Link;
-use super::scenario::{Fault, Terms};
+use super::scenario::{EpochParams, Fault};
 use super::world::World;
 use crate::error::Result;
-use crate::recovery::handshake::{Agreement, End, Phase, Step};
+use crate::recovery::handshake::{End, EpochHandshake, EpochMsg, Phase};
 use crate::transfer::Role;
-use crate::transfer::{Delivered, Shape};
+use crate::transfer::{Delivered, QpLayout};
 
 /// The endpoints of a step are the seed of the link that they belong to.
 #[derive(Clone)]
-enum Signal {
-    Step(Role, Step<u64>),
+enum SessionMsg {
+    Epoch(Role, EpochMsg<u64>),
     Suspect { epoch: u32 },
 }
 
 pub struct Control {
     /// By role.
-    agreements: [Agreement; 2],
-    on_the_way: Vec<Signal>,
-    history: Vec<Signal>,
+    agreements: [EpochHandshake; 2],
+    on_the_way: Vec<SessionMsg>,
+    history: Vec<SessionMsg>,
     cannot_connect: Option<Role>,
     /// The end whose connect has failed, until it begins a new epoch.
     setback: Option<Role>,
@@ -28,7 +28,7 @@ pub struct Control {
 impl Control {
     pub fn new() -> Self {
         Self {
-            agreements: [Role::Sender, Role::Receiver].map(Agreement::new),
+            agreements: [Role::Sender, Role::Receiver].map(EpochHandshake::new),
             on_the_way: Vec::new(),
             history: Vec::new(),
             cannot_connect: None,
@@ -36,7 +36,7 @@ impl Control {
         }
     }
 
-    fn of(&self, role: Role) -> Agreement {
+    fn of(&self, role: Role) -> EpochHandshake {
         self.agreements[role as usize]
     }
 
@@ -44,7 +44,7 @@ impl Control {
         self.of(role).phase == Phase::Running
     }
 
-    fn send(&mut self, signal: Signal) {
+    fn send(&mut self, signal: SessionMsg) {
         self.history.push(signal.clone());
         self.on_the_way.push(signal);
     }
@@ -79,11 +79,11 @@ impl World<'_> {
             self.control.on_the_way.push(signal.clone());
         }
         match signal {
-            Signal::Step(to, step) => self.at(to, |agreement, end| agreement.handle(step, end).unwrap()),
-            Signal::Suspect { epoch } if epoch == self.control.of(Role::Sender).epoch => {
+            SessionMsg::Epoch(to, step) => self.at(to, |agreement, end| agreement.handle(step, end).unwrap()),
+            SessionMsg::Suspect { epoch } if epoch == self.control.of(Role::Sender).epoch => {
                 self.suspect(Role::Sender)
             }
-            Signal::Suspect { .. } => {}
+            SessionMsg::Suspect { .. } => {}
         }
         true
     }
@@ -109,7 +109,7 @@ impl World<'_> {
 
     fn suspect(&mut self, role: Role) {
         if role == Role::Receiver {
-            self.control.send(Signal::Suspect { epoch: self.control.of(role).epoch });
+            self.control.send(SessionMsg::Suspect { epoch: self.control.of(role).epoch });
         }
         self.at(role, |agreement, end| agreement.abandon(end).unwrap());
     }
@@ -121,12 +121,12 @@ impl World<'_> {
             "epoch {epoch} began before both ends had fenced"
         );
         let (terms, seed) = (self.terms[epoch as usize % self.terms.len()], self.dice.roll());
-        self.fabric.link = Link::new(Terms { shape: Shape { seed, ..terms.shape }, ..terms });
+        self.fabric.link = Link::new(EpochParams { layout: QpLayout { seed, ..terms.layout }, ..terms });
         self.sources.register(epoch);
         self.at(Role::Sender, |agreement, end| agreement.offer(seed, end));
     }
 
-    fn at(&mut self, role: Role, act: impl FnOnce(&mut Agreement, &mut At)) {
+    fn at(&mut self, role: Role, act: impl FnOnce(&mut EpochHandshake, &mut At)) {
         let mut agreement = self.control.of(role);
         act(&mut agreement, &mut At { world: self, role });
         self.control.agreements[role as usize] = agreement;
@@ -146,7 +146,7 @@ impl At<'_, '_> {
 }
 
 impl End for At<'_, '_> {
-    type Endpoints = u64;
+    type QpSetInfo = u64;
 
     /// Finds all, some or none of the completions that nobody had seen.
     fn fence(&mut self) -> Result<Delivered> {
@@ -174,7 +174,7 @@ impl End for At<'_, '_> {
     }
 
     fn connect(&mut self, theirs: u64) -> Result<Option<u64>> {
-        assert_eq!(theirs, self.world.fabric.link.terms.shape.seed, "endpoints of another epoch");
+        assert_eq!(theirs, self.world.fabric.link.terms.layout.seed, "endpoints of another epoch");
         let control = &mut self.world.control;
         if control.cannot_connect == Some(self.role) {
             control.setback = control.cannot_connect.take();
@@ -193,13 +193,13 @@ impl End for At<'_, '_> {
         let terms = fabric.link.terms;
         if self.role == Role::Sender {
             tally.replays += sender.undelivered();
-            sender.resume(terms.shape, terms.cuts());
+            sender.resume(terms.layout, terms.cuts());
         } else {
-            receiver.resume(terms.shape, terms.window);
+            receiver.resume(terms.layout, terms.window);
         }
     }
 
-    fn send(&mut self, step: Step<u64>) {
-        self.world.control.send(Signal::Step(self.role.opposite(), step));
+    fn send(&mut self, step: EpochMsg<u64>) {
+        self.world.control.send(SessionMsg::Epoch(self.role.opposite(), step));
     }
 }

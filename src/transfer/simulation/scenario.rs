@@ -6,8 +6,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::transfer::sender::Cuts;
-use crate::transfer::{LINE, MAX_GROUP, MAX_RAILS, Shape, WINDOW};
+use crate::transfer::sender::ChunkLimits;
+use crate::transfer::{LINE, MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Message {
@@ -55,8 +55,8 @@ fn payload(number: usize, len: u32) -> Vec<u8> {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
-    pub shape: Shape,
+pub struct EpochParams {
+    pub layout: QpLayout,
     pub longest_write: u32,
     pub longest_with_notice: u32,
     pub send_depth: usize,
@@ -65,9 +65,9 @@ pub struct Terms {
     pub window: usize,
 }
 
-impl Terms {
+impl EpochParams {
     pub const PLAIN: Self = Self {
-        shape: Shape::SINGLE_LANE,
+        layout: QpLayout::SINGLE_LANE,
         longest_write: 1 << 20,
         longest_with_notice: 1 << 20,
         send_depth: WINDOW,
@@ -76,11 +76,11 @@ impl Terms {
     };
 
     pub fn on_rails(rails: u8) -> Self {
-        Self { shape: Shape { rails, ..Shape::SINGLE_LANE }, ..Self::PLAIN }
+        Self { layout: QpLayout { rails, ..QpLayout::SINGLE_LANE }, ..Self::PLAIN }
     }
 
-    pub fn cuts(&self) -> Cuts {
-        Cuts { longest_write: self.longest_write, longest_with_notice: self.longest_with_notice }
+    pub fn cuts(&self) -> ChunkLimits {
+        ChunkLimits { longest_write: self.longest_write, longest_with_notice: self.longest_with_notice }
     }
 }
 
@@ -117,24 +117,20 @@ impl Fault {
     ];
 }
 
-pub fn shapes() -> impl Strategy<Value = Shape> {
+pub fn shapes() -> impl Strategy<Value = QpLayout> {
     let rails = prop_oneof![6 => 1..=3u8, 1 => 4..=MAX_RAILS as u8];
-    let any_shape =
-        (rails, 1..=3u8, any::<bool>()).prop_map(|(rails, lanes_per_rail, stripe_on_every_lane)| Shape {
-            rails,
-            lanes_per_rail,
-            stripe_on_every_lane,
-            seed: 0,
-        });
-    prop_oneof![1 => Just(Shape::SINGLE_LANE), 2 => any_shape]
+    let any_shape = (rails, 1..=3u8, any::<bool>()).prop_map(|(rails, qps_per_rail, split_on_every_qp)| {
+        QpLayout { rails, qps_per_rail, split_on_every_qp, seed: 0 }
+    });
+    prop_oneof![1 => Just(QpLayout::SINGLE_LANE), 2 => any_shape]
 }
 
-pub fn terms() -> impl Strategy<Value = Terms> {
+pub fn terms() -> impl Strategy<Value = EpochParams> {
     let cuts = (select(&[LINE, 8 * LINE, 8192, 1 << 20][..]), select(&[0, 200, 8192, u32::MAX][..]));
     let depths = || select(&[MAX_GROUP, 13, WINDOW][..]);
     (shapes(), cuts, depths(), select(&[1, 4, 32][..]), depths()).prop_map(
-        |(shape, (longest_write, longest_with_notice), send_depth, credit_depth, window)| Terms {
-            shape,
+        |(layout, (longest_write, longest_with_notice), send_depth, credit_depth, window)| EpochParams {
+            layout,
             longest_write,
             longest_with_notice,
             send_depth,

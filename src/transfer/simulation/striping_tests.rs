@@ -8,12 +8,12 @@ use proptest::prelude::*;
 use super::buffers::Buffers;
 use super::fabric::empty_ring;
 use super::for_all;
-use super::scenario::{Terms, shapes};
+use super::scenario::{EpochParams, shapes};
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
-use crate::transfer::sender::{Receipt, SendWire, Sender, Write};
+use crate::transfer::sender::{SendCookie, SendWire, Sender, Write};
 use crate::transfer::stripes::Stripes;
-use crate::transfer::{LINE, MAX_MESSAGE, Shape, WINDOW};
+use crate::transfer::{LINE, MAX_MESSAGE, QpLayout, WINDOW};
 
 const POLL_EVERY_NS: u64 = 200;
 const MESSAGES: u64 = 600;
@@ -22,22 +22,22 @@ const SIZES: [u32; 3] = [128 << 10, 1 << 20, 4 << 20];
 #[test]
 fn parts_cover_the_message_and_meet_on_lines() {
     let len = prop_oneof![0..100_000u32, 0..1u32 << 24, 0..=MAX_MESSAGE as u32, Just(MAX_MESSAGE as u32)];
-    for_all(500, (shapes(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(shape, history)| {
-        let mut stripes = Stripes::new(shape);
+    for_all(500, (shapes(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(layout, history)| {
+        let mut stripes = Stripes::new(layout);
         for (len, (rail, acknowledged), times_last) in history {
             let (mut lanes, mut end) = (Vec::new(), 0);
             stripes.split(len, |lane, part| {
                 assert!(end % LINE == 0 || end == len, "a part begins at byte {end} of {len}");
-                assert!(lane < shape.lanes() && !lanes.contains(&lane), "lane {lane} after {lanes:?}");
+                assert!(lane < layout.qps() && !lanes.contains(&lane), "lane {lane} after {lanes:?}");
                 lanes.push(lane);
                 end += part;
             });
             assert_eq!(end, len);
             assert_eq!(
                 lanes.len(),
-                if stripes.is_striped(len) { shape.parts_per_stripe().into() } else { 1 }
+                if stripes.is_striped(len) { layout.parts_per_stripe().into() } else { 1 }
             );
-            let rail = usize::from(rail % shape.rails);
+            let rail = usize::from(rail % layout.rails);
             stripes.on_acknowledged(rail, acknowledged);
             (0..times_last).for_each(|_| stripes.on_finished_last(rail));
         }
@@ -47,7 +47,7 @@ fn parts_cover_the_message_and_meet_on_lines() {
 #[test]
 fn a_lone_rail_still_stripes_over_its_lanes_after_petabytes() {
     let mut stripes =
-        Stripes::new(Shape { lanes_per_rail: 2, stripe_on_every_lane: true, ..Shape::SINGLE_LANE });
+        Stripes::new(QpLayout { qps_per_rail: 2, split_on_every_qp: true, ..QpLayout::SINGLE_LANE });
     for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
         stripes.split(MAX_MESSAGE as u32, |_, part| assert!(part.abs_diff(1 << 30) <= LINE));
     }
@@ -57,7 +57,7 @@ struct Rail {
     bytes_per_ns: u64,
     busy_until: u64,
     carried: u64,
-    receipts: VecDeque<(u64, Receipt)>,
+    receipts: VecDeque<(u64, SendCookie)>,
 }
 
 /// A sender on rails that each carry one write after another, with a receiver that is never late.
@@ -97,13 +97,13 @@ impl SendWire for TimedWire {
 
 impl Model {
     fn new(speeds: &[u64]) -> Self {
-        let (mut terms, mut sender) = (Terms::on_rails(speeds.len() as u8), Sender::new(0));
-        terms.shape.seed = 0x5eed;
-        sender.resume(terms.shape, terms.cuts());
+        let (mut terms, mut sender) = (EpochParams::on_rails(speeds.len() as u8), Sender::new(0));
+        terms.layout.seed = 0x5eed;
+        sender.resume(terms.layout, terms.cuts());
         let rail =
             |&bytes_per_ns| Rail { bytes_per_ns, busy_until: 0, carried: 0, receipts: VecDeque::new() };
         let wire = TimedWire { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
-        Self { sender, wire, format: Format::of(&terms.shape), sent: 0 }
+        Self { sender, wire, format: Format::of(&terms.layout), sent: 0 }
     }
 
     /// Returns the fraction of the rails' summed speed that a stream reaches, learning included.

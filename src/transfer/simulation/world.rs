@@ -6,7 +6,7 @@ use super::buffers::Buffers;
 use super::dice::Dice;
 use super::fabric::Fabric;
 use super::recovery::Control;
-use super::scenario::{Fault, Terms, Workload};
+use super::scenario::{EpochParams, Fault, Workload};
 use crate::handle::Handle;
 use crate::transfer::MAX_GROUP;
 use crate::transfer::Role;
@@ -43,7 +43,7 @@ struct OpenReceive {
 pub struct World<'a> {
     workload: &'a Workload,
     /// Epochs take these in turn.
-    pub terms: &'a [Terms],
+    pub terms: &'a [EpochParams],
     pub dice: Dice,
     pub fabric: Fabric,
     pub control: Control,
@@ -76,7 +76,7 @@ const ACTORS: [Actor; 9] = [
 ];
 
 /// Each fault comes with the steps between it and the one before. Panics if a rule is broken.
-pub fn run(workload: &Workload, terms: &[Terms], seed: u64, faults: &[(usize, Fault)]) -> Tally {
+pub fn run(workload: &Workload, terms: &[EpochParams], seed: u64, faults: &[(usize, Fault)]) -> Tally {
     let mut world = World::new(workload, terms, seed);
     // Some actors are much slower than others, so that queues build up in front of them.
     let turns: Vec<Actor> =
@@ -100,7 +100,7 @@ pub fn run(workload: &Workload, terms: &[Terms], seed: u64, faults: &[(usize, Fa
 }
 
 impl<'a> World<'a> {
-    fn new(workload: &'a Workload, terms: &'a [Terms], seed: u64) -> Self {
+    fn new(workload: &'a Workload, terms: &'a [EpochParams], seed: u64) -> Self {
         Self {
             workload,
             terms,
@@ -158,7 +158,7 @@ impl<'a> World<'a> {
         }
         let (regions, is_running) = (&self.targets.regions, self.control.is_running(Role::Receiver));
         let plain = match targets[..] {
-            [only] if is_running && self.fabric.link.terms.shape.lanes() == 1 => {
+            [only] if is_running && self.fabric.link.terms.layout.qps() == 1 => {
                 self.receiver.receive_plain(&mut self.fabric, regions, &regions.of(&only.buffer).keys, only)
             }
             _ => None,
@@ -183,7 +183,7 @@ impl<'a> World<'a> {
     fn test_receives(&mut self) -> bool {
         let (open, mut moved) = (self.receives.len(), false);
         if self.control.is_running(Role::Receiver) {
-            let is_plain = self.fabric.link.terms.shape.lanes() == 1 && open > 0 && self.dice.one_in(2);
+            let is_plain = self.fabric.link.terms.layout.qps() == 1 && open > 0 && self.dice.one_in(2);
             moved = if is_plain { self.test_one_receive() } else { self.take_notices() };
             self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }

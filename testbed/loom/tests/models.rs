@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keel_loom::fork::PerProcess;
-use keel_loom::lock::{self, BriefLock};
+use keel_loom::lock::{self, SpinLock};
 use keel_loom::schedule::Schedule;
 use loom::cell::Cell;
 use loom::sync::atomic::AtomicU32;
@@ -29,8 +29,8 @@ fn add_one(count: &Cell<u32>) {
     count.set(count.get() + 1);
 }
 
-fn unused_lock() -> Arc<BriefLock<Cell<u32>>> {
-    let lock = BriefLock::new(Cell::new(0));
+fn unused_lock() -> Arc<SpinLock<Cell<u32>>> {
+    let lock = SpinLock::new(Cell::new(0));
     lock::release_as_unused(lock.lock());
     Arc::new(lock)
 }
@@ -50,7 +50,7 @@ fn a_comms_lock_orders_its_owner_and_a_worker() {
 /// As in `Slots::visit_active`.
 #[test]
 fn no_tick_forgets_a_use_that_it_has_not_seen() {
-    fn tick(lock: &BriefLock<Cell<u32>>) {
+    fn tick(lock: &SpinLock<Cell<u32>>) {
         if lock::was_used(lock) {
             let unseen = lock.lock();
             unseen.set(0);
