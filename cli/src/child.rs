@@ -18,8 +18,8 @@ use crate::{doctor, nccl, units};
 
 /// Sets the answer apart from whatever libraries print.
 const ANSWER: &str = "\nanswer of the child: ";
-const KEPT_OUTPUT: usize = 1 << 20;
-const POLL: Duration = Duration::from_millis(20);
+const MAX_OUTPUT: usize = 1 << 20;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
@@ -31,27 +31,27 @@ pub enum Task {
 }
 
 /// A variable's new value, or `None` to remove it.
-pub type Change = (String, Option<String>);
+pub type EnvChange = (String, Option<String>);
 
 #[derive(Clone)]
-pub struct Children {
+pub struct ChildRunner {
     limit: Duration,
     /// The child makes these itself, so that like NCCL's files they come too late for the dynamic loader.
-    changes: Vec<Change>,
+    changes: Vec<EnvChange>,
 }
 
-impl Children {
+impl ChildRunner {
     pub fn new(limit: Duration) -> Self {
         Self { limit, changes: Vec::new() }
     }
 
-    pub fn with(&self, changes: impl IntoIterator<Item = Change>) -> Self {
+    pub fn with(&self, changes: impl IntoIterator<Item = EnvChange>) -> Self {
         Self { changes: self.changes.iter().cloned().chain(changes).collect(), ..*self }
     }
 
     /// The error is the task's own, or tells how the child ended.
-    pub fn ask<T: DeserializeOwned>(&self, task: Task) -> Result<T> {
-        let order = serde_json::to_vec(&(task, &self.changes))?;
+    pub fn run<T: DeserializeOwned>(&self, task: Task) -> Result<T> {
+        let request = serde_json::to_vec(&(task, &self.changes))?;
         let (reader, writer) = io::pipe()?;
         let mut child = Command::new(std::env::current_exe()?)
             .args(["doctor", "--child"])
@@ -61,7 +61,7 @@ impl Children {
             .spawn()
             .context("cannot start a child process")?;
         let mut input = child.stdin.take().expect("it is piped");
-        thread::spawn(move || input.write_all(&order));
+        thread::spawn(move || input.write_all(&request));
         let (status, output) = self.watch(&mut child, reader)?;
         let output = String::from_utf8_lossy(&output);
         let (printed, answer) = output.rsplit_once(ANSWER).unwrap_or((&output, ""));
@@ -98,21 +98,24 @@ impl Children {
         let (began, mut output) = (Instant::now(), Vec::new());
         while began.elapsed() < self.limit {
             let status = child.try_wait()?;
-            match (chunks.recv_timeout(if status.is_some() { 50 * POLL } else { POLL }), status) {
+            match (
+                chunks.recv_timeout(if status.is_some() { 50 * POLL_INTERVAL } else { POLL_INTERVAL }),
+                status,
+            ) {
                 (Ok(chunk), _) => {
-                    output.drain(..output.len().saturating_sub(KEPT_OUTPUT));
+                    output.drain(..output.len().saturating_sub(MAX_OUTPUT));
                     output.extend(chunk);
                 }
                 (Err(_), Some(_)) => return Ok((status, output)),
-                (Err(RecvTimeoutError::Disconnected), None) => thread::sleep(POLL / 10),
+                (Err(RecvTimeoutError::Disconnected), None) => thread::sleep(POLL_INTERVAL / 10),
                 (Err(RecvTimeoutError::Timeout), None) => (),
             }
         }
         child.kill()?;
         // A process that is stuck in a driver does not even die.
         let killed = Instant::now();
-        while child.try_wait()?.is_none() && killed.elapsed() < 50 * POLL {
-            thread::sleep(POLL);
+        while child.try_wait()?.is_none() && killed.elapsed() < 50 * POLL_INTERVAL {
+            thread::sleep(POLL_INTERVAL);
         }
         Ok((None, output))
     }
@@ -123,7 +126,7 @@ pub fn serve() -> Result<String> {
     // SAFETY: this option takes one integer.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    let (task, changes): (Task, Vec<Change>) = serde_json::from_reader(io::stdin().lock())?;
+    let (task, changes): (Task, Vec<EnvChange>) = serde_json::from_reader(io::stdin().lock())?;
     for (name, value) in changes {
         // SAFETY: the process has no other thread yet.
         unsafe {

@@ -8,18 +8,18 @@ use crate::units::{self, plural};
 
 /// Any healthy session waits for moments.
 const LONG_WAIT_MS: u64 = 1000;
-const LONGEST_COMMAND: usize = 100;
+const MAX_COMMAND: usize = 100;
 
 /// How much a session needs attention, the least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Concern {
+pub enum Severity {
     None,
     Waiting,
     Recovering,
     Failed,
 }
 
-impl Concern {
+impl Severity {
     pub fn of(session: &Session) -> Self {
         match session.state.as_str() {
             "failed" => Self::Failed,
@@ -64,12 +64,12 @@ pub fn title(origin: &Origin, pid: u32, rank: Option<u32>, command: &str) -> Str
         None => format!("pid {pid} in another namespace"),
     };
     let rank = rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
-    let mut short: String = command.chars().take(LONGEST_COMMAND).collect();
+    let mut short: String = command.chars().take(MAX_COMMAND).collect();
     short.extend((short.len() < command.len()).then_some('…'));
     format!("{pid}{rank}: {short}")
 }
 
-pub fn silence(silent: &Silent) -> String {
+pub fn why_silent(silent: &Silent) -> String {
     if silent.detail.starts_with(&silent.state) {
         return silent.detail.clone();
     }

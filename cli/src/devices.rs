@@ -6,7 +6,7 @@ use keel::device::{Device, Devices, Nic};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::nccl::Choice;
+use crate::nccl::NcclArgs;
 use crate::output::{Report, pretty, table};
 
 #[derive(Serialize)]
@@ -37,7 +37,7 @@ struct Offer {
     dma_buf: bool,
 }
 
-pub fn report(nccl: &Choice, as_json: bool) -> Report {
+pub fn report(nccl: &NcclArgs, as_json: bool) -> Report {
     let discover = || anyhow::Ok(Devices::discover(&Arc::new(nccl.environment()?.config()?))?);
     let devices = match discover() {
         Ok(devices) => devices,

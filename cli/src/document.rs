@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn a_damaged_foreign_or_newer_file_is_called_so() {
-        for (text, complaint) in [
+        for (text, message) in [
             (r#"{"format":"keel-status","version":1,"proc"#, "damaged"),
             (r#"{"format":"keel-status","version":1,"processes":3}"#, "damaged"),
             (r#"{"format":"keel-status"}"#, "damaged"),
@@ -131,7 +131,7 @@ mod tests {
             (r#"{"version":1}"#, "not a keel-status file"),
             (r#"{"format":"keel-status","version":2,"processes":3}"#, "newer"),
         ] {
-            assert!(read(text).unwrap_err().contains(complaint), "{text}");
+            assert!(read(text).unwrap_err().contains(message), "{text}");
         }
     }
 }

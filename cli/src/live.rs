@@ -1,7 +1,7 @@
 //! Finds the host's Keel processes, and asks them all at once.
 
-mod call;
-pub mod kernel;
+pub mod procfs;
+mod request;
 
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -17,12 +17,12 @@ use keel::observe::sockets::{Folder, Name};
 use keel::observe::status::Process;
 use serde::de::DeserializeOwned;
 
-use self::call::Failure;
+use self::request::Failure;
 use crate::document::{self, Answered, Document, Forbidden, Origin, Silent};
 use crate::nccl::{Environment, Flavor, Nccl};
 
-const FOLDER_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
-const MOST_CALLS_AT_ONCE: usize = 256;
+const DIR_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
+const MAX_PARALLEL_REQUESTS: usize = 256;
 
 #[derive(Args, Clone, Default)]
 pub struct Selection {
@@ -47,7 +47,7 @@ struct Target<'a> {
 }
 
 impl Selection {
-    pub fn survey(&self) -> Result<Document> {
+    pub fn collect_status(&self) -> Result<Document> {
         let time_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
         let Replies { answers, stopped, forbidden } = self.ask_all::<Process>(&Request::Status)?;
         let mut processes: Vec<_> =
@@ -71,7 +71,7 @@ impl Selection {
         let folders = self.folders()?;
         let mut targets = self.targets(&folders, &mut replies.forbidden)?;
         targets.retain(|target| is_wanted(&target.origin));
-        let outcomes = in_parallel(&targets, |target| call::ask(target, request));
+        let outcomes = in_parallel(&targets, |target| request::ask(target, request));
         for (target, outcome) in targets.into_iter().zip(outcomes) {
             match outcome {
                 Ok(answer) => replies.answers.push((target.origin, answer)),
@@ -94,7 +94,7 @@ impl Selection {
         let which = if pids.is_empty() { String::new() } else { format!(" with pid {}", pids.join(" or ")) };
         format!(
             "no Keel process{which} has a socket under {}. A process shows from its first connection on; if the job \
-             sets {FOLDER_VARIABLE}, give that folder with --dir",
+             sets {DIR_VARIABLE}, give that folder with --dir",
             parents.join(" or ")
         )
     }
@@ -106,7 +106,7 @@ impl Selection {
         // Only this variable: a bad value of another must not hide a running job.
         let set = [Flavor::Nccl, Flavor::Rccl].into_iter().find_map(|flavor| {
             let with_its_conf = Environment::of(&Nccl::new(flavor, None));
-            Some((FOLDER_VARIABLE, with_its_conf.text(FOLDER_VARIABLE)?.to_owned()))
+            Some((DIR_VARIABLE, with_its_conf.text(DIR_VARIABLE)?.to_owned()))
         });
         vec![Config::from_vars(set).unwrap_or_default().query_dir]
     }
@@ -128,7 +128,7 @@ impl Selection {
     }
 
     fn targets<'a>(&self, folders: &'a [Folder], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
-        let (mut targets, pids) = (Vec::new(), kernel::Pids::default());
+        let (mut targets, pids) = (Vec::new(), procfs::Pids::default());
         for folder in folders {
             let names = match folder.living() {
                 Ok(names) => names,
@@ -182,13 +182,13 @@ fn in_parallel<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> 
     let mut results: Vec<_> = items.iter().map(|_| None).collect();
     let queue = Mutex::new(items.iter().zip(&mut results));
     let next = || queue.lock().ok()?.next();
-    let drain = || std::iter::from_fn(next).for_each(|(item, result)| *result = Some(work(item)));
+    let work_off = || std::iter::from_fn(next).for_each(|(item, result)| *result = Some(work(item)));
     thread::scope(|scope| {
-        for _ in 1..items.len().min(MOST_CALLS_AT_ONCE) {
+        for _ in 1..items.len().min(MAX_PARALLEL_REQUESTS) {
             // With too few threads it only takes longer.
-            let _ = thread::Builder::new().spawn_scoped(scope, drain);
+            let _ = thread::Builder::new().spawn_scoped(scope, work_off);
         }
-        drain();
+        work_off();
     });
     results.into_iter().flatten().collect()
 }

@@ -48,7 +48,7 @@ enum Command {
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
         #[command(flatten)]
-        nccl: nccl::Choice,
+        nccl: nccl::NcclArgs,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -57,7 +57,7 @@ enum Command {
     #[command(after_help = "Examples:\n  keel settings\n  NCCL_IB_TIMEOUT=22 keel settings --json")]
     Settings {
         #[command(flatten)]
-        nccl: nccl::Choice,
+        nccl: nccl::NcclArgs,
         /// Print JSON
         #[arg(long)]
         json: bool,

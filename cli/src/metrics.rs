@@ -47,7 +47,7 @@ pub fn report(arguments: Arguments) -> Report {
 
 fn run(arguments: &Arguments) -> Result<Report> {
     let gather =
-        || -> Result<Families> { Ok(catalogue::of(&arguments.selection.survey()?, arguments.peers)) };
+        || -> Result<Families> { Ok(catalogue::of(&arguments.selection.collect_status()?, arguments.peers)) };
     let Some(address) = arguments.listen else {
         let families = gather()?;
         return Ok(Report::success(match arguments.json {

@@ -100,9 +100,9 @@ pub fn printable(text: impl AsRef<str>) -> String {
 }
 
 /// The first `most` lines, and then one that counts the rest and ends with `hint`.
-pub fn abridged(lines: impl IntoIterator<Item = String>, most: usize, hint: &str) -> Vec<String> {
+pub fn abridged(lines: impl IntoIterator<Item = String>, max: usize, hint: &str) -> Vec<String> {
     let mut lines = lines.into_iter();
-    let mut kept: Vec<_> = lines.by_ref().take(most).collect();
+    let mut kept: Vec<_> = lines.by_ref().take(max).collect();
     let rest = lines.count();
     kept.extend((rest > 0).then(|| format!("and {rest} more{hint}")));
     kept

@@ -5,7 +5,7 @@ use keel::config::Value;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::nccl::Choice;
+use crate::nccl::NcclArgs;
 use crate::output::{Report, pretty, table};
 
 #[derive(Serialize)]
@@ -16,7 +16,7 @@ struct Row<'a> {
     source: &'a str,
 }
 
-pub fn report(nccl: &Choice, as_json: bool) -> Result<Report> {
+pub fn report(nccl: &NcclArgs, as_json: bool) -> Result<Report> {
     let environment = nccl.environment()?;
     let config = environment.config()?;
     let rows = config.values.iter().map(|value| {

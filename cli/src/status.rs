@@ -7,14 +7,14 @@ use anyhow::{Result, bail};
 use clap::Args;
 use keel::observe::status::{Limits, Session, Usage};
 
-use crate::describe::{self, Concern};
+use crate::describe::{self, Severity};
 use crate::document::{Answered, Document};
 use crate::live::Selection;
 use crate::output::{Report, Tone, abridged, aligned, paint, pretty, printable};
 use crate::units::{self, plural};
 
 /// For each process, without `--all`.
-const MOST_ROWS: usize = 12;
+const MAX_ROWS: usize = 12;
 const SEE_ALL: &str = "; --all lists them";
 
 /// Show every Keel process on this host: its sessions, their state, age and path, and the limits in use
@@ -43,7 +43,7 @@ pub fn report(arguments: Arguments) -> Report {
 }
 
 fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> {
-    let document = file.as_deref().map_or_else(|| selection.survey(), Document::read)?;
+    let document = file.as_deref().map_or_else(|| selection.collect_status(), Document::read)?;
     let is_empty =
         document.processes.is_empty() && document.stopped.is_empty() && document.forbidden.is_empty();
     if is_empty && !selection.pids.is_empty() {
@@ -58,7 +58,7 @@ fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> 
     }
     parts.extend(document.stopped.iter().map(|silent| {
         let title = describe::title(&silent.origin, silent.pid, silent.rank, &silent.command);
-        format!("{}\n  {}\n", paint(title, Tone::Strong), paint(describe::silence(silent), Tone::Bad))
+        format!("{}\n  {}\n", paint(title, Tone::Strong), paint(describe::why_silent(silent), Tone::Bad))
     }));
     parts.extend(document.processes.iter().map(|process| self::process(process, *all)));
     parts
@@ -77,11 +77,11 @@ fn process(process: &Answered, all: bool) -> String {
         ));
     }
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
-    let unwell = process.all_peers().filter(|peer| peer.standing != "responsive");
-    let warnings = down.chain(unwell.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
-    let most = if all { usize::MAX } else { MOST_ROWS };
-    lines.extend(abridged(warnings, most, SEE_ALL).into_iter().map(|warning| (warning, Tone::Warning)));
-    lines.extend(sessions(&process.sessions, most));
+    let unresponsive = process.all_peers().filter(|peer| peer.standing != "responsive");
+    let warnings = down.chain(unresponsive.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
+    let max = if all { usize::MAX } else { MAX_ROWS };
+    lines.extend(abridged(warnings, max, SEE_ALL).into_iter().map(|warning| (warning, Tone::Warning)));
+    lines.extend(sessions(&process.sessions, max));
     let title = describe::title(&process.origin, process.pid, process.rank, &process.command);
     let body: String = lines.into_iter().map(|(line, tone)| format!("  {}\n", paint(line, tone))).collect();
     format!("{}\n{body}", paint(title, Tone::Strong))
@@ -127,15 +127,15 @@ fn limits(limits: &Limits) -> (String, Tone) {
 }
 
 /// If not all fit, those that most need attention.
-fn sessions(sessions: &[Session], most: usize) -> Vec<(String, Tone)> {
+fn sessions(sessions: &[Session], max: usize) -> Vec<(String, Tone)> {
     if sessions.is_empty() {
         return Vec::new();
     }
     let mut shown: Vec<_> = sessions.iter().collect();
     shown.sort_by_key(|session| {
-        std::cmp::Reverse((Concern::of(session), session.waiting_ms, session.counters.bytes))
+        std::cmp::Reverse((Severity::of(session), session.waiting_ms, session.counters.bytes))
     });
-    shown.truncate(most);
+    shown.truncate(max);
     shown.sort_by_key(|session| session.id);
     let row = |session: &&Session| {
         let cells = [
@@ -149,7 +149,7 @@ fn sessions(sessions: &[Session], most: usize) -> Vec<(String, Tone)> {
             units::bytes(session.counters.bytes),
             session.path.clone(),
         ];
-        (cells, Concern::of(session).tone())
+        (cells, Severity::of(session).tone())
     };
     let header = ["ID", "ROLE", "PEER", "STATE", "AGE", "WAITS FOR", "MESSAGES", "BYTES", "PATH"];
     let mut lines = aligned(header, shown.iter().map(row));
@@ -158,7 +158,7 @@ fn sessions(sessions: &[Session], most: usize) -> Vec<(String, Tone)> {
     }
     lines.extend(shown.iter().filter_map(|session| {
         let why = session.error.as_ref().or(session.trouble.as_ref())?;
-        Some((format!("session {}: {why}", session.id), Concern::of(session).tone()))
+        Some((format!("session {}: {why}", session.id), Severity::of(session).tone()))
     }));
     lines
 }

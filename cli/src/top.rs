@@ -48,7 +48,7 @@ pub struct Arguments {
     count: Option<u32>,
 }
 
-enum News {
+enum UiEvent {
     Sample(Box<Result<Sample>>),
     Input(io::Result<Event>),
     Signal(i32),
@@ -69,7 +69,7 @@ fn samples(selection: Selection, interval: Duration) -> impl Iterator<Item = Res
     std::iter::repeat_with(move || {
         thread::sleep(due.saturating_duration_since(Instant::now()));
         due = Instant::now() + interval;
-        selection.survey().map(|document| sampler.sample(document))
+        selection.collect_status().map(|document| sampler.sample(document))
     })
 }
 
@@ -83,9 +83,9 @@ fn print(samples: impl Iterator<Item = Result<Sample>>) -> Result<Report> {
 }
 
 /// Each source has a thread, so that keys and signals are obeyed while a survey waits.
-fn forward(news: impl Iterator<Item = News> + Send + 'static, to: &SyncSender<News>) {
+fn forward(events: impl Iterator<Item = UiEvent> + Send + 'static, to: &SyncSender<UiEvent>) {
     let to = to.clone();
-    thread::spawn(move || news.map(|news| to.send(news)).all(|sent| sent.is_ok()));
+    thread::spawn(move || events.map(|event| to.send(event)).all(|sent| sent.is_ok()));
 }
 
 fn watch(samples: impl Iterator<Item = Result<Sample>> + Send + 'static, mut view: View) -> Result<Report> {
@@ -97,18 +97,18 @@ fn watch(samples: impl Iterator<Item = Result<Sample>> + Send + 'static, mut vie
     let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGCONT])?;
     let mut screen = Screen::open().context("cannot take over the terminal")?;
     let (sender, inbox) = sync_channel(0);
-    forward(samples.map(|sample| News::Sample(Box::new(sample))), &sender);
-    forward(std::iter::repeat_with(|| News::Input(event::read())), &sender);
-    forward(std::iter::from_fn(move || signals.forever().next().map(News::Signal)), &sender);
+    forward(samples.map(|sample| UiEvent::Sample(Box::new(sample))), &sender);
+    forward(std::iter::repeat_with(|| UiEvent::Input(event::read())), &sender);
+    forward(std::iter::from_fn(move || signals.forever().next().map(UiEvent::Signal)), &sender);
     loop {
         screen.draw(|frame| view.draw(frame)).context("cannot draw")?;
         let signal = match inbox.recv()? {
-            News::Sample(sample) => {
+            UiEvent::Sample(sample) => {
                 view.show(&(*sample)?);
                 continue;
             }
-            News::Signal(signal) => signal,
-            News::Input(input) => {
+            UiEvent::Signal(signal) => signal,
+            UiEvent::Input(input) => {
                 let Event::Key(KeyEvent { code, modifiers, .. }) = input.context("cannot read keys")? else {
                     continue;
                 };

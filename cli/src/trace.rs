@@ -21,7 +21,7 @@ use crate::live::Selection;
 use crate::output::{self, Report};
 use crate::units;
 
-const LONGEST_HEADER: u64 = 4096;
+const MAX_HEADER: u64 = 4096;
 const DEFAULT_TIME: Duration = Duration::from_secs(3);
 const DEFAULT_TIME_FOR_STEPS: Duration = Duration::from_secs(60);
 
@@ -123,7 +123,7 @@ fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
     // As after `-o *.events`, with the output's name forgotten.
     if path.is_file() && !arguments.dump {
         let mut start = Vec::new();
-        File::open(path)?.take(LONGEST_HEADER).read_to_end(&mut start)?;
+        File::open(path)?.take(MAX_HEADER).read_to_end(&mut start)?;
         let is_other = matches!(reader::read(&start), Err(Unreadable::Empty | Unreadable::Foreign));
         ensure!(is_other, "it is a dump or a journal; name another with --output");
     }

@@ -16,7 +16,7 @@ fn suspects_at(end: &End) -> impl Iterator<Item = Suspect<'_>> {
 
 pub fn outliers(links: &[Link]) -> Vec<Outlier> {
     let mut outliers = unusable_ends(links);
-    let mut open: BTreeSet<_> =
+    let mut unexplained: BTreeSet<_> =
         (0..links.len()).filter(|&index| !matches!(links[index].state, State::Ok | State::Down)).collect();
 
     // A loopback link says nothing about a cable, so it neither clears nor accuses, unless there is no other kind.
@@ -29,23 +29,23 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
             }
         }
     }
-    let is_well = |index: &&usize| links[**index].state == State::Ok;
-    let proven: BTreeSet<_> = links_of
+    let is_ok = |index: &&usize| links[**index].state == State::Ok;
+    let healthy: BTreeSet<_> = links_of
         .iter()
-        .filter(|(_, own)| own.iter().any(|index| is_well(&index)))
+        .filter(|(_, own)| own.iter().any(|index| is_ok(&index)))
         .map(|(&who, _)| who)
         .collect();
     links_of.retain(|&suspect, own| {
-        4 * own.iter().filter(is_well).count() <= own.len() && stands_out(suspect, own, links, &proven)
+        4 * own.iter().filter(is_ok).count() <= own.len() && stands_out(suspect, own, links, &healthy)
     });
 
     loop {
-        let accounts =
-            links_of.iter().map(|(suspect, own)| (own.intersection(&open).count(), Reverse(suspect)));
-        let Some((2.., Reverse(&suspect))) = accounts.max() else { break };
+        let scores =
+            links_of.iter().map(|(suspect, own)| (own.intersection(&unexplained).count(), Reverse(suspect)));
+        let Some((2.., Reverse(&suspect))) = scores.max() else { break };
         let own = &links_of[&suspect];
-        let bad: Vec<_> = own.intersection(&open).copied().collect();
-        open.retain(|index| !own.contains(index));
+        let bad: Vec<_> = own.intersection(&unexplained).copied().collect();
+        unexplained.retain(|index| !own.contains(index));
         let example = &links[bad[0]];
         let states: BTreeSet<_> = bad.iter().map(|&index| links[index].state.word()).collect();
         let detail = format!(
@@ -58,7 +58,7 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
         );
         outliers.push(Outlier { kind: suspect.0, name: name(suspect, example), detail, links: bad });
     }
-    outliers.extend(open.into_iter().map(|index| {
+    outliers.extend(unexplained.into_iter().map(|index| {
         let link = &links[index];
         let detail = format!("{}: {}", link.state.word(), link.detail.as_deref().unwrap_or_default());
         Outlier { kind: Kind::Link, name: link.name(), detail, links: vec![index] }
@@ -67,14 +67,14 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
 }
 
 /// With one partner, either may be at fault. And where nothing works, nobody stands out.
-fn stands_out(suspect: Suspect, own: &BTreeSet<usize>, links: &[Link], proven: &BTreeSet<Suspect>) -> bool {
+fn stands_out(suspect: Suspect, own: &BTreeSet<usize>, links: &[Link], healthy: &BTreeSet<Suspect>) -> bool {
     if suspect.0 == Kind::Rail {
-        return proven.iter().any(|other| other.0 == Kind::Rail && *other != suspect);
+        return healthy.iter().any(|other| other.0 == Kind::Rail && *other != suspect);
     }
     let bad = own.iter().map(|&index| &links[index]).filter(|link| link.state != State::Ok);
-    let met = bad.flat_map(|link| &link.ends).flat_map(suspects_at);
-    let partners: BTreeSet<_> = met.filter(|other| other.0 == suspect.0 && *other != suspect).collect();
-    partners.len() >= 2 && !partners.is_disjoint(proven)
+    let involved = bad.flat_map(|link| &link.ends).flat_map(suspects_at);
+    let partners: BTreeSet<_> = involved.filter(|other| other.0 == suspect.0 && *other != suspect).collect();
+    partners.len() >= 2 && !partners.is_disjoint(healthy)
 }
 
 fn name(suspect: Suspect, link: &Link) -> String {

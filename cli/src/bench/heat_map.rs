@@ -6,11 +6,11 @@ use super::results::{Kind, Link, Results};
 use super::text::{figure, finding, heading, notes, verdict, warnings};
 use crate::output::{abridged, printable};
 
-const MOST_LISTED: usize = 200;
+const MAX_LISTED: usize = 200;
 
 pub fn render(results: &Results) -> String {
     let each = |tag: &str, lines: Vec<String>| -> String {
-        let lines = abridged(lines, MOST_LISTED, "").into_iter();
+        let lines = abridged(lines, MAX_LISTED, "").into_iter();
         lines.map(|line| format!("<{tag}>{}</{tag}>\n", escape(line))).collect()
     };
     format!(

@@ -11,7 +11,7 @@ use super::{Arguments, pmi};
 const PORT_BY_HAND: u16 = 18617;
 /// Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..29_000;
-const MOST_RANKS: usize = 1 << 16;
+const MAX_RANKS: usize = 1 << 16;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Launch {
@@ -19,12 +19,12 @@ pub struct Launch {
     pub size: usize,
     /// The same in all ranks of a job, and in no other job.
     pub job: String,
-    pub place: Place,
+    pub rendezvous: Rendezvous,
     pub is_by_hand: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum Rendezvous {
     /// All ranks are on this host, and need no port.
     Local,
     /// Names or addresses of rank 0's host. Rank 0 needs none.
@@ -32,7 +32,7 @@ pub enum Place {
 }
 
 /// What a launcher tells.
-struct Told {
+struct LauncherInfo {
     rank: usize,
     size: usize,
     job: String,
@@ -46,14 +46,11 @@ type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 impl Launch {
     pub fn find(args: &Arguments, variables: Variables) -> Result<Self> {
-        let Some(told) = Environment(variables).launcher(args)?.filter(|told| told.size != 1) else {
+        let Some(info) = Environment(variables).launcher(args)?.filter(|info| info.size != 1) else {
             return Self::by_hand(args);
         };
-        let Told { rank, size, job, is_one_host, hosts, is_guess } = told;
-        ensure!(
-            rank < size && size <= MOST_RANKS,
-            "the launcher's variables make this rank {rank} of {size}"
-        );
+        let LauncherInfo { rank, size, job, is_one_host, hosts, is_guess } = info;
+        ensure!(rank < size && size <= MAX_RANKS, "the launcher's variables make this rank {rank} of {size}");
         ensure!(
             !args.listen,
             "--listen is for two ranks by hand, but a launcher's variables make this rank {rank} of {size}: unset \
@@ -64,9 +61,9 @@ impl Launch {
             port != 0,
             "--port 0 is for --listen: under a launcher, the other ranks would not know the port"
         );
-        let place = match &args.connect {
-            Some(host) => Place::Tcp { hosts: vec![host.clone()], port },
-            None if is_one_host => Place::Local,
+        let rendezvous = match &args.connect {
+            Some(host) => Rendezvous::Tcp { hosts: vec![host.clone()], port },
+            None if is_one_host => Rendezvous::Local,
             None if hosts.is_empty() => {
                 bail!("the launcher does not say where rank 0 is: give every rank --connect HOST_OF_RANK_0")
             }
@@ -75,9 +72,9 @@ impl Launch {
                 hosts[0],
                 Origin::here().host
             ),
-            None => Place::Tcp { hosts, port },
+            None => Rendezvous::Tcp { hosts, port },
         };
-        Ok(Self { rank, size, job, place, is_by_hand: false })
+        Ok(Self { rank, size, job, rendezvous, is_by_hand: false })
     }
 
     fn by_hand(args: &Arguments) -> Result<Self> {
@@ -86,11 +83,17 @@ impl Launch {
             "this takes two ranks or more. Start it with mpirun, srun or torchrun; or run `keel bench --listen` on \
              one host and `keel bench --connect THAT_HOST` on another"
         );
-        let place = Place::Tcp {
+        let rendezvous = Rendezvous::Tcp {
             hosts: args.connect.iter().cloned().collect(),
             port: args.port.unwrap_or(PORT_BY_HAND),
         };
-        Ok(Self { rank: usize::from(!args.listen), size: 2, job: "by hand".into(), place, is_by_hand: true })
+        Ok(Self {
+            rank: usize::from(!args.listen),
+            size: 2,
+            job: "by hand".into(),
+            rendezvous,
+            is_by_hand: true,
+        })
     }
 }
 
@@ -107,7 +110,7 @@ impl Environment<'_> {
     }
 
     /// Launchers nest, as in `srun torchrun`, so the one that is usually innermost comes first.
-    fn launcher(&self, args: &Arguments) -> Result<Option<Told>> {
+    fn launcher(&self, args: &Arguments) -> Result<Option<LauncherInfo>> {
         let has = |name| self.text(name).is_some();
         Ok(Some(if has("TORCHELASTIC_RUN_ID") {
             self.torch()?
@@ -124,16 +127,16 @@ impl Environment<'_> {
         }))
     }
 
-    fn told(
+    fn info(
         &self,
         launcher: &str,
         [rank, size]: [&str; 2],
         local_size: &str,
         identity: &[&str],
-    ) -> Result<Told> {
+    ) -> Result<LauncherInfo> {
         let identity: Vec<_> = identity.iter().filter_map(|name| self.text(name)).collect();
         let size = self.number(size)?;
-        Ok(Told {
+        Ok(LauncherInfo {
             rank: self.number(rank)?,
             size,
             job: format!("{launcher} {}", identity.join(" ")),
@@ -144,37 +147,39 @@ impl Environment<'_> {
     }
 
     /// torchrun's own store holds `MASTER_PORT`, so that only names the job. `MASTER_ADDR` may differ between hosts.
-    fn torch(&self) -> Result<Told> {
+    fn torch(&self) -> Result<LauncherInfo> {
         let identity = ["TORCHELASTIC_RUN_ID", "MASTER_PORT"];
-        self.told("torchrun", ["RANK", "WORLD_SIZE"], "LOCAL_WORLD_SIZE", &identity)
+        self.info("torchrun", ["RANK", "WORLD_SIZE"], "LOCAL_WORLD_SIZE", &identity)
     }
 
-    fn slurm(&self) -> Result<Told> {
-        let place = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
+    fn slurm(&self) -> Result<LauncherInfo> {
+        let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"];
         // This is a plain number only if there is one node: two give `8(x2)` or `8,4`.
-        let told =
-            self.told("srun", place, "SLURM_STEP_TASKS_PER_NODE", &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
-        Ok(Told { hosts: self.first_node("SLURM_STEP_NODELIST"), ..told })
+        let info =
+            self.info("srun", names, "SLURM_STEP_TASKS_PER_NODE", &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
+        Ok(LauncherInfo { hosts: self.first_node("SLURM_STEP_NODELIST"), ..info })
     }
 
-    fn open_mpi(&self) -> Result<Told> {
-        let place = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
+    fn open_mpi(&self) -> Result<LauncherInfo> {
+        let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"];
         let identity = ["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"];
-        let told = self.told("mpirun", place, "OMPI_COMM_WORLD_LOCAL_SIZE", &identity)?;
+        let info = self.info("mpirun", names, "OMPI_COMM_WORLD_LOCAL_SIZE", &identity)?;
         let mpirun = addresses_in_uri(&self.text("OMPI_MCA_orte_hnp_uri").unwrap_or_default());
-        let guesses = [told.hosts.clone(), self.first_node("SLURM_JOB_NODELIST"), mpirun];
+        let guesses = [info.hosts.clone(), self.first_node("SLURM_JOB_NODELIST"), mpirun];
         let hosts = guesses.into_iter().find(|hosts| !hosts.is_empty()).unwrap_or_default();
-        Ok(Told { hosts, is_guess: true, ..told })
+        Ok(LauncherInfo { hosts, is_guess: true, ..info })
     }
 
-    fn mpich(&self, args: &Arguments) -> Result<Told> {
-        let told = self.told("mpiexec", ["PMI_RANK", "PMI_SIZE"], "MPI_LOCALNRANKS", &["PMI_JOBID"])?;
-        let Ok(descriptor) = self.number("PMI_FD") else { return Ok(Told { is_one_host: false, ..told }) };
-        let own_host = (told.rank == 0).then(|| Origin::here().host);
+    fn mpich(&self, args: &Arguments) -> Result<LauncherInfo> {
+        let info = self.info("mpiexec", ["PMI_RANK", "PMI_SIZE"], "MPI_LOCALNRANKS", &["PMI_JOBID"])?;
+        let Ok(descriptor) = self.number("PMI_FD") else {
+            return Ok(LauncherInfo { is_one_host: false, ..info });
+        };
+        let own_host = (info.rank == 0).then(|| Origin::here().host);
         let (job, host) = pmi::inherited(descriptor)
             .and_then(|launcher| pmi::share_host(&launcher, own_host.as_deref(), args.timeout()))
             .context("cannot ask the launcher, through PMI_FD, where rank 0 is")?;
-        Ok(Told { job: format!("mpiexec {job}"), hosts: vec![host], ..told })
+        Ok(LauncherInfo { job: format!("mpiexec {job}"), hosts: vec![host], ..info })
     }
 
     fn first_node(&self, variable: &str) -> Vec<String> {
@@ -240,7 +245,9 @@ mod tests {
     }
 
     fn address(flags: &str, variables: &str) -> (String, u16) {
-        let Place::Tcp { hosts, port } = find(flags, variables).unwrap().place else { panic!("{variables}") };
+        let Rendezvous::Tcp { hosts, port } = find(flags, variables).unwrap().rendezvous else {
+            panic!("{variables}")
+        };
         (hosts.join(" "), port)
     }
 

@@ -1,16 +1,16 @@
 //! `keel bench`: rank 0 gathers the others over a socket, and tells pairs of them what to measure through the plugin.
 
 mod blame;
-mod conductor;
+mod control;
+mod coordinator;
 mod heat_map;
 mod launch;
-mod line;
-mod meeting;
-mod member;
 mod plan;
 mod pmi;
 mod progress;
 mod protocol;
+mod rank_info;
+mod rendezvous;
 mod results;
 mod standard;
 mod text;
@@ -27,20 +27,20 @@ use anyhow::{Context, Result};
 use clap::value_parser;
 use keel::config::Config;
 
-use self::conductor::Team;
+use self::control::ControlSocket;
+use self::coordinator::Coordinator;
 use self::launch::Launch;
-use self::line::Line;
-use self::member::Member;
-use self::protocol::{Load, Order};
+use self::protocol::{Instruction, Load};
+use self::rank_info::RankInfo;
 use self::results::Results;
 use self::worker::Worker;
-use crate::nccl::Choice;
+use crate::nccl::NcclArgs;
 use crate::output::{Report, pretty};
 
 const UNHEALTHY: u8 = 3;
 const DUMP: &str = "NCCL_KEEL_DUMP";
 /// A rank that has joined speaks twice a second, however busy it is.
-const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 const EXAMPLES: &str = "\
 Examples:
@@ -63,7 +63,7 @@ pub struct Arguments {
     #[arg(long)]
     all_rails: bool,
     /// The size of the messages that measure bandwidth, in KiB
-    #[arg(long, value_name = "KIB", default_value_t = 512, value_parser = value_parser!(u32).range(1..=Load::MOST_KIB))]
+    #[arg(long, value_name = "KIB", default_value_t = 512, value_parser = value_parser!(u32).range(1..=Load::MAX_KIB))]
     size: u32,
     /// How long each figure is measured, in milliseconds
     #[arg(long, value_name = "MS", default_value_t = 200, value_parser = value_parser!(u64).range(1..=600_000))]
@@ -87,7 +87,7 @@ pub struct Arguments {
     #[arg(long)]
     progress: bool,
     #[command(flatten)]
-    nccl: Choice,
+    nccl: NcclArgs,
     /// Without a launcher: be rank 0 of two, and wait for the other
     #[arg(long, conflicts_with = "connect", help_heading = "Meeting")]
     listen: bool,
@@ -111,8 +111,8 @@ impl Arguments {
         Duration::from_secs(self.timeout)
     }
 
-    fn silence(&self) -> Duration {
-        self.timeout().min(LONGEST_SILENCE)
+    fn keepalive_timeout(&self) -> Duration {
+        self.timeout().min(KEEPALIVE_TIMEOUT)
     }
 
     fn load(&self) -> Load {
@@ -121,12 +121,12 @@ impl Arguments {
 }
 
 pub fn run(args: &Arguments) -> ExitCode {
-    take_part(args).unwrap_or_else(|error| fail(args, &error))
+    find_rank_and_run(args).unwrap_or_else(|error| fail(args, &error))
 }
 
-fn take_part(args: &Arguments) -> Result<ExitCode> {
+fn find_rank_and_run(args: &Arguments) -> Result<ExitCode> {
     let launch = Launch::find(args, &|name| std::env::var(name).ok())?;
-    match play_rank(args, &launch) {
+    match run_rank(args, &launch) {
         // Standard output is rank 0's.
         Err(error) if launch.rank != 0 && !launch.is_by_hand => {
             Ok(Report::failure(format!("rank {}: {error:#}", launch.rank), false).print())
@@ -135,14 +135,14 @@ fn take_part(args: &Arguments) -> Result<ExitCode> {
     }
 }
 
-fn play_rank(args: &Arguments, launch: &Launch) -> Result<ExitCode> {
+fn run_rank(args: &Arguments, launch: &Launch) -> Result<ExitCode> {
     prepare_environment(&args.nccl)?;
     // The plugin reads the settings too, and warns for itself.
     let config = Arc::new(Config::from_env_quietly()?);
     if let Some(path) = args.html.as_ref().filter(|_| launch.rank == 0 || launch.is_by_hand) {
         try_writing(path).with_context(|| format!("cannot write {}", path.display()))?;
     }
-    if launch.rank == 0 { lead(args, launch, &config) } else { follow(args, launch, &config) }
+    if launch.rank == 0 { run_coordinator(args, launch, &config) } else { run_worker(args, launch, &config) }
 }
 
 /// Leaves the path as it was, since the benchmark may yet fail.
@@ -156,7 +156,7 @@ fn try_writing(path: &Path) -> std::io::Result<()> {
 }
 
 /// NCCL hands the lines of `nccl.conf` to a plugin in the same way.
-fn prepare_environment(nccl: &Choice) -> Result<()> {
+fn prepare_environment(nccl: &NcclArgs) -> Result<()> {
     let environment = nccl.environment()?;
     let of_files = environment.variables().filter(|variable| variable.is_from_file());
     // A broken link is a finding here, and no reason for a dump.
@@ -171,33 +171,39 @@ fn prepare_environment(nccl: &Choice) -> Result<()> {
 }
 
 /// A launcher ends the job when one rank fails, so rank 0 prints before it lets the others go.
-fn lead(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
-    let door = meeting::Door::open(launch, config)?;
-    let (member, net) = Member::survey(config);
-    let (to_worker, to_conductor) = Line::pair()?;
-    let worker = Worker::start(net, to_conductor, args.silence());
-    let mut team = Team::new(launch.size, args.silence());
-    team.add(0, member, to_worker);
-    match door.admit(&mut team, launch, args.timeout()).and_then(|()| team.measure(args, launch)) {
+fn run_coordinator(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
+    let acceptor = rendezvous::Acceptor::open(launch, config)?;
+    let (info, net) = RankInfo::collect(config);
+    let (to_worker, to_coordinator) = ControlSocket::pair()?;
+    let worker = Worker::start(net, to_coordinator, args.keepalive_timeout());
+    let mut coordinator = Coordinator::new(launch.size, args.keepalive_timeout());
+    coordinator.add(0, info, to_worker);
+    match acceptor
+        .accept_ranks(&mut coordinator, launch, args.timeout())
+        .and_then(|()| coordinator.measure(args, launch))
+    {
         Ok(results) => {
             let status = show(args, &results);
             let healthy = results.healthy;
-            team.dismiss(&Order::Finish { healthy, results: launch.is_by_hand.then(|| results.into()) });
+            coordinator.broadcast(&Instruction::Finish {
+                healthy,
+                results: launch.is_by_hand.then(|| results.into()),
+            });
             let _ = worker.wait();
             Ok(status)
         }
         Err(error) => {
             let status = fail(args, &error);
-            team.dismiss(&Order::Abort(format!("{error:#}")));
+            coordinator.broadcast(&Instruction::Abort(format!("{error:#}")));
             Ok(status)
         }
     }
 }
 
-fn follow(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
-    let (member, net) = Member::survey(config);
-    let line = meeting::join(launch, config, member, args.timeout())?;
-    Ok(match Worker::start(net, line, args.silence()).wait()? {
+fn run_worker(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
+    let (info, net) = RankInfo::collect(config);
+    let control = rendezvous::join(launch, config, info, args.timeout())?;
+    Ok(match Worker::start(net, control, args.keepalive_timeout()).wait()? {
         (_, Some(results)) => show(args, &results),
         (healthy, None) => status_of(healthy),
     })

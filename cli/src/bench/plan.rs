@@ -2,23 +2,23 @@
 
 use std::collections::HashMap;
 
-use super::member::{Member, Nic};
+use super::rank_info::{Nic, RankInfo};
 use super::results::{End, Link, State};
 
 /// A rank's NIC on each rail.
 type Rails<'a> = Vec<Option<&'a Nic>>;
 
-pub fn links(members: &[Member], all_pairs: bool, all_rails: bool) -> Vec<Link> {
-    let (rails, seats) = (rails(members), seats(members));
+pub fn links(infos: &[RankInfo], all_pairs: bool, all_rails: bool) -> Vec<Link> {
+    let (rails, local_ranks) = (rails(infos), local_ranks(infos));
     let mut nic_ids = HashMap::new();
     let mut links = Vec::new();
-    for ranks in if all_pairs { every_pair(members.len()) } else { ring(members) } {
+    for ranks in if all_pairs { every_pair(infos.len()) } else { ring(infos) } {
         let nic = |rank: usize, rail: usize| rails[rank].get(rail).copied().flatten();
         let mut chosen: Vec<_> = (0..rails[ranks[0]].len().max(rails[ranks[1]].len())).collect();
         if !all_rails {
             // Ranks that share NICs take one each, as they do under NCCL.
             chosen.retain(|&rail| ranks.iter().all(|&rank| nic(rank, rail).is_some()));
-            chosen = Vec::from_iter(chosen.get(seats[ranks[0]] % chosen.len().max(1)).copied());
+            chosen = Vec::from_iter(chosen.get(local_ranks[ranks[0]] % chosen.len().max(1)).copied());
         }
         if chosen.is_empty() {
             chosen.push(0);
@@ -26,17 +26,17 @@ pub fn links(members: &[Member], all_pairs: bool, all_rails: bool) -> Vec<Link> 
         for rail in chosen {
             let ranks = [ranks[0].min(ranks[1]), ranks[0].max(ranks[1])];
             let ends = ranks.map(|rank| {
-                let (member, nic, next_id) = (&members[rank], nic(rank, rail), nic_ids.len());
+                let (info, nic, next_id) = (&infos[rank], nic(rank, rail), nic_ids.len());
                 End {
                     rank,
-                    host: member.host.clone(),
+                    host: info.host.clone(),
                     nic: nic.map(|nic| nic.name.clone()),
-                    nic_id: nic.map(|nic| *nic_ids.entry((&member.boot_id, &nic.name)).or_insert(next_id)),
+                    nic_id: nic.map(|nic| *nic_ids.entry((&info.boot_id, &nic.name)).or_insert(next_id)),
                     device: nic.filter(|nic| nic.problem.is_none()).and_then(|nic| nic.device),
                 }
             });
             let detail = ends.iter().find(|end| end.device.is_none()).map(|end| {
-                let known = nic(end.rank, rail).map_or(&members[end.rank].problem, |nic| &nic.problem);
+                let known = nic(end.rank, rail).map_or(&infos[end.rank].problem, |nic| &nic.problem);
                 known
                     .clone()
                     .unwrap_or_else(|| format!("rank {} has no usable NIC for rail {rail}", end.rank))
@@ -57,22 +57,22 @@ pub fn links(members: &[Member], all_pairs: bool, all_rails: bool) -> Vec<Link> 
 
 /// Rail N is NCCL's device N. A port that is down shifts those numbers, so the rank with the most devices is the
 /// pattern for the others.
-fn rails(members: &[Member]) -> Vec<Rails<'_>> {
-    fn offered(member: &Member) -> Vec<&Nic> {
-        member.nics.iter().filter(|nic| nic.device.is_some()).collect()
+fn rails(infos: &[RankInfo]) -> Vec<Rails<'_>> {
+    fn offered(info: &RankInfo) -> Vec<&Nic> {
+        info.nics.iter().filter(|nic| nic.device.is_some()).collect()
     }
-    let pattern = members.iter().rev().map(offered).max_by_key(Vec::len).unwrap_or_default();
-    let rails = members.iter().map(|member| {
-        let mut own = offered(member);
-        if own.len() < pattern.len() {
-            if own.iter().all(|nic| pattern.iter().any(|like| like.name == nic.name)) {
-                return pattern
+    let reference = infos.iter().rev().map(offered).max_by_key(Vec::len).unwrap_or_default();
+    let rails = infos.iter().map(|info| {
+        let mut own = offered(info);
+        if own.len() < reference.len() {
+            if own.iter().all(|nic| reference.iter().any(|known| known.name == nic.name)) {
+                return reference
                     .iter()
-                    .map(|like| member.nics.iter().find(|nic| nic.name == like.name))
+                    .map(|known| info.nics.iter().find(|nic| nic.name == known.name))
                     .collect();
             }
-            if member.nics.len() == pattern.len() {
-                own = member.nics.iter().collect();
+            if info.nics.len() == reference.len() {
+                own = info.nics.iter().collect();
                 own.sort_by_key(|nic| (nic.name.len(), &nic.name));
             }
         }
@@ -82,22 +82,22 @@ fn rails(members: &[Member]) -> Vec<Rails<'_>> {
 }
 
 /// For each rank, how many lower ones have the same NICs.
-fn seats(members: &[Member]) -> Vec<usize> {
-    let mut taken: HashMap<_, usize> = HashMap::new();
-    let seats = members.iter().map(|member| {
-        let names: Vec<_> = member.nics.iter().map(|nic| &nic.name).collect();
-        *taken.entry((&member.boot_id, names)).and_modify(|seat| *seat += 1).or_insert(0)
+fn local_ranks(infos: &[RankInfo]) -> Vec<usize> {
+    let mut used: HashMap<_, usize> = HashMap::new();
+    let local_ranks = infos.iter().map(|info| {
+        let names: Vec<_> = info.nics.iter().map(|nic| &nic.name).collect();
+        *used.entry((&info.boot_id, names)).and_modify(|count| *count += 1).or_insert(0)
     });
-    seats.collect()
+    local_ranks.collect()
 }
 
 /// It visits every host before it comes back to one, so that its links cross the fabric.
-fn ring(members: &[Member]) -> Vec<[usize; 2]> {
-    let mut taken: HashMap<_, usize> = HashMap::new();
-    let turn = |member| *taken.entry(member).and_modify(|turn| *turn += 1).or_insert(0);
-    let turns: Vec<_> = members.iter().map(|member| &member.boot_id).map(turn).collect();
-    let mut order: Vec<_> = (0..members.len()).collect();
-    order.sort_by_key(|&rank| turns[rank]);
+fn ring(infos: &[RankInfo]) -> Vec<[usize; 2]> {
+    let mut used: HashMap<_, usize> = HashMap::new();
+    let count = |info| *used.entry(info).and_modify(|count| *count += 1).or_insert(0);
+    let local_ranks: Vec<_> = infos.iter().map(|info| &info.boot_id).map(count).collect();
+    let mut order: Vec<_> = (0..infos.len()).collect();
+    order.sort_by_key(|&rank| local_ranks[rank]);
     let count = if order.len() == 2 { 1 } else { order.len() };
     (0..count).map(|at| [order[at], order[(at + 1) % order.len()]]).collect()
 }
@@ -124,9 +124,9 @@ pub fn rounds(links: &[Link], mut chosen: Vec<usize>) -> Vec<Vec<usize>> {
             .flat_map(|end| [Some((false, end.rank)), end.nic_id.map(|id| (true, id))]);
         let needs: Vec<_> = needs.flatten().collect();
         let known: Vec<_> = needs.iter().filter_map(|need| busy.get(need)).collect();
-        let taken = |word: usize| known.iter().fold(0u64, |all, bits| all | bits.get(word).unwrap_or(&0));
-        let word = (0..).take_while(|&word| taken(word) == u64::MAX).count();
-        let bit = taken(word).trailing_ones() as usize;
+        let used = |word: usize| known.iter().fold(0u64, |all, bits| all | bits.get(word).unwrap_or(&0));
+        let word = (0..).take_while(|&word| used(word) == u64::MAX).count();
+        let bit = used(word).trailing_ones() as usize;
         for need in needs {
             let bits = busy.entry(need).or_default();
             bits.resize(bits.len().max(word + 1), 0);
@@ -145,13 +145,13 @@ pub mod tests {
 
     use super::*;
 
-    pub fn cluster(hosts: usize, ranks_per_host: usize, nics: i32) -> Vec<Member> {
+    pub fn cluster(hosts: usize, ranks_per_host: usize, nics: i32) -> Vec<RankInfo> {
         let nic = |device| Nic { name: format!("mlx5_{device}"), device: Some(device), ..Nic::default() };
-        let member = |rank| {
+        let info = |rank| {
             let host = format!("node{}", rank / ranks_per_host);
-            Member { boot_id: host.clone(), host, nics: (0..nics).map(nic).collect(), problem: None }
+            RankInfo { boot_id: host.clone(), host, nics: (0..nics).map(nic).collect(), problem: None }
         };
-        (0..hosts * ranks_per_host).map(member).collect()
+        (0..hosts * ranks_per_host).map(info).collect()
     }
 
     /// Checks that each link is measured once and alone on its ranks and NICs.
@@ -194,13 +194,11 @@ pub mod tests {
 
     #[test]
     fn a_port_that_is_down_keeps_its_rail_and_one_that_is_down_everywhere_is_none() {
-        let mut members = cluster(2, 1, 3);
-        members[0].nics.rotate_left(1);
-        members[0].nics[2].device = None;
-        members
-            .iter_mut()
-            .for_each(|member| member.nics.push(Nic { name: "spare".into(), ..Nic::default() }));
-        let links = links(&members, false, true);
+        let mut infos = cluster(2, 1, 3);
+        infos[0].nics.rotate_left(1);
+        infos[0].nics[2].device = None;
+        infos.iter_mut().for_each(|info| info.nics.push(Nic { name: "spare".into(), ..Nic::default() }));
+        let links = links(&infos, false, true);
         assert!(links.iter().map(|link| link.state).eq([State::Down, State::Ok, State::Ok]));
         assert!(links.iter().all(|link| link.ends[0].nic == link.ends[1].nic));
     }

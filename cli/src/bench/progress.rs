@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
-use crate::live::kernel::field;
+use crate::live::procfs::field;
 
 const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
 /// A proxy and a wrapper script or two may stand between a launcher and its rank.
-const MOST_ANCESTORS: usize = 4;
+const MAX_ANCESTORS: usize = 4;
 
 pub fn bar(is_forced: bool, is_by_hand: bool) -> ProgressBar {
     if !(is_forced || std::io::stderr().is_terminal() || !is_by_hand && launcher_has_terminal()) {
@@ -33,7 +33,7 @@ fn launcher_has_terminal() -> bool {
         field(process, "Name:").is_some_and(|name| LAUNCHERS.iter().any(|known| name.starts_with(known)))
     };
     let ancestors = std::iter::successors(field("self", "PPid:"), |process| field(process, "PPid:"));
-    let launcher = ancestors.take(MOST_ANCESTORS).find(is_launcher);
+    let launcher = ancestors.take(MAX_ANCESTORS).find(is_launcher);
     let stream = launcher.and_then(|launcher| fs::read_link(format!("/proc/{launcher}/fd/2")).ok());
     stream.is_some_and(|path| {
         ["/dev/pts/", "/dev/tty"].iter().any(|kind| path.to_string_lossy().starts_with(kind))

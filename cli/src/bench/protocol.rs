@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::member::Member;
+use super::rank_info::RankInfo;
 use super::results::{Results, State};
 
 /// Raise the last number with any change to this file, or to what it sends.
@@ -12,13 +12,13 @@ const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
 
 /// The first line each way. Its form never changes, so that any two releases can tell that they differ.
 #[derive(Serialize, Deserialize)]
-pub struct Greeting {
+pub struct Hello {
     #[serde(rename = "keel_bench")]
     pub version: String,
     pub job: String,
 }
 
-impl Greeting {
+impl Hello {
     pub fn of(job: &str) -> Self {
         Self { version: VERSION.into(), job: job.into() }
     }
@@ -38,11 +38,12 @@ impl Greeting {
 pub struct Join {
     pub rank: usize,
     pub size: usize,
-    pub member: Member,
+    #[serde(rename = "member")]
+    pub info: RankInfo,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum Instruction {
     Work(Task),
     /// A rank that was started by hand prints the results too.
     Finish {
@@ -79,7 +80,7 @@ pub struct Load {
 }
 
 impl Load {
-    pub const MOST_KIB: i64 = 64 << 10;
+    pub const MAX_KIB: i64 = 64 << 10;
 
     pub fn time(&self) -> Duration {
         Duration::from_millis(self.time_ms)
@@ -88,13 +89,13 @@ impl Load {
 
 #[derive(Serialize, Deserialize)]
 pub struct Reply {
-    pub outcome: Result<Done, Trouble>,
+    pub outcome: Result<TaskResult, LinkFailure>,
     /// What the plugin has said of a link that works.
     pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Done {
+pub enum TaskResult {
     Listening {
         handle: Vec<u8>,
     },
@@ -108,7 +109,7 @@ pub enum Done {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Trouble {
+pub struct LinkFailure {
     pub state: State,
     pub detail: String,
 }

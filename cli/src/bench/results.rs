@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::member::Member;
 use super::protocol::Load;
+use super::rank_info::RankInfo;
 use super::standard::Standard;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -22,7 +22,7 @@ pub struct Results {
     pub standard: Option<Standard>,
     pub outliers: Vec<Outlier>,
     pub warnings: Vec<String>,
-    pub ranks: Vec<Member>,
+    pub ranks: Vec<RankInfo>,
     pub links: Vec<Link>,
 }
 

@@ -9,13 +9,13 @@ use super::text::figure;
 const LATENCY_FACTOR: f64 = 4.0;
 
 #[derive(Clone, Copy)]
-pub struct Rule {
+pub struct Tolerances {
     tolerance: f64,
     latency_slack_us: f64,
     min_gbps: f64,
 }
 
-impl Rule {
+impl Tolerances {
     /// An emulated NIC competes for cores with everything else, so its figures scatter widely.
     pub fn new(is_emulated: bool, tolerance: Option<u8>, min_gbps: Option<f64>) -> Self {
         let (percent, latency_slack_us) = if is_emulated { (75, 20_000.0) } else { (30, 10.0) };
@@ -34,7 +34,7 @@ pub struct Standard {
 
 impl Standard {
     /// `None` if none of the links has figures.
-    pub fn of<'a>(links: impl Iterator<Item = &'a Link> + Clone, rule: Rule) -> Option<Self> {
+    pub fn of<'a>(links: impl Iterator<Item = &'a Link> + Clone, tolerances: Tolerances) -> Option<Self> {
         let mut rates: Vec<_> = links.clone().filter_map(|link| link.gbps).flatten().collect();
         let mut latencies: Vec<_> = links.filter_map(|link| link.latency_us).collect();
         rates.sort_by(|one, other| other.total_cmp(one));
@@ -45,13 +45,13 @@ impl Standard {
         Some(Self {
             typical_gbps,
             typical_latency_us,
-            min_gbps: rule.min_gbps.max(typical_gbps * (1.0 - rule.tolerance)),
-            max_latency_us: typical_latency_us * LATENCY_FACTOR + rule.latency_slack_us,
+            min_gbps: tolerances.min_gbps.max(typical_gbps * (1.0 - tolerances.tolerance)),
+            max_latency_us: typical_latency_us * LATENCY_FACTOR + tolerances.latency_slack_us,
         })
     }
 
     /// Why a link with figures is slow.
-    pub fn objection(&self, link: &Link) -> Option<String> {
+    pub fn slow_reason(&self, link: &Link) -> Option<String> {
         let ([forth, back], latency) = (link.gbps?, link.latency_us?);
         let (rate, sender) = (forth.min(back), &link.ends[usize::from(back < forth)]);
         if rate < self.min_gbps {
@@ -60,8 +60,8 @@ impl Standard {
             } else {
                 format!("from rank {}", sender.rank)
             };
-            let (rate, least, typical) = (figure(rate), figure(self.min_gbps), figure(self.typical_gbps));
-            return Some(format!("{rate} Gbit/s {way}; {typical} is typical, and {least} would pass"));
+            let (rate, min, typical) = (figure(rate), figure(self.min_gbps), figure(self.typical_gbps));
+            return Some(format!("{rate} Gbit/s {way}; {typical} is typical, and {min} would pass"));
         }
         (latency > self.max_latency_us).then(|| {
             format!("a latency of {} us; {} is typical", figure(latency), figure(self.typical_latency_us))
@@ -77,8 +77,8 @@ mod tests {
         let link =
             |&(gbps, latency)| Link { gbps: Some([gbps; 2]), latency_us: Some(latency), ..Link::default() };
         let links: Vec<_> = figures.iter().map(link).collect();
-        let standard = Standard::of(links.iter(), Rule::new(false, None, min_gbps)).unwrap();
-        (0..links.len()).filter(|&index| standard.objection(&links[index]).is_some()).collect()
+        let standard = Standard::of(links.iter(), Tolerances::new(false, None, min_gbps)).unwrap();
+        (0..links.len()).filter(|&index| standard.slow_reason(&links[index]).is_some()).collect()
     }
 
     #[test]

@@ -7,20 +7,20 @@ use crate::output::{Tone, abridged, aligned, printable};
 use crate::units::{bytes, plural};
 
 /// With more links than this, the table has a row for each rail instead.
-const MOST_ROWS: usize = 32;
-const MOST_OUTLIERS: usize = 20;
-const MOST_WARNINGS: usize = 5;
-const MOST_RANGES: usize = 16;
+const MAX_ROWS: usize = 32;
+const MAX_OUTLIERS: usize = 20;
+const MAX_WARNINGS: usize = 5;
+const MAX_RANGES: usize = 16;
 const SEE_JSON: &str = ", which --json lists";
 
 pub fn render(results: &Results) -> String {
     let lines = |lines: Vec<String>| lines.into_iter().map(|line| printable(line) + "\n").collect::<String>();
-    let table = if results.links.len() <= MOST_ROWS { by_link(results) } else { by_rail(results) };
+    let table = if results.links.len() <= MAX_ROWS { by_link(results) } else { by_rail(results) };
     let mut ending = vec![verdict(results)];
-    let findings = abridged(results.outliers.iter().map(finding), MOST_OUTLIERS, SEE_JSON);
+    let findings = abridged(results.outliers.iter().map(finding), MAX_OUTLIERS, SEE_JSON);
     ending.extend(findings.iter().map(|line| format!("  {line}")));
     let mut notes = notes(results);
-    notes.extend(abridged(warnings(results), MOST_WARNINGS, SEE_JSON));
+    notes.extend(abridged(warnings(results), MAX_WARNINGS, SEE_JSON));
     [lines(heading(results)), table, lines(notes), lines(ending)].join("\n").replace("\n\n\n", "\n\n")
 }
 
@@ -82,7 +82,7 @@ pub fn notes(results: &Results) -> Vec<String> {
     let down: BTreeSet<_> = down.filter(|nic| !measured.contains(nic)).collect();
     if !down.is_empty() {
         let names = down.iter().map(|(host, nic)| printable(format!("{host} {nic}")));
-        notes.push(format!("Down, and in no link: {}.", abridged(names, MOST_RANGES, SEE_JSON).join(", ")));
+        notes.push(format!("Down, and in no link: {}.", abridged(names, MAX_RANGES, SEE_JSON).join(", ")));
     }
     if results.links.len() == 1 && results.healthy {
         notes.push("One link has no other to be compared with. --min-gbps sets what it must carry.".into());
@@ -177,8 +177,8 @@ pub fn ranks_in_words(ranks: impl Iterator<Item = usize>) -> String {
     let word = |&(first, last): &(usize, usize)| {
         if first == last { first.to_string() } else { format!("{first}-{last}") }
     };
-    let words: Vec<_> = ranges.iter().take(MOST_RANGES).map(word).collect();
+    let words: Vec<_> = ranges.iter().take(MAX_RANGES).map(word).collect();
     let is_one = matches!(ranges[..], [(first, last)] if first == last);
-    let more = if ranges.len() > MOST_RANGES { " and more" } else { "" };
+    let more = if ranges.len() > MAX_RANGES { " and more" } else { "" };
     format!("{} {}{more}", if is_one { "rank" } else { "ranks" }, words.join(", "))
 }

@@ -6,62 +6,69 @@ use std::time::{Duration, Instant};
 
 use keel_driver::{Buffer, Error, RecvComm, Registration, Request, Result, SendComm, poll_until};
 
-use super::protocol::{Done, Load};
+use super::protocol::{Load, TaskResult};
 
 /// Messages in flight, as in NCCL's proxy.
 const DEPTH: usize = 8;
 const PING_BYTES: usize = 8;
 const STAMP_BYTES: usize = 8;
-const TRIPS: Range<usize> = 5..100_000;
+const ROUND_TRIPS: Range<usize> = 5..100_000;
 /// The longest wait for one message.
-const PAUSE: Duration = Duration::from_secs(15);
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(15);
 /// A yield would show in the latency of a real NIC, and an emulated one needs the core.
 const SPINS: usize = 200;
 
-pub fn measure(send: &SendComm, recv: &RecvComm, goes_first: bool, load: Load, seed: u64) -> Result<Done> {
-    if !(2 * STAMP_BYTES..=Load::MOST_KIB as usize * 1024).contains(&load.message_bytes) {
+pub fn measure(
+    send: &SendComm,
+    recv: &RecvComm,
+    goes_first: bool,
+    load: Load,
+    seed: u64,
+) -> Result<TaskResult> {
+    if !(2 * STAMP_BYTES..=Load::MAX_KIB as usize * 1024).contains(&load.message_bytes) {
         return Err(Error::Contract("rank 0 asked for a size that is out of range"));
     }
     let bytes = DEPTH * load.message_bytes;
-    let (outbox, inbox) = (send.allocate(bytes)?, recv.allocate(bytes)?);
-    let link = Traffic { send, recv, outbox, inbox, ring: Ring { load, seed } };
+    let (source, target) = (send.allocate(bytes)?, recv.allocate(bytes)?);
+    let traffic = Traffic { send, recv, source, target, payload: Payload { load, seed } };
     if goes_first {
-        let latency = link.ping()?;
-        let gbps = link.pour()?;
-        link.drain()?;
-        Ok(Done::Measured { gbps, latency_us: Some(latency.as_nanos() as f64 / 1e3) })
+        let latency = traffic.ping()?;
+        let gbps = traffic.send_stream()?;
+        traffic.receive_stream()?;
+        Ok(TaskResult::Measured { gbps, latency_us: Some(latency.as_nanos() as f64 / 1e3) })
     } else {
-        link.answer_pings()?;
-        link.drain()?;
-        Ok(Done::Measured { gbps: link.pour()?, latency_us: None })
+        traffic.answer_pings()?;
+        traffic.receive_stream()?;
+        Ok(TaskResult::Measured { gbps: traffic.send_stream()?, latency_us: None })
     }
 }
 
 struct Traffic<'a> {
     send: &'a SendComm,
     recv: &'a RecvComm,
-    outbox: Registration,
-    inbox: Registration,
-    ring: Ring,
+    source: Registration,
+    target: Registration,
+    payload: Payload,
 }
 
 impl Traffic<'_> {
     /// Half the median round trip. Each receive is posted before the send that provokes its message.
     fn ping(&self) -> Result<Duration> {
-        let (began, mut trips) = (Instant::now(), Vec::with_capacity(TRIPS.end));
-        while trips.len() < TRIPS.start || trips.len() < TRIPS.end && began.elapsed() < self.ring.load.time()
+        let (began, mut trips) = (Instant::now(), Vec::with_capacity(ROUND_TRIPS.end));
+        while trips.len() < ROUND_TRIPS.start
+            || trips.len() < ROUND_TRIPS.end && began.elapsed() < self.payload.load.time()
         {
             let number = trips.len() as u64;
-            self.outbox.fill(0..PING_BYTES, number);
+            self.source.fill(0..PING_BYTES, number);
             let start = Instant::now();
             let answer = self.post_receive(0..PING_BYTES)?;
             let sent = self.post_send(0..PING_BYTES)?;
-            let size = finish(&answer)?;
+            let size = wait_done(&answer)?;
             trips.push(start.elapsed());
-            finish(&sent)?;
+            wait_done(&sent)?;
             self.check_ping(size, !number)?;
         }
-        finish(&self.post_send(0..0)?)?;
+        wait_done(&self.post_send(0..0)?)?;
         trips.sort_unstable();
         Ok(trips[trips.len() / 2] / 2)
     }
@@ -69,11 +76,11 @@ impl Traffic<'_> {
     fn answer_pings(&self) -> Result<()> {
         let mut ping = self.post_receive(0..PING_BYTES)?;
         for number in 0u64.. {
-            let size @ 1.. = finish(&ping)? else { break };
+            let size @ 1.. = wait_done(&ping)? else { break };
             self.check_ping(size, number)?;
             ping = self.post_receive(0..PING_BYTES)?;
-            self.outbox.fill(0..PING_BYTES, !number);
-            finish(&self.post_send(0..PING_BYTES)?)?;
+            self.source.fill(0..PING_BYTES, !number);
+            wait_done(&self.post_send(0..PING_BYTES)?)?;
         }
         Ok(())
     }
@@ -82,21 +89,21 @@ impl Traffic<'_> {
         if size != PING_BYTES {
             return Err(Error::WrongSize { seed, found: size, expected: PING_BYTES });
         }
-        self.inbox.verify(0..PING_BYTES, seed)
+        self.target.verify(0..PING_BYTES, seed)
     }
 
     /// Gbit/s, from the first send that is accepted to the last that is acknowledged.
-    fn pour(&self) -> Result<f64> {
-        self.ring.prepare(&self.outbox);
+    fn send_stream(&self) -> Result<f64> {
+        self.payload.prepare(&self.source);
         let (mut open, mut sent, mut began) = (VecDeque::with_capacity(DEPTH), 0, None::<Instant>);
-        while began.is_none_or(|began| began.elapsed() < self.ring.load.time()) {
+        while began.is_none_or(|began| began.elapsed() < self.payload.load.time()) {
             if open.len() == DEPTH
                 && let Some(oldest) = open.pop_front()
             {
-                finish(&oldest)?;
+                wait_done(&oldest)?;
             }
-            self.ring.stamp(&self.outbox, sent);
-            let slice = self.outbox.slice(self.ring.slot(sent));
+            self.payload.stamp(&self.source, sent);
+            let slice = self.source.slice(self.payload.slot(sent));
             let (offered, request) = wait(|| {
                 let offered = Instant::now();
                 Ok(self.send.isend(slice, 0)?.map(|request| (offered, request)))
@@ -105,37 +112,37 @@ impl Traffic<'_> {
             open.push_back(request);
             sent += 1;
         }
-        open.iter().try_for_each(|request| finish(request).map(drop))?;
+        open.iter().try_for_each(|request| wait_done(request).map(drop))?;
         let nanos = began.map_or(1, |began| began.elapsed().as_nanos());
         // One for each receive that the other end has open.
         let ends = (0..DEPTH).map(|_| self.post_send(0..0)).collect::<Result<Vec<_>>>()?;
-        ends.iter().try_for_each(|request| finish(request).map(drop))?;
-        Ok((8 * sent * self.ring.load.message_bytes) as f64 / nanos as f64)
+        ends.iter().try_for_each(|request| wait_done(request).map(drop))?;
+        Ok((8 * sent * self.payload.load.message_bytes) as f64 / nanos as f64)
     }
 
-    fn drain(&self) -> Result<()> {
-        let open = (0..DEPTH).map(|number| self.post_receive(self.ring.slot(number)));
+    fn receive_stream(&self) -> Result<()> {
+        let open = (0..DEPTH).map(|number| self.post_receive(self.payload.slot(number)));
         let (mut open, mut received) = (open.collect::<Result<VecDeque<_>>>()?, 0);
         while let Some(oldest) = open.pop_front() {
-            let size @ 1.. = finish(&oldest)? else { continue };
-            self.ring.check(&self.inbox, received, size)?;
-            open.push_back(self.post_receive(self.ring.slot(received))?);
+            let size @ 1.. = wait_done(&oldest)? else { continue };
+            self.payload.check(&self.target, received, size)?;
+            open.push_back(self.post_receive(self.payload.slot(received))?);
             received += 1;
         }
-        self.ring.check_last(&self.inbox, received)
+        self.payload.check_last(&self.target, received)
     }
 
     fn post_send(&self, range: Range<usize>) -> Result<Request> {
-        wait(|| self.send.isend(self.outbox.slice(range.clone()), 0))
+        wait(|| self.send.isend(self.source.slice(range.clone()), 0))
     }
 
     fn post_receive(&self, range: Range<usize>) -> Result<Request> {
-        self.recv.recv(self.inbox.slice(range), 0)
+        self.recv.recv(self.target.slice(range), 0)
     }
 }
 
 /// Returns the message's size.
-fn finish(request: &Request) -> Result<usize> {
+fn wait_done(request: &Request) -> Result<usize> {
     wait(|| request.test()).map(|sizes| sizes[0])
 }
 
@@ -145,17 +152,17 @@ fn wait<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
             return Ok(value);
         }
     }
-    poll_until("a message", PAUSE, attempt)
+    poll_until("a message", MESSAGE_TIMEOUT, attempt)
 }
 
 /// What the messages of a stream hold. No core can write or read at a NIC's speed, so by default only both ends of
 /// each message are new, and the bodies are checked once the clock has stopped.
-struct Ring {
+struct Payload {
     load: Load,
     seed: u64,
 }
 
-impl Ring {
+impl Payload {
     fn slot(&self, number: usize) -> Range<usize> {
         let start = number % DEPTH * self.load.message_bytes;
         start..start + self.load.message_bytes
@@ -204,14 +211,15 @@ mod tests {
     #[test]
     fn a_wrong_byte_anywhere_a_wrong_size_and_a_stale_message_are_found() {
         for verify_all in [false, true] {
-            let ring = Ring { load: Load { message_bytes: 64, time_ms: 1, verify_all }, seed: 3 };
+            let payload = Payload { load: Load { message_bytes: 64, time_ms: 1, verify_all }, seed: 3 };
             let buffer = Buffer::new(DEPTH * 64);
-            ring.prepare(&buffer);
-            ring.stamp(&buffer, DEPTH + 1);
-            let check =
-                |number, size| ring.check(&buffer, number, size).and(ring.check_last(&buffer, number + 1));
+            payload.prepare(&buffer);
+            payload.stamp(&buffer, DEPTH + 1);
+            let check = |number, size| {
+                payload.check(&buffer, number, size).and(payload.check_last(&buffer, number + 1))
+            };
             assert!(check(DEPTH + 1, 64).is_ok() && check(DEPTH + 1, 63).is_err() && check(1, 64).is_err());
-            for offset in ring.slot(1) {
+            for offset in payload.slot(1) {
                 let byte = buffer.read(offset..offset + 1)[0];
                 buffer.write(offset, &[!byte]);
                 assert!(check(DEPTH + 1, 64).is_err(), "{offset}");

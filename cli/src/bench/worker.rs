@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, bail};
 use keel::observe::status::Session;
 use keel_driver::{Error, Handle, Listener, Net, RecvComm, SendComm, poll_until};
 
-use super::line::Line;
-use super::protocol::{Done, Order, Reply, Task, Trouble};
+use super::control::ControlSocket;
+use super::protocol::{Instruction, LinkFailure, Reply, Task, TaskResult};
 use super::results::{Results, State};
 use super::traffic;
 use crate::describe::is_sender;
@@ -18,21 +18,21 @@ use crate::output::printable;
 use crate::plugin;
 
 /// Keel gives up sooner on a pair that has no path, and says why.
-const CONNECT_TIME: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Worker {
     thread: JoinHandle<()>,
-    last_word: Receiver<Result<Order>>,
+    ending: Receiver<Result<Instruction>>,
 }
 
 impl Worker {
-    pub fn start(net: Option<Net>, line: Line, silence: Duration) -> Self {
-        let ((task_sender, tasks), (last_word_sender, last_word)) = (mpsc::channel(), mpsc::channel());
-        let writer = line.writer().clone();
-        line.attend(silence, move |order| match order {
-            Ok(Order::Work(task)) => task_sender.send(task).is_ok(),
+    pub fn start(net: Option<Net>, control: ControlSocket, keepalive_timeout: Duration) -> Self {
+        let ((task_sender, tasks), (ending_sender, ending)) = (mpsc::channel(), mpsc::channel());
+        let writer = control.writer().clone();
+        control.spawn_reader(keepalive_timeout, move |instruction| match instruction {
+            Ok(Instruction::Work(task)) => task_sender.send(task).is_ok(),
             last => {
-                let _ = last_word_sender.send(last);
+                let _ = ending_sender.send(last);
                 false
             }
         });
@@ -51,18 +51,18 @@ impl Worker {
             drop(net);
             warnings.take();
         });
-        Self { thread, last_word }
+        Self { thread, ending }
     }
 
     /// Returns whether the fabric is healthy, and any results. A failure does not wait for the task at hand.
     pub fn wait(self) -> Result<(bool, Option<Box<Results>>)> {
-        match self.last_word.recv().map_err(|_| anyhow!("this rank's worker has crashed"))? {
-            Ok(Order::Finish { healthy, results }) => {
+        match self.ending.recv().map_err(|_| anyhow!("this rank's worker has crashed"))? {
+            Ok(Instruction::Finish { healthy, results }) => {
                 let _ = self.thread.join();
                 Ok((healthy, results))
             }
-            Ok(Order::Abort(cause)) => bail!(printable(cause)),
-            Ok(Order::Work(_)) => unreachable!("a task is never the last word"),
+            Ok(Instruction::Abort(cause)) => bail!(printable(cause)),
+            Ok(Instruction::Work(_)) => unreachable!("a task is never the last word"),
             Err(cause) => bail!("rank 0 {cause}"),
         }
     }
@@ -75,31 +75,31 @@ enum Stage {
 }
 
 impl Stage {
-    fn advance(&mut self, net: &Net, task: Task, warnings: &Warnings) -> Result<Done, Trouble> {
-        let trouble = |state, error| Trouble { state, detail: warnings.explain(error).to_string() };
+    fn advance(&mut self, net: &Net, task: Task, warnings: &Warnings) -> Result<TaskResult, LinkFailure> {
+        let failure = |state, error| LinkFailure { state, detail: warnings.explain(error).to_string() };
         match (task, &*self) {
             (Task::Listen { device }, _) => {
-                let listener = net.listen(device).map_err(|error| trouble(State::Failed, error))?;
+                let listener = net.listen(device).map_err(|error| failure(State::Failed, error))?;
                 let handle = listener.handle().to_vec();
                 *self = Self::Listening { listener, device };
-                Ok(Done::Listening { handle })
+                Ok(TaskResult::Listening { handle })
             }
             (Task::Connect { handle, nics }, Self::Listening { listener, device }) => {
                 let (send, recv) = connect(net, *device, listener, &handle)
-                    .map_err(|error| trouble(State::Unreachable, error))?;
+                    .map_err(|error| failure(State::Unreachable, error))?;
                 let on_rail = check_rail(&nics, warnings);
                 // The other end may still be connecting, and must not see this one close.
                 *self = Self::Connected { send, recv, nics };
-                on_rail.map(|()| Done::Connected)
+                on_rail.map(|()| TaskResult::Connected)
             }
             (Task::Measure { goes_first, load, seed }, Self::Connected { send, recv, nics }) => {
                 let outcome =
                     traffic::measure(send, recv, goes_first, load, seed).map_err(|error| match error {
-                        Error::WrongByte { .. } | Error::WrongSize { .. } => trouble(State::Corrupt, error),
-                        _ => trouble(State::Failed, error),
+                        Error::WrongByte { .. } | Error::WrongSize { .. } => failure(State::Corrupt, error),
+                        _ => failure(State::Failed, error),
                     });
                 let outcome = match (outcome, check_rail(nics, warnings)) {
-                    (Err(Trouble { state: State::Failed, .. }) | Ok(_), Err(trouble)) => Err(trouble),
+                    (Err(LinkFailure { state: State::Failed, .. }) | Ok(_), Err(failure)) => Err(failure),
                     (outcome, _) => outcome,
                 };
                 if outcome.is_err() {
@@ -110,9 +110,12 @@ impl Stage {
             }
             (Task::Close, _) => {
                 *self = Self::Idle;
-                Ok(Done::Closed)
+                Ok(TaskResult::Closed)
             }
-            _ => Err(Trouble { state: State::Failed, detail: "rank 0 asked for a step out of turn".into() }),
+            _ => Err(LinkFailure {
+                state: State::Failed,
+                detail: "rank 0 asked for a step out of turn".into(),
+            }),
         }
     }
 }
@@ -125,7 +128,7 @@ fn connect(
 ) -> Result<(SendComm, RecvComm), Error> {
     let mut handle = Handle::try_from(handle).map_err(|_| Error::Contract("the other end gave no handle"))?;
     let (mut send, mut recv) = (None, None);
-    poll_until("connecting", CONNECT_TIME, || {
+    poll_until("connecting", CONNECT_TIMEOUT, || {
         if send.is_none() {
             send = net.try_connect(device, &mut handle)?;
         }
@@ -139,7 +142,7 @@ fn connect(
 }
 
 /// Keel finds another path when one fails, and that path's figures must not pass for this rail's.
-fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), Trouble> {
+fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), LinkFailure> {
     let senders = plugin::status().sessions.into_iter().filter(is_sender);
     let session = senders.max_by_key(|session| session.id).unwrap_or_default();
     // The plugin masks control characters in what a peer tells it.
@@ -161,5 +164,5 @@ fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), T
     } else {
         return Ok(());
     };
-    Err(Trouble { state, detail })
+    Err(LinkFailure { state, detail })
 }

@@ -20,13 +20,13 @@ use crate::nccl::Flavor;
 use crate::units::plural;
 
 /// Two channels, each with a connection to the next rank and one from the last.
-const SMALLEST_RING: u32 = 4;
+const MIN_CONNECTIONS: u32 = 4;
 /// All-to-all between a few hundred ranks needs more.
 const FEW_CONNECTIONS: u32 = 1024;
 const SEE_DEVINFO: &str = "see what `ibv_devinfo` and dmesg say";
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Surveyed {
+pub struct DeviceReport {
     pub findings: Vec<Finding>,
     /// Those that NCCL is offered, and that have an address.
     pub nics: Vec<Port>,
@@ -37,38 +37,37 @@ pub struct Surveyed {
 pub struct Port {
     pub name: String,
     /// The value of `NCCL_IB_HCA` that allows this port alone.
-    pub alone: String,
+    pub hca_filter: String,
 }
 
-pub fn survey(flavor: Flavor) -> Result<Surveyed> {
+pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     let warnings = Warnings::collect();
     let config = Arc::new(Config::from_env_quietly()?);
     let mut findings = Vec::new();
     let Some((devices, sysfs)) = discover(&config, &warnings, &mut findings) else {
         findings.push(memlock::check(None));
-        return Ok(Surveyed { findings, ..Surveyed::default() });
+        return Ok(DeviceReport { findings, ..DeviceReport::default() });
     };
     let offered = &devices.nics()[..devices.count()];
     findings.push(Check::Devices.ok(format!("{flavor} is offered {}", plural(offered.len(), "port"))));
     for nic in devices.nics() {
         findings.push(port(nic, nic.index < offered.len()));
-        findings.extend(
-            nic.gid_warning()
-                .into_iter()
-                .chain(nic.fallbacks())
-                .map(|doubt| Check::Ports.relay(Level::Warning, &doubt, "correct or unset that setting")),
-        );
+        findings.extend(nic.gid_warning().into_iter().chain(nic.fallbacks()).map(|warning| {
+            Check::Ports.split_message(Level::Warning, &warning, "correct or unset that setting")
+        }));
     }
     let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
     findings.extend(usable.iter().filter_map(|nic| lacks_address(nic, &config)));
     findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
     findings.extend(tight_limits(&config));
-    findings.extend(disparities(&usable));
+    findings.extend(mismatches(&usable));
     findings.push(memlock::check(usable.first().copied()));
     findings.extend(gpu::check(&sysfs, &devices, flavor));
-    let port =
-        |nic: &&Nic| Port { name: nic.name.clone(), alone: format!("={}:{}", nic.context.name, nic.port) };
-    Ok(Surveyed {
+    let port = |nic: &&Nic| Port {
+        name: nic.name.clone(),
+        hca_filter: format!("={}:{}", nic.context.name, nic.port),
+    };
+    Ok(DeviceReport {
         findings,
         nics: usable.iter().map(port).collect(),
         hardware: Hardware::of(&sysfs, &usable),
@@ -83,31 +82,37 @@ fn discover(
 ) -> Option<(Devices, PathBuf)> {
     let survey = Survey::take(config);
     let of_library = warnings.take();
-    findings
-        .extend(of_library.iter().map(|warning| Check::Verbs.relay(Level::Warning, warning, SEE_DEVINFO)));
+    findings.extend(
+        of_library.iter().map(|warning| Check::Verbs.split_message(Level::Warning, warning, SEE_DEVINFO)),
+    );
     let survey = survey
-        .map_err(|error| findings.push(Check::Verbs.relay(Level::Failure, &error.to_string(), SEE_DEVINFO)))
+        .map_err(|error| {
+            findings.push(Check::Verbs.split_message(Level::Failure, &error.to_string(), SEE_DEVINFO))
+        })
         .ok()?;
     findings.push(Check::Verbs.ok(verbs_file(config.verbs_lib.as_deref().filter(|_| of_library.is_empty()))));
-    let mut relay = |level, prefix: &str, messages: Vec<String>, otherwise| {
-        findings.extend(
-            messages
-                .iter()
-                .map(|message| Check::Devices.relay(level, &format!("{prefix}{message}"), otherwise)),
-        );
-    };
-    relay(Level::Warning, "", survey.filter_warnings(), "correct or remove that entry");
+    let mut split_message =
+        |level, prefix: &str, messages: Vec<String>, otherwise| {
+            findings.extend(messages.iter().map(|message| {
+                Check::Devices.split_message(level, &format!("{prefix}{message}"), otherwise)
+            }));
+        };
+    split_message(Level::Warning, "", survey.filter_warnings(), "correct or remove that entry");
     if let Some(obstacles) = survey.obstacles() {
-        relay(Level::Failure, "no usable RDMA device. ", obstacles, SEE_DEVINFO);
+        split_message(Level::Failure, "no usable RDMA device. ", obstacles, SEE_DEVINFO);
         return None;
     }
-    relay(Level::Warning, "", survey.faults(), SEE_DEVINFO);
+    split_message(Level::Warning, "", survey.faults(), SEE_DEVINFO);
     let left_out = survey.passed_over().into_iter();
     findings.extend(left_out.map(|reason| Check::Devices.note(reason.split(';').next().unwrap_or_default())));
     let sysfs = survey.root.clone();
     let devices = Devices::of(survey)
         .map_err(|error| {
-            findings.push(Check::Devices.relay(Level::Failure, &error.to_string(), "correct NCCL_IB_HCA"))
+            findings.push(Check::Devices.split_message(
+                Level::Failure,
+                &error.to_string(),
+                "correct NCCL_IB_HCA",
+            ))
         })
         .ok()?;
     // What else discovery warns of, the survey and the ports have said.
@@ -132,7 +137,7 @@ fn port(nic: &Nic, is_offered: bool) -> Finding {
         Ok(address) => address,
         Err(error) => {
             let level = if is_offered { Level::Failure } else { Level::Warning };
-            return Check::Ports.relay(level, &error.to_string(), SEE_DEVINFO);
+            return Check::Ports.split_message(level, &error.to_string(), SEE_DEVINFO);
         }
     };
     let bond = match nic.bond_members {
@@ -167,7 +172,7 @@ fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {
     let connections = (nic.caps.max_qp / each).min(nic.caps.max_cq);
     (connections < FEW_CONNECTIONS).then(|| {
         Check::Devices.advise(
-            if connections < SMALLEST_RING { Level::Failure } else { Level::Warning },
+            if connections < MIN_CONNECTIONS { Level::Failure } else { Level::Warning },
             format!(
                 "{nic} allows {} QPs and {} CQs, which is {} for all processes together",
                 nic.caps.max_qp,
@@ -180,7 +185,7 @@ fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {
 }
 
 /// Ports that ought to be alike, and are not.
-fn disparities(nics: &[&Nic]) -> Vec<Finding> {
+fn mismatches(nics: &[&Nic]) -> Vec<Finding> {
     let mut findings = Vec::from_iter(differences(nics, |nic| nic.link_layer.to_string()).map(|kinds| {
         Check::Ports.warn(
             format!("link layers are mixed: {kinds}. Keel pairs like with like, which may not be the NIC that was chosen"),
@@ -219,12 +224,12 @@ fn differences(nics: &[&Nic], property: impl Fn(&Nic) -> String) -> Option<Strin
 
 fn tight_limits(config: &Config) -> impl Iterator<Item = Finding> {
     let limits = [
-        ("NCCL_KEEL_MAX_SESSIONS", config.max_sessions, SMALLEST_RING.into()),
-        ("NCCL_KEEL_MAX_QPS", config.max_qps, SMALLEST_RING.into()),
-        ("NCCL_KEEL_MAX_REGISTERED_BYTES", config.max_registered_bytes, memlock::SMALLEST_JOB),
+        ("NCCL_KEEL_MAX_SESSIONS", config.max_sessions, MIN_CONNECTIONS.into()),
+        ("NCCL_KEEL_MAX_QPS", config.max_qps, MIN_CONNECTIONS.into()),
+        ("NCCL_KEEL_MAX_REGISTERED_BYTES", config.max_registered_bytes, memlock::MIN_JOB_BYTES),
     ];
-    limits.into_iter().filter(|(_, limit, least)| limit < least).map(|(name, limit, least)| {
+    limits.into_iter().filter(|(_, limit, min)| limit < min).map(|(name, limit, min)| {
         Check::Settings
-            .fail(format!("{name} is {limit}, and the smallest ring takes {least}"), "raise or unset it")
+            .fail(format!("{name} is {limit}, and the smallest ring takes {min}"), "raise or unset it")
     })
 }

@@ -67,7 +67,7 @@ impl Check {
     }
 
     /// A message of the library's, parted where its advice begins. `otherwise` is for one that has none.
-    pub fn relay(self, level: Level, message: &str, otherwise: &str) -> Finding {
+    pub fn split_message(self, level: Level, message: &str, otherwise: &str) -> Finding {
         let parts = message.match_indices([';', '.', ':']).find_map(|(at, _)| {
             let advice = message[at + 1..].strip_prefix(' ')?;
             let verb = advice.split([' ', ',']).next()?.to_lowercase();

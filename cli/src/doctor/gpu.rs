@@ -31,7 +31,7 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(first) = staged.first() {
         let names: Vec<_> = staged.iter().map(|device| device.name.to_string_lossy()).collect();
-        let (reason, cure) = obstacle
+        let (reason, remedy) = obstacle
             .filter(|_| first.dma_buf)
             .unwrap_or(("the NIC's driver has no dma-buf", "use Linux 5.12 and rdma-core 34 or later"));
         let module = match flavor {
@@ -44,7 +44,7 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
                  loaded, and {reason}",
                 names.join(", ")
             ),
-            format!("{module}, or {cure}"),
+            format!("{module}, or {remedy}"),
         ));
     }
     if let Some(first) = direct.first() {
@@ -54,8 +54,8 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
             .push(Check::GpuDirect.ok(format!("{count}, whose memory {ports} can register through {way}")));
         let folder = |name| fs::canonicalize(nic_folder(sysfs, name)).ok();
         let nics = direct.iter().filter_map(|device| folder(&device.members[0].context.name));
-        let ends: BTreeSet<_> = gpus.into_iter().chain(nics).collect();
-        findings.extend(acs(&ends).into_iter().chain(iommu(&ends)));
+        let endpoints: BTreeSet<_> = gpus.into_iter().chain(nics).collect();
+        findings.extend(acs(&endpoints).into_iter().chain(iommu(&endpoints)));
     }
     findings
 }
@@ -81,9 +81,9 @@ fn dma_buf_obstacle(sysfs: &Path, flavor: Flavor) -> Option<(&'static str, &'sta
 }
 
 /// Looks at the switch ports above the GPUs and NICs. Below a root port, traffic passes the CPU anyway.
-fn acs(ends: &BTreeSet<PathBuf>) -> Option<Finding> {
+fn acs(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
     let is_on_pci = |folder: &Path| folder.join("config").is_file();
-    let above = ends.iter().flat_map(|end| end.ancestors().skip(1));
+    let above = endpoints.iter().flat_map(|endpoint| endpoint.ancestors().skip(1));
     let bridges: BTreeSet<_> =
         above.filter(|bridge| is_on_pci(bridge) && bridge.parent().is_some_and(is_on_pci)).collect();
     let (mut redirecting, mut is_hidden) = (Vec::new(), false);
@@ -119,8 +119,9 @@ fn acs_control(space: &[u8]) -> Option<u32> {
     Some(word(acs + 4)? >> 16)
 }
 
-fn iommu(ends: &BTreeSet<PathBuf>) -> Option<Finding> {
-    let translated = ends.iter().filter(|end| read(end, "iommu_group/type").starts_with("DMA"));
+fn iommu(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
+    let translated =
+        endpoints.iter().filter(|endpoint| read(endpoint, "iommu_group/type").starts_with("DMA"));
     let translated: Vec<_> = translated.map(PathBuf::as_path).collect();
     (!translated.is_empty()).then(|| {
         Check::GpuDirect.warn(

@@ -9,18 +9,18 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::Port;
 use super::finding::{Check, Finding, Level};
-use crate::child::{Change, Children, Task};
+use crate::child::{ChildRunner, EnvChange, Task};
 use crate::logger::{self, Warnings};
 use crate::nccl::Environment;
 use crate::plugin;
 use crate::units::bytes;
 
-const AT_ONCE: usize = 8;
+const MAX_PARALLEL: usize = 8;
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
 const TEST_IT: &str = "look in dmesg, and test the NIC with `ib_write_bw`";
 
 #[derive(Serialize, Deserialize)]
-pub struct Transferred {
+pub struct TransferResult {
     /// The bytes that were verified.
     outcome: Result<u64, String>,
     warnings: Vec<String>,
@@ -32,24 +32,24 @@ pub fn check(
     nics: &[Port],
     plugin: Option<&str>,
     environment: &Environment,
-    children: &Children,
+    runner: &ChildRunner,
     findings: &mut Vec<Finding>,
 ) {
-    let children = children.with(confinement(environment));
-    let ask = |nic: &Port| -> Result<Transferred> {
+    let runner = runner.with(isolated_settings(environment));
+    let run = |nic: &Port| -> Result<TransferResult> {
         let task = Task::Loopback { plugin: plugin.map(String::from), nic: nic.name.clone() };
-        children.with([("NCCL_IB_HCA".into(), Some(nic.alone.clone()))]).ask(task)
+        runner.with([("NCCL_IB_HCA".into(), Some(nic.hca_filter.clone()))]).run(task)
     };
-    let answers = nics.chunks(AT_ONCE).flat_map(|batch| {
+    let answers = nics.chunks(MAX_PARALLEL).flat_map(|batch| {
         thread::scope(|scope| {
-            let asking: Vec<_> = batch.iter().map(|nic| scope.spawn(|| ask(nic))).collect();
+            let asking: Vec<_> = batch.iter().map(|nic| scope.spawn(|| run(nic))).collect();
             asking.into_iter().map(|thread| thread.join().expect("asking does not panic")).collect::<Vec<_>>()
         })
     });
     let through = if plugin.is_some() { "the plugin's file" } else { "the copy of Keel in this tool" };
     let mut file_version = None;
     for (Port { name, .. }, answer) in nics.iter().zip(answers) {
-        let Transferred { outcome, warnings, version } = answer.unwrap_or_else(|cause| Transferred {
+        let TransferResult { outcome, warnings, version } = answer.unwrap_or_else(|cause| TransferResult {
             outcome: Err(cause.to_string()),
             warnings: Vec::new(),
             version: None,
@@ -59,8 +59,9 @@ pub fn check(
             Ok(count) => Check::Loopback.ok(format!("{name}: {} verified, through {through}", bytes(count))),
             Err(cause) => failure(name, through, &cause),
         });
-        findings
-            .extend(warnings.iter().map(|warning| Check::Loopback.relay(Level::Warning, warning, TEST_IT)));
+        findings.extend(
+            warnings.iter().map(|warning| Check::Loopback.split_message(Level::Warning, warning, TEST_IT)),
+        );
     }
     if let Some((file, version)) = plugin.zip(file_version.filter(|version| version != OWN_VERSION)) {
         findings.push(Check::Plugin.warn(
@@ -76,13 +77,13 @@ fn failure(nic: &str, through: &str, cause: &str) -> Finding {
         cause.rsplit_once(&format!("[{nic} -> {nic}: ")).and_then(|(_, rest)| rest.split(']').next());
     let cause = of_pair.map_or(cause, |cause| cause.trim_start_matches("at the peer, "));
     let message = format!("{nic} moves no data through {through}: {cause}");
-    let mut finding = Check::Loopback.relay(Level::Failure, &message, TEST_IT);
+    let mut finding = Check::Loopback.split_message(Level::Failure, &message, TEST_IT);
     finding.remedy = finding.remedy.map(|remedy| format!("{remedy}; or leave {nic} out with NCCL_IB_HCA"));
     finding
 }
 
 /// Keeps the job's settings for verbs, its limits and its folder. The rest could write files, reach a daemon, or hide a fault.
-fn confinement(environment: &Environment) -> Vec<Change> {
+fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
     let is_kept = |name: &str| name.starts_with("NCCL_KEEL_MAX_") || name == "NCCL_KEEL_QUERY_DIR";
     let names = environment.variables().map(|variable| variable.name.as_str());
     let own = names.filter(|name| name.starts_with("NCCL_KEEL_") && !is_kept(name));
@@ -98,11 +99,11 @@ fn confinement(environment: &Environment) -> Vec<Change> {
 }
 
 /// The child's part.
-pub fn transfer(file: Option<&str>, nic: &str) -> Transferred {
+pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
     let warnings = Warnings::collect();
     let outcome = stream(file.map(Path::new), nic, &warnings).map_err(|cause| format!("{cause:#}"));
     let said = warnings.take();
-    Transferred {
+    TransferResult {
         warnings: if outcome.is_ok() { said } else { Vec::new() },
         outcome,
         version: logger::version_of_file(),

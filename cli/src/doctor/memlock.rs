@@ -7,11 +7,11 @@ use keel::verbs::{Access, PinnedPages};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::finding::{Check, Finding, Level};
-use crate::live::kernel::field;
+use crate::live::procfs::field;
 use crate::units::bytes;
 
 /// NCCL has about 9 MiB of buffers for a connection, and the smallest ring has four connections.
-pub const SMALLEST_JOB: u64 = 32 << 20;
+pub const MIN_JOB_BYTES: u64 = 32 << 20;
 const CAP_IPC_LOCK: u32 = 14;
 const RAISE: &str = "use `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; systemd: \
                      LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK";
@@ -26,13 +26,13 @@ pub fn check(nic: Option<&Nic>) -> Finding {
     if may_exceed_limit() {
         return Check::Memlock.ok(format!("{stated}, which CAP_IPC_LOCK lifts"));
     }
-    let Some(nic) = nic.filter(|_| limit < SMALLEST_JOB) else {
+    let Some(nic) = nic.filter(|_| limit < MIN_JOB_BYTES) else {
         return Check::Memlock.warn(format!("{stated}, and a job that registers more would fail"), RAISE);
     };
-    let wanted = bytes(SMALLEST_JOB);
-    match nic.pd().and_then(|pd| PinnedPages::new(&pd, SMALLEST_JOB as usize, Access::LOCAL_WRITE)) {
+    let wanted = bytes(MIN_JOB_BYTES);
+    match nic.pd().and_then(|pd| PinnedPages::new(&pd, MIN_JOB_BYTES as usize, Access::LOCAL_WRITE)) {
         Ok(_) => Check::Memlock.ok(format!("{stated}, but {nic} registered {wanted}, so it does not bind")),
-        Err(error) => Check::Memlock.relay(
+        Err(error) => Check::Memlock.split_message(
             Level::Failure,
             &format!("a small job pins {wanted}, but Keel {error}"),
             RAISE,

@@ -17,12 +17,12 @@ use std::time::Duration;
 use anyhow::Result;
 use keel::config::Config;
 
-use self::devices::Surveyed;
+use self::devices::DeviceReport;
 pub use self::devices::survey;
 use self::finding::{Check, Finding, Level};
 pub use self::loopback::transfer;
-use self::report::Examination;
-use crate::child::{self, Children, Task};
+use self::report::Diagnosis;
+use crate::child::{self, ChildRunner, Task};
 use crate::nccl::{self, Environment, Flavor, Nccl, Release};
 use crate::output::Report;
 use crate::units;
@@ -43,7 +43,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     #[command(flatten)]
-    nccl: nccl::Choice,
+    nccl: nccl::NcclArgs,
     /// Give up on a library or a NIC that has not answered for this long [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
     timeout: Option<Duration>,
@@ -57,27 +57,27 @@ pub struct Arguments {
 pub fn report(args: Arguments) -> Report {
     let report = match args.child {
         true => child::serve().map(Report::success),
-        false => examine(&args).map(|examination| examination.report(args.json)),
+        false => diagnose(&args).map(|diagnosis| diagnosis.report(args.json)),
     };
     Report::of(report, args.json)
 }
 
-fn examine(args: &Arguments) -> Result<Examination> {
-    let limit = args.timeout.unwrap_or(nccl::TIME_LIMIT);
+fn diagnose(args: &Arguments) -> Result<Diagnosis> {
+    let limit = args.timeout.unwrap_or(nccl::CHILD_TIMEOUT);
     let nccl = args.nccl.resolve(limit)?;
     let environment = Environment::of(&nccl);
     let mut findings = vec![release(&nccl)];
     let (config, changes) = settings::check(&environment, &mut findings)?;
     findings.extend(dropped_errors(&nccl, &config));
-    let children = Children::new(limit).with(changes);
+    let runner = ChildRunner::new(limit).with(changes);
 
-    let plugin = plugin::check(&nccl, &environment, &children, &mut findings);
+    let plugin = plugin::check(&nccl, &environment, &runner, &mut findings);
     sockets::check(&config, &environment, &nccl, &mut findings);
-    match children.ask(Task::Survey(nccl.flavor)) {
-        Ok(Surveyed { findings: found, nics, hardware }) => {
+    match runner.run(Task::Survey(nccl.flavor)) {
+        Ok(DeviceReport { findings: found, nics, hardware }) => {
             findings.extend(found);
             findings.extend(features::check(&nccl, &environment, &hardware));
-            loopback::check(&nics, plugin.as_deref(), &environment, &children, &mut findings);
+            loopback::check(&nics, plugin.as_deref(), &environment, &runner, &mut findings);
         }
         Err(cause) => findings.push(Check::Verbs.fail(
             format!("listing the devices failed: {cause}"),
@@ -85,7 +85,7 @@ fn examine(args: &Arguments) -> Result<Examination> {
         )),
     }
     findings.sort_by_key(|finding| finding.check);
-    Ok(Examination { nccl, environment, plugin, findings })
+    Ok(Diagnosis { nccl, environment, plugin, findings })
 }
 
 fn dropped_errors(nccl: &Nccl, config: &Config) -> Option<Finding> {

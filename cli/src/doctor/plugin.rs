@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::finding::{Check, Finding, Level};
-use crate::child::Children;
+use crate::child::ChildRunner;
 use crate::nccl::loader::{KEEL, Loader, Search, Taken};
 use crate::nccl::{Environment, Nccl, Release};
 
@@ -15,36 +15,36 @@ const ALIASES: &str = "keel-aliases";
 pub fn check(
     nccl: &Nccl,
     environment: &Environment,
-    children: &Children,
+    runner: &ChildRunner,
     findings: &mut Vec<Finding>,
 ) -> Option<String> {
-    let mut inquiry = Inquiry { nccl, environment, loader: Loader::new(children) };
-    let search = inquiry.loader.search(nccl, environment);
+    let mut check = PluginCheck { nccl, environment, loader: Loader::new(runner) };
+    let search = check.loader.search(nccl, environment);
     let file = if let Taken::Keel { file, table } = &search.taken {
         findings.push(Check::Plugin.ok(format!("{nccl} takes Keel from {file} (table v{table})")));
         findings
             .extend(search.passed_over.iter().map(|file| Check::Plugin.note(format!("before that, {file}"))));
-        findings.extend(inquiry.silent_fallback());
-        findings.extend(inquiry.lost_name(file));
-        findings.extend(inquiry.older_releases());
+        findings.extend(check.silent_fallback());
+        findings.extend(check.lost_name(file));
+        findings.extend(check.older_releases());
         Some(file.clone())
     } else {
-        findings.push(inquiry.failure(&search));
+        findings.push(check.failure(&search));
         None
     };
     let other = Nccl::new(nccl.flavor.other(), None);
-    let search = inquiry.loader.search(&other, &Environment::of(&other));
+    let search = check.loader.search(&other, &Environment::of(&other));
     findings.push(Check::Plugin.note(format!("{other}, which is not judged here, {}", outcome(&search))));
     file
 }
 
-struct Inquiry<'a> {
+struct PluginCheck<'a> {
     nccl: &'a Nccl,
     environment: &'a Environment,
     loader: Loader<'a>,
 }
 
-impl Inquiry<'_> {
+impl PluginCheck<'_> {
     fn failure(&mut self, search: &Search) -> Finding {
         let Self { nccl, environment, .. } = *self;
         let quote =
@@ -59,7 +59,7 @@ impl Inquiry<'_> {
             _ => "",
         };
         let text = format!("with {}, {nccl} {}{consequence}", given.join(" and "), outcome(search));
-        if matches!(search.taken, Taken::Disaster(_)) {
+        if matches!(search.taken, Taken::Crash(_)) {
             return Check::Plugin.fail(text, "reinstall or remove that file");
         }
 
@@ -142,7 +142,7 @@ impl Inquiry<'_> {
         let flavor = self.nccl.release.is_none().then_some(self.nccl.flavor)?;
         let (mut spans, mut last_outcome, mut continues) =
             (Vec::<(Release, Release)>::new(), String::new(), false);
-        for (first, last) in Release::ERAS {
+        for (first, last) in Release::RULE_SPANS {
             let nccl = Nccl::new(flavor, Some(last));
             let search = self.loader.search(&nccl, &Environment::of(&nccl));
             let fails = !is_keel(&search);
@@ -183,7 +183,7 @@ fn outcome(search: &Search) -> String {
     match &search.taken {
         Taken::Keel { file, .. } => format!("takes Keel from {file}"),
         Taken::Other { file, name } => format!("takes another plugin, {name:?} from {file}"),
-        Taken::Disaster(what) => format!("would not survive {what}"),
+        Taken::Crash(what) => format!("would not survive {what}"),
         Taken::Nothing if !search.passed_over.is_empty() => {
             format!("takes no plugin: {}", search.passed_over.join("; "))
         }

@@ -14,7 +14,7 @@ const FORMAT_VERSION: u32 = 1;
 /// The two columns in front of the text.
 const MARGIN: usize = 17;
 
-pub struct Examination {
+pub struct Diagnosis {
     pub nccl: Nccl,
     pub environment: Environment,
     /// Keel's file, if the job would take it.
@@ -22,7 +22,7 @@ pub struct Examination {
     pub findings: Vec<Finding>,
 }
 
-impl Examination {
+impl Diagnosis {
     pub fn report(&self, as_json: bool) -> Report {
         let count = |level| self.findings.iter().filter(|finding| finding.level == level).count();
         let (failures, warnings) = (count(Level::Failure), count(Level::Warning));

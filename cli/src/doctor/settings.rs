@@ -4,7 +4,7 @@ use anyhow::Result;
 use keel::config::Config;
 
 use super::finding::{Check, Finding, Level};
-use crate::child::Change;
+use crate::child::EnvChange;
 use crate::nccl::{Environment, Variable};
 
 const LIST_THEM: &str = "correct or unset it; `keel settings` lists the names";
@@ -18,7 +18,7 @@ pub fn in_force(environment: &Environment) -> impl Iterator<Item = &Variable> {
 }
 
 /// Gives the settings less the bad ones, so that the other checks can go on, and what gives a child the same.
-pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(Config, Vec<Change>)> {
+pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(Config, Vec<EnvChange>)> {
     findings.push(Check::Settings.ok(match &environment.files[..] {
         [] => "no configuration file".into(),
         files => format!("read {}", files.join(", then ")),
@@ -26,8 +26,8 @@ pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(
     let (mut good, mut changes, mut problems) = (Vec::new(), Vec::new(), Vec::new());
     let shown: Vec<_> = in_force(environment).map(|variable| &variable.name).collect();
     for variable @ Variable { name, text, source, overrides } in environment.variables() {
-        let relay = |level, message: &str| {
-            let mut finding = Check::Settings.relay(level, message, LIST_THEM);
+        let split_message = |level, message: &str| {
+            let mut finding = Check::Settings.split_message(level, message, LIST_THEM);
             finding.text += &format!(" ({source})");
             finding
         };
@@ -35,7 +35,7 @@ pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(
         let warnings = match is_ours.then(|| Config::from_vars([(name, text)])).transpose() {
             Ok(alone) => alone.map_or(Vec::new(), |alone| alone.warnings),
             Err(error) => {
-                problems.push(relay(Level::Failure, &error.to_string()));
+                problems.push(split_message(Level::Failure, &error.to_string()));
                 changes.push((name.clone(), None));
                 continue;
             }
@@ -43,19 +43,18 @@ pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(
         good.push((name, text));
         changes.extend(variable.is_from_file().then(|| (name.clone(), Some(text.clone()))));
         if let Some(warning) = warnings.first() {
-            problems.push(relay(Level::Warning, warning));
-        } else if let Some(meant) = with_mended_prefix(name) {
+            problems.push(split_message(Level::Warning, warning));
+        } else if let Some(meant) = with_correct_prefix(name) {
             problems.push(
                 Check::Settings
                     .warn(format!("{name} has no effect ({source})"), format!("did you mean {meant}?")),
             );
         } else if shown.contains(&name) {
-            let beaten: String = overrides.iter().map(|source| format!(", over {source}")).collect();
-            findings.push(Check::Settings.ok(format!("{name}={text} ({source}{beaten})")));
+            let overridden: String = overrides.iter().map(|source| format!(", over {source}")).collect();
+            findings.push(Check::Settings.ok(format!("{name}={text} ({source}{overridden})")));
         }
     }
-    findings
-        .extend(environment.remarks.iter().map(|remark| Check::Settings.warn(&remark.text, &remark.remedy)));
+    findings.extend(environment.file_warnings.iter().map(|it| Check::Settings.warn(&it.text, &it.remedy)));
     findings.extend(problems);
     if environment.get("NCCL_ENV_PLUGIN").is_some_and(|plugin| !plugin.text.eq_ignore_ascii_case("none")) {
         findings.push(
@@ -72,7 +71,7 @@ fn is_setting(name: &str) -> bool {
 }
 
 /// The library notices a wrong name only behind the right prefix. This finds `KEEL_X`, `NCCL_KEL_X` and `RCCL_KEEL_X`.
-fn with_mended_prefix(name: &str) -> Option<String> {
+fn with_correct_prefix(name: &str) -> Option<String> {
     let rest = name.strip_prefix("NCCL_").or_else(|| name.strip_prefix("RCCL_")).unwrap_or(name);
     let (word, rest) = rest.split_once('_')?;
     let meant = format!("NCCL_KEEL_{rest}");

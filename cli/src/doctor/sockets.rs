@@ -13,8 +13,9 @@ const CHOOSE: &str = "set NCCL_SOCKET_IFNAME to an interface that the other host
 pub fn check(config: &Config, environment: &Environment, nccl: &Nccl, findings: &mut Vec<Finding>) {
     let warnings = Warnings::collect();
     let addresses = keel::allowed_addresses(config);
-    findings
-        .extend(warnings.take().iter().map(|warning| Check::Sockets.relay(Level::Warning, warning, CHOOSE)));
+    findings.extend(
+        warnings.take().iter().map(|warning| Check::Sockets.split_message(Level::Warning, warning, CHOOSE)),
+    );
     let ip = match addresses {
         Ok(addresses) => addresses[0].ip(),
         Err(error) => return findings.push(Check::Sockets.fail(error.to_string(), CHOOSE)),

@@ -16,7 +16,7 @@ const STANDINGS: [&str; 4] = ["responsive", "stopped", "unreachable", "dead"];
 const UP: &str = "Whether the process answered.";
 const LATENCY: &str = "From isend to the test that reports it done, for a sample of the sends.";
 
-pub fn of(document: &Document, most_peers: usize) -> Families {
+pub fn of(document: &Document, max_peers: usize) -> Families {
     let (mut all, host) = (Families::default(), Labels::default());
     let silent = |state| (state, document.stopped.iter().filter(|silent| silent.state == state).count());
     let states = ["stopped", "silent", "unreadable"].map(silent);
@@ -37,7 +37,7 @@ pub fn of(document: &Document, most_peers: usize) -> Families {
         process(&mut all, &labels, answered);
         sessions(&mut all, &labels, answered);
         nics(&mut all, &labels, answered);
-        peers(&mut all, &labels, answered, most_peers);
+        peers(&mut all, &labels, answered, max_peers);
     }
     all
 }
@@ -50,7 +50,7 @@ fn identity(origin: &Origin, pid: u32, rank: Option<u32>, id: &str) -> Labels {
 
 fn process(all: &mut Families, labels: &Labels, process: &Process) {
     all.gauge("up", UP, labels, 1);
-    counted(all, "", labels, &process.counters, &process.objects);
+    common_metrics(all, "", labels, &process.counters, &process.objects);
     all.histogram("send_latency_seconds", LATENCY, labels, &process.counters.latency);
     if let Some(step) = process.step {
         all.gauge("step", "The current training step.", labels, step);
@@ -75,7 +75,7 @@ fn process(all: &mut Families, labels: &Labels, process: &Process) {
 }
 
 /// What a process, a NIC and a peer all have.
-fn counted(all: &mut Families, scope: &str, labels: &Labels, counters: &Counters, objects: &Objects) {
+fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &Counters, objects: &Objects) {
     let name = |name: &str| format!("{scope}{name}");
     for (what, help, both, sent) in [
         ("messages", "Messages reported done.", counters.messages, counters.messages_sent),
@@ -125,12 +125,12 @@ fn nics(all: &mut Families, labels: &Labels, process: &Process) {
             labels,
             nic.speed_mbps.saturating_mul(125_000),
         );
-        counted(all, "nic_", labels, &nic.counters, &nic.objects);
+        common_metrics(all, "nic_", labels, &nic.counters, &nic.objects);
         all.histogram("nic_send_latency_seconds", LATENCY, labels, &nic.counters.latency);
     }
 }
 
-fn peers(all: &mut Families, labels: &Labels, process: &Process, most: usize) {
+fn peers(all: &mut Families, labels: &Labels, process: &Process, max: usize) {
     for standing in STANDINGS {
         let count = process.all_peers().filter(|peer| peer.standing == standing).count();
         all.gauge("peers", "Peer processes of each standing.", &labels.with("standing", standing), count);
@@ -138,15 +138,10 @@ fn peers(all: &mut Families, labels: &Labels, process: &Process, most: usize) {
     // By name, so that the same ones are chosen each time.
     let mut peers: Vec<_> = process.all_peers().collect();
     peers.sort_by_key(|peer| (&peer.name, &peer.id));
-    all.gauge(
-        "peers_omitted",
-        "Peers without series of their own.",
-        labels,
-        peers.len().saturating_sub(most),
-    );
-    for peer in peers.into_iter().take(most) {
+    all.gauge("peers_omitted", "Peers without series of their own.", labels, peers.len().saturating_sub(max));
+    for peer in peers.into_iter().take(max) {
         let labels = &labels.with("peer", &peer.name).with("peer_id", &peer.id);
-        counted(all, "peer_", labels, &peer.counters, &peer.objects);
+        common_metrics(all, "peer_", labels, &peer.counters, &peer.objects);
     }
 }
 

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-const MOST_CLIENTS: usize = 64;
-const LONGEST_REQUEST: usize = 16 * 1024;
+const MAX_CLIENTS: usize = 64;
+const MAX_REQUEST: usize = 16 * 1024;
 /// To ask, and again to read.
-const TIME_ALLOWED: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(50);
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 pub fn serve(listener: &TcpListener, metrics: impl Fn() -> Result<String> + Send) -> ! {
     // One survey at a time, however many ask.
@@ -22,9 +22,9 @@ pub fn serve(listener: &TcpListener, metrics: impl Fn() -> Result<String> + Send
     let clients = &AtomicUsize::new(0);
     thread::scope(|scope| {
         loop {
-            let Some(Ok((stream, _))) = (clients.load(Relaxed) < MOST_CLIENTS).then(|| listener.accept())
+            let Some(Ok((stream, _))) = (clients.load(Relaxed) < MAX_CLIENTS).then(|| listener.accept())
             else {
-                thread::sleep(PAUSE);
+                thread::sleep(RETRY_INTERVAL);
                 continue;
             };
             clients.fetch_add(1, Relaxed);
@@ -65,7 +65,7 @@ fn respond(mut stream: TcpStream, gather: impl Fn() -> Result<String>) -> io::Re
 }
 
 fn read_request(stream: &mut TcpStream) -> io::Result<String> {
-    let (began, mut request, mut len) = (Instant::now(), [0; LONGEST_REQUEST], 0);
+    let (began, mut request, mut len) = (Instant::now(), [0; MAX_REQUEST], 0);
     loop {
         stream.set_read_timeout(time_left(began)?)?;
         len += match stream.read(&mut request[len..])? {
@@ -80,5 +80,5 @@ fn read_request(stream: &mut TcpStream) -> io::Result<String> {
 }
 
 fn time_left(began: Instant) -> io::Result<Option<Duration>> {
-    TIME_ALLOWED.checked_sub(began.elapsed()).map(Some).ok_or_else(|| ErrorKind::TimedOut.into())
+    CLIENT_TIMEOUT.checked_sub(began.elapsed()).map(Some).ok_or_else(|| ErrorKind::TimedOut.into())
 }

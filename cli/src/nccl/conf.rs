@@ -3,9 +3,9 @@
 use super::{Nccl, Release};
 
 /// NCCL cuts names and values to this many bytes.
-const LONGEST_FIELD: usize = 1023;
+const MAX_FIELD: usize = 1023;
 /// Newer releases take what follows this many bytes for another line.
-const LONGEST_LINE: usize = 4095;
+const MAX_LINE: usize = 4095;
 const BYTE_ORDER_MARK: char = '\u{feff}';
 const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
@@ -27,9 +27,9 @@ pub fn assignments(bytes: &[u8], release: Release) -> Vec<Assignment> {
     let is_portable = release >= Release::PORTABLE;
     let lines = (1..).zip(bytes.split(|&byte| byte == b'\n'));
     let pieces = lines.flat_map(|(number, line)| {
-        line.chunks(if is_portable { LONGEST_LINE } else { usize::MAX }).map(move |piece| (number, piece))
+        line.chunks(if is_portable { MAX_LINE } else { usize::MAX }).map(move |piece| (number, piece))
     });
-    let field = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_FIELD)]).into_owned();
+    let field = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_FIELD)]).into_owned();
     let assignments = pieces.filter_map(|(line, piece)| {
         let piece = piece.split(|&byte| byte == 0).next()?;
         let piece = piece.strip_suffix(b"\r").filter(|_| is_portable).unwrap_or(piece);
@@ -85,9 +85,9 @@ pub fn misreadings(bytes: &[u8], nccl: &Nccl) -> Vec<Misreading> {
                 format!("line {first} has set {name}, and the first value wins"),
                 "delete one of the two".into(),
             ));
-        } else if value.len() > LONGEST_FIELD {
+        } else if value.len() > MAX_FIELD {
             add((
-                format!("{who} cuts {name} to {LONGEST_FIELD} bytes"),
+                format!("{who} cuts {name} to {MAX_FIELD} bytes"),
                 "set it in the job's environment".into(),
             ));
         } else if value.contains(['$', '`']) || value.starts_with("~/") {
@@ -143,6 +143,6 @@ fn without_comment(value: &str) -> &str {
 }
 
 fn meant_value(value: &str) -> String {
-    let is_litter = |c: char| c.is_whitespace() || QUOTES.contains(&c) || c == ';';
-    without_comment(value).trim_matches(is_litter).replace(", ", ",")
+    let is_stray = |c: char| c.is_whitespace() || QUOTES.contains(&c) || c == ';';
+    without_comment(value).trim_matches(is_stray).replace(", ", ",")
 }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::{Nccl, Release, conf};
 
 const CONF_FILE: &str = "NCCL_CONF_FILE";
-const LARGEST_FILE: u64 = 1 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 20;
 const PROCESS: &str = "environment";
 
 #[derive(Serialize)]
@@ -26,7 +26,7 @@ pub struct Variable {
     pub overrides: Vec<String>,
 }
 
-pub struct Remark {
+pub struct FileWarning {
     pub text: String,
     pub remedy: String,
 }
@@ -36,23 +36,28 @@ pub struct Environment {
     /// Those that were read, in order.
     pub files: Vec<String>,
     /// Where the files do not do what was meant.
-    pub remarks: Vec<Remark>,
+    pub file_warnings: Vec<FileWarning>,
 }
 
 impl Environment {
     pub fn of(nccl: &Nccl) -> Self {
-        let mut environment = Self { variables: BTreeMap::new(), files: Vec::new(), remarks: Vec::new() };
+        let mut environment =
+            Self { variables: BTreeMap::new(), files: Vec::new(), file_warnings: Vec::new() };
         for (name, text) in std::env::vars_os() {
-            environment.offer(name.to_string_lossy().into(), text.to_string_lossy().into(), PROCESS.into());
+            environment.set_if_unset(
+                name.to_string_lossy().into(),
+                text.to_string_lossy().into(),
+                PROCESS.into(),
+            );
         }
         let mut named = std::env::var_os(CONF_FILE).filter(|file| !file.is_empty()).map(PathBuf::from);
         if named.take_if(|_| nccl.rules() < Release::CONF_FILE).is_some() {
             let remedy = format!("move its lines to ~/.{}.conf, or into the environment", nccl.flavor.stem());
-            environment.remark(format!("{nccl} ignores {CONF_FILE}, which came with 2.23"), remedy);
+            environment.warn(format!("{nccl} ignores {CONF_FILE}, which came with 2.23"), remedy);
         }
         if let Some(file) = named.as_ref().filter(|file| matches!(file.try_exists(), Ok(false))) {
             let text = format!("{CONF_FILE} names {}, which does not exist", file.display());
-            environment.remark(
+            environment.warn(
                 text,
                 "correct or unset it; it also keeps the file in the home folder from being read".into(),
             );
@@ -76,14 +81,14 @@ impl Environment {
             Err(cause) => {
                 let remedy = "make it a text file that the job's user can read".into();
                 return self
-                    .remark(format!("{file} cannot be read ({cause}), so nothing in it is counted"), remedy);
+                    .warn(format!("{file} cannot be read ({cause}), so nothing in it is counted"), remedy);
             }
         };
         for assignment in conf::assignments(&bytes, nccl.rules()) {
-            self.offer(assignment.name, assignment.value, format!("{file}:{}", assignment.line));
+            self.set_if_unset(assignment.name, assignment.value, format!("{file}:{}", assignment.line));
         }
         for conf::Misreading { line, text, remedy } in conf::misreadings(&bytes, nccl) {
-            self.remark(
+            self.warn(
                 format!("{file}{}: {text}", line.map_or(String::new(), |line| format!(":{line}"))),
                 remedy,
             );
@@ -92,7 +97,7 @@ impl Environment {
     }
 
     /// The first value wins, even an empty one.
-    fn offer(&mut self, name: String, text: String, source: String) {
+    fn set_if_unset(&mut self, name: String, text: String, source: String) {
         match self.variables.get_mut(&name) {
             Some(first) => first.overrides.extend((first.text != text).then_some(source)),
             None => drop(
@@ -101,12 +106,12 @@ impl Environment {
         }
     }
 
-    fn remark(&mut self, text: String, remedy: String) {
-        self.remarks.push(Remark { text, remedy });
+    fn warn(&mut self, text: String, remedy: String) {
+        self.file_warnings.push(FileWarning { text, remedy });
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.remarks.iter().map(|Remark { text, remedy }| format!("{text}; {remedy}"))
+        self.file_warnings.iter().map(|FileWarning { text, remedy }| format!("{text}; {remedy}"))
     }
 
     pub fn get(&self, name: &str) -> Option<&Variable> {
@@ -154,8 +159,8 @@ fn contents(path: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::other("it is not a regular file"));
     }
     let mut bytes = Vec::new();
-    match File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut bytes)? as u64 {
-        ..=LARGEST_FILE => Ok(bytes),
+    match File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+        ..=MAX_FILE_BYTES => Ok(bytes),
         _ => Err(io::Error::other("it is larger than 1 MiB")),
     }
 }

@@ -9,11 +9,11 @@ use keel_driver::{Library, Raw};
 use serde::{Deserialize, Serialize};
 
 use super::{Environment, Nccl, Release};
-use crate::child::{Children, Task};
+use crate::child::{ChildRunner, Task};
 
 pub const KEEL: &str = "keel";
-const MOST_ENTRIES: usize = 14;
-const LONGEST_ENTRY: usize = 254;
+const MAX_ENTRIES: usize = 14;
+const MAX_ENTRY_BYTES: usize = 254;
 
 /// What came of opening a name.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ pub enum Taken {
         name: String,
     },
     /// Opening a file crashed or hung, as it would in the job.
-    Disaster(String),
+    Crash(String),
     Nothing,
 }
 
@@ -54,14 +54,14 @@ pub struct Search {
 
 /// Asks about each name once.
 pub struct Loader<'a> {
-    children: &'a Children,
+    runner: &'a ChildRunner,
     opened: HashMap<String, Result<Opened, String>>,
     has_devices: HashMap<String, Result<bool, String>>,
 }
 
 impl<'a> Loader<'a> {
-    pub fn new(children: &'a Children) -> Self {
-        Self { children, opened: HashMap::new(), has_devices: HashMap::new() }
+    pub fn new(runner: &'a ChildRunner) -> Self {
+        Self { runner, opened: HashMap::new(), has_devices: HashMap::new() }
     }
 
     pub fn search(&mut self, nccl: &Nccl, environment: &Environment) -> Search {
@@ -73,9 +73,10 @@ impl<'a> Loader<'a> {
         let mut search = Search { taken: Taken::Nothing, absent: Vec::new(), passed_over: Vec::new() };
         let entries = entries(nccl, list);
         for (at, names) in entries.iter().enumerate() {
-            let has_rivals = wanted.is_none() && at + 1 < entries.len();
-            search.taken =
-                self.try_entry(names, nccl, wanted, has_rivals, &mut search).unwrap_or_else(Taken::Disaster);
+            let has_later_entries = wanted.is_none() && at + 1 < entries.len();
+            search.taken = self
+                .try_entry(names, nccl, wanted, has_later_entries, &mut search)
+                .unwrap_or_else(Taken::Crash);
             if !matches!(search.taken, Taken::Nothing) {
                 break;
             }
@@ -88,26 +89,25 @@ impl<'a> Loader<'a> {
         names: &[String],
         nccl: &Nccl,
         wanted: Option<&str>,
-        has_rivals: bool,
+        has_later_entries: bool,
         search: &mut Search,
     ) -> Result<Taken, String> {
         let Some(Plugin { file, tables }) = self.first_that_opens(names, nccl, search)? else {
             return Ok(Taken::Nothing);
         };
-        let objection = match tables.into_iter().rfind(|(version, _)| *version <= nccl.rules().newest_table())
-        {
+        let reason = match tables.into_iter().rfind(|(version, _)| *version <= nccl.rules().newest_table()) {
             None => format!("{file} has no table that {nccl} knows"),
             Some((_, name)) if wanted.is_some_and(|wanted| !wanted.eq_ignore_ascii_case(&name)) => {
                 format!("{file} is {name:?}, which NCCL_NET does not name")
             }
             Some((table, name)) if name == KEEL => return Ok(Taken::Keel { file, table }),
             // Another's code is run only where the answer depends on it.
-            Some((_, name)) if has_rivals && !self.has_devices(&file)? => {
+            Some((_, name)) if has_later_entries && !self.has_devices(&file)? => {
                 format!("{file} ({name}) finds no device")
             }
             Some((_, name)) => return Ok(Taken::Other { file, name }),
         };
-        search.passed_over.push(objection);
+        search.passed_over.push(reason);
         Ok(Taken::Nothing)
     }
 
@@ -125,9 +125,7 @@ impl<'a> Loader<'a> {
                 break;
             }
             let opened = self.opened.entry(name.clone()).or_insert_with(|| {
-                self.children
-                    .ask(Task::Open(name.clone()))
-                    .map_err(|cause| format!("opening {name}: {cause}"))
+                self.runner.run(Task::Open(name.clone())).map_err(|cause| format!("opening {name}: {cause}"))
             });
             match opened.clone()? {
                 // What has the bare name is this tool or a folder, and stands in nobody's way.
@@ -141,8 +139,8 @@ impl<'a> Loader<'a> {
 
     fn has_devices(&mut self, file: &str) -> Result<bool, String> {
         let answer = self.has_devices.entry(file.into()).or_insert_with(|| {
-            self.children
-                .ask(Task::HasDevices(file.into()))
+            self.runner
+                .run(Task::HasDevices(file.into()))
                 .map_err(|cause| format!("initialising {file}: {cause}"))
         });
         answer.clone()
@@ -169,8 +167,8 @@ fn entries(nccl: &Nccl, list: Option<&str>) -> Vec<Vec<String>> {
         Some(entry) if release < Release::PLUGIN_LISTS => vec![names(entry)],
         Some(list) if release >= Release::UNLOADING && list.eq_ignore_ascii_case("none") => Vec::new(),
         Some(list) => {
-            let entries = list.split(',').filter(|entry| (1..=LONGEST_ENTRY).contains(&entry.len()));
-            entries.take(MOST_ENTRIES).map(names).collect()
+            let entries = list.split(',').filter(|entry| (1..=MAX_ENTRY_BYTES).contains(&entry.len()));
+            entries.take(MAX_ENTRIES).map(names).collect()
         }
     }
 }

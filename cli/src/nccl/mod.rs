@@ -16,10 +16,10 @@ use serde::{Deserialize, Serialize};
 
 pub use self::environment::{Environment, Variable};
 pub use self::release::Release;
-use crate::child::{Children, Task};
+use crate::child::{ChildRunner, Task};
 
 /// How long a child may take, unless the user says.
-pub const TIME_LIMIT: Duration = Duration::from_secs(30);
+pub const CHILD_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
@@ -77,7 +77,7 @@ impl fmt::Display for Nccl {
 }
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct NcclArgs {
     /// The job's NCCL: a release such as 2.27.5, or its libnccl.so.2 [default: the one on the library path]
     #[arg(long, value_name = "RELEASE|FILE", num_args = 0..=1, value_parser = Given::parse)]
     nccl: Option<Option<Given>>,
@@ -103,10 +103,10 @@ impl Given {
     }
 }
 
-impl Choice {
+impl NcclArgs {
     pub fn resolve(&self, limit: Duration) -> Result<Nccl> {
-        let ask = |flavor, file: &str| -> Result<Nccl> {
-            let found: Found = Children::new(limit).ask(Task::Release(file.into()))?;
+        let run = |flavor, file: &str| -> Result<Nccl> {
+            let found: Found = ChildRunner::new(limit).run(Task::Release(file.into()))?;
             Ok(Nccl { flavor, release: Some(Release::from_code(found.release)), file: Some(found.file) })
         };
         let installed = |flavor: Flavor| {
@@ -116,7 +116,7 @@ impl Choice {
                     log::warn!("cannot learn the release of {name}, so the newest is assumed: {cause}");
                 }
             };
-            ask(flavor, name).inspect_err(warn).ok()
+            run(flavor, name).inspect_err(warn).ok()
         };
         let (flavor, given) = match (&self.nccl, &self.rccl) {
             (Some(given), _) => (Flavor::Nccl, given),
@@ -133,14 +133,14 @@ impl Choice {
             None => Ok(installed(flavor).unwrap_or(Nccl::new(flavor, None))),
             Some(Given::Release(release)) => Ok(Nccl::new(flavor, Some(*release))),
             Some(Given::File(file)) => {
-                ask(flavor, file).map_err(|cause| anyhow!("cannot learn the release of {file}: {cause}"))
+                run(flavor, file).map_err(|cause| anyhow!("cannot learn the release of {file}: {cause}"))
             }
         }
     }
 
     /// The variables as the job's NCCL would have them, with its misreadings logged.
     pub fn environment(&self) -> Result<Environment> {
-        let environment = Environment::of(&self.resolve(TIME_LIMIT)?);
+        let environment = Environment::of(&self.resolve(CHILD_TIMEOUT)?);
         environment.warnings().for_each(|warning| log::warn!("{warning}"));
         Ok(environment)
     }

@@ -41,7 +41,7 @@ impl Release {
     pub const NEWEST: Self = Self::new(99, LAST_PATCH);
 
     /// The first and last release of each older stretch of equal rules.
-    pub const ERAS: [(Self, Self); 6] = [
+    pub const RULE_SPANS: [(Self, Self); 6] = [
         (Self::series(18), Self::series(20)),
         (Self::series(21), Self::series(22)),
         (Self::series(23), Self::series(26)),

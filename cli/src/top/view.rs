@@ -11,12 +11,12 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
 
 use super::rates::{ProcessRates, Rates, Sample};
-use crate::describe::{self, Concern};
+use crate::describe::{self, Severity};
 use crate::document::{Answered, Origin};
 use crate::output::{Tone, aligned, has_colour, printable};
 use crate::units;
 
-const SIDESTEP: u16 = 16;
+const SCROLL_COLUMNS: u16 = 16;
 
 /// Printable lines. The strong ones head tables.
 type Lines = Vec<(String, Tone)>;
@@ -64,8 +64,8 @@ impl View {
             KeyCode::PageDown | KeyCode::Char(' ') => self.top = self.top.saturating_add(self.page),
             KeyCode::Home | KeyCode::Char('g') => (self.top, self.left) = (0, 0),
             KeyCode::End | KeyCode::Char('G') => self.top = usize::MAX,
-            KeyCode::Left | KeyCode::Char('h') => self.left = self.left.saturating_sub(SIDESTEP),
-            KeyCode::Right | KeyCode::Char('l') => self.left = self.left.saturating_add(SIDESTEP),
+            KeyCode::Left | KeyCode::Char('h') => self.left = self.left.saturating_sub(SCROLL_COLUMNS),
+            KeyCode::Right | KeyCode::Char('l') => self.left = self.left.saturating_add(SCROLL_COLUMNS),
             KeyCode::Char('f') | KeyCode::Tab => {
                 (self.shows_faults, self.top, self.left) = (!self.shows_faults, 0, 0)
             }
@@ -162,13 +162,13 @@ fn processes(sample: &Sample) -> Lines {
         (row, Tone::Bad)
     });
     let answering = each(sample).map(|(process, rates)| {
-        let concern = process.sessions.iter().map(Concern::of).max().unwrap_or(Concern::None);
+        let severity = process.sessions.iter().map(Severity::of).max().unwrap_or(Severity::None);
         let [sent, received, messages] = cells(rates.map(|rates| rates.total));
         let limits = process.limits.clone().unwrap_or_default();
         let row = [
             pid(&process.origin, process.pid),
             or_dash(process.rank),
-            concern.word().into(),
+            severity.word().into(),
             sent,
             received,
             messages,
@@ -179,7 +179,7 @@ fn processes(sample: &Sample) -> Lines {
             or_dash(process.step),
             process.command.clone(),
         ];
-        (row, concern.tone())
+        (row, severity.tone())
     });
     let header = [
         "PID",
@@ -221,7 +221,7 @@ fn sessions(sample: &Sample) -> Lines {
     let all = each(sample)
         .flat_map(|(process, rates)| process.sessions.iter().map(move |one| (process, rates, one)));
     let mut all: Vec<_> = all.collect();
-    all.sort_by_key(|(.., session)| Reverse(Concern::of(session)));
+    all.sort_by_key(|(.., session)| Reverse(Severity::of(session)));
     let rows = all.into_iter().map(|(process, rates, session)| {
         let [sent, received, messages] =
             cells(rates.and_then(|rates| rates.sessions.get(&session.id).copied()));
@@ -237,7 +237,7 @@ fn sessions(sample: &Sample) -> Lines {
             units::millis(session.age_ms),
             session.path.clone(),
         ];
-        (row, Concern::of(session).tone())
+        (row, Severity::of(session).tone())
     });
     aligned(
         ["PID", "ID", "ROLE", "PEER", "STATE", "RATE       ", "MSG/S", "WAITS FOR    ", "AGE    ", "PATH"],

@@ -13,11 +13,11 @@ use crate::document::Origin;
 use crate::live::{Replies, Selection};
 use crate::output::printable;
 
-const PAUSE: Duration = Duration::from_millis(100);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Recording {
     name: String,
-    heard: Instant,
+    last_reply: Instant,
 }
 
 /// Returns the dumps, one after the other. `notes` hears of each process that is missing from them.
@@ -36,8 +36,9 @@ pub fn record(
         format!("{} is not recorded: it is {} ({})", name(&silent.origin), silent.state, silent.detail)
     }));
     notes.extend(replies.forbidden.iter().map(|other| format!("only root may record user {}", other.uid)));
-    let begin =
-        |origin: &Origin| (origin.socket.clone(), Recording { name: name(origin), heard: Instant::now() });
+    let begin = |origin: &Origin| {
+        (origin.socket.clone(), Recording { name: name(origin), last_reply: Instant::now() })
+    };
     let mut open: BTreeMap<_, _> = replies.answers.iter().map(|(origin, _)| begin(origin)).collect();
 
     let mut dumps = String::new();
@@ -47,7 +48,9 @@ pub fn record(
             break;
         }
         if !is_fetching {
-            thread::sleep(PAUSE.min(deadline.saturating_duration_since(Instant::now()).max(PAUSE / 10)));
+            thread::sleep(
+                POLL_INTERVAL.min(deadline.saturating_duration_since(Instant::now()).max(POLL_INTERVAL / 10)),
+            );
         }
         let action = if Instant::now() < deadline { Action::Poll } else { Action::Stop };
         // A silent process that is not recorded would hold up every piece.
@@ -86,11 +89,11 @@ fn take(
                 continue;
             }
         }
-        open.insert(origin.socket, Recording { name, heard: Instant::now() });
+        open.insert(origin.socket, Recording { name, last_reply: Instant::now() });
     }
     for (socket, recording) in before {
         match replies.stopped.iter().find(|silent| silent.origin.socket == socket) {
-            Some(_) if recording.heard.elapsed() < LEASE => drop(open.insert(socket, recording)),
+            Some(_) if recording.last_reply.elapsed() < LEASE => drop(open.insert(socket, recording)),
             Some(silent) => {
                 notes.push(format!("{} is {}, and its trace is lost", recording.name, silent.state))
             }

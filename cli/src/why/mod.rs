@@ -1,16 +1,16 @@
 //! `keel why`
 
-mod complaints;
+mod explain;
 mod graph;
 mod ports;
+mod process_index;
 mod render;
-mod roster;
 mod slow;
 #[cfg(test)]
 mod tests;
 mod verdict;
-mod web;
-mod wording;
+mod wait_edges;
+mod wait_graph;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -101,7 +101,7 @@ pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Repor
 /// A bad file is left out, with its reason: the host that could not write one is often the culprit.
 fn documents(arguments: &Arguments) -> Result<(Vec<Document>, Vec<String>)> {
     if arguments.files.is_empty() {
-        return Ok((vec![arguments.selection.survey()?], Vec::new()));
+        return Ok((vec![arguments.selection.collect_status()?], Vec::new()));
     }
     let (mut documents, mut unread) = (Vec::new(), Vec::new());
     for file in &arguments.files {

@@ -1,19 +1,19 @@
 //! The verdict for a terminal.
 
-use super::complaints::Reason;
 use super::verdict::{HeldUp, Kind, Root, Verdict};
+use super::wait_edges::Reason;
 use crate::output::{Tone, paint, printable, table};
 use crate::units::{millis, plural};
 
 /// Of roots, and of the ranks behind each, without `--all`.
-const MOST_ROWS: usize = 10;
+const MAX_ROWS: usize = 10;
 
 pub fn text(verdict: &Verdict, all: bool) -> String {
-    let most = if all { usize::MAX } else { MOST_ROWS };
+    let max = if all { usize::MAX } else { MAX_ROWS };
     let seen =
         format!("{} with {}", plural(verdict.processes, "process"), plural(verdict.sessions, "session"));
-    let mut parts: Vec<_> = verdict.roots.iter().take(most).map(|it| root(it, most)).collect();
-    parts.extend(left_out(verdict.roots.len(), most, ""));
+    let mut parts: Vec<_> = verdict.roots.iter().take(max).map(|it| root(it, max)).collect();
+    parts.extend(left_out(verdict.roots.len(), max, ""));
     parts.push(match verdict.roots.len() {
         0 => format!(
             "{} among {seen}. The longest wait is {}.\n",
@@ -25,21 +25,21 @@ pub fn text(verdict: &Verdict, all: bool) -> String {
     parts.join("\n") + &verdict.notes.iter().map(|note| printable(note) + "\n").collect::<String>()
 }
 
-fn root(root: &Root, most: usize) -> String {
+fn root(root: &Root, max: usize) -> String {
     let tone = if root.kind == Kind::SlowRail { Tone::Warning } else { Tone::Bad };
     let mut text = format!("{}: {}\n", paint(title(root.kind), tone), paint(&root.summary, Tone::Strong));
     text.extend(root.evidence.iter().map(|line| format!("  - {}\n", printable(line))));
     text += &format!("  Remedy: {}\n", printable(&root.remedy));
     if !root.held_up.is_empty() {
-        let rows = table(["HELD UP", "PROCESS", "HOW", "FOR"], root.held_up.iter().take(most).map(row));
+        let rows = table(["HELD UP", "PROCESS", "HOW", "FOR"], root.held_up.iter().take(max).map(row));
         text.extend(rows.lines().map(|line| format!("  {line}\n")));
-        text.extend(left_out(root.held_up.len(), most, "  "));
+        text.extend(left_out(root.held_up.len(), max, "  "));
     }
     text
 }
 
-fn left_out(count: usize, most: usize, indent: &str) -> Option<String> {
-    (count > most).then(|| format!("{indent}and {} more, which --all lists\n", count - most))
+fn left_out(count: usize, max: usize, indent: &str) -> Option<String> {
+    (count > max).then(|| format!("{indent}and {} more, which --all lists\n", count - max))
 }
 
 fn title(kind: Kind) -> &'static str {
@@ -70,7 +70,7 @@ fn row(held: &HeldUp) -> [String; 4] {
         Reason::PeerFailed => format!("saw {peer} fail"),
         Reason::PeerClosed => format!("saw {peer} close"),
         Reason::OwnFailure => format!("failed with {peer}"),
-        Reason::Echo => "ended after it".to_owned(),
+        Reason::KnockOn => "ended after it".to_owned(),
         Reason::Slow => "uses it".to_owned(),
     };
     let rank = held.who.rank.map_or("-".to_owned(), |rank| format!("rank {rank}"));

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::ports::{Blame, Link, Spot};
-use super::roster::{Roster, State};
+use super::ports::{BadLinks, FaultSite, Link};
+use super::process_index::{ProcessIndex, State};
 use crate::describe::is_sender;
 
 /// A rail that has less to do than this holds nobody up.
@@ -34,19 +34,23 @@ pub struct SlowRail<'a> {
 }
 
 /// The rails that are `factor` times slower than the median of their like, by what they have in common.
-pub fn find<'a>(roster: &Roster<'a>, stall_ms: u64, factor: f64) -> BTreeMap<Spot<'a>, Vec<SlowRail<'a>>> {
-    let samples = samples(roster, stall_ms);
+pub fn find<'a>(
+    index: &ProcessIndex<'a>,
+    stall_ms: u64,
+    factor: f64,
+) -> BTreeMap<FaultSite<'a>, Vec<SlowRail<'a>>> {
+    let samples = samples(index, stall_ms);
     let mut rates = HashMap::<_, Vec<_>>::new();
     samples.iter().for_each(|sample| rates.entry(sample.class).or_default().push(sample.bytes_per_s));
     let median = |class: Class| {
         let sizes = class.size_log2.saturating_sub(2)..=class.size_log2 + 1;
-        let mut like: Vec<_> = sizes
+        let mut similar: Vec<_> = sizes
             .filter_map(|size_log2| rates.get(&Class { size_log2, ..class }))
             .flatten()
             .copied()
             .collect();
-        let middle = like.len() / 2;
-        *like.select_nth_unstable_by(middle, f64::total_cmp).1
+        let middle = similar.len() / 2;
+        *similar.select_nth_unstable_by(middle, f64::total_cmp).1
     };
     let usual: HashMap<_, _> = rates.keys().map(|&class| (class, median(class))).collect();
     let slow: Vec<_> = samples
@@ -55,45 +59,46 @@ pub fn find<'a>(roster: &Roster<'a>, stall_ms: u64, factor: f64) -> BTreeMap<Spo
         .filter(|rail| rail.sample.busy_share >= BUSY_SHARE)
         .filter(|rail| rail.sample.bytes_per_s * factor < rail.usual_bytes_per_s)
         .collect();
-    let (blame, mut spots) =
-        (Blame::among(slow.iter().map(|rail| rail.sample.link)), BTreeMap::<_, Vec<_>>::new());
-    slow.into_iter().for_each(|rail| spots.entry(blame.spot(rail.sample.link)).or_default().push(rail));
-    spots
+    let (bad_links, mut sites) =
+        (BadLinks::new(slow.iter().map(|rail| rail.sample.link)), BTreeMap::<_, Vec<_>>::new());
+    slow.into_iter().for_each(|rail| sites.entry(bad_links.site(rail.sample.link)).or_default().push(rail));
+    sites
 }
 
-fn samples<'a>(roster: &Roster<'a>, stall_ms: u64) -> Vec<Sample<'a>> {
+fn samples<'a>(index: &ProcessIndex<'a>, stall_ms: u64) -> Vec<Sample<'a>> {
     let mut samples = Vec::new();
-    for (by, member) in roster.members.iter().enumerate().filter(|(_, member)| member.state == State::Answers)
+    for (waiter, entry) in
+        index.entries.iter().enumerate().filter(|(_, entry)| entry.state == State::Responding)
     {
-        let senders = member.status.iter().flat_map(|process| &process.sessions).filter(|it| is_sender(it));
+        let senders = entry.status.iter().flat_map(|process| &process.sessions).filter(|it| is_sender(it));
         for session in senders.filter(|session| session.ended_ns.is_none() && session.waiting_ms < stall_ms) {
-            let Some(peer) = roster.find(&session.peer_id, &session.peer) else { continue };
+            let Some(peer) = index.find(&session.peer_id, &session.peer) else { continue };
             let Some(size) = session.counters.bytes.checked_div(session.counters.messages) else { continue };
             // A slow member leaves the others of a fused device nearly idle, and they are its best measure.
             if session.rails.iter().all(|rail| rail.busy_share < IDLE_SHARE) {
                 continue;
             }
             for rail in &session.rails {
-                let link = Link::of_rail(roster, [by, peer], rail);
+                let link = Link::of_rail(index, [waiter, peer], rail);
                 // What a NIC sends to itself crosses no wire.
                 let (Some(rate), true) = (rail.busy_bytes_per_s, link.ports[0] != link.ports[1]) else {
                     continue;
                 };
-                let nics = [member.nic(&rail.nic), roster[peer].nic(&rail.peer_nic)];
+                let nics = [entry.nic(&rail.nic), index[peer].nic(&rail.peer_nic)];
                 let speed_mbps = nics.into_iter().flatten().map(|nic| nic.speed_mbps).min().unwrap_or(0);
                 let class = Class { speed_mbps, size_log2: size.max(1).ilog2() };
                 samples.push(Sample { link, busy_share: rail.busy_share, bytes_per_s: rate as f64, class });
             }
         }
     }
-    let mut crowds = HashMap::<_, f64>::new();
+    let mut sharers = HashMap::<_, f64>::new();
     let directions = |sample: &Sample<'a>| [0, 1].map(|end| (end, sample.link.ports[end]));
-    samples.iter().flat_map(directions).for_each(|direction| *crowds.entry(direction).or_default() += 1.0);
+    samples.iter().flat_map(directions).for_each(|direction| *sharers.entry(direction).or_default() += 1.0);
     for sample in &mut samples {
-        let [out, into] = directions(sample).map(|direction| crowds[&direction]);
+        let [out, into] = directions(sample).map(|direction| sharers[&direction]);
         // Connections that take turns each see the whole port, so the product may pass its speed.
-        let most = (sample.class.speed_mbps as f64 * BYTES_PER_MEGABIT).max(sample.bytes_per_s);
-        sample.bytes_per_s = (sample.bytes_per_s * out.max(into)).min(most);
+        let max = (sample.class.speed_mbps as f64 * BYTES_PER_MEGABIT).max(sample.bytes_per_s);
+        sample.bytes_per_s = (sample.bytes_per_s * out.max(into)).min(max);
     }
     samples
 }

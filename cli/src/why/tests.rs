@@ -6,7 +6,7 @@ mod waits;
 
 use keel::observe::status::{Nic, Peer, Process, Rail, Session};
 
-use super::roster::NS_PER_MS;
+use super::process_index::NS_PER_MS;
 use super::verdict::{Kind, Root, Thresholds, Verdict, judge};
 use crate::document::{Answered, Document, Silent};
 
@@ -50,11 +50,11 @@ impl Job {
     }
 
     /// A ring in which all but the `idle` ranks wait for the one before.
-    fn starved_ring(ranks: usize, idle: &[usize]) -> Self {
+    fn waiting_ring(ranks: usize, idle: &[usize]) -> Self {
         let mut job = Self::ring(ranks);
         (0..ranks)
             .filter(|rank| !idle.contains(rank))
-            .for_each(|rank| job.starve(rank, (rank + ranks - 1) % ranks));
+            .for_each(|rank| job.wait_for_data(rank, (rank + ranks - 1) % ranks));
         job
     }
 
@@ -89,11 +89,11 @@ impl Job {
         session
     }
 
-    fn starve(&mut self, rank: usize, sender: usize) {
+    fn wait_for_data(&mut self, rank: usize, sender: usize) {
         self.wait(rank, "receiver", sender, "data");
     }
 
-    fn says(&mut self, rank: usize, peer: usize, standing: &str) {
+    fn reports_peer(&mut self, rank: usize, peer: usize, standing: &str) {
         let peer = Peer { name: name(peer), id: id(peer), standing: standing.into(), ..Peer::default() };
         self.process(rank).peers.push(peer);
     }

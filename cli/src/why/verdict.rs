@@ -5,10 +5,10 @@ use std::collections::HashSet;
 
 use serde::Serialize;
 
-use super::complaints::{self, Reason};
-use super::roster::{NS_PER_MS, Roster, State, Who};
-use super::web::{Fate, Node, Web};
-use super::wording::Case;
+use super::explain::Explainer;
+use super::process_index::{NS_PER_MS, ProcessIndex, State, Who};
+use super::wait_edges::{self, Reason};
+use super::wait_graph::{EndingKind, Node, WaitGraph};
 use super::{graph, slow};
 use crate::document::Document;
 use crate::units::{millis, plural};
@@ -90,84 +90,92 @@ pub struct HeldUp {
 }
 
 pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
-    let roster = Roster::of(documents, thresholds.stuck_ms);
-    let complaints = complaints::gather(&roster, thresholds.followed_ms());
-    let web = Web::of(&roster, &complaints, thresholds.stuck_ms);
-    let case =
-        Case { roster: &roster, web: &web, hosts: documents.iter().map(|it| it.host.as_str()).collect() };
+    let index = ProcessIndex::of(documents, thresholds.stuck_ms);
+    let edges = wait_edges::collect(&index, thresholds.followed_ms());
+    let waits = WaitGraph::of(&index, &edges, thresholds.stuck_ms);
+    let explainer = Explainer {
+        index: &index,
+        waits: &waits,
+        hosts: documents.iter().map(|it| it.host.as_str()).collect(),
+    };
 
-    let mut ends: Vec<_> = graph::dead_ends(&web.edges, &web.suspects)
+    let mut ends: Vec<_> = graph::sink_components(&waits.successors, &waits.suspects)
         .into_iter()
-        .map(|group| classify(&case, group, thresholds))
+        .map(|group| classify(&explainer, group, thresholds))
         .collect();
     ends.sort_by_cached_key(|(kind, nodes)| {
-        let complaints = nodes.iter().flat_map(|&node| &web.against[node]);
-        (*kind, Reverse(complaints.map(|complaint| complaint.ms).max()), nodes[0])
+        let edges = nodes.iter().flat_map(|&node| &waits.incoming[node]);
+        (*kind, Reverse(edges.map(|edge| edge.ms).max()), nodes[0])
     });
     // Each process goes to the gravest root that it leads to, which also keeps this linear.
-    let (waiters, mut taken) = (graph::reversed(&web.edges), vec![false; web.nodes.len()]);
+    let (waiters, mut taken) = (graph::reversed(&waits.successors), vec![false; waits.nodes.len()]);
     let mut roots = Vec::new();
     for (kind, nodes) in ends {
-        let mut behind = graph::spread(&waiters, &nodes, &mut taken);
+        let mut behind = graph::breadth_first(&waiters, &nodes, &mut taken);
         let mut listed: HashSet<_> = behind.iter().map(|&(waiter, _)| waiter).collect();
         let direct = nodes.iter().flat_map(|&node| waiters[node].iter().map(move |&waiter| (waiter, node)));
         behind.splice(0..0, direct.filter(|&(waiter, _)| listed.insert(waiter)).collect::<Vec<_>>());
         behind.retain(|(waiter, target)| waiter != target);
-        roots.push(case.root(kind, &nodes, &behind));
+        roots.push(explainer.root(kind, &nodes, &behind));
     }
-    let slow = slow::find(&roster, thresholds.stuck_ms, thresholds.slow_factor);
-    roots.extend(slow.iter().map(|(&spot, rails)| case.slow_root(spot, rails)));
+    let slow = slow::find(&index, thresholds.stuck_ms, thresholds.slow_factor);
+    roots.extend(slow.iter().map(|(&site, rails)| explainer.slow_root(site, rails)));
 
-    let sessions = || roster.members.iter().filter_map(|member| member.status).flat_map(|it| &it.sessions);
-    let seen = roster.members.iter().filter(|member| member.status.is_some() || member.silent.is_some());
+    let sessions = || index.entries.iter().filter_map(|entry| entry.status).flat_map(|it| &it.sessions);
+    let seen = index.entries.iter().filter(|entry| entry.status.is_some() || entry.silent.is_some());
     Verdict {
         version: FORMAT_VERSION,
         processes: seen.count(),
         sessions: sessions().count(),
         longest_wait_ms: sessions().map(|session| session.waiting_ms).max().unwrap_or(0),
         roots,
-        notes: notes(documents, &roster, &web, thresholds),
+        notes: notes(documents, &index, &waits, thresholds),
     }
 }
 
 /// A group of several nodes is a cycle. One that has ended breaks it.
-fn classify(case: &Case, mut group: Vec<usize>, thresholds: Thresholds) -> (Kind, Vec<usize>) {
-    let Case { roster, web, .. } = case;
-    let ended = group.iter().filter_map(|&node| Some((node, web.endings[node]?)));
-    let (node, fate) = match ended.min_by_key(|(_, ending)| ending.order()) {
-        Some((node, ending)) => (node, Some(ending.fate)),
+fn classify(explainer: &Explainer, mut group: Vec<usize>, thresholds: Thresholds) -> (Kind, Vec<usize>) {
+    let Explainer { index, waits, .. } = explainer;
+    let ended = group.iter().filter_map(|&node| Some((node, waits.endings[node]?)));
+    let (node, kind) = match ended.min_by_key(|(_, ending)| ending.order()) {
+        Some((node, ending)) => (node, Some(ending.kind)),
         None if group.len() == 1 => (group[0], None),
         None => {
-            group.sort_by_key(|&member| (roster[member].who.rank, member));
+            group.sort_by_key(|&node| (index[node].who.rank, node));
             return (Kind::Deadlock, group);
         }
     };
     // Too early to show a wait of its own, if that began with those for it.
     let is_outdated = || {
-        let (Some(oldest), Some(process)) = (web.against[node].first(), roster[node].status) else {
+        let (Some(oldest), Some(process)) = (waits.incoming[node].first(), index[node].status) else {
             return false;
         };
         let lasted_ms = process.time_ns.saturating_sub(oldest.since_ns) / NS_PER_MS;
         lasted_ms < thresholds.followed_ms().min(oldest.ms / 2)
     };
-    let kind = match (web.nodes[node], fate) {
+    let kind = match (waits.nodes[node], kind) {
         (Node::Unseen { .. }, _) => Kind::NotSeen,
         (Node::Unreachable { .. }, _) => Kind::Unreachable,
         (Node::Fabric(_), _) => Kind::PathDown,
-        (Node::Process, Some(Fate::Died)) => Kind::Dead,
-        (Node::Process, Some(Fate::Closed)) => Kind::ClosedEarly,
+        (Node::Process, Some(EndingKind::Died)) => Kind::Dead,
+        (Node::Process, Some(EndingKind::Closed)) => Kind::ClosedEarly,
         (Node::Process, Some(_)) => Kind::Failed,
-        (Node::Process, None) if roster[node].state == State::Stopped => Kind::Stopped,
+        (Node::Process, None) if index[node].state == State::Stopped => Kind::Stopped,
         (Node::Process, None) if is_outdated() => Kind::Outdated,
         (Node::Process, None) => Kind::NeverPosted,
     };
     (kind, vec![node])
 }
 
-fn notes(documents: &[Document], roster: &Roster, web: &Web, thresholds: Thresholds) -> Vec<String> {
+fn notes(
+    documents: &[Document],
+    index: &ProcessIndex,
+    waits: &WaitGraph,
+    thresholds: Thresholds,
+) -> Vec<String> {
     let mut notes = Vec::new();
-    let answers = || roster.members.iter().filter(|member| member.state == State::Answers);
-    let times = || answers().filter_map(|member| member.status).map(|process| process.time_ns / NS_PER_MS);
+    let answers = || index.entries.iter().filter(|entry| entry.state == State::Responding);
+    let times = || answers().filter_map(|entry| entry.status).map(|process| process.time_ns / NS_PER_MS);
     let spread_ms = times().max().unwrap_or(0) - times().min().unwrap_or(0);
     if spread_ms > thresholds.stuck_ms {
         notes.push(format!(
@@ -175,22 +183,22 @@ fn notes(documents: &[Document], roster: &Roster, web: &Web, thresholds: Thresho
             millis(spread_ms)
         ));
     }
-    let open = answers().filter_map(|member| member.status).flat_map(|process| &process.sessions);
-    let peers = open.filter(|it| it.ended_ns.is_none()).filter_map(|it| roster.find(&it.peer_id, &it.peer));
+    let open = answers().filter_map(|entry| entry.status).flat_map(|process| &process.sessions);
+    let peers = open.filter(|it| it.ended_ns.is_none()).filter_map(|it| index.find(&it.peer_id, &it.peer));
     let unseen: HashSet<_> =
-        peers.filter(|&peer| roster[peer].state == State::Unseen && web.endings[peer].is_none()).collect();
+        peers.filter(|&peer| index[peer].state == State::Unseen && waits.endings[peer].is_none()).collect();
     if let Some(&first) = unseen.iter().min() {
         notes.push(format!(
             "There is no status of {}, such as {:#}. Give every host's `keel status --json` for the whole picture.",
             plural(unseen.len(), "peer"),
-            roster[first].who
+            index[first].who
         ));
     }
-    let mute = roster.members.iter().filter(|member| member.state != State::Answers);
-    let mut mute =
-        mute.filter_map(|member| Some((&member.who, member.silent.filter(|it| it.state != "stopped")?)));
-    if let Some((who, silent)) = mute.next() {
-        let count = plural(mute.count() + 1, "process");
+    let unresponsive = index.entries.iter().filter(|entry| entry.state != State::Responding);
+    let mut unresponsive =
+        unresponsive.filter_map(|entry| Some((&entry.who, entry.silent.filter(|it| it.state != "stopped")?)));
+    if let Some((who, silent)) = unresponsive.next() {
+        let count = plural(unresponsive.count() + 1, "process");
         notes.push(format!("There was no usable answer from {count}, such as {who:#}: {}.", silent.detail));
     }
     if documents.iter().any(|document| !document.forbidden.is_empty()) {

@@ -1,7 +1,7 @@
 //! `keel bench`, started in each way, on a sound fabric and on a broken one.
 
 mod faults;
-mod meeting;
+mod rendezvous;
 
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
@@ -17,38 +17,38 @@ const QUICK: [&str; 6] = ["--size", "16", "--time", "20", "--tolerance", "100"];
 /// A rank. Dropping it kills it.
 struct Running {
     child: Child,
-    said: Vec<u8>,
+    stderr: Vec<u8>,
 }
 
 impl Running {
     fn start(command: &mut Command) -> Self {
         Self {
             child: command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap(),
-            said: Vec::new(),
+            stderr: Vec::new(),
         }
     }
 
     /// Reads standard error up to and including `words`.
-    fn hear(&mut self, words: &str) -> String {
-        while !self.said.ends_with(words.as_bytes()) {
+    fn read_until(&mut self, words: &str) -> String {
+        while !self.stderr.ends_with(words.as_bytes()) {
             let mut byte = [0];
             let outcome = self.child.stderr.as_mut().unwrap().read_exact(&mut byte);
-            assert!(outcome.is_ok(), "no {words:?} in {}", String::from_utf8_lossy(&self.said));
-            self.said.extend(byte);
+            assert!(outcome.is_ok(), "no {words:?} in {}", String::from_utf8_lossy(&self.stderr));
+            self.stderr.extend(byte);
         }
-        String::from_utf8_lossy(&self.said).into_owned()
+        String::from_utf8_lossy(&self.stderr).into_owned()
     }
 
     fn finish(mut self) -> Run {
         let (mut out, mut errors) = (String::new(), self.child.stderr.take().unwrap());
         std::thread::scope(|scope| {
-            scope.spawn(|| errors.read_to_end(&mut self.said).unwrap());
+            scope.spawn(|| errors.read_to_end(&mut self.stderr).unwrap());
             self.child.stdout.take().unwrap().read_to_string(&mut out).unwrap();
         });
         Run {
             status: self.child.wait().unwrap().code(),
             out,
-            err: String::from_utf8_lossy(&self.said).into(),
+            err: String::from_utf8_lossy(&self.stderr).into(),
         }
     }
 }

@@ -46,15 +46,15 @@ pub struct Job {
     pub bed: Bed,
     fabric: RefCell<Box<dyn Fabric>>,
     /// The guest has one fabric for all cases.
-    _turn: Option<MutexGuard<'static, ()>>,
+    _guest_lock: Option<MutexGuard<'static, ()>>,
 }
 
 impl Job {
     pub fn new() -> Self {
         static GUEST: Mutex<()> = Mutex::new(());
-        let _turn = in_guest().then(|| GUEST.lock().unwrap_or_else(PoisonError::into_inner));
+        let _guest_lock = in_guest().then(|| GUEST.lock().unwrap_or_else(PoisonError::into_inner));
         let fabric = Backend::at_hand().fabric(0, Layout { wiring: Wiring::Flat, small_mtu: None }).unwrap();
-        let job = Self { bed: Bed::without_fabric(), fabric: RefCell::new(fabric), _turn };
+        let job = Self { bed: Bed::without_fabric(), fabric: RefCell::new(fabric), _guest_lock };
         fs::create_dir(job.sockets()).unwrap();
         job
     }
@@ -89,11 +89,11 @@ impl Job {
         array::from_fn(|number| self.rank(number, &[NIC_OF_RANK[number % NIC_OF_RANK.len()]], settings))
     }
 
-    pub fn plant(&self, nic: Nic, fault: Fault) {
+    pub fn inject(&self, nic: Nic, fault: Fault) {
         self.fabric.borrow_mut().set(&[(nic, fault)], true).unwrap();
     }
 
-    pub fn mend(&self, nic: Nic, fault: Fault) {
+    pub fn repair(&self, nic: Nic, fault: Fault) {
         self.fabric.borrow_mut().set(&[(nic, fault)], false).unwrap();
     }
 
@@ -122,9 +122,9 @@ fn a_ring_streams_through_a_planted_fault() {
     let ranks = [job.rank(0, &[A0, A1], &[]), job.rank(1, &[B0], &[])];
     ranks[0].order(Order::Fuse(vec![0, 1]));
     let streams = ring(&ranks, ENDLESS);
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     wait_until("a hold", || ranks[1].each("sessions", "state") == ["recovering"; 2]);
-    job.mend(B0, Fault::Cable);
+    job.repair(B0, Fault::Cable);
     streams.into_iter().for_each(Stream::finish);
 }
 

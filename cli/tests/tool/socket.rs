@@ -171,7 +171,7 @@ fn only_the_same_user_and_root_may_ask() {
     if !geteuid().is_root() {
         return skip("changing the user needs root");
     }
-    let (owner, stranger) = (61001, 61002);
+    let (owner, other_user) = (61001, 61002);
     let job = Job::new();
     let open = |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
     open(job.sockets().parent().unwrap(), 0o755);
@@ -193,23 +193,25 @@ fn only_the_same_user_and_root_may_ask() {
     rank.order(Order::BecomeUser(owner));
     rank.ask::<Value>(Order::Address);
     let (allowed, refused) = (json!([[owner], [], []]), json!([[], [], [owner]]));
-    assert_eq!([0, owner, stranger].map(seen_by), [allowed.clone(), allowed, refused.clone()]);
+    assert_eq!([0, owner, other_user].map(seen_by), [allowed.clone(), allowed, refused.clone()]);
 
     // The process checks for itself, whatever the modes are.
     let socket = socket_of(&job, &rank);
     open(socket.parent().unwrap(), 0o755);
-    assert_eq!(seen_by(stranger), refused);
+    assert_eq!(seen_by(other_user), refused);
     open(&socket, 0o777);
-    assert_eq!(seen_by(stranger), refused);
+    assert_eq!(seen_by(other_user), refused);
 
     // Root too refuses a folder that another user made in its name.
     let folder = socket.parent().unwrap();
-    let planted =
+    let squatted =
         folder.with_file_name(folder.file_name().unwrap().to_str().unwrap().replace("-61001-", "-0-"));
-    fs::create_dir(&planted).and_then(|()| std::os::unix::fs::chown(&planted, Some(stranger), None)).unwrap();
-    open(&planted, 0o700);
+    fs::create_dir(&squatted)
+        .and_then(|()| std::os::unix::fs::chown(&squatted, Some(other_user), None))
+        .unwrap();
+    open(&squatted, 0o700);
     listening(&job, &[]).warning(&["no query socket", "user 0 alone"]);
-    assert!(entries(&planted).is_empty());
+    assert!(entries(&squatted).is_empty());
 }
 
 #[test]

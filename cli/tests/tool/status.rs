@@ -49,14 +49,14 @@ fn it_says_what_a_session_recovers_from() {
     let job = Job::new();
     let [sender, receiver] = job.ranks(&[]);
     let stream = sender.stream_to(&receiver);
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     wait_until("the fault to show", || {
         let text = job.keel(&["status"]).out;
         has_line(&text, &["receiver", "recovering", "path"])
             && has_line(&text, &["NIC", &job.name(B0), "is down"])
             && has_line(&text, &["  session "])
     });
-    job.mend(B0, Fault::Cable);
+    job.repair(B0, Fault::Cable);
     stream.finish();
 }
 
@@ -79,8 +79,8 @@ fn a_stopped_process_is_named_even_with_a_full_backlog_and_answers_again_later()
     };
     wait_until("the stop", || job.keel(&["status"]).out.contains("stopped by a signal"));
     check("status with a stopped process");
-    let knock = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?.connect(&address);
-    assert!((0..1000).any(|_| knock().is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)));
+    let connect = || Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?.connect(&address);
+    assert!((0..1000).any(|_| connect().is_err_and(|cause| cause.kind() == std::io::ErrorKind::WouldBlock)));
     check("the same with a full backlog");
     stopped.signal(Signal::SIGCONT);
     assert_eq!(job.keel(&["status", "--json"]).json()["stopped"], json!([]));
@@ -98,10 +98,10 @@ fn a_saved_file_reads_back_and_a_damaged_or_newer_one_is_called_so() {
     };
     assert_eq!(read(&saved).out, saved);
     let newer = saved.replacen("\"version\": 1", "\"version\": 2", 1);
-    for (text, complaint) in [(&saved[..saved.len() / 2], "damaged"), (&newer, "newer")] {
+    for (text, message) in [(&saved[..saved.len() / 2], "damaged"), (&newer, "newer")] {
         let run = read(text);
         assert!(
-            run.status == Some(1) && run.err.contains("saved.json") && run.err.contains(complaint),
+            run.status == Some(1) && run.err.contains("saved.json") && run.err.contains(message),
             "{run:?}"
         );
     }

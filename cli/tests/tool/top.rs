@@ -117,11 +117,11 @@ fn it_follows_a_job_through_a_fault_and_a_stop() {
     wait_until("a rate", || terminal.screen().lines().any(is_moving));
     println!("{}", terminal.shows(&["2 processes, 2 sessions"]));
 
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     terminal.shows(&[&job.name(B0), "down"]);
     terminal.shows(&["receiver", "recovering"]);
     println!("{}", terminal.shows(&[" ago ", &receiver.pid.to_string()]));
-    job.mend(B0, Fault::Cable);
+    job.repair(B0, Fault::Cable);
     stream.moves();
     terminal.press("f");
     let faults = terminal.shows(&["f back"]);

@@ -88,9 +88,9 @@ fn it_records_each_request_of_live_ranks_and_a_fault() {
     deliver(30);
     ranks[0].order(Order::Note("</script>\"".into()));
     step();
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     wait_until("a hold", || ranks[1].each("sessions", "state") == ["recovering"]);
-    job.mend(B0, Fault::Cable);
+    job.repair(B0, Fault::Cable);
     deliver(50);
     step();
     deliver(55);

@@ -15,10 +15,10 @@ use crate::harness::{Job, Run, keel, ring};
 
 const STUCK: i32 = 3;
 const ONLY_SLOW: i32 = 4;
-const GLANCE: Duration = Duration::from_millis(200);
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SLOW: Fault = Fault::Slow { bytes_per_second: 100_000 };
 /// The ranks that have been fed this many messages have nothing open.
-const FED: u64 = 2 * DEPTH;
+const WARM_UP: u64 = 2 * DEPTH;
 
 fn each(list: &Value, field: &str) -> Vec<Value> {
     list.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
@@ -66,7 +66,7 @@ fn eventually(look: impl Fn() -> Run, fits: impl Fn(&Run) -> bool) -> Run {
             return run;
         }
         assert!(began.elapsed() < PATIENCE, "the last answer was {}{}", run.out, run.err);
-        sleep(GLANCE);
+        sleep(POLL_INTERVAL);
     }
 }
 
@@ -103,18 +103,18 @@ fn expect_health(job: &Job) {
 }
 
 /// As in a collective, each of these ranks posts a receive, and sends nothing until it is filled.
-fn starve(streams: &[Stream; 4], ranks: &[usize]) {
-    ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.allow(FED + 1));
+fn wait_for_data(streams: &[Stream; 4], ranks: &[usize]) {
+    ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.allow(WARM_UP + 1));
 }
 
 #[test]
 fn a_rank_that_never_posts_is_named_and_so_is_a_deadlock() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
-    let streams = ring(&ranks, FED);
+    let streams = ring(&ranks, WARM_UP);
     expect_health(&job);
 
-    starve(&streams, &[3, 0, 1]);
+    wait_for_data(&streams, &[3, 0, 1]);
     let root = expect(&job, json!([["never_posted", [2], [0, 1, 3]]]));
     assert_eq!(
         (&root["unposted"], &root["processes"][0]["name"]),
@@ -123,14 +123,14 @@ fn a_rank_that_never_posts_is_named_and_so_is_a_deadlock() {
     eventually(|| from_files(&job, Some(2)), |run| roots(run) == json!([["not_seen", [2], [0, 1, 3]]]));
     assert_eq!(job.keel(&["why", "--after", "3600"]).status, Some(0));
 
-    starve(&streams, &[2]);
+    wait_for_data(&streams, &[2]);
     expect(&job, json!([["deadlock", [0, 1, 2, 3], []]]));
 
-    streams.iter().for_each(|stream| stream.send.allow(FED + 1));
-    streams.iter().for_each(|stream| stream.reaches(FED + 1));
+    streams.iter().for_each(|stream| stream.send.allow(WARM_UP + 1));
+    streams.iter().for_each(|stream| stream.reaches(WARM_UP + 1));
     assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
 
-    [2, 3, 0].into_iter().for_each(|rank| streams[rank].send.allow(FED + 2));
+    [2, 3, 0].into_iter().for_each(|rank| streams[rank].send.allow(WARM_UP + 2));
     assert_eq!(expect(&job, json!([["never_posted", [1], [0, 2, 3]]]))["unposted"], json!(["receive"]));
 }
 
@@ -138,8 +138,8 @@ fn a_rank_that_never_posts_is_named_and_so_is_a_deadlock() {
 fn a_stopped_rank_is_named_and_then_a_dead_one() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
-    let streams = ring(&ranks, FED);
-    starve(&streams, &[0, 1, 2, 3]);
+    let streams = ring(&ranks, WARM_UP);
+    wait_for_data(&streams, &[0, 1, 2, 3]);
     ranks[1].signal(Signal::SIGSTOP);
     expect(&job, json!([["stopped", [1], [0, 2, 3]]]));
 
@@ -159,12 +159,12 @@ fn a_stopped_rank_is_named_and_then_a_dead_one() {
 fn a_close_is_a_root_only_when_it_comes_early_on_softverbs() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
-    let streams = ring(&ranks, FED);
+    let streams = ring(&ranks, WARM_UP);
     ranks[2].leave();
     wait_until("the close", || ranks[3].each("sessions", "state").contains(&json!("peer_closed")));
     assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
 
-    starve(&streams, &[3]);
+    wait_for_data(&streams, &[3]);
     expect(&job, json!([["closed_early", [2], [3]]]));
 }
 
@@ -172,7 +172,7 @@ fn a_close_is_a_root_only_when_it_comes_early_on_softverbs() {
 fn a_rank_that_cancels_is_named_as_failed_on_softverbs() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
-    ring(&ranks, FED);
+    ring(&ranks, WARM_UP);
     ranks[0].ask::<usize>(Order::CancelAll);
     assert!(
         expect(&job, json!([["failed", [0], [1, 3]]]))["evidence"].to_string().contains("keel_cancel_all")
@@ -183,9 +183,9 @@ fn a_rank_that_cancels_is_named_as_failed_on_softverbs() {
 fn a_pulled_cable_is_named_while_the_job_holds_and_after_it_has_failed() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[("NCCL_KEEL_HOLD_MSEC", "8000")]);
-    let streams = ring(&ranks, FED);
-    starve(&streams, &[0, 1, 2, 3]);
-    job.plant(A1, Fault::Cable);
+    let streams = ring(&ranks, WARM_UP);
+    wait_for_data(&streams, &[0, 1, 2, 3]);
+    job.inject(A1, Fault::Cable);
     let expected = json!([["path_down", [2], [0, 1, 2, 3]]]);
     assert_eq!(each(&expect(&job, expected.clone())["ports"], "nic"), [job.name(A1)]);
 
@@ -199,7 +199,7 @@ fn a_port_that_drops_everything_is_named_and_a_second_root_beside_it() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
     ring(&ranks, ENDLESS);
-    job.plant(B0, Fault::RoceDropped);
+    job.inject(B0, Fault::RoceDropped);
     let root = expect(&job, json!([["path_down", [1], [0, 1, 2]]]));
     assert_eq!(each(&root["ports"], "nic"), [job.name(B0)]);
 
@@ -221,7 +221,7 @@ fn a_slow_link_is_named_and_a_busy_job_is_healthy() {
     let ranks = job.ranks::<4>(&[]);
     ring(&ranks, ENDLESS);
     expect_busy_health(&job);
-    job.plant(B1, SLOW);
+    job.inject(B1, SLOW);
     expect_slow(&job, B1, &[B0]);
 }
 
@@ -232,7 +232,7 @@ fn a_slow_member_of_a_fused_device_is_named_on_softverbs() {
     ranks.iter().for_each(|rank| rank.order(Order::Fuse(vec![0, 1])));
     ring(&ranks, ENDLESS);
     expect_busy_health(&job);
-    job.plant(B1, SLOW);
+    job.inject(B1, SLOW);
     expect_slow(&job, B1, &[A0, B0]);
 }
 
@@ -244,15 +244,15 @@ fn bad_files_are_called_so_and_hide_no_root_on_softverbs() {
     assert_eq!(job.keel(&["why", "--slow-factor", "1"]).status, Some(2));
 
     let ranks = job.ranks::<4>(&[]);
-    ring(&ranks, FED);
+    ring(&ranks, WARM_UP);
     let newer = json!({"format": "keel-status", "version": 99}).to_string();
     let bad = job.bed.path("bad.json");
-    for (text, complaint) in [("", "damaged"), (&newer, "newer")] {
+    for (text, message) in [("", "damaged"), (&newer, "newer")] {
         fs::write(&bad, text).unwrap();
         for good in [vec![], save(&job)] {
             let run = Run::of(keel(&["why"]).arg(&bad).args(good.into_iter().map(|(_, file)| file)));
             assert!(
-                run.status == Some(1) && run.err.contains("bad.json") && run.err.contains(complaint),
+                run.status == Some(1) && run.err.contains("bad.json") && run.err.contains(message),
                 "{run:?}"
             );
         }

@@ -21,7 +21,7 @@ impl Job {
 
 #[test]
 fn a_death_outranks_the_waits_around_it() {
-    let mut job = Job::starved_ring(4, &[]);
+    let mut job = Job::waiting_ring(4, &[]);
     job.fail(3, "receiver", 2, Some(DIED), 9000);
     job.fail(1, "sender", 2, Some(DIED), 9000);
     // Its last file shows it waiting too.
@@ -76,7 +76,7 @@ fn an_abort_is_a_close_and_no_error_of_its_own() {
 
 #[test]
 fn an_error_is_put_down_to_the_end_that_had_it() {
-    let mut job = Job::starved_ring(3, &[]);
+    let mut job = Job::waiting_ring(3, &[]);
     job.fail(1, "sender", 2, Some("nic0 reported local protection error"), 9000);
     job.fail(2, "receiver", 1, Some("the peer failed: nic0 reported local protection error"), 9000);
     let root = job.only_root(Kind::Failed, &[1]);

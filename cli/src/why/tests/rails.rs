@@ -8,7 +8,7 @@ impl Job {
         self.wait(to, "receiver", from, "path");
     }
 
-    fn carry(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Session {
+    fn set_rate(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Session {
         let session = self.end(from, "sender", to);
         (session.counters.messages, session.counters.bytes) = (1000, 1000 << 20);
         (session.rails[0].busy_bytes_per_s, session.rails[0].busy_share) = (Some(bytes_per_s), share);
@@ -18,7 +18,7 @@ impl Job {
     fn busy_ring(ranks: usize, share: f32) -> Self {
         let mut job = Self::ring(ranks);
         for rank in 0..ranks {
-            job.carry(rank, (rank + 1) % ranks, FAST, share);
+            job.set_rate(rank, (rank + 1) % ranks, FAST, share);
         }
         job
     }
@@ -26,7 +26,7 @@ impl Job {
 
 #[test]
 fn a_port_that_is_down_is_one_root_for_all_its_links() {
-    let mut job = Job::starved_ring(4, &[]);
+    let mut job = Job::waiting_ring(4, &[]);
     job.cut(1, 2);
     job.cut(2, 3);
     job.process(2).nics[0].is_up = false;
@@ -44,7 +44,7 @@ fn a_peer_tells_of_the_dead_port_of_a_missing_host() {
 
 #[test]
 fn silent_loss_is_put_down_to_the_link_or_to_the_port_that_links_share() {
-    let mut job = Job::starved_ring(4, &[]);
+    let mut job = Job::waiting_ring(4, &[]);
     // Only the sender knows at first.
     job.wait(1, "sender", 2, "path");
     job.only_root(Kind::PathDown, &[1, 2]);
@@ -63,9 +63,9 @@ fn a_recovery_that_waits_for_a_stopped_peer_blames_the_peer() {
 #[test]
 fn a_slow_link_is_found_although_it_leaves_the_others_nearly_idle() {
     let mut job = Job::busy_ring(4, 0.1);
-    job.carry(1, 2, FAST / 10, 1.0);
+    job.set_rate(1, 2, FAST / 10, 1.0);
     assert!(job.only_root(Kind::SlowRail, &[1, 2]).summary.contains("10 times slower"));
-    job.carry(2, 3, FAST / 10, 1.0);
+    job.set_rate(2, 3, FAST / 10, 1.0);
     job.only_root(Kind::SlowRail, &[2]);
 }
 
@@ -74,7 +74,7 @@ fn a_slow_member_of_a_fused_device_is_named() {
     let mut job = Job::of(2);
     job.connect(0, 1);
     let (nic, peer_nic) = ("nic1".into(), "nic1".into());
-    job.carry(0, 1, FAST, 0.001).rails.push(Rail {
+    job.set_rate(0, 1, FAST, 0.001).rails.push(Rail {
         nic,
         peer_nic,
         busy_bytes_per_s: Some(FAST / 8),
@@ -85,19 +85,19 @@ fn a_slow_member_of_a_fused_device_is_named() {
 
 #[test]
 fn a_rail_is_not_slow_for_being_idle_or_unlike_the_others() {
-    let excuses: [fn(&mut Job); 3] = [
+    let variants: [fn(&mut Job); 3] = [
         |job| job.end(1, "sender", 2).rails[0].busy_share = 0.3,
         |job| job.end(1, "sender", 2).counters.bytes = 1000 << 10,
         |job| {
             job.process(2).nics[0].speed_mbps = 40_000;
-            job.carry(2, 3, FAST / 10, 1.0);
+            job.set_rate(2, 3, FAST / 10, 1.0);
         },
     ];
-    for excuse in excuses {
+    for vary in variants {
         let mut job = Job::busy_ring(8, 1.0);
-        job.carry(1, 2, FAST / 10, 1.0);
+        job.set_rate(1, 2, FAST / 10, 1.0);
         job.only_root(Kind::SlowRail, &[1, 2]);
-        excuse(&mut job);
+        vary(&mut job);
         assert_eq!(job.roots(), []);
     }
 }
@@ -105,10 +105,10 @@ fn a_rail_is_not_slow_for_being_idle_or_unlike_the_others() {
 #[test]
 fn idle_connections_do_not_excuse_a_slow_port() {
     let mut job = Job::busy_ring(8, 0.2);
-    job.carry(1, 2, FAST / 5, 1.0);
+    job.set_rate(1, 2, FAST / 5, 1.0);
     for rank in 3..8 {
         job.connect(1, rank);
-        job.carry(1, rank, FAST, 1e-6);
+        job.set_rate(1, rank, FAST, 1e-6);
     }
     job.only_root(Kind::SlowRail, &[1, 2]);
 }
@@ -118,11 +118,11 @@ fn connections_that_share_a_port_are_not_slow() {
     let mut job = Job::of(30);
     for rank in 1..=8 {
         job.connect(rank, 0);
-        job.carry(rank, 0, FAST / 8, 1.0);
+        job.set_rate(rank, 0, FAST / 8, 1.0);
     }
     for rank in 10..29 {
         job.connect(rank, rank + 1);
-        job.carry(rank, rank + 1, FAST, 1.0);
+        job.set_rate(rank, rank + 1, FAST, 1.0);
     }
     assert_eq!(job.roots(), []);
 }

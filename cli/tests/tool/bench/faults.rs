@@ -10,7 +10,7 @@ use super::{QUICK, Running, assert_healthy, each, finish, run_id, start, torchru
 use crate::harness::{Job, Run, keel};
 
 /// Far below what an emulated NIC carries on the busiest machine.
-const CRAWL: Fault = Fault::Slow { bytes_per_second: 100_000 };
+const SLOW_LINK: Fault = Fault::Slow { bytes_per_second: 100_000 };
 const STRICT: [&str; 7] = ["--size", "4", "--time", "50", "--tolerance", "75", "--json"];
 
 fn unhealthy(run: &Run) -> Value {
@@ -21,7 +21,7 @@ fn unhealthy(run: &Run) -> Value {
 #[test]
 fn a_shaped_rail_is_measured_three_times_and_named() {
     let job = Job::new();
-    job.plant(B1, CRAWL);
+    job.inject(B1, SLOW_LINK);
     let results =
         unhealthy(&finish(start(&job, &[&[A0, A1], &[B0, B1]], &[&STRICT[..], &["--all-rails"]].concat())));
     assert_eq!(each(&results, "links", "state"), ["ok", "slow"], "{results}");
@@ -35,7 +35,7 @@ fn a_shaped_rail_is_measured_three_times_and_named() {
 #[test]
 fn the_nic_that_the_slow_links_share_is_named_on_softverbs() {
     let job = Job::new();
-    job.plant(A1, CRAWL);
+    job.inject(A1, SLOW_LINK);
     let results = unhealthy(&finish(start(&job, &[&[A0], &[B0], &[A1], &[B1]], &STRICT)));
     assert_eq!(each(&results, "outliers", "kind"), ["nic"], "{results}");
     assert!(results["outliers"][0]["name"].as_str().unwrap().ends_with(&job.name(A1)), "{results}");
@@ -44,11 +44,11 @@ fn the_nic_that_the_slow_links_share_is_named_on_softverbs() {
 #[test]
 fn a_link_that_is_slow_only_once_is_not_named_on_softverbs() {
     let job = Job::new();
-    job.plant(B1, CRAWL);
+    job.inject(B1, SLOW_LINK);
     let flags = ["--size", "4", "--time", "300", "--all-rails", "--progress", "--json"];
     let mut ranks = start(&job, &[&[A0, A1], &[B0, B1]], &flags);
-    ranks[0].hear("the slow ones again");
-    job.mend(B1, CRAWL);
+    ranks[0].read_until("the slow ones again");
+    job.repair(B1, SLOW_LINK);
     let run = finish(ranks);
     assert_healthy(&run, 2);
     assert!(run.json()["links"][1]["attempts"].as_u64().unwrap() > 1);
@@ -64,7 +64,7 @@ fn a_floor_fails_a_fabric_that_is_evenly_slow_on_softverbs() {
 #[test]
 fn a_rail_that_keel_goes_around_gets_no_figure() {
     let job = Job::new();
-    job.plant(A0, Fault::RoceDropped);
+    job.inject(A0, Fault::RoceDropped);
     let flags = [&QUICK[..], &["--all-rails", "--json"]].concat();
     let results = unhealthy(&finish(start(&job, &[&[A0, A1], &[B0, B1]], &flags)));
     assert_eq!(each(&results, "links", "state"), ["rerouted", "ok"], "{results}");
@@ -76,18 +76,18 @@ fn a_rail_whose_cable_is_pulled_under_traffic_is_rerouted_on_softverbs() {
     let job = Job::new();
     let mut ranks =
         start(&job, &[&[A0, A1], &[B0, B1]], &["--size", "16", "--time", "700", "--progress", "--json"]);
-    ranks[0].hear("0/1 links");
+    ranks[0].read_until("0/1 links");
     // The next tick of the bar comes half a second into the traffic.
-    ranks[0].hear("measuring");
-    ranks[0].hear("0/1 links");
-    job.plant(A0, Fault::Cable);
+    ranks[0].read_until("measuring");
+    ranks[0].read_until("0/1 links");
+    job.inject(A0, Fault::Cable);
     assert_eq!(each(&unhealthy(&finish(ranks)), "links", "state"), ["rerouted"]);
 }
 
 #[test]
 fn an_unreachable_rank_is_named_and_the_others_are_measured() {
     let job = Job::new();
-    job.plant(A1, Fault::RoceDropped);
+    job.inject(A1, Fault::RoceDropped);
     let results =
         unhealthy(&finish(start(&job, &[&[A0], &[B0], &[A1]], &[&QUICK[..], &["--json"]].concat())));
     assert_eq!(each(&results, "links", "state"), ["ok", "unreachable", "unreachable"], "{results}");
@@ -98,7 +98,7 @@ fn an_unreachable_rank_is_named_and_the_others_are_measured() {
 #[test]
 fn a_port_that_is_down_and_a_rank_with_no_port_are_named_on_softverbs() {
     let job = Job::new();
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     let flags = [&QUICK[..], &["--all-rails", "--json"]].concat();
     let results = unhealthy(&finish(start(&job, &[&[A0, A1], &[B0, B1]], &flags)));
     assert_eq!(each(&results, "links", "state"), ["down", "ok"], "{results}");

@@ -9,8 +9,8 @@ use super::{Diagnosis, Host};
 /// Naming the release, and the plugin's file, spares a slow machine some child processes.
 const RELEASE: [&str; 2] = ["--nccl", "2.30.7"];
 
-/// Devices `clinic0` and so on that no other case uses, on links `wardN` with cables to `wallN`.
-struct Clinic {
+/// Devices `scratch0` and so on that no other case uses, on links `scratchnicN` with cables to `scratchswN`.
+struct RxeHost {
     host: Host,
     nics: usize,
 }
@@ -20,30 +20,30 @@ fn shell(script: &str) -> bool {
     Command::new("bash").args(["-ec", script]).status().unwrap().success()
 }
 
-impl Clinic {
+impl RxeHost {
     fn new(nics: usize) -> Self {
         let mut host = Host::with_real_verbs();
-        host.set("NCCL_IB_HCA", "clinic").set("NCCL_NET_PLUGIN", super::PLUGIN);
-        let clinic = Self { host, nics };
+        host.set("NCCL_IB_HCA", "scratch").set("NCCL_NET_PLUGIN", super::PLUGIN);
+        let rxe = Self { host, nics };
         for n in 0..nics {
-            clinic.plant(&format!(
-                "ip -batch - <<<'link add ward{n} mtu 4200 type veth peer name wall{n} mtu 4200
-                    address add 10.78.{n}.1/24 dev ward{n}
-                    link set wall{n} up
-                    link set ward{n} up'
-                rdma link add clinic{n} type rxe netdev ward{n}"
+            rxe.run_script(&format!(
+                "ip -batch - <<<'link add scratchnic{n} mtu 4200 type veth peer name scratchsw{n} mtu 4200
+                    address add 10.78.{n}.1/24 dev scratchnic{n}
+                    link set scratchsw{n} up
+                    link set scratchnic{n} up'
+                rdma link add scratch{n} type rxe netdev scratchnic{n}"
             ));
-            clinic.await_port(n, "ACTIVE");
+            rxe.await_port(n, "ACTIVE");
         }
-        clinic
+        rxe
     }
 
-    fn plant(&self, script: &str) {
+    fn run_script(&self, script: &str) {
         assert!(shell(script), "{script}");
     }
 
     fn await_file(&self, nic: usize, file: &str, text: &str) {
-        let path = format!("/sys/class/infiniband/clinic{nic}/ports/1/{file}");
+        let path = format!("/sys/class/infiniband/scratch{nic}/ports/1/{file}");
         keel_ranks::bed::wait_until("the port to change", || {
             std::fs::read_to_string(&path).is_ok_and(|now| now.contains(text))
         });
@@ -57,15 +57,15 @@ impl Clinic {
         self.host.doctor(&RELEASE)
     }
 
-    fn confined(&self, script: &str) -> Diagnosis {
+    fn doctor_in_namespace(&self, script: &str) -> Diagnosis {
         self.host.doctor_after(&["unshare", "--mount"], script, &RELEASE)
     }
 }
 
-impl Drop for Clinic {
+impl Drop for RxeHost {
     fn drop(&mut self) {
         for n in 0..self.nics {
-            shell(&format!("rdma link delete clinic{n}; ip link delete ward{n}"));
+            shell(&format!("rdma link delete scratch{n}; ip link delete scratchnic{n}"));
         }
     }
 }
@@ -73,12 +73,12 @@ impl Drop for Clinic {
 #[test]
 #[ignore = "needs the guest"]
 fn a_healthy_host_passes_for_a_user_through_the_loaders_cache_and_both_files() {
-    let mut clinic = Clinic::new(1);
-    clinic.host.unset("LD_LIBRARY_PATH").unset("NCCL_NET_PLUGIN");
-    clinic.host.write("host.conf", "NCCL_NET_PLUGIN=keel\nNCCL_IB_TC=4\n");
-    clinic.host.write(".nccl.conf", "NCCL_IB_TC=8\n");
+    let mut rxe = RxeHost::new(1);
+    rxe.host.unset("LD_LIBRARY_PATH").unset("NCCL_NET_PLUGIN");
+    rxe.host.write("host.conf", "NCCL_NET_PLUGIN=keel\nNCCL_IB_TC=4\n");
+    rxe.host.write(".nccl.conf", "NCCL_IB_TC=8\n");
     // The cache is made for a small root of its own, whose /mnt is then the real one too.
-    let report = clinic.confined(
+    let report = rxe.doctor_in_namespace(
         r#"mkdir -p ~/root/{etc,mnt}; touch ~/root/mnt/{keel,libnccl-net-keel.so} /etc/nccl.conf; chmod -R a+rX ~
         mount --bind "$1" ~/root/mnt/keel; mount --bind ~/lib/libnccl-net-keel.so ~/root/mnt/libnccl-net-keel.so
         ldconfig -X -r ~/root /mnt; mount --bind ~/root/etc/ld.so.cache /etc/ld.so.cache
@@ -95,37 +95,37 @@ fn a_healthy_host_passes_for_a_user_through_the_loaders_cache_and_both_files() {
         "verbs",
         &["/libibverbs.so.1"],
     );
-    report.has("ok", "ports", &["clinic0", "MTU 4096, 10.78.0.1"]).has(
+    report.has("ok", "ports", &["scratch0", "MTU 4096, 10.78.0.1"]).has(
         "ok",
         "loopback",
-        &["clinic0", "plugin's file"],
+        &["scratch0", "plugin's file"],
     );
 }
 
 #[test]
 #[ignore = "needs the guest"]
 fn each_piece_of_verbs_hidden_in_turn() {
-    let clinic = Clinic::new(1);
-    let without = |script: &str| clinic.confined(&format!(r#"{script} "$@""#));
+    let rxe = RxeHost::new(1);
+    let without = |script: &str| rxe.doctor_in_namespace(&format!(r#"{script} "$@""#));
     without("mount --bind /dev/null /usr/lib/*/libibverbs.so.1; exec")
         .fails("verbs", &["cannot load libibverbs", "-> install rdma-core"]);
     without("mount -t tmpfs none /etc/libibverbs.d; exec")
-        .fails("devices", &["clinic0", "no provider", "-> ibverbs-providers"]);
+        .fails("devices", &["scratch0", "no provider", "-> ibverbs-providers"]);
     without("mount -t tmpfs none /dev/infiniband; exec")
-        .fails("devices", &["clinic0", "no device node", "-> --device"]);
+        .fails("devices", &["scratch0", "no device node", "-> --device"]);
     without(
         "mount -t tmpfs none /mnt; cp -a /dev/infiniband/. /mnt; chmod 0 /mnt/uverbs*
         mount --bind /mnt /dev/infiniband; exec setpriv --bounding-set -dac_override",
     )
-    .fails("devices", &["clinic0", "no permission", "-> read and write access"]);
+    .fails("devices", &["scratch0", "no permission", "-> read and write access"]);
 }
 
 #[test]
 #[ignore = "needs the guest"]
 fn a_low_memlock_limit_binds_only_without_the_capability() {
-    let clinic = Clinic::new(1);
+    let rxe = RxeHost::new(1);
     let with = |kib, dropped| {
-        clinic.confined(&format!(r#"ulimit -l {kib}; exec setpriv --bounding-set -{dropped} "$@""#))
+        rxe.doctor_in_namespace(&format!(r#"ulimit -l {kib}; exec setpriv --bounding-set -{dropped} "$@""#))
     };
     with(8192, "ipc_lock")
         .fails("memlock", &["limit is 8388608 bytes", "-> ulimit -l unlimited", "-> CAP_IPC_LOCK"]);
@@ -136,33 +136,33 @@ fn a_low_memlock_limit_binds_only_without_the_capability() {
 #[test]
 #[ignore = "needs the guest"]
 fn gid_tables_with_holes_and_pinned_indices() {
-    let mut clinic = Clinic::new(1);
-    clinic.plant("ip address add 10.79.0.1/24 dev ward0");
-    clinic.await_file(0, "gids/2", "0a4f:0001");
-    clinic.plant("ip address delete 10.78.0.1/24 dev ward0");
-    clinic.await_file(0, "gids/1", "0000:0000:0000:0000:0000:0000");
-    clinic.doctor().is_healthy().has("ok", "ports", &["10.79.0.1 (RoCE v2, GID 2)"]);
-    clinic.host.set("NCCL_IB_GID_INDEX", "1");
-    clinic.doctor().fails("ports", &["NCCL_IB_GID_INDEX=1 is an empty entry", "-> index 2 (10.79.0.1"]);
-    clinic.host.set("NCCL_IB_GID_INDEX", "0");
-    clinic.doctor().has("warning", "ports", &["index 0 (fe80:", "no router forwards", "-> index 2"]);
+    let mut rxe = RxeHost::new(1);
+    rxe.run_script("ip address add 10.79.0.1/24 dev scratchnic0");
+    rxe.await_file(0, "gids/2", "0a4f:0001");
+    rxe.run_script("ip address delete 10.78.0.1/24 dev scratchnic0");
+    rxe.await_file(0, "gids/1", "0000:0000:0000:0000:0000:0000");
+    rxe.doctor().is_healthy().has("ok", "ports", &["10.79.0.1 (RoCE v2, GID 2)"]);
+    rxe.host.set("NCCL_IB_GID_INDEX", "1");
+    rxe.doctor().fails("ports", &["NCCL_IB_GID_INDEX=1 is an empty entry", "-> index 2 (10.79.0.1"]);
+    rxe.host.set("NCCL_IB_GID_INDEX", "0");
+    rxe.doctor().has("warning", "ports", &["index 0 (fe80:", "no router forwards", "-> index 2"]);
 }
 
 #[test]
 #[ignore = "needs the guest"]
 fn differing_mtus_and_ports_that_are_down() {
-    let mut clinic = Clinic::new(2);
-    clinic.plant("ip link set ward1 mtu 1500");
-    clinic.doctor().warns("ports", &["MTUs differ: 1024 on clinic1; 4096 on clinic0", "-> the same MTU"]);
-    clinic.plant("ip link set wall1 down");
-    clinic.await_port(1, "DOWN");
-    clinic.doctor().warns("ports", &["clinic1", "its port is down", "-> check the cable"]).has(
+    let mut rxe = RxeHost::new(2);
+    rxe.run_script("ip link set scratchnic1 mtu 1500");
+    rxe.doctor().warns("ports", &["MTUs differ: 1024 on scratch1; 4096 on scratch0", "-> the same MTU"]);
+    rxe.run_script("ip link set scratchsw1 down");
+    rxe.await_port(1, "DOWN");
+    rxe.doctor().warns("ports", &["scratch1", "its port is down", "-> check the cable"]).has(
         "ok",
         "loopback",
         &[],
     );
-    clinic.host.set("NCCL_IB_HCA", "clinic1,mlx5_0");
-    let report = clinic.doctor();
-    report.fails("devices", &["clinic1:1: no active port", "-> check the cable"]);
+    rxe.host.set("NCCL_IB_HCA", "scratch1,mlx5_0");
+    let report = rxe.doctor();
+    report.fails("devices", &["scratch1:1: no active port", "-> check the cable"]);
     report.has("warning", "devices", &["\"mlx5_0\" matches nothing"]);
 }

@@ -117,8 +117,8 @@ fn the_releases_that_forget_the_name_are_told_of_until_that_is_cured() {
     host.doctor(&["--nccl", "2.30.3"]).is_healthy();
     host.set("NCCL_NET_PLUGIN_REF_COUNT", "1").doctor(&[]).is_healthy();
     host.unset("NCCL_NET_PLUGIN_REF_COUNT");
-    for cure in ["lib/libnccl-net.so", "lib/keel-aliases/libnccl-net.so"] {
-        let link = host.link(cure, &host.path(KEEL_FILE));
+    for alias in ["lib/libnccl-net.so", "lib/keel-aliases/libnccl-net.so"] {
+        let link = host.link(alias, &host.path(KEEL_FILE));
         host.doctor(&[]).is_healthy();
         fs::remove_file(link).unwrap();
     }

@@ -12,7 +12,7 @@ use crate::harness::{Job, Run, keel};
 /// On a host with a port that is down, a misspelt setting, and one that `nccl.conf` gives in vain.
 fn assert_fields(command: &str) {
     let job = Job::new();
-    job.plant(B1, Fault::Cable);
+    job.inject(B1, Fault::Cable);
     let conf = job.bed.path("nccl.conf");
     fs::write(&conf, "NCCL_IB_TIMEOUT=18\nNCCL_KEEL_RECOVER=0\n").unwrap();
     let mut tool = job.command(&[command, "--json", "--nccl", "2.27.5"]);
@@ -50,7 +50,7 @@ fn a_failure_keeps_its_fields() {
 #[test]
 fn bench_writes_each_field_of_its_stored_results() {
     let job = Job::new();
-    job.plant(B1, Fault::Cable);
+    job.inject(B1, Fault::Cable);
     let filter = |nics: [_; 2]| format!("={}", nics.map(|nic| job.name(nic)).join(","));
     let filters = [filter([A0, A1]), filter([B0, B1]), "=absent".into()];
     let start = |(rank, filter): (usize, &String)| {

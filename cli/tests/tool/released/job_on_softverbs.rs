@@ -178,18 +178,18 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
     output.wait_for_root("never_posted");
 
     // A rail has a rate only once it has been busy for a while.
-    job.plant(B0, Fault::Slow { bytes_per_second: 1_000_000 });
+    job.inject(B0, Fault::Slow { bytes_per_second: 1_000_000 });
     streams[0].send.allow(ENDLESS);
     wait_until("a rate", || {
         ranks[0].each("sessions", "rails").iter().any(|it| it[0]["busy_bytes_per_s"].is_u64())
     });
     output.sample(&ranks[0]);
 
-    job.plant(B0, Fault::Cable);
+    job.inject(B0, Fault::Cable);
     wait_until("a hold", || ranks[0].each("sessions", "state").contains(&json!("recovering")));
     output.wait_for_root("path_down");
     output.sample(&ranks[0]);
-    job.mend(B0, Fault::Cable);
+    job.repair(B0, Fault::Cable);
     streams[0].moves();
     output.add_dump(&ranks[1].ask::<String>(Order::Drain));
 

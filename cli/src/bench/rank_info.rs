@@ -15,7 +15,7 @@ use crate::logger::Warnings;
 use crate::plugin;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Member {
+pub struct RankInfo {
     pub host: String,
     /// Containers on one machine have host names of their own, and share its NICs.
     pub boot_id: String,
@@ -36,15 +36,15 @@ pub struct Nic {
     pub problem: Option<String>,
 }
 
-impl Member {
+impl RankInfo {
     /// A rank that cannot use the plugin takes part all the same, so that the report names it.
-    pub fn survey(config: &Arc<Config>) -> (Self, Option<Net>) {
+    pub fn collect(config: &Arc<Config>) -> (Self, Option<Net>) {
         let host = Origin::here().host;
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone());
-        let member = Self { host, boot_id: boot_id.trim().into(), ..Self::default() };
+        let info = Self { host, boot_id: boot_id.trim().into(), ..Self::default() };
         match plugin::open(None).and_then(|net| Ok((nics(config)?, net))) {
-            Ok((nics, net)) => (Self { nics, ..member }, Some(net)),
-            Err(error) => (Self { problem: Some(format!("{error:#}")), ..member }, None),
+            Ok((nics, net)) => (Self { nics, ..info }, Some(net)),
+            Err(error) => (Self { problem: Some(format!("{error:#}")), ..info }, None),
         }
     }
 }

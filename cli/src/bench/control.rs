@@ -10,12 +10,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, Socket, Type};
 
-const BEAT: Duration = Duration::from_millis(500);
-const LONGEST_LINE: usize = 1 << 20;
-const LONGEST_WRITE: Duration = Duration::from_secs(5);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_LINE: usize = 1 << 20;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The reading half. Its errors are said of the other end: "rank 3 has exited".
-pub struct Line {
+pub struct ControlSocket {
     writer: Writer,
     unread: Vec<u8>,
 }
@@ -23,10 +23,10 @@ pub struct Line {
 #[derive(Clone)]
 pub struct Writer(Arc<(Socket, Mutex<()>)>);
 
-impl Line {
+impl ControlSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {
-        socket.set_read_timeout(Some(BEAT))?;
-        socket.set_write_timeout(Some(LONGEST_WRITE))?;
+        socket.set_read_timeout(Some(KEEPALIVE_INTERVAL))?;
+        socket.set_write_timeout(Some(WRITE_TIMEOUT))?;
         if socket.local_addr()?.as_socket().is_some() {
             socket.set_tcp_nodelay(true)?;
         }
@@ -53,15 +53,15 @@ impl Line {
     }
 
     /// Keeps the line alive on a thread, and delivers what comes until `deliver` declines or the other end is lost.
-    pub fn attend<T: DeserializeOwned + 'static>(
+    pub fn spawn_reader<T: DeserializeOwned + 'static>(
         mut self,
-        silence: Duration,
+        keepalive_timeout: Duration,
         mut deliver: impl FnMut(Result<T>) -> bool + Send + 'static,
     ) {
         thread::spawn(move || {
-            let mut last_beat = Instant::now();
+            let mut last_keepalive = Instant::now();
             loop {
-                let message = self.next_message(silence, &mut last_beat);
+                let message = self.next_message(keepalive_timeout, &mut last_keepalive);
                 let is_lost = message.is_err();
                 if !deliver(message) || is_lost {
                     return;
@@ -70,22 +70,26 @@ impl Line {
         });
     }
 
-    fn next_message<T: DeserializeOwned>(&mut self, silence: Duration, last_beat: &mut Instant) -> Result<T> {
+    fn next_message<T: DeserializeOwned>(
+        &mut self,
+        keepalive_timeout: Duration,
+        last_keepalive: &mut Instant,
+    ) -> Result<T> {
         let mut quiet = Duration::ZERO;
-        while quiet < silence {
+        while quiet < keepalive_timeout {
             let start = Instant::now();
-            if start - *last_beat >= BEAT {
+            if start - *last_keepalive >= KEEPALIVE_INTERVAL {
                 self.writer.write(b"\n");
-                *last_beat = start;
+                *last_keepalive = start;
             }
             match self.read()? {
                 Some(line) if line == b"\n" => quiet = Duration::ZERO,
                 Some(line) => return parse(&line),
                 // Time for which this process was stopped itself is not held against the other.
-                None => quiet += start.elapsed().min(BEAT),
+                None => quiet += start.elapsed().min(KEEPALIVE_INTERVAL),
             }
         }
-        bail!("has been silent for {} s: it is stopped, or its host is gone", silence.as_secs())
+        bail!("has been silent for {} s: it is stopped, or its host is gone", keepalive_timeout.as_secs())
     }
 
     /// Waits for one beat at most.
@@ -100,7 +104,7 @@ impl Line {
             }
         }
         let end = self.unread.iter().position(|&byte| byte == b'\n');
-        ensure!(end.unwrap_or(self.unread.len()) <= LONGEST_LINE, "sent a line that is too long");
+        ensure!(end.unwrap_or(self.unread.len()) <= MAX_LINE, "sent a line that is too long");
         Ok(end.map(|end| self.unread.drain(..=end).collect()))
     }
 }
@@ -118,8 +122,8 @@ impl Writer {
 
     /// The reading half finds out if the other end is lost, and knows more about why.
     fn write(&self, bytes: &[u8]) {
-        let (socket, turn) = &*self.0;
-        let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let (socket, lock) = &*self.0;
+        let _guard = lock.lock().unwrap_or_else(PoisonError::into_inner);
         let _ = { socket }.write_all(bytes);
     }
 }

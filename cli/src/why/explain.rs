@@ -2,60 +2,56 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::complaints::{Complaint, Reason};
-use super::ports::{Link, Spot};
-use super::roster::{NS_PER_MS, Roster, Who};
+use super::ports::{FaultSite, Link};
+use super::process_index::{NS_PER_MS, ProcessIndex, Who};
 use super::slow::SlowRail;
 use super::verdict::{HeldUp, Kind, PortName, Root};
-use super::web::{Fate, Node, Web};
+use super::wait_edges::{Reason, WaitEdge};
+use super::wait_graph::{EndingKind, Node, WaitGraph};
 use crate::output::abridged;
 use crate::units::{millis, rate};
 
-const MOST_EVIDENCE: usize = 6;
-const MOST_NAMES: usize = 8;
+const MAX_EVIDENCE: usize = 6;
+const MAX_NAMES: usize = 8;
 
-pub struct Case<'a> {
-    pub roster: &'a Roster<'a>,
-    pub web: &'a Web<'a>,
+pub struct Explainer<'a> {
+    pub index: &'a ProcessIndex<'a>,
+    pub waits: &'a WaitGraph<'a>,
     /// Those that have a document.
     pub hosts: HashSet<&'a str>,
 }
 
-impl Case<'_> {
+impl Explainer<'_> {
     /// `behind` has each process that is held up, with the node that it waits for.
     pub fn root(&self, kind: Kind, nodes: &[usize], behind: &[(usize, usize)]) -> Root {
-        let (node, against) = (nodes[0], &self.web.against[nodes[0]]);
-        let mut root = match self.web.nodes[node] {
-            Node::Fabric(spot) => self.path_down(spot, against),
-            Node::Unseen { .. } | Node::Unreachable { .. } => self.host(kind, against),
+        let (node, incoming) = (nodes[0], &self.waits.incoming[nodes[0]]);
+        let mut root = match self.waits.nodes[node] {
+            Node::Fabric(site) => self.path_down(site, incoming),
+            Node::Unseen { .. } | Node::Unreachable { .. } => self.host(kind, incoming),
             Node::Process if kind == Kind::Deadlock => self.deadlock(nodes),
             Node::Process => self.process(kind, node),
         };
-        let (mut told, members) = (HashSet::new(), nodes.iter().collect::<HashSet<_>>());
-        let complaints = nodes
+        let (mut listed, cycle) = (HashSet::new(), nodes.iter().collect::<HashSet<_>>());
+        let edges = nodes
             .iter()
-            .flat_map(|&node| &self.web.against[node])
-            .filter(|it| kind != Kind::Deadlock || members.contains(&it.by))
-            .filter(|it| told.insert((it.by, it.peer, it.reason)));
-        root.evidence.extend(abridged(
-            complaints.map(|complaint| self.testimony(complaint)),
-            MOST_EVIDENCE,
-            "",
-        ));
-        let echoes = behind.iter().filter_map(|&(member, _)| self.echo(member, node));
-        root.evidence.extend(abridged(echoes, MOST_EVIDENCE, ""));
-        root.held_up = behind.iter().map(|&edge| self.held_up(edge)).collect();
+            .flat_map(|&node| &self.waits.incoming[node])
+            .filter(|it| kind != Kind::Deadlock || cycle.contains(&it.waiter))
+            .filter(|it| listed.insert((it.waiter, it.peer, it.reason)));
+        root.evidence.extend(abridged(edges.map(|edge| self.evidence(edge)), MAX_EVIDENCE, ""));
+        let knock_ons = behind.iter().filter_map(|&(waiter, _)| self.knock_on(waiter, node));
+        root.evidence.extend(abridged(knock_ons, MAX_EVIDENCE, ""));
+        root.held_up = behind.iter().map(|&pair| self.held_up(pair)).collect();
         root
     }
 
-    pub fn slow_root(&self, spot: Spot, rails: &[SlowRail]) -> Root {
+    pub fn slow_root(&self, site: FaultSite, rails: &[SlowRail]) -> Root {
         let links: Vec<_> = rails.iter().map(|rail| rail.sample.link).collect();
-        let mut root = self.at_spot(Kind::SlowRail, spot, &links);
+        let mut root = self.root_at(Kind::SlowRail, site, &links);
         let times = |rail: &SlowRail| rail.usual_bytes_per_s / rail.sample.bytes_per_s.max(1.0);
         root.summary +=
             &format!(" is {:.0} times slower than its like", rails.iter().map(times).fold(0.0, f64::max));
-        let testimony = |rail: &SlowRail| {
-            let Link { members: [from, to], ports, .. } = rail.sample.link;
+        let evidence = |rail: &SlowRail| {
+            let Link { processes: [from, to], ports, .. } = rail.sample.link;
             format!(
                 "{} sends to {} on {} -> {}, which is busy {:.0}% of the time and carries {}. Its like carry {}",
                 self.who(from),
@@ -67,12 +63,12 @@ impl Case<'_> {
                 rate(rail.usual_bytes_per_s)
             )
         };
-        root.evidence = abridged(rails.iter().map(testimony), MOST_EVIDENCE, "");
+        root.evidence = abridged(rails.iter().map(evidence), MAX_EVIDENCE, "");
         root.remedy =
             "Check the PCIe link's width and speed (`lspci -vv`), the port's error and pause counters, and \
                        other traffic through its switch. `keel bench` measures it once the job has ended."
                 .to_owned();
-        let users = self.whos(links.iter().flat_map(|link| link.members));
+        let users = self.sorted_by_rank(links.iter().flat_map(|link| link.processes));
         root.held_up = users
             .into_iter()
             .map(|who| HeldUp { who, behind: None, reason: Reason::Slow, for_ms: None })
@@ -81,8 +77,8 @@ impl Case<'_> {
     }
 
     fn process(&self, kind: Kind, node: usize) -> Root {
-        let (member, against) = (&self.roster[node], &self.web.against[node]);
-        let (who, mut root) = (&member.who, blank(kind, vec![member.who.clone()]));
+        let (entry, incoming) = (&self.index[node], &self.waits.incoming[node]);
+        let (who, mut root) = (&entry.who, blank(kind, vec![entry.who.clone()]));
         let (host, look) = (who.host(), format!("Look in the log of {}", who.name));
         let (state, remedy) = match kind {
             Kind::Dead => (
@@ -102,15 +98,15 @@ impl Case<'_> {
                 ),
             ),
             Kind::Stopped => {
-                root.evidence.push(match member.silent {
+                root.evidence.push(match entry.silent {
                     Some(silent) => format!("Its host says: {}", silent.detail),
                     None => {
                         "Its host takes connections, but its peers get no answer from the process".to_owned()
                     }
                 });
                 let pid =
-                    member.silent.and_then(|it| it.origin.host_pid).map_or("PID".into(), |it| it.to_string());
-                if member.silent.is_some_and(|it| it.state == "silent" && it.origin.host_pid.is_some()) {
+                    entry.silent.and_then(|it| it.origin.host_pid).map_or("PID".into(), |it| it.to_string());
+                if entry.silent.is_some_and(|it| it.state == "silent" && it.origin.host_pid.is_some()) {
                     let remedy = format!(
                         "On {host}, check its share of the processors, its open descriptors, and \
                          /proc/{pid}/task/*/stack."
@@ -132,7 +128,7 @@ impl Case<'_> {
             ),
             _ => {
                 let posts = [(Reason::Credit, "receive"), (Reason::Data, "send")].into_iter();
-                let unposted = posts.filter(|(reason, _)| against.iter().any(|it| it.reason == *reason));
+                let unposted = posts.filter(|(reason, _)| incoming.iter().any(|it| it.reason == *reason));
                 root.unposted = unposted.map(|(_, what)| what).collect();
                 root.evidence.push(format!("{who} answers, and waits for no other rank on the network"));
                 root.evidence.extend(self.steps(node));
@@ -148,13 +144,14 @@ impl Case<'_> {
     }
 
     fn steps(&self, node: usize) -> Option<String> {
-        let step = |member: usize| self.roster[member].status?.step;
-        let (own, theirs) = (step(node)?, self.web.against[node].iter().filter_map(|it| step(it.by)).max()?);
+        let step = |node: usize| self.index[node].status?.step;
+        let (own, theirs) =
+            (step(node)?, self.waits.incoming[node].iter().filter_map(|it| step(it.waiter)).max()?);
         (own != theirs).then(|| format!("It is at step {own}, and those that wait for it at step {theirs}"))
     }
 
     fn deadlock(&self, nodes: &[usize]) -> Root {
-        let root = blank(Kind::Deadlock, self.whos(nodes.iter().copied()));
+        let root = blank(Kind::Deadlock, self.sorted_by_rank(nodes.iter().copied()));
         let remedy = "If another root is listed, mend that first: these ranks may only wait for it over NVLink or shared \
                       memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
                       Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
@@ -165,8 +162,8 @@ impl Case<'_> {
         }
     }
 
-    fn host(&self, kind: Kind, against: &[&Complaint]) -> Root {
-        let mut root = blank(kind, self.whos(against.iter().map(|complaint| complaint.peer)));
+    fn host(&self, kind: Kind, incoming: &[&WaitEdge]) -> Root {
+        let mut root = blank(kind, self.sorted_by_rank(incoming.iter().map(|edge| edge.peer)));
         let (host, names) = (root.processes[0].host().to_owned(), names(&root.processes));
         if kind == Kind::Unreachable {
             root.summary = format!("{host}, the host of {names}, answers no peer, not even over TCP");
@@ -178,7 +175,7 @@ impl Case<'_> {
         root.evidence.push(
             "No peer has found it dead or unreachable; it may be late, stopped or waiting itself".to_owned(),
         );
-        let silent = self.roster[against[0].peer].silent;
+        let silent = self.index[incoming[0].peer].silent;
         root.evidence
             .extend(silent.map(|silent| format!("Its answer was {}: {}", silent.state, silent.detail)));
         root.remedy = format!("Run `keel status --json` on {host}, and add that file.");
@@ -189,22 +186,23 @@ impl Case<'_> {
         root
     }
 
-    fn path_down(&self, spot: Spot, against: &[&Complaint]) -> Root {
-        let links: Vec<_> =
-            against.iter().map(|complaint| Link::of_complaint(self.roster, complaint)).collect();
-        let mut root = self.at_spot(Kind::PathDown, spot, &links);
-        let (state, check) = match spot {
-            Spot::Down(_) => (" is down", "Check its cable, its switch port and its interface's address."),
-            Spot::Common(_) => (
+    fn path_down(&self, site: FaultSite, incoming: &[&WaitEdge]) -> Root {
+        let links: Vec<_> = incoming.iter().map(|edge| Link::of_edge(self.index, edge)).collect();
+        let mut root = self.root_at(Kind::PathDown, site, &links);
+        let (state, check) = match site {
+            FaultSite::Down(_) => {
+                (" is down", "Check its cable, its switch port and its interface's address.")
+            }
+            FaultSite::Common(_) => (
                 " is up, but reaches none of the ports that wait for it",
                 "Check its switch port's drop counters, ACLs and PFC.",
             ),
-            Spot::Between(..) => (
+            FaultSite::Between(..) => (
                 " carries nothing",
                 "Check both ports, and the drop counters, ACLs and PFC of the switches between them.",
             ),
         };
-        let outlook = match against.iter().any(|complaint| complaint.reason == Reason::PathLost) {
+        let outlook = match incoming.iter().any(|edge| edge.reason == Reason::PathLost) {
             true => "Connections have failed, so restart the job afterwards.",
             false => "The job carries on once a path is back, until NCCL_KEEL_HOLD_MSEC runs out.",
         };
@@ -213,13 +211,13 @@ impl Case<'_> {
     }
 
     /// With the place's name as the beginning of its summary.
-    fn at_spot(&self, kind: Kind, spot: Spot, links: &[Link]) -> Root {
+    fn root_at(&self, kind: Kind, site: FaultSite, links: &[Link]) -> Root {
         let users = |port| {
-            let ends = links.iter().flat_map(|link| link.ports.into_iter().zip(link.members));
-            self.whos(ends.filter(|&(used, _)| used == port).map(|(_, member)| member))
+            let ends = links.iter().flat_map(|link| link.ports.into_iter().zip(link.processes));
+            self.sorted_by_rank(ends.filter(|&(used, _)| used == port).map(|(_, node)| node))
         };
         let (mut root, mut places) = (blank(kind, Vec::new()), Vec::new());
-        for port in spot.ports() {
+        for port in site.ports() {
             let users = users(port);
             places.push(format!("{} on {} ({})", port.nic, users[0].host(), names(&users)));
             root.ports.push(PortName { host: users[0].host().to_owned(), nic: port.nic.to_owned() });
@@ -232,62 +230,62 @@ impl Case<'_> {
         root
     }
 
-    fn testimony(&self, complaint: &Complaint) -> String {
-        let &Complaint { by, peer, session, other_end, reason, ms, .. } = complaint;
-        let (by, peer, time, number) = (self.who(by), self.who(peer), millis(ms), session.id);
+    fn evidence(&self, edge: &WaitEdge) -> String {
+        let &WaitEdge { waiter, peer, session, other_end, reason, ms, .. } = edge;
+        let (waiter, peer, time, number) = (self.who(waiter), self.who(peer), millis(ms), session.id);
         let waits = |what: String| {
             let done = session.counters.messages;
-            format!("{by} has waited {time} {what} (connection {number}, after {done} messages)")
+            format!("{waiter} has waited {time} {what} (connection {number}, after {done} messages)")
         };
         match reason {
             Reason::Credit => waits(format!("for {peer} to post a receive")),
             Reason::Data => waits(format!("for {peer} to send")),
-            Reason::Connect => format!("{by} has tried for {time} to connect with {peer}"),
+            Reason::Connect => format!("{waiter} has tried for {time} to connect with {peer}"),
             Reason::Path => {
                 let trouble =
                     [Some(session), other_end].into_iter().flatten().find_map(|end| end.trouble.as_deref());
-                let unsaid = match session.state.as_str() {
+                let default_text = match session.state.as_str() {
                     "connecting" => "the connection is still being made",
                     _ => "what is sent is not acknowledged",
                 };
-                format!("{by} has had no path to {peer} for {time}: {}", trouble.unwrap_or(unsaid))
+                format!("{waiter} has had no path to {peer} for {time}: {}", trouble.unwrap_or(default_text))
             }
             Reason::PeerClosed if session.error.is_none() => {
-                format!("{by} had a call fail, as {peer} closed connection {number} {time} ago")
+                format!("{waiter} had a call fail, as {peer} closed connection {number} {time} ago")
             }
-            _ => format!("{by}, {time} ago: {}", session.error.as_deref().unwrap_or_default()),
+            _ => format!("{waiter}, {time} ago: {}", session.error.as_deref().unwrap_or_default()),
         }
     }
 
-    fn echo(&self, member: usize, root: usize) -> Option<String> {
-        let (ending, cause) = (self.web.endings[member]?, self.web.endings[root]?);
-        let what = match ending.fate {
-            Fate::Died => "died",
-            Fate::Closed => "closed its connections",
-            Fate::Failed | Fate::PathLost => "failed",
+    fn knock_on(&self, node: usize, root: usize) -> Option<String> {
+        let (ending, cause) = (self.waits.endings[node]?, self.waits.endings[root]?);
+        let what = match ending.kind {
+            EndingKind::Died => "died",
+            EndingKind::Closed => "closed its connections",
+            EndingKind::Failed | EndingKind::PathLost => "failed",
         };
         let later = millis(ending.time_ns.saturating_sub(cause.time_ns) / NS_PER_MS);
-        Some(format!("{:#} {what} {later} later, probably as a result", self.who(member)))
+        Some(format!("{:#} {what} {later} later, probably as a result", self.who(node)))
     }
 
-    fn held_up(&self, edge: (usize, usize)) -> HeldUp {
-        let ground = self.web.grounds.get(&edge);
+    fn held_up(&self, pair: (usize, usize)) -> HeldUp {
+        let edge = self.waits.longest_edge.get(&pair);
         HeldUp {
-            who: self.who(edge.0).clone(),
-            behind: ground.map(|complaint| self.who(complaint.peer).clone()),
-            reason: ground.map_or(Reason::Echo, |complaint| complaint.reason),
-            for_ms: ground.map(|complaint| complaint.ms),
+            who: self.who(pair.0).clone(),
+            behind: edge.map(|edge| self.who(edge.peer).clone()),
+            reason: edge.map_or(Reason::KnockOn, |edge| edge.reason),
+            for_ms: edge.map(|edge| edge.ms),
         }
     }
 
-    fn who(&self, member: usize) -> &Who {
-        &self.roster[member].who
+    fn who(&self, node: usize) -> &Who {
+        &self.index[node].who
     }
 
     /// Each once, by rank.
-    fn whos(&self, members: impl Iterator<Item = usize>) -> Vec<Who> {
-        let sorted: BTreeSet<_> = members.map(|member| (self.who(member).rank, member)).collect();
-        sorted.into_iter().map(|(_, member)| self.who(member).clone()).collect()
+    fn sorted_by_rank(&self, nodes: impl Iterator<Item = usize>) -> Vec<Who> {
+        let sorted: BTreeSet<_> = nodes.map(|node| (self.who(node).rank, node)).collect();
+        sorted.into_iter().map(|(_, node)| self.who(node).clone()).collect()
     }
 }
 
@@ -305,5 +303,5 @@ fn blank(kind: Kind, processes: Vec<Who>) -> Root {
 }
 
 fn names(processes: &[Who]) -> String {
-    abridged(processes.iter().map(Who::to_string), MOST_NAMES, "").join(", ")
+    abridged(processes.iter().map(Who::to_string), MAX_NAMES, "").join(", ")
 }

@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 use keel::observe::query::{self, Reply, Request};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::{Target, kernel};
+use super::{Target, procfs};
 use crate::units;
 
 /// How often the kernel is asked about a process that says nothing.
-const GLANCE: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// For a process that the kernel shows to be running, and so may only be short of processor time.
-const PATIENCE: Duration = Duration::from_secs(3);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// For one in a pid namespace that we cannot see into.
-const BLIND_PATIENCE: Duration = Duration::from_millis(750);
-const LONGEST_CALL: Duration = Duration::from_secs(15);
-const LONGEST_REPLY: usize = 1 << 30;
+const HIDDEN_PID_TIMEOUT: Duration = Duration::from_millis(750);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_REPLY: usize = 1 << 30;
 
 pub enum Failure {
     Gone,
@@ -37,31 +37,32 @@ impl From<io::Error> for Failure {
     }
 }
 
-struct Wait {
+struct SilenceTimer {
     pid: Option<u32>,
     quiet_since: Instant,
     was_stopped: bool,
 }
 
-impl Wait {
+impl SilenceTimer {
     fn new(target: &Target) -> Self {
         Self { pid: target.origin.host_pid, quiet_since: Instant::now(), was_stopped: false }
     }
 
-    fn go_on(&mut self) -> Result<(), Failure> {
-        let stop = self.pid.and_then(kernel::how_stopped);
+    fn check(&mut self) -> Result<(), Failure> {
+        let stop = self.pid.and_then(procfs::how_stopped);
         // Twice in a row, since a tracer stops a process for moments.
         if let (true, Some(how)) = (std::mem::replace(&mut self.was_stopped, stop.is_some()), stop) {
             return Err(Failure::Stopped(how));
         }
-        let (patience, guess) = match self.pid {
-            Some(_) => {
-                (PATIENCE, "it is not stopped, so it is starved, out of descriptors or stuck in the kernel")
-            }
-            None => (BLIND_PATIENCE, "it is probably stopped, but its pid namespace is out of sight"),
+        let (timeout, guess) = match self.pid {
+            Some(_) => (
+                SILENCE_TIMEOUT,
+                "it is not stopped, so it is starved, out of descriptors or stuck in the kernel",
+            ),
+            None => (HIDDEN_PID_TIMEOUT, "it is probably stopped, but its pid namespace is out of sight"),
         };
-        if self.quiet_since.elapsed() >= patience {
-            return Err(Failure::Silent(format!("no answer in {}; {guess}", units::duration(patience))));
+        if self.quiet_since.elapsed() >= timeout {
+            return Err(Failure::Silent(format!("no answer in {}; {guess}", units::duration(timeout))));
         }
         Ok(())
     }
@@ -92,37 +93,37 @@ pub fn ask<T: DeserializeOwned>(target: &Target, request: &Request) -> Result<T,
 
 /// A dying process closes its sockets one by one.
 fn has_ended(target: &Target) -> bool {
-    thread::sleep(GLANCE);
+    thread::sleep(POLL_INTERVAL);
     !target.folder.living().is_ok_and(|names| names.contains(&target.name))
 }
 
 fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
-    let (began, mut wait) = (Instant::now(), Wait::new(target));
+    let (began, mut timer) = (Instant::now(), SilenceTimer::new(target));
     let mut stream = loop {
         match target.folder.connect(&target.name) {
-            Err(cause) if cause.kind() == ErrorKind::WouldBlock => wait.go_on()?,
+            Err(cause) if cause.kind() == ErrorKind::WouldBlock => timer.check()?,
             connected => break connected?,
         }
-        thread::sleep(GLANCE);
+        thread::sleep(POLL_INTERVAL);
     };
     stream.set_nonblocking(false)?;
-    stream.set_read_timeout(Some(GLANCE))?;
-    stream.set_write_timeout(Some(BLIND_PATIENCE))?;
+    stream.set_read_timeout(Some(POLL_INTERVAL))?;
+    stream.set_write_timeout(Some(HIDDEN_PID_TIMEOUT))?;
     // A process that will not listen has still said why.
     let _ = stream.write_all(&request.encode());
     let (mut reply, mut piece) = (Vec::new(), vec![0; 1 << 16]);
     while reply.last() != Some(&b'\n') {
         match stream.read(&mut piece) {
             Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
-                wait.go_on()?
+                timer.check()?
             }
             Ok(0) | Err(_) => break,
-            Ok(_) if reply.len() > LONGEST_REPLY || began.elapsed() > LONGEST_CALL => {
+            Ok(_) if reply.len() > MAX_REPLY || began.elapsed() > REQUEST_TIMEOUT => {
                 return Err(Failure::Unreadable("its answer does not end".into()));
             }
             Ok(len) => {
                 reply.extend_from_slice(&piece[..len]);
-                wait = Wait::new(target);
+                timer = SilenceTimer::new(target);
             }
         }
     }

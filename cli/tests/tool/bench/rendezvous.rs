@@ -16,12 +16,12 @@ use crate::harness::{Job, NIC_OF_RANK, Run};
 /// Rank 0 of two by hand, and its port.
 fn listen(job: &Job, flags: &[&str]) -> (Running, String) {
     let mut first = Running::start(bench(job, &[A0, A1], &["--listen", "--port", "0"]).args(flags));
-    first.hear("keel bench --connect 127.0.0.1 --port ");
-    let port = first.hear("\n").split_whitespace().last().unwrap().to_owned();
+    first.read_until("keel bench --connect 127.0.0.1 --port ");
+    let port = first.read_until("\n").split_whitespace().last().unwrap().to_owned();
     (first, port)
 }
 
-fn call(port: &str, words: &str) -> TcpStream {
+fn connect_and_send(port: &str, words: &str) -> TcpStream {
     let mut stream = TcpStream::connect(format!("127.0.0.1:{port}")).unwrap();
     stream.write_all(words.as_bytes()).unwrap();
     stream
@@ -31,10 +31,10 @@ fn call(port: &str, words: &str) -> TcpStream {
 fn two_by_hand_meet_among_strangers_and_both_print_the_results() {
     let job = Job::new();
     let (first, port) = listen(&job, &[&QUICK[..], &["--all-rails", "--verify-all"]].concat());
-    let _silent = call(&port, "");
+    let _silent = connect_and_send(&port, "");
     for words in ["GET / HTTP/1.0\r\n\r\n", "{\"keel_bench\":\"9\",\"job\":\"another\"}\n"] {
         // Rank 0 hangs up on them.
-        BufReader::new(call(&port, words)).lines().map_while(Result::ok).for_each(drop);
+        BufReader::new(connect_and_send(&port, words)).lines().map_while(Result::ok).for_each(drop);
     }
     let second = Run::of(&mut bench(&job, &[B0, B1], &["--connect", "localhost", "--port", &port, "--json"]));
     assert_healthy(&second, 2);
@@ -152,7 +152,7 @@ fn another_release_is_refused_by_either_end_on_softverbs() {
     const NEWER: &str = "{\"keel_bench\":\"9.0.0\",\"job\":\"by hand\",\"more\":1}\n";
     let job = Job::new();
     let (first, port) = listen(&job, &[]);
-    let _newer = call(&port, NEWER);
+    let _newer = connect_and_send(&port, NEWER);
 
     let newer = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = newer.local_addr().unwrap().port().to_string();
@@ -169,7 +169,7 @@ fn lose(victim: usize, signal: Signal, timeout: &str, words: &str) {
     let job = Job::new();
     let mut ranks =
         start(&job, &[&[A0], &[B0], &[A1]], &["--time", "600000", "--progress", "--timeout", timeout]);
-    ranks[0].hear("0/3 links");
+    ranks[0].read_until("0/3 links");
     let lost = ranks.remove(victim);
     kill(Pid::from_raw(lost.child.id() as i32), signal).unwrap();
     for run in ranks.into_iter().map(Running::finish) {

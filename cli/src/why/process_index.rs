@@ -36,7 +36,7 @@ impl fmt::Display for Who {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum State {
-    Answers,
+    Responding,
     Stopped,
     Unreachable,
     #[default]
@@ -44,7 +44,7 @@ pub enum State {
 }
 
 #[derive(Default)]
-pub struct Member<'a> {
+pub struct Entry<'a> {
     pub who: Who,
     /// By the newest word of it.
     pub state: State,
@@ -54,15 +54,15 @@ pub struct Member<'a> {
     /// What its host said, when it gave none.
     pub silent: Option<&'a Silent>,
     /// Those with the same place have the same NICs. Host names alone would not do: containers may share one.
-    pub place: usize,
+    pub host_id: usize,
 }
 
-impl<'a> Member<'a> {
+impl<'a> Entry<'a> {
     pub fn nic(&self, name: &str) -> Option<&'a Nic> {
         self.status?.nics.iter().find(|nic| nic.name == name)
     }
 
-    fn learn(&mut self, state: State, time_ns: u64) {
+    fn update_state(&mut self, state: State, time_ns: u64) {
         if time_ns >= self.state_ns {
             (self.state, self.state_ns) = (state, time_ns);
         }
@@ -70,81 +70,81 @@ impl<'a> Member<'a> {
 }
 
 #[derive(Default)]
-pub struct Roster<'a> {
-    pub members: Vec<Member<'a>>,
+pub struct ProcessIndex<'a> {
+    pub entries: Vec<Entry<'a>>,
     by_id: HashMap<&'a str, usize>,
     /// `None` if several have the name.
     by_name: HashMap<String, Option<usize>>,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> ProcessIndex<'a> {
     /// A peer's word overrules a process's own only if it is `margin_ms` newer.
     pub fn of(documents: &'a [Document], margin_ms: u64) -> Self {
-        let (mut roster, mut places) = (Self::default(), HashMap::new());
-        for (place, document) in documents.iter().enumerate() {
+        let (mut index, mut host_ids) = (Self::default(), HashMap::new());
+        for (host_id, document) in documents.iter().enumerate() {
             for process in document.processes.iter().map(|answered| &answered.status) {
-                let member = roster.enrol(&process.id, &process.name, process.rank);
-                if member.status.is_none_or(|known| known.time_ns < process.time_ns) {
-                    (member.status, member.place) = (Some(process), place);
-                    member.learn(State::Answers, process.time_ns);
+                let entry = index.insert(&process.id, &process.name, process.rank);
+                if entry.status.is_none_or(|known| known.time_ns < process.time_ns) {
+                    (entry.status, entry.host_id) = (Some(process), host_id);
+                    entry.update_state(State::Responding, process.time_ns);
                 }
             }
         }
-        for process in roster.members.iter().filter_map(|member| member.status).collect::<Vec<_>>() {
-            let said_ns = process.time_ns.saturating_sub(margin_ms.saturating_mul(NS_PER_MS));
+        for process in index.entries.iter().filter_map(|entry| entry.status).collect::<Vec<_>>() {
+            let reported_ns = process.time_ns.saturating_sub(margin_ms.saturating_mul(NS_PER_MS));
             for peer in process.all_peers() {
-                let member = roster.enrol(&peer.id, &peer.name, None);
+                let entry = index.insert(&peer.id, &peer.name, None);
                 match peer.standing.as_str() {
-                    "stopped" => member.learn(State::Stopped, said_ns),
-                    "unreachable" => member.learn(State::Unreachable, said_ns),
+                    "stopped" => entry.update_state(State::Stopped, reported_ns),
+                    "unreachable" => entry.update_state(State::Unreachable, reported_ns),
                     _ => {}
                 }
             }
             for session in process.sessions.iter().chain(&process.failed_sessions) {
-                roster.enrol(&session.peer_id, &session.peer, session.peer_rank);
+                index.insert(&session.peer_id, &session.peer, session.peer_rank);
             }
         }
         for document in documents {
             for silent in &document.stopped {
                 let known = Some(silent.name.clone()).filter(|name| !name.is_empty());
                 let name = known.unwrap_or_else(|| format!("{} pid {}", document.host, silent.pid));
-                let member = roster.enrol(&silent.id, &name, silent.rank);
-                member.silent = Some(silent);
+                let entry = index.insert(&silent.id, &name, silent.rank);
+                entry.silent = Some(silent);
                 if silent.state != "unreadable" {
-                    member.learn(State::Stopped, document.time_ns);
+                    entry.update_state(State::Stopped, document.time_ns);
                 }
             }
         }
-        for member in roster.members.iter_mut().filter(|member| member.status.is_none()) {
-            let next = documents.len() + places.len();
-            member.place = *places.entry(member.who.host().to_owned()).or_insert(next);
+        for entry in index.entries.iter_mut().filter(|entry| entry.status.is_none()) {
+            let next = documents.len() + host_ids.len();
+            entry.host_id = *host_ids.entry(entry.who.host().to_owned()).or_insert(next);
         }
-        roster
+        index
     }
 
     pub fn find(&self, id: &str, name: &str) -> Option<usize> {
         if id.is_empty() { *self.by_name.get(name)? } else { self.by_id.get(id).copied() }
     }
 
-    fn enrol(&mut self, id: &'a str, name: &str, rank: Option<u32>) -> &mut Member<'a> {
-        let index = self.find(id, name).unwrap_or_else(|| {
-            let index = self.members.len();
+    fn insert(&mut self, id: &'a str, name: &str, rank: Option<u32>) -> &mut Entry<'a> {
+        let at = self.find(id, name).unwrap_or_else(|| {
+            let at = self.entries.len();
             let who = Who { rank, name: name.to_owned(), id: id.to_owned() };
-            self.members.push(Member { who, ..Member::default() });
-            self.by_id.insert(id, index);
-            self.by_name.entry(name.to_owned()).and_modify(|known| *known = None).or_insert(Some(index));
-            index
+            self.entries.push(Entry { who, ..Entry::default() });
+            self.by_id.insert(id, at);
+            self.by_name.entry(name.to_owned()).and_modify(|known| *known = None).or_insert(Some(at));
+            at
         });
-        let member = &mut self.members[index];
-        member.who.rank = member.who.rank.or(rank);
-        member
+        let entry = &mut self.entries[at];
+        entry.who.rank = entry.who.rank.or(rank);
+        entry
     }
 }
 
-impl<'a> std::ops::Index<usize> for Roster<'a> {
-    type Output = Member<'a>;
+impl<'a> std::ops::Index<usize> for ProcessIndex<'a> {
+    type Output = Entry<'a>;
 
-    fn index(&self, index: usize) -> &Member<'a> {
-        &self.members[index]
+    fn index(&self, index: usize) -> &Entry<'a> {
+        &self.entries[index]
     }
 }

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
+use super::control::{ControlSocket, Writer};
 use super::launch::Launch;
-use super::line::{Line, Writer};
-use super::member::Member;
-use super::protocol::{Done, Load, Order, Reply, Task, Trouble};
+use super::protocol::{Instruction, LinkFailure, Load, Reply, Task, TaskResult};
+use super::rank_info::RankInfo;
 use super::results::{FORMAT_VERSION, Link, Results, State};
-use super::standard::{Rule, Standard};
+use super::standard::{Standard, Tolerances};
 use super::text::ranks_in_words;
 use super::{Arguments, blame, plan, progress};
 use crate::output::printable;
@@ -19,67 +19,67 @@ use crate::output::printable;
 /// A link is called slow only if it is so this often, each time measured twice as long.
 const ATTEMPTS: u32 = 3;
 /// So many suspects or fewer have their last attempt one at a time, with no other traffic to blame.
-const MOST_ALONE: usize = 16;
+const MAX_MEASURED_ALONE: usize = 16;
 /// Ranks bound their own waits. This is for one that hangs in a driver.
-const LONGEST_TASK: Duration = Duration::from_secs(180);
-const MOST_WARNINGS: usize = 1000;
+const TASK_TIMEOUT: Duration = Duration::from_secs(180);
+const MAX_WARNINGS: usize = 1000;
 
-type Heard = (usize, Result<Reply>);
+type RankReply = (usize, Result<Reply>);
 
-pub struct Team {
+pub struct Coordinator {
     size: usize,
-    silence: Duration,
-    ranks: BTreeMap<usize, (Member, Writer)>,
-    heard: (Sender<Heard>, Receiver<Heard>),
+    keepalive_timeout: Duration,
+    ranks: BTreeMap<usize, (RankInfo, Writer)>,
+    replies: (Sender<RankReply>, Receiver<RankReply>),
     warnings: BTreeSet<String>,
     next_seed: u64,
 }
 
-impl Team {
-    pub fn new(size: usize, silence: Duration) -> Self {
+impl Coordinator {
+    pub fn new(size: usize, keepalive_timeout: Duration) -> Self {
         Self {
             size,
-            silence,
+            keepalive_timeout,
             ranks: BTreeMap::new(),
-            heard: mpsc::channel(),
+            replies: mpsc::channel(),
             warnings: BTreeSet::new(),
             next_seed: 0,
         }
     }
 
-    pub fn lacks(&self, rank: usize) -> bool {
+    pub fn is_missing(&self, rank: usize) -> bool {
         rank < self.size && !self.ranks.contains_key(&rank)
     }
 
-    pub fn add(&mut self, rank: usize, member: Member, line: Line) {
-        self.ranks.insert(rank, (member, line.writer().clone()));
-        let heard = self.heard.0.clone();
-        line.attend(self.silence, move |reply| heard.send((rank, reply)).is_ok());
+    pub fn add(&mut self, rank: usize, info: RankInfo, control: ControlSocket) {
+        self.ranks.insert(rank, (info, control.writer().clone()));
+        let replies = self.replies.0.clone();
+        control.spawn_reader(self.keepalive_timeout, move |reply| replies.send((rank, reply)).is_ok());
     }
 
     /// Fails if a rank was lost while nothing was asked of it.
     pub fn check(&self) -> Result<()> {
-        self.heard.1.try_recv().map_or(Ok(()), |(rank, reply)| Err(self.lost(rank, reply.err())))
+        self.replies.1.try_recv().map_or(Ok(()), |(rank, reply)| Err(self.lost_rank(rank, reply.err())))
     }
 
-    fn lost(&self, rank: usize, cause: Option<anyhow::Error>) -> anyhow::Error {
+    fn lost_rank(&self, rank: usize, cause: Option<anyhow::Error>) -> anyhow::Error {
         let cause = cause.unwrap_or_else(|| anyhow!("spoke out of turn"));
         anyhow!("rank {rank} on {} {cause}", printable(&self.ranks[&rank].0.host))
     }
 
-    pub fn dismiss(&self, order: &Order) {
-        self.ranks.values().for_each(|(_, writer)| writer.send(order));
+    pub fn broadcast(&self, instruction: &Instruction) {
+        self.ranks.values().for_each(|(_, writer)| writer.send(instruction));
     }
 
     pub fn measure(&mut self, args: &Arguments, launch: &Launch) -> Result<Results> {
-        let ranks: Vec<_> = self.ranks.values().map(|(member, _)| member.clone()).collect();
+        let ranks: Vec<_> = self.ranks.values().map(|(info, _)| info.clone()).collect();
         if let (Some(problem), true) = (&ranks[0].problem, ranks.iter().all(|rank| rank.problem.is_some())) {
             bail!("no rank can use Keel. At rank 0: {}", printable(problem));
         }
         let nics = ranks.iter().flat_map(|rank| &rank.nics);
         let emulated_by =
             Vec::from_iter(nics.filter_map(|nic| nic.emulated_by.clone()).collect::<BTreeSet<_>>());
-        let rule = Rule::new(!emulated_by.is_empty(), args.tolerance, args.min_gbps);
+        let tolerances = Tolerances::new(!emulated_by.is_empty(), args.tolerance, args.min_gbps);
 
         let mut links = plan::links(&ranks, args.all_pairs, args.all_rails);
         let bar = progress::bar(args.progress, launch.is_by_hand);
@@ -93,7 +93,7 @@ impl Team {
             bar.inc_length(chosen.len() as u64);
             bar.set_message(if attempt == 0 { "measuring" } else { "measuring the slow ones again" });
             let load = Load { time_ms: args.time << attempt, ..args.load() };
-            let schedule = if attempt == ATTEMPTS - 1 && chosen.len() <= MOST_ALONE {
+            let schedule = if attempt == ATTEMPTS - 1 && chosen.len() <= MAX_MEASURED_ALONE {
                 chosen.iter().map(|&index| vec![index]).collect()
             } else {
                 plan::rounds(&links, chosen.clone())
@@ -106,13 +106,13 @@ impl Team {
             // Later attempts have less company, and must not raise the bar for the others.
             if attempt == 0 {
                 let kind = |loopback| links.iter().filter(move |link| link.loopback == loopback);
-                standards = [false, true].map(|loopback| Standard::of(kind(loopback), rule));
+                standards = [false, true].map(|loopback| Standard::of(kind(loopback), tolerances));
             }
             for index in chosen {
                 let link = &mut links[index];
                 if let Some(standard) = standards[usize::from(link.loopback)].filter(|_| link.gbps.is_some())
                 {
-                    link.detail = standard.objection(link);
+                    link.detail = standard.slow_reason(link);
                     link.state = if link.detail.is_some() { State::Slow } else { State::Ok };
                 }
             }
@@ -138,13 +138,13 @@ impl Team {
 
     /// All links take each step together, so that no probe or registration disturbs another link's figures.
     fn run_round(&mut self, links: &mut [Link], round: &[usize], load: Load) -> Result<()> {
-        let mut going = round.to_vec();
-        let handles = self.step(links, &mut going, load, |link, end| Task::Listen {
+        let mut active = round.to_vec();
+        let handles = self.step(links, &mut active, load, |link, end| Task::Listen {
             device: link.ends[end].device.unwrap_or(-1),
         })?;
-        self.step(links, &mut going, load, |link, end| {
+        self.step(links, &mut active, load, |link, end| {
             let handle = match handles.get(&link.ends[1 - end].rank) {
-                Some(Done::Listening { handle }) => handle.clone(),
+                Some(TaskResult::Listening { handle }) => handle.clone(),
                 _ => Vec::new(),
             };
             Task::Connect {
@@ -155,15 +155,15 @@ impl Team {
         let seed = self.next_seed;
         self.next_seed += 1;
         let figures =
-            self.step(links, &mut going, load, |_, end| Task::Measure { goes_first: end == 0, load, seed })?;
-        for index in going {
+            self.step(links, &mut active, load, |_, end| Task::Measure { goes_first: end == 0, load, seed })?;
+        for index in active {
             let link = &mut links[index];
             let [
-                Done::Measured { gbps: forth, latency_us: Some(latency) },
-                Done::Measured { gbps: back, .. },
+                TaskResult::Measured { gbps: forth, latency_us: Some(latency) },
+                TaskResult::Measured { gbps: back, .. },
             ] = link.ends.each_ref().map(|end| &figures[&end.rank])
             else {
-                return Err(self.lost(link.ends[0].rank, None));
+                return Err(self.lost_rank(link.ends[0].rank, None));
             };
             // Noise only ever makes a link look worse, so the best attempt is the truest.
             let [best_forth, best_back] = link.gbps.unwrap_or_default();
@@ -178,33 +178,33 @@ impl Team {
     fn step(
         &mut self,
         links: &mut [Link],
-        going: &mut Vec<usize>,
+        active: &mut Vec<usize>,
         load: Load,
         task: impl Fn(&Link, usize) -> Task,
-    ) -> Result<BTreeMap<usize, Done>> {
+    ) -> Result<BTreeMap<usize, TaskResult>> {
         let mut awaited = BTreeMap::new();
-        for &index in going.iter() {
+        for &index in active.iter() {
             for (position, end) in links[index].ends.iter().enumerate() {
-                self.ranks[&end.rank].1.send(&Order::Work(task(&links[index], position)));
+                self.ranks[&end.rank].1.send(&Instruction::Work(task(&links[index], position)));
                 awaited.insert(end.rank, index);
             }
         }
-        let (start, limit, mut done) = (Instant::now(), LONGEST_TASK + 3 * load.time(), BTreeMap::new());
+        let (start, limit, mut done) = (Instant::now(), TASK_TIMEOUT + 3 * load.time(), BTreeMap::new());
         while !awaited.is_empty() {
-            let Ok((rank, reply)) = self.heard.1.recv_timeout(limit.saturating_sub(start.elapsed())) else {
+            let Ok((rank, reply)) = self.replies.1.recv_timeout(limit.saturating_sub(start.elapsed())) else {
                 let stuck = ranks_in_words(awaited.into_keys());
                 bail!("{stuck} did not finish a step in {} s. Look in `dmesg` there", limit.as_secs());
             };
             let (index, Reply { outcome, warnings }) = match (awaited.remove(&rank), reply) {
                 (Some(index), Ok(reply)) => (index, reply),
-                (_, reply) => return Err(self.lost(rank, reply.err())),
+                (_, reply) => return Err(self.lost_rank(rank, reply.err())),
             };
-            let room = MOST_WARNINGS.saturating_sub(self.warnings.len());
+            let room = MAX_WARNINGS.saturating_sub(self.warnings.len());
             self.warnings.extend(warnings.iter().take(room).map(|warning| format!("rank {rank}: {warning}")));
             match (outcome, &mut links[index]) {
                 (Ok(outcome), _) => drop(done.insert(rank, outcome)),
-                (Err(Trouble { state, detail }), link) => {
-                    going.retain(|&other| other != index);
+                (Err(LinkFailure { state, detail }), link) => {
+                    active.retain(|&other| other != index);
                     let state = state.max(State::Failed);
                     if state > link.state {
                         (link.state, link.detail, link.gbps, link.latency_us) =

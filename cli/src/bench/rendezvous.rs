@@ -14,45 +14,45 @@ use keel::observe::origin::Origin;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockAddr, Socket, Type};
 
-use super::conductor::Team;
-use super::launch::{Launch, Place, digest};
-use super::line::Line;
-use super::member::Member;
-use super::protocol::{Greeting, Join, Order};
+use super::control::ControlSocket;
+use super::coordinator::Coordinator;
+use super::launch::{Launch, Rendezvous, digest};
+use super::protocol::{Hello, Instruction, Join};
+use super::rank_info::RankInfo;
 use super::text::ranks_in_words;
 use crate::output::{printable, remark};
 use crate::units::plural;
 
-const GREETING_TIME: Duration = Duration::from_secs(10);
-const DIAL_TIME: Duration = Duration::from_secs(3);
-const PAUSE: Duration = Duration::from_millis(100);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// Callers that have yet to greet, beyond one for each rank.
-const MOST_STRANGERS: usize = 64;
+const MAX_EXTRA_PENDING: usize = 64;
 
 /// Where rank 0 listens. Dropping it shuts it.
-pub struct Door {
+pub struct Acceptor {
     listeners: Vec<Arc<Socket>>,
     name: String,
     arrivals: Receiver<Arrival>,
 }
 
 enum Arrival {
-    Rank(Join, Line),
+    Rank(Join, ControlSocket),
     OtherRelease(String),
-    Stranger,
+    Rejected,
 }
 
-impl Door {
+impl Acceptor {
     pub fn open(launch: &Launch, config: &Config) -> Result<Self> {
-        if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+        if let Ok((_, max)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, max, max);
         }
-        let listeners = match &launch.place {
-            Place::Local => vec![
+        let listeners = match &launch.rendezvous {
+            Rendezvous::Local => vec![
                 listen(&local_address(launch)?)
                     .context("another `keel bench` of this job is running here")?,
             ],
-            Place::Tcp { hosts, port } => listen_on_tcp(hosts, *port, config)?,
+            Rendezvous::Tcp { hosts, port } => listen_on_tcp(hosts, *port, config)?,
         };
         let name = name_of(&listeners[0].local_addr()?);
         if launch.is_by_hand {
@@ -66,45 +66,45 @@ impl Door {
         for listener in &listeners {
             let (listener, sender, job) =
                 (listener.clone(), sender.clone(), Arc::<str>::from(launch.job.as_str()));
-            let room = launch.size + MOST_STRANGERS;
-            thread::spawn(move || accept(&listener, &job, room, &sender));
+            let max_pending = launch.size + MAX_EXTRA_PENDING;
+            thread::spawn(move || accept(&listener, &job, max_pending, &sender));
         }
         Ok(Self { listeners, name, arrivals })
     }
 
     /// Returns when the team is whole.
-    pub fn admit(self, team: &mut Team, launch: &Launch, limit: Duration) -> Result<()> {
-        let (start, mut strangers, mut missing) = (Instant::now(), 0, launch.size - 1);
+    pub fn accept_ranks(self, coordinator: &mut Coordinator, launch: &Launch, limit: Duration) -> Result<()> {
+        let (start, mut rejected, mut missing) = (Instant::now(), 0, launch.size - 1);
         while missing > 0 && start.elapsed() < limit {
-            team.check()?;
-            match self.arrivals.recv_timeout(PAUSE) {
-                Ok(Arrival::Rank(Join { rank, size, member }, line)) => {
-                    if size != launch.size || !team.lacks(rank) {
+            coordinator.check()?;
+            match self.arrivals.recv_timeout(POLL_INTERVAL) {
+                Ok(Arrival::Rank(Join { rank, size, info }, control)) => {
+                    if size != launch.size || !coordinator.is_missing(rank) {
                         let cause = format!(
                             "a process on {} joined as rank {rank} of {size}, but this job of {} has no such place \
                              free. Do two jobs have the same launcher's variables?",
-                            printable(&member.host),
+                            printable(&info.host),
                             launch.size
                         );
-                        line.writer().send(&Order::Abort(cause.clone()));
+                        control.writer().send(&Instruction::Abort(cause.clone()));
                         bail!(cause);
                     }
-                    team.add(rank, member, line);
+                    coordinator.add(rank, info, control);
                     missing -= 1;
                 }
                 Ok(Arrival::OtherRelease(cause)) => bail!(cause),
-                Ok(Arrival::Stranger) => strangers += 1,
+                Ok(Arrival::Rejected) => rejected += 1,
                 Err(_) => {}
             }
         }
-        if strangers > 0 {
-            remark(&format!("turned away {} that did not belong to this job", plural(strangers, "caller")));
+        if rejected > 0 {
+            remark(&format!("turned away {} that did not belong to this job", plural(rejected, "caller")));
         }
         ensure!(
             missing == 0,
             "{} did not join within {} s (--timeout). Rank 0 waited at {}: check that every rank has started, and \
              NCCL_SOCKET_IFNAME and any firewall",
-            ranks_in_words((0..launch.size).filter(|&rank| team.lacks(rank))),
+            ranks_in_words((0..launch.size).filter(|&rank| coordinator.is_missing(rank))),
             limit.as_secs(),
             self.name
         );
@@ -112,7 +112,7 @@ impl Door {
     }
 }
 
-impl Drop for Door {
+impl Drop for Acceptor {
     fn drop(&mut self) {
         for listener in &self.listeners {
             let _ = listener.shutdown(Shutdown::Both);
@@ -121,59 +121,59 @@ impl Drop for Door {
 }
 
 /// Each caller that has yet to greet has a thread, which holds a count of `job`.
-fn accept(listener: &Socket, job: &Arc<str>, room: usize, arrivals: &Sender<Arrival>) {
+fn accept(listener: &Socket, job: &Arc<str>, max_pending: usize, arrivals: &Sender<Arrival>) {
     loop {
         match listener.accept() {
-            Ok((socket, from)) if Arc::strong_count(job) <= room => {
+            Ok((socket, from)) if Arc::strong_count(job) <= max_pending => {
                 let (job, arrivals) = (job.clone(), arrivals.clone());
                 thread::spawn(move || {
-                    arrivals.send(greet(socket, &from, &job).unwrap_or(Arrival::Stranger)).is_ok()
+                    arrivals.send(handshake(socket, &from, &job).unwrap_or(Arrival::Rejected)).is_ok()
                 });
             }
             // A rank calls again.
             Ok(_) => {}
             Err(cause) if cause.kind() == ErrorKind::InvalidInput => return,
-            Err(_) => thread::sleep(PAUSE),
+            Err(_) => thread::sleep(POLL_INTERVAL),
         }
     }
 }
 
-fn greet(socket: Socket, from: &SockAddr, job: &str) -> Result<Arrival> {
-    let mut line = Line::new(socket)?;
-    let greeting: Greeting = line.receive(GREETING_TIME)?;
-    let is_ours = greeting.job == job;
-    line.writer().send(&Greeting::of(if is_ours { job } else { "" }));
+fn handshake(socket: Socket, from: &SockAddr, job: &str) -> Result<Arrival> {
+    let mut control = ControlSocket::new(socket)?;
+    let hello: Hello = control.receive(HELLO_TIMEOUT)?;
+    let is_ours = hello.job == job;
+    control.writer().send(&Hello::of(if is_ours { job } else { "" }));
     ensure!(is_ours);
-    Ok(match greeting.mismatch() {
+    Ok(match hello.mismatch() {
         Some(mismatch) => Arrival::OtherRelease(format!("the rank at {} {mismatch}", name_of(from))),
-        None => Arrival::Rank(line.receive(GREETING_TIME)?, line),
+        None => Arrival::Rank(control.receive(HELLO_TIMEOUT)?, control),
     })
 }
 
 /// Calls rank 0 until it answers.
-pub fn join(launch: &Launch, config: &Config, member: Member, limit: Duration) -> Result<Line> {
+pub fn join(launch: &Launch, config: &Config, info: RankInfo, limit: Duration) -> Result<ControlSocket> {
     let start = Instant::now();
     let loopback = only_loopback(config)?;
     loop {
-        let addresses = match (&launch.place, loopback) {
-            (Place::Local, _) => Ok(vec![local_address(launch)?]),
-            (Place::Tcp { port, .. }, Some(loopback)) => {
+        let addresses = match (&launch.rendezvous, loopback) {
+            (Rendezvous::Local, _) => Ok(vec![local_address(launch)?]),
+            (Rendezvous::Tcp { port, .. }, Some(loopback)) => {
                 Ok(vec![SocketAddr::new(loopback.ip(), *port).into()])
             }
-            (Place::Tcp { hosts, port }, None) => {
+            (Rendezvous::Tcp { hosts, port }, None) => {
                 resolve(hosts, *port).map(|found| found.into_iter().map(SockAddr::from).collect())
             }
         };
         let mut causes = Vec::from_iter(addresses.as_ref().err().map(ToString::to_string));
         for address in addresses.unwrap_or_default() {
             let name = name_of(&address);
-            match call(&address, &launch.job, GREETING_TIME.min(limit)) {
-                Ok((greeting, line)) if greeting.job == launch.job => {
-                    if let Some(mismatch) = greeting.mismatch() {
+            match connect(&address, &launch.job, HELLO_TIMEOUT.min(limit)) {
+                Ok((hello, control)) if hello.job == launch.job => {
+                    if let Some(mismatch) = hello.mismatch() {
                         bail!("rank 0 at {name} {mismatch}");
                     }
-                    line.writer().send(&Join { rank: launch.rank, size: launch.size, member });
-                    return Ok(line);
+                    control.writer().send(&Join { rank: launch.rank, size: launch.size, info });
+                    return Ok(control);
                 }
                 Ok(_) => causes.push(format!("{name}: it is another job's; give this one another --port")),
                 Err(cause) => causes.push(format!("{name}: {cause}")),
@@ -184,25 +184,25 @@ pub fn join(launch: &Launch, config: &Config, member: Member, limit: Duration) -
             "rank 0 was not found within {} s (--timeout): {}. {}",
             limit.as_secs(),
             causes.join("; "),
-            match (&launch.place, loopback) {
-                (Place::Local, _) => "Check that it has started",
+            match (&launch.rendezvous, loopback) {
+                (Rendezvous::Local, _) => "Check that it has started",
                 (_, Some(_)) =>
                     "Check that it has started on this host: NCCL_SOCKET_IFNAME allows only loopback",
                 _ =>
                     "Check that it has started, and NCCL_SOCKET_IFNAME and any firewall; --connect names its host",
             }
         );
-        thread::sleep((start.elapsed() / 4).clamp(PAUSE / 4, PAUSE * 10));
+        thread::sleep((start.elapsed() / 4).clamp(POLL_INTERVAL / 4, POLL_INTERVAL * 10));
     }
 }
 
-fn call(address: &SockAddr, job: &str, limit: Duration) -> Result<(Greeting, Line)> {
+fn connect(address: &SockAddr, job: &str, limit: Duration) -> Result<(Hello, ControlSocket)> {
     let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-    socket.connect_timeout(address, DIAL_TIME)?;
-    let mut line = Line::new(socket)?;
-    line.writer().send(&Greeting::of(job));
-    let greeting = line.receive(limit).map_err(|cause| anyhow!("what listens there {cause}"))?;
-    Ok((greeting, line))
+    socket.connect_timeout(address, CONNECT_TIMEOUT)?;
+    let mut control = ControlSocket::new(socket)?;
+    control.writer().send(&Hello::of(job));
+    let hello = control.receive(limit).map_err(|cause| anyhow!("what listens there {cause}"))?;
+    Ok((hello, control))
 }
 
 /// An abstract name needs no folder, and goes with its process.

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use keel::observe::status::{Process, Session};
 use serde::Serialize;
 
-use super::roster::{NS_PER_MS, Roster, State};
+use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use crate::describe::is_sender;
 
 /// The most messages that one receive takes.
 const MAX_GROUP: u64 = 8;
 /// Time for an error to reach every rank.
-const AFTERMATH_MS: u64 = 60_000;
+const ERROR_SPREAD_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +26,8 @@ pub enum Reason {
     PeerClosed,
     OwnFailure,
     /// These two say why a process is held up, and are never its own complaint.
-    Echo,
+    #[serde(rename = "echo")]
+    KnockOn,
     Slow,
 }
 
@@ -57,8 +58,8 @@ impl Reason {
     }
 }
 
-pub struct Complaint<'a> {
-    pub by: usize,
+pub struct WaitEdge<'a> {
+    pub waiter: usize,
     pub peer: usize,
     pub session: &'a Session,
     pub other_end: Option<&'a Session>,
@@ -69,38 +70,38 @@ pub struct Complaint<'a> {
 }
 
 /// Waits shorter than `least_ms` are those of a job at work.
-pub fn gather<'a>(roster: &Roster<'a>, least_ms: u64) -> Vec<Complaint<'a>> {
+pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
     let mut ends = Vec::new();
-    for (by, member) in roster.members.iter().enumerate() {
-        let Some(process) = member.status else { continue };
+    for (waiter, entry) in index.entries.iter().enumerate() {
+        let Some(process) = entry.status else { continue };
         for session in process.sessions.iter().chain(&process.failed_sessions) {
             ends.extend(
-                roster.find(&session.peer_id, &session.peer).map(|peer| (by, peer, process, session)),
+                index.find(&session.peer_id, &session.peer).map(|peer| (waiter, peer, process, session)),
             );
         }
     }
     let by_connection: HashMap<_, _> = ends
         .iter()
-        .map(|&(by, peer, process, session)| {
-            ((by, peer, is_sender(session), session.number), (process, session))
+        .map(|&(waiter, peer, process, session)| {
+            ((waiter, peer, is_sender(session), session.number), (process, session))
         })
         .collect();
-    let complain = |(by, peer, process, session): (usize, usize, &'a Process, &'a Session)| {
-        let other = by_connection.get(&(peer, by, !is_sender(session), session.number)).copied();
+    let edge_of = |(waiter, peer, process, session): (usize, usize, &'a Process, &'a Session)| {
+        let other = by_connection.get(&(peer, waiter, !is_sender(session), session.number)).copied();
         let is_history = || {
-            roster[peer].state == State::Answers
-                && roster[peer].status.into_iter().chain([process]).any(|end| has_outlived(end, session))
+            index[peer].state == State::Responding
+                && index[peer].status.into_iter().chain([process]).any(|end| has_outlived(end, session))
         };
         let (reason, ms) = match ending(session) {
             Some(_) if is_history() => return None,
             Some(reason) => (reason, process.time_ns.saturating_sub(session.ended_ns?) / NS_PER_MS),
-            None if session.waiting_ms < least_ms || roster[by].state != State::Answers => return None,
-            None => (wait((process, session), other, roster[peer].state)?, session.waiting_ms),
+            None if session.waiting_ms < min_ms || index[waiter].state != State::Responding => return None,
+            None => (wait((process, session), other, index[peer].state)?, session.waiting_ms),
         };
         let since_ns = process.time_ns.saturating_sub(ms.saturating_mul(NS_PER_MS));
-        Some(Complaint { by, peer, session, other_end: other.map(|(_, end)| end), reason, since_ns, ms })
+        Some(WaitEdge { waiter, peer, session, other_end: other.map(|(_, end)| end), reason, since_ns, ms })
     };
-    ends.into_iter().filter_map(complain).collect()
+    ends.into_iter().filter_map(edge_of).collect()
 }
 
 fn ending(session: &Session) -> Option<Reason> {
@@ -114,8 +115,8 @@ fn ending(session: &Session) -> Option<Reason> {
 /// A wait that began long after an ending shows that the job went on, as after aborting one communicator.
 fn has_outlived(process: &Process, ended: &Session) -> bool {
     let since_ms = process.time_ns.saturating_sub(ended.ended_ns.unwrap_or(u64::MAX)) / NS_PER_MS;
-    let is_later = |session: &Session| session.waiting_ms.saturating_add(AFTERMATH_MS) < since_ms;
-    since_ms > AFTERMATH_MS
+    let is_later = |session: &Session| session.waiting_ms.saturating_add(ERROR_SPREAD_MS) < since_ms;
+    since_ms > ERROR_SPREAD_MS
         && process.sessions.iter().any(|it| it.state == "running" && it.waiting_for.is_some() && is_later(it))
 }
 
@@ -129,7 +130,7 @@ fn wait((process, session): End, other: Option<End>, peer: State) -> Option<Reas
         "wire" | "path" => Reason::Path,
         _ => return None,
     };
-    if peer != State::Answers {
+    if peer != State::Responding {
         return Some(own);
     }
     if own == Reason::Connect {
