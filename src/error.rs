@@ -1,9 +1,14 @@
-//! The one error type: a kind that picks NCCL's result code, and a message for the operator.
+//! The one error type: a kind that picks NCCL's result code, a cause and an end for programs, and a message for the
+//! operator.
+
+mod cause;
 
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
+
+pub use self::cause::{Cause, End};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,6 +33,8 @@ pub struct Error(Arc<Details>);
 #[derive(Debug)]
 struct Details {
     kind: Kind,
+    cause: Cause,
+    end: End,
     message: String,
     /// It only says that an end closed, aborted or failed, which an earlier error may have caused.
     is_secondary: bool,
@@ -54,16 +61,46 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(kind: Kind, message: impl Display) -> Self {
-        Self::build(kind, message, false, None)
+        Self::caused_by(Cause::of_kind(kind), message)
     }
 
-    fn build(kind: Kind, message: impl Display, is_secondary: bool, delay: Option<Delay>) -> Self {
-        let (message, logged) = (message.to_string(), AtomicBool::new(false));
-        Self(Arc::new(Details { kind, message, is_secondary, delay, logged }))
+    /// An error with the kind and the end that `cause` usually has.
+    #[cold]
+    #[inline(never)]
+    pub fn caused_by(cause: Cause, message: impl Display) -> Self {
+        let ((kind, end), message, logged) = (cause.defaults(), message.to_string(), AtomicBool::new(false));
+        Self(Arc::new(Details { kind, cause, end, message, is_secondary: false, delay: None, logged }))
+    }
+
+    /// A changed copy, which has no delay and has not been logged.
+    fn derive(&self, change: impl FnOnce(&mut Details)) -> Self {
+        let (message, logged) = (self.0.message.clone(), AtomicBool::new(false));
+        let mut details = Details { message, delay: None, logged, ..*self.0 };
+        change(&mut details);
+        Self(Arc::new(details))
     }
 
     pub fn kind(&self) -> Kind {
         self.0.kind
+    }
+
+    pub fn cause(&self) -> Cause {
+        self.0.cause
+    }
+
+    pub fn end(&self) -> End {
+        self.0.end
+    }
+
+    #[cold]
+    pub(crate) fn at(self, end: End) -> Self {
+        self.derive(|details| details.end = end)
+    }
+
+    /// The same error with another result code for NCCL.
+    #[cold]
+    pub fn with_kind(self, kind: Kind) -> Self {
+        self.derive(|details| details.kind = kind)
     }
 
     /// A sticky error is returned again and again, and must not fill the log.
@@ -85,11 +122,11 @@ impl Error {
     /// Puts what was being done in front of the cause.
     #[cold]
     pub fn context(&self, doing: impl Display) -> Self {
-        Self::build(self.kind(), format_args!("{doing}: {self}"), self.is_secondary(), None)
+        self.derive(|details| details.message = format!("{doing}: {self}"))
     }
 
     pub(crate) fn secondary(self) -> Self {
-        Self::build(self.kind(), &self, true, None)
+        self.derive(|details| details.is_secondary = true)
     }
 
     pub(crate) fn is_secondary(&self) -> bool {
@@ -100,7 +137,7 @@ impl Error {
     pub(crate) fn delayed(self, length: Duration) -> Self {
         let (announced, cancelled) = Default::default();
         let delay = Delay { began: Instant::now(), length, announced, cancelled };
-        Self::build(self.kind(), &self, self.is_secondary(), Some(delay))
+        self.derive(|details| details.delay = Some(delay))
     }
 
     /// `None` once NCCL may have it.
@@ -121,10 +158,10 @@ impl Error {
     }
 }
 
-/// `error!(Remote, "{peer} has died")`
+/// `error!(PeerDied, "{peer} has died")`
 macro_rules! error {
-    ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error::new($crate::error::Kind::$kind, format_args!($($message)+))
+    ($cause:ident, $($message:tt)+) => {
+        $crate::error::Error::caused_by($crate::error::Cause::$cause, format_args!($($message)+))
     };
 }
 pub(crate) use error;

@@ -76,7 +76,7 @@ impl Loopback {
             match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
                 Ok(reader) => Ok(reader),
                 Err(error) if has_moved(nic, address) => {
-                    Err(Fault::Link(LinkFault { rail: Some(rail as u8), cause: error.to_string() }))
+                    Err(Fault::Link(LinkFault { rail: Some(rail as u8), error }))
                 }
                 Err(error) => Err(Fault::Fatal(error)),
             }

@@ -23,7 +23,7 @@ use self::late_sends::LateSends;
 pub use self::observers::ProfilerEvents;
 use self::observers::RequestObservers;
 pub use self::poison::poison_on_panic;
-pub use self::progress::Use;
+pub use self::progress::{ProgressMark, Use};
 use self::stats::CommStats;
 pub use self::stats::{CounterDelta, Wait};
 use crate::error::Error;

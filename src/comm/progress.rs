@@ -25,6 +25,14 @@ pub struct TickResult {
     pub is_at_rest: bool,
 }
 
+/// Counts that change whenever something is acknowledged or arrives.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct ProgressMark {
+    /// In this epoch.
+    pub acknowledged: u64,
+    pub arrived: u64,
+}
+
 /// What the NIC may still do to a registration.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
@@ -77,19 +85,18 @@ impl Comm {
 
     /// Takes in completions, and gives the peer's NIC something new to acknowledge. Returns [`Self::progress_mark`], or `None`
     /// between epochs.
-    pub fn send_keepalive(&mut self) -> Option<(u64, u64)> {
+    pub fn send_keepalive(&mut self) -> Option<ProgressMark> {
         self.progress();
         self.wire.as_mut()?.send_keepalive();
         Some(self.progress_mark())
     }
 
-    /// Changes whenever something is acknowledged or arrives.
-    pub fn progress_mark(&self) -> (u64, u64) {
+    pub fn progress_mark(&self) -> ProgressMark {
         let arrived = match &self.machine {
             Endpoint::Sender(_) => 0,
             Endpoint::Receiver(receiver) => receiver.arrived(),
         };
-        (self.wire.as_ref().map_or(0, QpSet::progress), arrived)
+        ProgressMark { acknowledged: self.wire.as_ref().map_or(0, QpSet::progress), arrived }
     }
 
     pub fn has_backlog(&self) -> bool {

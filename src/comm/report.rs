@@ -25,7 +25,7 @@ impl Comm {
             Endpoint::Sender(sender) => {
                 let is_starved = self.wire.as_ref().is_some_and(|wire| sender.is_starved(wire));
                 (
-                    (sender.undelivered() > 0).then(|| self.progress_mark().0),
+                    (sender.undelivered() > 0).then(|| self.progress_mark().acknowledged),
                     is_starved.then(|| sender.posted()),
                     None,
                 )

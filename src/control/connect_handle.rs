@@ -69,7 +69,7 @@ impl ConnectHandle {
         let version = u16::from_le_bytes(field(bytes, VERSION));
         if version != PROTOCOL_VERSION {
             return Err(error!(
-                InvalidUsage,
+                VersionMismatch,
                 "the peer's Keel speaks protocol version {version} and this one {PROTOCOL_VERSION}; install the same \
                  release on every host"
             ));

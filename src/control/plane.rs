@@ -154,7 +154,7 @@ impl ControlPlane {
                 let remedy = "Check that both ends run the same release of Keel";
                 self.retire(
                     peer,
-                    Some(error!(Remote, "{} was cut off: {violation}. {remedy}", peer.name)),
+                    Some(error!(ProtocolViolation, "{} was cut off: {violation}. {remedy}", peer.name)),
                     now,
                 );
                 self.peers.mark_dead(peer.key);
@@ -177,7 +177,7 @@ impl ControlPlane {
 impl Drop for ControlPlane {
     fn drop(&mut self) {
         for peer in self.peers.peers() {
-            peer.retire(Some(error!(InvalidUsage, "the plugin was finalized")));
+            peer.retire(Some(error!(Closed, "the plugin was finalized")));
         }
     }
 }

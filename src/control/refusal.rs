@@ -66,7 +66,7 @@ impl Refusal {
                 format!("{FIREWALL}. If that address leads elsewhere from here, set NCCL_SOCKET_IFNAME")
             }
         };
-        error!(Remote, "cannot reach the peer over TCP: {self}. {advice}")
+        error!(TcpUnreachable, "cannot reach the peer over TCP: {self}. {advice}")
     }
 }
 

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+
+use crate::error::Error;
 
 pub const DURATION_FIELD: &str = "duration_ns";
 /// In bytes. Keel's own texts are cut to it.
@@ -66,6 +69,27 @@ impl Event {
 
     pub fn fault(kind: &str, text: impl Display) -> Self {
         Self::new(Class::Fault, kind).text("text", text)
+    }
+
+    /// A fault with the text, the cause and the end of `error`.
+    pub fn error(kind: &str, error: &Error) -> Self {
+        Self::fault(kind, error).caused_by(error)
+    }
+
+    /// Adds the fields `cause` and `end`.
+    pub(crate) fn caused_by(self, error: &Error) -> Self {
+        self.variant("cause", error.cause()).variant("end", error.end())
+    }
+
+    /// Adds a variant of an enum, by the name that it has in JSON.
+    pub(crate) fn variant(self, name: &str, variant: impl Serialize) -> Self {
+        let json = serde_json::to_value(variant).unwrap_or_default();
+        self.text(name, json.as_str().unwrap_or_default())
+    }
+
+    /// Reads a field such as `cause` or `end` as its enum.
+    pub fn variant_in<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        serde_json::from_value(self.fields.get(name)?.to_string().into()).ok()
     }
 
     pub fn step(step: u64) -> Self {

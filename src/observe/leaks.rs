@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use serde::{Deserialize, Serialize};
 
 use super::event::Event;
+use crate::error::error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -38,7 +39,8 @@ static LEAKED: [AtomicU64; KINDS] = [const { AtomicU64::new(0) }; KINDS];
 pub fn record(kind: Kind) {
     LEAKED[kind as usize].fetch_add(1, Relaxed);
     super::incidents::note_leak();
-    Event::fault("leak", format_args!("an object ({kind:?}) is leaked on purpose; look in dmesg")).record();
+    Event::error("leak", &error!(System, "an object ({kind:?}) is leaked on purpose; look in dmesg"))
+        .record();
 }
 
 pub fn counts() -> Counts {

@@ -16,9 +16,18 @@ pub struct Origin {
 impl Origin {
     pub fn here() -> Self {
         Self {
-            host: nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned(),
+            host: host(),
             pid: std::process::id(),
             rank: RANK_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()),
         }
     }
+}
+
+/// A NIC of this host as messages name it, `mlx5_0@host`: hosts are alike, and a message may be read at the peer.
+pub(crate) fn at_this_host(nic: &str) -> String {
+    format!("{nic}@{}", host())
+}
+
+fn host() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }

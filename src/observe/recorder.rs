@@ -10,7 +10,7 @@ use super::event::{Class, Event};
 use super::journal::Record;
 use super::origin::Origin;
 use super::stamps::{Stamps, Ticket};
-use super::status::Fault;
+use super::status::{Fault, WithCause};
 use super::store::{Line, Store};
 use crate::sys::fork::{self, PerProcess};
 
@@ -121,14 +121,22 @@ impl Recorder {
 
     /// The newest last.
     pub fn recent_faults(&self) -> Vec<Fault> {
+        self.recent_faults_with_causes().into_iter().map(|fault| fault.inner).collect()
+    }
+
+    pub(crate) fn recent_faults_with_causes(&self) -> Vec<WithCause<Fault>> {
         let lines = self.state.lock().kept.newest(Class::Fault, RECENT_FAULTS);
         let events = lines.iter().filter_map(|line| serde_json::from_str::<Event>(&line.json).ok());
         events
-            .map(|event| Fault {
-                time_ns: event.time_ns,
-                session: event.session_id(),
-                text: event.fields.get("text").map(ToString::to_string).unwrap_or_default(),
-                kind: event.kind,
+            .map(|event| WithCause {
+                cause: event.variant_in("cause"),
+                end: event.variant_in("end"),
+                inner: Fault {
+                    time_ns: event.time_ns,
+                    session: event.session_id(),
+                    text: event.fields.get("text").map(ToString::to_string).unwrap_or_default(),
+                    kind: event.kind,
+                },
             })
             .collect()
     }

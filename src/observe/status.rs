@@ -2,18 +2,49 @@
 //!
 //! Fields are only ever added, and a reader takes a missing one for zero. So states are text, not enums.
 
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Deref, DerefMut};
 
 use serde::{Deserialize, Serialize};
 
 use super::counters::Counters;
 use super::leaks;
+use crate::error::{Cause, End};
 
 pub const FORMAT_VERSION: u32 = 1;
 
+/// The whole document.
+pub type Status = ProcessOf<WithCause<Session>, WithCause<Fault>>;
+/// The document without its causes. [`Session`] and [`Fault`] are released with all their fields, so cannot gain any.
+pub type Process = ProcessOf<Session, Fault>;
+
+/// Adds `cause` and `end` to a session or a fault. A session's explain its `error`, or else its `trouble`.
+///
+/// Both are `None` if nothing is wrong, and in files from a release without them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct WithCause<T> {
+    #[serde(flatten)]
+    pub inner: T,
+    pub cause: Option<Cause>,
+    pub end: Option<End>,
+}
+
+impl<T> Deref for WithCause<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.inner
+    }
+}
+
+impl<T> DerefMut for WithCause<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.inner
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Process {
+pub struct ProcessOf<S, F> {
     pub version: u32,
     pub host: String,
     pub pid: u32,
@@ -32,9 +63,9 @@ pub struct Process {
     /// Verbs objects held now.
     pub objects: Objects,
     pub leaked: leaks::Counts,
-    pub sessions: Vec<Session>,
+    pub sessions: Vec<S>,
     /// Those that failed and have been closed since the newest was opened: the first for each peer, and 32 at most.
-    pub failed_sessions: Vec<Session>,
+    pub failed_sessions: Vec<S>,
     pub peers: Vec<Peer>,
     /// Each is listed while a session with it is still held.
     pub dead_peers: Vec<Peer>,
@@ -48,10 +79,10 @@ pub struct Process {
     pub events_dropped: u64,
     pub tracing: bool,
     /// The newest last.
-    pub recent_faults: Vec<Fault>,
+    pub recent_faults: Vec<F>,
 }
 
-impl Process {
+impl<S, F> ProcessOf<S, F> {
     pub fn all_peers(&self) -> impl Iterator<Item = &Peer> {
         self.peers.iter().chain(&self.dead_peers)
     }

@@ -83,7 +83,10 @@ impl Service {
             Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
         let me = &self.peers.me;
         let dead = || {
-            error!(Remote, "{me} cannot connect to {identity}: it has exited or was killed. Look in its log")
+            error!(
+                PeerDied,
+                "{me} cannot connect to {identity}: it has exited or was killed. Look in its log"
+            )
         };
         let peer = self.peers.meet(&identity).ok_or_else(dead)?;
         let class = TrafficClass {

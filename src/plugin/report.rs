@@ -43,7 +43,7 @@ pub fn report(error: &Error) {
     if !error.mark_logged() {
         return;
     }
-    Event::fault("error", error).record();
+    Event::error("error", error).record();
     let is_fatal = matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal);
     let service = lifecycle::running_service().filter(|_| is_fatal);
     let dump = service.as_ref().and_then(|service| service.dump_events());
@@ -66,7 +66,7 @@ pub fn report(error: &Error) {
 /// For an error that NCCL may well survive, so it gets no dump and no exit.
 pub fn report_tolerable(error: &Error) {
     if error.mark_logged() {
-        Event::fault("error", error).record();
+        Event::error("error", error).record();
         process().shared.last_error.log(&error.to_string(), "", Precedence::Effect);
     }
 }

@@ -2,13 +2,15 @@
 
 use std::io;
 
-use crate::error::{Error, error};
+use crate::error::{End, Error, error};
 use crate::verbs::{Completion, status};
 
-#[derive(Clone)]
+/// A fault that new QPs, perhaps on another path, may cure.
+#[derive(Clone, Debug)]
 pub struct LinkFault {
+    /// `None` if no one rail is to blame.
     pub rail: Option<u8>,
-    pub cause: String,
+    pub error: Error,
 }
 
 pub enum Fault {
@@ -24,21 +26,22 @@ impl Fault {
             "{nic} reported {} (status {status}, vendor error {vendor_err:#x})",
             status::name(status)
         );
-        match status {
-            status::RETRY_EXCEEDED
-            | status::RNR_RETRY_EXCEEDED
-            | status::FLUSHED
-            | status::RESPONSE_TIMEOUT => Self::Link(LinkFault { rail: Some(rail), cause }),
-            status::LOCAL_PROTECTION
-            | status::LOCAL_ACCESS
-            | status::REMOTE_ACCESS
-            | status::REMOTE_OPERATION => Self::Fatal(error!(
-                Remote,
+        let link = |error| Self::Link(LinkFault { rail: Some(rail), error });
+        let access = || {
+            error!(
+                MemoryAccess,
                 "{cause}. This is not a link fault and is not retried. With GPU memory, turn PCIe ACS off and \
-                     set the IOMMU to passthrough on both hosts; otherwise a buffer was freed while in use"
-            )),
+                 set the IOMMU to passthrough on both hosts; otherwise a buffer was freed while in use"
+            )
+        };
+        match status {
+            status::RETRY_EXCEEDED | status::RESPONSE_TIMEOUT => link(error!(RetryExceeded, "{cause}")),
+            status::RNR_RETRY_EXCEEDED => link(error!(RnrRetryExceeded, "{cause}")),
+            status::FLUSHED => link(error!(QpFailed, "{cause}")),
+            status::LOCAL_PROTECTION | status::LOCAL_ACCESS => Self::Fatal(access()),
+            status::REMOTE_ACCESS | status::REMOTE_OPERATION => Self::Fatal(access().at(End::Peer)),
             _ => Self::Fatal(error!(
-                Remote,
+                DeviceError,
                 "{cause}. This is not a link fault and is not retried; look in dmesg on both hosts"
             )),
         }
@@ -49,12 +52,12 @@ impl Fault {
     pub fn of_call(call: &str, code: i32, rail: u8, nic: &str) -> Self {
         let cause =
             format!("{call} failed on {nic}: {}", io::Error::from_raw_os_error(code.saturating_abs()));
-        Self::Link(LinkFault { rail: Some(rail), cause })
+        Self::Link(LinkFault { rail: Some(rail), error: error!(QpFailed, "{cause}") })
     }
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Link(fault) => error!(Remote, "{}", fault.cause),
+            Self::Link(fault) => fault.error,
             Self::Fatal(error) => error,
         }
     }

@@ -86,7 +86,8 @@ impl Initiator {
                 }
             }
             Event::SessionMsg(SessionMsg::Suspect { epoch, rail, cause, certain }) if epoch == current => {
-                let fault = LinkFault { rail, cause: format!("at the receiver, {}", printable(&cause)) };
+                let fault =
+                    LinkFault { rail, error: error!(QpFailed, "at the receiver, {}", printable(&cause)) };
                 if certain {
                     self.recover(session, course, fault, now)?;
                 } else {
@@ -156,12 +157,12 @@ impl Initiator {
         now: Instant,
     ) -> Result<()> {
         let had_started = course.is_running();
-        let trouble = course.enter(session, OutageKind::Fault, &fault.cause, now);
+        let trouble = course.enter(session, OutageKind::Fault, &fault.error.to_string(), now);
         if had_started {
             trouble.trust_from = Some(now);
         }
-        course.announce(session, &fault.cause)?;
-        let is_relapse = self.begin_epoch(session, course, &fault.cause, now)?;
+        course.announce(session, &fault.error.to_string())?;
+        let is_relapse = self.begin_epoch(session, course, &fault.error.to_string(), now)?;
         // Its probe passed, so without this the search would choose the same pair again and again.
         if let Some(view) = self.view(session).filter(|_| is_relapse || !had_started) {
             view.blame(session, course, &fault);
@@ -257,12 +258,12 @@ impl Initiator {
         now: Instant,
     ) -> Result<()> {
         if course.trouble.is_none() {
-            course.enter(session, OutageKind::Stall, &stall.cause, now).trust_from = Some(now);
+            course.enter(session, OutageKind::Stall, &stall.error.to_string(), now).trust_from = Some(now);
         }
         let rails = self.best_rails(session, course, view, now)?;
         if view.objection_to(session, course).is_some() {
             self.path_has_failed = true;
-            course.announce(session, &format!("{}, and a probe of that path fails", stall.cause))?;
+            course.announce(session, &format!("{}, and a probe of that path fails", stall.error))?;
         }
         let config = &session.service.config;
         if rails.is_empty() || !config.recovery {
@@ -294,8 +295,8 @@ impl Initiator {
             self.rebuilds = Some((recent + 1, now));
         }
         course.trouble.iter_mut().for_each(|trouble| trouble.nature = OutageKind::Fault);
-        course.announce(session, &stall.cause)?;
-        if !self.begin_epoch(session, course, &stall.cause, now)? {
+        course.announce(session, &stall.error.to_string())?;
+        if !self.begin_epoch(session, course, &stall.error.to_string(), now)? {
             return Ok(());
         }
         // Probes pass and lanes do not, so other pairs get their turn, and the hold runs.
@@ -401,7 +402,7 @@ fn hold(
             return Err(refusal.connect_error(owner));
         }
         return Err(error!(
-            Remote,
+            TcpUnreachable,
             "cannot reach the peer over TCP: {}. Check NCCL_SOCKET_IFNAME at both ends, and any firewall between them",
             session.peer.why_unreachable()
         ));
@@ -409,7 +410,7 @@ fn hold(
     // A peer that is only slow to answer, or whose probes queue behind those of others, has not made any pair fail.
     if is_spent && is_searching && view.is_some_and(|view| view.has_lost_the_best(session, course)) {
         return Err(error!(
-            Remote,
+            NoPath,
             "no pair of NICs can carry RDMA to the peer. Check the cabling, or allow more NICs in NCCL_IB_HCA.{}",
             tried(course)
         ));

@@ -126,7 +126,7 @@ impl Responder {
         (theirs, mtu, class): (QpInfo, u32, TrafficClass),
     ) -> Result<Probe> {
         if self.probes.len() >= MOST_PROBES {
-            return Err(error!(Remote, "{MOST_PROBES} probes are already running"));
+            return Err(error!(ProbeFailed, "{MOST_PROBES} probes are already running"));
         }
         let (probe, _) = Probe::new(session, &session.service.nics.inventory(), nic)?;
         // Its write stands for the credits, which may have a traffic class of their own.
@@ -155,14 +155,14 @@ impl Responder {
     ) -> Result<Option<Instant>> {
         let next_poll = self.advance_probes(session, now);
         if let Some(fault) = course.certain_fault(session)? {
-            course.enter(session, OutageKind::Fault, &fault.cause, now);
-            course.announce(session, &fault.cause)?;
+            course.enter(session, OutageKind::Fault, &fault.error.to_string(), now);
+            course.announce(session, &fault.error.to_string())?;
             suspect(session, course, fault, true);
             course.abandon(session, now)?;
         } else if course.is_running() {
             match (course.stall(session)?, self.has_reported_stall) {
                 (Some(stall), false) => {
-                    course.enter(session, OutageKind::Stall, &stall.cause, now);
+                    course.enter(session, OutageKind::Stall, &stall.error.to_string(), now);
                     suspect(session, course, stall, false);
                     self.has_reported_stall = true;
                 }
@@ -178,7 +178,8 @@ impl Responder {
     }
 }
 
-fn suspect(session: &Session, course: &RecoveryState, LinkFault { rail, cause }: LinkFault, certain: bool) {
+fn suspect(session: &Session, course: &RecoveryState, LinkFault { rail, error }: LinkFault, certain: bool) {
+    let cause = error.to_string();
     session.send(SessionMsg::Suspect { epoch: course.agreement.epoch, rail, cause, certain });
 }
 

@@ -80,7 +80,7 @@ impl RecoveryState {
             let (nic, stall) = (nic.unwrap_or_default(), session.service.config.stall.as_millis());
             LinkFault {
                 rail: Some(rail),
-                cause: format!("nothing sent on {nic} was acknowledged for {stall} ms"),
+                error: error!(Stall, "nothing sent on {nic} was acknowledged for {stall} ms"),
             }
         }))
     }
@@ -123,7 +123,10 @@ impl RecoveryState {
         }
         let config = &session.service.config;
         if !config.recovery && trouble.nature != OutageKind::Planned {
-            return Err(error!(Remote, "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"));
+            return Err(error!(
+                RecoveryDisabled,
+                "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"
+            ));
         }
         if trouble.nature != OutageKind::Planned && !std::mem::replace(&mut trouble.announced, true) {
             let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
@@ -237,7 +240,7 @@ impl RecoveryState {
         let history = self.trouble.as_ref().map(Outage::history).unwrap_or_default();
         let hold = session.service.config.hold.as_secs_f32();
         error!(
-            Remote,
+            HoldExpired,
             "no path came back within {hold} s (NCCL_KEEL_HOLD_MSEC); check the cables, switch ports and the peer's \
              host.{peer} History: {history}.{tried}"
         )

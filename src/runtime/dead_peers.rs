@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::comm::Comm;
+use crate::comm::{Comm, ProgressMark};
 use crate::control::ProcessKey;
 use crate::control::peer::{Liveness, Peer, PriorContact};
 use crate::control::refusal::{AddressOwner, Answer, Refusal};
@@ -45,7 +45,7 @@ pub struct DeadPeerDetector {
 #[derive(Default)]
 struct Suspect {
     /// The sessions that sent a keepalive in the last round, each with its progress at that time.
-    progress: HashMap<u64, (u64, u64)>,
+    progress: HashMap<u64, ProgressMark>,
     /// Since the first refusal or the last acknowledgement.
     silence: Duration,
     /// For how long RDMA has been acknowledged in spite of refusals.
@@ -173,5 +173,5 @@ fn is_in_trouble(session: &Session) -> bool {
 }
 
 fn death(peer: &Peer, refusal: Refusal, doubt: &str) -> Error {
-    error!(Remote, "{} has exited or was killed: {refusal}. Look in its log{doubt}", peer.name)
+    error!(PeerDied, "{} has exited or was killed: {refusal}. Look in its log{doubt}", peer.name)
 }

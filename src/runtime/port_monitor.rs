@@ -62,9 +62,10 @@ impl Nics {
 
     /// The NIC at an index that may come from a peer, with its address in `inventory`.
     pub fn usable(&self, inventory: &Inventory, index: u8) -> Result<(Arc<Nic>, Address)> {
-        let state =
-            inventory.get(index).ok_or_else(|| error!(Remote, "this process has no NIC number {index}"))?;
-        let address = state.address.clone().map_err(|reason| error!(Remote, "{reason}"))?;
+        let state = inventory
+            .get(index)
+            .ok_or_else(|| error!(ProtocolViolation, "this process has no NIC number {index}"))?;
+        let address = state.address.clone().map_err(|reason| error!(PortDown, "{reason}"))?;
         Ok((self.nics[usize::from(index)].clone(), address))
     }
 

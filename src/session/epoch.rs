@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::Session;
 use super::Stage;
 use super::pool::Share;
-use crate::comm::{Comm, Loopback};
+use crate::comm::{Comm, Loopback, ProgressMark};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg};
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result, error};
@@ -36,7 +36,7 @@ pub struct EpochResources {
     revisions: Vec<(u8, u32)>,
     /// Why the last attempt to build failed.
     pub setback: Option<LinkFault>,
-    pulse_at_resume: (u64, u64),
+    pulse_at_resume: ProgressMark,
     /// Whether the epoch that was fenced last had moved anything.
     pub had_progress: bool,
 }
@@ -66,11 +66,13 @@ impl EpochResources {
         let inventory = session.service.nics.inventory();
         self.revisions.iter().enumerate().find_map(|(rail, &(nic, revision))| {
             let state = inventory.get(nic).filter(|state| state.revision != revision)?;
-            let moved = |address| format!("the address of {} changed, and is now {address}", state.name);
-            Some(LinkFault {
-                rail: Some(rail as u8),
-                cause: state.address.as_ref().map_or_else(String::clone, moved),
-            })
+            let error = match &state.address {
+                Ok(address) => {
+                    error!(AddressChanged, "the address of {} changed, and is now {address}", state.name)
+                }
+                Err(reason) => error!(PortDown, "{reason}"),
+            };
+            Some(LinkFault { rail: Some(rail as u8), error })
         })
     }
 }
@@ -111,7 +113,7 @@ impl AtWork<'_> {
         let mut registry = session.registry.lock();
         let too_far = rails.iter().position(|(nic, _)| !session.may_hold_gpu_memory_on(nic));
         if let Some(rail) = too_far.filter(|_| registry.has_gpu_memory()) {
-            return Err((Some(rail as u8), error!(Remote, "{TOO_FAR_FOR_GPU}")));
+            return Err((Some(rail as u8), error!(GpuTooFar, "{TOO_FAR_FOR_GPU}")));
         }
         let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
         let keys =
@@ -127,7 +129,7 @@ impl AtWork<'_> {
         match attempt {
             Err((_, error)) if error.kind() != Kind::Remote && self.works.params.is_none() => Err(error),
             Err((rail, error)) => {
-                self.works.setback = Some(LinkFault { rail, cause: error.to_string() });
+                self.works.setback = Some(LinkFault { rail, error });
                 Ok(None)
             }
             Ok(done) => Ok(Some(done)),
@@ -215,9 +217,9 @@ impl End for AtWork<'_> {
         let loopback = flushes.then(|| Loopback::new(session.factory(), rails));
         session.book_comm();
         let resumed = session.with_comm(|comm| {
-            let arrived = comm.progress_mark().1;
+            let arrived = comm.progress_mark().arrived;
             comm.resume(wire, ours.params.layout, loopback, flushes_itself);
-            (0, arrived)
+            ProgressMark { acknowledged: 0, arrived }
         });
         (self.works.pulse_at_resume, self.works.params) = (resumed.unwrap_or_default(), Some(ours.params));
     }
@@ -233,7 +235,7 @@ impl End for AtWork<'_> {
 
 fn misfit() -> Error {
     error!(
-        Remote,
+        ProtocolViolation,
         "the peer broke the protocol with queue pairs that do not fit its terms; check that both ends run the same release of Keel"
     )
 }

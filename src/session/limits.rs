@@ -89,11 +89,11 @@ impl Limit {
                 incidents::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
                 let refusal = error!(
-                    System,
+                    LimitReached,
                     "the limit of {limit} {noun} {whose} is reached ({used} in use, {amount} more wanted); \
                      raise NCCL_KEEL_MAX_{setting}{suffix}"
                 );
-                Event::fault("refusal", &refusal).record();
+                Event::error("refusal", &refusal).record();
                 return Err(refusal);
             }
         }

@@ -120,11 +120,12 @@ impl SessionTask {
                 if text.contains(DEREGISTERED_IN_USE) {
                     drop(session.with_comm(|comm| comm.accept_late_sends(session.handle.slot())));
                 }
-                (Outcome::Failed, error!(Remote, "the peer failed: {}", printable(&text)).secondary())
+                (Outcome::Failed, error!(PeerFailed, "the peer failed: {}", printable(&text)).secondary())
             }
             (_, None) => (
                 Outcome::PeerClosed,
-                error!(Remote, "the peer has closed its end. If that is early, look in its log").secondary(),
+                error!(PeerClosed, "the peer has closed its end. If that is early, look in its log")
+                    .secondary(),
             ),
         };
         self.end(session, outcome, cause);

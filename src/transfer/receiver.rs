@@ -409,7 +409,7 @@ impl Receiver {
 #[cold]
 fn violation(what: &str) -> Error {
     error!(
-        Remote,
+        ProtocolViolation,
         "the peer broke the protocol with {what}; check that both ends run the same release of Keel"
     )
 }

@@ -198,7 +198,7 @@ impl Qp {
         match cause.raw_os_error() {
             Some(libc::ETIMEDOUT | libc::ENETUNREACH | libc::EHOSTUNREACH) => {
                 error!(
-                    Remote,
+                    AddressUnresolved,
                     "{failure}. That address does not answer on this NIC: check cables, VLANs and routes"
                 )
             }

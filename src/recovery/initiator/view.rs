@@ -136,7 +136,7 @@ impl View {
             .enumerate()
             .filter(|&(index, _)| fault.rail.is_none_or(|rail| index == usize::from(rail)))
         {
-            book.record(rail.pair, planner.revisions(rail.pair), Err(fault.cause.clone()), now);
+            book.record(rail.pair, planner.revisions(rail.pair), Err(fault.error.to_string()), now);
             book.note_fault(rail.pair, began, now);
         }
     }
