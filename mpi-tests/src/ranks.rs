@@ -66,11 +66,11 @@ impl Ranks {
     /// Ends a case: waits until every rank has left it, and gives what each had to say.
     pub fn leave(&self, report: &str) -> Vec<String> {
         while !self.meet(true, [0; HANDLE_SIZE]).iter().all(|&(left, _)| left) {}
-        const LONGEST: usize = 4096;
+        const MAX_REPORT: usize = 4096;
         let mut mine = report.as_bytes().to_vec();
-        mine.resize(LONGEST, 0);
+        mine.resize(MAX_REPORT, 0);
         let all = self.all_gather(&mine);
-        all.chunks(LONGEST)
+        all.chunks(MAX_REPORT)
             .map(|text| String::from_utf8_lossy(text).trim_end_matches('\0').to_owned())
             .collect()
     }

@@ -7,11 +7,10 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use keel::observe::reader::{Part, read};
-use keel_driver::PATIENCE;
+use keel_driver::DEFAULT_TIMEOUT;
+use keel_rig::{Cluster, Order, Rank, Settings, Side, wait_for, wait_until};
 
-use crate::bed::{Bed, Rank, Settings, Side, wait_for, wait_until};
 use crate::events::field;
-use crate::orders::{Holdings, Order};
 
 const JOB: i64 = 2_000_000_000;
 
@@ -40,13 +39,13 @@ fn datagram(kind: &str, payload: &[u8]) -> Vec<u8> {
 impl Daemon {
     fn at(address: &SocketAddr) -> Self {
         let socket = UnixDatagram::bind_addr(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(DEFAULT_TIMEOUT)).unwrap();
         Self(socket)
     }
 
-    fn start(bed: &Bed) -> Self {
-        let _ = fs::remove_file(bed.path("dynolog"));
-        Self::at(&SocketAddr::from_pathname(bed.path("dynolog")).unwrap())
+    fn start(cluster: &Cluster) -> Self {
+        let _ = fs::remove_file(cluster.path("dynolog"));
+        Self::at(&SocketAddr::from_pathname(cluster.path("dynolog")).unwrap())
     }
 
     fn hear(&self) -> Message {
@@ -79,8 +78,8 @@ impl Daemon {
     }
 
     /// In the words of `dyno gputrace`, wrapped as the daemon wraps them.
-    fn ask(&self, bed: &Bed, trigger: &str) {
-        let file = bed.path("trace.json");
+    fn ask(&self, cluster: &Cluster, trigger: &str) {
+        let file = cluster.path("trace.json");
         let options = "PROFILE_REPORT_INPUT_SHAPES=false\nPROFILE_WITH_STACK=false";
         self.answer(&format!(
             "\n    ACTIVITIES_LOG_FILE={}\n{trigger}\n{options}\n    REQUEST_TRACE_ID=18446744073709551615\n",
@@ -95,20 +94,20 @@ impl Daemon {
     }
 }
 
-fn client(bed: &Bed, settings: Settings) -> Rank {
-    let folder = bed.path("dynolog");
+fn client(cluster: &Cluster, settings: Settings) -> Rank {
+    let folder = cluster.path("dynolog");
     let own = [
         ("NCCL_KEEL_DYNOLOG", "1"),
         ("NCCL_KEEL_DYNOLOG_POLL_MSEC", "1"),
         ("KINETO_IPC_SOCKET_DIR", folder.parent().and_then(Path::to_str).unwrap()),
     ];
-    let rank = bed.rank(Side::A, &[&own[..], settings].concat());
+    let rank = cluster.rank(Side::A, &[&own[..], settings].concat());
     rank.ask::<Vec<u8>>(Order::Address);
     rank
 }
 
-fn trace_of(bed: &Bed, rank: &Rank) -> Part {
-    let path = bed.path(&format!("trace_{}.json", rank.pid));
+fn trace_of(cluster: &Cluster, rank: &Rank) -> Part {
+    let path = cluster.path(&format!("trace_{}.json", rank.pid));
     read(&wait_for("the trace", || fs::read(&path).ok())).unwrap().remove(0)
 }
 
@@ -118,10 +117,10 @@ fn kinds(messages: &[Message]) -> Vec<&str> {
 
 #[test]
 fn only_when_asked_it_registers_and_polls_under_a_key_that_is_not_pytorchs() {
-    let bed = Bed::new();
-    let daemon = Daemon::start(&bed);
-    let _silent = client(&bed, &[("NCCL_KEEL_DYNOLOG", "")]);
-    let rank = client(&bed, &[]);
+    let cluster = Cluster::new();
+    let daemon = Daemon::start(&cluster);
+    let _silent = client(&cluster, &[("NCCL_KEEL_DYNOLOG", "")]);
+    let rank = client(&cluster, &[]);
     let heard: Vec<_> = (0..3).flat_map(|_| daemon.answer("")).collect();
     assert_eq!(kinds(&heard)[..2], ["ctxt", "req"]);
     assert!(
@@ -136,37 +135,37 @@ fn only_when_asked_it_registers_and_polls_under_a_key_that_is_not_pytorchs() {
     assert!(*words.last().unwrap() > 1 << 22, "no process has this pid, so PyTorch's set differs");
 
     let socket = heard[0].from.as_pathname().unwrap();
-    let child = bed.fork(&rank);
-    assert_eq!(child.ask::<Holdings>(Order::Holdings).sockets, 1, "only its line to the test");
+    let child = cluster.fork(&rank);
+    assert_eq!(child.usage().sockets, 1, "only its line to the test");
     child.exit();
-    assert!(socket.exists() && socket.parent() == bed.path("dynolog").parent());
-    rank.leave();
+    assert!(socket.exists() && socket.parent() == cluster.path("dynolog").parent());
+    rank.shut_down();
     assert!(!socket.exists());
 }
 
 #[test]
 fn abstract_names_end_in_a_nul() {
-    let (bed, name) = (Bed::new(), format!("keel-test-daemon-{}", std::process::id()));
+    let (cluster, name) = (Cluster::new(), format!("keel-test-daemon-{}", std::process::id()));
     let daemon = Daemon::at(&SocketAddr::from_abstract_name(format!("{name}\0")).unwrap());
     let settings = [
         ("KINETO_IPC_SOCKET_DIR", ""),
         ("NCCL_KEEL_DYNOLOG_SOCKET", name.as_str()),
         ("NCCL_KEEL_DYNOLOG_JOB_ID", "7"),
     ];
-    let _rank = client(&bed, &settings);
+    let _rank = client(&cluster, &settings);
     let heard = daemon.answer("");
     assert_eq!((heard[0].from.as_abstract_name().unwrap().last(), heard[1].job_at(8)), (Some(&0), 7));
 }
 
 #[test]
 fn a_trace_by_time_starts_when_asked_and_is_written_where_asked() {
-    let bed = Bed::new();
-    let daemon = Daemon::start(&bed);
-    let (rank, peer) = (client(&bed, &[]), bed.rank(Side::B, &[]));
+    let cluster = Cluster::new();
+    let daemon = Daemon::start(&cluster);
+    let (rank, peer) = (client(&cluster, &[]), cluster.rank(Side::B, &[]));
     let stream = rank.stream_to(&peer);
     let start = SystemTime::UNIX_EPOCH.elapsed().unwrap() + Duration::from_millis(600);
-    daemon.ask(&bed, &format!("PROFILE_START_TIME={}\nACTIVITIES_DURATION_MSECS=700", start.as_millis()));
-    let trace = trace_of(&bed, &rank);
+    daemon.ask(&cluster, &format!("PROFILE_START_TIME={}\nACTIVITIES_DURATION_MSECS=700", start.as_millis()));
+    let trace = trace_of(&cluster, &rank);
     let [present, started, ended] = &trace.events[..] else { panic!("{:?}", trace.events) };
     assert_eq!((&*present.kind, field(present, "peer")), ("session_present", peer.name()));
     assert!(present.time_ns / 1_000_000 >= start.as_millis() as u64 && started.kind == "trace_started");
@@ -178,22 +177,25 @@ fn a_trace_by_time_starts_when_asked_and_is_written_where_asked() {
 
 #[test]
 fn a_trace_by_steps_covers_exactly_those_and_its_state_is_reported() {
-    let bed = Bed::new();
-    let daemon = Daemon::start(&bed);
-    let rank = client(&bed, &[("NCCL_KEEL_DYNOLOG_STATUS", "1")]);
-    let steps = |count| (0..count).for_each(|_| rank.order(Order::Hook));
+    let cluster = Cluster::new();
+    let daemon = Daemon::start(&cluster);
+    let rank = client(&cluster, &[("NCCL_KEEL_DYNOLOG_STATUS", "1")]);
+    let steps = |count| (0..count).for_each(|_| rank.order(Order::BeginStep));
     assert_eq!(kinds(&daemon.answer("")), ["ctxt", "npuTraceStatus", "npuMonitorStatus", "req"]);
     steps(2);
-    daemon.ask(&bed, "PROFILE_START_ITERATION=0\nPROFILE_START_ITERATION_ROUNDUP=5\nACTIVITIES_ITERATIONS=2");
+    daemon.ask(
+        &cluster,
+        "PROFILE_START_ITERATION=0\nPROFILE_START_ITERATION_ROUNDUP=5\nACTIVITIES_ITERATIONS=2",
+    );
     let waiting = daemon.await_status([2, 1, 5, 7]);
     assert_eq!((waiting.words()[4], waiting.job_at(24), waiting.payload.len()), (rank.pid as i32, JOB, 32));
     steps(4);
     daemon.await_status([1, 5, 5, 7]);
-    daemon.ask(&bed, "ACTIVITIES_DURATION_MSECS=1");
+    daemon.ask(&cluster, "ACTIVITIES_DURATION_MSECS=1");
     wait_until("a refusal", || rank.warnings().concat().contains("another trace is on"));
     steps(4);
     daemon.await_status([0, 9, -1, -1]);
-    let events = trace_of(&bed, &rank).events;
+    let events = trace_of(&cluster, &rank).events;
     let marks: Vec<_> =
         events.iter().filter(|event| event.kind == "step").map(|event| field(event, "step")).collect();
     assert_eq!(marks, ["5", "6", "7"]);
@@ -201,25 +203,25 @@ fn a_trace_by_steps_covers_exactly_those_and_its_state_is_reported() {
 
 #[test]
 fn a_trace_that_is_on_at_the_exit_is_written() {
-    let bed = Bed::new();
-    let daemon = Daemon::start(&bed);
-    let rank = client(&bed, &[("NCCL_KEEL_DYNOLOG_STATUS", "1")]);
-    daemon.ask(&bed, "ACTIVITIES_DURATION_MSECS=500000");
+    let cluster = Cluster::new();
+    let daemon = Daemon::start(&cluster);
+    let rank = client(&cluster, &[("NCCL_KEEL_DYNOLOG_STATUS", "1")]);
+    daemon.ask(&cluster, "ACTIVITIES_DURATION_MSECS=500000");
     daemon.await_status([1, -1, -1, -1]);
-    rank.order(Order::Note("last words".into()));
+    rank.order(Order::RecordEvent("last words".into()));
     rank.exit();
-    assert!(trace_of(&bed, &rank).events.iter().any(|event| event.kind == "last words"));
+    assert!(trace_of(&cluster, &rank).events.iter().any(|event| event.kind == "last words"));
 }
 
 #[test]
 fn a_missing_mute_or_restarted_daemon_costs_the_job_nothing() {
-    let bed = Bed::new();
-    let (rank, peer) = (client(&bed, &[]), bed.rank(Side::B, &[]));
+    let cluster = Cluster::new();
+    let (rank, peer) = (client(&cluster, &[]), cluster.rank(Side::B, &[]));
     let stream = rank.stream_to(&peer);
     wait_until("a warning", || rank.warnings().concat().contains("cannot reach dynolog"));
-    stream.moves();
+    stream.await_progress();
 
-    let mute = Daemon::start(&bed);
+    let mute = Daemon::start(&cluster);
     let heard = [(); 4].map(|()| mute.hear());
     assert_eq!(kinds(&heard), ["ctxt", "req", "ctxt", "req"], "one request at a time");
     let stranger = UnixDatagram::unbound().unwrap();
@@ -227,19 +229,19 @@ fn a_missing_mute_or_restarted_daemon_costs_the_job_nothing() {
     rank.deliver(&peer, 20);
     drop(mute);
 
-    let daemon = Daemon::start(&bed);
+    let daemon = Daemon::start(&cluster);
     assert_eq!(kinds(&daemon.answer("")), ["ctxt", "req"]);
-    daemon.ask(&bed, "ACTIVITIES_DURATION_MSECS=1");
-    trace_of(&bed, &rank);
+    daemon.ask(&cluster, "ACTIVITIES_DURATION_MSECS=1");
+    trace_of(&cluster, &rank);
     stream.finish();
     assert!(rank.warnings().len() <= 2, "{:?}", rank.warnings());
 }
 
 #[test]
 fn malformed_replies_are_passed_over() {
-    let bed = Bed::new();
-    let daemon = Daemon::start(&bed);
-    let rank = client(&bed, &[]);
+    let cluster = Cluster::new();
+    let daemon = Daemon::start(&cluster);
+    let rank = client(&cluster, &[]);
     let replies = [
         (vec![1; 39], "shorter than a header"),
         ([&u64::MAX.to_ne_bytes()[..], &datagram("req", b"x")[8..]].concat(), "size that it states"),
@@ -253,8 +255,8 @@ fn malformed_replies_are_passed_over() {
     for (reply, _) in replies.iter().chain(&replies[..2]) {
         daemon.answer_raw(reply);
     }
-    daemon.ask(&bed, "");
-    trace_of(&bed, &rank);
+    daemon.ask(&cluster, "");
+    trace_of(&cluster, &rank);
     let warnings = rank.warnings();
     assert_eq!(warnings.len(), replies.len(), "the log is not flooded");
     assert!(warnings.iter().zip(&replies).all(|(text, (_, flaw))| text.contains(flaw)), "{warnings:#?}");

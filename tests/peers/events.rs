@@ -7,10 +7,8 @@ use std::time::SystemTime;
 
 use keel::observe::event::Event;
 use keel::observe::reader::read;
+use keel_rig::{Cluster, ENDLESS, Order, Rank, Side, wait_until};
 use nix::sys::signal::Signal::SIGKILL;
-
-use crate::bed::{Bed, Rank, Side, wait_until};
-use crate::orders::{ENDLESS, Order};
 
 pub fn events_in(dumps: &[u8]) -> Vec<Event> {
     read(dumps).unwrap().into_iter().flat_map(|part| part.events).collect()
@@ -21,7 +19,7 @@ pub fn field(event: &Event, name: &str) -> String {
 }
 
 fn drain(rank: &Rank) -> Vec<Event> {
-    let text: String = rank.ask(Order::Drain);
+    let text: String = rank.ask(Order::DrainEvents);
     if text.is_empty() { Vec::new() } else { events_in(text.as_bytes()) }
 }
 
@@ -40,14 +38,14 @@ pub fn wall_ns() -> u64 {
 
 #[test]
 fn a_sessions_life_is_recorded_in_order_by_the_wall_clock() {
-    let (bed, began) = (Bed::new(), wall_ns());
-    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_DRILL", "1"), ("MINIBATCH_HOOK", "0")]);
+    let (cluster, began) = (Cluster::new(), wall_ns());
+    let [sender, receiver] = cluster.pair(&[("NCCL_KEEL_DRILL", "1"), ("MINIBATCH_HOOK", "0")]);
     let stream = sender.stream_to(&receiver);
-    sender.order(Order::Hook);
-    stream.moves();
-    bed.set_cable(false);
+    sender.order(Order::BeginStep);
+    stream.await_progress();
+    cluster.set_cable(false);
     wait_until("a hold", || sender.each("sessions", "state") == ["recovering"]);
-    bed.set_cable(true);
+    cluster.set_cable(true);
     stream.finish();
     sender.order(Order::CloseAll);
 
@@ -76,11 +74,11 @@ fn a_sessions_life_is_recorded_in_order_by_the_wall_clock() {
 
 #[test]
 fn a_forked_child_starts_with_no_events() {
-    let bed = Bed::new();
-    let parent = bed.process(Side::A, &[]);
-    parent.order(Order::Note("the parent's".into()));
-    let child = bed.fork(&parent);
-    child.order(Order::Note("the child's".into()));
+    let cluster = Cluster::new();
+    let parent = cluster.process(Side::A, &[]);
+    parent.order(Order::RecordEvent("the parent's".into()));
+    let child = cluster.fork(&parent);
+    child.order(Order::RecordEvent("the child's".into()));
     for (rank, kind) in [(&child, "the child's"), (&parent, "the parent's")] {
         assert_eq!(drain(rank).iter().map(|event| &*event.kind).collect::<Vec<_>>(), [kind]);
     }
@@ -88,19 +86,19 @@ fn a_forked_child_starts_with_no_events() {
 
 #[test]
 fn a_fatal_error_leaves_one_private_file_and_follows_no_link() {
-    let bed = Bed::new();
-    let (folder, bystander) = (bed.path("dumps"), bed.path("bystander"));
-    let [survivor, victim] = bed.pair(&[("NCCL_KEEL_DUMP_DIR", folder.to_str().unwrap())]);
+    let cluster = Cluster::new();
+    let (folder, bystander) = (cluster.path("dumps"), cluster.path("bystander"));
+    let [survivor, victim] = cluster.pair(&[("NCCL_KEEL_DUMP_DIR", folder.to_str().unwrap())]);
     let path = dump_of(&survivor, &folder);
     fs::create_dir(&folder).unwrap();
     fs::write(&bystander, "untouched").unwrap();
     symlink(&bystander, &path).unwrap();
     let streams = [(); 5].map(|()| survivor.stream_to(&victim));
-    survivor.order(Order::Note("drained".into()));
+    survivor.order(Order::RecordEvent("drained".into()));
     drain(&survivor);
 
     victim.signal(SIGKILL);
-    streams.iter().for_each(|stream| _ = stream.send.failure());
+    streams.iter().for_each(|stream| _ = stream.send.await_error());
     let warnings = survivor.warnings();
     assert_eq!(warnings.iter().filter(|text| text.contains(path.to_str().unwrap())).count(), 1);
     assert!(
@@ -121,33 +119,33 @@ fn a_fatal_error_leaves_one_private_file_and_follows_no_link() {
 
 #[test]
 fn a_refusal_is_dumped_beside_the_sockets_unless_that_is_turned_off_or_impossible() {
-    let bed = Bed::new();
-    let peer = bed.rank(Side::B, &[]);
+    let cluster = Cluster::new();
+    let peer = cluster.rank(Side::B, &[]);
     let refused = |setting| {
-        let rank = bed.rank(Side::A, &[("NCCL_KEEL_MAX_SESSIONS", "1"), setting]);
+        let rank = cluster.rank(Side::A, &[("NCCL_KEEL_MAX_SESSIONS", "1"), setting]);
         rank.deliver(&peer, 1);
-        let _ = rank.dial(&peer, ENDLESS).send.failure();
+        let _ = rank.connect_to(&peer, ENDLESS).send.await_error();
         rank
     };
     let [on, off] = ["1", "0"].map(|switch| refused(("NCCL_KEEL_DUMP", switch)));
     [&on, &off].into_iter().for_each(Rank::exit);
-    let events = events_in(&fs::read(dump_of(&on, &bed.path("sockets"))).unwrap());
+    let events = events_in(&fs::read(dump_of(&on, &cluster.path("sockets"))).unwrap());
     assert!(field(find(&events, "refusal"), "text").contains("NCCL_KEEL_MAX_SESSIONS"));
-    assert!(!dump_of(&off, &bed.path("sockets")).exists());
+    assert!(!dump_of(&off, &cluster.path("sockets")).exists());
 
-    let under_a_file = bed.path("log/dumps");
+    let under_a_file = cluster.path("log/dumps");
     let unable = refused(("NCCL_KEEL_DUMP_DIR", under_a_file.to_str().unwrap()));
-    wait_until("word of it", || unable.log().iter().any(|text| text.contains("cannot write events")));
+    wait_until("the message", || unable.log().iter().any(|text| text.contains("cannot write events")));
     assert!(unable.warnings().last().unwrap().contains("NCCL_KEEL_MAX_SESSIONS"));
 }
 
 #[test]
 fn a_peer_that_exits_after_its_work_leaves_no_dump() {
-    let bed = Bed::new();
-    let [early, late] = bed.pair(&[]);
+    let cluster = Cluster::new();
+    let [early, late] = cluster.pair(&[]);
     early.deliver(&late, 3);
     early.exit();
-    wait_until("the news", || late.each("sessions", "state") == ["failed"]);
+    wait_until("the peer to be missed", || late.each("sessions", "state") == ["failed"]);
     late.exit();
-    assert!(!dump_of(&late, &bed.path("sockets")).exists());
+    assert!(!dump_of(&late, &cluster.path("sockets")).exists());
 }

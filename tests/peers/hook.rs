@@ -2,30 +2,29 @@
 
 use std::process::Command;
 
+use keel_rig::{Cluster, Order, Rank, Side};
 use serde_json::Value;
 
-use crate::bed::{Bed, Rank, Side};
 use crate::c::{example, output_of, output_of_example};
-use crate::orders::Order;
 
 #[test]
 fn steps_are_numbered_from_zero_and_by_default_nothing_else_happens() {
-    let bed = Bed::new();
-    let (sender, receiver) = (bed.process(Side::A, &[]), bed.rank(Side::B, &[]));
+    let cluster = Cluster::new();
+    let (sender, receiver) = (cluster.process(Side::A, &[]), cluster.rank(Side::B, &[]));
     assert_eq!(sender.snapshot()["step"], Value::Null);
-    sender.order(Order::Hook);
+    sender.order(Order::BeginStep);
     assert_eq!(sender.snapshot()["step"], 0, "before init");
     sender.order(Order::Init { table: 12 });
     let stream = sender.stream_to(&receiver);
     for step in 1..60 {
-        sender.order(Order::Hook);
+        sender.order(Order::BeginStep);
         assert_eq!(sender.snapshot()["step"], step);
     }
     stream.finish();
     assert_eq!(sender.each("sessions", "epoch"), [0]);
     assert_eq!(sender.warnings(), [""; 0]);
     assert_eq!(receiver.snapshot()["step"], Value::Null);
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 const PAGE: &str = include_str!("../../docs/steps.md");

@@ -3,13 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use keel_rig::{Cluster, Order, Rank, Side, Stream, TAG, wait_until};
 use nix::unistd::gethostname;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::bed::{Bed, Rank, Side, Stream, wait_until};
 use crate::events::wall_ns;
-use crate::orders::{Order, TAG};
 
 const FOLDER: &str = "NCCL_KEEL_JOURNAL_DIR";
 
@@ -56,16 +55,16 @@ fn sequences(entries: &[Entry]) -> Vec<u64> {
 
 fn step(stream: Stream, messages: u64) {
     let total = stream.send.progress().messages + messages;
-    stream.ends().into_iter().for_each(|end| end.rank.order(Order::Hook));
-    stream.ends().into_iter().for_each(|end| end.allow(total));
-    stream.reaches(total);
+    stream.ends().into_iter().for_each(|end| end.rank.order(Order::BeginStep));
+    stream.ends().into_iter().for_each(|end| end.set_limit(total));
+    stream.await_messages(total);
 }
 
 #[test]
 fn each_message_is_recorded_under_its_step() {
-    let (bed, began) = (Bed::new(), wall_ns());
-    let folder = bed.path("new/folder");
-    let [sender, receiver] = bed.pair(&[(FOLDER, folder.to_str().unwrap())]);
+    let (cluster, began) = (Cluster::new(), wall_ns());
+    let folder = cluster.path("new/folder");
+    let [sender, receiver] = cluster.pair(&[(FOLDER, folder.to_str().unwrap())]);
     let stream = sender.deliver(&receiver, 5);
     [10, 0, 30].into_iter().for_each(|messages| step(stream, messages));
     let bytes = stream.recv.progress().bytes;
@@ -76,7 +75,7 @@ fn each_message_is_recorded_under_its_step() {
     let mut sizes = Vec::new();
     for (rank, role, peer) in [(&sender, "sender", &receiver), (&receiver, "receiver", &sender)] {
         let session = rank.each("sessions", "id").remove(0);
-        rank.leave();
+        rank.shut_down();
         let entries = read(&folder, rank, "journal");
         let steps: Vec<_> = entries.iter().map(|entry| (entry.step, entry.records.len())).collect();
         assert_eq!(steps, [(None, 5), (Some(0), 10), (Some(2), 30)]);
@@ -97,16 +96,16 @@ fn each_message_is_recorded_under_its_step() {
 #[test]
 fn the_files_stay_within_their_limit_and_keep_the_newest() {
     const LIMIT: u64 = 16 << 10;
-    let bed = Bed::new();
-    let folder = bed.path("journals");
+    let cluster = Cluster::new();
+    let folder = cluster.path("journals");
     let settings = [(FOLDER, folder.to_str().unwrap()), ("NCCL_KEEL_JOURNAL_MAX_BYTES", &LIMIT.to_string())];
-    let (sender, receiver) = (bed.rank(Side::A, &settings), bed.rank(Side::B, &[]));
+    let (sender, receiver) = (cluster.rank(Side::A, &settings), cluster.rank(Side::B, &[]));
     let stream = sender.deliver(&receiver, 0);
     (0..30).for_each(|_| step(stream, 20));
     // More than a comm keeps of one step, and more than fits in a file.
     step(stream, 5000);
     step(stream, 60);
-    [&sender, &receiver].into_iter().for_each(Rank::leave);
+    [&sender, &receiver].into_iter().for_each(Rank::shut_down);
 
     let sizes: Vec<_> =
         fs::read_dir(&folder).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).collect();
@@ -121,31 +120,31 @@ fn the_files_stay_within_their_limit_and_keep_the_newest() {
 
 #[test]
 fn an_unwritable_folder_costs_one_warning() {
-    let bed = Bed::new();
+    let cluster = Cluster::new();
     // Permissions would not stop root.
-    fs::write(bed.path("file"), "").unwrap();
-    let folder = bed.path("file/journals");
-    let [sender, receiver] = bed.pair(&[(FOLDER, folder.to_str().unwrap())]);
+    fs::write(cluster.path("file"), "").unwrap();
+    let folder = cluster.path("file/journals");
+    let [sender, receiver] = cluster.pair(&[(FOLDER, folder.to_str().unwrap())]);
     let stream = sender.deliver(&receiver, 0);
     (0..5).for_each(|_| step(stream, 20));
     wait_until("the warning", || !sender.warnings().is_empty());
     sender.warning(&[FOLDER, folder.to_str().unwrap()]);
     step(stream, 20);
     assert_eq!(sender.warnings().len(), 1);
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 #[test]
 fn an_exit_without_finalize_loses_no_record_and_a_forked_child_adds_none() {
-    let bed = Bed::new();
-    let folder = bed.path("journals");
+    let cluster = Cluster::new();
+    let folder = cluster.path("journals");
     let [sender, receiver] =
-        [Side::A, Side::B].map(|side| bed.process(side, &[(FOLDER, folder.to_str().unwrap())]));
+        [Side::A, Side::B].map(|side| cluster.process(side, &[(FOLDER, folder.to_str().unwrap())]));
     // This table has no `finalize`.
     [&sender, &receiver].into_iter().for_each(|rank| rank.order(Order::Init { table: 8 }));
     let stream = sender.deliver(&receiver, 0);
     [10, 20].into_iter().for_each(|messages| step(stream, messages));
-    bed.fork(&sender).exit();
+    cluster.fork(&sender).exit();
     sender.exit();
     receiver.order(Order::CloseAll);
     receiver.exit();

@@ -4,30 +4,29 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
-use keel_driver::{Code, PATIENCE};
+use keel_driver::{Code, DEFAULT_TIMEOUT};
+use keel_rig::{Cluster, Order, Rank, Side, wait_until};
 use nix::sys::signal::Signal;
 use socket2::SockRef;
 
-use crate::bed::{Bed, Rank, Side, wait_until};
-use crate::orders::{Holdings, Order};
 use crate::relay::{address_in, filter};
 
-pub const DEFAULT_MOST_PENDING: usize = 256;
+pub const DEFAULT_MAX_PENDING: usize = 256;
 pub const PREAMBLE: &[u8] = b"KEELnk\x01\0";
 /// Offsets in a handle.
 const VERSION: usize = 8;
 const PROCESS_KEY: usize = 16;
 const LISTENER_TOKEN: usize = 32;
 
-pub fn visit(handle: &[u8], bytes: &[u8]) -> TcpStream {
+pub fn send_raw(handle: &[u8], bytes: &[u8]) -> TcpStream {
     let mut link = TcpStream::connect(address_in(handle)).unwrap();
-    link.set_read_timeout(Some(PATIENCE)).unwrap();
+    link.set_read_timeout(Some(DEFAULT_TIMEOUT)).unwrap();
     link.write_all(bytes).unwrap();
     link
 }
 
 /// All that the listener said before it dropped the link.
-fn last_words(mut link: TcpStream) -> Vec<u8> {
+fn read_until_dropped(mut link: TcpStream) -> Vec<u8> {
     let mut heard = Vec::new();
     if let Err(error) = link.read_to_end(&mut heard) {
         assert_eq!(error.kind(), ErrorKind::ConnectionReset);
@@ -60,15 +59,15 @@ pub fn wait_for_dropped(rank: &Rank, count: usize) {
 }
 
 #[test]
-fn each_kind_of_stranger_is_dropped_counted_and_named() {
-    let bed = Bed::new();
-    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "1000")]);
+fn each_kind_of_unknown_peer_is_dropped_counted_and_named() {
+    let cluster = Cluster::new();
+    let [sender, receiver] = cluster.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "1000")]);
     let stream = sender.stream_to(&receiver);
     let handle: Vec<u8> = receiver.ask(Order::Address);
-    let sockets = receiver.ask::<Holdings>(Order::Holdings).sockets;
+    let sockets = receiver.usage().sockets;
     let key = key_in(&handle);
     let too_long = u32::MAX.to_le_bytes();
-    let strangers = [
+    let bad_links = [
         (b"GET /health HTTP/1.1\r\n\r\n".to_vec(), "does not speak Keel's protocol"),
         (b"KEELnk\x63\0".to_vec(), "protocol version 99"),
         (greeting(key ^ 1), "wrong token"),
@@ -78,8 +77,8 @@ fn each_kind_of_stranger_is_dropped_counted_and_named() {
         (Vec::new(), "NCCL_KEEL_LINK_DEADLINE_MSEC"),
         (greeting(key)[..20].to_vec(), "NCCL_KEEL_LINK_DEADLINE_MSEC"),
     ];
-    for (earlier, (bytes, cause)) in strangers.iter().enumerate() {
-        let heard = last_words(visit(&handle, bytes));
+    for (earlier, (bytes, cause)) in bad_links.iter().enumerate() {
+        let heard = read_until_dropped(send_raw(&handle, bytes));
         wait_for_dropped(&receiver, earlier + 1);
         wait_until(cause, || receiver.log().last().is_some_and(|line| line.contains(cause)));
         if cause.contains("version") {
@@ -87,35 +86,35 @@ fn each_kind_of_stranger_is_dropped_counted_and_named() {
         }
     }
 
-    drop(visit(&handle, b""));
-    wait_for_dropped(&receiver, strangers.len() + 1);
+    drop(send_raw(&handle, b""));
+    wait_for_dropped(&receiver, bad_links.len() + 1);
     // A health check that resets its link before the rank has taken it.
     receiver.signal(Signal::SIGSTOP);
-    SockRef::from(&visit(&handle, b"")).set_linger(Some(Duration::ZERO)).unwrap();
+    SockRef::from(&send_raw(&handle, b"")).set_linger(Some(Duration::ZERO)).unwrap();
     receiver.signal(Signal::SIGCONT);
-    wait_for_dropped(&receiver, strangers.len() + 2);
+    wait_for_dropped(&receiver, bad_links.len() + 2);
 
-    wait_until("their sockets to close", || receiver.ask::<Holdings>(Order::Holdings).sockets == sockets);
+    wait_until("their sockets to close", || receiver.usage().sockets == sockets);
     assert_eq!(receiver.each("peers", "name"), [sender.name()]);
     stream.finish();
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 /// Closes the first sessions at both ends, and then opens one with `token`.
-fn meddling(token: u128) -> Vec<u8> {
+fn forged_messages(token: u128) -> Vec<u8> {
     let (message, session, to_receiver, open, close) = (3u32, 2u32, 1u32, 0u32, 13u32);
     let nothing_delivered = (0u64, &[0u8; 0][..]);
     let closes = (0..8u64).map(|sequence| {
         let (id, to) = (sequence / 2, sequence as u32 % 2);
-        frame((message, sequence, session, id, to, close, nothing_delivered, Some("meddling")))
+        frame((message, sequence, session, id, to, close, nothing_delivered, Some("forged")))
     });
     closes.chain([frame((message, 8u64, session, 1u64, to_receiver, open, token))]).flatten().collect()
 }
 
 #[test]
-fn a_stranger_can_neither_join_nor_close_a_session() {
-    let bed = Bed::new();
-    let [sender, receiver] = bed.pair(&[]);
+fn an_unknown_peer_can_neither_join_nor_close_a_session() {
+    let cluster = Cluster::new();
+    let [sender, receiver] = cluster.pair(&[]);
     let streams = [sender.stream_to(&receiver), receiver.stream_to(&sender)];
     let (recv, handle) = receiver.listen(20);
     let (key, senders_key) = (key_in(&handle), key_in(&sender.ask::<Vec<u8>>(Order::Address)));
@@ -126,42 +125,43 @@ fn a_stranger_can_neither_join_nor_close_a_session() {
     for greeting in
         [PREAMBLE.to_vec(), greeting_from(senders_key, &[], key ^ 1), greeting_from(key, &[], key)]
     {
-        let heard = last_words(visit(&handle, &[greeting, meddling(token)].concat()));
+        let heard = read_until_dropped(send_raw(&handle, &[greeting, forged_messages(token)].concat()));
         assert!(heard.len() < PREAMBLE.len() + size_of_val(&key), "it must learn no secret");
     }
     // With the key, it reaches only sessions of its own, and has none without a token.
-    let (mut link, mut heard) = (visit(&handle, &[greeting(key), meddling(token ^ 1)].concat()), Vec::new());
+    let (mut link, mut heard) =
+        (send_raw(&handle, &[greeting(key), forged_messages(token ^ 1)].concat()), Vec::new());
     while !heard.ends_with(b"no listener with the handle's token") {
         heard.push(0);
         link.read_exact(heard.last_chunk_mut::<1>().unwrap()).unwrap();
     }
-    streams.iter().for_each(|stream| stream.moves());
+    streams.iter().for_each(|stream| stream.await_progress());
     assert_eq!(receiver.each("sessions", "id"), sessions);
     assert_eq!(receiver.each("sessions", "recoveries"), [0, 0]);
 
     // The same bytes do work with both secrets.
-    let _member = visit(&handle, &[greeting_from(2, &[], key), meddling(token)].concat());
+    let _member = send_raw(&handle, &[greeting_from(2, &[], key), forged_messages(token)].concat());
     wait_until("a member's session", || receiver.each("sessions", "id").len() == sessions.len() + 1);
-    sender.connect(handle, 20).reaches(20);
-    recv.reaches(20);
+    sender.connect(handle, 20).await_messages(20);
+    recv.await_messages(20);
     streams.into_iter().for_each(|stream| stream.finish());
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 #[test]
 fn hundreds_of_silent_links_cost_little_and_delay_no_peer() {
     const LINKS: usize = 600;
-    let bed = Bed::new();
+    let cluster = Cluster::new();
     // No deadline comes to the rank's aid.
-    let [sender, receiver] = bed.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "600000")]);
+    let [sender, receiver] = cluster.pair(&[("NCCL_KEEL_LINK_DEADLINE_MSEC", "600000")]);
     let handle: Vec<u8> = receiver.ask(Order::Address);
     receiver.snapshot();
-    let before: Holdings = receiver.ask(Order::Holdings);
+    let before = receiver.usage();
 
-    let silent: Vec<_> = (0..LINKS).map(|_| visit(&handle, b"")).collect();
-    wait_for_dropped(&receiver, LINKS - DEFAULT_MOST_PENDING);
-    let during: Holdings = receiver.ask(Order::Holdings);
-    assert!(during.fds <= before.fds + DEFAULT_MOST_PENDING + 1, "{before:?} became {during:?}");
+    let silent: Vec<_> = (0..LINKS).map(|_| send_raw(&handle, b"")).collect();
+    wait_for_dropped(&receiver, LINKS - DEFAULT_MAX_PENDING);
+    let during = receiver.usage();
+    assert!(during.fds <= before.fds + DEFAULT_MAX_PENDING + 1, "{before:?} became {during:?}");
     assert!(during.resident_kib < before.resident_kib + 8192, "{before:?} became {during:?}");
     assert_eq!(during.threads, before.threads);
     sender.deliver(&receiver, 100);
@@ -169,25 +169,25 @@ fn hundreds_of_silent_links_cost_little_and_delay_no_peer() {
     drop(silent);
     wait_for_dropped(&receiver, LINKS);
     assert!(receiver.log().len() < 40, "the log is flooded");
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 #[test]
 fn losing_many_idle_peers_costs_few_sockets_and_not_for_long() {
     const PEERS: u128 = 50;
     const ADDRESSES: usize = 16;
-    const MOST_DIALS: usize = 256 + ADDRESSES;
-    let bed = Bed::new();
-    let [sender, receiver] = bed.pair(&[]);
+    const MAX_DIALS: usize = 256 + ADDRESSES;
+    let cluster = Cluster::new();
+    let [sender, receiver] = cluster.pair(&[]);
     let handle: Vec<u8> = receiver.ask(Order::Address);
-    let sockets = || receiver.ask::<Holdings>(Order::Holdings).sockets;
+    let sockets = || receiver.usage().sockets;
     let before = sockets();
     let holes = [(); ADDRESSES].map(|()| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
     holes.iter().for_each(|hole| filter(SockRef::from(hole), true));
     let addresses = holes.each_ref().map(|hole| hole.local_addr().unwrap());
 
     for peer in 0..PEERS {
-        visit(&handle, &greeting_from(peer, &addresses, key_in(&handle))).read_exact(&mut [0]).unwrap();
+        send_raw(&handle, &greeting_from(peer, &addresses, key_in(&handle))).read_exact(&mut [0]).unwrap();
     }
     let mut most = 0;
     wait_until("the dials to end", || {
@@ -195,15 +195,15 @@ fn losing_many_idle_peers_costs_few_sockets_and_not_for_long() {
         most = most.max(now);
         now == 0
     });
-    assert!(most <= MOST_DIALS + PEERS as usize, "{most} sockets");
+    assert!(most <= MAX_DIALS + PEERS as usize, "{most} sockets");
     sender.deliver(&receiver, 20);
-    [sender, receiver].iter().for_each(Rank::leave);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 #[test]
 fn a_damaged_handle_fails_its_connect_and_spares_the_listener() {
-    let bed = Bed::new();
-    let [sender, receiver] = bed.pair(&[]);
+    let cluster = Cluster::new();
+    let [sender, receiver] = cluster.pair(&[]);
     let (recv, handle) = receiver.listen(20);
     for (at, code, cause) in [
         (VERSION, Code::INVALID_USAGE, "protocol version 3"),
@@ -212,18 +212,18 @@ fn a_damaged_handle_fails_its_connect_and_spares_the_listener() {
     ] {
         let mut damaged = handle.clone();
         damaged[at] ^= 2;
-        assert_eq!(sender.connect(damaged, 20).failure(), code);
+        assert_eq!(sender.connect(damaged, 20).await_error(), code);
         sender.warning(&[cause]);
     }
-    sender.connect(handle, 20).reaches(20);
-    recv.reaches(20);
-    [sender, receiver].iter().for_each(Rank::leave);
+    sender.connect(handle, 20).await_messages(20);
+    recv.await_messages(20);
+    [sender, receiver].iter().for_each(Rank::shut_down);
 }
 
 #[test]
 fn a_handle_of_nvidias_transport_is_named_and_never_dialled() {
-    let bed = Bed::new();
-    let rank = bed.rank(Side::A, &[]);
+    let cluster = Cluster::new();
+    let rank = cluster.rank(Side::A, &[]);
     let fallen_back = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
     fallen_back.set_nonblocking(true).unwrap();
     // A `sockaddr_in` in a union of 28 bytes, NCCL's socket magic at 32, and zeros.
@@ -233,8 +233,8 @@ fn a_handle_of_nvidias_transport_is_named_and_never_dialled() {
     handle[4..8].copy_from_slice(&Ipv4Addr::LOCALHOST.octets());
     handle[32..40].copy_from_slice(&0x564a_b9f2_fc4b_9d6c_u64.to_ne_bytes());
 
-    assert_eq!(rank.connect(handle, 0).failure(), Code::INTERNAL_ERROR);
+    assert_eq!(rank.connect(handle, 0).await_error(), Code::INTERNAL_ERROR);
     rank.warning(&["NCCL's own transport", "fell back", "NCCL_NET=keel"]);
     assert_eq!(fallen_back.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
-    rank.leave();
+    rank.shut_down();
 }

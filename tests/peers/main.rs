@@ -22,6 +22,4 @@ mod ring;
 mod stopped;
 mod streams;
 
-use keel_ranks::{bed, orders};
-
-keel_ranks::entry_point!();
+keel_rig::entry_point!();

@@ -12,10 +12,8 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread;
 use std::time::Duration;
 
+use keel_rig::{Order, Rank, Stream, wait_until};
 use socket2::{Domain, SockFilter, SockRef, Socket, Type};
-
-use crate::bed::{Rank, Stream, wait_until};
-use crate::orders::Order;
 
 pub const HANDLE_PORT: Range<usize> = 10..12;
 
@@ -80,8 +78,8 @@ impl Relay {
         self.reset();
     }
 
-    /// As [`Rank::dial`], through the relay.
-    pub fn dial<'a>(&self, sender: &'a Rank, receiver: &'a Rank, messages: u64) -> Stream<'a> {
+    /// As [`Rank::connect_to`], through the relay.
+    pub fn connect_to<'a>(&self, sender: &'a Rank, receiver: &'a Rank, messages: u64) -> Stream<'a> {
         let (recv, mut handle) = receiver.listen(messages);
         let front = self.0.fronts.iter().find(|front| front.real == address_in(&handle)).unwrap();
         handle[HANDLE_PORT].copy_from_slice(&front.own.port().to_le_bytes());
@@ -163,7 +161,7 @@ impl Shared {
         let (mut chunk, mut is_greeting) = ([0; 4096], true);
         while let Ok(len @ 1..) = from.read(&mut chunk) {
             if std::mem::take(&mut is_greeting) {
-                self.fronts.iter().for_each(|front| front.disguise(&mut chunk[..len]));
+                self.fronts.iter().for_each(|front| front.rewrite_address(&mut chunk[..len]));
                 let mut state = self.state();
                 state.greetings_awaited = state.greetings_awaited.saturating_sub(1);
                 drop(state);
@@ -179,7 +177,7 @@ impl Shared {
 }
 
 impl Front {
-    fn disguise(&self, greeting: &mut [u8]) {
+    fn rewrite_address(&self, greeting: &mut [u8]) {
         let [real, own] = [self.real, self.own].map(|address| postcard::to_stdvec(&address).unwrap());
         if let Some(at) = greeting.windows(real.len()).position(|window| window == real) {
             greeting[at..at + real.len()].copy_from_slice(&own);

@@ -2,9 +2,7 @@
 
 use keel_driver::Code;
 use keel_driver::pattern::scramble;
-
-use crate::bed::{Bed, Rank, Side, Stream};
-use crate::orders::{Order, Reduction};
+use keel_rig::{Cluster, Order, Rank, Reduction, Side, Stream};
 
 /// Three and four both divide it.
 const LEN: u64 = 12 * 128;
@@ -19,8 +17,8 @@ fn input(rank: &Rank, step: u64) -> Vec<u32> {
 impl<'a> Ring<'a> {
     fn form(ranks: &[&'a Rank]) -> Self {
         let next = ranks.iter().cycle().skip(1);
-        let links: Vec<_> = ranks.iter().zip(next).map(|(rank, next)| rank.dial(next, 0)).collect();
-        links.iter().for_each(|link| link.reaches(0));
+        let links: Vec<_> = ranks.iter().zip(next).map(|(rank, next)| rank.connect_to(next, 0)).collect();
+        links.iter().for_each(|link| link.await_messages(0));
         Self(links)
     }
 
@@ -53,8 +51,9 @@ impl<'a> Ring<'a> {
 
 #[test]
 fn three_survivors_redo_the_step_in_a_new_ring() {
-    let bed = Bed::new();
-    let [first, second, victim, last] = [Side::A, Side::B, Side::A, Side::B].map(|side| bed.rank(side, &[]));
+    let cluster = Cluster::new();
+    let [first, second, victim, last] =
+        [Side::A, Side::B, Side::A, Side::B].map(|side| cluster.rank(side, &[]));
     let ring = Ring::form(&[&first, &second, &victim, &last]);
     (0..3).for_each(|step| ring.run(step));
 
@@ -68,5 +67,5 @@ fn three_survivors_redo_the_step_in_a_new_ring() {
 
     let ring = Ring::form(&survivors);
     (3..6).for_each(|step| ring.run(step));
-    survivors.into_iter().for_each(Rank::leave);
+    survivors.into_iter().for_each(Rank::shut_down);
 }

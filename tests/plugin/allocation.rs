@@ -60,7 +60,7 @@ fn the_data_path_allocates_nothing() {
             let plan = Plan { depth, ..Plan::mixed(2000, max_size) };
             let (mut sender, mut receiver) =
                 (Stream::sender(&pair.send, plan)?, Stream::receiver(&pair.recv, plan)?);
-            assert_eq!(allocations_in(|| stream::run(&mut [&mut receiver, &mut sender], HANG))?, 0);
+            assert_eq!(allocations_in(|| stream::run(&mut [&mut receiver, &mut sender], TIMEOUT))?, 0);
             Ok(())
         });
     }
@@ -70,7 +70,7 @@ fn the_data_path_allocates_nothing() {
 fn flushes_allocate_nothing_after_the_one_that_has_their_qps_made() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         deliver(&pair, &source, &target, 4096, 1)?;
         let mut flushes = Vec::with_capacity(32);
         let flush = || {

@@ -17,7 +17,7 @@ fn beside_traffic(misuse: impl Fn(&Rig, &Net, Table, &Pair) -> Result<()>) {
     for version in [8, 12] {
         case().version(version).run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
             source.view.fill(0..4096, 1);
             let open = begin(&pair, &source, &target, 4096)?;
             misuse(rig, net, net.table(), &pair)?;
@@ -212,7 +212,7 @@ fn stale_memory_handles_and_requests() {
     beside_traffic(|rig, net, table, _| {
         let pair = net.pair(0, 1)?;
         let stale = pair.send.allocate(64)?.handle();
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 64)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 64)?;
         // SAFETY: Keel's handles carry a generation.
         unsafe {
             refused(table.dereg_mr(pair.send.raw(), stale).check("deregMr"), BAD, &["already released"]);

@@ -23,7 +23,7 @@ fn traffic(counters: &Value) -> [u64; 4] {
 fn traffic_is_counted_at_every_level_and_outlives_its_session() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 100)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 100)?;
         (0..1000).try_for_each(|seed| deliver(&pair, &source, &target, 100, seed))?;
         let (sent, received) = ([1000, 100_000, 1000, 100_000], [1000, 100_000, 0, 0]);
         assert_eq!((traffic(&end("sender")), traffic(&end("receiver"))), (sent, received));
@@ -55,7 +55,7 @@ fn traffic_is_counted_at_every_level_and_outlives_its_session() {
 fn each_member_of_a_fused_device_counts_what_it_carried() {
     case().run(|rig, net| {
         let pair = net.pair(net.fuse(&[0, 1])?, net.fuse(&[2, 3])?)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 3 << 20)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 3 << 20)?;
         for size in [8, 100_000, 3 << 20, 1, 70_001] {
             deliver(&pair, &source, &target, size, 1)?;
         }
@@ -80,7 +80,7 @@ fn a_session_says_what_it_waits_for_and_the_time_is_counted() {
     };
     case().set("NCCL_KEEL_STALL_MSEC", 60_000).run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 8)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 8)?;
         assert!(pair.send.isend(source.all(), 0)?.is_none());
         waits("sender", "credit");
         assert_eq!(
@@ -93,7 +93,7 @@ fn a_session_says_what_it_waits_for_and_the_time_is_counted() {
         assert_eq!(end("sender")["waiting_for"], Value::Null);
 
         rig.fabric.link("soft0").set_delay(Duration::from_secs(2));
-        let send = poll_until("a credit", HANG, || pair.send.isend(source.all(), 0))?;
+        let send = poll_until("a credit", TIMEOUT, || pair.send.isend(source.all(), 0))?;
         waits("sender", "wire");
         assert!(end("sender")["rails"][0]["busy_share"].as_f64() > Some(0.1));
         rig.fabric.heal();
@@ -158,7 +158,7 @@ fn refusals_and_leaks_are_charged_to_the_session_that_met_them() {
         assert_eq!(incidents(&end("sender")), [0, 0]);
         pair.close()?;
         net.finalize()?;
-        rig.excuse_leaks();
+        rig.allow_leaks();
         Ok(())
     });
 }

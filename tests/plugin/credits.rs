@@ -34,7 +34,7 @@ fn stream(
 }
 
 fn send_for(pair: &Pair, source: &Held, size: usize, receives: usize) -> Result<()> {
-    let send = || poll_until("a credit", HANG, || pair.send.isend(source.slice(0..size), 0));
+    let send = || poll_until("a credit", TIMEOUT, || pair.send.isend(source.slice(0..size), 0));
     (0..receives).try_for_each(|_| finish(&[send()?]).map(drop))
 }
 
@@ -49,7 +49,7 @@ fn only_a_stream_of_small_messages_has_its_credits_batched() {
     for (size, is_batched) in [(8, true), (8192, false)] {
         case().run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let buffers = rig.hold_both(&pair, Memory::Host, size)?;
+            let buffers = rig.allocate_both(&pair, Memory::Host, size)?;
             let work =
                 rig.work_of(|| drain(&pair, &buffers.0, size, stream(&pair, &buffers, size, 1000)?))?;
             let batches = batches(&work);
@@ -69,7 +69,7 @@ fn only_a_stream_of_small_messages_has_its_credits_batched() {
 fn a_sender_fetches_the_credits_of_a_receiver_that_goes_quiet_at_any_point_of_a_stream() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        let buffers = rig.allocate_both(&pair, Memory::Host, 8)?;
         let mut without_help = 0;
         for messages in 100..100 + 8 * STEPS {
             let open = stream(&pair, &buffers, 8, messages)?;
@@ -88,7 +88,7 @@ fn a_sender_fetches_the_credits_of_a_receiver_that_goes_quiet_at_any_point_of_a_
 fn a_lone_receive_or_a_burst_is_advertised_before_irecv_returns() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        let buffers = rig.allocate_both(&pair, Memory::Host, 8)?;
         drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 200)?)?;
         for burst in 1..=STEPS {
             let mut open = VecDeque::new();
@@ -108,7 +108,7 @@ fn a_fetch_that_is_lost_or_overtaken_by_a_close_costs_nothing() {
     const RETRY_EXCEEDED: u32 = 12;
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let buffers = rig.hold_both(&pair, Memory::Host, 8)?;
+        let buffers = rig.allocate_both(&pair, Memory::Host, 8)?;
         drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 100)?)?;
         let starve = || pair.send.isend(buffers.0.all(), 0).map(|send| assert!(send.is_none())).unwrap();
         rig.verbs.inject_work(WorkFault {
@@ -123,7 +123,7 @@ fn a_fetch_that_is_lost_or_overtaken_by_a_close_costs_nothing() {
         });
         drain(&pair, &buffers.0, 8, stream(&pair, &buffers, 8, 100)?)?;
 
-        rig.fabric.link("soft0").set_delay(HANG);
+        rig.fabric.link("soft0").set_delay(TIMEOUT);
         rig.verbs.log_work(true);
         eventually("a fetch", || {
             starve();

@@ -231,7 +231,7 @@ fn nccl_ib_hca_chooses_ports_and_names_rails() {
                 found.iter().map(|(name, rail, plane)| (&**name, *rail, *plane)).eq(expected.iter().copied()),
                 "{found:?}"
             );
-            assert_eq!(mentions(&[]), 0);
+            assert_eq!(count_warnings(&[]), 0);
             Ok(())
         });
     }
@@ -270,7 +270,7 @@ fn gpu_memory_is_claimed_and_taken_only_where_the_host_has_it() {
                     (Memory::DmaBuf, PTR_DMABUF, dma_buf, "NCCL_DMABUF_ENABLE=0"),
                 ] {
                     assert_eq!(claimed & bit != 0, is_there);
-                    match rig.hold_both(&pair, memory, 4096) {
+                    match rig.allocate_both(&pair, memory, 4096) {
                         Ok((source, target)) if is_there => deliver(&pair, &source, &target, 4096, 1)?,
                         outcome if is_there => drop(outcome?),
                         outcome => refused(outcome, Code::SYSTEM_ERROR, &[remedy]),
@@ -295,7 +295,7 @@ fn a_fused_device_sums_its_members_and_stripes_over_them() {
             (2, near, ["soft2", "soft2"], &["soft0", "soft1", "soft2"]),
         ] {
             let pair = net.pair(sender, receiver)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, SIZE)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SIZE)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, SIZE, 1))?;
             let mut parts = target.writes_in(&work);
             parts.retain(|(_, write)| write.len > 0);

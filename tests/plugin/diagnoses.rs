@@ -16,7 +16,7 @@ fn a_libibverbs_that_cannot_be_loaded_gives_way_to_the_systems() {
         case().set("NCCL_IBVERBS_LIB", library).run(|_, net| {
             net.pair(0, 1)?.transfer(64, 1)?;
             warned(&["cannot load libibverbs", library, "NCCL_IBVERBS_LIB", "the system's is taken"]);
-            assert_eq!(mentions(&[]), 1);
+            assert_eq!(count_warnings(&[]), 1);
             Ok(())
         });
     }
@@ -36,7 +36,7 @@ fn values_need_not_be_utf_8() {
         let net = rig.open()?;
         let pair = net.pair(0, 1)?;
         assert!(rig.verbs.qps().iter().all(|qp| qp.timeout == 22));
-        assert_eq!((mentions(&["NCCL_IB_TIMEOUT", "read as 22"]), mentions(&[])), (1, 1));
+        assert_eq!((count_warnings(&["NCCL_IB_TIMEOUT", "read as 22"]), count_warnings(&[])), (1, 1));
         pair.transfer(64, 1)
     });
 }
@@ -99,7 +99,7 @@ fn nccl_ib_hca_keeps_nccls_grammar_and_warns_of_its_pitfalls() {
     ] {
         let topology = Topology::infiniband(3).each_device(|index, device| device.name = names[index].into());
         case_on(topology).set("NCCL_IB_HCA", list).run(|_, net| {
-            assert_eq!((net.devices()?, mentions(&[])), (count, warning.iter().count()));
+            assert_eq!((net.devices()?, count_warnings(&[])), (count, warning.iter().count()));
             warning.iter().for_each(|parts| warned(parts));
             Ok(())
         });
@@ -126,7 +126,7 @@ fn a_variable_without_effect_gets_one_warning() {
         rig.open()?.pair(0, 1)?.transfer(64, 1)?;
         warned(&["\"NCCL_KEEL_RECOVER\"", "nearest is NCCL_KEEL_RECOVERY"]);
         warned(&["NCCL_IB_OOO_RQ", "no effect"]);
-        assert_eq!(mentions(&[]), 2);
+        assert_eq!(count_warnings(&[]), 2);
         Ok(())
     });
 }
@@ -145,8 +145,8 @@ fn each_variable_is_warned_of_once_although_the_plugin_starts_anew() {
         for _ in 0..3 {
             rig.open()?.finalize()?;
         }
-        assert_eq!(settings.map(|(variable, _)| mentions(&[variable])), [1; 6]);
-        assert_eq!(mentions(&[]), settings.len());
+        assert_eq!(settings.map(|(variable, _)| count_warnings(&[variable])), [1; 6]);
+        assert_eq!(count_warnings(&[]), settings.len());
         Ok(())
     });
 }
@@ -158,7 +158,7 @@ fn too_many_planes_are_left_unreported() {
         case_on(Topology::infiniband(planes)).set("NCCL_IB_HCA", format!("={}", list.join(","))).run(
             |_, net| {
                 assert_eq!(net.properties(net.device_named("soft11")?)?.plane_id, Some(expected));
-                assert_eq!(mentions(&["too many planes"]), usize::from(expected < 0));
+                assert_eq!(count_warnings(&["too many planes"]), usize::from(expected < 0));
                 net.pair(0, 1)?.transfer(64, 1)
             },
         );
@@ -200,7 +200,10 @@ fn before_2_32_a_partition_key_gives_way_if_it_is_missing_or_an_index_is_set() {
             case.set("NCCL_IB_PKEY_VALUE", key).set("NCCL_IB_PKEY", index).run(|rig, net| {
                 let pair = net.pair(0, 1)?;
                 assert!(rig.verbs.qps().iter().map(|qp| qp.pkey_index).eq([expected; 2]));
-                assert_eq!((mentions(&["NCCL_IB_PKEY_VALUE"]), mentions(&[])), (warnings, warnings));
+                assert_eq!(
+                    (count_warnings(&["NCCL_IB_PKEY_VALUE"]), count_warnings(&[])),
+                    (warnings, warnings)
+                );
                 pair.transfer(64, 1)
             });
         }

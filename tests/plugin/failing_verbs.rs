@@ -8,13 +8,13 @@ use crate::rig::*;
 const ERRNO: i32 = libc::EIO;
 const CAUSE: &str = "Input/output error";
 /// A busy wait polls without end.
-const MOST_POLLS: u64 = 30;
+const MAX_POLLS: u64 = 30;
 
 /// Connects, registers each kind of memory, sends, flushes, deregisters and closes.
-fn life(rig: &Rig, net: &Net) -> Result<()> {
+fn lifecycle(rig: &Rig, net: &Net) -> Result<()> {
     let pair = net.pair(0, 1)?;
     for (memory, seed) in Memory::ALL.into_iter().zip(1..) {
-        let (source, target) = rig.hold_both(&pair, memory, 20_000)?;
+        let (source, target) = rig.allocate_both(&pair, memory, 20_000)?;
         deliver(&pair, &source, &target, 20_000, seed)?;
     }
     pair.close()
@@ -22,17 +22,17 @@ fn life(rig: &Rig, net: &Net) -> Result<()> {
 
 /// Fails the first call of `verb`, then the second, until a life has no more. `check` follows each finalize.
 fn in_turn(rig: &Rig, verb: Verb, mut check: impl FnMut(Result<()>)) -> Result<()> {
-    for nth in (1..).take_while(|&nth| verb != Verb::PollCq || nth <= MOST_POLLS) {
+    for nth in (1..).take_while(|&nth| verb != Verb::PollCq || nth <= MAX_POLLS) {
         let net = rig.open()?;
         eprintln!("call {nth} of {verb:?} fails");
         log::take();
         rig.verbs.fail_call(verb, nth, ERRNO);
-        let outcome = life(rig, &net);
+        let outcome = lifecycle(rig, &net);
         if rig.verbs.clear_faults() > 0 {
             assert!(nth > 1, "{verb:?} is never called");
             return outcome;
         }
-        life(rig, &net).expect("the failure has harmed a later connection");
+        lifecycle(rig, &net).expect("the failure has harmed a later connection");
         net.finalize()?;
         check(outcome);
     }
@@ -81,11 +81,11 @@ fn a_refusal_to_destroy_leaks_that_object_and_what_it_needs_and_is_counted() {
             in_turn(rig, verb, |outcome| {
                 outcome.unwrap();
                 refusals += 1;
-                assert_eq!(mentions(&["refused to destroy", CAUSE]), 1);
+                assert_eq!(count_warnings(&["refused to destroy", CAUSE]), 1);
                 assert_eq!(snapshot()["leaked"][counter], refusals);
                 let LiveObjects { contexts, pds, mrs, cqs, qps } = rig.verbs.live();
                 assert_eq!([contexts, pds, mrs, cqs, qps], kept.map(|count| count * refusals));
-                rig.excuse_leaks();
+                rig.allow_leaks();
             })
         });
     }
@@ -110,7 +110,7 @@ fn a_buffer_that_a_running_qp_may_write_is_not_reported_deregistered() {
         unused.deregister()?;
         pair.close()?;
         net.finalize()?;
-        rig.excuse_leaks();
+        rig.allow_leaks();
         Ok(())
     });
 }
@@ -123,7 +123,7 @@ fn a_device_that_fails_during_init_is_left_out() {
             let net = rig.open()?;
             warned(&["not usable", "soft0", CAUSE]);
             assert_eq!(net.devices()?, 3);
-            life(rig, &net)
+            lifecycle(rig, &net)
         });
     }
 }
@@ -136,7 +136,7 @@ fn a_device_that_will_not_close_is_counted() {
         net.finalize()?;
         assert_eq!(snapshot()["leaked"]["contexts"], 1);
         assert_eq!(rig.verbs.live(), LiveObjects { contexts: 1, ..LiveObjects::default() });
-        rig.excuse_leaks();
+        rig.allow_leaks();
         Ok(())
     });
 }

@@ -24,12 +24,12 @@ fn a_protection_error_is_fatal_at_both_ends_with_the_acs_hint() {
     for status in [LOCAL_PROTECTION, REMOTE_ACCESS] {
         case().run(|rig, net| {
             let (pair, bystander) = (net.pair(0, 1)?, net.pair(0, 1)?);
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
             let created = rig.verbs.calls(Verb::CreateQp);
             fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, status);
             for request in begin(&pair, &source, &target, 4096)? {
                 refused(
-                    request.wait_for(HANG),
+                    request.wait_for(TIMEOUT),
                     Code::REMOTE_ERROR,
                     &[&format!("status {status}"), "ACS", "IOMMU"],
                 );
@@ -37,7 +37,7 @@ fn a_protection_error_is_fatal_at_both_ends_with_the_acs_hint() {
             }
             assert!(pair.send.isend(source.all(), 0).is_err() && pair.recv.recv(target.all(), 0).is_err());
             assert_eq!(
-                (rig.verbs.calls(Verb::CreateQp), mentions(&[])),
+                (rig.verbs.calls(Verb::CreateQp), count_warnings(&[])),
                 (created, 0),
                 "retried, or said again"
             );
@@ -52,13 +52,13 @@ fn a_protection_error_that_only_the_fence_sees_is_fatal() {
     for _ in 0..3 {
         case().run(|rig, net| {
             let pair = net.pair(0, 2)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
             deliver(&pair, &source, &target, 4096, 1)?;
             fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, LOCAL_PROTECTION);
             let [send, receive] = begin(&pair, &source, &target, 4096)?;
             rig.fabric.link("soft0").down();
             for request in [receive, send] {
-                refused(request.wait_for(HANG), Code::REMOTE_ERROR, &["status 4", "ACS"]);
+                refused(request.wait_for(TIMEOUT), Code::REMOTE_ERROR, &["status 4", "ACS"]);
             }
             Ok(())
         });
@@ -69,10 +69,14 @@ fn a_protection_error_that_only_the_fence_sees_is_fatal() {
 fn a_protection_error_in_a_flush_is_fatal_at_both_ends() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         fail_on(rig, "soft1", Opcode::Read, 1, LOCAL_PROTECTION);
         refused(deliver(&pair, &source, &target, 4096, 1), Code::REMOTE_ERROR, &["ACS"]);
-        refused(poll_until("isend", HANG, || pair.send.isend(source.all(), 0)), Code::REMOTE_ERROR, &["ACS"]);
+        refused(
+            poll_until("isend", TIMEOUT, || pair.send.isend(source.all(), 0)),
+            Code::REMOTE_ERROR,
+            &["ACS"],
+        );
         Ok(())
     });
 }
@@ -99,7 +103,7 @@ fn a_link_error_in_data_or_credits_is_recovered() {
 fn a_link_error_in_a_flush_is_recovered_and_the_data_shows() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         fail_on(rig, "soft1", Opcode::Read, 1, RETRY_EXCEEDED);
         (1..4).try_for_each(|seed| deliver(&pair, &source, &target, 4096, seed))?;
         assert_eq!((rig.verbs.clear_faults(), recoveries()), (0, vec![1, 1]));
@@ -112,7 +116,7 @@ fn flushes_that_keep_failing_are_held_against_their_own_rail() {
     for (failing, healthy) in [("soft2", "soft3"), ("soft3", "soft2")] {
         case().set("NCCL_KEEL_FAILBACK_MSEC", 60_000).run(|rig, net| {
             let pair = net.pair(net.fuse(&[0, 1])?, net.fuse(&[2, 3])?)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
             deliver(&pair, &source, &target, 4096, 1)?;
             let is_in_use = |nic| text(&sessions()[0]["path"]).contains(nic);
             // A rail is blamed once an epoch fails soon after it began.
@@ -131,10 +135,10 @@ fn flushes_that_keep_failing_are_held_against_their_own_rail() {
 fn with_recovery_off_a_link_error_fails_both_ends() {
     case().set("NCCL_KEEL_RECOVERY", 0).run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
         fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, RETRY_EXCEEDED);
         for request in begin(&pair, &source, &target, 64)? {
-            refused(request.wait_for(HANG), Code::REMOTE_ERROR, &["status 12", "NCCL_KEEL_RECOVERY=0"]);
+            refused(request.wait_for(TIMEOUT), Code::REMOTE_ERROR, &["status 12", "NCCL_KEEL_RECOVERY=0"]);
         }
         Ok(())
     });
@@ -145,11 +149,13 @@ fn a_dead_device_is_left_by_old_and_new_connections() {
     for (device, path) in [("soft0", "soft1 -> soft2"), ("soft2", "soft0 -> soft3")] {
         case().run(|rig, net| {
             let pair = net.pair(0, 2)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
             deliver(&pair, &source, &target, 4096, 1)?;
             rig.fabric.link(device).kill_device();
             deliver(&pair, &source, &target, 4096, 2)?;
-            eventually("the warning", || mentions(&[device, "fatal error and is not used any more"]) == 1);
+            eventually("the warning", || {
+                count_warnings(&[device, "fatal error and is not used any more"]) == 1
+            });
             let later = net.pair(0, 2)?;
             await_path(path);
             later.transfer(4096, 3)

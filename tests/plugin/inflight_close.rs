@@ -41,7 +41,7 @@ fn sends_after_the_peer_deregistered_are_accepted_and_fail_in_test() {
             let work =
                 rig.work_of(|| post(&send, |buffer| send.send(buffer.all(), 1)).map(|it| posted = Some(it)))?;
             let (buffers, requests) = posted.unwrap();
-            assert_eq!((work.len(), mentions(&[])), (0, 0));
+            assert_eq!((work.len(), count_warnings(&[])), (0, 0));
             refused(requests[0].test(), Code::REMOTE_ERROR, &["the peer failed", "deregistered"]);
             for request in &requests {
                 assert_eq!(request.test().unwrap_err().code(), Some(Code::REMOTE_ERROR));
@@ -74,11 +74,11 @@ fn no_call_fails_whichever_end_is_ahead() {
             let (Pair { send, recv }, way_back) = (net.pair_with(0, &peer, 1)?, peer.pair_with(1, net, 0)?);
             let receiver = thread::spawn(|| receive_and_leave(recv).and(way_back.send.close()));
             let (buffers, _open) =
-                post(&send, |buffer| poll_until("isend", HANG, || send.isend(buffer.all(), 1)))?;
+                post(&send, |buffer| poll_until("isend", TIMEOUT, || send.isend(buffer.all(), 1)))?;
             buffers.into_iter().try_for_each(Registration::deregister)?;
             send.close().and(way_back.recv.close()).and(receiver.join().unwrap())?;
         }
-        assert_eq!(mentions(&[]), 0);
+        assert_eq!(count_warnings(&[]), 0);
         Ok(())
     });
 }

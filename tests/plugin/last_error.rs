@@ -24,7 +24,7 @@ fn last_warning(parts: &[&str]) -> String {
 }
 
 fn fail_a_send(rig: &Rig, pair: &Pair) -> Result<()> {
-    let (source, target) = rig.hold_both(pair, Memory::Host, 64)?;
+    let (source, target) = rig.allocate_both(pair, Memory::Host, 64)?;
     let requests = [pair.recv.recv(target.all(), 0)?];
     rig.verbs.inject_work(softverbs_control::WorkFault {
         nth: 1,
@@ -33,7 +33,7 @@ fn fail_a_send(rig: &Rig, pair: &Pair) -> Result<()> {
         opcode: Some(Opcode::WriteWithImmediate),
     });
     let send = pair.send.send(source.all(), 0)?;
-    assert!(send.wait_for(HANG).is_err() && requests[0].wait_for(HANG).is_err());
+    assert!(send.wait_for(TIMEOUT).is_err() && requests[0].wait_for(TIMEOUT).is_err());
     Ok(())
 }
 
@@ -41,10 +41,10 @@ fn fail_a_send(rig: &Rig, pair: &Pair) -> Result<()> {
 fn a_long_error_comes_in_full_and_then_in_one_line() {
     case_on(Topology::roce(8)).set("NCCL_KEEL_HOLD_MSEC", 300).version(10).run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
         rig.fabric.links().for_each(|link| link.down());
         let receive = pair.recv.recv(target.all(), 0)?;
-        let send = keel_driver::poll_until("isend", HANG, || pair.send.isend(source.all(), 0));
+        let send = keel_driver::poll_until("isend", TIMEOUT, || pair.send.isend(source.all(), 0));
         let line =
             ["no path came back", "check the cables", "its port is down", EXIT_SETTING, "(in full above)"];
         assert!(send.is_err());
@@ -52,7 +52,7 @@ fn a_long_error_comes_in_full_and_then_in_one_line() {
         warned(&["no path came back", "Tried:", "soft7"]);
 
         log::take();
-        assert!(receive.wait_for(HANG).is_err());
+        assert!(receive.wait_for(TIMEOUT).is_err());
         last_warning(&line[..3]);
         Ok(())
     });
@@ -84,13 +84,13 @@ fn later_warnings_and_the_errors_that_follow_from_it_leave_the_cause_last() {
 
         rig.fabric.link("soft2").down();
         moved.transfer(4096, 1)?;
-        eventually("both ends' lines", || mentions(&["recovered after"]) > 0);
+        eventually("both ends' lines", || count_warnings(&["recovered after"]) > 0);
         eventually("the repeat", || log::warnings().pop().unwrap().starts_with(cause));
 
         let target = aborted.recv.allocate(64)?;
         let receive = aborted.recv.recv(target.all(), 0)?;
         aborted.send.close()?;
-        assert!(receive.wait_for(HANG).is_err());
+        assert!(receive.wait_for(TIMEOUT).is_err());
         warned(&["the peer has closed its end"]);
         last_warning(&[cause]);
 
@@ -99,8 +99,8 @@ fn later_warnings_and_the_errors_that_follow_from_it_leave_the_cause_last() {
         log::take();
         rig.fabric.link("soft3").down();
         later.transfer(4096, 2)?;
-        eventually("the recovery", || mentions(&["recovered after"]) > 0);
-        assert_eq!(mentions(&["status 4"]), 0);
+        eventually("the recovery", || count_warnings(&["recovered after"]) > 0);
+        assert_eq!(count_warnings(&["status 4"]), 0);
         Ok(())
     });
 }

@@ -96,7 +96,7 @@ fn handshakes_beyond_the_bound_queue_and_then_finish() {
         assert_eq!(snapshot()["handshakes_waiting"], 8);
         rig.verbs.clear_faults();
         for listener in listeners.iter().rev() {
-            let send = poll_until("connect", HANG, || net.try_connect(0, &mut listener.handle()))?;
+            let send = poll_until("connect", TIMEOUT, || net.try_connect(0, &mut listener.handle()))?;
             Pair { send, recv: listener.accept()? }.transfer(64, 1)?;
         }
         assert_eq!(snapshot()["handshakes_waiting"], 0);

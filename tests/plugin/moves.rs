@@ -24,7 +24,7 @@ fn registrations_groups_and_flushes_survive_a_move() {
     ] {
         case().version(version).run(|rig, net| {
             let pair = net.pair(0, 2)?;
-            let held = Memory::ALL.map(|memory| rig.hold_both(&pair, memory, 2 * SLOT).unwrap());
+            let held = Memory::ALL.map(|memory| rig.allocate_both(&pair, memory, 2 * SLOT).unwrap());
             let targets = |at| held.iter().map(move |(_, target)| target.slice(slot(at)));
             let post = |at| pair.recv.recv_group(&targets(at).zip(0..).collect::<Vec<_>>());
             let send = |kind: usize, at| {
@@ -34,7 +34,7 @@ fn registrations_groups_and_flushes_survive_a_move() {
             let receives = [post(0)?, post(1)?];
 
             // Of the first group, one message has arrived unflushed, one is under way, and one is not yet sent.
-            send(1, 0)?.wait_for(HANG)?;
+            send(1, 0)?.wait_for(TIMEOUT)?;
             rig.fabric.link("soft0").lose_sent(Loss::Data);
             let under_way = send(2, 0)?;
             rig.fabric.link(cable).down();
@@ -47,7 +47,7 @@ fn registrations_groups_and_flushes_survive_a_move() {
                 finish(&pair.recv.iflush(&targets(at).collect::<Vec<_>>())?)?;
                 (0..3).try_for_each(|kind| held[kind].1.view.verify(slot(at), (kind * 2 + at) as u64))?;
             }
-            assert!(mentions(&["fault:", cable]) > 0 && mentions(&["recovered", path]) > 0);
+            assert!(count_warnings(&["fault:", cable]) > 0 && count_warnings(&["recovered", path]) > 0);
             Ok(())
         });
     }
@@ -57,23 +57,23 @@ fn registrations_groups_and_flushes_survive_a_move() {
 fn a_flush_that_is_open_during_a_move_finishes() {
     case().run(|rig, net| {
         let pair = net.pair(0, net.fuse(&[2, 3])?)?;
-        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 8 * SLOT)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 8 * SLOT)?;
         source.view.fill(0..8 * SLOT, 1);
         finish(&begin(&pair, &source, &target, 8 * SLOT)?)?;
         let flush = pair.recv.iflush(&[target.all()])?.unwrap();
         rig.fabric.link("soft2").down();
         eventually("the move", || sessions().iter().all(|session| session["recoveries"] == 1));
-        flush.wait_for(HANG)?;
+        flush.wait_for(TIMEOUT)?;
         target.view.verify(0..8 * SLOT, 1)?;
         deliver(&pair, &source, &target, 8 * SLOT, 2)
     });
 }
 
 #[test]
-fn a_standby_nic_holds_nothing_before_a_move_or_after_the_way_back() {
+fn a_standby_nic_holds_nothing_before_a_move_or_after_failback() {
     case().set("NCCL_KEEL_FAILBACK_MSEC", 50).run(|rig, net| {
         let pair = net.pair(0, 2)?;
-        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, SLOT)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, SLOT)?;
         deliver(&pair, &source, &target, SLOT, 1)?;
         let at_home = rig.verbs.live();
         assert_eq!((rig.devices_in_use(), at_home.pds), (vec!["soft0".into(), "soft2".into()], 2));
@@ -92,13 +92,13 @@ fn a_standby_nic_holds_nothing_before_a_move_or_after_the_way_back() {
 }
 
 #[test]
-fn a_port_that_fails_during_the_way_back_is_a_fault_and_no_return() {
+fn a_port_that_fails_during_failback_is_a_fault_and_no_failback() {
     case().set("NCCL_KEEL_FAILBACK_MSEC", 50).run(|rig, net| {
         let pair = net.pair(0, 2)?;
         let all = |field, value: serde_json::Value| sessions().iter().all(|session| session[field] == value);
         rig.fabric.link("soft2").down();
         eventually("the move", || all("recoveries", 1.into()));
-        let recovered = mentions(&["recovered after"]);
+        let recovered = count_warnings(&["recovered after"]);
 
         // The receiver's fence keeps the way back open for long enough.
         let slow_fence = CallFault { delay: Duration::from_secs(2), ..CallFault::next(Verb::ModifyQp) };
@@ -106,10 +106,10 @@ fn a_port_that_fails_during_the_way_back_is_a_fault_and_no_return() {
         rig.fabric.link("soft2").up();
         eventually("the way back", || all("state", "recovering".into()));
         rig.fabric.link("soft2").down();
-        eventually("the recovery's line", || mentions(&["recovered after"]) > recovered);
+        eventually("the recovery's line", || count_warnings(&["recovered after"]) > recovered);
         eventually("the second recovery", || all("recoveries", 2.into()));
         await_path("soft0 -> soft3");
-        assert_eq!(mentions(&["works again"]), 0);
+        assert_eq!(count_warnings(&["works again"]), 0);
         pair.transfer(SLOT, 1)
     });
 }
@@ -123,10 +123,10 @@ fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
     for (switch, path) in [(["soft0", "soft1"], "soft1 -> soft2"), (["soft2", "soft3"], "soft0 -> soft3")] {
         case().run(|rig, net| {
             let pair = net.pair(0, 2)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, SLOT)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SLOT)?;
             cut_switch(rig, switch);
             eventually("the reason for the hold", || {
-                mentions(&["PCIe switch", "NCCL_KEEL_FAR_GPU_MOVES"]) > 0
+                count_warnings(&["PCIe switch", "NCCL_KEEL_FAR_GPU_MOVES"]) > 0
             });
             assert!(sessions().iter().all(|session| session["state"] == "recovering"));
             rig.fabric.link(switch[1]).up();
@@ -140,11 +140,11 @@ fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
 fn a_hold_for_gpu_memory_ends_with_its_reason_and_spares_host_memory() {
     case().set("NCCL_KEEL_HOLD_MSEC", 1000).set("NCCL_PROTO", "LL128,Simple").run(|rig, net| {
         let (pair, on_host) = (net.pair(0, 2)?, net.pair(0, 2)?);
-        let target = rig.hold(&pair.recv, Memory::DmaBuf, SLOT)?;
+        let target = rig.allocate(&pair.recv, Memory::DmaBuf, SLOT)?;
         let receive = pair.recv.recv(target.all(), 0)?;
         cut_switch(rig, ["soft2", "soft3"]);
         let cause = ["NCCL_KEEL_HOLD_MSEC", "PCIe switch", "NCCL_PROTO=^LL128"];
-        refused(receive.wait_for(HANG), Code::REMOTE_ERROR, &cause);
+        refused(receive.wait_for(TIMEOUT), Code::REMOTE_ERROR, &cause);
         on_host.transfer(SLOT, 1)
     });
 }
@@ -154,10 +154,10 @@ fn a_far_move_can_be_allowed_and_keel_then_flushes_by_itself() {
     for (variable, value) in ALLOWING_FAR_MOVES {
         case().set(variable, value).run(|rig, net| {
             let pair = net.pair(0, 2)?;
-            let early = rig.hold_both(&pair, Memory::Gpu, SLOT)?;
+            let early = rig.allocate_both(&pair, Memory::Gpu, SLOT)?;
             cut_switch(rig, ["soft2", "soft3"]);
             await_far_move();
-            for (source, target) in [early, rig.hold_both(&pair, Memory::DmaBuf, SLOT)?] {
+            for (source, target) in [early, rig.allocate_both(&pair, Memory::DmaBuf, SLOT)?] {
                 source.view.fill(0..SLOT, 1);
                 finish(&begin(&pair, &source, &target, SLOT)?)?;
                 target.view.verify(0..SLOT, 1)?;
@@ -173,13 +173,13 @@ fn a_session_that_has_moved_far_takes_no_gpu_memory() {
         let pair = net.pair(0, 2)?;
         rig.fabric.link("soft2").down();
         await_path("-> soft3");
-        rig.hold_both(&pair, Memory::Gpu, SLOT)
+        rig.allocate_both(&pair, Memory::Gpu, SLOT)
             .and_then(|(source, target)| deliver(&pair, &source, &target, SLOT, 1))?;
         rig.fabric.link("soft3").down();
         await_far_move();
         for memory in [Memory::Gpu, Memory::DmaBuf] {
             refused(
-                rig.hold(&pair.recv, memory, SLOT),
+                rig.allocate(&pair.recv, memory, SLOT),
                 Code::INVALID_USAGE,
                 &["it runs on soft", "PCIe switch"],
             );
@@ -193,7 +193,7 @@ fn a_move_passes_over_a_nic_that_cannot_take_the_memory() {
     let topology = Topology::infiniband(4).device(3, |device| device.dma_buf = false);
     case_on(topology).set("NCCL_KEEL_FAR_GPU_MOVES", 1).run(|rig, net| {
         let pair = net.pair(0, 2)?;
-        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, SLOT)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, SLOT)?;
         rig.fabric.link("soft2").down();
         await_far_move();
         deliver(&pair, &source, &target, SLOT, 1)

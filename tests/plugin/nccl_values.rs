@@ -116,7 +116,7 @@ fn compare(topology: &Topology, settings: &[(&'static str, &str)], rows: &[Row])
         let case = case_on(topology.clone()).set(LIBRARY_VARIABLE, &*LIBRARY).set_all(settings);
         case.called_by(RELEASE_AS_CALLER).set(variable, text).run(|rig, net| {
             let keels = transfer(net, rig.verbs)?;
-            assert_eq!(mentions(&[]), reading.iter().count(), "warnings");
+            assert_eq!(count_warnings(&[]), reading.iter().count(), "warnings");
             if let Some(reading) = reading {
                 warned(&[variable, reading]);
             }

@@ -29,7 +29,10 @@ fn nics_that_cannot_talk_give_way_to_the_nearest_pair_that_can() {
             assert_eq!(rig.verbs.calls(Verb::CreateQp) - created, 2, "the search was repeated");
             let path = text(&sessions()[0]["path"]).to_owned();
             assert!(path.starts_with("soft0 -> soft2") || path.starts_with("soft1 -> soft3"), "{path}");
-            assert_eq!((mentions(&["soft0 -> soft3, which NCCL chose", &path]), mentions(&[])), (1, 1));
+            assert_eq!(
+                (count_warnings(&["soft0 -> soft3, which NCCL chose", &path]), count_warnings(&[])),
+                (1, 1)
+            );
             first.transfer(10_000, 1).and(second.transfer(10_000, 2))
         });
     }
@@ -54,7 +57,7 @@ fn infiniband_pairs_with_infiniband_and_ethernet_with_ethernet() {
     });
     case_on(topology).run(|rig, net| {
         net.pair(0, 2)?.transfer(4096, 1).and(net.pair(1, 3)?.transfer(4096, 2))?;
-        assert_eq!(mentions(&[]), 0);
+        assert_eq!(count_warnings(&[]), 0);
         let mixed = net.pair(0, 3)?;
         let in_use = rig.devices_in_use();
         assert!(in_use == ["soft0", "soft2"] || in_use == ["soft1", "soft3"], "{in_use:?}");
@@ -87,7 +90,7 @@ fn a_path_takes_the_largest_mtu_that_passes() {
             let pair = net.pair(0, receiver)?;
             pair.transfer(100_000, 1)?;
             assert!(rig.verbs.qps().iter().map(|qp| qp.mtu).eq([mtu; 2]));
-            assert_eq!(mentions(&[&format!("MTU of {mtu}"), warning]), usize::from(mtu < 4096));
+            assert_eq!(count_warnings(&[&format!("MTU of {mtu}"), warning]), usize::from(mtu < 4096));
         }
         Ok(())
     });

@@ -11,7 +11,7 @@ fn profiled(version: u32, body: impl FnOnce(&Rig, &Pair, &(Held, Held)) -> Resul
     profiler::offer();
     case().version(version).run(|rig, net| {
         let pair = net.pair(2, 3)?;
-        body(rig, &pair, &rig.hold_both(&pair, Memory::Host, 4096)?)
+        body(rig, &pair, &rig.allocate_both(&pair, Memory::Host, 4096)?)
     });
 }
 

@@ -37,7 +37,7 @@ fn two_communicators_connect_and_register_under_traffic() {
                 let other = scope.spawn(|| communicator(first));
                 communicator(second).and(other.join().unwrap())
             })?;
-            assert_eq!(mentions(&[]), 0, "a healthy run warns of nothing");
+            assert_eq!(count_warnings(&[]), 0, "a healthy run warns of nothing");
             Ok(())
         });
     }

@@ -109,7 +109,10 @@ fn each_device_chooses_its_gid_by_address_across_holes() {
 fn a_pinned_gid_index_is_used_and_a_doubtful_one_is_explained() {
     case_on(Topology::roce(2)).set("NCCL_IB_GID_INDEX", 0).run(|rig, net| {
         assert_eq!(ends(rig, net)?.map(|qp| qp.gid_index), [0, 0]);
-        assert_eq!(mentions(&["soft0", "index 0 (fe80:", "RoCE v1", "use index 3 (10.0.0.1, RoCE v2)"]), 1);
+        assert_eq!(
+            count_warnings(&["soft0", "index 0 (fe80:", "RoCE v1", "use index 3 (10.0.0.1, RoCE v2)"]),
+            1
+        );
         Ok(())
     });
     case_on(sparse_gids()).set("NCCL_IB_GID_INDEX", 3).set("NCCL_KEEL_PROBE_DEADLINE_MSEC", 200).run(
@@ -149,7 +152,7 @@ fn several_queue_pairs_take_turns_or_split_each_message() {
         let case = case().set("NCCL_IB_QPS_PER_CONNECTION", 4).set("NCCL_IB_SPLIT_DATA_ON_QPS", split);
         case.run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, SIZE)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, SIZE)?;
             let mut used = HashSet::new();
             for seed in 0..4 {
                 let work = rig.work_of(|| deliver(&pair, &source, &target, SIZE, seed))?;
@@ -176,7 +179,7 @@ fn adaptive_routing_sends_the_immediate_after_the_data() {
     ] {
         case_on(topology(2)).set_all(settings).run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, size)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, size)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, size, 1))?;
             let writes: Vec<_> =
                 target.writes_in(&work).iter().map(|(_, it)| (it.opcode, it.len as usize)).collect();
@@ -196,7 +199,7 @@ fn queues_are_clamped_to_low_device_caps() {
     case_on(topology).run(|rig, net| {
         assert!(ends(rig, net)?.iter().all(|qp| qp.max_send_wr <= 8 && qp.max_recv_wr <= 8));
         net.pair(0, 1)?.stream(Plan { depth: 64, ..Plan::mixed(500, 20_000) })?;
-        assert_eq!(mentions(&[]), 0);
+        assert_eq!(count_warnings(&[]), 0);
         Ok(())
     });
 }

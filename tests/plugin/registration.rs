@@ -19,7 +19,7 @@ fn memory_gets_the_fewest_rights_and_only_its_own_bytes() {
         let peer = rig.open_peer()?;
         let pair = net.pair_with(0, &peer, 1)?;
         for memory in Memory::ALL {
-            let (source, target) = rig.hold_both(&pair, memory, 1000)?;
+            let (source, target) = rig.allocate_both(&pair, memory, 1000)?;
             let for_flush = if memory == Memory::Host { 0 } else { REMOTE_READ };
             for (held, rights) in [(&source, 0), (&target, LOCAL_WRITE | REMOTE_WRITE | for_flush)] {
                 let mrs = mrs_of(rig, held);
@@ -36,7 +36,7 @@ fn memory_gets_the_fewest_rights_and_only_its_own_bytes() {
 fn gpu_memory_that_is_never_flushed_cannot_be_read() {
     case().set("NCCL_GDR_FLUSH_DISABLE", 1).run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 1000)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 1000)?;
         assert_eq!(mrs_of(rig, &target)[0].access & !RELAXED_ORDERING, LOCAL_WRITE | REMOTE_WRITE);
         finish(&begin(&pair, &source, &target, 1000)?).map(drop)
     });
@@ -48,7 +48,7 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
         let pair = net.pair(0, 1)?;
         // The probe's queue pairs and blocks go a moment later.
         eventually("the end of the probe", || (rig.verbs.live().qps, rig.verbs.live().mrs) == (2, 2));
-        let (source, target) = rig.hold_both(&pair, Memory::DmaBuf, 1000)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 1000)?;
         deliver(&pair, &source, &target, 1000, 1)?;
 
         let mrs = rig.verbs.mrs().into_iter().filter(|mr| !mr.gpu).map(|mr| (mr.device, mr.access));
@@ -61,14 +61,14 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
             ["soft0", "soft1"].map(|device| move |rights: u32| (device.to_owned(), rights));
         let (ring, flushed_byte, staging) = (LOCAL_WRITE | REMOTE_WRITE, LOCAL_WRITE, REMOTE_READ);
         assert_eq!(sorted(mrs.collect()), [sender(ring), receiver(flushed_byte), receiver(staging)]);
-        let (flusher, fetched_lane) = (REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
-        assert_eq!(sorted(qps.collect()), [sender(REMOTE_WRITE), receiver(flusher), receiver(fetched_lane)]);
+        let (flusher, fetched_qp) = (REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
+        assert_eq!(sorted(qps.collect()), [sender(REMOTE_WRITE), receiver(flusher), receiver(fetched_qp)]);
         Ok(())
     });
 }
 
 #[test]
-fn a_receiver_on_several_lanes_lets_nothing_be_read() {
+fn a_receiver_on_several_qps_lets_nothing_be_read() {
     case().set("NCCL_IB_QPS_PER_CONNECTION", 2).run(|rig, net| {
         let pair = net.pair(0, 1)?;
         pair.transfer(1000, 1)?;
@@ -85,7 +85,7 @@ fn buffers_have_relaxed_ordering_and_control_memory_does_not() {
         let control = rig.verbs.mrs();
         assert!(!control.is_empty() && control.iter().all(|mr| mr.access & RELAXED_ORDERING == 0));
         for memory in Memory::ALL {
-            let held = rig.hold(&pair.recv, memory, 4096)?;
+            let held = rig.allocate(&pair.recv, memory, 4096)?;
             assert_ne!(mrs_of(rig, &held)[0].access & RELAXED_ORDERING, 0);
         }
         Ok(())

@@ -3,9 +3,9 @@
 //! Settings are read from the environment, and a table before v11 can never be finalized, so cases cannot share one.
 
 mod caller;
-mod held;
 mod keel;
-mod said;
+mod memory;
+mod warnings;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
@@ -21,13 +21,13 @@ use serde_json::Value;
 pub use softverbs_control::{Fabric, LiveObjects, Opcode, Softverbs, Topology, Verb, WorkRecord};
 
 pub use self::caller::Caller;
-pub use self::held::{Held, Memory};
 pub use self::keel::{Keel, library_path};
-pub use self::said::{mentions, refused, rejected, warned};
+pub use self::memory::{Held, Memory};
+pub use self::warnings::{count_warnings, refused, rejected, warned};
 
 /// Tells a hang from a slow machine. It is no speed target.
-pub const HANG: Duration = Duration::from_secs(20);
-const CASE_LIMIT_SECONDS: u32 = 90;
+pub const TIMEOUT: Duration = Duration::from_secs(20);
+const CASE_TIMEOUT_SECONDS: u32 = 90;
 /// In a child: which of its test's cases to run.
 const CASE_VARIABLE: &str = "KEEL_TEST_CASE";
 const PASSED: &str = "the case has passed";
@@ -115,7 +115,7 @@ impl Case {
 
     fn run_here(self, body: impl FnOnce(&Rig) -> Result<()>) {
         // SAFETY: it only sets a timer, whose signal ends a child that hangs.
-        unsafe { libc::alarm(CASE_LIMIT_SECONDS) };
+        unsafe { libc::alarm(CASE_TIMEOUT_SECONDS) };
         let logger = self.caller.logger();
         let fabric = self.topology.start();
         let verbs = fabric.enter();
@@ -173,7 +173,7 @@ impl Rig {
     }
 
     /// What is alive now was leaked on purpose.
-    pub fn excuse_leaks(&self) {
+    pub fn allow_leaks(&self) {
         self.baseline.set((self.verbs.live(), census::fds()));
         keel_driver::sanitizer::excuse_heap();
     }
@@ -219,7 +219,7 @@ pub fn text(value: &Value) -> &str {
 
 #[track_caller]
 pub fn eventually(what: &'static str, mut holds: impl FnMut() -> bool) {
-    let outcome = poll_until(what, HANG, || {
+    let outcome = poll_until(what, TIMEOUT, || {
         let holds = holds();
         thread::sleep(Duration::from_millis((!holds).into()));
         Ok(holds.then_some(()))
@@ -230,7 +230,7 @@ pub fn eventually(what: &'static str, mut holds: impl FnMut() -> bool) {
 /// Tests all the requests in turn until each is done, and gives their sizes.
 pub fn finish<'a>(requests: impl IntoIterator<Item = &'a Request>) -> Result<Vec<Vec<usize>>> {
     let mut requests: Vec<_> = requests.into_iter().map(|request| (request, None)).collect();
-    poll_until("the requests", HANG, || {
+    poll_until("the requests", TIMEOUT, || {
         for (request, sizes) in requests.iter_mut().filter(|(_, sizes)| sizes.is_none()) {
             *sizes = request.test()?.map(|sizes| sizes.to_vec());
         }

@@ -45,13 +45,13 @@ fn a_straggler_may_accept_and_send_after_every_deadline() {
     case().set_all(&deadlines).run(|rig, net| {
         let (unaccepted, undialled, waiting) = (net.listen(1)?, net.listen(1)?, net.pair(0, 1)?);
         let send = net.connect(0, unaccepted.handle())?;
-        let (source, target) = rig.hold_both(&waiting, Memory::Host, 64)?;
+        let (source, target) = rig.allocate_both(&waiting, Memory::Host, 64)?;
         let receive = waiting.recv.recv(target.all(), 0)?;
         thread::sleep(Duration::from_millis(1500));
         Pair { send, recv: unaccepted.accept()? }.transfer(64, 1)?;
         Pair { send: net.connect(0, undialled.handle())?, recv: undialled.accept()? }.transfer(64, 2)?;
         finish([&waiting.send.send(source.all(), 0)?, &receive])?;
-        assert_eq!(mentions(&[]), 0);
+        assert_eq!(count_warnings(&[]), 0);
         Ok(())
     });
 }
@@ -62,7 +62,7 @@ fn finalize_reaps_what_its_context_left_and_nothing_else() {
         let (kept, doomed) = (net.pair(0, 1)?, rig.open()?);
         let (before, ends) = (rig.verbs.live(), Keel::load().watch_ends());
         let (pair, listener) = (doomed.pair(2, 3)?, doomed.listen(2)?);
-        let (_source, target) = rig.hold_both(&pair, Memory::DmaBuf, 4096).inspect(|(_, target)| {
+        let (_source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 4096).inspect(|(_, target)| {
             pair.recv.recv(target.all(), 0).unwrap();
         })?;
         assert!(pair.recv.iflush(&[target.all()])?.is_some());
@@ -103,7 +103,7 @@ fn a_listener_closed_without_accept_fails_its_sender() {
 fn a_snapshot_describes_each_session() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 1000)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 1000)?;
         (0..3).try_for_each(|seed| deliver(&pair, &source, &target, 1000, seed))?;
         let _open = pair.recv.recv(target.all(), 0)?;
         let snapshot = snapshot();
@@ -149,7 +149,7 @@ fn each_session_ends_with_one_notification() {
         assert!(ends.lock().unwrap().drain(..).map(|end| end["bytes"].as_u64()).eq([Some(100); 2]));
 
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
         // Deregistering under an open receive fails the connection.
         pair.recv.recv(target.all(), 0).map(|_| drop(target))?;
         assert_eq!(outcomes(ends, 2), ["receiver failed", "sender failed"]);
@@ -169,8 +169,10 @@ fn cancel_all_fails_both_ends_and_stops_their_writes() {
         let (peer, keel) = (rig.open_peer()?, Keel::load());
         let (ends, outgoing, incoming) =
             (keel.watch_ends(), net.pair_with(0, &peer, 1)?, peer.pair_with(0, net, 1)?);
-        let (sent, received) =
-            (rig.hold_both(&outgoing, Memory::Host, 64)?, rig.hold_both(&incoming, Memory::Host, 64)?);
+        let (sent, received) = (
+            rig.allocate_both(&outgoing, Memory::Host, 64)?,
+            rig.allocate_both(&incoming, Memory::Host, 64)?,
+        );
         rig.fabric.link("soft0").lose_sent(Loss::Data);
         [&sent.0, &received.0].iter().for_each(|source| source.view.fill(0..64, 1));
         let [our_send, their_receive] = begin(&outgoing, &sent.0, &sent.1, 64)?;
@@ -185,7 +187,7 @@ fn cancel_all_fails_both_ends_and_stops_their_writes() {
             (their_send, Code::REMOTE_ERROR),
             (their_receive, Code::REMOTE_ERROR),
         ] {
-            refused(request.wait_for(HANG), code, &["keel_cancel_all"]);
+            refused(request.wait_for(TIMEOUT), code, &["keel_cancel_all"]);
             assert_eq!(request.test().unwrap_err().code(), Some(code), "errors are sticky");
         }
         net.pair_with(0, &peer, 1)?.transfer(64, 2)?;

@@ -11,7 +11,7 @@ fn a_comm_holds_256_receives_and_256_sends() {
     for width in [1, MAX_RECVS] {
         case().run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 256 * width * 128)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 256 * width * 128)?;
             source.view.fill(0..source.size(), 1);
             let line = |index: usize| index * 128..(index + 1) * 128;
             let mut receives = Vec::new();
@@ -23,7 +23,7 @@ fn a_comm_holds_256_receives_and_256_sends() {
             // The receiver tests nothing meanwhile, and the sender nothing before it holds 256.
             for first in (0..width).map(|batch| batch * 256) {
                 let send =
-                    |at| poll_until("isend", HANG, || pair.send.isend(source.slice(line(at)), at as i32));
+                    |at| poll_until("isend", TIMEOUT, || pair.send.isend(source.slice(line(at)), at as i32));
                 finish(&(first..first + 256).map(send).collect::<Result<Vec<_>>>()?)?;
             }
             assert_eq!(finish(receives.iter().rev())?, vec![vec![128; width]; 256]);
@@ -36,7 +36,7 @@ fn a_comm_holds_256_receives_and_256_sends() {
 fn an_empty_message_uses_up_a_receive() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
         source.view.fill(0..64, 1);
         assert_eq!(finish(&begin(&pair, &source, &target, 0)?)?, [[0], [0]]);
         assert!(target.is_blank(0..64));
@@ -54,7 +54,7 @@ fn a_message_is_cut_at_the_smaller_ports_largest() {
     for smaller in [0, 1] {
         case_on(Topology::roce(2).device(smaller, |device| device.max_msg_sz = 4096)).run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 1_000_001)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 1_000_001)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, 1_000_001, 1))?;
             assert_eq!(target.writes_in(&work).iter().map(|(_, write)| write.len).max(), Some(4096));
             Ok(())
@@ -72,7 +72,7 @@ fn a_message_may_exceed_one_gibibyte() {
 fn a_send_longer_than_its_receive_is_cut_with_one_warning() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
         for seed in 0..3 {
             source.view.fill(0..4096, seed);
             let requests = [pair.recv.recv(target.slice(0..1000), 0)?, pair.send.send(source.all(), 0)?];
@@ -80,7 +80,7 @@ fn a_send_longer_than_its_receive_is_cut_with_one_warning() {
             target.view.verify(0..1000, seed)?;
         }
         assert!(target.is_blank(1000..4096));
-        assert_eq!((mentions(&["4096 bytes was cut to the 1000"]), mentions(&[])), (1, 1));
+        assert_eq!((count_warnings(&["4096 bytes was cut to the 1000"]), count_warnings(&[])), (1, 1));
         Ok(())
     });
 }
@@ -101,7 +101,7 @@ fn a_flush_costs_nothing_for_host_memory_or_when_it_is_off() {
     for (memory, disabled) in [(Memory::Host, 0), (Memory::Gpu, 1)] {
         case().set("NCCL_GDR_FLUSH_DISABLE", disabled).run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, memory, 64)?;
+            let (source, target) = rig.allocate_both(&pair, memory, 64)?;
             finish(&begin(&pair, &source, &target, 64)?)?;
             assert!(pair.recv.iflush(&[target.all()])?.is_none());
             assert_eq!(rig.verbs.live().qps, 2);
@@ -114,15 +114,15 @@ fn a_flush_costs_nothing_for_host_memory_or_when_it_is_off() {
 fn what_a_closed_peer_sent_still_arrives_and_can_be_flushed() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         rig.fabric.link("soft0").set_delay(std::time::Duration::from_millis(20));
         source.view.fill(0..4096, 1);
         let [_untested, receive] = begin(&pair, &source, &target, 4096)?;
         let unanswered = pair.recv.recv(target.all(), 0)?;
         drop(source);
         pair.send.close()?;
-        refused(unanswered.wait_for(HANG), Code::REMOTE_ERROR, &["the peer has closed"]);
-        assert_eq!(*receive.wait_for(HANG)?, [4096]);
+        refused(unanswered.wait_for(TIMEOUT), Code::REMOTE_ERROR, &["the peer has closed"]);
+        assert_eq!(*receive.wait_for(TIMEOUT)?, [4096]);
         finish(&pair.recv.iflush(&[target.all()])?)?;
         target.view.verify(0..4096, 1)
     });
@@ -133,7 +133,7 @@ fn what_a_closed_peer_sent_still_arrives_and_can_be_flushed() {
 fn a_flush_may_be_given_a_size_that_passes_the_end_of_its_registration() {
     case().version(8).run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         source.view.fill(0..4096, 1);
         finish(&begin(&pair, &source, &target, 4096)?)?;
         // SAFETY: the first byte is registered, and a flush reads no other.

@@ -7,8 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{array, env, fs};
 
 use keel_faults::fabric::{A0, A1, B0, B1, Backend, Fabric, Fault, Layout, Nic, Wiring};
-use keel_ranks::bed::{Bed, Rank, Settings, Side, Stream, in_guest, wait_until};
-use keel_ranks::orders::{ENDLESS, Order};
+use keel_rig::{Cluster, ENDLESS, Order, Rank, Settings, Side, Stream, in_guest, wait_until};
 use serde_json::Value;
 
 /// The NIC of each of [`Job::ranks`].
@@ -43,7 +42,7 @@ impl Run {
 
 /// Four NICs on one switch, and a folder of query sockets that no other test sees.
 pub struct Job {
-    pub bed: Bed,
+    pub cluster: Cluster,
     fabric: RefCell<Box<dyn Fabric>>,
     /// The guest has one fabric for all cases.
     _guest_lock: Option<MutexGuard<'static, ()>>,
@@ -54,13 +53,13 @@ impl Job {
         static GUEST: Mutex<()> = Mutex::new(());
         let _guest_lock = in_guest().then(|| GUEST.lock().unwrap_or_else(PoisonError::into_inner));
         let fabric = Backend::at_hand().fabric(0, Layout { wiring: Wiring::Flat, small_mtu: None }).unwrap();
-        let job = Self { bed: Bed::without_fabric(), fabric: RefCell::new(fabric), _guest_lock };
+        let job = Self { cluster: Cluster::without_fabric(), fabric: RefCell::new(fabric), _guest_lock };
         fs::create_dir(job.sockets()).unwrap();
         job
     }
 
     pub fn sockets(&self) -> PathBuf {
-        self.bed.path("sockets")
+        self.cluster.path("sockets")
     }
 
     /// The verbs device's name.
@@ -81,7 +80,7 @@ impl Job {
         let mut own = self.environment();
         own.extend([("RANK", number.to_string()), ("NCCL_IB_HCA", format!("={}", names.join(",")))]);
         let own = own.iter().map(|(name, value)| (*name, value.as_str()));
-        self.bed.rank(Side::A, &own.chain(settings.iter().copied()).collect::<Vec<_>>())
+        self.cluster.rank(Side::A, &own.chain(settings.iter().copied()).collect::<Vec<_>>())
     }
 
     /// Ranks from 0, with one NIC each, so that none has a standby.
@@ -111,8 +110,8 @@ impl Job {
 
 /// Connects each rank to the next. Stream `n` leads from rank `n`, and stops after that many messages.
 pub fn ring<const N: usize>(ranks: &[Rank; N], messages: u64) -> [Stream<'_>; N] {
-    let streams: [_; N] = array::from_fn(|at| ranks[at].dial(&ranks[(at + 1) % N], messages));
-    streams.iter().for_each(|stream| stream.reaches(if messages == ENDLESS { 1 } else { messages }));
+    let streams: [_; N] = array::from_fn(|at| ranks[at].connect_to(&ranks[(at + 1) % N], messages));
+    streams.iter().for_each(|stream| stream.await_messages(if messages == ENDLESS { 1 } else { messages }));
     streams
 }
 

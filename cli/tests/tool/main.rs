@@ -15,4 +15,4 @@ mod top;
 mod trace;
 mod why;
 
-keel_ranks::entry_point!();
+keel_rig::entry_point!();

@@ -6,8 +6,7 @@ use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 use std::{fs, thread};
 
-use keel_ranks::bed::{in_guest, wait_until};
-use keel_ranks::orders::Order;
+use keel_rig::{Order, in_guest, wait_until};
 use nix::sys::signal::Signal;
 
 use crate::harness::{Job, Run, ring};
@@ -105,8 +104,8 @@ fn promtool_accepts_them_with_hostile_names_too_on_softverbs() {
     let job = Job::new();
     let (ranks, _mock) = (job.ranks::<2>(&[]), Mock::hostile(&job.sockets()));
     ring(&ranks, 100);
-    ranks[0].order(Order::Hook);
-    let (text, file) = (job.keel(&["metrics"]).out, job.bed.path("metrics"));
+    ranks[0].order(Order::BeginStep);
+    let (text, file) = (job.keel(&["metrics"]).out, job.cluster.path("metrics"));
     assert_harmless(&text);
     assert!(text.contains(r#"nic="evil\\u{1b}[2J\\nforged 1\"} \\\\u{9b}\\u{202e}<b>""#), "{text}");
     assert!(series(&text).len() > 200);
@@ -144,7 +143,7 @@ fn they_are_served_on_loopback_beside_clients_that_misbehave() {
     let address = said.split('/').nth(2).filter(|address| address.starts_with("127.0.0.1:")).expect(&said);
     let ask = |request: &str| {
         let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
-        stream.set_read_timeout(Some(keel_driver::PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(keel_driver::DEFAULT_TIMEOUT)).unwrap();
         let _ = stream.write_all(request.as_bytes()).and_then(|()| stream.read_to_string(&mut reply));
         reply
     };

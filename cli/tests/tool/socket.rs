@@ -9,10 +9,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use keel_driver::PATIENCE;
+use keel_driver::DEFAULT_TIMEOUT;
 use keel_faults::fabric::A0;
-use keel_ranks::bed::{Rank, Settings, wait_until};
-use keel_ranks::orders::{Holdings, Order};
+use keel_rig::{Order, Rank, Settings, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
 use serde_json::{Value, json};
@@ -40,7 +39,7 @@ pub fn socket_of(job: &Job, rank: &Rank) -> PathBuf {
 
 fn connect(socket: &Path) -> UnixStream {
     let stream = UnixStream::connect(socket).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(DEFAULT_TIMEOUT)).unwrap();
     stream
 }
 
@@ -80,9 +79,9 @@ fn a_forked_child_neither_removes_nor_keeps_it() {
     let job = Job::new();
     let parent = listening(&job, &[]);
     let socket = socket_of(&job, &parent);
-    job.bed.fork(&parent).exit();
+    job.cluster.fork(&parent).exit();
     assert_eq!(say(&socket, ASK)["answer"]["pid"], parent.pid);
-    let _orphan = job.bed.fork(&parent);
+    let _orphan = job.cluster.fork(&parent);
     drop(parent);
     assert_eq!(job.keel(&["status", "--json"]).json()["stopped"], json!([]));
     assert!(!socket.exists());
@@ -91,7 +90,7 @@ fn a_forked_child_neither_removes_nor_keeps_it() {
 #[test]
 fn a_job_without_it_loses_nothing_but_a_line_of_log() {
     let job = Job::new();
-    let file = job.bed.path("a file");
+    let file = job.cluster.path("a file");
     fs::write(&file, "").unwrap();
     let off = listening(&job, &[("NCCL_KEEL_QUERY", "0")]);
     let failed = listening(&job, &[("NCCL_KEEL_QUERY_DIR", file.to_str().unwrap())]);
@@ -125,7 +124,7 @@ fn silent_clients_hold_up_neither_the_job_nor_the_tool_and_are_dropped() {
     let job = Job::new();
     let [rank, peer] = job.ranks(&[]);
     let stream = rank.stream_to(&peer);
-    let sockets = || rank.ask::<Holdings>(Order::Holdings).sockets;
+    let sockets = || rank.usage().sockets;
     let (before, socket) = (sockets(), socket_of(&job, &rank));
     let mut silent: Vec<_> = (0..40).map(|_| connect(&socket)).collect();
     silent.iter_mut().step_by(2).for_each(|client| _ = client.write_all(&ASK[..9]));
@@ -146,8 +145,8 @@ fn a_long_answer_waits_for_a_slow_reader_while_others_are_served_on_softverbs() 
     const PAIRS: usize = 300;
     let job = Job::new();
     let rank = listening(&job, &[]);
-    let streams: Vec<_> = (0..PAIRS).map(|_| rank.dial(&rank, 0)).collect();
-    streams.iter().for_each(|stream| stream.reaches(0));
+    let streams: Vec<_> = (0..PAIRS).map(|_| rank.connect_to(&rank, 0)).collect();
+    streams.iter().for_each(|stream| stream.await_messages(0));
     let (socket, mut first) = (socket_of(&job, &rank), [0]);
     let pid = rank.pid;
     std::thread::scope(|scope| {
@@ -177,7 +176,7 @@ fn only_the_same_user_and_root_may_ask() {
     open(job.sockets().parent().unwrap(), 0o755);
     open(&job.sockets(), 0o1777);
     // The checkout may be closed to other users.
-    let tool = job.bed.path("keel");
+    let tool = job.cluster.path("keel");
     assert!(Command::new("install").arg(env!("CARGO_BIN_EXE_keel")).arg(&tool).status().unwrap().success());
     let seen_by = |user| {
         let mut command = Command::new(&tool);
@@ -221,7 +220,7 @@ fn containers_with_one_host_name_and_one_pid_are_told_apart() {
     if !runtimes.iter().all(|runtime| runtime.ask::<bool>(Order::Contain(HOSTILE.into()))) {
         return skip("making namespaces is not allowed");
     }
-    let contained = runtimes.each_ref().map(|runtime| job.bed.fork(runtime));
+    let contained = runtimes.each_ref().map(|runtime| job.cluster.fork(runtime));
     for rank in &contained {
         rank.order(Order::Init { table: 12 });
         rank.ask::<Value>(Order::Address);

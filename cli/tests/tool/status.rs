@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use keel_faults::fabric::{B0, Fault};
-use keel_ranks::bed::{in_guest, note_time, wait_until};
+use keel_rig::{in_guest, print_time, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -70,7 +70,7 @@ fn a_stopped_process_is_named_even_with_a_full_backlog_and_answers_again_later()
     let check = |what: &str| {
         let began = Instant::now();
         let document = job.keel(&["status", "--json"]).json();
-        note_time(what, began);
+        print_time(what, began);
         let [found] = &document["stopped"].as_array().unwrap()[..] else { panic!("{document}") };
         assert_eq!(json!([found["state"], document["processes"][0]["pid"]]), json!(["stopped", peer.pid]));
         for field in ["pid", "rank", "command", "name", "id", "host"] {
@@ -90,7 +90,7 @@ fn a_stopped_process_is_named_even_with_a_full_backlog_and_answers_again_later()
 #[test]
 fn a_saved_file_reads_back_and_a_damaged_or_newer_one_is_called_so() {
     let job = Job::new();
-    let (_rank, file) = (listening(&job, &[]), job.bed.path("saved.json"));
+    let (_rank, file) = (listening(&job, &[]), job.cluster.path("saved.json"));
     let saved = job.keel(&["status", "--json"]).out;
     let read = |text: &str| {
         fs::write(&file, text).unwrap();
@@ -128,7 +128,7 @@ fn thousands_of_sessions_are_summarised_with_the_troubled_one_kept_offline() {
 fn hostile_names_stay_text_offline() {
     let job = Job::new();
     assert!(job.keel(&["status"]).out.contains("no Keel process"));
-    assert_harmless(&job.keel(&["status", "--dir", job.bed.path(HOSTILE).to_str().unwrap()]).out);
+    assert_harmless(&job.keel(&["status", "--dir", job.cluster.path(HOSTILE).to_str().unwrap()]).out);
     let _mock = Mock::hostile(&job.sockets());
     assert_harmless(&job.keel(&["status"]).out);
     let run = job.keel(&["status", "--json"]);

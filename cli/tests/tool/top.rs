@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
 use keel_faults::fabric::{B0, Fault};
-use keel_ranks::bed::{wait_for, wait_until};
+use keel_rig::{wait_for, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::{Value, json};
@@ -50,7 +50,7 @@ impl<'a> Terminal<'a> {
     fn command(&self) -> Command {
         let mut tmux = Command::new("tmux");
         tmux.env_clear().envs(self.0.environment()).env("PATH", std::env::var_os("PATH").unwrap());
-        tmux.env("LC_ALL", "C.UTF-8").current_dir(self.0.bed.path("")).args([
+        tmux.env("LC_ALL", "C.UTF-8").current_dir(self.0.cluster.path("")).args([
             "-f",
             "/dev/null",
             "-S",
@@ -91,7 +91,7 @@ impl<'a> Terminal<'a> {
     }
 
     fn pid(&self) -> Pid {
-        Pid::from_raw(fs::read_to_string(self.0.bed.path("pid")).unwrap().trim().parse().unwrap())
+        Pid::from_raw(fs::read_to_string(self.0.cluster.path("pid")).unwrap().trim().parse().unwrap())
     }
 }
 
@@ -122,7 +122,7 @@ fn it_follows_a_job_through_a_fault_and_a_stop() {
     terminal.shows(&["receiver", "recovering"]);
     println!("{}", terminal.shows(&[" ago ", &receiver.pid.to_string()]));
     job.repair(B0, Fault::Cable);
-    stream.moves();
+    stream.await_progress();
     terminal.press("f");
     let faults = terminal.shows(&["f back"]);
     assert!(faults.contains(" ago ") && !faults.contains("COMMAND"));

@@ -6,8 +6,7 @@ use std::path::Path;
 use std::process::{Child, Stdio};
 
 use keel_faults::fabric::{B0, Fault};
-use keel_ranks::bed::{Rank, wait_until};
-use keel_ranks::orders::{ENDLESS, Order};
+use keel_rig::{ENDLESS, Order, Rank, wait_until};
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -56,12 +55,12 @@ fn named<'a>(shown: &'a [Shown], rank: usize, name: &str) -> Vec<&'a Shown> {
 }
 
 fn trace(job: &Job, arguments: &[&str]) -> Run {
-    Run::of(job.command(&["trace"]).args(arguments).current_dir(job.bed.path("")))
+    Run::of(job.command(&["trace"]).args(arguments).current_dir(job.cluster.path("")))
 }
 
 fn start(job: &Job, arguments: &[&str]) -> Child {
     let mut command = job.command(&["trace"]);
-    command.args(arguments).current_dir(job.bed.path("")).stdout(Stdio::null()).spawn().unwrap()
+    command.args(arguments).current_dir(job.cluster.path("")).stdout(Stdio::null()).spawn().unwrap()
 }
 
 fn is_tracing(rank: &Rank) -> bool {
@@ -78,15 +77,15 @@ fn it_records_each_request_of_live_ranks_and_a_fault() {
         ranks.iter().all(|rank| rank.log().concat().contains("a trace is asked for"))
     });
     assert_eq!(trace(&job, &["-o", "second"]).err.matches("another trace is on").count(), 2);
-    let step = || ranks.iter().for_each(|rank| rank.order(Order::Hook));
+    let step = || ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
     let deliver = |count| {
-        stream.ends().into_iter().for_each(|end| end.allow(count));
-        stream.reaches(count);
+        stream.ends().into_iter().for_each(|end| end.set_limit(count));
+        stream.await_messages(count);
     };
     deliver(10);
     step();
     deliver(30);
-    ranks[0].order(Order::Note("</script>\"".into()));
+    ranks[0].order(Order::RecordEvent("</script>\"".into()));
     step();
     job.inject(B0, Fault::Cable);
     wait_until("a hold", || ranks[1].each("sessions", "state") == ["recovering"]);
@@ -96,7 +95,7 @@ fn it_records_each_request_of_live_ranks_and_a_fault() {
     deliver(55);
     assert!(tool.wait().unwrap().success() && !ranks.iter().any(is_tracing));
 
-    let shown = open(job.bed.path("keel-trace.json"));
+    let shown = open(job.cluster.path("keel-trace.json"));
     for (rank, name, track) in [(0, "send", "to rank 1"), (1, "receive", "from rank 0")] {
         let requests = named(&shown, rank, name);
         assert!(
@@ -127,7 +126,7 @@ fn it_records_for_a_time_and_names_the_stopped() {
     let summary = run.json();
     assert_eq!([&summary["processes"][1]["rank"], &summary["processes"][1]["sessions"]], [1, 2]);
     assert!(trace(&job, &["keel-trace.events"]).out.contains("Wrote keel-trace.json"));
-    let shown = open(job.bed.path("keel-trace.json"));
+    let shown = open(job.cluster.path("keel-trace.json"));
     assert!(!named(&shown, 0, "send").is_empty() && named(&shown, 0, "session_opened").len() == 2);
     assert!(
         named(&shown, 1, "trace_ended")[0].start_ns - named(&shown, 1, "session_present")[0].start_ns
@@ -147,21 +146,21 @@ fn a_client_that_vanishes_leaves_no_trace_on_softverbs() {
     wait_until("its end", || !is_tracing(&ranks[0]));
     let run = trace(&job, &["--steps", "1", "--seconds", "0.1"]);
     assert!(run.status == Some(1) && run.err.contains("minibatch_begin_hook"), "{run:?}");
-    assert!(!job.bed.path("keel-trace.json").exists());
+    assert!(!job.cluster.path("keel-trace.json").exists());
 }
 
 #[test]
 fn it_merges_a_fatal_dump_a_drain_and_journals() {
     let job = Job::new();
-    let folder = job.bed.path("kept");
+    let folder = job.cluster.path("kept");
     let ranks: [_; 2] = job
         .ranks(&["NCCL_KEEL_DUMP_DIR", "NCCL_KEEL_JOURNAL_DIR"].map(|name| (name, folder.to_str().unwrap())));
-    ranks.iter().for_each(|rank| rank.order(Order::Hook));
+    ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
     let stream = ranks[0].deliver(&ranks[1], 20);
-    ranks.iter().for_each(|rank| rank.order(Order::Hook));
+    ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
     fs::create_dir_all(&folder).unwrap();
     for rank in &ranks {
-        fs::write(folder.join(rank.pid.to_string()), rank.ask::<String>(Order::Drain)).unwrap();
+        fs::write(folder.join(rank.pid.to_string()), rank.ask::<String>(Order::DrainEvents)).unwrap();
     }
     let files = || fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path().display().to_string());
     let has_a_line = |file: &String| fs::read_to_string(file).unwrap().ends_with("]}\n");
@@ -169,14 +168,14 @@ fn it_merges_a_fatal_dump_a_drain_and_journals() {
         files().filter(|file| file.ends_with(".journal")).filter(has_a_line).count() == 2
     });
     ranks[1].signal(SIGKILL);
-    stream.send.allow(ENDLESS);
-    let _ = stream.send.failure();
+    stream.send.set_limit(ENDLESS);
+    let _ = stream.send.await_error();
     ranks[0].exit();
 
     let files: Vec<_> = files().collect();
     let run = trace(&job, &files.iter().map(String::as_str).collect::<Vec<_>>());
     assert_eq!((run.status, files.len(), run.out.matches("rank ").count()), (Some(0), 5, 2), "{run:?}");
-    let shown = open(job.bed.path("keel-trace.json"));
+    let shown = open(job.cluster.path("keel-trace.json"));
     for (rank, name, count) in
         [(0, "send", 20), (1, "receive", 20), (0, "session_opened", 1), (0, "peer_died", 1)]
     {

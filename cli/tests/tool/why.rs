@@ -4,10 +4,9 @@ use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use keel_driver::{Code, PATIENCE};
+use keel_driver::{Code, DEFAULT_TIMEOUT};
 use keel_faults::fabric::{A0, A1, B0, B1, Fault, Nic};
-use keel_ranks::bed::{Rank, Stream, wait_until};
-use keel_ranks::orders::{DEPTH, ENDLESS, Order};
+use keel_rig::{DEPTH, ENDLESS, Order, Rank, Stream, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -43,7 +42,7 @@ fn save(job: &Job) -> Vec<(Value, String)> {
             let mut own = all.clone();
             (own["processes"], own["stopped"]) = (json!([]), json!([]));
             own[list] = json!([process]);
-            let file = job.bed.path(&format!("{}.json", process["rank"]));
+            let file = job.cluster.path(&format!("{}.json", process["rank"]));
             fs::write(&file, own.to_string()).unwrap();
             files.push((process["rank"].clone(), file.to_str().unwrap().to_owned()));
         }
@@ -65,7 +64,7 @@ fn eventually(look: impl Fn() -> Run, fits: impl Fn(&Run) -> bool) -> Run {
         if fits(&run) {
             return run;
         }
-        assert!(began.elapsed() < PATIENCE, "the last answer was {}{}", run.out, run.err);
+        assert!(began.elapsed() < DEFAULT_TIMEOUT, "the last answer was {}{}", run.out, run.err);
         sleep(POLL_INTERVAL);
     }
 }
@@ -104,7 +103,7 @@ fn expect_health(job: &Job) {
 
 /// As in a collective, each of these ranks posts a receive, and sends nothing until it is filled.
 fn wait_for_data(streams: &[Stream; 4], ranks: &[usize]) {
-    ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.allow(WARM_UP + 1));
+    ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.set_limit(WARM_UP + 1));
 }
 
 #[test]
@@ -126,11 +125,11 @@ fn a_rank_that_never_posts_is_named_and_so_is_a_deadlock() {
     wait_for_data(&streams, &[2]);
     expect(&job, json!([["deadlock", [0, 1, 2, 3], []]]));
 
-    streams.iter().for_each(|stream| stream.send.allow(WARM_UP + 1));
-    streams.iter().for_each(|stream| stream.reaches(WARM_UP + 1));
+    streams.iter().for_each(|stream| stream.send.set_limit(WARM_UP + 1));
+    streams.iter().for_each(|stream| stream.await_messages(WARM_UP + 1));
     assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
 
-    [2, 3, 0].into_iter().for_each(|rank| streams[rank].send.allow(WARM_UP + 2));
+    [2, 3, 0].into_iter().for_each(|rank| streams[rank].send.set_limit(WARM_UP + 2));
     assert_eq!(expect(&job, json!([["never_posted", [1], [0, 2, 3]]]))["unposted"], json!(["receive"]));
 }
 
@@ -149,9 +148,9 @@ fn a_stopped_rank_is_named_and_then_a_dead_one() {
     assert_eq!(root["processes"][0]["name"], ranks[3].name());
 
     // The neighbours abort, and rank 1 sees only that.
-    assert_eq!(streams[3].recv.failure(), Code::REMOTE_ERROR);
+    assert_eq!(streams[3].recv.await_error(), Code::REMOTE_ERROR);
     [0, 2].into_iter().for_each(|rank| ranks[rank].order(Order::CloseAll));
-    assert_eq!(streams[0].recv.failure(), Code::REMOTE_ERROR);
+    assert_eq!(streams[0].recv.await_error(), Code::REMOTE_ERROR);
     expect(&job, json!([["dead", [3], [0, 1, 2]]]));
 }
 
@@ -160,7 +159,7 @@ fn a_close_is_a_root_only_when_it_comes_early_on_softverbs() {
     let job = Job::new();
     let ranks = job.ranks::<4>(&[]);
     let streams = ring(&ranks, WARM_UP);
-    ranks[2].leave();
+    ranks[2].shut_down();
     wait_until("the close", || ranks[3].each("sessions", "state").contains(&json!("peer_closed")));
     assert_eq!(roots(&job.keel(&["why", "--json"])), json!([]));
 
@@ -189,8 +188,8 @@ fn a_pulled_cable_is_named_while_the_job_holds_and_after_it_has_failed() {
     let expected = json!([["path_down", [2], [0, 1, 2, 3]]]);
     assert_eq!(each(&expect(&job, expected.clone())["ports"], "nic"), [job.name(A1)]);
 
-    assert_eq!(streams[1].recv.failure(), Code::REMOTE_ERROR);
-    assert_eq!(streams[2].recv.failure(), Code::REMOTE_ERROR);
+    assert_eq!(streams[1].recv.await_error(), Code::REMOTE_ERROR);
+    assert_eq!(streams[2].recv.await_error(), Code::REMOTE_ERROR);
     assert!(expect(&job, expected)["remedy"].to_string().contains("restart"));
 }
 
@@ -246,7 +245,7 @@ fn bad_files_are_called_so_and_hide_no_root_on_softverbs() {
     let ranks = job.ranks::<4>(&[]);
     ring(&ranks, WARM_UP);
     let newer = json!({"format": "keel-status", "version": 99}).to_string();
-    let bad = job.bed.path("bad.json");
+    let bad = job.cluster.path("bad.json");
     for (text, message) in [("", "damaged"), (&newer, "newer")] {
         fs::write(&bad, text).unwrap();
         for good in [vec![], save(&job)] {

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::time::Duration;
 
 use crate::abi::{Code, Handle, JUNK_INT, MAX_RECVS, Raw};
-use crate::{Buffer, Error, PATIENCE, Result, Table, poll_until};
+use crate::{Buffer, DEFAULT_TIMEOUT, Error, Result, Table, poll_until};
 
 type Close = unsafe fn(&Table, Raw) -> Code;
 
@@ -85,7 +85,7 @@ impl Listener {
     }
 
     pub fn accept(&self) -> Result<RecvComm> {
-        poll_until("accept", PATIENCE, || self.try_accept())
+        poll_until("accept", DEFAULT_TIMEOUT, || self.try_accept())
     }
 
     pub fn close(self) -> Result<()> {
@@ -178,7 +178,7 @@ impl SendComm {
 
     /// Repeats `isend` until it accepts.
     pub fn send(&self, slice: Slice<'_>, tag: c_int) -> Result<Request> {
-        poll_until("isend", PATIENCE, || self.isend(slice, tag))
+        poll_until("isend", DEFAULT_TIMEOUT, || self.isend(slice, tag))
     }
 
     pub fn close(self) -> Result<()> {
@@ -373,7 +373,7 @@ impl Request {
     }
 
     pub fn wait(&self) -> Result<Sizes> {
-        self.wait_for(PATIENCE)
+        self.wait_for(DEFAULT_TIMEOUT)
     }
 
     pub fn wait_for(&self, limit: Duration) -> Result<Sizes> {

@@ -42,7 +42,7 @@ pub use net::{Net, Pair};
 pub use properties::Properties;
 pub use stream::Plan;
 pub use table::Table;
-pub use wait::{PATIENCE, poll_until};
+pub use wait::{DEFAULT_TIMEOUT, poll_until};
 
 /// Whether this is the Soft-RoCE guest, whose network a test may rewire.
 pub fn in_guest() -> bool {

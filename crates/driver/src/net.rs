@@ -5,7 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::{CommConfig, HANDLE_SIZE, Handle, Logger, Raw};
 use crate::stream::{self, Plan, Report};
-use crate::{Error, Listener, PATIENCE, Properties, RecvComm, Result, SendComm, Table, log, poll_until};
+use crate::{
+    DEFAULT_TIMEOUT, Error, Listener, Properties, RecvComm, Result, SendComm, Table, log, poll_until,
+};
 
 /// One communicator's use of a table. Dropping it calls `finalize`, so let its comms go first.
 pub struct Net {
@@ -90,7 +92,7 @@ impl Net {
 
     /// Connects to a listener that another thread or process is accepting on.
     pub fn connect(&self, device: c_int, mut handle: Handle) -> Result<SendComm> {
-        poll_until("connect", PATIENCE, || self.try_connect(device, &mut handle))
+        poll_until("connect", DEFAULT_TIMEOUT, || self.try_connect(device, &mut handle))
     }
 
     /// Connects two devices of this process, driving both sides from this thread, and closes the listener.
@@ -103,7 +105,7 @@ impl Net {
         let listener = receiver.listen(recv_device)?;
         let mut handle = listener.handle();
         let (mut send, mut recv) = (None, None);
-        let pair = poll_until("connect and accept", PATIENCE, || {
+        let pair = poll_until("connect and accept", DEFAULT_TIMEOUT, || {
             if send.is_none() {
                 send = self.try_connect(send_device, &mut handle)?;
             }
@@ -148,7 +150,7 @@ impl Pair {
     pub fn stream(&self, plan: Plan) -> Result<Report> {
         let mut sender = stream::Stream::sender(&self.send, plan)?;
         let mut receiver = stream::Stream::receiver(&self.recv, plan)?;
-        stream::run(&mut [&mut receiver, &mut sender], PATIENCE)?;
+        stream::run(&mut [&mut receiver, &mut sender], DEFAULT_TIMEOUT)?;
         Ok(receiver.report())
     }
 

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use crate::{Error, Result};
 
 /// How long a wait lasts by default. It tells a hang from a slow emulated machine; it is no speed target.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Calls `attempt` until it gives a value or an error, for `limit` at most.
 ///

@@ -6,7 +6,7 @@ use std::{env, thread};
 
 use anyhow::{Error, Result, ensure};
 use keel_driver::stream::Stream;
-use keel_driver::{Library, PATIENCE, Plan, in_guest, log};
+use keel_driver::{DEFAULT_TIMEOUT, Library, Plan, in_guest, log};
 use keel_mpi_tests::{Link, Ranks};
 use softverbs_control::{FABRIC_VARIABLE, Fabric, Topology};
 
@@ -50,7 +50,7 @@ fn demo(ranks: &Ranks) -> Result<()> {
         };
         stream.end_at(messages);
     }
-    let report = stream.run(PATIENCE)?;
+    let report = stream.run(DEFAULT_TIMEOUT)?;
     if link.receives() {
         println!(
             "All {} messages arrived once, in order and intact. The longest pause was {} ms.",
@@ -87,7 +87,7 @@ fn narrate(stream: &mut Stream, nic: &str) -> Result<()> {
     let nic = nic.to_owned();
     let pull = thread::spawn(move || pull_cable(&nic));
     while !tick(stream)? {
-        ensure!(start.elapsed() < PATIENCE, "Keel has not recovered");
+        ensure!(start.elapsed() < DEFAULT_TIMEOUT, "Keel has not recovered");
     }
     pull.join().expect("pulling the cable panicked")?;
     (1..TICKS_AFTER).try_for_each(|_| tick(stream).map(drop))

@@ -12,8 +12,8 @@ use crate::protocol::{Order, Outcome, Traffic};
 use crate::results::Measurement;
 
 /// perftest runs no fewer.
-const FEWEST_MESSAGES: usize = 5;
-const MOST_RESTARTS: usize = 2;
+const MIN_MESSAGES: usize = 5;
+const MAX_RESTARTS: usize = 2;
 
 pub struct Team<'a> {
     pub transport: &'a Transport,
@@ -51,7 +51,7 @@ impl<'a> Team<'a> {
                 *out.wrong_sizes.entry(name.clone()).or_default() += wrong_sizes;
             }
             match outcome {
-                Err(error) if self.transport.is_nvidia() && restarts < MOST_RESTARTS => {
+                Err(error) if self.transport.is_nvidia() && restarts < MAX_RESTARTS => {
                     eprintln!("{error:#}; starting it again");
                     restarts += 1;
                     *out.restarts.entry(name.clone()).or_default() += 1;
@@ -105,7 +105,7 @@ impl<'a> Team<'a> {
         loop {
             let fitting = (span.as_secs_f64() / self.play(traffic, messages)?) as usize;
             if fitting <= 2 * messages {
-                return Ok(fitting.max(FEWEST_MESSAGES));
+                return Ok(fitting.max(MIN_MESSAGES));
             }
             messages = fitting.min(16 * messages);
         }

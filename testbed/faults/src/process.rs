@@ -7,7 +7,7 @@ use std::process::{Child, Command};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use keel_driver::PATIENCE;
+use keel_driver::DEFAULT_TIMEOUT;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
@@ -34,7 +34,7 @@ pub struct Process {
 impl Process {
     pub fn start(mut command: Command) -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        ours.set_read_timeout(Some(PATIENCE))?;
+        ours.set_read_timeout(Some(DEFAULT_TIMEOUT))?;
         let child =
             command.stdin(OwnedFd::from(theirs.try_clone()?)).stdout(OwnedFd::from(theirs)).spawn()?;
         let (channel, status) = (BufReader::new(ours), Status::default());

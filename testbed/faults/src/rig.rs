@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use keel_driver::{Code, PATIENCE};
+use keel_driver::{Code, DEFAULT_TIMEOUT};
 
 use crate::bench::Row;
 use crate::end::DEPTH;
@@ -15,7 +15,7 @@ use crate::process::Process;
 
 /// The rest between two looks at the ends.
 pub const GLANCE: Duration = Duration::from_millis(40);
-const MOST_LINES_SHOWN: usize = 80;
+const MAX_LINES_SHOWN: usize = 80;
 
 #[derive(Clone)]
 pub struct Setup {
@@ -184,7 +184,7 @@ impl Rig {
             if is_over(self)? {
                 return Ok(());
             }
-            ensure!(start.elapsed() < PATIENCE, "hang: no {what} in {PATIENCE:?}");
+            ensure!(start.elapsed() < DEFAULT_TIMEOUT, "hang: no {what} in {DEFAULT_TIMEOUT:?}");
             thread::sleep(GLANCE);
         }
     }
@@ -278,7 +278,7 @@ impl Rig {
             .flat_map(|(who, lines)| lines.iter().map(move |(at, text)| (at, who, text)))
             .collect();
         lines.sort_by_key(|&(at, ..)| at);
-        let shown = lines.iter().skip(lines.len().saturating_sub(MOST_LINES_SHOWN));
+        let shown = lines.iter().skip(lines.len().saturating_sub(MAX_LINES_SHOWN));
         shown
             .map(|&(at, who, text)| format!("  {:7.3} {who} {text}\n", (*at - self.began).as_secs_f32()))
             .collect()

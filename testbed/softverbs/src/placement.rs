@@ -8,8 +8,8 @@ use softverbs_control::board::Board;
 
 const LINE: u64 = 128;
 const FLAG: u64 = 8;
-const LONGEST_TORN_WRITE: u64 = 1024;
-const MOST_RUNS_OF_LINES: u64 = 256;
+const MAX_TORN_WRITE: u64 = 1024;
+const MAX_RUNS_OF_LINES: u64 = 256;
 /// Long enough for a polling thread to run, even on the same core.
 const PAUSE: Duration = Duration::from_micros(50);
 
@@ -29,8 +29,8 @@ pub fn in_pieces<E>(
     if placement == Placement::FlagsLast as u8 {
         return flags_last(address, len, place);
     }
-    let torn = placement == Placement::Torn as u8 && !is_gpu && len <= LONGEST_TORN_WRITE;
-    let unit = if torn { 1 } else { len.div_ceil(MOST_RUNS_OF_LINES).next_multiple_of(LINE) };
+    let torn = placement == Placement::Torn as u8 && !is_gpu && len <= MAX_TORN_WRITE;
+    let unit = if torn { 1 } else { len.div_ceil(MAX_RUNS_OF_LINES).next_multiple_of(LINE) };
     let mut units: Vec<u64> = (address / unit..(address + len).div_ceil(unit)).collect();
     for last in (1..units.len()).rev() {
         units.swap(last, random_below(board, last + 1));

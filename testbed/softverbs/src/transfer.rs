@@ -20,7 +20,7 @@ use crate::send_queue::{MAX_SGE, Work};
 use crate::{gpu, placement};
 
 /// The most that is copied between two checks of permission, which bounds the wait of a fence.
-const LONGEST_COPY: u64 = 4 << 20;
+const MAX_COPY: u64 = 4 << 20;
 
 pub enum Setback {
     /// No answer comes.
@@ -202,7 +202,7 @@ impl Window<'_> {
     fn copy(&self, direction: Direction, local: u64, remote: u64, len: u64) -> Outcome<()> {
         let mut done = 0;
         while done < len {
-            let step = (len - done).min(LONGEST_COPY);
+            let step = (len - done).min(MAX_COPY);
             let announced = self.lane.announce(remote + done, step);
             self.responder.require_unchanged()?;
             if self.mr.key.load(SeqCst) != self.lkey {

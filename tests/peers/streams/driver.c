@@ -3,17 +3,17 @@
 #include <pthread.h>
 #include <stddef.h>
 
-enum { MOST_CALLS = 8192, INVALID_HANDLE = 400 };
+enum { MAX_CALLS = 8192, INVALID_HANDLE = 400 };
 
 static struct {
   void (*function)(void *);
   void *argument;
-} calls[MOST_CALLS];
+} calls[MAX_CALLS];
 static size_t launched, reached;
 
 /* LAUNCH is the name that a vendor gives this function. */
 int LAUNCH(void *stream, void (*function)(void *), void *argument) {
-  if (stream != NULL || launched == MOST_CALLS) return INVALID_HANDLE;
+  if (stream != NULL || launched == MAX_CALLS) return INVALID_HANDLE;
   calls[launched].function = function;
   calls[launched++].argument = argument;
   return 0;

@@ -16,7 +16,7 @@ fn trap_01_no_write_breaks_an_ll128_line() {
             let fused = net.fuse(&[0, 1])?;
             let pair = net.pair(fused, fused)?;
             for size in [8_200, 49_999, 100_001, 1_000_003] {
-                let (source, target) = rig.hold_both(&pair, Memory::Host, size + 300)?;
+                let (source, target) = rig.allocate_both(&pair, Memory::Host, size + 300)?;
                 source.view.fill(0..size + 300, 9);
                 let work = rig.work_of(|| deliver(&pair, &source, &target, size, 1))?;
                 let writes = target.writes_in(&work);
@@ -33,14 +33,14 @@ fn trap_01_no_write_breaks_an_ll128_line() {
 fn trap_02_no_duplicate_lands_in_a_reused_slot() {
     case().set("NCCL_KEEL_STALL_MSEC", 100).run(|rig, net| {
         let pair = net.pair(0, 2)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
         rig.fabric.link("soft0").lose_sent(Loss::Acks);
         source.view.fill(0..4096, 1);
         let [send, receive] = begin(&pair, &source, &target, 4096)?;
-        receive.wait_for(HANG)?;
+        receive.wait_for(TIMEOUT)?;
         target.view.verify(0..4096, 1)?;
         target.view.fill(0..4096, 2);
-        assert_eq!(*send.wait_for(HANG)?, [4096]);
+        assert_eq!(*send.wait_for(TIMEOUT)?, [4096]);
         await_path("soft1 ->");
         rig.fabric.heal();
         pair.transfer(4096, 3)?;
@@ -53,7 +53,7 @@ fn trap_03_the_cpu_never_touches_gpu_memory() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
         for memory in Memory::ALL {
-            let (source, target) = rig.hold_both(&pair, memory, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, memory, 4096)?;
             for size in [1, 8, 64] {
                 let work = rig.work_of(|| deliver(&pair, &source, &target, size, size as u64))?;
                 assert_eq!(target.writes_in(&work)[0].1.inline, memory == Memory::Host);
@@ -69,14 +69,14 @@ fn trap_04_a_flush_covers_every_nic_and_is_never_declined() {
     case().run(|rig, net| {
         let fused = net.fuse(&[0, 1, 2, 3])?;
         let pair = net.pair(fused, fused)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Gpu, SIZE)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SIZE)?;
         source.view.fill(0..SIZE, 1);
         assert_eq!(finish(&begin(&pair, &source, &target, SIZE)?)?[1], [SIZE]);
         assert!(target.is_blank(0..SIZE));
         let group = [target.slice(0..0), target.all(), target.slice(0..0)];
         let flushes = (0..300).map(|_| Ok(pair.recv.iflush(&group)?.expect("NULL means finished")));
         let flushes = flushes.collect::<Result<Vec<_>>>()?;
-        flushes[0].wait_for(HANG)?;
+        flushes[0].wait_for(TIMEOUT)?;
         target.view.verify(0..SIZE, 1)?;
         finish(&flushes[1..]).map(drop)
     });
@@ -87,7 +87,7 @@ fn trap_05_a_declined_send_writes_null_and_the_completion_hint_gets_a_request() 
     for version in VERSIONS {
         case().version(version).run(|rig, net| {
             let (table, pair) = (net.table(), net.pair(0, 1)?);
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 64)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
             // SAFETY: the comms are open and the buffers registered.
             unsafe {
                 let declined = table.isend(pair.send.raw(), source.as_ptr(), 64, 0, source.handle());
@@ -96,7 +96,7 @@ fn trap_05_a_declined_send_writes_null_and_the_completion_hint_gets_a_request() 
                 let (code, request) = table.irecv(pair.recv.raw(), 1, &data, &[64], &[0], &handles, hint);
                 assert!(code == Code::SUCCESS && request != hint && !request.is_null());
                 assert_eq!(table.test(request, None), (Code::SUCCESS, 0), "the declined send had an effect");
-                pair.send.send(source.all(), 0)?.wait_for(HANG)?;
+                pair.send.send(source.all(), 0)?.wait_for(TIMEOUT)?;
                 eventually("the receive", || table.test(request, None) == (Code::SUCCESS, 1));
             }
             Ok(())
@@ -108,7 +108,7 @@ fn trap_05_a_declined_send_writes_null_and_the_completion_hint_gets_a_request() 
 fn trap_08_a_slow_registration_stalls_no_traffic_on_its_comm() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
         let before = (rig.verbs.calls(Verb::RegMr), rig.verbs.live().mrs);
         for nth in [1, 2] {
             rig.verbs.delay_call(Verb::RegMr, nth, Duration::from_millis(1500));
@@ -127,19 +127,19 @@ fn trap_08_a_slow_registration_stalls_no_traffic_on_its_comm() {
 fn trap_10_a_tag_chooses_only_inside_the_oldest_group() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
-        let (source, target) = rig.hold_both(&pair, Memory::Host, 4 * 128)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Host, 4 * 128)?;
         let slot = |index: usize| target.slice(index * 128..(index + 1) * 128);
         let bytes = |index: usize| index * 128..index * 128 + 10 + index;
         (0..4).for_each(|index| source.view.fill(bytes(index), index as u64));
         let first = pair.recv.recv_group(&[(slot(0), 5), (slot(1), 9)])?;
         let second = pair.recv.recv_group(&[(slot(2), 9), (slot(3), 5)])?;
 
-        pair.send.send(source.slice(bytes(1)), 9)?.wait_for(HANG)?;
+        pair.send.send(source.slice(bytes(1)), 9)?.wait_for(TIMEOUT)?;
         assert!(pair.send.isend(source.slice(bytes(2)), 9)?.is_none(), "matched across groups");
         assert!(pair.send.isend(source.slice(bytes(2)), 7)?.is_none(), "matched another tag");
         assert!(first.test()?.is_none());
         for (index, tag) in [(0, 5), (3, 5), (2, 9)] {
-            assert_eq!(*pair.send.send(source.slice(bytes(index)), tag)?.wait_for(HANG)?, [10 + index]);
+            assert_eq!(*pair.send.send(source.slice(bytes(index)), tag)?.wait_for(TIMEOUT)?, [10 + index]);
         }
         assert_eq!(finish([&first, &second])?, [[10, 11], [12, 13]]);
         (0..4).try_for_each(|index| target.view.verify(bytes(index), index as u64))
@@ -190,14 +190,14 @@ fn trap_15_sizes_have_the_width_of_their_version() {
     for version in VERSIONS {
         case().version(version).run(|rig, net| {
             let (table, pair) = (net.table(), net.pair(0, 1)?);
-            let (source, target) = rig.hold_both(&pair, Memory::Gpu, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
             source.view.fill(0..4096, 1);
             let slots: Vec<_> = (0..MAX_RECVS).map(|at| target.slice(at * 512..(at + 1) * 512)).collect();
             let receive = pair.recv.recv_group(&slots.iter().copied().zip(0..).collect::<Vec<_>>())?;
             for at in 0..MAX_RECVS {
-                pair.send.send(source.slice(0..100 + at), at as i32)?.wait_for(HANG)?;
+                pair.send.send(source.slice(0..100 + at), at as i32)?.wait_for(TIMEOUT)?;
             }
-            assert_eq!(*receive.wait_for(HANG)?, [100, 101, 102, 103, 104, 105, 106, 107]);
+            assert_eq!(*receive.wait_for(TIMEOUT)?, [100, 101, 102, 103, 104, 105, 106, 107]);
             finish(&pair.recv.iflush(&slots)?)?;
             (0..MAX_RECVS).try_for_each(|at| target.view.verify(at * 512..at * 513 + 100, 1))?;
             if version < 9 {

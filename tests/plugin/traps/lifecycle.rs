@@ -153,7 +153,7 @@ fn trap_14_nothing_touches_buffers_that_are_freed_with_requests_open() {
     for sender_first in [true, false] {
         case().run(|rig, net| {
             let pair = net.pair(0, 1)?;
-            let (source, target) = rig.hold_both(&pair, Memory::Host, 4096)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
             rig.fabric.link("soft0").lose_sent(Loss::Data);
             source.view.fill(0..4096, 1);
             let (_untested, landing) = (begin(&pair, &source, &target, 4096)?, target.view.clone());

@@ -114,7 +114,7 @@ fn names_stay_text_in_the_table_and_the_heat_map_on_softverbs() {
     const HOSTILE: &str = "<!--<script><img src=x onerror=alert(1)>\"&\x1b[2J";
     let job = Job::new();
     let fabric = Topology::roce(1).device(0, |device| device.name = HOSTILE.into()).start();
-    let page = job.bed.path("map.html");
+    let page = job.cluster.path("map.html");
     let ranks = [0, 1].map(|rank| {
         let mut command = keel(&["bench", "--min-gbps", "100000", "--html", page.to_str().unwrap()]);
         command.args(QUICK).envs(job.environment()).envs(fabric.environment());

@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use keel_faults::fabric::{A0, A1, B0, B1};
-use keel_ranks::bed::in_guest;
+use keel_rig::in_guest;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -110,7 +110,7 @@ fn ranks_on_several_hosts_of_srun_and_of_torchrun_need_no_flags() {
 #[test]
 fn nccl_conf_chooses_the_nics_on_softverbs() {
     let job = Job::new();
-    let file = job.bed.path("nccl.conf");
+    let file = job.cluster.path("nccl.conf");
     fs::write(&file, format!("NCCL_IB_HCA={}\n", job.name(B1))).unwrap();
     let ranks = [0, 1].map(|rank| {
         let mut command = job.command(&["bench", "--all-rails", "--json"]);
@@ -197,10 +197,10 @@ fn a_stopped_rank_is_named_too_on_softverbs() {
 fn bad_usage_fails_before_any_wait_on_softverbs() {
     let job = Job::new();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (port, file) = (taken.local_addr().unwrap().port().to_string(), job.bed.path("file"));
+    let (port, file) = (taken.local_addr().unwrap().port().to_string(), job.cluster.path("file"));
     fs::write(&file, "").unwrap();
     let page = file.join("map.html").display().to_string();
-    let unwritten = job.bed.path("map.html");
+    let unwritten = job.cluster.path("map.html");
     for (flags, status, words) in [
         (&[][..], 1, "--listen"),
         (&["--listen", "--port", &port, "--html", unwritten.to_str().unwrap()], 1, "another --port"),

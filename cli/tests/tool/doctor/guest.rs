@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use keel_ranks::bed::in_guest;
+use keel_rig::in_guest;
 
 use super::{Diagnosis, Host};
 
@@ -44,7 +44,7 @@ impl RxeHost {
 
     fn await_file(&self, nic: usize, file: &str, text: &str) {
         let path = format!("/sys/class/infiniband/scratch{nic}/ports/1/{file}");
-        keel_ranks::bed::wait_until("the port to change", || {
+        keel_rig::wait_until("the port to change", || {
             std::fs::read_to_string(&path).is_ok_and(|now| now.contains(text))
         });
     }

@@ -13,7 +13,7 @@ use crate::harness::{Job, Run, keel};
 fn assert_fields(command: &str) {
     let job = Job::new();
     job.inject(B1, Fault::Cable);
-    let conf = job.bed.path("nccl.conf");
+    let conf = job.cluster.path("nccl.conf");
     fs::write(&conf, "NCCL_IB_TIMEOUT=18\nNCCL_KEEL_RECOVER=0\n").unwrap();
     let mut tool = job.command(&[command, "--json", "--nccl", "2.27.5"]);
     tool.env("NCCL_CONF_FILE", conf).env("LD_LIBRARY_PATH", keel_driver::build_dir());

@@ -9,8 +9,7 @@ use std::process::Stdio;
 
 use keel_driver::Code;
 use keel_faults::fabric::{B0, Fault};
-use keel_ranks::bed::{Rank, Stream, wait_for, wait_until};
-use keel_ranks::orders::{ENDLESS, Order};
+use keel_rig::{ENDLESS, Order, Rank, Stream, wait_for, wait_until};
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use serde_json::{Value, json};
 
@@ -75,24 +74,24 @@ impl Output<'_> {
 
     /// Records one training step, and returns the dump.
     fn trace_a_step(&mut self, ranks: &[Rank], stream: Stream) -> PathBuf {
-        let dump = self.job.bed.path("trace.events");
+        let dump = self.job.cluster.path("trace.events");
         let mut trace = self.job.command(&["trace", "--steps", "1", "--history", "--dump", "-o"]);
         let mut trace = trace.arg(&dump).stdout(Stdio::null()).spawn().unwrap();
         wait_until("the request", || {
             ranks.iter().all(|rank| rank.log().concat().contains("a trace is asked for"))
         });
-        ranks.iter().for_each(|rank| rank.order(Order::Hook));
-        ranks[0].order(Order::Note("checkpoint".into()));
-        stream.ends().into_iter().for_each(|end| end.allow(6));
-        stream.reaches(6);
-        ranks.iter().for_each(|rank| rank.order(Order::Hook));
+        ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
+        ranks[0].order(Order::RecordEvent("checkpoint".into()));
+        stream.ends().into_iter().for_each(|end| end.set_limit(6));
+        stream.await_messages(6);
+        ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
         assert!(trace.wait().unwrap().success());
         self.add_dump(&fs::read_to_string(&dump).unwrap());
         dump
     }
 
     fn merge(&mut self, files: &[&Path]) {
-        let timeline = self.job.bed.path("timeline.json");
+        let timeline = self.job.cluster.path("timeline.json");
         let summary = Run::of(self.job.command(&["trace", "--json", "-o"]).arg(&timeline).args(files));
         self.add("trace", summary.json());
         self.add("timeline", serde_json::from_slice(&fs::read(timeline).unwrap()).unwrap());
@@ -157,7 +156,7 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
         series_in_text: BTreeSet::new(),
         series_in_json: BTreeSet::new(),
     };
-    let folder = job.bed.path("");
+    let folder = job.cluster.path("");
     let files = folder.to_str().unwrap();
     let ranks = job.ranks::<3>(&[
         ("NCCL_KEEL_JOURNAL_DIR", files),
@@ -169,17 +168,17 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
 
     // Three steps, the last with a drill.
     let trace = output.trace_a_step(&ranks, streams[0]);
-    ranks[0].order(Order::Hook);
+    ranks[0].order(Order::BeginStep);
     let (journal, text) = file_of(&ranks[0], &folder, "journal", r#""step":0"#);
     json_lines(&text).into_iter().for_each(|line| output.add("journal", line));
 
     // Rank 0 never sends what rank 1 waits for.
-    streams[0].recv.allow(ENDLESS);
+    streams[0].recv.set_limit(ENDLESS);
     output.wait_for_root("never_posted");
 
     // A rail has a rate only once it has been busy for a while.
     job.inject(B0, Fault::Slow { bytes_per_second: 1_000_000 });
-    streams[0].send.allow(ENDLESS);
+    streams[0].send.set_limit(ENDLESS);
     wait_until("a rate", || {
         ranks[0].each("sessions", "rails").iter().any(|it| it[0]["busy_bytes_per_s"].is_u64())
     });
@@ -190,12 +189,12 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
     output.wait_for_root("path_down");
     output.sample(&ranks[0]);
     job.repair(B0, Fault::Cable);
-    streams[0].moves();
-    output.add_dump(&ranks[1].ask::<String>(Order::Drain));
+    streams[0].await_progress();
+    output.add_dump(&ranks[1].ask::<String>(Order::DrainEvents));
 
     // Rank 1 dies, and rank 2 is stopped.
     ranks[1].signal(SIGKILL);
-    assert_eq!(streams[0].send.failure(), Code::REMOTE_ERROR);
+    assert_eq!(streams[0].send.await_error(), Code::REMOTE_ERROR);
     let (dump, text) = file_of(&ranks[0], &folder, "events", r#""type":"error""#);
     output.add_dump(&text);
     ranks[2].signal(SIGSTOP);
@@ -204,7 +203,7 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
     ranks[0].order(Order::CloseAll);
     wait_until("the failed session", || !ranks[0].each("failed_sessions", "id").is_empty());
     output.sample(&ranks[0]);
-    output.add_dump(&ranks[0].ask::<String>(Order::Drain));
+    output.add_dump(&ranks[0].ask::<String>(Order::DrainEvents));
     output.merge(&[&trace, &journal, &dump]);
 
     for (source, documents) in &output.documents {

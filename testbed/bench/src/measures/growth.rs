@@ -12,7 +12,7 @@ pub const COSTS: [(&str, &str); 3] =
     [("Own time per message", "ns"), ("Set-up per connection", "µs"), ("Memory per connection", "KiB")];
 pub const THREADS: [usize; 2] = [1, 2];
 /// Ten times as many would take NVIDIA's transport 20,000 descriptors and over 10 GiB.
-const MOST_FOR_NVIDIA: usize = 1000;
+const MAX_NVIDIA_CONNECTIONS: usize = 1000;
 
 /// What the names of one curve's figures begin with. The number of connections follows.
 pub fn curve(cost: &str, threads: usize) -> String {
@@ -54,7 +54,7 @@ fn climb(
     worker.ask::<f64>(&Order::Grow { total: threads, threads })?;
     worker.ask::<f64>(&time(bench.options.turn() / 10))?;
     let base: f64 = worker.ask(&Order::Resident)?;
-    for &total in counts.iter().filter(|&&total| !transport.is_nvidia() || total <= MOST_FOR_NVIDIA) {
+    for &total in counts.iter().filter(|&&total| !transport.is_nvidia() || total <= MAX_NVIDIA_CONNECTIONS) {
         let setup: f64 = worker.ask(&Order::Grow { total, threads })?;
         let message: f64 = worker.ask(&time(bench.options.turn()))?;
         let memory = (worker.ask::<f64>(&Order::Resident)? - base) / (total - threads) as f64;

@@ -132,7 +132,7 @@ impl Loop {
         let slice = self.source.slice(step * SMALL..(step + 1) * SMALL);
         let mut early = None;
         // A transport may hold a credit back until its receiver is polled, as NCCL's proxy would.
-        let send = keel_driver::poll_until("isend", keel_driver::PATIENCE, || {
+        let send = keel_driver::poll_until("isend", keel_driver::DEFAULT_TIMEOUT, || {
             let send = self.pair.send.isend(slice, 0)?;
             if send.is_none() {
                 early = receive.test()?;

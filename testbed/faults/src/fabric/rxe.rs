@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use keel_driver::PATIENCE;
+use keel_driver::DEFAULT_TIMEOUT;
 
 use super::{Fabric, Fault, Layout, NICS, Nic, Wiring};
 
@@ -78,7 +78,7 @@ impl Rxe {
             while !read("state").with_context(lacking)?.contains("ACTIVE")
                 || !read("gids/1")?.contains(":ffff:")
             {
-                ensure!(start.elapsed() < PATIENCE, "{name} did not come up");
+                ensure!(start.elapsed() < DEFAULT_TIMEOUT, "{name} did not come up");
                 thread::sleep(Duration::from_millis(20));
             }
         }

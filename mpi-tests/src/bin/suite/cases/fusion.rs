@@ -3,7 +3,7 @@
 use std::env;
 
 use anyhow::{Result, ensure};
-use keel_driver::{Code, Net, PATIENCE, Plan, stream};
+use keel_driver::{Code, DEFAULT_TIMEOUT, Net, Plan, stream};
 use keel_mpi_tests::Link;
 
 use crate::job::{Job, MIB, Message, Skip, expect_eq};
@@ -109,7 +109,7 @@ pub fn both_directions(job: &Job) -> Result<()> {
         let device = job.fuse(net, 0..2)?;
         let links = [Link::towards(job.ranks, net, device, 0)?, Link::towards(job.ranks, net, device, 1)?];
         let plan = |seed| Plan { seed, ..Plan::mixed(32, MIB) };
-        stream::run(&mut [&mut links[0].stream(plan(0))?, &mut links[1].stream(plan(1))?], PATIENCE)?;
+        stream::run(&mut [&mut links[0].stream(plan(0))?, &mut links[1].stream(plan(1))?], DEFAULT_TIMEOUT)?;
         job.barrier()?;
         links.into_iter().try_for_each(Link::close)
     })

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use keel_driver::stream::Stream;
-use keel_driver::{Buffer, Net, PATIENCE, Plan, Registration, Request};
+use keel_driver::{Buffer, DEFAULT_TIMEOUT, Net, Plan, Registration, Request};
 use keel_mpi_tests::Link;
 
 use crate::job::{Job, MIB, Message, SMALL, expect_eq, finish, prepare, wait};
@@ -117,7 +117,7 @@ pub fn size_sweep(job: &Job) -> Result<()> {
 
 pub fn endurance(job: &Job) -> Result<()> {
     job.with_link(|link| {
-        let report = link.stream(Plan::mixed(10_000, SMALL))?.run(PATIENCE)?;
+        let report = link.stream(Plan::mixed(10_000, SMALL))?.run(DEFAULT_TIMEOUT)?;
         expect_eq("messages", report.messages, 10_000)
     })
 }
@@ -136,7 +136,7 @@ pub fn connections_under_load(job: &Job) -> Result<()> {
             })?;
             ensure!(load.report().messages > 0, "the load never moved");
             load.end_at(job.ranks.max(load.posted())?);
-            Ok(load.run(PATIENCE).map(drop)?)
+            Ok(load.run(DEFAULT_TIMEOUT).map(drop)?)
         })
     })
 }

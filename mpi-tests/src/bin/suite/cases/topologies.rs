@@ -1,7 +1,7 @@
 //! Several peers at once.
 
 use anyhow::Result;
-use keel_driver::{PATIENCE, Plan, stream};
+use keel_driver::{DEFAULT_TIMEOUT, Plan, stream};
 use keel_mpi_tests::Link;
 
 use crate::job::Job;
@@ -36,7 +36,7 @@ fn stream_between(job: &Job, wanted: fn(usize, usize) -> bool) -> Result<()> {
                 links.push(link);
             }
         }
-        stream::run(&mut streams.iter_mut().collect::<Vec<_>>(), PATIENCE)?;
+        stream::run(&mut streams.iter_mut().collect::<Vec<_>>(), DEFAULT_TIMEOUT)?;
         job.barrier()?;
         drop(streams);
         links.into_iter().try_for_each(Link::close)

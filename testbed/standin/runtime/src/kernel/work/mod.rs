@@ -72,7 +72,9 @@ impl Functions {
 }
 
 fn not_implemented(function: usize) -> ! {
-    panic!("the stand-in does not implement device function {function}: docs/dev/standin.md lists what it plays")
+    panic!(
+        "the stand-in does not implement device function {function}: docs/dev/standin.md lists what it plays"
+    )
 }
 
 /// The part of a collective that falls to one channel, in bytes.

@@ -30,14 +30,14 @@ pub struct Held {
 }
 
 impl Rig {
-    pub fn hold(&self, comm: &Comm, memory: Memory, size: usize) -> Result<Held> {
+    pub fn allocate(&self, comm: &Comm, memory: Memory, size: usize) -> Result<Held> {
         self.hold_on_gpu_from(comm, memory, size, Softverbs::gpu_buffer_needing_flush)
     }
 
     /// A source on the sending comm, and a target on the receiving one.
-    pub fn hold_both(&self, pair: &Pair, memory: Memory, size: usize) -> Result<(Held, Held)> {
+    pub fn allocate_both(&self, pair: &Pair, memory: Memory, size: usize) -> Result<(Held, Held)> {
         let source = self.hold_on_gpu_from(&pair.send, memory, size, Softverbs::gpu_buffer)?;
-        Ok((source, self.hold(&pair.recv, memory, size)?))
+        Ok((source, self.allocate(&pair.recv, memory, size)?))
     }
 
     fn hold_on_gpu_from(

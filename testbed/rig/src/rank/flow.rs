@@ -53,7 +53,7 @@ impl Flow {
         if let Stage::Streaming(_, end) = &self.stage { Some(end.clone()) } else { None }
     }
 
-    pub fn allow(&mut self, messages: u64) {
+    pub fn set_limit(&mut self, messages: u64) {
         self.messages = messages;
         if let Stage::Streaming(stream, _) = &mut self.stage {
             stream.end_at(messages);

@@ -1,6 +1,6 @@
 //! A ring all-reduce of 32-bit integers: a reduce-scatter, then an all-gather.
 
-use keel_driver::{PATIENCE, RecvComm, Result, SendComm, poll_until};
+use keel_driver::{DEFAULT_TIMEOUT, RecvComm, Result, SendComm, poll_until};
 use nix::sys::signal::{Signal, raise};
 
 use crate::orders::{Reduction, TAG};
@@ -20,7 +20,7 @@ pub fn all_reduce(left: &RecvComm, right: &SendComm, part: Reduction) -> Result<
 
         let receive = left.recv(inbox.all(), TAG)?;
         let (mut send, mut sent, mut received) = (None, None, None);
-        poll_until("an exchange", PATIENCE, || {
+        poll_until("an exchange", DEFAULT_TIMEOUT, || {
             match &send {
                 None => send = right.isend(outbox.all(), TAG)?,
                 Some(request) if sent.is_none() => sent = request.test()?,

@@ -39,12 +39,12 @@ pub enum Order {
     Hold(usize, bool),
     CloseAll,
     Reduce(Reduction),
-    Hook,
+    BeginStep,
     Snapshot,
     /// Records an application's event of this type.
-    Note(String),
+    RecordEvent(String),
     /// Answers with the text of one drain.
-    Drain,
+    DrainEvents,
     CancelAll,
     Log,
     Holdings,

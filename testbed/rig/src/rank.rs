@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, fs, panic, process, thread};
 
 use keel_driver::census::{self, RdmaObjects};
-use keel_driver::{Library, Net, PATIENCE, log, poll_until};
+use keel_driver::{DEFAULT_TIMEOUT, Library, Net, log, poll_until};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, fork};
@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 use softverbs_control::{CallFault, Softverbs, Verb};
 
 use self::flow::{End, Flow};
-use crate::bed::in_guest;
+use crate::cluster::in_guest;
 use crate::orders::{Holdings, Line, Order, SOCKET_VARIABLE};
 
 #[derive(Default)]
@@ -113,7 +113,7 @@ impl Rank {
                 return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages, self.device)));
             }
             Order::Progress(flow) => return json!(self.state().flows[flow].progress),
-            Order::Allow(flow, messages) => self.state().flows[flow].allow(messages),
+            Order::Allow(flow, messages) => self.state().flows[flow].set_limit(messages),
             Order::Hold(flow, held) => self.state().flows[flow].held = held,
             Order::CloseAll => self.close_all(),
             Order::Reduce(part) => {
@@ -126,14 +126,14 @@ impl Rank {
                 }
                 return json!(sum);
             }
-            Order::Hook => exported::<extern "C" fn()>("minibatch_begin_hook")(),
-            Order::Note(kind) => {
+            Order::BeginStep => exported::<extern "C" fn()>("minibatch_begin_hook")(),
+            Order::RecordEvent(kind) => {
                 let record =
                     exported::<extern "C" fn(*const c_char, usize, usize, usize) -> i32>("keel_record_event");
                 let kind = CString::new(kind).unwrap();
                 assert_eq!(record(kind.as_ptr(), 0, 0, 0), 0);
             }
-            Order::Drain => {
+            Order::DrainEvents => {
                 let mut text = vec![0; 1 << 20];
                 let len = exported::<extern "C" fn(*mut u8, usize) -> usize>("keel_drain_events")(
                     text.as_mut_ptr(),
@@ -195,7 +195,7 @@ impl Rank {
         let before = counts(self.after_init.unwrap());
         // A joined thread stays listed for a moment.
         let settled =
-            poll_until("settling", PATIENCE / 6, || Ok((counts(holdings()) == before).then_some(())));
+            poll_until("settling", DEFAULT_TIMEOUT / 6, || Ok((counts(holdings()) == before).then_some(())));
         assert!(settled.is_ok(), "{:?} became {:?}", self.after_init, holdings());
     }
 }

@@ -1,10 +1,12 @@
 //! Ranks for tests. Each is a child that runs the test program again, drives the built library through its C tables,
-//! and takes [`orders`] from a [`bed::Bed`].
+//! and takes orders from a [`Cluster`].
 
-pub mod bed;
-pub mod orders;
+mod cluster;
+mod orders;
 mod rank;
 
+pub use cluster::*;
+pub use orders::*;
 pub use rank::serve;
 
 /// Declares `rank::serve`, where the children start. It belongs at the top level of the test program.

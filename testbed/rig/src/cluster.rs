@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 pub use keel_driver::in_guest;
-use keel_driver::{Code, PATIENCE};
+use keel_driver::{Code, DEFAULT_TIMEOUT};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, gethostname};
@@ -18,7 +18,7 @@ use serde_json::Value;
 use softverbs_control::{Fabric, Topology};
 use tempfile::TempDir;
 
-use crate::orders::{DEPTH, ENDLESS, Line, Order, Progress, SOCKET_VARIABLE};
+use crate::orders::{DEPTH, ENDLESS, Holdings, Line, Order, Progress, SOCKET_VARIABLE};
 
 pub type Settings<'a> = &'a [(&'a str, &'a str)];
 
@@ -28,7 +28,7 @@ pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "waited in vain for {what}");
+        assert!(began.elapsed() < DEFAULT_TIMEOUT, "waited in vain for {what}");
         thread::sleep(Duration::from_millis(if in_guest() { 20 } else { 2 }));
     }
 }
@@ -38,7 +38,7 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
 }
 
 /// Prints a timing, which `--nocapture` shows. No case asserts one.
-pub fn note_time(what: &str, since: Instant) {
+pub fn print_time(what: &str, since: Instant) {
     println!("time: {what}: {} ms", since.elapsed().as_millis());
 }
 
@@ -49,24 +49,24 @@ pub enum Side {
     B,
 }
 
-pub struct Bed {
+pub struct Cluster {
     /// `None` in the guest, where the first rail serves.
     fabric: Option<Fabric>,
     folder: TempDir,
     door: UnixListener,
 }
 
-impl Default for Bed {
+impl Default for Cluster {
     fn default() -> Self {
         Self::new()
     }
 }
 
-impl Bed {
+impl Cluster {
     pub fn new() -> Self {
-        let mut bed = Self::without_fabric();
-        bed.fabric = (!in_guest()).then(|| Topology::roce(2).start());
-        bed
+        let mut cluster = Self::without_fabric();
+        cluster.fabric = (!in_guest()).then(|| Topology::roce(2).start());
+        cluster
     }
 
     /// For ranks whose settings name a fabric and their NICs.
@@ -143,13 +143,13 @@ impl Bed {
 
     fn greet(&self, child: Option<Child>) -> Rank {
         let (stream, _) = wait_for("a rank to start", || self.door.accept().ok());
-        stream.set_read_timeout(Some(PATIENCE * 2)).unwrap();
+        stream.set_read_timeout(Some(DEFAULT_TIMEOUT * 2)).unwrap();
         let mut line = Line::new(stream);
         Rank { pid: line.hear().unwrap(), line: RefCell::new(line), child }
     }
 }
 
-impl Drop for Bed {
+impl Drop for Cluster {
     fn drop(&mut self) {
         if thread::panicking() {
             println!("The ranks logged:\n{}", self.log());
@@ -199,6 +199,10 @@ impl Rank {
         }
     }
 
+    pub fn usage(&self) -> Holdings {
+        self.ask(Order::Holdings)
+    }
+
     pub fn snapshot(&self) -> Value {
         self.ask(Order::Snapshot)
     }
@@ -242,22 +246,22 @@ impl Rank {
     }
 
     /// Does not wait for the connection.
-    pub fn dial<'a>(&'a self, receiver: &'a Rank, messages: u64) -> Stream<'a> {
+    pub fn connect_to<'a>(&'a self, receiver: &'a Rank, messages: u64) -> Stream<'a> {
         let (recv, handle) = receiver.listen(messages);
         Stream { send: self.connect(handle, messages), recv }
     }
 
     /// An endless stream that has begun to move.
     pub fn stream_to<'a>(&'a self, receiver: &'a Rank) -> Stream<'a> {
-        let stream = self.dial(receiver, ENDLESS);
-        stream.moves();
+        let stream = self.connect_to(receiver, ENDLESS);
+        stream.await_progress();
         stream
     }
 
     /// A connection on which that many messages have been delivered.
     pub fn deliver<'a>(&'a self, receiver: &'a Rank, messages: u64) -> Stream<'a> {
-        let stream = self.dial(receiver, messages);
-        stream.reaches(messages);
+        let stream = self.connect_to(receiver, messages);
+        stream.await_messages(messages);
         stream
     }
 
@@ -283,7 +287,7 @@ impl Rank {
     }
 
     /// Closes everything, checks for leaks, and exits.
-    pub fn leave(&self) {
+    pub fn shut_down(&self) {
         self.order(Order::CheckLeaks);
         self.exit();
     }
@@ -312,15 +316,15 @@ impl Flow<'_> {
         progress
     }
 
-    pub fn allow(self, messages: u64) {
+    pub fn set_limit(self, messages: u64) {
         self.rank.order(Order::Allow(self.number, messages));
     }
 
-    pub fn hold(self, held: bool) {
+    pub fn set_paused(self, held: bool) {
         self.rank.order(Order::Hold(self.number, held));
     }
 
-    pub fn reaches(self, messages: u64) {
+    pub fn await_messages(self, messages: u64) {
         wait_until("a flow to get on", || {
             let progress = self.progress();
             progress.connected && progress.messages >= messages
@@ -328,7 +332,7 @@ impl Flow<'_> {
     }
 
     /// Waits for the error.
-    pub fn failure(self) -> Code {
+    pub fn await_error(self) -> Code {
         Code(wait_for("an error", || self.rank.ask::<Progress>(Order::Progress(self.number)).error))
     }
 }
@@ -344,22 +348,22 @@ impl<'a> Stream<'a> {
         [self.send, self.recv]
     }
 
-    pub fn reaches(self, messages: u64) {
-        self.ends().into_iter().for_each(|end| end.reaches(messages));
+    pub fn await_messages(self, messages: u64) {
+        self.ends().into_iter().for_each(|end| end.await_messages(messages));
     }
 
     /// Waits for the delivery of a message that has not been sent yet.
-    pub fn moves(self) {
-        self.reaches(self.send.progress().posted + 1);
+    pub fn await_progress(self) {
+        self.await_messages(self.send.progress().posted + 1);
     }
 
     /// Ends an endless stream a little later, with every message accounted for.
     pub fn finish(self) {
-        self.send.hold(true);
+        self.send.set_paused(true);
         let messages = self.send.progress().posted + 3 * DEPTH;
-        self.ends().into_iter().for_each(|end| end.allow(messages));
-        self.send.hold(false);
-        self.reaches(messages);
+        self.ends().into_iter().for_each(|end| end.set_limit(messages));
+        self.send.set_paused(false);
+        self.await_messages(messages);
         assert_eq!(self.send.progress().bytes, self.recv.progress().bytes);
     }
 }

@@ -5,7 +5,7 @@ use keel_driver::{Code, Raw, Result, log};
 const CONTINUED: &str = "NET/Keel: (continued)";
 
 /// How many warnings have all of `parts`.
-pub fn mentions(parts: &[&str]) -> usize {
+pub fn count_warnings(parts: &[&str]) -> usize {
     let mut warnings: Vec<String> = Vec::new();
     for line in log::warnings() {
         match line.strip_prefix(CONTINUED).zip(warnings.last_mut()) {
@@ -18,7 +18,7 @@ pub fn mentions(parts: &[&str]) -> usize {
 
 #[track_caller]
 pub fn warned(parts: &[&str]) {
-    assert!(mentions(parts) > 0, "no warning has all of {parts:?}");
+    assert!(count_warnings(parts) > 0, "no warning has all of {parts:?}");
 }
 
 /// Checks the code of a failure and that a warning has its cause, and then forgets the log.
