@@ -10,25 +10,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::to_value;
+use serde_json::Value;
 
-use crate::{doctor, nccl, units};
+use crate::units;
 
 /// Sets the answer apart from whatever libraries print.
 const ANSWER: &str = "\nanswer of the child: ";
 const MAX_OUTPUT: usize = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
-
-#[derive(Serialize, Deserialize)]
-pub enum Task {
-    Release(String),
-    Open(String),
-    HasDevices(String),
-    Survey(nccl::Flavor),
-    Loopback { plugin: Option<String>, nic: String },
-}
 
 /// A variable's new value, or `None` to remove it.
 pub type EnvChange = (String, Option<String>);
@@ -50,7 +41,7 @@ impl ChildRunner {
     }
 
     /// The error is the task's own, or tells how the child ended.
-    pub fn run<T: DeserializeOwned>(&self, task: Task) -> Result<T> {
+    pub fn run<T: DeserializeOwned>(&self, task: impl Serialize) -> Result<T> {
         let request = serde_json::to_vec(&(task, &self.changes))?;
         let (reader, writer) = io::pipe()?;
         let mut child = Command::new(std::env::current_exe()?)
@@ -122,11 +113,11 @@ impl ChildRunner {
 }
 
 /// The child's side: reads its task, and gives the text to print.
-pub fn serve() -> Result<String> {
+pub fn serve<T: DeserializeOwned>(run: impl FnOnce(T) -> Result<Value>) -> Result<String> {
     // SAFETY: this option takes one integer.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
-    let (task, changes): (Task, Vec<EnvChange>) = serde_json::from_reader(io::stdin().lock())?;
+    let (task, changes): (T, Vec<EnvChange>) = serde_json::from_reader(io::stdin().lock())?;
     for (name, value) in changes {
         // SAFETY: the process has no other thread yet.
         unsafe {
@@ -136,14 +127,5 @@ pub fn serve() -> Result<String> {
             }
         }
     }
-    let answer = || -> Result<_> {
-        Ok(match task {
-            Task::Release(name) => to_value(nccl::release_of(&name)?),
-            Task::Open(name) => to_value(nccl::loader::open(&name)),
-            Task::HasDevices(file) => to_value(nccl::loader::has_devices(&file)),
-            Task::Survey(flavor) => to_value(doctor::survey(flavor)?),
-            Task::Loopback { plugin, nic } => to_value(doctor::transfer(plugin.as_deref(), &nic)),
-        }?)
-    };
-    Ok(format!("{ANSWER}{}\n", serde_json::to_string(&answer().map_err(|cause| format!("{cause:#}")))?))
+    Ok(format!("{ANSWER}{}\n", serde_json::to_string(&run(task).map_err(|cause| format!("{cause:#}")))?))
 }

@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::results::{End, Kind, Link, Outlier, State};
+use super::link::{End, Link, State};
+use super::results::{Kind, Outlier};
 use crate::units::plural;
 
 /// A NIC, rank, host or rail, by its number or name.

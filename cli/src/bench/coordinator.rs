@@ -8,9 +8,10 @@ use anyhow::{Result, anyhow, bail};
 
 use super::control::{ControlSocket, Writer};
 use super::launch::Launch;
-use super::protocol::{Instruction, LinkFailure, Load, Reply, Task, TaskResult};
+use super::link::{Link, State};
+use super::protocol::{Instruction, LinkFailure, Reply, Task, TaskResult};
 use super::rank_info::RankInfo;
-use super::results::{FORMAT_VERSION, Link, Results, State};
+use super::results::{FORMAT_VERSION, Load, Results};
 use super::standard::{Standard, Tolerances};
 use super::text::ranks_in_words;
 use super::{Arguments, blame, plan, progress};

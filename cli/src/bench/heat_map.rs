@@ -2,9 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::results::{Kind, Link, Results};
-use super::text::{figure, finding, heading, notes, verdict, warnings};
+use super::link::Link;
+use super::results::{Kind, Results};
+use super::text::{finding, heading, notes, verdict, warnings};
 use crate::output::{abridged, printable};
+use crate::units::figure;
 
 const MAX_LISTED: usize = 200;
 

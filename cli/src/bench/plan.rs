@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
+use super::link::{End, Link, State};
 use super::rank_info::{Nic, RankInfo};
-use super::results::{End, Link, State};
 
 /// A rank's NIC on each rail.
 type Rails<'a> = Vec<Option<&'a Nic>>;

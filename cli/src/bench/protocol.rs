@@ -1,11 +1,10 @@
 //! What rank 0 and the other ranks say to each other.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
+use super::link::State;
 use super::rank_info::RankInfo;
-use super::results::{Results, State};
+use super::results::{Load, Results};
 
 /// Raise the last number with any change to this file, or to what it sends.
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
@@ -70,21 +69,6 @@ pub enum Task {
         seed: u64,
     },
     Close,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Load {
-    pub message_bytes: usize,
-    pub time_ms: u64,
-    pub verify_all: bool,
-}
-
-impl Load {
-    pub const MAX_KIB: i64 = 64 << 10;
-
-    pub fn time(&self) -> Duration {
-        Duration::from_millis(self.time_ms)
-    }
 }
 
 #[derive(Serialize, Deserialize)]

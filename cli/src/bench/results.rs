@@ -1,8 +1,10 @@
 //! What a run found. This is the JSON document, which `docs/bench.md` describes.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use super::protocol::Load;
+use super::link::Link;
 use super::rank_info::RankInfo;
 use super::standard::Standard;
 
@@ -26,59 +28,18 @@ pub struct Results {
     pub links: Vec<Link>,
 }
 
-/// Two ranks on one rail.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Link {
-    pub ends: [End; 2],
-    pub rail: usize,
-    /// Both ends are one NIC, so nothing crosses a cable.
-    pub loopback: bool,
-    pub state: State,
-    pub detail: Option<String>,
-    pub latency_us: Option<f64>,
-    /// What each end sends to the other.
-    pub gbps: Option<[f64; 2]>,
-    pub attempts: u32,
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Load {
+    pub message_bytes: usize,
+    pub time_ms: u64,
+    pub verify_all: bool,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct End {
-    pub rank: usize,
-    pub host: String,
-    pub nic: Option<String>,
-    /// The same for all ranks that share the NIC.
-    #[serde(skip)]
-    pub nic_id: Option<usize>,
-    /// `None` if the NIC cannot be used.
-    #[serde(skip)]
-    pub device: Option<i32>,
-}
+impl Load {
+    pub const MAX_KIB: i64 = 64 << 10;
 
-/// Of what the two ends report, the later state tells more.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    #[default]
-    Ok,
-    Slow,
-    Failed,
-    Unreachable,
-    Rerouted,
-    Down,
-    Corrupt,
-}
-
-impl State {
-    pub fn word(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Slow => "slow",
-            Self::Failed => "failed",
-            Self::Unreachable => "unreachable",
-            Self::Rerouted => "rerouted",
-            Self::Down => "down",
-            Self::Corrupt => "corrupt",
-        }
+    pub fn time(&self) -> Duration {
+        Duration::from_millis(self.time_ms)
     }
 }
 
@@ -100,20 +61,4 @@ pub enum Kind {
     Rank,
     Host,
     Rail,
-}
-
-impl Link {
-    pub fn name(&self) -> String {
-        format!("{} <-> {}", self.ends[0].name(), self.ends[1].name())
-    }
-}
-
-impl End {
-    pub fn name(&self) -> String {
-        format!("rank {} ({})", self.rank, self.place())
-    }
-
-    pub fn place(&self) -> String {
-        self.nic.as_ref().map_or(self.host.clone(), |nic| format!("{} {nic}", self.host))
-    }
 }

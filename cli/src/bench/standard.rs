@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::results::Link;
-use super::text::figure;
+use super::link::Link;
+use crate::units::figure;
 
 /// A path over the spine takes a few times as long as one within a rack, and is not slow for that.
 const LATENCY_FACTOR: f64 = 4.0;

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::results::{Kind, Link, Outlier, Results, State};
+use super::link::{Link, State};
+use super::results::{Kind, Outlier, Results};
 use crate::output::{Tone, abridged, aligned, printable};
-use crate::units::{bytes, plural};
+use crate::units::{bytes, figure, plural};
 
 /// With more links than this, the table has a row for each rail instead.
 const MAX_ROWS: usize = 32;
@@ -157,12 +158,6 @@ fn spread(mut values: Vec<f64>) -> String {
     values.sort_by(f64::total_cmp);
     let Some(last) = values.len().checked_sub(1) else { return "-".into() };
     [0, last / 2, last].map(|index| figure(values[index])).join(" / ")
-}
-
-/// Three significant digits, or more before the point.
-pub fn figure(value: f64) -> String {
-    let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize } else { 0 };
-    format!("{value:.decimals$}")
 }
 
 /// `rank 3`, or `ranks 1-4, 7`. The ranks come in rising order.

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use keel_driver::{Buffer, Error, RecvComm, Registration, Request, Result, SendComm, poll_until};
 
-use super::protocol::{Load, TaskResult};
+use super::protocol::TaskResult;
+use super::results::Load;
 
 /// Messages in flight, as in NCCL's proxy.
 const DEPTH: usize = 8;

@@ -9,8 +9,9 @@ use keel::observe::status::Session;
 use keel_driver::{Error, Handle, Listener, Net, RecvComm, SendComm, poll_until};
 
 use super::control::ControlSocket;
+use super::link::State;
 use super::protocol::{Instruction, LinkFailure, Reply, Task, TaskResult};
-use super::results::{Results, State};
+use super::results::Results;
 use super::traffic;
 use crate::describe::is_sender;
 use crate::logger::Warnings;

@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use keel_driver::Plan;
 use serde::{Deserialize, Serialize};
 
+use super::Task;
 use super::devices::Port;
 use super::finding::{Check, Finding, Level};
-use crate::child::{ChildRunner, EnvChange, Task};
+use crate::child::{ChildRunner, EnvChange};
 use crate::logger::{self, Warnings};
 use crate::nccl::Environment;
 use crate::plugin;

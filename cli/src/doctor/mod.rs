@@ -16,13 +16,15 @@ use std::time::Duration;
 
 use anyhow::Result;
 use keel::config::Config;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
 
 use self::devices::DeviceReport;
-pub use self::devices::survey;
+
 use self::finding::{Check, Finding, Level};
-pub use self::loopback::transfer;
+
 use self::report::Diagnosis;
-use crate::child::{self, ChildRunner, Task};
+use crate::child::{self, ChildRunner};
 use crate::nccl::{self, Environment, Flavor, Nccl, Release};
 use crate::output::Report;
 use crate::units;
@@ -54,9 +56,31 @@ pub struct Arguments {
     child: bool,
 }
 
+/// What `keel doctor --child` is asked to do.
+#[derive(Serialize, Deserialize)]
+enum Task {
+    Survey(Flavor),
+    Loopback {
+        plugin: Option<String>,
+        nic: String,
+    },
+    #[serde(untagged)]
+    Library(nccl::Task),
+}
+
+impl Task {
+    fn run(self) -> Result<Value> {
+        match self {
+            Self::Survey(flavor) => Ok(to_value(devices::survey(flavor)?)?),
+            Self::Loopback { plugin, nic } => Ok(to_value(loopback::transfer(plugin.as_deref(), &nic))?),
+            Self::Library(task) => task.run(),
+        }
+    }
+}
+
 pub fn report(args: Arguments) -> Report {
     let report = match args.child {
-        true => child::serve().map(Report::success),
+        true => child::serve(Task::run).map(Report::success),
         false => diagnose(&args).map(|diagnosis| diagnosis.report(args.json)),
     };
     Report::of(report, args.json)

@@ -8,8 +8,8 @@ use keel_driver::abi::VERSIONS;
 use keel_driver::{Library, Raw};
 use serde::{Deserialize, Serialize};
 
-use super::{Environment, Nccl, Release};
-use crate::child::{ChildRunner, Task};
+use super::{Environment, Nccl, Release, Task};
+use crate::child::ChildRunner;
 
 pub const KEEL: &str = "keel";
 const MAX_ENTRIES: usize = 14;

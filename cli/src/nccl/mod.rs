@@ -13,10 +13,11 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use keel_driver::Library;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
 
 pub use self::environment::{Environment, Variable};
 pub use self::release::Release;
-use crate::child::{ChildRunner, Task};
+use crate::child::ChildRunner;
 
 /// How long a child may take, unless the user says.
 pub const CHILD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -146,14 +147,32 @@ impl NcclArgs {
     }
 }
 
+/// What a child process does with the library of this name.
 #[derive(Serialize, Deserialize)]
-pub struct Found {
+pub enum Task {
+    Release(String),
+    Open(String),
+    HasDevices(String),
+}
+
+impl Task {
+    pub fn run(self) -> Result<Value> {
+        Ok(match self {
+            Self::Release(name) => to_value(release_of(&name)?),
+            Self::Open(name) => to_value(loader::open(&name)),
+            Self::HasDevices(file) => to_value(loader::has_devices(&file)),
+        }?)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Found {
     file: String,
     release: c_int,
 }
 
 /// In a child: opens a library of NCCL's kind, and asks for its release.
-pub fn release_of(name: &str) -> Result<Found> {
+fn release_of(name: &str) -> Result<Found> {
     const GET_VERSION: &str = "ncclGetVersion";
     let library = Library::open(name)?;
     // SAFETY: this is the signature in nccl.h.

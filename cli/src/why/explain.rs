@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use super::ports::{FaultSite, Link};
 use super::process_index::{NS_PER_MS, ProcessIndex, Who};
+use super::root::{HeldUp, Kind, PortName, Root};
 use super::slow::SlowRail;
-use super::verdict::{HeldUp, Kind, PortName, Root};
 use super::wait_edges::{Reason, WaitEdge};
 use super::wait_graph::{EndingKind, Node, WaitGraph};
 use crate::output::abridged;
@@ -78,7 +78,7 @@ impl Explainer<'_> {
 
     fn process(&self, kind: Kind, node: usize) -> Root {
         let (entry, incoming) = (&self.index[node], &self.waits.incoming[node]);
-        let (who, mut root) = (&entry.who, blank(kind, vec![entry.who.clone()]));
+        let (who, mut root) = (&entry.who, Root::new(kind, vec![entry.who.clone()]));
         let (host, look) = (who.host(), format!("Look in the log of {}", who.name));
         let (state, remedy) = match kind {
             Kind::Dead => (
@@ -151,7 +151,7 @@ impl Explainer<'_> {
     }
 
     fn deadlock(&self, nodes: &[usize]) -> Root {
-        let root = blank(Kind::Deadlock, self.sorted_by_rank(nodes.iter().copied()));
+        let root = Root::new(Kind::Deadlock, self.sorted_by_rank(nodes.iter().copied()));
         let remedy = "If another root is listed, mend that first: these ranks may only wait for it over NVLink or shared \
                       memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
                       Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
@@ -163,7 +163,7 @@ impl Explainer<'_> {
     }
 
     fn host(&self, kind: Kind, incoming: &[&WaitEdge]) -> Root {
-        let mut root = blank(kind, self.sorted_by_rank(incoming.iter().map(|edge| edge.peer)));
+        let mut root = Root::new(kind, self.sorted_by_rank(incoming.iter().map(|edge| edge.peer)));
         let (host, names) = (root.processes[0].host().to_owned(), names(&root.processes));
         if kind == Kind::Unreachable {
             root.summary = format!("{host}, the host of {names}, answers no peer, not even over TCP");
@@ -216,7 +216,7 @@ impl Explainer<'_> {
             let ends = links.iter().flat_map(|link| link.ports.into_iter().zip(link.processes));
             self.sorted_by_rank(ends.filter(|&(used, _)| used == port).map(|(_, node)| node))
         };
-        let (mut root, mut places) = (blank(kind, Vec::new()), Vec::new());
+        let (mut root, mut places) = (Root::new(kind, Vec::new()), Vec::new());
         for port in site.ports() {
             let users = users(port);
             places.push(format!("{} on {} ({})", port.nic, users[0].host(), names(&users)));
@@ -286,19 +286,6 @@ impl Explainer<'_> {
     fn sorted_by_rank(&self, nodes: impl Iterator<Item = usize>) -> Vec<Who> {
         let sorted: BTreeSet<_> = nodes.map(|node| (self.who(node).rank, node)).collect();
         sorted.into_iter().map(|(_, node)| self.who(node).clone()).collect()
-    }
-}
-
-fn blank(kind: Kind, processes: Vec<Who>) -> Root {
-    Root {
-        kind,
-        summary: String::new(),
-        processes,
-        ports: Vec::new(),
-        unposted: Vec::new(),
-        evidence: Vec::new(),
-        remedy: String::new(),
-        held_up: Vec::new(),
     }
 }
 

@@ -5,6 +5,7 @@ mod graph;
 mod ports;
 mod process_index;
 mod render;
+mod root;
 mod slow;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,8 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
-use self::verdict::{Kind, Thresholds};
+use self::root::Kind;
+use self::verdict::Thresholds;
 use crate::document::Document;
 use crate::live::Selection;
 use crate::output::{Report, pretty};

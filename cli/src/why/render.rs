@@ -1,6 +1,7 @@
 //! The verdict for a terminal.
 
-use super::verdict::{HeldUp, Kind, Root, Verdict};
+use super::root::{HeldUp, Kind, Root};
+use super::verdict::Verdict;
 use super::wait_edges::Reason;
 use crate::output::{Tone, paint, printable, table};
 use crate::units::{millis, plural};

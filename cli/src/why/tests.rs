@@ -7,11 +7,13 @@ mod waits;
 use keel::observe::status::{Nic, Peer, Process, Rail, Session};
 
 use super::process_index::NS_PER_MS;
-use super::verdict::{Kind, Root, Thresholds, Verdict, judge};
+use super::root::{Kind, Root};
+use super::verdict::{Thresholds, Verdict, judge};
 use crate::document::{Answered, Document, Silent};
 
 const NOW_NS: u64 = 1_000_000 * NS_PER_MS;
 const LONG_MS: u64 = 30_000;
+const FAST: u64 = 40_000_000_000;
 
 /// One rank on each host.
 #[derive(Clone)]
@@ -115,6 +117,41 @@ impl Job {
 
     fn shift(&mut self, rank: usize, ms: i64) {
         self.process(rank).time_ns = NOW_NS.saturating_add_signed(ms * NS_PER_MS as i64);
+    }
+
+    /// No error makes it a close by the peer.
+    fn fail(
+        &mut self,
+        rank: usize,
+        role: &str,
+        peer: usize,
+        error: Option<&str>,
+        ago_ms: u64,
+    ) -> &mut Session {
+        let session = self.end(rank, role, peer);
+        (session.error, session.ended_ns) = (error.map(Into::into), Some(NOW_NS - ago_ms * NS_PER_MS));
+        (session.waiting_for, session.has_failed_a_call) = (None, true);
+        session
+    }
+
+    fn cut(&mut self, from: usize, to: usize) {
+        self.wait(from, "sender", to, "path");
+        self.wait(to, "receiver", from, "path");
+    }
+
+    fn set_rate(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Session {
+        let session = self.end(from, "sender", to);
+        (session.counters.messages, session.counters.bytes) = (1000, 1000 << 20);
+        (session.rails[0].busy_bytes_per_s, session.rails[0].busy_share) = (Some(bytes_per_s), share);
+        session
+    }
+
+    fn busy_ring(ranks: usize, share: f32) -> Self {
+        let mut job = Self::ring(ranks);
+        for rank in 0..ranks {
+            job.set_rate(rank, (rank + 1) % ranks, FAST, share);
+        }
+        job
     }
 
     fn verdict(&self) -> Verdict {

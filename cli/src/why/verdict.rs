@@ -6,10 +6,10 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::explain::Explainer;
-use super::process_index::{NS_PER_MS, ProcessIndex, State, Who};
-use super::wait_edges::{self, Reason};
+use super::process_index::{NS_PER_MS, ProcessIndex, State};
+use super::root::{Kind, Root};
 use super::wait_graph::{EndingKind, Node, WaitGraph};
-use super::{graph, slow};
+use super::{graph, slow, wait_edges};
 use crate::document::Document;
 use crate::units::{millis, plural};
 
@@ -38,55 +38,6 @@ pub struct Verdict {
     /// The gravest first.
     pub roots: Vec<Root>,
     pub notes: Vec<String>,
-}
-
-/// The gravest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Dead,
-    Unreachable,
-    Stopped,
-    PathDown,
-    Failed,
-    ClosedEarly,
-    NeverPosted,
-    NotSeen,
-    Outdated,
-    /// After those, since the rings of other rails only seem closed while they wait for a late rank over NVLink.
-    Deadlock,
-    SlowRail,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Root {
-    pub kind: Kind,
-    pub summary: String,
-    /// The culprits, or the users of the ports.
-    pub processes: Vec<Who>,
-    pub ports: Vec<PortName>,
-    /// `receive`, `send` or both.
-    pub unposted: Vec<&'static str>,
-    pub evidence: Vec<String>,
-    pub remedy: String,
-    /// The nearest to the root first.
-    pub held_up: Vec<HeldUp>,
-}
-
-#[derive(Debug, Serialize)]
-pub struct PortName {
-    pub host: String,
-    pub nic: String,
-}
-
-#[derive(Debug, Serialize)]
-pub struct HeldUp {
-    #[serde(flatten)]
-    pub who: Who,
-    /// The peer on the way to the root. Like the time, `None` for an echo and on a slow rail.
-    pub behind: Option<Who>,
-    pub reason: Reason,
-    pub for_ms: Option<u64>,
 }
 
 pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {

@@ -2,23 +2,6 @@ use super::*;
 
 const DIED: &str = "connection 1: host pid 1 has exited or was killed: its port refuses";
 
-impl Job {
-    /// No error makes it a close by the peer.
-    fn fail(
-        &mut self,
-        rank: usize,
-        role: &str,
-        peer: usize,
-        error: Option<&str>,
-        ago_ms: u64,
-    ) -> &mut Session {
-        let session = self.end(rank, role, peer);
-        (session.error, session.ended_ns) = (error.map(Into::into), Some(NOW_NS - ago_ms * NS_PER_MS));
-        (session.waiting_for, session.has_failed_a_call) = (None, true);
-        session
-    }
-}
-
 #[test]
 fn a_death_outranks_the_waits_around_it() {
     let mut job = Job::waiting_ring(4, &[]);

@@ -1,29 +1,5 @@
 use super::*;
 
-const FAST: u64 = 40_000_000_000;
-
-impl Job {
-    fn cut(&mut self, from: usize, to: usize) {
-        self.wait(from, "sender", to, "path");
-        self.wait(to, "receiver", from, "path");
-    }
-
-    fn set_rate(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Session {
-        let session = self.end(from, "sender", to);
-        (session.counters.messages, session.counters.bytes) = (1000, 1000 << 20);
-        (session.rails[0].busy_bytes_per_s, session.rails[0].busy_share) = (Some(bytes_per_s), share);
-        session
-    }
-
-    fn busy_ring(ranks: usize, share: f32) -> Self {
-        let mut job = Self::ring(ranks);
-        for rank in 0..ranks {
-            job.set_rate(rank, (rank + 1) % ranks, FAST, share);
-        }
-        job
-    }
-}
-
 #[test]
 fn a_port_that_is_down_is_one_root_for_all_its_links() {
     let mut job = Job::waiting_ring(4, &[]);

@@ -1,0 +1,74 @@
+//! A link, which is what the benchmark measures: two ranks on one rail.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Link {
+    pub ends: [End; 2],
+    pub rail: usize,
+    /// Both ends are one NIC, so nothing crosses a cable.
+    pub loopback: bool,
+    pub state: State,
+    pub detail: Option<String>,
+    pub latency_us: Option<f64>,
+    /// What each end sends to the other.
+    pub gbps: Option<[f64; 2]>,
+    pub attempts: u32,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct End {
+    pub rank: usize,
+    pub host: String,
+    pub nic: Option<String>,
+    /// The same for all ranks that share the NIC.
+    #[serde(skip)]
+    pub nic_id: Option<usize>,
+    /// `None` if the NIC cannot be used.
+    #[serde(skip)]
+    pub device: Option<i32>,
+}
+
+/// Of what the two ends report, the later state tells more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    #[default]
+    Ok,
+    Slow,
+    Failed,
+    Unreachable,
+    Rerouted,
+    Down,
+    Corrupt,
+}
+
+impl State {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Slow => "slow",
+            Self::Failed => "failed",
+            Self::Unreachable => "unreachable",
+            Self::Rerouted => "rerouted",
+            Self::Down => "down",
+            Self::Corrupt => "corrupt",
+        }
+    }
+}
+
+impl Link {
+    pub fn name(&self) -> String {
+        format!("{} <-> {}", self.ends[0].name(), self.ends[1].name())
+    }
+}
+
+impl End {
+    pub fn name(&self) -> String {
+        format!("rank {} ({})", self.rank, self.place())
+    }
+
+    pub fn place(&self) -> String {
+        self.nic.as_ref().map_or(self.host.clone(), |nic| format!("{} {nic}", self.host))
+    }
+}
