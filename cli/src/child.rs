@@ -16,7 +16,7 @@ use serde_json::Value;
 
 use crate::units;
 
-/// Sets the answer apart from whatever libraries print.
+/// The marker between whatever libraries print and the child's answer.
 const ANSWER: &str = "\nanswer of the child: ";
 const MAX_OUTPUT: usize = 1 << 20;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -27,7 +27,7 @@ pub type EnvChange = (String, Option<String>);
 #[derive(Clone)]
 pub struct ChildRunner {
     limit: Duration,
-    /// The child makes these itself, so that like NCCL's files they come too late for the dynamic loader.
+    /// Changes that the child makes itself, so that like NCCL's files they come too late for the dynamic loader.
     changes: Vec<EnvChange>,
 }
 
@@ -40,7 +40,7 @@ impl ChildRunner {
         Self { changes: self.changes.iter().cloned().chain(changes).collect(), ..*self }
     }
 
-    /// The error is the task's own, or tells how the child ended.
+    /// Runs a task in a new child. The error is the task's own, or tells how the child ended.
     pub fn run<T: DeserializeOwned>(&self, task: impl Serialize) -> Result<T> {
         let request = serde_json::to_vec(&(task, &self.changes))?;
         let (reader, writer) = io::pipe()?;
@@ -76,7 +76,8 @@ impl ChildRunner {
         }
     }
 
-    /// No status means that time ran out. A process that the child forked may hold the pipe, so its end is not awaited.
+    /// Collects the child's output and its status, which is `None` after a timeout. It does not wait for the pipe to
+    /// close, since a process that the child forked may hold it.
     fn watch(&self, child: &mut Child, mut reader: io::PipeReader) -> Result<(Option<ExitStatus>, Vec<u8>)> {
         let (sender, chunks) = mpsc::sync_channel(16);
         thread::spawn(move || {

@@ -6,11 +6,11 @@ use crate::document::{Document, Forbidden, Origin, Silent};
 use crate::output::Tone;
 use crate::units::{self, plural};
 
-/// Any healthy session waits for moments.
+/// A wait this long is shown. Healthy connections have shorter ones all the time.
 const LONG_WAIT_MS: u64 = 1000;
 const MAX_COMMAND: usize = 100;
 
-/// How much a session needs attention, the least first.
+/// How much a connection needs attention, the least first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     None,
@@ -54,7 +54,7 @@ pub fn headline(document: &Document) -> String {
         0 => String::new(),
         count => format!(" ({count} not answering)"),
     };
-    format!("{}: {processes}{silent}, {}", document.host, plural(sessions, "session"))
+    format!("{}: {processes}{silent}, {}", document.host, plural(sessions, "connection"))
 }
 
 pub fn title(origin: &Origin, pid: u32, rank: Option<u32>, command: &str) -> String {

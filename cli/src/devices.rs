@@ -20,7 +20,7 @@ struct Row {
     mtu: Option<u32>,
     /// Why there is no address.
     problem: Option<String>,
-    /// `None` for a port that only stands by for recovery.
+    /// What NCCL is told, or `None` for a port that is only a standby for failover.
     nccl: Option<Offer>,
 }
 
@@ -37,12 +37,8 @@ struct Offer {
     dma_buf: bool,
 }
 
-pub fn report(nccl: &NcclArgs, as_json: bool) -> Report {
-    let discover = || anyhow::Ok(Devices::discover(&Arc::new(nccl.environment()?.config()?))?);
-    let devices = match discover() {
-        Ok(devices) => devices,
-        Err(error) => return Report::failure(error, as_json),
-    };
+pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
+    let devices = Devices::discover(&Arc::new(nccl.environment()?.config()?))?;
     let rows: Vec<_> =
         (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(nic, devices.get(dev).ok())).collect();
     let text = if as_json {
@@ -54,10 +50,8 @@ pub fn report(nccl: &NcclArgs, as_json: bool) -> Report {
         )
     };
     let usable = rows.iter().any(|row| row.address.is_some());
-    Report {
-        text,
-        failure: (!usable).then(|| "no device has a usable address, so no connection would succeed".into()),
-    }
+    let failure = "no device has a usable address, so no connection would succeed";
+    Ok(Report { text, failure: (!usable).then(|| failure.into()) })
 }
 
 impl Row {

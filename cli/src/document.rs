@@ -16,12 +16,12 @@ pub const VERSION: u32 = 1;
 pub struct Document {
     pub format: String,
     pub version: u32,
-    /// Where the tool ran. A process in a container may know the host by another name.
+    /// The host on which the tool ran. A process in a container may know it by another name.
     pub host: String,
     /// Nanoseconds since 1970.
     pub time_ns: u64,
     pub processes: Vec<Answered>,
-    /// Those that live and gave no answer.
+    /// The processes that exist and gave no answer.
     pub stopped: Vec<Silent>,
     pub forbidden: Vec<Forbidden>,
 }
@@ -30,7 +30,7 @@ pub struct Document {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Origin {
-    /// `None` if the tool's pid namespace does not hold the process.
+    /// The pid in the tool's namespace, or `None` if the process is outside it.
     pub host_pid: Option<u32>,
     pub uid: u32,
     pub socket: String,
@@ -61,7 +61,7 @@ pub struct Silent {
     /// newer answer).
     pub state: String,
     pub detail: String,
-    /// These are as in the process's own status.
+    /// This and the following fields are as in the process's own status.
     pub host: String,
     pub pid: u32,
     pub name: String,
@@ -70,7 +70,7 @@ pub struct Silent {
     pub command: String,
 }
 
-/// Another user's folder or socket.
+/// Another user's directory or socket.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Forbidden {

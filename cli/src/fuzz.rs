@@ -1,7 +1,6 @@
 //! Gives any bytes to each command that reads files. `fuzz/` builds the tool around this, as the fuzzer `files`.
 
 use std::io::Write;
-use std::process::ExitCode;
 
 use clap::Parser;
 use tempfile::NamedTempFile;
@@ -46,9 +45,7 @@ fn file_of(bytes: &[u8]) -> (NamedTempFile, String) {
 fn run(words: &[&str]) {
     let report = match Arguments::parse_from([&["keel"], words].concat()).command {
         Command::Status(arguments) => status::report(arguments),
-        Command::Why(arguments) => {
-            Report::of(why::investigate(&arguments, &mut { ExitCode::SUCCESS }), false)
-        }
+        Command::Why(arguments) => why::investigate(&arguments).map_or_else(Report::failure, |it| it.0),
         Command::Trace(arguments) => trace::report(arguments),
         _ => unreachable!("{words:?} reads no file"),
     };
@@ -58,8 +55,8 @@ fn run(words: &[&str]) {
 
 #[test]
 fn the_kept_inputs_pass() {
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/inputs/files")).unwrap();
-    let inputs: Vec<_> = folder.map(|entry| std::fs::read(entry.unwrap().path()).unwrap()).collect();
+    let dir = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../fuzz/inputs/files")).unwrap();
+    let inputs: Vec<_> = dir.map(|entry| std::fs::read(entry.unwrap().path()).unwrap()).collect();
     assert!(!inputs.is_empty());
     inputs.iter().for_each(|input| files(input));
 }

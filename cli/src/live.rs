@@ -26,8 +26,8 @@ const MAX_PARALLEL_REQUESTS: usize = 256;
 
 #[derive(Args, Clone, Default)]
 pub struct Selection {
-    /// Look in this folder, which the job has as NCCL_KEEL_QUERY_DIR; may be repeated [default: that variable, or /tmp]
-    #[arg(long = "dir", value_name = "FOLDER")]
+    /// Look in this directory, which the job has as NCCL_KEEL_QUERY_DIR; may be repeated [default: that variable, or /tmp]
+    #[arg(long = "dir", value_name = "DIR")]
     pub dirs: Vec<PathBuf>,
     /// Only these processes, by their pid here or in their container
     #[arg(long = "pid", short, value_name = "PID", value_delimiter = ',')]
@@ -41,7 +41,7 @@ pub struct Replies<T> {
 }
 
 struct Target<'a> {
-    folder: &'a Folder,
+    dir: &'a Folder,
     name: Name,
     origin: Origin,
 }
@@ -68,8 +68,8 @@ impl Selection {
         is_wanted: impl Fn(&Origin) -> bool,
     ) -> Result<Replies<T>> {
         let mut replies = Replies { answers: Vec::new(), stopped: Vec::new(), forbidden: Vec::new() };
-        let folders = self.folders()?;
-        let mut targets = self.targets(&folders, &mut replies.forbidden)?;
+        let dirs = self.dirs()?;
+        let mut targets = self.targets(&dirs, &mut replies.forbidden)?;
         targets.retain(|target| is_wanted(&target.origin));
         let outcomes = in_parallel(&targets, |target| request::ask(target, request));
         for (target, outcome) in targets.into_iter().zip(outcomes) {
@@ -87,14 +87,14 @@ impl Selection {
         Ok(replies)
     }
 
-    /// For when nothing was found.
+    /// The message for when no process was found.
     pub fn nothing_found(&self) -> String {
         let parents: Vec<_> = self.parents().iter().map(|parent| parent.display().to_string()).collect();
         let pids: Vec<_> = self.pids.iter().map(u32::to_string).collect();
         let which = if pids.is_empty() { String::new() } else { format!(" with pid {}", pids.join(" or ")) };
         format!(
             "no Keel process{which} has a socket under {}. A process shows from its first connection on; if the job \
-             sets {DIR_VARIABLE}, give that folder with --dir",
+             sets {DIR_VARIABLE}, give that directory with --dir",
             parents.join(" or ")
         )
     }
@@ -111,44 +111,38 @@ impl Selection {
         vec![Config::from_vars(set).unwrap_or_default().query_dir]
     }
 
-    fn folders(&self) -> Result<Vec<Folder>> {
-        let mut folders = Vec::new();
+    fn dirs(&self) -> Result<Vec<Folder>> {
+        let mut dirs = Vec::new();
         for parent in self.parents() {
             match parent.canonicalize().and_then(|parent| Folder::all_in(&parent)) {
                 // The first process makes it.
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-                found => {
-                    folders.extend(found.with_context(|| format!("cannot look in {}", parent.display()))?)
-                }
+                found => dirs.extend(found.with_context(|| format!("cannot look in {}", parent.display()))?),
             }
         }
-        folders.sort_by(|a, b| a.path.cmp(&b.path));
-        folders.dedup_by(|a, b| a.path == b.path);
-        Ok(folders)
+        dirs.sort_by(|a, b| a.path.cmp(&b.path));
+        dirs.dedup_by(|a, b| a.path == b.path);
+        Ok(dirs)
     }
 
-    fn targets<'a>(&self, folders: &'a [Folder], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
+    fn targets<'a>(&self, dirs: &'a [Folder], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
         let (mut targets, pids) = (Vec::new(), procfs::Pids::default());
-        for folder in folders {
-            let names = match folder.living() {
+        for dir in dirs {
+            let names = match dir.living() {
                 Ok(names) => names,
                 Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
                 Err(cause) if cause.kind() == ErrorKind::PermissionDenied => {
-                    forbidden.push(Forbidden { uid: folder.owner, path: folder.path.display().to_string() });
+                    forbidden.push(Forbidden { uid: dir.owner, path: dir.path.display().to_string() });
                     continue;
                 }
-                Err(cause) => bail!("cannot look in {}: {cause}", folder.path.display()),
+                Err(cause) => bail!("cannot look in {}: {cause}", dir.path.display()),
             };
             if names.is_empty() {
-                folder.remove_if_empty();
+                dir.remove_if_empty();
             }
             targets.extend(names.into_iter().map(|name| {
-                let socket = folder.path.join(name.socket()).display().to_string();
-                Target {
-                    folder,
-                    name,
-                    origin: Origin { host_pid: pids.here(&name), uid: folder.owner, socket },
-                }
+                let socket = dir.path.join(name.socket()).display().to_string();
+                Target { dir, name, origin: Origin { host_pid: pids.here(&name), uid: dir.owner, socket } }
             }));
         }
         let is_named =
@@ -161,7 +155,7 @@ impl Selection {
 
 impl Target<'_> {
     fn silent(self, state: &str, detail: String) -> Silent {
-        let card = self.folder.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
+        let card = self.dir.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
         let Process { host, name, id, rank, command, .. } = card.unwrap_or_default();
         Silent {
             origin: self.origin,
@@ -177,7 +171,7 @@ impl Target<'_> {
     }
 }
 
-/// The results are in the order of the items.
+/// Maps the items on many threads, and keeps their order.
 fn in_parallel<I: Sync, T: Send>(items: &[I], work: impl Fn(&I) -> T + Sync) -> Vec<T> {
     let mut results: Vec<_> = items.iter().map(|_| None).collect();
     let queue = Mutex::new(items.iter().zip(&mut results));

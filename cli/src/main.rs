@@ -27,6 +27,8 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use self::output::Report;
+
 /// Shows how the Keel network plugin sees this host, and what its jobs are doing.
 #[derive(Parser)]
 #[command(name = "keel", version)]
@@ -75,13 +77,13 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => return bench::run(&arguments),
         Command::Status(arguments) => status::report(arguments),
         Command::Doctor(arguments) => doctor::report(arguments),
-        Command::Devices { nccl, json } => devices::report(&nccl, json),
+        Command::Devices { nccl, json } => Report::of(devices::report(&nccl, json), json),
         Command::Trace(arguments) => trace::report(arguments),
         Command::Top(arguments) => top::report(arguments),
         Command::Why(arguments) => return why::run(&arguments),
         Command::Metrics(arguments) => metrics::report(arguments),
-        Command::Settings { markdown: true, .. } => output::Report::success(keel::config::markdown()),
-        Command::Settings { nccl, json, .. } => output::Report::of(settings::report(&nccl, json), json),
+        Command::Settings { markdown: true, .. } => Report::success(keel::config::markdown()),
+        Command::Settings { nccl, json, .. } => Report::of(settings::report(&nccl, json), json),
         Command::Manual(manual) => manual.report(),
         Command::Completions(completions) => completions.report(),
     };

@@ -77,7 +77,7 @@ fn render(man: &Man, sections: &[Section]) -> String {
     String::from_utf8_lossy(&text).into_owned()
 }
 
-/// The sections come as those of a page of their own.
+/// Replaces a section's headings, which are written for a page of its own.
 fn with_headings(section: &str, replace: impl Fn(&str) -> String) -> String {
     section
         .lines()

@@ -1,6 +1,6 @@
 //! What a command prints: a table or JSON, and why it failed.
 
-use std::fmt::Write as _;
+use std::fmt::{Display, Write as _};
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::LazyLock;
@@ -21,23 +21,23 @@ impl Report {
         Self { text, failure: None }
     }
 
-    pub fn failure(cause: impl ToString, as_json: bool) -> Self {
-        let cause = cause.to_string();
-        Self {
-            text: if as_json { pretty(json!({ "version": 1, "error": cause })) } else { String::new() },
-            failure: Some(cause),
-        }
+    pub fn failure(cause: impl Display) -> Self {
+        Self { text: String::new(), failure: Some(format!("{cause:#}")) }
     }
 
     pub fn of(outcome: anyhow::Result<Self>, as_json: bool) -> Self {
-        outcome.unwrap_or_else(|error| Self::failure(format!("{error:#}"), as_json))
+        let json = |error: &anyhow::Error| pretty(json!({ "version": 1, "error": format!("{error:#}") }));
+        outcome.unwrap_or_else(|error| Self {
+            text: if as_json { json(&error) } else { String::new() },
+            ..Self::failure(error)
+        })
     }
 
     pub fn print(self) -> ExitCode {
         self.print_with_status(ExitCode::SUCCESS)
     }
 
-    /// For a command whose status is a verdict. A failure takes its place.
+    /// Prints, and returns `status` unless there is a failure.
     pub fn print_with_status(self, status: ExitCode) -> ExitCode {
         let failure = emit(&self.text).err().and_then(|unwritten| unwritten.failure).or(self.failure);
         failure.map_or(status, |failure| {
@@ -52,11 +52,11 @@ pub fn emit(text: &str) -> Result<(), Report> {
     let mut out = io::stdout().lock();
     out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
         io::ErrorKind::BrokenPipe => Report::success(String::new()),
-        _ => Report::failure(format!("cannot write the output: {cause}"), false),
+        _ => Report::failure(format!("cannot write the output: {cause}")),
     })
 }
 
-/// A line on standard error. A closed one is no reason to panic.
+/// Prints a line on standard error, and ignores a closed one.
 pub fn remark(text: &str) {
     let lines: Vec<_> = text.lines().map(printable).collect();
     let _ = writeln!(io::stderr(), "keel: {}", lines.join("\n"));
@@ -70,7 +70,7 @@ pub fn json_line(value: impl Serialize) -> String {
     finish_json(serde_json::to_string(&value))
 }
 
-/// JSON lets some characters stand that a terminal would act on.
+/// Escapes the characters that JSON allows and a terminal would act on.
 fn finish_json(json: serde_json::Result<String>) -> String {
     let json = json.expect("only maps with string keys are serialised");
     let mut safe = String::with_capacity(json.len() + 1);
@@ -99,7 +99,7 @@ pub fn printable(text: impl AsRef<str>) -> String {
     safe
 }
 
-/// The first `most` lines, and then one that counts the rest and ends with `hint`.
+/// The first `max` lines, and then one that counts the rest and ends with `hint`.
 pub fn abridged(lines: impl IntoIterator<Item = String>, max: usize, hint: &str) -> Vec<String> {
     let mut lines = lines.into_iter();
     let mut kept: Vec<_> = lines.by_ref().take(max).collect();
@@ -148,13 +148,7 @@ pub fn paint(text: impl AsRef<str>, tone: Tone) -> String {
 
 /// Aligns the columns. Cells are made printable, since they may hold text from outside.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    toned_table(header, rows.map(|row| (row, Tone::Plain)))
-}
-
-pub fn toned_table<const N: usize>(
-    header: [&str; N],
-    rows: impl Iterator<Item = ([String; N], Tone)>,
-) -> String {
+    let rows = rows.map(|row| (row, Tone::Plain));
     aligned(header, rows).into_iter().map(|(line, tone)| paint(line, tone) + "\n").collect()
 }
 

@@ -13,11 +13,11 @@ use crate::live::Selection;
 use crate::output::{Report, Tone, abridged, aligned, paint, pretty, printable};
 use crate::units::{self, plural};
 
-/// For each process, without `--all`.
+/// The rows for each process, without `--all`.
 const MAX_ROWS: usize = 12;
 const SEE_ALL: &str = "; --all lists them";
 
-/// Show every Keel process on this host: its sessions, their state, age and path, and the limits in use
+/// Show every Keel process on this host: its connections, their state, age and path, and the limits in use
 #[derive(Args)]
 #[command(after_help = "Examples:
   keel status
@@ -30,10 +30,10 @@ pub struct Arguments {
     file: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
-    /// List every session, however many there are
+    /// List every connection, however many there are
     #[arg(long, short)]
     all: bool,
-    /// Print JSON, which always has every session
+    /// Print JSON, which always has every connection
     #[arg(long)]
     json: bool,
 }
@@ -60,13 +60,14 @@ fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> 
         let title = describe::title(&silent.origin, silent.pid, silent.rank, &silent.command);
         format!("{}\n  {}\n", paint(title, Tone::Strong), paint(describe::why_silent(silent), Tone::Bad))
     }));
-    parts.extend(document.processes.iter().map(|process| self::process(process, *all)));
+    let max_rows = if *all { usize::MAX } else { MAX_ROWS };
+    parts.extend(document.processes.iter().map(|process| self::process(process, max_rows)));
     parts
         .extend(document.forbidden.iter().map(|other| paint(describe::forbidden(other), Tone::Faint) + "\n"));
     Ok(parts.join("\n"))
 }
 
-fn process(process: &Answered, all: bool) -> String {
+fn process(process: &Answered, max: usize) -> String {
     let mut lines = vec![(summary(process), Tone::Plain)];
     lines.extend(process.limits.iter().map(limits));
     let leaked = process.counters.leaked_objects;
@@ -79,7 +80,6 @@ fn process(process: &Answered, all: bool) -> String {
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
     let unresponsive = process.all_peers().filter(|peer| peer.standing != "responsive");
     let warnings = down.chain(unresponsive.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
-    let max = if all { usize::MAX } else { MAX_ROWS };
     lines.extend(abridged(warnings, max, SEE_ALL).into_iter().map(|warning| (warning, Tone::Warning)));
     lines.extend(sessions(&process.sessions, max));
     let title = describe::title(&process.origin, process.pid, process.rank, &process.command);
@@ -94,7 +94,7 @@ fn summary(process: &Answered) -> String {
     let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
     let counters = &process.counters;
     let mut parts = vec![
-        format!("{}{states}", plural(process.sessions.len(), "session")),
+        format!("{}{states}", plural(process.sessions.len(), "connection")),
         plural(process.peers.len(), "peer"),
         format!("{} sent", units::bytes(counters.bytes_sent)),
         format!("{} received", units::bytes(counters.bytes.saturating_sub(counters.bytes_sent))),
@@ -116,7 +116,7 @@ fn limits(limits: &Limits) -> (String, Tone) {
     };
     let text = format!(
         "limits: {}, {}, {}",
-        usage("sessions", &limits.sessions, |count| count.to_string()),
+        usage("connections", &limits.sessions, |count| count.to_string()),
         usage("queue pairs", &limits.queue_pairs, |count| count.to_string()),
         usage("registered", &limits.registered_bytes, units::bytes),
     );
@@ -126,7 +126,7 @@ fn limits(limits: &Limits) -> (String, Tone) {
     (text, if is_tight { Tone::Warning } else { Tone::Plain })
 }
 
-/// If not all fit, those that most need attention.
+/// The table of connections. If not all fit, it has those that most need attention.
 fn sessions(sessions: &[Session], max: usize) -> Vec<(String, Tone)> {
     if sessions.is_empty() {
         return Vec::new();
@@ -158,7 +158,7 @@ fn sessions(sessions: &[Session], max: usize) -> Vec<(String, Tone)> {
     }
     lines.extend(shown.iter().filter_map(|session| {
         let why = session.error.as_ref().or(session.trouble.as_ref())?;
-        Some((format!("session {}: {why}", session.id), Severity::of(session).tone()))
+        Some((format!("connection {}: {why}", session.id), Severity::of(session).tone()))
     }));
     lines
 }

@@ -57,11 +57,9 @@ enum UiEvent {
 pub fn report(Arguments { selection, interval, json, count }: Arguments) -> Report {
     let nothing_found = selection.nothing_found();
     let samples = samples(selection, interval);
-    let outcome = match json {
-        true => print(samples.take(count.map_or(usize::MAX, |count| count as usize))),
-        false => watch(samples, View::new(nothing_found)),
-    };
-    Report::of(outcome, false)
+    let count = count.map_or(usize::MAX, |count| count as usize);
+    let outcome = if json { print(samples.take(count)) } else { watch(samples, View::new(nothing_found)) };
+    outcome.unwrap_or_else(Report::failure)
 }
 
 fn samples(selection: Selection, interval: Duration) -> impl Iterator<Item = Result<Sample>> + Send {
@@ -82,7 +80,7 @@ fn print(samples: impl Iterator<Item = Result<Sample>>) -> Result<Report> {
     Ok(Report::success(String::new()))
 }
 
-/// Each source has a thread, so that keys and signals are obeyed while a survey waits.
+/// Sends a source's events from a thread of its own, so that keys and signals work while a sample is awaited.
 fn forward(events: impl Iterator<Item = UiEvent> + Send + 'static, to: &SyncSender<UiEvent>) {
     let to = to.clone();
     thread::spawn(move || events.map(|event| to.send(event)).all(|sent| sent.is_ok()));

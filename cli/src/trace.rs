@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use keel::observe::reader::{self, Unreadable};
-use keel::observe::trace::{LONGEST, Span};
+use keel::observe::trace::{Action, LONGEST, Span};
 use serde_json::json;
 
 use self::timeline::Timeline;
@@ -77,7 +77,12 @@ fn run(arguments: &Arguments) -> Result<Report> {
     let (mut timeline, mut notes, mut recorded) = (Timeline::default(), Vec::new(), String::new());
     if arguments.files.is_empty() {
         let (span, limit) = arguments.span()?;
-        recorded = record::record(&arguments.selection, span, limit, arguments.history, &mut notes)?;
+        recorded = record::record(
+            &arguments.selection,
+            Action::Start { span, history: arguments.history },
+            limit,
+            &mut notes,
+        )?;
         timeline.add(reader::read(recorded.as_bytes()).context("cannot read what the processes sent")?);
     }
     for file in &arguments.files {
@@ -108,7 +113,7 @@ impl Arguments {
     }
 }
 
-/// Before anything is recorded in vain, or an input is lost.
+/// Checks, before anything is recorded, that the output can be written and would overwrite no input.
 fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
     let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
     let Some(existing) = identity(path) else {
@@ -116,7 +121,7 @@ fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
     };
     let is_input = arguments.files.iter().any(|input| identity(input) == Some(existing));
     ensure!(!is_input, "it is one of the files to merge; name another with --output");
-    ensure!(!path.is_dir(), "it is a folder");
+    ensure!(!path.is_dir(), "it is a directory");
     if path.is_file() {
         File::options().append(true).open(path)?;
     }
@@ -152,6 +157,6 @@ fn summary(timeline: &Timeline, path: &Path, notes: &[String], as_json: bool) ->
             [sessions, events, requests, process.dropped].map(units::count);
         [process.title(), sessions, events, requests, dropped]
     });
-    let table = output::table(["PROCESS", "SESSIONS", "EVENTS", "REQUESTS", "DROPPED"], rows);
+    let table = output::table(["PROCESS", "CONNECTIONS", "EVENTS", "REQUESTS", "DROPPED"], rows);
     format!("{table}\nWrote {}\n", output::printable(path.to_string_lossy()))
 }

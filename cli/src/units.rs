@@ -22,7 +22,7 @@ pub fn bytes(bytes: u64) -> String {
     scaled(bytes as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB", " PiB", " EiB"])
 }
 
-/// In bits, as links are rated.
+/// A rate in bit/s, as links are rated.
 pub fn rate(bytes_per_s: f64) -> String {
     scaled(bytes_per_s * 8.0, 1000.0, &[" bit/s", " kbit/s", " Mbit/s", " Gbit/s", " Tbit/s"])
 }
@@ -50,7 +50,7 @@ pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { ending })
 }
 
-/// Parses an argument.
+/// Parses an argument that is a number of seconds.
 pub fn seconds(text: &str) -> Result<Duration, String> {
     let seconds = text.parse::<f64>().ok().filter(|seconds| (0.001..=86400.0).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or_else(|| "give seconds, from 0.001 to 86400".into())

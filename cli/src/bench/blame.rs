@@ -1,4 +1,4 @@
-//! Names the fewest culprits that account for the bad links.
+//! Finds the fewest NICs, ranks, hosts or rails that explain the bad links.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,11 +8,23 @@ use super::results::{Kind, Outlier};
 use crate::units::plural;
 
 /// A NIC, rank, host or rail, by its number or name.
-type Suspect<'a> = (Kind, usize, &'a str);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Suspect<'a> {
+    kind: Kind,
+    number: usize,
+    host: &'a str,
+}
+
+impl Suspect<'_> {
+    fn numbered(kind: Kind, number: usize) -> Self {
+        Self { kind, number, host: "" }
+    }
+}
 
 fn suspects_at(end: &End) -> impl Iterator<Item = Suspect<'_>> {
-    let nic = end.nic_id.map(|id| (Kind::Nic, id, ""));
-    nic.into_iter().chain([(Kind::Rank, end.rank, ""), (Kind::Host, 0, end.host.as_str())])
+    let nic = end.nic_id.map(|id| Suspect::numbered(Kind::Nic, id));
+    let host = Suspect { kind: Kind::Host, number: 0, host: &end.host };
+    nic.into_iter().chain([Suspect::numbered(Kind::Rank, end.rank), host])
 }
 
 pub fn outliers(links: &[Link]) -> Vec<Outlier> {
@@ -20,12 +32,13 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
     let mut unexplained: BTreeSet<_> =
         (0..links.len()).filter(|&index| !matches!(links[index].state, State::Ok | State::Down)).collect();
 
-    // A loopback link says nothing about a cable, so it neither clears nor accuses, unless there is no other kind.
+    // A loopback link crosses no cable, so it counts only if there is no other kind.
     let has_cables = links.iter().any(|link| !link.loopback);
     let mut links_of: BTreeMap<Suspect, BTreeSet<usize>> = BTreeMap::new();
     for (index, link) in links.iter().enumerate() {
         if link.state != State::Down && link.loopback != has_cables {
-            for suspect in link.ends.iter().flat_map(suspects_at).chain([(Kind::Rail, link.rail, "")]) {
+            let rail = Suspect::numbered(Kind::Rail, link.rail);
+            for suspect in link.ends.iter().flat_map(suspects_at).chain([rail]) {
                 links_of.entry(suspect).or_default().insert(index);
             }
         }
@@ -57,7 +70,7 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
             example.name(),
             example.detail.as_deref().unwrap_or_default()
         );
-        outliers.push(Outlier { kind: suspect.0, name: name(suspect, example), detail, links: bad });
+        outliers.push(Outlier { kind: suspect.kind, name: name(suspect, example), detail, links: bad });
     }
     outliers.extend(unexplained.into_iter().map(|index| {
         let link = &links[index];
@@ -67,20 +80,21 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
     outliers
 }
 
-/// With one partner, either may be at fault. And where nothing works, nobody stands out.
+/// Whether a suspect is bad with two partners or more, of which one works elsewhere. With one, either may be at fault.
 fn stands_out(suspect: Suspect, own: &BTreeSet<usize>, links: &[Link], healthy: &BTreeSet<Suspect>) -> bool {
-    if suspect.0 == Kind::Rail {
-        return healthy.iter().any(|other| other.0 == Kind::Rail && *other != suspect);
+    if suspect.kind == Kind::Rail {
+        return healthy.iter().any(|other| other.kind == Kind::Rail && *other != suspect);
     }
     let bad = own.iter().map(|&index| &links[index]).filter(|link| link.state != State::Ok);
     let involved = bad.flat_map(|link| &link.ends).flat_map(suspects_at);
-    let partners: BTreeSet<_> = involved.filter(|other| other.0 == suspect.0 && *other != suspect).collect();
+    let partners: BTreeSet<_> =
+        involved.filter(|other| other.kind == suspect.kind && *other != suspect).collect();
     partners.len() >= 2 && !partners.is_disjoint(healthy)
 }
 
 fn name(suspect: Suspect, link: &Link) -> String {
     let end = &link.ends[usize::from(!suspects_at(&link.ends[0]).any(|other| other == suspect))];
-    match suspect.0 {
+    match suspect.kind {
         Kind::Nic => end.place(),
         Kind::Rank => format!("rank {} ({})", end.rank, end.host),
         Kind::Host => end.host.clone(),
@@ -88,7 +102,7 @@ fn name(suspect: Suspect, link: &Link) -> String {
     }
 }
 
-/// A NIC that is down or missing needs no inference.
+/// The NICs that are down and the ranks that have none, each with the links that could not be measured.
 fn unusable_ends(links: &[Link]) -> Vec<Outlier> {
     let mut groups: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     for (index, link) in links.iter().enumerate().filter(|(_, link)| link.state == State::Down) {
@@ -105,12 +119,19 @@ fn unusable_ends(links: &[Link]) -> Vec<Outlier> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::plan::{self, tests::cluster};
+    use super::super::plan::{
+        self, Coverage,
+        tests::{ALL, cluster},
+    };
     use super::*;
 
-    /// For all pairs on both rails of four hosts, or else their ring.
-    fn named(all: bool, ranks_per_host: usize, is_slow: impl Fn(&Link, &End) -> bool) -> Vec<String> {
-        let mut links = plan::links(&cluster(4, ranks_per_host, 2), all, all);
+    /// The outliers among four hosts with two rails.
+    fn named(
+        coverage: Coverage,
+        ranks_per_host: usize,
+        is_slow: impl Fn(&Link, &End) -> bool,
+    ) -> Vec<String> {
+        let mut links = plan::links(&cluster(4, ranks_per_host, 2), coverage);
         for link in &mut links {
             if !link.loopback && link.ends.iter().any(|end| is_slow(link, end)) {
                 link.state = State::Slow;
@@ -121,23 +142,20 @@ mod tests {
 
     #[test]
     fn the_narrowest_thing_that_the_bad_links_share_is_named() {
-        for (all, ranks_per_host) in [(false, 2), (true, 1), (true, 2)] {
-            assert_eq!(
-                named(all, ranks_per_host, |_, end| end.place() == "node2 mlx5_1"),
-                ["Nic node2 mlx5_1"]
-            );
+        for (coverage, ranks) in [(Coverage::default(), 2), (ALL, 1), (ALL, 2)] {
+            assert_eq!(named(coverage, ranks, |_, end| end.place() == "node2 mlx5_1"), ["Nic node2 mlx5_1"]);
         }
-        assert_eq!(named(true, 2, |_, end| end.rank == 3), ["Rank rank 3 (node1)"]);
-        assert_eq!(named(true, 2, |_, end| end.host == "node3"), ["Host node3"]);
-        assert_eq!(named(true, 1, |link, _| link.rail == 1), ["Rail rail 1"]);
-        assert!(named(true, 2, |_, _| false).is_empty());
+        assert_eq!(named(ALL, 2, |_, end| end.rank == 3), ["Rank rank 3 (node1)"]);
+        assert_eq!(named(ALL, 2, |_, end| end.host == "node3"), ["Host node3"]);
+        assert_eq!(named(ALL, 1, |link, _| link.rail == 1), ["Rail rail 1"]);
+        assert!(named(ALL, 2, |_, _| false).is_empty());
     }
 
     #[test]
     fn a_lone_link_is_named_beside_a_nic_and_nobody_is_when_all_are_bad() {
         let is_lone = |link: &Link| link.rail == 0 && link.ends[1].rank == 1;
-        let found = named(true, 1, |link, end| is_lone(link) || end.place() == "node2 mlx5_1");
+        let found = named(ALL, 1, |link, end| is_lone(link) || end.place() == "node2 mlx5_1");
         assert_eq!(found, ["Nic node2 mlx5_1", "Link rank 0 (node0 mlx5_0) <-> rank 1 (node1 mlx5_0)"]);
-        assert!(named(true, 1, |_, _| true).iter().all(|name| name.starts_with("Link")));
+        assert!(named(ALL, 1, |_, _| true).iter().all(|name| name.starts_with("Link")));
     }
 }

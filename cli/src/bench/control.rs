@@ -1,4 +1,4 @@
-//! A socket between a rank and rank 0. It carries lines of JSON, and empty ones as a sign of life.
+//! The control socket between a rank and rank 0. It carries lines of JSON; an empty line is a keepalive.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,14 +14,17 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_LINE: usize = 1 << 20;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The reading half. Its errors are said of the other end: "rank 3 has exited".
+/// The reading half. An error's text follows the other end's name: "rank 3" "has exited".
 pub struct ControlSocket {
     writer: Writer,
     unread: Vec<u8>,
 }
 
 #[derive(Clone)]
-pub struct Writer(Arc<(Socket, Mutex<()>)>);
+pub struct Writer {
+    socket: Arc<Socket>,
+    lock: Arc<Mutex<()>>,
+}
 
 impl ControlSocket {
     pub fn new(socket: Socket) -> io::Result<Self> {
@@ -30,7 +33,7 @@ impl ControlSocket {
         if socket.local_addr()?.as_socket().is_some() {
             socket.set_tcp_nodelay(true)?;
         }
-        Ok(Self { writer: Writer(Arc::new((socket, Mutex::new(())))), unread: Vec::new() })
+        Ok(Self { writer: Writer { socket: socket.into(), lock: Arc::default() }, unread: Vec::new() })
     }
 
     pub fn pair() -> io::Result<(Self, Self)> {
@@ -52,7 +55,7 @@ impl ControlSocket {
         }
     }
 
-    /// Keeps the line alive on a thread, and delivers what comes until `deliver` declines or the other end is lost.
+    /// Starts a thread that sends keepalives, and delivers messages until `deliver` declines or the other end is lost.
     pub fn spawn_reader<T: DeserializeOwned + 'static>(
         mut self,
         keepalive_timeout: Duration,
@@ -85,21 +88,23 @@ impl ControlSocket {
             match self.read()? {
                 Some(line) if line == b"\n" => quiet = Duration::ZERO,
                 Some(line) => return parse(&line),
-                // Time for which this process was stopped itself is not held against the other.
+                // Time for which this process was itself stopped does not count.
                 None => quiet += start.elapsed().min(KEEPALIVE_INTERVAL),
             }
         }
         bail!("has been silent for {} s: it is stopped, or its host is gone", keepalive_timeout.as_secs())
     }
 
-    /// Waits for one beat at most.
+    /// The next whole line, if it comes within one keepalive interval.
     fn read(&mut self) -> Result<Option<Vec<u8>>> {
         if !self.unread.contains(&b'\n') {
             let mut chunk = [0; 16 << 10];
-            match (&self.writer.0.0).read(&mut chunk) {
+            match (&*self.writer.socket).read(&mut chunk) {
                 Ok(count @ 1..) => self.unread.extend(&chunk[..count]),
                 Err(cause) if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
-                Err(cause) if cause.kind() != ErrorKind::ConnectionReset => bail!("cannot be heard: {cause}"),
+                Err(cause) if cause.kind() != ErrorKind::ConnectionReset => {
+                    bail!("cannot be read from: {cause}")
+                }
                 _ => bail!("has exited or was killed"),
             }
         }
@@ -110,7 +115,7 @@ impl ControlSocket {
 }
 
 fn parse<T: DeserializeOwned>(line: &[u8]) -> Result<T> {
-    serde_json::from_slice(line).map_err(|_| anyhow!("sent something that is not of `keel bench`"))
+    serde_json::from_slice(line).map_err(|_| anyhow!("sent something that is no message of `keel bench`"))
 }
 
 impl Writer {
@@ -120,10 +125,9 @@ impl Writer {
         self.write(&line);
     }
 
-    /// The reading half finds out if the other end is lost, and knows more about why.
+    /// Writes, and ignores errors: the reading half notices a lost peer, and knows more about why.
     fn write(&self, bytes: &[u8]) {
-        let (socket, lock) = &*self.0;
-        let _guard = lock.lock().unwrap_or_else(PoisonError::into_inner);
-        let _ = { socket }.write_all(bytes);
+        let _guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
+        let _ = (&*self.socket).write_all(bytes);
     }
 }

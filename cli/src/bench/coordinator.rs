@@ -1,10 +1,11 @@
-//! Rank 0's part: it takes the ranks through the rounds, and judges the figures.
+//! The coordinator, on rank 0: it takes the ranks through the rounds, and judges the results.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
+use indicatif::ProgressBar;
 
 use super::control::{ControlSocket, Writer};
 use super::launch::Launch;
@@ -17,35 +18,35 @@ use super::text::ranks_in_words;
 use super::{Arguments, blame, plan, progress};
 use crate::output::printable;
 
-/// A link is called slow only if it is so this often, each time measured twice as long.
+/// How often a link must measure slow, each time for twice as long, to be called so.
 const ATTEMPTS: u32 = 3;
-/// So many suspects or fewer have their last attempt one at a time, with no other traffic to blame.
+/// With this many slow links or fewer, each has its last attempt alone, with no other traffic.
 const MAX_MEASURED_ALONE: usize = 16;
-/// Ranks bound their own waits. This is for one that hangs in a driver.
+/// The timeout for a rank that hangs in a driver. Ranks bound their other waits themselves.
 const TASK_TIMEOUT: Duration = Duration::from_secs(180);
 const MAX_WARNINGS: usize = 1000;
 
 type RankReply = (usize, Result<Reply>);
 
+struct Rank {
+    info: RankInfo,
+    writer: Writer,
+}
+
 pub struct Coordinator {
     size: usize,
     keepalive_timeout: Duration,
-    ranks: BTreeMap<usize, (RankInfo, Writer)>,
-    replies: (Sender<RankReply>, Receiver<RankReply>),
+    ranks: BTreeMap<usize, Rank>,
+    reply_sender: Sender<RankReply>,
+    replies: Receiver<RankReply>,
     warnings: BTreeSet<String>,
     next_seed: u64,
 }
 
 impl Coordinator {
     pub fn new(size: usize, keepalive_timeout: Duration) -> Self {
-        Self {
-            size,
-            keepalive_timeout,
-            ranks: BTreeMap::new(),
-            replies: mpsc::channel(),
-            warnings: BTreeSet::new(),
-            next_seed: 0,
-        }
+        let ((reply_sender, replies), (ranks, warnings, next_seed)) = (mpsc::channel(), Default::default());
+        Self { size, keepalive_timeout, ranks, reply_sender, replies, warnings, next_seed }
     }
 
     pub fn is_missing(&self, rank: usize) -> bool {
@@ -53,27 +54,27 @@ impl Coordinator {
     }
 
     pub fn add(&mut self, rank: usize, info: RankInfo, control: ControlSocket) {
-        self.ranks.insert(rank, (info, control.writer().clone()));
-        let replies = self.replies.0.clone();
+        self.ranks.insert(rank, Rank { info, writer: control.writer().clone() });
+        let replies = self.reply_sender.clone();
         control.spawn_reader(self.keepalive_timeout, move |reply| replies.send((rank, reply)).is_ok());
     }
 
     /// Fails if a rank was lost while nothing was asked of it.
     pub fn check(&self) -> Result<()> {
-        self.replies.1.try_recv().map_or(Ok(()), |(rank, reply)| Err(self.lost_rank(rank, reply.err())))
+        self.replies.try_recv().map_or(Ok(()), |(rank, reply)| Err(self.lost_rank(rank, reply.err())))
     }
 
     fn lost_rank(&self, rank: usize, cause: Option<anyhow::Error>) -> anyhow::Error {
-        let cause = cause.unwrap_or_else(|| anyhow!("spoke out of turn"));
-        anyhow!("rank {rank} on {} {cause}", printable(&self.ranks[&rank].0.host))
+        let cause = cause.unwrap_or_else(|| anyhow!("sent an unexpected message"));
+        anyhow!("rank {rank} on {} {cause}", printable(&self.ranks[&rank].info.host))
     }
 
     pub fn broadcast(&self, instruction: &Instruction) {
-        self.ranks.values().for_each(|(_, writer)| writer.send(instruction));
+        self.ranks.values().for_each(|rank| rank.writer.send(instruction));
     }
 
     pub fn measure(&mut self, args: &Arguments, launch: &Launch) -> Result<Results> {
-        let ranks: Vec<_> = self.ranks.values().map(|(info, _)| info.clone()).collect();
+        let ranks: Vec<_> = self.ranks.values().map(|rank| rank.info.clone()).collect();
         if let (Some(problem), true) = (&ranks[0].problem, ranks.iter().all(|rank| rank.problem.is_some())) {
             bail!("no rank can use Keel. At rank 0: {}", printable(problem));
         }
@@ -82,8 +83,12 @@ impl Coordinator {
             Vec::from_iter(nics.filter_map(|nic| nic.emulated_by.clone()).collect::<BTreeSet<_>>());
         let tolerances = Tolerances::new(!emulated_by.is_empty(), args.tolerance, args.min_gbps);
 
-        let mut links = plan::links(&ranks, args.all_pairs, args.all_rails);
-        let bar = progress::bar(args.progress, launch.is_by_hand);
+        let mut links = plan::links(&ranks, args.coverage);
+        let bar = if args.progress || progress::has_terminal(launch) {
+            progress::bar()
+        } else {
+            ProgressBar::hidden()
+        };
         let (mut standards, mut rounds) = ([None; 2], 0);
         for attempt in 0..ATTEMPTS {
             let due = if attempt == 0 { State::Ok } else { State::Slow };
@@ -104,7 +109,7 @@ impl Coordinator {
                 bar.inc(round.len() as u64);
                 rounds += 1;
             }
-            // Later attempts have less company, and must not raise the bar for the others.
+            // Later attempts have less competing traffic, and must not raise the standard for the others.
             if attempt == 0 {
                 let kind = |loopback| links.iter().filter(move |link| link.loopback == loopback);
                 standards = [false, true].map(|loopback| Standard::of(kind(loopback), tolerances));
@@ -125,8 +130,8 @@ impl Coordinator {
             version: FORMAT_VERSION,
             healthy: outliers.is_empty(),
             emulated_by,
-            all_pairs: args.all_pairs,
-            all_rails: args.all_rails,
+            all_pairs: args.coverage.all_pairs,
+            all_rails: args.coverage.all_rails,
             load: args.load(),
             rounds,
             standard: standards[usize::from(links.iter().all(|link| link.loopback))],
@@ -137,13 +142,13 @@ impl Coordinator {
         })
     }
 
-    /// All links take each step together, so that no probe or registration disturbs another link's figures.
+    /// Measures these links. They do each task together, so that no probe or registration disturbs a measurement.
     fn run_round(&mut self, links: &mut [Link], round: &[usize], load: Load) -> Result<()> {
         let mut active = round.to_vec();
-        let handles = self.step(links, &mut active, load, |link, end| Task::Listen {
+        let handles = self.run_task(links, &mut active, load, |link, end| Task::Listen {
             device: link.ends[end].device.unwrap_or(-1),
         })?;
-        self.step(links, &mut active, load, |link, end| {
+        self.run_task(links, &mut active, load, |link, end| {
             let handle = match handles.get(&link.ends[1 - end].rank) {
                 Some(TaskResult::Listening { handle }) => handle.clone(),
                 _ => Vec::new(),
@@ -155,8 +160,11 @@ impl Coordinator {
         })?;
         let seed = self.next_seed;
         self.next_seed += 1;
-        let figures =
-            self.step(links, &mut active, load, |_, end| Task::Measure { goes_first: end == 0, load, seed })?;
+        let figures = self.run_task(links, &mut active, load, |_, end| Task::Measure {
+            goes_first: end == 0,
+            load,
+            seed,
+        })?;
         for index in active {
             let link = &mut links[index];
             let [
@@ -172,11 +180,11 @@ impl Coordinator {
             link.latency_us = Some(link.latency_us.map_or(*latency, |best| best.min(*latency)));
         }
         round.iter().for_each(|&index| links[index].attempts += 1);
-        self.step(links, &mut round.to_vec(), load, |_, _| Task::Close).map(drop)
+        self.run_task(links, &mut round.to_vec(), load, |_, _| Task::Close).map(drop)
     }
 
-    /// Gives both ends of each link a task, and returns what they did, by rank. A link in trouble leaves `going`.
-    fn step(
+    /// Gives both ends of each link a task, and returns the results by rank. A link that fails leaves `active`.
+    fn run_task(
         &mut self,
         links: &mut [Link],
         active: &mut Vec<usize>,
@@ -186,15 +194,15 @@ impl Coordinator {
         let mut awaited = BTreeMap::new();
         for &index in active.iter() {
             for (position, end) in links[index].ends.iter().enumerate() {
-                self.ranks[&end.rank].1.send(&Instruction::Work(task(&links[index], position)));
+                self.ranks[&end.rank].writer.send(&Instruction::Work(task(&links[index], position)));
                 awaited.insert(end.rank, index);
             }
         }
         let (start, limit, mut done) = (Instant::now(), TASK_TIMEOUT + 3 * load.time(), BTreeMap::new());
         while !awaited.is_empty() {
-            let Ok((rank, reply)) = self.replies.1.recv_timeout(limit.saturating_sub(start.elapsed())) else {
+            let Ok((rank, reply)) = self.replies.recv_timeout(limit.saturating_sub(start.elapsed())) else {
                 let stuck = ranks_in_words(awaited.into_keys());
-                bail!("{stuck} did not finish a step in {} s. Look in `dmesg` there", limit.as_secs());
+                bail!("{stuck} did not finish a task in {} s. Look in `dmesg` there", limit.as_secs());
             };
             let (index, Reply { outcome, warnings }) = match (awaited.remove(&rank), reply) {
                 (Some(index), Ok(reply)) => (index, reply),

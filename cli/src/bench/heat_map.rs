@@ -70,7 +70,7 @@ fn escape(text: String) -> String {
     printable(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-/// Arrays, since there may be a quarter of a million links.
+/// The script's data. Each link is an array, not an object, since there may be a quarter of a million.
 fn data(results: &Results) -> Value {
     let short = |value: Option<f64>| value.and_then(|value| figure(value).parse::<f64>().ok());
     let link = |link: &Link| {

@@ -9,7 +9,7 @@ use keel_driver::pattern::scramble;
 use super::{Arguments, pmi};
 
 const PORT_BY_HAND: u16 = 18617;
-/// Below the ports that Linux gives to outgoing connections, and below torchrun's 29400 and 29500.
+/// The range of a job's default port: below Linux's ephemeral ports, and below torchrun's 29400 and 29500.
 const DERIVED_PORTS: std::ops::Range<u64> = 20_000..29_000;
 const MAX_RANKS: usize = 1 << 16;
 
@@ -17,7 +17,7 @@ const MAX_RANKS: usize = 1 << 16;
 pub struct Launch {
     pub rank: usize,
     pub size: usize,
-    /// The same in all ranks of a job, and in no other job.
+    /// The job's name, which all its ranks share and no other job has.
     pub job: String,
     pub rendezvous: Rendezvous,
     pub is_by_hand: bool,
@@ -31,14 +31,14 @@ pub enum Rendezvous {
     Tcp { hosts: Vec<String>, port: u16 },
 }
 
-/// What a launcher tells.
+/// What a launcher's variables say.
 struct LauncherInfo {
     rank: usize,
     size: usize,
     job: String,
     is_one_host: bool,
     hosts: Vec<String>,
-    /// Rank 0 is usually there, and need not be.
+    /// Whether `hosts` is only where rank 0 usually runs.
     is_guess: bool,
 }
 
@@ -109,7 +109,7 @@ impl Environment<'_> {
         text.trim().parse().ok().with_context(|| format!("{name} is {text:?}, which is not a number"))
     }
 
-    /// Launchers nest, as in `srun torchrun`, so the one that is usually innermost comes first.
+    /// Detects the launcher. They nest, as in `srun torchrun`, so the one that is usually innermost comes first.
     fn launcher(&self, args: &Arguments) -> Result<Option<LauncherInfo>> {
         let has = |name| self.text(name).is_some();
         Ok(Some(if has("TORCHELASTIC_RUN_ID") {
@@ -146,7 +146,7 @@ impl Environment<'_> {
         })
     }
 
-    /// torchrun's own store holds `MASTER_PORT`, so that only names the job. `MASTER_ADDR` may differ between hosts.
+    /// Reads torchrun's variables. Its own store listens on `MASTER_PORT`, so that only names the job.
     fn torch(&self) -> Result<LauncherInfo> {
         let identity = ["TORCHELASTIC_RUN_ID", "MASTER_PORT"];
         self.info("torchrun", ["RANK", "WORLD_SIZE"], "LOCAL_WORLD_SIZE", &identity)
@@ -176,7 +176,7 @@ impl Environment<'_> {
             return Ok(LauncherInfo { is_one_host: false, ..info });
         };
         let own_host = (info.rank == 0).then(|| Origin::here().host);
-        let (job, host) = pmi::inherited(descriptor)
+        let pmi::Shared { job, host } = pmi::inherited(descriptor)
             .and_then(|launcher| pmi::share_host(&launcher, own_host.as_deref(), args.timeout()))
             .context("cannot ask the launcher, through PMI_FD, where rank 0 is")?;
         Ok(LauncherInfo { job: format!("mpiexec {job}"), hosts: vec![host], ..info })
@@ -187,7 +187,7 @@ impl Environment<'_> {
     }
 }
 
-/// `rack[2-3]-gpu[07,09-12],login` begins with `rack2-gpu07`.
+/// The first name of a Slurm node list: `rack2-gpu07` for `rack[2-3]-gpu[07,09-12],login`.
 fn first_of_node_list(list: &str) -> String {
     let (mut name, mut is_in_brackets, mut is_past_first) = (String::new(), false, false);
     for character in list.chars() {
@@ -202,7 +202,7 @@ fn first_of_node_list(list: &str) -> String {
     name
 }
 
-/// From `JOB.0;tcp://10.0.0.1,10.1.0.1:4321`.
+/// The addresses in Open MPI's `JOB.0;tcp://10.0.0.1,10.1.0.1:4321`.
 fn addresses_in_uri(uri: &str) -> Vec<String> {
     let lists = uri.split(';').filter_map(|part| part.strip_prefix("tcp://")?.split(':').next());
     lists.flat_map(|list| list.split(',')).map(String::from).collect()
@@ -213,7 +213,7 @@ fn is_this_host(host: &str) -> bool {
     (host, 0).to_socket_addrs().is_ok_and(|mut addresses| addresses.any(can_bind))
 }
 
-/// The same in every build, so that ranks of different releases meet and can say so.
+/// A hash of the job's name. It never changes, so that ranks of different releases connect and report the mismatch.
 pub fn digest(job: &str) -> u64 {
     job.bytes().fold(0, |digest, byte| scramble(digest ^ u64::from(byte)))
 }

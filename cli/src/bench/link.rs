@@ -11,7 +11,7 @@ pub struct Link {
     pub state: State,
     pub detail: Option<String>,
     pub latency_us: Option<f64>,
-    /// What each end sends to the other.
+    /// The bandwidth from each end to the other.
     pub gbps: Option<[f64; 2]>,
     pub attempts: u32,
 }
@@ -21,15 +21,15 @@ pub struct End {
     pub rank: usize,
     pub host: String,
     pub nic: Option<String>,
-    /// The same for all ranks that share the NIC.
+    /// Identifies the NIC: ranks that share one have the same number.
     #[serde(skip)]
     pub nic_id: Option<usize>,
-    /// `None` if the NIC cannot be used.
+    /// NCCL's number for the NIC, or `None` if it cannot be used.
     #[serde(skip)]
     pub device: Option<i32>,
 }
 
-/// Of what the two ends report, the later state tells more.
+/// A link's state. If its ends report different ones, the later in this list wins.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {

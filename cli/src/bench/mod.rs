@@ -1,4 +1,4 @@
-//! `keel bench`: rank 0 gathers the others over a socket, and tells pairs of them what to measure through the plugin.
+//! `keel bench`: the ranks connect to rank 0, which tells pairs of them what to measure through the plugin.
 
 mod blame;
 mod control;
@@ -24,14 +24,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use clap::value_parser;
 use keel::config::Config;
 
 use self::control::ControlSocket;
 use self::coordinator::Coordinator;
 use self::launch::Launch;
-use self::protocol::Instruction;
+use self::protocol::{Finish, Instruction};
 use self::rank_info::RankInfo;
 use self::results::{Load, Results};
 use self::worker::Worker;
@@ -40,7 +40,7 @@ use crate::output::{Report, pretty};
 
 const UNHEALTHY: u8 = 3;
 const DUMP: &str = "NCCL_KEEL_DUMP";
-/// A rank that has joined speaks twice a second, however busy it is.
+/// How long a rank may be silent. It sends two keepalives a second, however busy it is.
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 const EXAMPLES: &str = "\
@@ -57,12 +57,8 @@ Exit status: 0 if every link is healthy, 3 if one is not, 1 if the benchmark cou
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Measure every pair of ranks, instead of a ring
-    #[arg(long)]
-    all_pairs: bool,
-    /// Measure each pair on every rail, instead of one
-    #[arg(long)]
-    all_rails: bool,
+    #[command(flatten)]
+    coverage: plan::Coverage,
     /// The size of the messages that measure bandwidth, in KiB
     #[arg(long, value_name = "KIB", default_value_t = 512, value_parser = value_parser!(u32).range(1..=Load::MAX_KIB))]
     size: u32,
@@ -90,16 +86,16 @@ pub struct Arguments {
     #[command(flatten)]
     nccl: NcclArgs,
     /// Without a launcher: be rank 0 of two, and wait for the other
-    #[arg(long, conflicts_with = "connect", help_heading = "Meeting")]
+    #[arg(long, conflicts_with = "connect", help_heading = "Rendezvous")]
     listen: bool,
     /// The host of rank 0. Without a launcher: be rank 1 of two
-    #[arg(long, value_name = "HOST", help_heading = "Meeting")]
+    #[arg(long, value_name = "HOST", help_heading = "Rendezvous")]
     connect: Option<String>,
     /// The TCP port of rank 0; with --listen, 0 takes any [default: derived from the job; by hand, 18617]
-    #[arg(long, help_heading = "Meeting")]
+    #[arg(long, help_heading = "Rendezvous")]
     port: Option<u16>,
     /// How long to wait for all ranks to join, in seconds
-    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(2..=86_400), help_heading = "Meeting")]
+    #[arg(long, value_name = "SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(2..=86_400), help_heading = "Rendezvous")]
     timeout: u64,
 }
 
@@ -130,7 +126,7 @@ fn find_rank_and_run(args: &Arguments) -> Result<ExitCode> {
     match run_rank(args, &launch) {
         // Standard output is rank 0's.
         Err(error) if launch.rank != 0 && !launch.is_by_hand => {
-            Ok(Report::failure(format!("rank {}: {error:#}", launch.rank), false).print())
+            Ok(Report::failure(format!("rank {}: {error:#}", launch.rank)).print())
         }
         outcome => outcome,
     }
@@ -146,7 +142,7 @@ fn run_rank(args: &Arguments, launch: &Launch) -> Result<ExitCode> {
     if launch.rank == 0 { run_coordinator(args, launch, &config) } else { run_worker(args, launch, &config) }
 }
 
-/// Leaves the path as it was, since the benchmark may yet fail.
+/// Checks that the path is writable, and leaves it as it was, since the benchmark may yet fail.
 fn try_writing(path: &Path) -> std::io::Result<()> {
     if File::create_new(path).is_ok() {
         // The other of two ranks started by hand may be doing the same.
@@ -156,7 +152,7 @@ fn try_writing(path: &Path) -> std::io::Result<()> {
     File::options().append(true).create(true).open(path).map(drop)
 }
 
-/// NCCL hands the lines of `nccl.conf` to a plugin in the same way.
+/// Exports the settings of `nccl.conf`, as NCCL does for its plugin.
 fn prepare_environment(nccl: &NcclArgs) -> Result<()> {
     let environment = nccl.environment()?;
     let of_files = environment.variables().filter(|variable| variable.is_from_file());
@@ -171,7 +167,7 @@ fn prepare_environment(nccl: &NcclArgs) -> Result<()> {
     Ok(())
 }
 
-/// A launcher ends the job when one rank fails, so rank 0 prints before it lets the others go.
+/// Runs rank 0. It prints before it lets the others exit, since a launcher ends the job when one rank fails.
 fn run_coordinator(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
     let acceptor = rendezvous::Acceptor::open(launch, config)?;
     let (info, net) = RankInfo::collect(config);
@@ -185,11 +181,9 @@ fn run_coordinator(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> R
     {
         Ok(results) => {
             let status = show(args, &results);
-            let healthy = results.healthy;
-            coordinator.broadcast(&Instruction::Finish {
-                healthy,
-                results: launch.is_by_hand.then(|| results.into()),
-            });
+            let finish =
+                Finish { healthy: results.healthy, results: launch.is_by_hand.then(|| results.into()) };
+            coordinator.broadcast(&Instruction::Finish(finish));
             let _ = worker.wait();
             Ok(status)
         }
@@ -204,10 +198,8 @@ fn run_coordinator(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> R
 fn run_worker(args: &Arguments, launch: &Launch, config: &Arc<Config>) -> Result<ExitCode> {
     let (info, net) = RankInfo::collect(config);
     let control = rendezvous::join(launch, config, info, args.timeout())?;
-    Ok(match Worker::start(net, control, args.keepalive_timeout()).wait()? {
-        (_, Some(results)) => show(args, &results),
-        (healthy, None) => status_of(healthy),
-    })
+    let Finish { healthy, results } = Worker::start(net, control, args.keepalive_timeout()).wait()?;
+    Ok(results.map_or(status_of(healthy), |results| show(args, &results)))
 }
 
 fn show(args: &Arguments, results: &Results) -> ExitCode {
@@ -225,5 +217,5 @@ fn status_of(healthy: bool) -> ExitCode {
 }
 
 fn fail(args: &Arguments, error: &anyhow::Error) -> ExitCode {
-    Report::failure(format!("{error:#}"), args.json).print()
+    Report::of(Err(anyhow!("{error:#}")), args.json).print()
 }

@@ -8,7 +8,25 @@ use super::rank_info::{Nic, RankInfo};
 /// A rank's NIC on each rail.
 type Rails<'a> = Vec<Option<&'a Nic>>;
 
-pub fn links(infos: &[RankInfo], all_pairs: bool, all_rails: bool) -> Vec<Link> {
+/// What is measured beyond a ring on one rail.
+#[derive(Clone, Copy, Default, clap::Args)]
+pub struct Coverage {
+    /// Measure every pair of ranks, instead of a ring
+    #[arg(long)]
+    pub all_pairs: bool,
+    /// Measure each pair on every rail, instead of one
+    #[arg(long)]
+    pub all_rails: bool,
+}
+
+/// What a link has to itself during a round.
+#[derive(PartialEq, Eq, Hash)]
+enum Resource {
+    Rank(usize),
+    Nic(usize),
+}
+
+pub fn links(infos: &[RankInfo], Coverage { all_pairs, all_rails }: Coverage) -> Vec<Link> {
     let (rails, local_ranks) = (rails(infos), local_ranks(infos));
     let mut nic_ids = HashMap::new();
     let mut links = Vec::new();
@@ -55,8 +73,8 @@ pub fn links(infos: &[RankInfo], all_pairs: bool, all_rails: bool) -> Vec<Link> 
     links
 }
 
-/// Rail N is NCCL's device N. A port that is down shifts those numbers, so the rank with the most devices is the
-/// pattern for the others.
+/// Each rank's rails. Rail N is NCCL's device N, but a port that is down shifts those numbers, so the rank with the
+/// most devices is the reference for the others.
 fn rails(infos: &[RankInfo]) -> Vec<Rails<'_>> {
     fn offered(info: &RankInfo) -> Vec<&Nic> {
         info.nics.iter().filter(|nic| nic.device.is_some()).collect()
@@ -91,7 +109,7 @@ fn local_ranks(infos: &[RankInfo]) -> Vec<usize> {
     local_ranks.collect()
 }
 
-/// It visits every host before it comes back to one, so that its links cross the fabric.
+/// The pairs of a ring that visits every host before it returns to one, so that its links cross the fabric.
 fn ring(infos: &[RankInfo]) -> Vec<[usize; 2]> {
     let mut used: HashMap<_, usize> = HashMap::new();
     let count = |info| *used.entry(info).and_modify(|count| *count += 1).or_insert(0);
@@ -106,7 +124,7 @@ fn every_pair(size: usize) -> Vec<[usize; 2]> {
     (0..size).flat_map(|low| (low + 1..size).map(move |high| [low, high])).collect()
 }
 
-/// Deals some of the links into rounds, in which no rank and no NIC appears twice.
+/// Splits the chosen links into rounds, in which no rank and no NIC appears twice.
 pub fn rounds(links: &[Link], mut chosen: Vec<usize>) -> Vec<Vec<usize>> {
     // In the order of a round-robin tournament, the first round that fits is also the best.
     let last = links.iter().map(|link| link.ends[1].rank).max().unwrap_or(0) | 1;
@@ -116,13 +134,10 @@ pub fn rounds(links: &[Link], mut chosen: Vec<usize>) -> Vec<Vec<usize>> {
     });
     let mut rounds: Vec<Vec<usize>> = Vec::new();
     // For each rank and NIC, a bit for each round.
-    let mut busy: HashMap<(bool, usize), Vec<u64>> = HashMap::new();
+    let mut busy: HashMap<Resource, Vec<u64>> = HashMap::new();
     for index in chosen {
-        let needs = links[index]
-            .ends
-            .iter()
-            .flat_map(|end| [Some((false, end.rank)), end.nic_id.map(|id| (true, id))]);
-        let needs: Vec<_> = needs.flatten().collect();
+        let of_end = |end: &End| [Some(Resource::Rank(end.rank)), end.nic_id.map(Resource::Nic)];
+        let needs: Vec<_> = links[index].ends.iter().flat_map(of_end).flatten().collect();
         let known: Vec<_> = needs.iter().filter_map(|need| busy.get(need)).collect();
         let used = |word: usize| known.iter().fold(0u64, |all, bits| all | bits.get(word).unwrap_or(&0));
         let word = (0..).take_while(|&word| used(word) == u64::MAX).count();
@@ -144,6 +159,8 @@ pub mod tests {
     use std::collections::HashSet;
 
     use super::*;
+
+    pub const ALL: Coverage = Coverage { all_pairs: true, all_rails: true };
 
     pub fn cluster(hosts: usize, ranks_per_host: usize, nics: i32) -> Vec<RankInfo> {
         let nic = |device| Nic { name: format!("mlx5_{device}"), device: Some(device), ..Nic::default() };
@@ -173,7 +190,7 @@ pub mod tests {
     #[test]
     fn the_ring_crosses_the_fabric_with_every_nic_in_a_few_rounds_at_any_size() {
         for hosts in [2, 3, 32, 129] {
-            let links = links(&cluster(hosts, 8, 8), false, false);
+            let links = links(&cluster(hosts, 8, 8), Coverage::default());
             let nics: HashSet<_> = links.iter().flat_map(|link| &link.ends).map(End::place).collect();
             assert_eq!((links.len(), nics.len()), (8 * hosts, 8 * hosts));
             assert!(links.iter().all(|link| !link.loopback) && count_rounds(&links) <= 4, "{hosts}");
@@ -183,13 +200,13 @@ pub mod tests {
     #[test]
     fn all_pairs_take_as_few_rounds_as_a_tournament() {
         for (hosts, rails, rounds) in [(2, 4, 4), (7, 1, 7), (8, 2, 14), (70, 1, 69)] {
-            let links = links(&cluster(hosts, 1, rails), true, true);
+            let links = links(&cluster(hosts, 1, rails), ALL);
             assert_eq!(
                 (links.len(), count_rounds(&links)),
                 (hosts * (hosts - 1) / 2 * rails as usize, rounds)
             );
         }
-        count_rounds(&links(&cluster(3, 4, 2), true, true));
+        count_rounds(&links(&cluster(3, 4, 2), ALL));
     }
 
     #[test]
@@ -198,7 +215,7 @@ pub mod tests {
         infos[0].nics.rotate_left(1);
         infos[0].nics[2].device = None;
         infos.iter_mut().for_each(|info| info.nics.push(Nic { name: "spare".into(), ..Nic::default() }));
-        let links = links(&infos, false, true);
+        let links = links(&infos, ALL);
         assert!(links.iter().map(|link| link.state).eq([State::Down, State::Ok, State::Ok]));
         assert!(links.iter().all(|link| link.ends[0].nic == link.ends[1].nic));
     }

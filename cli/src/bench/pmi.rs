@@ -10,6 +10,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 const KEY: &str = "keel-bench-host";
 
+#[derive(Debug)]
+pub struct Shared {
+    pub job: String,
+    pub host: String,
+}
+
 pub fn inherited(descriptor: usize) -> Result<UnixStream> {
     let target = Path::new("/proc/self/fd").join(descriptor.to_string()).read_link().unwrap_or_default();
     ensure!(target.to_string_lossy().starts_with("socket:"), "descriptor {descriptor} is not a socket");
@@ -17,12 +23,8 @@ pub fn inherited(descriptor: usize) -> Result<UnixStream> {
     Ok(unsafe { BorrowedFd::borrow_raw(descriptor.try_into()?) }.try_clone_to_owned()?.into())
 }
 
-/// Every rank calls this, and rank 0 gives its host. Returns the job's name and that host.
-pub fn share_host(
-    launcher: &UnixStream,
-    own_host: Option<&str>,
-    limit: Duration,
-) -> Result<(String, String)> {
+/// Broadcasts rank 0's host, which only that rank passes as `own_host`. Every rank must call it.
+pub fn share_host(launcher: &UnixStream, own_host: Option<&str>, limit: Duration) -> Result<Shared> {
     launcher.set_read_timeout(Some(limit))?;
     let mut answers = BufReader::new(launcher);
     let mut ask = |command: &str, field: &str| -> Result<String> {
@@ -48,14 +50,14 @@ pub fn share_host(
     ask("barrier_in", "cmd")?;
     let host = ask(&format!("get kvsname={job} key={KEY}"), "value")?;
     ask("finalize", "cmd")?;
-    Ok((job, host))
+    Ok(Shared { job, host })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn with_answers(answers: &str, own_host: Option<&str>) -> Result<(String, String)> {
+    fn with_answers(answers: &str, own_host: Option<&str>) -> Result<Shared> {
         let (ours, mut launcher) = UnixStream::pair().unwrap();
         let start = "cmd=response_to_init rc=0\ncmd=my_kvsname kvsname=kvs_7_0\n";
         write!(launcher, "{start}{answers}").unwrap();
@@ -65,7 +67,8 @@ mod tests {
     #[test]
     fn a_rank_learns_the_job_and_the_host_or_why_not() {
         let answers = "cmd=barrier_out\ncmd=get_result rc=0 msg=success value=node1\ncmd=finalize_ack\n";
-        assert_eq!(with_answers(answers, None).unwrap(), ("kvs_7_0".into(), "node1".into()));
+        let Shared { job, host } = with_answers(answers, None).unwrap();
+        assert_eq!([job, host], ["kvs_7_0", "node1"]);
         let error = |answers, own_host| with_answers(answers, own_host).unwrap_err().to_string();
         assert!(error("cmd=put_result rc=-1\n", Some("node1")).contains("value=node1"));
         assert!(error("", None).contains("not every rank had started"));

@@ -6,16 +6,18 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use super::launch::Launch;
 use crate::live::procfs::field;
 
 const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
-/// A proxy and a wrapper script or two may stand between a launcher and its rank.
+/// How far up to look for the launcher: a proxy and a wrapper script or two may stand between it and its rank.
 const MAX_ANCESTORS: usize = 4;
 
-pub fn bar(is_forced: bool, is_by_hand: bool) -> ProgressBar {
-    if !(is_forced || std::io::stderr().is_terminal() || !is_by_hand && launcher_has_terminal()) {
-        return ProgressBar::hidden();
-    }
+pub fn has_terminal(launch: &Launch) -> bool {
+    std::io::stderr().is_terminal() || !launch.is_by_hand && launcher_has_terminal()
+}
+
+pub fn bar() -> ProgressBar {
     let target = ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::buffered_stderr()), 5);
     let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} links, {elapsed}: {msg}")
         .expect("the template is well formed")
@@ -27,7 +29,7 @@ pub fn bar(is_forced: bool, is_by_hand: bool) -> ProgressBar {
     bar
 }
 
-/// mpirun gives its ranks a pipe, and passes on what they write to it.
+/// Whether mpirun writes to a terminal. Its ranks get only a pipe, which it forwards.
 fn launcher_has_terminal() -> bool {
     let is_launcher = |process: &String| {
         field(process, "Name:").is_some_and(|name| LAUNCHERS.iter().any(|known| name.starts_with(known)))

@@ -1,4 +1,4 @@
-//! What rank 0 and the other ranks say to each other.
+//! The messages between rank 0 and the other ranks.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,10 +6,10 @@ use super::link::State;
 use super::rank_info::RankInfo;
 use super::results::{Load, Results};
 
-/// Raise the last number with any change to this file, or to what it sends.
+/// The protocol's version. Raise the last number with any change to what is sent.
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (protocol 1)");
 
-/// The first line each way. Its form never changes, so that any two releases can tell that they differ.
+/// The first message each way. Its form never changes, so that any two releases can tell that they differ.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
     #[serde(rename = "keel_bench")]
@@ -32,7 +32,7 @@ impl Hello {
     }
 }
 
-/// A rank's second line.
+/// A rank's second message.
 #[derive(Serialize, Deserialize)]
 pub struct Join {
     pub rank: usize,
@@ -44,15 +44,18 @@ pub struct Join {
 #[derive(Serialize, Deserialize)]
 pub enum Instruction {
     Work(Task),
-    /// A rank that was started by hand prints the results too.
-    Finish {
-        healthy: bool,
-        results: Option<Box<Results>>,
-    },
+    Finish(Finish),
     Abort(String),
 }
 
-/// Both ends of a link get these in this order, and answer each.
+#[derive(Serialize, Deserialize)]
+pub struct Finish {
+    pub healthy: bool,
+    /// The results, for a rank that was started by hand and so prints them too.
+    pub results: Option<Box<Results>>,
+}
+
+/// One stage of a measurement. Both ends of a link get these in this order, and reply to each.
 #[derive(Serialize, Deserialize)]
 pub enum Task {
     Listen {
@@ -74,7 +77,7 @@ pub enum Task {
 #[derive(Serialize, Deserialize)]
 pub struct Reply {
     pub outcome: Result<TaskResult, LinkFailure>,
-    /// What the plugin has said of a link that works.
+    /// The plugin's warnings about a link that works.
     pub warnings: Vec<String>,
 }
 

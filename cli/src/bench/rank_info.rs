@@ -17,7 +17,7 @@ use crate::plugin;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct RankInfo {
     pub host: String,
-    /// Containers on one machine have host names of their own, and share its NICs.
+    /// Identifies the machine. Containers on it have host names of their own, yet share its NICs.
     pub boot_id: String,
     /// In NCCL's order, and then the ports that are down.
     pub nics: Vec<Nic>,
@@ -37,7 +37,7 @@ pub struct Nic {
 }
 
 impl RankInfo {
-    /// A rank that cannot use the plugin takes part all the same, so that the report names it.
+    /// Opens the plugin and lists the NICs. A rank that cannot still joins, so that the report names it.
     pub fn collect(config: &Arc<Config>) -> (Self, Option<Net>) {
         let host = Origin::here().host;
         let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone());
@@ -49,7 +49,7 @@ impl RankInfo {
     }
 }
 
-/// The table leaves out the ports that are down, and those are what a health check looks for.
+/// Lists every NIC. The ncclNet table would leave out the ports that are down, which a health check looks for.
 fn nics(config: &Arc<Config>) -> Result<Vec<Nic>> {
     let devices = Warnings::ignore_in(|| Devices::discover(config))?;
     let files = config.verbs_lib.as_deref().into_iter().chain(["libibverbs.so.1".as_ref()]);

@@ -1,4 +1,4 @@
-//! How the ranks find rank 0, and how it tells them from strangers.
+//! The rendezvous: the ranks connect to rank 0, which rejects whatever is not of this job.
 
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, ToSocketAddrs};
@@ -26,10 +26,10 @@ use crate::units::plural;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-/// Callers that have yet to greet, beyond one for each rank.
+/// How many connections may await their hello, beyond one for each rank.
 const MAX_EXTRA_PENDING: usize = 64;
 
-/// Where rank 0 listens. Dropping it shuts it.
+/// Rank 0's listening sockets. Dropping it closes them.
 pub struct Acceptor {
     listeners: Vec<Arc<Socket>>,
     name: String,
@@ -72,7 +72,7 @@ impl Acceptor {
         Ok(Self { listeners, name, arrivals })
     }
 
-    /// Returns when the team is whole.
+    /// Adds ranks to the coordinator until all have joined.
     pub fn accept_ranks(self, coordinator: &mut Coordinator, launch: &Launch, limit: Duration) -> Result<()> {
         let (start, mut rejected, mut missing) = (Instant::now(), 0, launch.size - 1);
         while missing > 0 && start.elapsed() < limit {
@@ -98,7 +98,7 @@ impl Acceptor {
             }
         }
         if rejected > 0 {
-            remark(&format!("turned away {} that did not belong to this job", plural(rejected, "caller")));
+            remark(&format!("rejected {} that did not belong to this job", plural(rejected, "connection")));
         }
         ensure!(
             missing == 0,
@@ -120,7 +120,7 @@ impl Drop for Acceptor {
     }
 }
 
-/// Each caller that has yet to greet has a thread, which holds a count of `job`.
+/// The accept loop. Each connection that awaits its hello has a thread, which the references to `job` count.
 fn accept(listener: &Socket, job: &Arc<str>, max_pending: usize, arrivals: &Sender<Arrival>) {
     loop {
         match listener.accept() {
@@ -130,7 +130,7 @@ fn accept(listener: &Socket, job: &Arc<str>, max_pending: usize, arrivals: &Send
                     arrivals.send(handshake(socket, &from, &job).unwrap_or(Arrival::Rejected)).is_ok()
                 });
             }
-            // A rank calls again.
+            // Too many are pending. A real rank retries.
             Ok(_) => {}
             Err(cause) if cause.kind() == ErrorKind::InvalidInput => return,
             Err(_) => thread::sleep(POLL_INTERVAL),
@@ -150,7 +150,7 @@ fn handshake(socket: Socket, from: &SockAddr, job: &str) -> Result<Arrival> {
     })
 }
 
-/// Calls rank 0 until it answers.
+/// Connects to rank 0, and retries until it answers.
 pub fn join(launch: &Launch, config: &Config, info: RankInfo, limit: Duration) -> Result<ControlSocket> {
     let start = Instant::now();
     let loopback = only_loopback(config)?;
@@ -205,7 +205,7 @@ fn connect(address: &SockAddr, job: &str, limit: Duration) -> Result<(Hello, Con
     Ok((hello, control))
 }
 
-/// An abstract name needs no folder, and goes with its process.
+/// The Unix socket of a job on one host. Its name is abstract, so it needs no directory and goes with its process.
 fn local_address(launch: &Launch) -> io::Result<SockAddr> {
     SockAddr::unix(format!("\0keel-bench-{}-{:016x}", nix::unistd::getuid(), digest(&launch.job)))
 }
@@ -247,7 +247,7 @@ fn listen_on_tcp(hosts: &[String], mut port: u16, config: &Config) -> Result<Vec
     }
     let mut listeners =
         allowed_addresses(config)?.into_iter().map(&mut listen_on).collect::<Result<Vec<_>>>()?;
-    // The others call the name that the launcher gave them, whichever interface that is on.
+    // The other ranks connect to the name that the launcher gave them, whichever interface that is on.
     listeners.extend(resolve(hosts, 0).into_iter().flatten().filter_map(|address| listen_on(address).ok()));
     Ok(listeners)
 }

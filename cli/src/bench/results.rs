@@ -14,13 +14,13 @@ pub const FORMAT_VERSION: u32 = 1;
 pub struct Results {
     pub version: u32,
     pub healthy: bool,
-    /// What stands in for a NIC at any rank.
+    /// The emulators, such as Soft-RoCE, that any rank uses in place of a NIC.
     pub emulated_by: Vec<String>,
     pub all_pairs: bool,
     pub all_rails: bool,
     pub load: Load,
     pub rounds: usize,
-    /// For links over the fabric, or for loopback links if there are no others.
+    /// The standard for links over the fabric, or for loopback links if there are no others.
     pub standard: Option<Standard>,
     pub outliers: Vec<Outlier>,
     pub warnings: Vec<String>,
@@ -52,7 +52,7 @@ pub struct Outlier {
     pub links: Vec<usize>,
 }
 
-/// From the narrowest to the widest.
+/// What an outlier is, from the narrowest to the widest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {

@@ -1,11 +1,11 @@
-//! What a link is held to. It comes from the better links, so it holds while over a quarter of them are well.
+//! The standard that a link must meet. It comes from the best quarter of the links, so the rest may all be slow.
 
 use serde::{Deserialize, Serialize};
 
 use super::link::Link;
 use crate::units::figure;
 
-/// A path over the spine takes a few times as long as one within a rack, and is not slow for that.
+/// How many times the typical latency passes. A path over the spine takes a few times as long as one within a rack.
 const LATENCY_FACTOR: f64 = 4.0;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ pub struct Tolerances {
 }
 
 impl Tolerances {
-    /// An emulated NIC competes for cores with everything else, so its figures scatter widely.
+    /// The user's tolerances or the defaults, which are wider for an emulated NIC, since it competes for cores.
     pub fn new(is_emulated: bool, tolerance: Option<u8>, min_gbps: Option<f64>) -> Self {
         let (percent, latency_slack_us) = if is_emulated { (75, 20_000.0) } else { (30, 10.0) };
         let tolerance = f64::from(tolerance.unwrap_or(percent)) / 100.0;
@@ -33,7 +33,7 @@ pub struct Standard {
 }
 
 impl Standard {
-    /// `None` if none of the links has figures.
+    /// The standard of these links, or `None` if none was measured.
     pub fn of<'a>(links: impl Iterator<Item = &'a Link> + Clone, tolerances: Tolerances) -> Option<Self> {
         let mut rates: Vec<_> = links.clone().filter_map(|link| link.gbps).flatten().collect();
         let mut latencies: Vec<_> = links.filter_map(|link| link.latency_us).collect();
@@ -50,7 +50,7 @@ impl Standard {
         })
     }
 
-    /// Why a link with figures is slow.
+    /// Why a link is slow, if it is.
     pub fn slow_reason(&self, link: &Link) -> Option<String> {
         let ([forth, back], latency) = (link.gbps?, link.latency_us?);
         let (rate, sender) = (forth.min(back), &link.ends[usize::from(back < forth)]);
@@ -82,7 +82,7 @@ mod tests {
     }
 
     #[test]
-    fn slow_links_are_found_when_they_are_most_and_one_freak_does_not_condemn_the_rest() {
+    fn slow_links_are_found_when_they_are_most_and_one_outlier_does_not_condemn_the_rest() {
         assert_eq!(slow(&[(390.0, 2.0), (195.0, 2.0), (190.0, 2.0)], None), [1, 2]);
         assert_eq!(slow(&[(900.0, 0.1), (390.0, 2.0), (330.0, 7.0), (380.0, 2.0), (385.0, 40.0)], None), [4]);
         assert_eq!(slow(&[(50.0, 2.0), (51.0, 2.0)], Some(300.0)), [0, 1]);

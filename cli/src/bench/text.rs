@@ -25,7 +25,7 @@ pub fn render(results: &Results) -> String {
     [lines(heading(results)), table, lines(notes), lines(ending)].join("\n").replace("\n\n\n", "\n\n")
 }
 
-/// Never in colour: mpirun gives a rank a terminal, even if its own output goes to a file.
+/// A table without colour: mpirun gives a rank a terminal, even if its own output goes to a file.
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     aligned(header, rows.map(|row| (row, Tone::Plain))).into_iter().map(|(line, _)| line + "\n").collect()
 }

@@ -1,4 +1,4 @@
-//! The traffic on one link. Whoever sends decides when the time is up, and says so with empty messages.
+//! The traffic on one link. The sender decides when the time is up, and says so with empty messages.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -14,9 +14,8 @@ const DEPTH: usize = 8;
 const PING_BYTES: usize = 8;
 const STAMP_BYTES: usize = 8;
 const ROUND_TRIPS: Range<usize> = 5..100_000;
-/// The longest wait for one message.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(15);
-/// A yield would show in the latency of a real NIC, and an emulated one needs the core.
+/// Polls before the first yield, which would add to a real NIC's latency but gives an emulated one the core.
 const SPINS: usize = 200;
 
 pub fn measure(
@@ -53,7 +52,7 @@ struct Traffic<'a> {
 }
 
 impl Traffic<'_> {
-    /// Half the median round trip. Each receive is posted before the send that provokes its message.
+    /// Measures latency, as half the median round trip. Each receive is posted before the send that causes its message.
     fn ping(&self) -> Result<Duration> {
         let (began, mut trips) = (Instant::now(), Vec::with_capacity(ROUND_TRIPS.end));
         while trips.len() < ROUND_TRIPS.start
@@ -93,7 +92,7 @@ impl Traffic<'_> {
         self.target.verify(0..PING_BYTES, seed)
     }
 
-    /// Gbit/s, from the first send that is accepted to the last that is acknowledged.
+    /// Measures bandwidth in Gbit/s, from the first send that is accepted to the last that completes.
     fn send_stream(&self) -> Result<f64> {
         self.payload.prepare(&self.source);
         let (mut open, mut sent, mut began) = (VecDeque::with_capacity(DEPTH), 0, None::<Instant>);
@@ -142,7 +141,7 @@ impl Traffic<'_> {
     }
 }
 
-/// Returns the message's size.
+/// Waits for a request, and returns the message's size.
 fn wait_done(request: &Request) -> Result<usize> {
     wait(|| request.test()).map(|sizes| sizes[0])
 }
@@ -156,8 +155,8 @@ fn wait<T>(mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     poll_until("a message", MESSAGE_TIMEOUT, attempt)
 }
 
-/// What the messages of a stream hold. No core can write or read at a NIC's speed, so by default only both ends of
-/// each message are new, and the bodies are checked once the clock has stopped.
+/// The contents of a stream's messages. No core can write or read at a NIC's speed, so by default only the first and
+/// last bytes of each message change, and the bodies are checked once the clock has stopped.
 struct Payload {
     load: Load,
     seed: u64,
@@ -169,7 +168,7 @@ impl Payload {
         start..start + self.load.message_bytes
     }
 
-    /// The part that stays as the slot's first message had it.
+    /// The part of a message that is written only once for its slot.
     fn body(&self, number: usize) -> Range<usize> {
         let Range { start, end } = self.slot(number);
         if self.load.verify_all { end..end } else { start + STAMP_BYTES..end - STAMP_BYTES }

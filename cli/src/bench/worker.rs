@@ -1,4 +1,4 @@
-//! Every rank's part: it connects and measures as it is told, and makes sure that the rail was the one asked for.
+//! The worker, on every rank: it connects and measures as told, and checks that the traffic took the intended rail.
 
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
@@ -10,15 +10,15 @@ use keel_driver::{Error, Handle, Listener, Net, RecvComm, SendComm, poll_until};
 
 use super::control::ControlSocket;
 use super::link::State;
-use super::protocol::{Instruction, LinkFailure, Reply, Task, TaskResult};
-use super::results::Results;
+use super::protocol::{Finish, Instruction, LinkFailure, Reply, Task, TaskResult};
+
 use super::traffic;
 use crate::describe::is_sender;
 use crate::logger::Warnings;
 use crate::output::printable;
 use crate::plugin;
 
-/// Keel gives up sooner on a pair that has no path, and says why.
+/// A last resort: Keel gives up sooner on a pair that has no path, and says why.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Worker {
@@ -44,7 +44,7 @@ impl Worker {
             for task in tasks {
                 let is_closing = matches!(task, Task::Close);
                 let outcome = stage.advance(&net, task, &warnings);
-                // A trouble carries its own cause, and what follows from it would only bury that.
+                // A failure has its cause, which the warnings that follow from it would only bury.
                 let warnings = Some(warnings.take()).filter(|_| outcome.is_ok() && !is_closing);
                 writer.send(&Reply { outcome, warnings: warnings.unwrap_or_default() });
             }
@@ -55,15 +55,15 @@ impl Worker {
         Self { thread, ending }
     }
 
-    /// Returns whether the fabric is healthy, and any results. A failure does not wait for the task at hand.
-    pub fn wait(self) -> Result<(bool, Option<Box<Results>>)> {
+    /// Waits for rank 0's last instruction. An abort does not wait for the current task.
+    pub fn wait(self) -> Result<Finish> {
         match self.ending.recv().map_err(|_| anyhow!("this rank's worker has crashed"))? {
-            Ok(Instruction::Finish { healthy, results }) => {
+            Ok(Instruction::Finish(finish)) => {
                 let _ = self.thread.join();
-                Ok((healthy, results))
+                Ok(finish)
             }
             Ok(Instruction::Abort(cause)) => bail!(printable(cause)),
-            Ok(Instruction::Work(_)) => unreachable!("a task is never the last word"),
+            Ok(Instruction::Work(_)) => unreachable!("tasks go to the worker thread"),
             Err(cause) => bail!("rank 0 {cause}"),
         }
     }
@@ -115,7 +115,7 @@ impl Stage {
             }
             _ => Err(LinkFailure {
                 state: State::Failed,
-                detail: "rank 0 asked for a step out of turn".into(),
+                detail: "rank 0 asked for a task out of order".into(),
             }),
         }
     }
@@ -142,7 +142,7 @@ fn connect(
     })
 }
 
-/// Keel finds another path when one fails, and that path's figures must not pass for this rail's.
+/// Fails if the connection left the intended rail: after a failover, the figures would be another rail's.
 fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), LinkFailure> {
     let senders = plugin::status().sessions.into_iter().filter(is_sender);
     let session = senders.max_by_key(|session| session.id).unwrap_or_default();

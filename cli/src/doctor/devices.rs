@@ -19,16 +19,16 @@ use crate::logger::Warnings;
 use crate::nccl::Flavor;
 use crate::units::plural;
 
-/// Two channels, each with a connection to the next rank and one from the last.
+/// The connections of the smallest ring: two channels, each to the next rank and from the previous one.
 const MIN_CONNECTIONS: u32 = 4;
-/// All-to-all between a few hundred ranks needs more.
+/// Too few connections for an all-to-all between a few hundred ranks.
 const FEW_CONNECTIONS: u32 = 1024;
 const SEE_DEVINFO: &str = "see what `ibv_devinfo` and dmesg say";
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct DeviceReport {
     pub findings: Vec<Finding>,
-    /// Those that NCCL is offered, and that have an address.
+    /// The ports that NCCL is offered, and that have an address.
     pub nics: Vec<Port>,
     pub hardware: Hardware,
 }
@@ -74,7 +74,7 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     })
 }
 
-/// Also gives the place of sysfs.
+/// Opens the devices, and returns them with the root of sysfs.
 fn discover(
     config: &Arc<Config>,
     warnings: &Warnings,
@@ -131,7 +131,7 @@ fn verbs_file(named: Option<&Path>) -> String {
     format!("loaded {}", named.or_else(mapped).unwrap_or("libibverbs".into()))
 }
 
-/// NCCL is not offered a port that is down, but it does give connections to an active one without an address.
+/// Checks a port's address. Lacking one is a failure only on a port that NCCL is offered, and so would use.
 fn port(nic: &Nic, is_offered: bool) -> Finding {
     let address = match nic.address() {
         Ok(address) => address,
@@ -184,7 +184,7 @@ fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {
     })
 }
 
-/// Ports that ought to be alike, and are not.
+/// Warns of ports that differ in link layer, MTU or speed.
 fn mismatches(nics: &[&Nic]) -> Vec<Finding> {
     let mut findings = Vec::from_iter(differences(nics, |nic| nic.link_layer.to_string()).map(|kinds| {
         Check::Ports.warn(
@@ -211,7 +211,7 @@ fn mismatches(nics: &[&Nic]) -> Vec<Finding> {
     findings
 }
 
-/// Such as "1024 on a; 4096 on b, c", unless all are the same.
+/// Lists the NICs by a property, as in "1024 on a; 4096 on b, c", unless all are the same.
 fn differences(nics: &[&Nic], property: impl Fn(&Nic) -> String) -> Option<String> {
     let mut groups: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for nic in nics {

@@ -7,7 +7,7 @@ use keel::device::Nic;
 use serde::{Deserialize, Serialize};
 
 use super::finding::{Check, Finding, Level};
-use super::sysfs::{nic_folder, pci_devices, read};
+use super::sysfs::{nic_dir, pci_devices, read};
 use crate::nccl::{Environment, Flavor, Nccl, Release};
 
 const MELLANOX: &str = "0x15b3";
@@ -28,7 +28,7 @@ impl Hardware {
     pub fn of(sysfs: &Path, nics: &[&Nic]) -> Self {
         let mut by_vendor = BTreeMap::<String, usize>::new();
         for nic in nics {
-            *by_vendor.entry(read(&nic_folder(sysfs, &nic.context.name), "vendor")).or_default() += 1;
+            *by_vendor.entry(read(&nic_dir(sysfs, &nic.context.name), "vendor")).or_default() += 1;
         }
         let is_data_direct = |device: &Path| {
             read(device, "vendor") == MELLANOX && read(device, "device") == DATA_DIRECT_FUNCTION
@@ -54,7 +54,7 @@ pub fn check(nccl: &Nccl, environment: &Environment, hardware: &Hardware) -> Vec
     of_verbs.into_iter().chain([sharp(environment)]).flatten().collect()
 }
 
-/// Only a job that uses the device API or one-sided calls is concerned, which shows only if it tunes them.
+/// Checks GPU-initiated networking. Whether a job uses it shows only if the job tunes it.
 fn gin(nccl: &Nccl, environment: &Environment) -> Option<Finding> {
     let release = nccl.rules();
     if release < Release::GIN || environment.is_on("NCCL_GIN_ENABLE") == Some(false) {
@@ -94,7 +94,7 @@ fn data_direct(nccl: &Nccl, environment: &Environment, hardware: &Hardware) -> O
     })
 }
 
-/// RCCL takes that transport where AINICs are the most common NIC, or where it is asked to.
+/// Warns if RCCL would use its AINIC transport: where AINICs are the most common NIC, or where it is asked to.
 fn ainic(nccl: &Nccl, environment: &Environment, hardware: &Hardware) -> Option<Finding> {
     let is_chosen = environment.is_on("RCCL_AINIC_ROCE").unwrap_or(hardware.is_mostly_ainic);
     (hardware.has_ainic && is_chosen && nccl.rules() >= Release::AINIC).then(|| {
@@ -103,7 +103,7 @@ fn ainic(nccl: &Nccl, environment: &Environment, hardware: &Hardware) -> Option<
     })
 }
 
-/// NCCL looks for CollNet only in the network plugin's own file.
+/// Warns if SHARP is asked for. NCCL looks for CollNet only in the network plugin's own file.
 fn sharp(environment: &Environment) -> Option<Finding> {
     (environment.is_on("NCCL_COLLNET_ENABLE") == Some(true)).then(|| {
         Check::Features.warn(

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// In the order of the report.
+/// What is checked, in the order of the report.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Check {
@@ -35,7 +35,7 @@ pub struct Finding {
     pub check: Check,
     pub level: Level,
     pub text: String,
-    /// Every warning and failure has one.
+    /// What to do. Every warning and failure has one.
     pub remedy: Option<String>,
 }
 
@@ -66,7 +66,7 @@ impl Check {
         self.advise(Level::Failure, text, remedy)
     }
 
-    /// A message of the library's, parted where its advice begins. `otherwise` is for one that has none.
+    /// Splits a message of the library's into text and remedy. `otherwise` is the remedy for one that has none.
     pub fn split_message(self, level: Level, message: &str, otherwise: &str) -> Finding {
         let parts = message.match_indices([';', '.', ':']).find_map(|(at, _)| {
             let advice = message[at + 1..].strip_prefix(' ')?;

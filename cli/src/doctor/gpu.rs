@@ -8,7 +8,7 @@ use keel::config::nccl_integer;
 use keel::device::Devices;
 
 use super::finding::{Check, Finding, Level};
-use super::sysfs::{nic_folder, pci_devices, read};
+use super::sysfs::{nic_dir, pci_devices, read};
 use crate::nccl::Flavor;
 use crate::units::plural;
 
@@ -52,15 +52,15 @@ pub fn check(sysfs: &Path, devices: &Devices, flavor: Flavor) -> Vec<Finding> {
         let (ports, count) = (plural(direct.len(), "port"), plural(gpus.len(), "GPU"));
         findings
             .push(Check::GpuDirect.ok(format!("{count}, whose memory {ports} can register through {way}")));
-        let folder = |name| fs::canonicalize(nic_folder(sysfs, name)).ok();
-        let nics = direct.iter().filter_map(|device| folder(&device.members[0].context.name));
+        let dir = |name| fs::canonicalize(nic_dir(sysfs, name)).ok();
+        let nics = direct.iter().filter_map(|device| dir(&device.members[0].context.name));
         let endpoints: BTreeSet<_> = gpus.into_iter().chain(nics).collect();
         findings.extend(acs(&endpoints).into_iter().chain(iommu(&endpoints)));
     }
     findings
 }
 
-/// Their folders in the PCI tree.
+/// The GPUs' directories in the PCI tree.
 fn gpus(sysfs: &Path, flavor: Flavor) -> Vec<PathBuf> {
     let vendor = if flavor == Flavor::Nccl { "0x10de" } else { "0x1002" };
     let is_gpu = |device: &PathBuf| {
@@ -70,7 +70,7 @@ fn gpus(sysfs: &Path, flavor: Flavor) -> Vec<PathBuf> {
     pci_devices(sysfs).filter(is_gpu).filter_map(|device| fs::canonicalize(device).ok()).collect()
 }
 
-/// Why the GPU's side would not offer dma-buf, and the cure.
+/// Why the GPU's driver would not offer dma-buf, and the remedy.
 fn dma_buf_obstacle(sysfs: &Path, flavor: Flavor) -> Option<(&'static str, &'static str)> {
     let setting = std::env::var("NCCL_DMABUF_ENABLE").ok();
     if !setting.as_deref().and_then(nccl_integer).map_or(flavor == Flavor::Nccl, |number| number != 0) {
@@ -80,9 +80,9 @@ fn dma_buf_obstacle(sysfs: &Path, flavor: Flavor) -> Option<(&'static str, &'sta
         .then_some(("NVIDIA's proprietary kernel module has no dma-buf", "install the open kernel module"))
 }
 
-/// Looks at the switch ports above the GPUs and NICs. Below a root port, traffic passes the CPU anyway.
+/// Checks ACS on the switch ports above the GPUs and NICs. Below a root port, traffic passes the CPU anyway.
 fn acs(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
-    let is_on_pci = |folder: &Path| folder.join("config").is_file();
+    let is_on_pci = |dir: &Path| dir.join("config").is_file();
     let above = endpoints.iter().flat_map(|endpoint| endpoint.ancestors().skip(1));
     let bridges: BTreeSet<_> =
         above.filter(|bridge| is_on_pci(bridge) && bridge.parent().is_some_and(is_on_pci)).collect();
@@ -108,7 +108,7 @@ fn acs(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
     ))
 }
 
-/// Follows the list of extended capabilities in a configuration space. A damaged list may be a loop.
+/// The ACS control register of a PCI configuration space. The walk is bounded, as a damaged list may be a loop.
 fn acs_control(space: &[u8]) -> Option<u32> {
     let word = |at: usize| Some(u32::from_le_bytes(*space.get(at..)?.first_chunk()?));
     let next = |&at: &usize| {
@@ -134,8 +134,7 @@ fn iommu(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
     })
 }
 
-fn bus_ids(folders: Vec<&Path>) -> String {
-    let ids: Vec<_> =
-        folders.iter().filter_map(|folder| Some(folder.file_name()?.to_string_lossy())).collect();
+fn bus_ids(dirs: Vec<&Path>) -> String {
+    let ids: Vec<_> = dirs.iter().filter_map(|dir| Some(dir.file_name()?.to_string_lossy())).collect();
     ids.join(", ")
 }

@@ -83,7 +83,8 @@ fn failure(nic: &str, through: &str, cause: &str) -> Finding {
     finding
 }
 
-/// Keeps the job's settings for verbs, its limits and its folder. The rest could write files, reach a daemon, or hide a fault.
+/// The child's settings: the job's for verbs, limits and sockets. The rest could write files, reach a daemon, or hide a
+/// fault.
 fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
     let is_kept = |name: &str| name.starts_with("NCCL_KEEL_MAX_") || name == "NCCL_KEEL_QUERY_DIR";
     let names = environment.variables().map(|variable| variable.name.as_str());
@@ -99,7 +100,7 @@ fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
     removed.chain(set.map(|(name, value)| (name.into(), Some(value.into())))).collect()
 }
 
-/// The child's part.
+/// In a child: runs the transfer on one NIC.
 pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
     let warnings = Warnings::collect();
     let outcome = stream(file.map(Path::new), nic, &warnings).map_err(|cause| format!("{cause:#}"));
@@ -114,7 +115,7 @@ pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
 fn stream(file: Option<&Path>, nic: &str, warnings: &Warnings) -> Result<u64> {
     let explain = |error| warnings.explain(error);
     let net = plugin::open(file)?;
-    // What it says as it starts, the other checks have said.
+    // The other checks have reported its warnings at start-up.
     warnings.take();
     ensure!(
         net.devices().map_err(explain)? == 1,

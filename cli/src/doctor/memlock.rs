@@ -10,13 +10,13 @@ use super::finding::{Check, Finding, Level};
 use crate::live::procfs::field;
 use crate::units::bytes;
 
-/// NCCL has about 9 MiB of buffers for a connection, and the smallest ring has four connections.
+/// What the smallest job registers: NCCL has about 9 MiB of buffers for each of a ring's four connections.
 pub const MIN_JOB_BYTES: u64 = 32 << 20;
 const CAP_IPC_LOCK: u32 = 14;
 const RAISE: &str = "use `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; systemd: \
                      LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK";
 
-/// Only the driver knows whether a limit binds, so a low one is tried on a NIC.
+/// Checks RLIMIT_MEMLOCK. Only the driver knows whether it is enforced, so a low one is tried on a NIC.
 pub fn check(nic: Option<&Nic>) -> Finding {
     let (limit, _) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap_or((0, 0));
     if limit == RLIM_INFINITY {
@@ -40,7 +40,7 @@ pub fn check(nic: Option<&Nic>) -> Finding {
     }
 }
 
-/// A capability counts only in the first user namespace, which alone maps every id.
+/// Whether the process has CAP_IPC_LOCK in the initial user namespace, the only one that maps every id.
 fn may_exceed_limit() -> bool {
     let effective = field("self", "CapEff:").and_then(|set| u64::from_str_radix(&set, 16).ok());
     effective.is_some_and(|set| set & (1 << CAP_IPC_LOCK) != 0)

@@ -40,7 +40,7 @@ Examples:
   keel doctor --rccl
   srun --ntasks-per-node 1 keel doctor --json | jq -r 'select(.passed | not) | .host'";
 
-/// Check whether a job would work on this host, and say what to mend
+/// Check whether a job would work on this host, and say what to fix
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {

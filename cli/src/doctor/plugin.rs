@@ -8,7 +8,7 @@ use crate::child::ChildRunner;
 use crate::nccl::loader::{KEEL, Loader, Search, Taken};
 use crate::nccl::{Environment, Nccl, Release};
 
-/// The folder beside the plugin through which it comes to answer to the default name.
+/// The directory beside the plugin, whose links give it NCCL's default plugin name.
 const ALIASES: &str = "keel-aliases";
 
 /// Gives Keel's file, if the job would take it.
@@ -86,20 +86,16 @@ impl PluginCheck<'_> {
             return format!("replace or remove the file that is found in place of Keel's {name}");
         }
         let tool = std::env::current_exe().unwrap_or_default();
-        let near = tool
-            .ancestors()
-            .skip(1)
-            .take(2)
-            .flat_map(|folder| ["", "lib", "lib64"].map(|sub| folder.join(sub)));
-        match near
-            .map(|folder| folder.components().collect::<PathBuf>())
-            .find(|folder| folder.join(&name).is_file())
-        {
-            Some(folder) => {
-                format!("add {} to LD_LIBRARY_PATH (or to ld.so.conf, and run ldconfig)", folder.display())
+        let near =
+            tool.ancestors().skip(1).take(2).flat_map(|dir| ["", "lib", "lib64"].map(|sub| dir.join(sub)));
+        match near.map(|dir| dir.components().collect::<PathBuf>()).find(|dir| dir.join(&name).is_file()) {
+            Some(dir) => {
+                format!("add {} to LD_LIBRARY_PATH (or to ld.so.conf, and run ldconfig)", dir.display())
             }
             None => {
-                format!("install {name} in a folder of LD_LIBRARY_PATH (or of ld.so.conf, and run ldconfig)")
+                format!(
+                    "install {name} in a directory of LD_LIBRARY_PATH (or of ld.so.conf, and run ldconfig)"
+                )
             }
         }
     }
@@ -112,7 +108,8 @@ impl PluginCheck<'_> {
         })
     }
 
-    /// These releases forget `NCCL_NET_PLUGIN` when they unload the plugin, and look for the default name next time.
+    /// Warns of the releases that forget `NCCL_NET_PLUGIN` when they unload the plugin, and then look for the default
+    /// name.
     fn lost_name(&mut self, file: &str) -> Option<Finding> {
         let level = match self.nccl.release {
             None => Level::Note,
@@ -137,7 +134,7 @@ impl PluginCheck<'_> {
         Some(Check::Plugin.advise(level, text, remedy))
     }
 
-    /// With the release unknown, names those that would not get as far as the newest.
+    /// With the release unknown, warns of the older ones that would not take Keel.
     fn older_releases(&mut self) -> Option<Finding> {
         let flavor = self.nccl.release.is_none().then_some(self.nccl.flavor)?;
         let (mut spans, mut last_outcome, mut continues) =
@@ -178,7 +175,7 @@ fn is_keel(search: &Search) -> bool {
     matches!(search.taken, Taken::Keel { .. })
 }
 
-/// Continues a sentence whose subject is NCCL.
+/// The result of a search, as the rest of a sentence whose subject is NCCL.
 fn outcome(search: &Search) -> String {
     match &search.taken {
         Taken::Keel { file, .. } => format!("takes Keel from {file}"),

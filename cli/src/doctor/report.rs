@@ -11,7 +11,7 @@ use crate::output::{Report, Tone, paint, pretty, printable};
 use crate::units::plural;
 
 const FORMAT_VERSION: u32 = 1;
-/// The two columns in front of the text.
+/// The width of the two columns in front of the text.
 const MARGIN: usize = 17;
 
 pub struct Diagnosis {

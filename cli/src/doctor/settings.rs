@@ -1,4 +1,4 @@
-//! The settings in force, where each comes from, and those that are wrong or set in vain.
+//! The settings in force, where each comes from, and those that are wrong or have no effect.
 
 use anyhow::Result;
 use keel::config::Config;
@@ -17,7 +17,8 @@ pub fn in_force(environment: &Environment) -> impl Iterator<Item = &Variable> {
     })
 }
 
-/// Gives the settings less the bad ones, so that the other checks can go on, and what gives a child the same.
+/// Checks each setting. Returns the good ones, so that the other checks can go on, and the changes that give a child
+/// the same.
 pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(Config, Vec<EnvChange>)> {
     findings.push(Check::Settings.ok(match &environment.files[..] {
         [] => "no configuration file".into(),
@@ -70,7 +71,7 @@ fn is_setting(name: &str) -> bool {
     DEFAULTS.values.iter().any(|value| value.variable == name)
 }
 
-/// The library notices a wrong name only behind the right prefix. This finds `KEEL_X`, `NCCL_KEL_X` and `RCCL_KEEL_X`.
+/// The setting meant by `KEEL_X`, `NCCL_KEL_X` or `RCCL_KEEL_X`. The library notices typos only after the right prefix.
 fn with_correct_prefix(name: &str) -> Option<String> {
     let rest = name.strip_prefix("NCCL_").or_else(|| name.strip_prefix("RCCL_")).unwrap_or(name);
     let (word, rest) = rest.split_once('_')?;

@@ -1,4 +1,4 @@
-//! The interface on which the ranks would meet. Nothing is opened on it.
+//! The interface that the control connections would use. Nothing is opened on it.
 
 use std::net::IpAddr;
 
@@ -29,7 +29,7 @@ pub fn check(config: &Config, environment: &Environment, nccl: &Nccl, findings: 
     } else {
         Check::Sockets.ok(text)
     });
-    // Keel forgives what launchers and editors leave around the names. NCCL does not.
+    // Keel ignores quotes and spaces around the names. NCCL does not.
     if let Some((list, names)) = environment.get("NCCL_SOCKET_IFNAME").zip(config.nccl_socket_ifname())
         && !interfaces.iter().any(|(name, _)| names.matches(name))
     {

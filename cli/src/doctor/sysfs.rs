@@ -8,11 +8,11 @@ pub fn pci_devices(sysfs: &Path) -> impl Iterator<Item = PathBuf> {
 }
 
 /// The PCI function behind an RDMA device.
-pub fn nic_folder(sysfs: &Path, device: &str) -> PathBuf {
+pub fn nic_dir(sysfs: &Path, device: &str) -> PathBuf {
     sysfs.join("class/infiniband").join(device).join("device")
 }
 
-/// Empty if it cannot be read.
-pub fn read(folder: &Path, file: &str) -> String {
-    fs::read_to_string(folder.join(file)).unwrap_or_default().trim().into()
+/// An attribute's text, which is empty if it cannot be read.
+pub fn read(dir: &Path, file: &str) -> String {
+    fs::read_to_string(dir.join(file)).unwrap_or_default().trim().into()
 }

@@ -1,4 +1,4 @@
-//! What the kernel tells of a process without its help.
+//! What `/proc` and the cgroup files say about a process.
 
 use std::cell::OnceCell;
 use std::collections::HashMap;

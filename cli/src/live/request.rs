@@ -12,7 +12,7 @@ use crate::units;
 
 /// How often the kernel is asked about a process that says nothing.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// For a process that the kernel shows to be running, and so may only be short of processor time.
+/// For a process that the kernel shows to be running, and so may only be short of CPU time.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(3);
 /// For one in a pid namespace that we cannot see into.
 const HIDDEN_PID_TIMEOUT: Duration = Duration::from_millis(750);
@@ -91,16 +91,16 @@ pub fn ask<T: DeserializeOwned>(target: &Target, request: &Request) -> Result<T,
     }
 }
 
-/// A dying process closes its sockets one by one.
+/// Whether the process has exited. It waits a moment, since a dying process closes its sockets one by one.
 fn has_ended(target: &Target) -> bool {
     thread::sleep(POLL_INTERVAL);
-    !target.folder.living().is_ok_and(|names| names.contains(&target.name))
+    !target.dir.living().is_ok_and(|names| names.contains(&target.name))
 }
 
 fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
     let (began, mut timer) = (Instant::now(), SilenceTimer::new(target));
     let mut stream = loop {
-        match target.folder.connect(&target.name) {
+        match target.dir.connect(&target.name) {
             Err(cause) if cause.kind() == ErrorKind::WouldBlock => timer.check()?,
             connected => break connected?,
         }
@@ -109,7 +109,7 @@ fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
     stream.set_nonblocking(false)?;
     stream.set_read_timeout(Some(POLL_INTERVAL))?;
     stream.set_write_timeout(Some(HIDDEN_PID_TIMEOUT))?;
-    // A process that will not listen has still said why.
+    // A process that refuses the request has still written why.
     let _ = stream.write_all(&request.encode());
     let (mut reply, mut piece) = (Vec::new(), vec![0; 1 << 16]);
     while reply.last() != Some(&b'\n') {

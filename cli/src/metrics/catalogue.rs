@@ -1,6 +1,6 @@
 //! Which metrics there are. `docs/observability.md` lists them.
 //!
-//! No label names a session. Nothing is summed over processes or over the peers left out, as such a sum would fall
+//! No label names a connection. Nothing is summed over processes or over the peers left out, as such a sum would fall
 //! when one of them ends.
 
 use keel::observe::counters::Counters;
@@ -25,7 +25,7 @@ pub fn of(document: &Document, max_peers: usize) -> Families {
     }
     all.gauge(
         "forbidden",
-        "Other users' folders and sockets that could not be asked.",
+        "Other users' directories and sockets that could not be asked.",
         &host,
         document.forbidden.len(),
     );
@@ -42,7 +42,7 @@ pub fn of(document: &Document, max_peers: usize) -> Families {
     all
 }
 
-/// The id keeps apart containers with one pid, and a process's counts before and after a `finalize`.
+/// A process's labels. The id tells apart containers with one pid, and counts from before and after a `finalize`.
 fn identity(origin: &Origin, pid: u32, rank: Option<u32>, id: &str) -> Labels {
     let labels = Labels::default().with("pid", origin.host_pid.unwrap_or(pid)).with("id", id);
     rank.map(|rank| labels.with("rank", rank)).unwrap_or(labels)
@@ -67,14 +67,14 @@ fn process(all: &mut Families, labels: &Labels, process: &Process) {
     ] {
         all.counter(
             "dropped",
-            "Strangers' links, and records that had no room.",
+            "Control links from unknown peers, and records with no room.",
             &labels.with("what", what),
             count,
         );
     }
 }
 
-/// What a process, a NIC and a peer all have.
+/// The metrics that a process, a NIC and a peer all have.
 fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &Counters, objects: &Objects) {
     let name = |name: &str| format!("{scope}{name}");
     for (what, help, both, sent) in [
@@ -86,12 +86,12 @@ fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &C
     }
     let waits = [counters.credit_wait_ms, counters.wire_wait_ms, counters.data_wait_ms];
     for (what, millis) in WAITS.into_iter().zip(waits) {
-        let help = "Time spent waiting, summed over sessions.";
+        let help = "Time spent waiting, summed over connections.";
         all.counter(&name("wait_seconds"), help, &labels.with("for", what), seconds(millis, 1e3));
     }
     all.counter(
         &name("recoveries"),
-        "Finished recoveries, drills and moves home.",
+        "Finished recoveries, drills and failbacks.",
         labels,
         counters.recoveries,
     );
@@ -105,12 +105,12 @@ fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &C
 fn sessions(all: &mut Families, labels: &Labels, Process { sessions, .. }: &Process) {
     for state in STATES {
         let count = sessions.iter().filter(|session| session.state == state).count();
-        all.gauge("sessions", "Sessions in each state.", &labels.with("state", state), count);
+        all.gauge("sessions", "Connections in each state.", &labels.with("state", state), count);
     }
     for what in WAITS {
         let waiting = sessions.iter().filter(|session| session.waiting_for.as_deref() == Some(what));
         let longest = seconds(waiting.map(|session| session.waiting_ms).max().unwrap_or(0), 1e3);
-        let help = "The longest that any session has now waited without progress.";
+        let help = "The longest that any connection has now waited without progress.";
         all.gauge("longest_wait_seconds", help, &labels.with("for", what), longest);
     }
 }
@@ -133,7 +133,12 @@ fn nics(all: &mut Families, labels: &Labels, process: &Process) {
 fn peers(all: &mut Families, labels: &Labels, process: &Process, max: usize) {
     for standing in STANDINGS {
         let count = process.all_peers().filter(|peer| peer.standing == standing).count();
-        all.gauge("peers", "Peer processes of each standing.", &labels.with("standing", standing), count);
+        all.gauge(
+            "peers",
+            "Peer processes in each state of liveness.",
+            &labels.with("standing", standing),
+            count,
+        );
     }
     // By name, so that the same ones are chosen each time.
     let mut peers: Vec<_> = process.all_peers().collect();

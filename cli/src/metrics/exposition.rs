@@ -20,7 +20,7 @@ impl Labels {
     }
 }
 
-/// By name, since the samples of one must stand together.
+/// The metric families by name, since the samples of each must be printed together.
 #[derive(Default, Serialize)]
 pub struct Families(BTreeMap<String, Family>);
 
@@ -39,42 +39,44 @@ struct Sample {
     value: Number,
 }
 
-/// `count` parts, of which `per_second` make a second.
+/// Converts a count of ticks to seconds.
 pub fn seconds(count: u64, per_second: f64) -> Number {
     Number::from_f64(count as f64 / per_second).expect("it is finite")
 }
 
 impl Families {
     pub fn gauge(&mut self, name: &str, help: &'static str, labels: &Labels, value: impl Into<Number>) {
-        self.add((name, "gauge", help), "", labels, value.into());
+        self.family(name, "gauge", help)("", labels, value.into());
     }
 
     pub fn counter(&mut self, name: &str, help: &'static str, labels: &Labels, value: impl Into<Number>) {
-        self.add((&format!("{name}_total"), "counter", help), "", labels, value.into());
+        self.family(&format!("{name}_total"), "counter", help)("", labels, value.into());
     }
 
     pub fn histogram(&mut self, name: &str, help: &'static str, labels: &Labels, histogram: &Histogram) {
-        let (family, mut count) = ((name, "histogram", help), 0u64);
+        let (mut add, mut count) = (self.family(name, "histogram", help), 0u64);
         for (bucket, &more) in histogram.buckets.iter().enumerate() {
             count = count.saturating_add(more);
             let bound = Histogram::bound_of(bucket).map(|bound| (bound.as_micros() as f64 / 1e6).to_string());
-            self.add(family, "_bucket", &labels.with("le", bound.as_deref().unwrap_or("+Inf")), count.into());
+            add("_bucket", &labels.with("le", bound.as_deref().unwrap_or("+Inf")), count.into());
         }
-        self.add(family, "_sum", labels, seconds(histogram.sum_ns, 1e9));
-        self.add(family, "_count", labels, count.into());
+        add("_sum", labels, seconds(histogram.sum_ns, 1e9));
+        add("_count", labels, count.into());
     }
 
-    fn add(
+    /// Returns a function that adds a sample to a family. Its first argument is the suffix of the sample's name.
+    fn family(
         &mut self,
-        family: (&str, &'static str, &'static str),
-        suffix: &str,
-        labels: &Labels,
-        value: Number,
-    ) {
-        let (name, kind, help) = family;
-        let family =
-            self.0.entry(format!("keel_{name}")).or_insert(Family { kind, help, samples: Vec::new() });
-        family.samples.push(Sample { name: format!("keel_{name}{suffix}"), labels: labels.clone(), value });
+        name: &str,
+        kind: &'static str,
+        help: &'static str,
+    ) -> impl FnMut(&str, &Labels, Number) {
+        let name = format!("keel_{name}");
+        let Family { samples, .. } =
+            self.0.entry(name.clone()).or_insert(Family { kind, help, samples: Vec::new() });
+        move |suffix, labels, value| {
+            samples.push(Sample { name: name.clone() + suffix, labels: labels.clone(), value })
+        }
     }
 }
 

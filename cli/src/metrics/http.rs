@@ -11,12 +11,12 @@ use anyhow::Result;
 
 const MAX_CLIENTS: usize = 64;
 const MAX_REQUEST: usize = 16 * 1024;
-/// To ask, and again to read.
+/// A client's time to send its request, and again to read the reply.
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 pub fn serve(listener: &TcpListener, metrics: impl Fn() -> Result<String> + Send) -> ! {
-    // One survey at a time, however many ask.
+    // One scrape at a time, however many clients ask.
     let metrics = &Mutex::new(metrics);
     let gather = || metrics.lock().unwrap_or_else(PoisonError::into_inner)();
     let clients = &AtomicUsize::new(0);

@@ -16,13 +16,13 @@ pub struct Assignment {
 }
 
 pub struct Misreading {
-    /// `None` if it concerns the whole file.
+    /// The line's number, or `None` if it concerns the whole file.
     pub line: Option<usize>,
     pub text: String,
     pub remedy: String,
 }
 
-/// NCCL trims nothing and knows no quoting: the name is all before the first `=`, and the value all after it.
+/// Parses a file as NCCL does, with no trimming or quoting: the name is all before the first `=`, the value all after.
 pub fn assignments(bytes: &[u8], release: Release) -> Vec<Assignment> {
     let is_portable = release >= Release::PORTABLE;
     let lines = (1..).zip(bytes.split(|&byte| byte == b'\n'));

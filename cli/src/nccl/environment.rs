@@ -22,7 +22,7 @@ pub struct Variable {
     pub text: String,
     /// `environment`, or `FILE:LINE`.
     pub source: String,
-    /// The lines that give it another value in vain.
+    /// The lines whose other value it overrides.
     pub overrides: Vec<String>,
 }
 
@@ -33,7 +33,7 @@ pub struct FileWarning {
 
 pub struct Environment {
     variables: BTreeMap<String, Variable>,
-    /// Those that were read, in order.
+    /// The files that were read, in order.
     pub files: Vec<String>,
     /// Where the files do not do what was meant.
     pub file_warnings: Vec<FileWarning>,
@@ -59,7 +59,7 @@ impl Environment {
             let text = format!("{CONF_FILE} names {}, which does not exist", file.display());
             environment.warn(
                 text,
-                "correct or unset it; it also keeps the file in the home folder from being read".into(),
+                "correct or unset it; it also keeps the file in the home directory from being read".into(),
             );
         }
         let name = format!("{}.conf", nccl.flavor.stem());
@@ -96,7 +96,7 @@ impl Environment {
         self.files.push(file);
     }
 
-    /// The first value wins, even an empty one.
+    /// Sets a variable unless it has a value, even an empty one.
     fn set_if_unset(&mut self, name: String, text: String, source: String) {
         match self.variables.get_mut(&name) {
             Some(first) => first.overrides.extend((first.text != text).then_some(source)),
@@ -127,7 +127,7 @@ impl Environment {
         self.text(name).and_then(nccl_integer).map(|number| number != 0)
     }
 
-    /// All but those whose names a file has garbled, which the remarks tell of.
+    /// The variables, less those whose names a file has garbled. `file_warnings` covers those.
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
         self.variables.values().filter(|variable| !variable.is_from_file() || conf::is_name(&variable.name))
     }
@@ -153,7 +153,7 @@ fn home(release: Release) -> Option<PathBuf> {
     Some(User::from_uid(Uid::current()).ok()??.dir)
 }
 
-/// Opening a pipe could block, and reading one would take the lines from the job.
+/// Reads a regular file. Opening a pipe could block, and reading one would take the lines from the job.
 fn contents(path: &Path) -> io::Result<Vec<u8>> {
     if !fs::metadata(path)?.is_file() && path != Path::new("/dev/null") {
         return Err(io::Error::other("it is not a regular file"));

@@ -52,7 +52,7 @@ pub struct Search {
     pub passed_over: Vec<String>,
 }
 
-/// Asks about each name once.
+/// A model of NCCL's plugin loader, which opens each name only once.
 pub struct Loader<'a> {
     runner: &'a ChildRunner,
     opened: HashMap<String, Result<Opened, String>>,
@@ -101,7 +101,7 @@ impl<'a> Loader<'a> {
                 format!("{file} is {name:?}, which NCCL_NET does not name")
             }
             Some((table, name)) if name == KEEL => return Ok(Taken::Keel { file, table }),
-            // Another's code is run only where the answer depends on it.
+            // Another plugin is initialised only where the answer depends on it.
             Some((_, name)) if has_later_entries && !self.has_devices(&file)? => {
                 format!("{file} ({name}) finds no device")
             }
@@ -128,7 +128,7 @@ impl<'a> Loader<'a> {
                 self.runner.run(Task::Open(name.clone())).map_err(|cause| format!("opening {name}: {cause}"))
             });
             match opened.clone()? {
-                // What has the bare name is this tool or a folder, and stands in nobody's way.
+                // What has the bare name is this tool or a directory, and stands in nobody's way.
                 Opened::Unloadable(cause) if name != KEEL => search.passed_over.push(cause),
                 Opened::Absent | Opened::Unloadable(_) => search.absent.push(name.clone()),
                 Opened::Library(plugin) => return Ok(Some(plugin)),
@@ -173,7 +173,7 @@ fn entries(nccl: &Nccl, list: Option<&str>) -> Vec<Vec<String>> {
     }
 }
 
-/// With a dependency missing, the dynamic loader names that instead.
+/// Whether `dlopen`'s error says that the file itself is missing, and not one of its dependencies.
 pub(super) fn is_absent(name: &str, cause: &str) -> bool {
     cause.contains(&format!(": {name}: cannot open shared object file: No such"))
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use serde::{Serialize, Serializer};
 
-/// As `ncclGetVersion` gives it.
+/// A release, as the number that `ncclGetVersion` gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(c_int);
 
@@ -36,11 +36,11 @@ impl Release {
     pub const PLUGIN_PATHS_AGAIN: Self = Self::new(27, 5);
     /// `none` is a keyword, and unloading a plugin erases its name.
     pub const UNLOADING: Self = Self::new(28, 0);
-    /// The name stays. The home folder is `$HOME`, and lines of a file lose their carriage return.
+    /// The name stays. The home directory is `$HOME`, and lines of a file lose their carriage return.
     pub const PORTABLE: Self = Self::new(30, 0);
     pub const NEWEST: Self = Self::new(99, LAST_PATCH);
 
-    /// The first and last release of each older stretch of equal rules.
+    /// The first and last release of each older span in which the loader's rules are the same.
     pub const RULE_SPANS: [(Self, Self); 6] = [
         (Self::series(18), Self::series(20)),
         (Self::series(21), Self::series(22)),
@@ -58,7 +58,7 @@ impl Release {
         Self::new(minor, LAST_PATCH)
     }
 
-    /// Up to 2.8 the major number counted thousands.
+    /// Converts `ncclGetVersion`'s number, in which up to 2.8 the major version counted thousands.
     pub fn from_code(code: c_int) -> Self {
         Self(if code < 10_000 { code / 1000 * 10_000 + code % 1000 } else { code })
     }

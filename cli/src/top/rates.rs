@@ -13,7 +13,7 @@ use crate::document::Document;
 pub struct Sample {
     #[serde(flatten)]
     pub document: Document,
-    /// In the order of the processes. `None` for one that is seen for the first time.
+    /// The rates of each process, in order. `None` for one that is seen for the first time.
     pub rates: Vec<Option<ProcessRates>>,
 }
 
@@ -41,7 +41,7 @@ impl Rates {
         }
     }
 
-    /// What is new since the last sample began at zero.
+    /// The rates between two samples. A counter that is new since the last began at zero.
     fn between(before: Option<&Counters>, now: &Counters, seconds: f64) -> Self {
         let rate =
             |count: fn(&Counters) -> u64| count(now).saturating_sub(before.map_or(0, count)) as f64 / seconds;

@@ -1,4 +1,4 @@
-//! The terminal while it is ours. It is given back however the program ends.
+//! The terminal in raw mode, on its alternate screen. It is restored however the program ends.
 
 use std::io::{self, stdout};
 use std::mem::ManuallyDrop;
@@ -12,7 +12,7 @@ use ratatui::{DefaultTerminal, Frame, Terminal};
 
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
 
-/// ratatui's own drop would panic on a terminal that has hung up.
+/// The terminal. It is never dropped, since ratatui's drop would panic after a hang-up.
 pub struct Screen(ManuallyDrop<DefaultTerminal>);
 
 impl Screen {
@@ -48,7 +48,7 @@ pub fn leave() {
     }
 }
 
-/// A panic in any thread ends the program, and its message stays readable.
+/// Makes a panic in any thread restore the terminal, print its message and end the program.
 fn leave_on_panic() {
     let tell = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {

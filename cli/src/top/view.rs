@@ -24,7 +24,7 @@ type Lines = Vec<(String, Tone)>;
 #[derive(Default)]
 pub struct View {
     nothing_found: String,
-    /// `None` until the first sample.
+    /// The first line, or `None` until the first sample.
     headline: Option<String>,
     tables: Lines,
     faults: Lines,
@@ -137,7 +137,7 @@ fn cells(rates: Option<Rates>) -> [String; 3] {
     })
 }
 
-/// Wide enough for any rate, so that columns do not jump about.
+/// A header padded for any rate, so that columns keep their width.
 const OUT: &str = "OUT        ";
 const IN: &str = "IN         ";
 
@@ -188,7 +188,7 @@ fn processes(sample: &Sample) -> Lines {
         OUT,
         IN,
         "MSG/S",
-        "SESSIONS",
+        "CONNECTIONS",
         "QPS",
         "REGISTERED",
         "RECOVERIES",
@@ -216,7 +216,7 @@ fn nics(sample: &Sample) -> Lines {
     aligned(["NIC", "PORT", "SPEED", OUT, IN, "MSG/S"], rows)
 }
 
-/// Those that need attention first, and otherwise in an order that holds still.
+/// The table of connections: those that need attention first, and otherwise in a stable order.
 fn sessions(sample: &Sample) -> Lines {
     let all = each(sample)
         .flat_map(|(process, rates)| process.sessions.iter().map(move |one| (process, rates, one)));
@@ -245,7 +245,7 @@ fn sessions(sample: &Sample) -> Lines {
     )
 }
 
-/// The newest first.
+/// The table of recent faults, the newest first.
 fn faults(sample: &Sample) -> Lines {
     let processes = sample.document.processes.iter();
     let mut all: Vec<_> =

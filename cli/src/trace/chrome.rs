@@ -13,7 +13,7 @@ use super::timeline::{Process, Session, Timeline};
 
 const FORMAT_VERSION: u32 = 1;
 
-/// The order of a process's tracks.
+/// A process's tracks, in the order in which they are shown.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Track<'a> {
     Process,
@@ -133,7 +133,8 @@ impl Track<'_> {
                     _ => format!(" {direction} {peer}"),
                 });
                 let device = device.as_ref().map(|device| format!(" on {device}"));
-                let name = format!("session {id}{}{}", peer.unwrap_or_default(), device.unwrap_or_default());
+                let name =
+                    format!("connection {id}{}{}", peer.unwrap_or_default(), device.unwrap_or_default());
                 if has_requests {
                     return format!("{name}: requests ({})", row + 1);
                 }
@@ -151,7 +152,9 @@ impl Item<'_> {
             Subject::Step(step) => (format!("step {step}").into(), json!("step"), json!({ "step": step })),
             Subject::Request { session, record, step } => {
                 let mut args = json!({ "sequence": record.sequence, "size": record.size, "tag": record.tag });
-                step.into_iter().for_each(|step| args["step"] = step.into());
+                if let Some(step) = step {
+                    args["step"] = step.into();
+                }
                 let name = if session.role.as_deref() == Some("sender") { "send" } else { "receive" };
                 (name.into(), json!("request"), args)
             }
@@ -167,16 +170,16 @@ impl Item<'_> {
     }
 }
 
-/// Slices on one row must nest, and requests overlap freely. So each gets the first row that is free.
+/// Gives each slice the first free row: slices on one row must nest, and requests overlap freely.
 #[derive(Default)]
 struct Rows {
-    /// With the time at which each is free again.
+    /// The rows in use, each with the time at which it is free again.
     busy: BinaryHeap<Reverse<(u64, usize)>>,
     free: BinaryHeap<Reverse<usize>>,
 }
 
 impl Rows {
-    /// Slices come in the order of their starts.
+    /// Returns a slice's row. Slices must come in the order of their starts.
     fn place(&mut self, start_ns: u64, end_ns: u64) -> usize {
         while let Some(&Reverse((_, row))) = self.busy.peek().filter(|Reverse((end, _))| *end <= start_ns) {
             self.busy.pop();

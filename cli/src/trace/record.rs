@@ -1,4 +1,4 @@
-//! Has live processes run a trace, keeps it alive by asking after it, and fetches it piece by piece.
+//! Starts a trace in live processes, polls them to renew its lease, and fetches it piece by piece.
 
 use std::collections::BTreeMap;
 use std::thread;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use keel::observe::clock::now_ns;
 use keel::observe::query::Request;
-use keel::observe::trace::{Action, LEASE, Progress, Span};
+use keel::observe::trace::{Action, LEASE, Progress};
 
 use crate::document::Origin;
 use crate::live::{Replies, Selection};
@@ -20,17 +20,16 @@ struct Recording {
     last_reply: Instant,
 }
 
-/// Returns the dumps, one after the other. `notes` hears of each process that is missing from them.
+/// Records, and returns the dumps concatenated. Each process that is missing from them gets a line in `notes`.
 pub fn record(
     selection: &Selection,
-    span: Span,
+    start: Action,
     limit: Duration,
-    history: bool,
+
     notes: &mut Vec<String>,
 ) -> Result<String> {
     let id = now_ns();
-    let mut replies =
-        selection.ask_all::<Progress>(&Request::Trace { id, action: Action::Start { span, history } })?;
+    let mut replies = selection.ask_all::<Progress>(&Request::Trace { id, action: start })?;
     let deadline = Instant::now() + limit;
     notes.extend(replies.stopped.iter().map(|silent| {
         format!("{} is not recorded: it is {} ({})", name(&silent.origin), silent.state, silent.detail)
@@ -64,7 +63,7 @@ pub fn record(
     }
 }
 
-/// True if a process has more to hand over.
+/// Stores the pieces in these replies, and returns whether a process has more.
 fn take(
     replies: Replies<Progress>,
     open: &mut BTreeMap<String, Recording>,

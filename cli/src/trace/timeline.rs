@@ -25,7 +25,7 @@ pub struct Session {
     pub role: Option<String>,
     pub peer: Option<String>,
     pub device: Option<String>,
-    /// A journal knows the step of each.
+    /// The requests, each with its training step if it comes from a journal.
     pub requests: Vec<(Record, Option<u64>)>,
 }
 
@@ -53,7 +53,7 @@ impl Timeline {
         }
     }
 
-    /// Containers may share a host name and a pid, and then only their ranks tell them apart. Journals have no rank.
+    /// Finds or adds a process. Only ranks tell apart containers with one host name and pid, and journals have no rank.
     fn process_of(&mut self, origin: Origin) -> &mut Process {
         let is_same = |Process { origin: known, .. }: &Process| {
             (&known.host, known.pid) == (&origin.host, origin.pid)
@@ -84,7 +84,7 @@ impl Timeline {
         }
     }
 
-    /// By the name that peers know a process by. A name that several have is left out.
+    /// Each process's rank, by the name that its peers know. `None` for a name that several have.
     pub fn ranks(&self) -> HashMap<String, Option<u32>> {
         let mut ranks = HashMap::new();
         for process in &self.processes {

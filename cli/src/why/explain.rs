@@ -17,12 +17,12 @@ const MAX_NAMES: usize = 8;
 pub struct Explainer<'a> {
     pub index: &'a ProcessIndex<'a>,
     pub waits: &'a WaitGraph<'a>,
-    /// Those that have a document.
+    /// The hosts that have a document.
     pub hosts: HashSet<&'a str>,
 }
 
 impl Explainer<'_> {
-    /// `behind` has each process that is held up, with the node that it waits for.
+    /// Explains a root. `behind` has each process that is held up, with the node that it waits for.
     pub fn root(&self, kind: Kind, nodes: &[usize], behind: &[(usize, usize)]) -> Root {
         let (node, incoming) = (nodes[0], &self.waits.incoming[nodes[0]]);
         let mut root = match self.waits.nodes[node] {
@@ -48,12 +48,14 @@ impl Explainer<'_> {
         let links: Vec<_> = rails.iter().map(|rail| rail.sample.link).collect();
         let mut root = self.root_at(Kind::SlowRail, site, &links);
         let times = |rail: &SlowRail| rail.usual_bytes_per_s / rail.sample.bytes_per_s.max(1.0);
-        root.summary +=
-            &format!(" is {:.0} times slower than its like", rails.iter().map(times).fold(0.0, f64::max));
+        root.summary += &format!(
+            " is {:.0} times slower than similar rails",
+            rails.iter().map(times).fold(0.0, f64::max)
+        );
         let evidence = |rail: &SlowRail| {
             let Link { processes: [from, to], ports, .. } = rail.sample.link;
             format!(
-                "{} sends to {} on {} -> {}, which is busy {:.0}% of the time and carries {}. Its like carry {}",
+                "{} sends to {} on {} -> {}, which is busy {:.0}% of the time and carries {}. Similar rails carry {}",
                 self.who(from),
                 self.who(to),
                 ports[0].nic,
@@ -152,7 +154,7 @@ impl Explainer<'_> {
 
     fn deadlock(&self, nodes: &[usize]) -> Root {
         let root = Root::new(Kind::Deadlock, self.sorted_by_rank(nodes.iter().copied()));
-        let remedy = "If another root is listed, mend that first: these ranks may only wait for it over NVLink or shared \
+        let remedy = "If another root is listed, fix that first: these ranks may only wait for it over NVLink or shared \
                       memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
                       Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
         Root {
@@ -210,7 +212,7 @@ impl Explainer<'_> {
         Root { remedy: format!("{check} {outlook}"), ..root }
     }
 
-    /// With the place's name as the beginning of its summary.
+    /// A root at a port or a link, whose name begins the summary.
     fn root_at(&self, kind: Kind, site: FaultSite, links: &[Link]) -> Root {
         let users = |port| {
             let ends = links.iter().flat_map(|link| link.ports.into_iter().zip(link.processes));
@@ -282,7 +284,6 @@ impl Explainer<'_> {
         &self.index[node].who
     }
 
-    /// Each once, by rank.
     fn sorted_by_rank(&self, nodes: impl Iterator<Item = usize>) -> Vec<Who> {
         let sorted: BTreeSet<_> = nodes.map(|node| (self.who(node).rank, node)).collect();
         sorted.into_iter().map(|(_, node)| self.who(node).clone()).collect()

@@ -23,7 +23,7 @@ pub fn breadth_first(successors: &Successors, starts: &[usize], seen: &mut [bool
     found
 }
 
-/// Where the ways from `starts` end: single nodes, and cycles that nothing leads out of. By Kosaraju's algorithm.
+/// The strongly connected components that `starts` lead to and that nothing leads out of, by Kosaraju's algorithm.
 pub fn sink_components(successors: &Successors, starts: &[usize]) -> Vec<Vec<usize>> {
     let (mut reached, mut finished) = (vec![false; successors.len()], Vec::new());
     let mut stack = vec![(None, starts.iter())];

@@ -48,7 +48,7 @@ pub struct Arguments {
     /// A connection that has waited this long with nothing moving is stuck
     #[arg(long, value_name = "SECONDS", default_value = "2", value_parser = units::seconds)]
     after: Duration,
-    /// A busy rail is slow if its like carry this many times as much
+    /// A busy rail is slow if similar rails carry this many times as much
     #[arg(long, value_name = "FACTOR", default_value = "3", value_parser = factor)]
     slow_factor: f64,
     /// List every root, and every rank that is held up
@@ -67,12 +67,13 @@ fn factor(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {
-    let mut status = ExitCode::SUCCESS;
-    let outcome = investigate(arguments, &mut status);
-    Report::of(outcome, arguments.json).print_with_status(status)
+    match investigate(arguments) {
+        Ok((report, status)) => report.print_with_status(status),
+        Err(error) => Report::of(Err(error), arguments.json).print(),
+    }
 }
 
-pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Report> {
+pub fn investigate(arguments: &Arguments) -> Result<(Report, ExitCode)> {
     let (documents, unread) = documents(arguments)?;
     let stuck_ms = arguments.after.as_millis() as u64;
     let mut verdict = verdict::judge(&documents, Thresholds { stuck_ms, slow_factor: arguments.slow_factor });
@@ -86,21 +87,19 @@ pub fn investigate(arguments: &Arguments, status: &mut ExitCode) -> Result<Repor
         bail!(reasons.join("\n"));
     }
     verdict.notes.extend(unread.iter().map(|cause| format!("Left out: {cause}")));
-    let text = if arguments.json { pretty(&verdict) } else { render::text(&verdict, arguments.all) };
-    let mut report = Report::success(text);
-    match verdict.roots.first().map(|root| root.kind) {
-        Some(Kind::SlowRail) => *status = ONLY_SLOW.into(),
-        Some(_) => *status = STUCK.into(),
-        None if unread.is_empty() => {}
-        None => {
-            report.failure =
-                Some(format!("{} could not be read:\n{}", plural(unread.len(), "file"), unread.join("\n")))
-        }
-    }
-    Ok(report)
+    let max_rows = if arguments.all { usize::MAX } else { render::MAX_ROWS };
+    let text = if arguments.json { pretty(&verdict) } else { render::text(&verdict, max_rows) };
+    let status = match verdict.roots.first().map(|root| root.kind) {
+        Some(Kind::SlowRail) => ONLY_SLOW,
+        Some(_) => STUCK,
+        None => 0,
+    };
+    let failure = (status == 0 && !unread.is_empty())
+        .then(|| format!("{} could not be read:\n{}", plural(unread.len(), "file"), unread.join("\n")));
+    Ok((Report { text, failure }, status.into()))
 }
 
-/// A bad file is left out, with its reason: the host that could not write one is often the culprit.
+/// The documents, and why each bad file is left out. That is no error: a host that wrote none is often the culprit.
 fn documents(arguments: &Arguments) -> Result<(Vec<Document>, Vec<String>)> {
     if arguments.files.is_empty() {
         return Ok((vec![arguments.selection.collect_status()?], Vec::new()));

@@ -15,9 +15,9 @@ pub struct Port<'a> {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum FaultSite<'a> {
-    /// Its host says so.
+    /// A port that is known to be down.
     Down(Port<'a>),
-    /// It is on several bad links, and more than the other ends are.
+    /// A port that is on more bad links than the ports at their other ends.
     Common(Port<'a>),
     Between(Port<'a>, Port<'a>),
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use keel::observe::status::{Nic, Process};
+use keel::observe::status::{Nic, Process, Session};
 use serde::Serialize;
 
 use crate::document::{Document, Silent};
@@ -46,14 +46,14 @@ pub enum State {
 #[derive(Default)]
 pub struct Entry<'a> {
     pub who: Who,
-    /// By the newest word of it.
+    /// The state according to the newest report, its own or another's.
     pub state: State,
     state_ns: u64,
-    /// Its newest account of itself.
+    /// The newest status that it gave.
     pub status: Option<&'a Process>,
-    /// What its host said, when it gave none.
+    /// Why it gave no status, according to its host.
     pub silent: Option<&'a Silent>,
-    /// Those with the same place have the same NICs. Host names alone would not do: containers may share one.
+    /// Processes with the same number share NICs. Host names would not do: containers may share one.
     pub host_id: usize,
 }
 
@@ -73,12 +73,12 @@ impl<'a> Entry<'a> {
 pub struct ProcessIndex<'a> {
     pub entries: Vec<Entry<'a>>,
     by_id: HashMap<&'a str, usize>,
-    /// `None` if several have the name.
+    /// Positions by name. `None` for a name that several have.
     by_name: HashMap<String, Option<usize>>,
 }
 
 impl<'a> ProcessIndex<'a> {
-    /// A peer's word overrules a process's own only if it is `margin_ms` newer.
+    /// Indexes the documents. A peer's report overrules a process's own only if it is `margin_ms` newer.
     pub fn of(documents: &'a [Document], margin_ms: u64) -> Self {
         let (mut index, mut host_ids) = (Self::default(), HashMap::new());
         for (host_id, document) in documents.iter().enumerate() {
@@ -122,7 +122,11 @@ impl<'a> ProcessIndex<'a> {
         index
     }
 
-    pub fn find(&self, id: &str, name: &str) -> Option<usize> {
+    pub fn peer_of(&self, session: &Session) -> Option<usize> {
+        self.find(&session.peer_id, &session.peer)
+    }
+
+    fn find(&self, id: &str, name: &str) -> Option<usize> {
         if id.is_empty() { *self.by_name.get(name)? } else { self.by_id.get(id).copied() }
     }
 

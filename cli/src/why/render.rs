@@ -6,13 +6,12 @@ use super::wait_edges::Reason;
 use crate::output::{Tone, paint, printable, table};
 use crate::units::{millis, plural};
 
-/// Of roots, and of the ranks behind each, without `--all`.
-const MAX_ROWS: usize = 10;
+/// How many roots are listed without `--all`, and how many ranks behind each.
+pub const MAX_ROWS: usize = 10;
 
-pub fn text(verdict: &Verdict, all: bool) -> String {
-    let max = if all { usize::MAX } else { MAX_ROWS };
+pub fn text(verdict: &Verdict, max: usize) -> String {
     let seen =
-        format!("{} with {}", plural(verdict.processes, "process"), plural(verdict.sessions, "session"));
+        format!("{} with {}", plural(verdict.processes, "process"), plural(verdict.sessions, "connection"));
     let mut parts: Vec<_> = verdict.roots.iter().take(max).map(|it| root(it, max)).collect();
     parts.extend(left_out(verdict.roots.len(), max, ""));
     parts.push(match verdict.roots.len() {

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::process_index::Who;
 use super::wait_edges::Reason;
 
-/// The gravest first.
+/// The kinds of root, the most serious first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -18,7 +18,7 @@ pub enum Kind {
     NeverPosted,
     NotSeen,
     Outdated,
-    /// After those, since the rings of other rails only seem closed while they wait for a late rank over NVLink.
+    /// Listed late: the rings of other rails only seem to be cycles while they wait for a late rank over NVLink.
     Deadlock,
     SlowRail,
 }
@@ -30,11 +30,11 @@ pub struct Root {
     /// The culprits, or the users of the ports.
     pub processes: Vec<Who>,
     pub ports: Vec<PortName>,
-    /// `receive`, `send` or both.
+    /// What the rank has not posted: `receive`, `send` or both.
     pub unposted: Vec<&'static str>,
     pub evidence: Vec<String>,
     pub remedy: String,
-    /// The nearest to the root first.
+    /// The processes that wait for it, the nearest first.
     pub held_up: Vec<HeldUp>,
 }
 
@@ -55,7 +55,7 @@ pub struct PortName {
 pub struct HeldUp {
     #[serde(flatten)]
     pub who: Who,
-    /// The peer on the way to the root. Like the time, `None` for an echo and on a slow rail.
+    /// The peer on the way to the root. Like the time, `None` for a knock-on ending and on a slow rail.
     pub behind: Option<Who>,
     pub reason: Reason,
     pub for_ms: Option<u64>,

@@ -1,4 +1,4 @@
-//! Finds rails that nearly always have work, and carry much less of it than their like.
+//! Finds rails that are nearly always busy, yet carry much less than similar ones.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -6,9 +6,9 @@ use super::ports::{BadLinks, FaultSite, Link};
 use super::process_index::{ProcessIndex, State};
 use crate::describe::is_sender;
 
-/// A rail that has less to do than this holds nobody up.
+/// The share of time for which a rail must be busy to hold anyone up.
 const BUSY_SHARE: f32 = 0.75;
-/// A share only ever nears zero. Below this the rail has been idle for some seconds.
+/// The share below which a rail has been idle for some seconds. It decays, and never reaches zero.
 const IDLE_SHARE: f32 = 0.01;
 const BYTES_PER_MEGABIT: f64 = 125_000.0;
 
@@ -16,7 +16,7 @@ const BYTES_PER_MEGABIT: f64 = 125_000.0;
 pub struct Sample<'a> {
     pub link: Link<'a>,
     pub busy_share: f32,
-    /// Scaled up by the connections that share its ports.
+    /// The rate, multiplied by the number of connections that share its ports.
     pub bytes_per_s: f64,
     class: Class,
 }
@@ -24,7 +24,7 @@ pub struct Sample<'a> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Class {
     speed_mbps: u64,
-    /// Of the mean message. Small ones are slow on any rail.
+    /// The mean message's size. Small messages are slow on any rail.
     size_log2: u32,
 }
 
@@ -33,7 +33,7 @@ pub struct SlowRail<'a> {
     pub usual_bytes_per_s: f64,
 }
 
-/// The rails that are `factor` times slower than the median of their like, by what they have in common.
+/// The rails that are `factor` times slower than the median of similar ones, by the port or link that they share.
 pub fn find<'a>(
     index: &ProcessIndex<'a>,
     stall_ms: u64,
@@ -72,7 +72,7 @@ fn samples<'a>(index: &ProcessIndex<'a>, stall_ms: u64) -> Vec<Sample<'a>> {
     {
         let senders = entry.status.iter().flat_map(|process| &process.sessions).filter(|it| is_sender(it));
         for session in senders.filter(|session| session.ended_ns.is_none() && session.waiting_ms < stall_ms) {
-            let Some(peer) = index.find(&session.peer_id, &session.peer) else { continue };
+            let Some(peer) = index.peer_of(session) else { continue };
             let Some(size) = session.counters.bytes.checked_div(session.counters.messages) else { continue };
             // A slow member leaves the others of a fused device nearly idle, and they are its best measure.
             if session.rails.iter().all(|rail| rail.busy_share < IDLE_SHARE) {

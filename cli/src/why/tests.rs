@@ -15,7 +15,7 @@ const NOW_NS: u64 = 1_000_000 * NS_PER_MS;
 const LONG_MS: u64 = 30_000;
 const FAST: u64 = 40_000_000_000;
 
-/// One rank on each host.
+/// A job with one rank on each host.
 #[derive(Clone)]
 struct Job(Vec<Document>);
 
@@ -119,7 +119,7 @@ impl Job {
         self.process(rank).time_ns = NOW_NS.saturating_add_signed(ms * NS_PER_MS as i64);
     }
 
-    /// No error makes it a close by the peer.
+    /// Ends a connection. With no error, the peer has closed it.
     fn fail(
         &mut self,
         rank: usize,

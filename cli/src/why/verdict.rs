@@ -23,7 +23,7 @@ pub struct Thresholds {
 }
 
 impl Thresholds {
-    /// Ranks are not looked at in the same instant, so a chain is followed through shorter waits too.
+    /// The shortest wait that a chain is followed through. It is below `stuck_ms`, as ranks are not sampled at once.
     pub fn followed_ms(self) -> u64 {
         self.stuck_ms / 2
     }
@@ -35,7 +35,7 @@ pub struct Verdict {
     pub processes: usize,
     pub sessions: usize,
     pub longest_wait_ms: u64,
-    /// The gravest first.
+    /// The most serious first.
     pub roots: Vec<Root>,
     pub notes: Vec<String>,
 }
@@ -58,7 +58,7 @@ pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
         let edges = nodes.iter().flat_map(|&node| &waits.incoming[node]);
         (*kind, Reverse(edges.map(|edge| edge.ms).max()), nodes[0])
     });
-    // Each process goes to the gravest root that it leads to, which also keeps this linear.
+    // Each process goes to the most serious root that it leads to, which also keeps this linear.
     let (waiters, mut taken) = (graph::reversed(&waits.successors), vec![false; waits.nodes.len()]);
     let mut roots = Vec::new();
     for (kind, nodes) in ends {
@@ -84,7 +84,7 @@ pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
     }
 }
 
-/// A group of several nodes is a cycle. One that has ended breaks it.
+/// The kind of root that a sink component is, and its nodes. Several nodes are a deadlock, unless one has ended.
 fn classify(explainer: &Explainer, mut group: Vec<usize>, thresholds: Thresholds) -> (Kind, Vec<usize>) {
     let Explainer { index, waits, .. } = explainer;
     let ended = group.iter().filter_map(|&node| Some((node, waits.endings[node]?)));
@@ -96,7 +96,7 @@ fn classify(explainer: &Explainer, mut group: Vec<usize>, thresholds: Thresholds
             return (Kind::Deadlock, group);
         }
     };
-    // Too early to show a wait of its own, if that began with those for it.
+    // Its status is too old to show a wait of its own that began when the others' did.
     let is_outdated = || {
         let (Some(oldest), Some(process)) = (waits.incoming[node].first(), index[node].status) else {
             return false;
@@ -130,12 +130,12 @@ fn notes(
     let spread_ms = times().max().unwrap_or(0) - times().min().unwrap_or(0);
     if spread_ms > thresholds.stuck_ms {
         notes.push(format!(
-            "The files were taken up to {} apart, or the hosts' clocks differ. The newest word of each process counts.",
+            "The files were taken up to {} apart, or the hosts' clocks differ. The newest report of each process counts.",
             millis(spread_ms)
         ));
     }
     let open = answers().filter_map(|entry| entry.status).flat_map(|process| &process.sessions);
-    let peers = open.filter(|it| it.ended_ns.is_none()).filter_map(|it| index.find(&it.peer_id, &it.peer));
+    let peers = open.filter(|it| it.ended_ns.is_none()).filter_map(|it| index.peer_of(it));
     let unseen: HashSet<_> =
         peers.filter(|&peer| index[peer].state == State::Unseen && waits.endings[peer].is_none()).collect();
     if let Some(&first) = unseen.iter().min() {

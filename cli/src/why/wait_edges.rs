@@ -1,4 +1,4 @@
-//! What each process holds against whom: its long waits and its failed connections.
+//! The edges of the wait graph: each process's long waits and failed connections.
 
 use std::collections::HashMap;
 
@@ -25,7 +25,7 @@ pub enum Reason {
     PeerFailed,
     PeerClosed,
     OwnFailure,
-    /// These two say why a process is held up, and are never its own complaint.
+    /// This and `Slow` only say why a process is held up. No edge has them.
     #[serde(rename = "echo")]
     KnockOn,
     Slow,
@@ -69,24 +69,27 @@ pub struct WaitEdge<'a> {
     pub ms: u64,
 }
 
-/// Waits shorter than `least_ms` are those of a job at work.
+/// One end of a connection. `own` and `peer` are positions in the index.
+#[derive(Clone, Copy)]
+struct Endpoint<'a> {
+    own: usize,
+    peer: usize,
+    process: &'a Process,
+    session: &'a Session,
+}
+
+/// Collects the edges. Waits shorter than `min_ms` are normal, and are left out.
 pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
     let mut ends = Vec::new();
-    for (waiter, entry) in index.entries.iter().enumerate() {
+    for (own, entry) in index.entries.iter().enumerate() {
         let Some(process) = entry.status else { continue };
         for session in process.sessions.iter().chain(&process.failed_sessions) {
-            ends.extend(
-                index.find(&session.peer_id, &session.peer).map(|peer| (waiter, peer, process, session)),
-            );
+            ends.extend(index.peer_of(session).map(|peer| Endpoint { own, peer, process, session }));
         }
     }
-    let by_connection: HashMap<_, _> = ends
-        .iter()
-        .map(|&(waiter, peer, process, session)| {
-            ((waiter, peer, is_sender(session), session.number), (process, session))
-        })
-        .collect();
-    let edge_of = |(waiter, peer, process, session): (usize, usize, &'a Process, &'a Session)| {
+    let key = |end: &Endpoint| (end.own, end.peer, is_sender(end.session), end.session.number);
+    let by_connection: HashMap<_, _> = ends.iter().map(|&end| (key(&end), end)).collect();
+    let edge_of = |end @ Endpoint { own: waiter, peer, process, session }: Endpoint<'a>| {
         let other = by_connection.get(&(peer, waiter, !is_sender(session), session.number)).copied();
         let is_history = || {
             index[peer].state == State::Responding
@@ -96,10 +99,10 @@ pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
             Some(_) if is_history() => return None,
             Some(reason) => (reason, process.time_ns.saturating_sub(session.ended_ns?) / NS_PER_MS),
             None if session.waiting_ms < min_ms || index[waiter].state != State::Responding => return None,
-            None => (wait((process, session), other, index[peer].state)?, session.waiting_ms),
+            None => (wait(end, other, index[peer].state)?, session.waiting_ms),
         };
         let since_ns = process.time_ns.saturating_sub(ms.saturating_mul(NS_PER_MS));
-        Some(WaitEdge { waiter, peer, session, other_end: other.map(|(_, end)| end), reason, since_ns, ms })
+        Some(WaitEdge { waiter, peer, session, other_end: other.map(|it| it.session), reason, since_ns, ms })
     };
     ends.into_iter().filter_map(edge_of).collect()
 }
@@ -112,7 +115,7 @@ fn ending(session: &Session) -> Option<Reason> {
     }
 }
 
-/// A wait that began long after an ending shows that the job went on, as after aborting one communicator.
+/// Whether the job went on after a connection ended, as after aborting one communicator: a wait began long after.
 fn has_outlived(process: &Process, ended: &Session) -> bool {
     let since_ms = process.time_ns.saturating_sub(ended.ended_ns.unwrap_or(u64::MAX)) / NS_PER_MS;
     let is_later = |session: &Session| session.waiting_ms.saturating_add(ERROR_SPREAD_MS) < since_ms;
@@ -120,9 +123,8 @@ fn has_outlived(process: &Process, ended: &Session) -> bool {
         && process.sessions.iter().any(|it| it.state == "running" && it.waiting_for.is_some() && is_later(it))
 }
 
-type End<'a> = (&'a Process, &'a Session);
-
-fn wait((process, session): End, other: Option<End>, peer: State) -> Option<Reason> {
+/// What one end of a connection waits for, given what the other end says.
+fn wait(Endpoint { process, session, .. }: Endpoint, other: Option<Endpoint>, peer: State) -> Option<Reason> {
     let own = match session.waiting_for.as_deref()? {
         "credit" => Reason::Credit,
         "data" => Reason::Data,
@@ -137,7 +139,7 @@ fn wait((process, session): End, other: Option<End>, peer: State) -> Option<Reas
         // With both processes at work, a handshake waits either for its turn or for a path.
         return (process.handshakes_waiting == 0).then_some(Reason::Path);
     }
-    let Some((other_process, other)) = other else { return Some(own) };
+    let Some(Endpoint { process: other_process, session: other, .. }) = other else { return Some(own) };
     let in_flight = (session.open_requests as u64).saturating_mul(MAX_GROUP);
     if other_process.time_ns > process.time_ns
         && other.counters.messages > session.counters.messages.saturating_add(in_flight)
@@ -147,7 +149,7 @@ fn wait((process, session): End, other: Option<End>, peer: State) -> Option<Reas
     }
     match (own, other.waiting_for.as_deref()) {
         (Reason::Path, _) | (_, Some("path")) => Some(Reason::Path),
-        // The sender has done its part, and complains itself if the wire is at fault.
+        // The sender has posted, and has an edge of its own if the network is at fault.
         (Reason::Data, Some("wire")) => (other.waiting_ms >= session.waiting_ms / 2).then_some(Reason::Path),
         // The receiver has receives open, but none that the send could use.
         (Reason::Data, Some("credit")) => None,

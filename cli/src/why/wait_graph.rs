@@ -1,4 +1,4 @@
-//! Who waits for whom, as a graph of processes, of hosts that cannot be seen, and of places in the fabric.
+//! The wait graph: who waits for whom, among processes, hosts that gave no status, and ports or links of the fabric.
 
 use std::collections::HashMap;
 
@@ -7,12 +7,12 @@ use super::ports::{BadLinks, FaultSite, Link};
 use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use super::wait_edges::{Reason, WaitEdge};
 
-/// Peers notice a death within about this time. Deaths closer than this may have come in any order.
+/// The time within which peers notice a death. Deaths closer than this may have come in any order.
 const SIMULTANEOUS_NS: u64 = 500 * NS_PER_MS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Node<'a> {
-    /// Its number is the same in the roster.
+    /// A process, at the same position as in the `ProcessIndex`.
     Process,
     Unseen {
         host_id: usize,
@@ -23,7 +23,7 @@ pub enum Node<'a> {
     Fabric(FaultSite<'a>),
 }
 
-/// The gravest first.
+/// How a process or a path ended, the most serious first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum EndingKind {
     PathLost,
@@ -42,11 +42,11 @@ pub struct WaitGraph<'a> {
     pub nodes: Vec<Node<'a>>,
     pub endings: Vec<Option<Ending>>,
     pub successors: Vec<Vec<usize>>,
-    /// The complaints against each node.
+    /// The edges that lead to each node, the oldest first.
     pub incoming: Vec<Vec<&'a WaitEdge<'a>>>,
-    /// The longest-standing complaint behind an edge. An edge from an echo to its first cause has none.
+    /// The longest wait from one node to another. A knock-on edge has none.
     pub longest_edge: HashMap<(usize, usize), &'a WaitEdge<'a>>,
-    /// What is wrong for sure, or has been waited for long enough.
+    /// The nodes that have surely failed, or have been waited for long enough.
     pub suspects: Vec<usize>,
 }
 
@@ -125,8 +125,8 @@ impl<'a> WaitGraph<'a> {
         }
     }
 
-    /// One error brings a whole job down, and those that passed it on are often gone. So within a job, a process
-    /// that ended after the first ending is put down to it.
+    /// Adds an edge to a job's first ending from each process that ended later. One error brings a whole job down, and
+    /// the processes that passed it on are often gone.
     fn add_knock_on_edges(&mut self, index: &ProcessIndex, edges: &[WaitEdge]) {
         let mut neighbours = graph::reversed(&self.successors);
         for (neighbours, successors) in neighbours.iter_mut().zip(&self.successors) {
@@ -134,7 +134,7 @@ impl<'a> WaitGraph<'a> {
         }
         let connections = index.entries.iter().enumerate().flat_map(|(waiter, entry)| {
             let sessions = entry.status.into_iter().flat_map(|process| &process.sessions);
-            sessions.filter_map(move |session| Some((waiter, index.find(&session.peer_id, &session.peer)?)))
+            sessions.filter_map(move |session| Some((waiter, index.peer_of(session)?)))
         });
         for (one, other) in connections.chain(edges.iter().map(|it| (it.waiter, it.peer))) {
             neighbours[one].push(other);
@@ -160,7 +160,7 @@ impl<'a> WaitGraph<'a> {
 }
 
 impl Ending {
-    /// A close arrives at once, so it may overtake the news of the death that caused it.
+    /// The key that sorts endings. A close counts as later, since it may overtake the news of the death that caused it.
     pub fn order(self) -> (u64, EndingKind) {
         (
             self.time_ns.saturating_add(if self.kind == EndingKind::Closed { SIMULTANEOUS_NS } else { 0 }),
@@ -174,7 +174,8 @@ fn record_ending(ending: &mut Option<Ending>, kind: EndingKind, edge: &WaitEdge)
     *known = Ending { kind: known.kind.min(kind), time_ns: known.time_ns.min(edge.since_ns) };
 }
 
-/// A recovery needs both ends. So unless a port is down, a peer that is out of action is the better explanation.
+/// The link to blame for an edge. A recovery needs both ends, so unless a port is down, a peer that is stopped or gone
+/// is the better explanation.
 fn bad_link<'a>(index: &ProcessIndex, endings: &[Option<Ending>], edge: &WaitEdge<'a>) -> Option<Link<'a>> {
     let is_peer_out = matches!(index[edge.peer].state, State::Stopped | State::Unreachable)
         || edge.reason == Reason::Path && endings[edge.peer].is_some();

@@ -40,7 +40,7 @@ impl Run {
     }
 }
 
-/// Four NICs on one switch, and a folder of query sockets that no other test sees.
+/// Four NICs on one switch, and a directory of query sockets that no other test sees.
 pub struct Job {
     pub cluster: Cluster,
     fabric: RefCell<Box<dyn Fabric>>,
@@ -67,7 +67,7 @@ impl Job {
         self.fabric.borrow().name(nic)
     }
 
-    /// What puts a process on this job's fabric, and in its folder of sockets.
+    /// What puts a process on this job's fabric, and in its directory of sockets.
     pub fn environment(&self) -> Vec<(&'static str, String)> {
         let own = [("NCCL_KEEL_QUERY_DIR", self.sockets().into()), ("NCCL_SOCKET_IFNAME", "lo".into())];
         let all = self.fabric.borrow().environment().into_iter().chain(own);
@@ -116,7 +116,7 @@ pub fn ring<const N: usize>(ranks: &[Rank; N], messages: u64) -> [Stream<'_>; N]
 }
 
 #[test]
-fn a_ring_streams_through_a_planted_fault() {
+fn a_ring_streams_through_an_injected_fault() {
     let job = Job::new();
     let ranks = [job.rank(0, &[A0, A1], &[]), job.rank(1, &[B0], &[])];
     ranks[0].order(Order::Fuse(vec![0, 1]));

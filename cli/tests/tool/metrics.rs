@@ -13,7 +13,7 @@ use crate::harness::{Job, Run, ring};
 use crate::mock::{HOSTILE, Mock, assert_harmless};
 use crate::socket::listening;
 
-/// Fails if a series comes twice.
+/// Each series with its value. Fails if one comes twice.
 fn series(text: &str) -> HashMap<String, f64> {
     let mut all = HashMap::new();
     for (name, value) in

@@ -10,7 +10,7 @@ use keel::observe::sockets::{Name, Published};
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 
-/// Would clear the screen, forge a line, close a label and reverse the text.
+/// A name that would clear the screen, forge a line, close a label and reverse the text.
 pub const HOSTILE: &str = "evil\x1b[2J\nforged 1\"} \\\u{9b}\u{202e}<b>";
 
 pub struct Mock {
@@ -19,11 +19,10 @@ pub struct Mock {
 }
 
 impl Mock {
-    /// With a pid that the tool cannot look up. With no reply it accepts nobody.
-    pub fn raw(folder: &Path, pid: u32, reply: Option<String>) -> Self {
+    /// Publishes a socket, with a pid that the tool cannot look up. With no reply it accepts nobody.
+    pub fn raw(dir: &Path, pid: u32, reply: Option<String>) -> Self {
         let listener = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
-        let _files =
-            Published::new(folder, Name { namespace: 1, pid, nonce: 0 }, &listener, 8, b"{").unwrap();
+        let _files = Published::new(dir, Name { namespace: 1, pid, nonce: 0 }, &listener, 8, b"{").unwrap();
         if let Some(reply) = reply {
             let listener = listener.try_clone().unwrap();
             thread::spawn(move || {
@@ -37,11 +36,11 @@ impl Mock {
         Self { _files, listener }
     }
 
-    pub fn answering(folder: &Path, status: Value) -> Self {
-        Self::raw(folder, 7, Some(format!("{}\n", json!({ "version": 1, "answer": status }))))
+    pub fn answering(dir: &Path, status: Value) -> Self {
+        Self::raw(dir, 7, Some(format!("{}\n", json!({ "version": 1, "answer": status }))))
     }
 
-    pub fn hostile(folder: &Path) -> Self {
+    pub fn hostile(dir: &Path) -> Self {
         let status = json!({
             "pid": 7, "id": HOSTILE, "host": HOSTILE, "command": HOSTILE,
             "sessions": [{
@@ -52,7 +51,7 @@ impl Mock {
             "nics": [{ "name": HOSTILE, "speed_mbps": u64::MAX }],
             "recent_faults": [{ "kind": HOSTILE, "text": HOSTILE, "time_ns": u64::MAX }],
         });
-        Self::answering(folder, status)
+        Self::answering(dir, status)
     }
 }
 

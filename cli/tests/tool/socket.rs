@@ -28,8 +28,8 @@ pub fn listening(job: &Job, settings: Settings) -> Rank {
     rank
 }
 
-fn entries(folder: &Path) -> Vec<PathBuf> {
-    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+fn entries(dir: &Path) -> Vec<PathBuf> {
+    fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
 pub fn socket_of(job: &Job, rank: &Rank) -> PathBuf {
@@ -51,11 +51,6 @@ fn say(socket: &Path, request: &[u8]) -> Value {
         .next()
         .unwrap()
         .unwrap()
-}
-
-/// Past the test harness, which would hide it.
-fn skip(why: &str) {
-    let _ = writeln!(std::io::stderr(), "SKIPPED {}: {why}", std::thread::current().name().unwrap());
 }
 
 #[test]
@@ -166,10 +161,9 @@ fn a_long_answer_waits_for_a_slow_reader_while_others_are_served_on_softverbs() 
 }
 
 #[test]
+#[ignore = "needs root, which the guest has"]
 fn only_the_same_user_and_root_may_ask() {
-    if !geteuid().is_root() {
-        return skip("changing the user needs root");
-    }
+    assert!(geteuid().is_root(), "changing the user needs root");
     let (owner, other_user) = (61001, 61002);
     let job = Job::new();
     let open = |path: &Path, mode| fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
@@ -201,10 +195,9 @@ fn only_the_same_user_and_root_may_ask() {
     open(&socket, 0o777);
     assert_eq!(seen_by(other_user), refused);
 
-    // Root too refuses a folder that another user made in its name.
-    let folder = socket.parent().unwrap();
-    let squatted =
-        folder.with_file_name(folder.file_name().unwrap().to_str().unwrap().replace("-61001-", "-0-"));
+    // Root too refuses a directory that another user made in its name.
+    let dir = socket.parent().unwrap();
+    let squatted = dir.with_file_name(dir.file_name().unwrap().to_str().unwrap().replace("-61001-", "-0-"));
     fs::create_dir(&squatted)
         .and_then(|()| std::os::unix::fs::chown(&squatted, Some(other_user), None))
         .unwrap();
@@ -214,12 +207,14 @@ fn only_the_same_user_and_root_may_ask() {
 }
 
 #[test]
+#[ignore = "needs the right to make namespaces, which the guest has"]
 fn containers_with_one_host_name_and_one_pid_are_told_apart() {
     let job = Job::new();
     let runtimes: [Rank; 2] = job.ranks(&[]);
-    if !runtimes.iter().all(|runtime| runtime.ask::<bool>(Order::Contain(HOSTILE.into()))) {
-        return skip("making namespaces is not allowed");
-    }
+    assert!(
+        runtimes.iter().all(|runtime| runtime.ask::<bool>(Order::Contain(HOSTILE.into()))),
+        "making namespaces is not allowed"
+    );
     let contained = runtimes.each_ref().map(|runtime| job.cluster.fork(runtime));
     for rank in &contained {
         rank.order(Order::Init { table: 12 });

@@ -27,7 +27,8 @@ fn it_shows_every_process_with_its_sessions_and_limits() {
     println!("{}", run.out);
     assert!(run.status == Some(0) && run.err.is_empty() && !run.out.contains('\x1b'), "{run:?}");
     assert!(
-        has_line(&run.out, &["2 processes, 4 sessions"]) && has_line(&run.out, &["limits: 2 of 77 sessions"])
+        has_line(&run.out, &["2 processes, 4 connections"])
+            && has_line(&run.out, &["limits: 2 of 77 connections"])
     );
     for (number, rank) in ranks.iter().enumerate() {
         assert!(has_line(&run.out, &[&format!("pid {}, rank {number}", rank.pid), "tool"]));
@@ -54,7 +55,7 @@ fn it_says_what_a_session_recovers_from() {
         let text = job.keel(&["status"]).out;
         has_line(&text, &["receiver", "recovering", "path"])
             && has_line(&text, &["NIC", &job.name(B0), "is down"])
-            && has_line(&text, &["  session "])
+            && has_line(&text, &["  connection "])
     });
     job.repair(B0, Fault::Cable);
     stream.finish();
@@ -116,7 +117,10 @@ fn thousands_of_sessions_are_summarised_with_the_troubled_one_kept_offline() {
         Mock::answering(&job.sockets(), json!({ "sessions": (0..5000).map(session).collect::<Value>() }));
     let text = job.keel(&["status"]).out;
     assert!(text.lines().count() < 24 && has_line(&text, &["2345", "failed"]), "{text}");
-    assert!(text.contains("5000 sessions (1 failed, 4999 running)") && text.contains("4988 more"), "{text}");
+    assert!(
+        text.contains("5000 connections (1 failed, 4999 running)") && text.contains("4988 more"),
+        "{text}"
+    );
     assert_eq!(job.keel(&["status", "--all"]).out.matches("sender").count(), 5000);
 
     let mut piped = job.command(&["status", "--all"]).stdout(Stdio::piped()).spawn().unwrap();

@@ -115,7 +115,7 @@ fn it_follows_a_job_through_a_fault_and_a_stop() {
         line.contains("sender") && ["kbit/s", "Mbit/s", "Gbit/s"].iter().any(|unit| line.contains(unit))
     };
     wait_until("a rate", || terminal.screen().lines().any(is_moving));
-    println!("{}", terminal.shows(&["2 processes, 2 sessions"]));
+    println!("{}", terminal.shows(&["2 processes, 2 connections"]));
 
     job.inject(B0, Fault::Cable);
     terminal.shows(&[&job.name(B0), "down"]);

@@ -24,7 +24,7 @@ struct Shown {
     args: Value,
 }
 
-/// Also checks what Perfetto needs: every track has a name and a number of its own, and no slices on it overlap.
+/// Reads a timeline, and checks what Perfetto needs: each track has its own name and number, and no overlapping slices.
 fn open(path: impl AsRef<Path>) -> Vec<Shown> {
     let file: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
     let base: u64 = file["otherData"]["base_ns"].as_str().unwrap().parse().unwrap();
@@ -152,17 +152,17 @@ fn a_client_that_vanishes_leaves_no_trace_on_softverbs() {
 #[test]
 fn it_merges_a_fatal_dump_a_drain_and_journals() {
     let job = Job::new();
-    let folder = job.cluster.path("kept");
-    let ranks: [_; 2] = job
-        .ranks(&["NCCL_KEEL_DUMP_DIR", "NCCL_KEEL_JOURNAL_DIR"].map(|name| (name, folder.to_str().unwrap())));
+    let dir = job.cluster.path("kept");
+    let ranks: [_; 2] =
+        job.ranks(&["NCCL_KEEL_DUMP_DIR", "NCCL_KEEL_JOURNAL_DIR"].map(|name| (name, dir.to_str().unwrap())));
     ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
     let stream = ranks[0].deliver(&ranks[1], 20);
     ranks.iter().for_each(|rank| rank.order(Order::BeginStep));
-    fs::create_dir_all(&folder).unwrap();
+    fs::create_dir_all(&dir).unwrap();
     for rank in &ranks {
-        fs::write(folder.join(rank.pid.to_string()), rank.ask::<String>(Order::DrainEvents)).unwrap();
+        fs::write(dir.join(rank.pid.to_string()), rank.ask::<String>(Order::DrainEvents)).unwrap();
     }
-    let files = || fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path().display().to_string());
+    let files = || fs::read_dir(&dir).unwrap().map(|file| file.unwrap().path().display().to_string());
     let has_a_line = |file: &String| fs::read_to_string(file).unwrap().ends_with("]}\n");
     wait_until("the journals", || {
         files().filter(|file| file.ends_with(".journal")).filter(has_a_line).count() == 2
@@ -185,9 +185,9 @@ fn it_merges_a_fatal_dump_a_drain_and_journals() {
 }
 
 fn merge(contents: &str) -> (Run, TempDir) {
-    let folder = TempDir::new().unwrap();
-    fs::write(folder.path().join("input"), contents).unwrap();
-    (Run::of(keel(&["trace", "input"]).current_dir(&folder)), folder)
+    let dir = TempDir::new().unwrap();
+    fs::write(dir.path().join("input"), contents).unwrap();
+    (Run::of(keel(&["trace", "input"]).current_dir(&dir)), dir)
 }
 
 const JOURNAL: &str = "{\"format\":\"keel-step-journal\",\"host\":\"a\\u001b[2J\",\"pid\":1,\"version\":1}\n";
@@ -199,12 +199,12 @@ fn offline_times_keep_their_nanoseconds_and_a_journals_torn_end_is_left_out() {
     let times = [(T, T + 10), (T + 3, T + 86_400_000_000_007), (T + 10, T + 11)];
     let records = times.map(|(posted, done)| json!({"sequence": posted - T, "size": 1, "tag": 0, "posted_ns": posted, "done_ns": done}));
     let line = json!({"step": 4, "session": 3, "role": "sender", "peer": "b pid 2", "dropped": 0, "records": records});
-    let (run, folder) = merge(&format!("{JOURNAL}{line}\n{{\"step\":5,\"sess"));
+    let (run, dir) = merge(&format!("{JOURNAL}{line}\n{{\"step\":5,\"sess"));
     assert!(run.status == Some(0) && run.err.contains("cut short") && !run.out.contains('\x1b'), "{run:?}");
-    let shown = open(folder.path().join("keel-trace.json"));
+    let shown = open(dir.path().join("keel-trace.json"));
     assert_eq!(shown[0].name, "step 4");
     assert!(shown[1..].iter().map(|item| (item.start_ns, item.end_ns)).eq(times));
-    let rows = [1, 2, 1].map(|row| format!("session 3 to b pid 2: requests ({row})"));
+    let rows = [1, 2, 1].map(|row| format!("connection 3 to b pid 2: requests ({row})"));
     assert!(shown[1..].iter().map(|item| &item.track).eq(&rows));
 }
 
@@ -219,11 +219,11 @@ fn offline_bad_input_gets_a_message_and_no_file() {
         (format!("{DUMP}{{\"time_ns\":\"noon\"}}\n"), "damaged at line 2"),
         (format!("{JOURNAL}\0\0\0\n"), "damaged at line 2"),
     ] {
-        let (run, folder) = merge(&contents);
+        let (run, dir) = merge(&contents);
         assert!(run.status == Some(1) && run.err.contains("input") && run.err.contains(message), "{run:?}");
-        assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+        assert_eq!(fs::read_dir(&dir).unwrap().count(), 1);
     }
-    let (_, folder) = merge(JOURNAL);
+    let (_, dir) = merge(JOURNAL);
     for (arguments, message) in [
         (&["input", "-o", "./input"][..], "one of the files"),
         (&["-o", "input"], "a dump or a journal"),
@@ -233,7 +233,7 @@ fn offline_bad_input_gets_a_message_and_no_file() {
         (&["--dir", ".", "--seconds", "601"], "600 seconds at most"),
         (&["--dir", "."], "no Keel process"),
     ] {
-        let run = Run::of(keel(&["trace"]).args(arguments).current_dir(&folder));
+        let run = Run::of(keel(&["trace"]).args(arguments).current_dir(&dir));
         assert!(run.status != Some(0) && run.err.contains(message), "{run:?}");
     }
 }

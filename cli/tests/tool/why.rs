@@ -1,4 +1,4 @@
-//! `keel why`: each kind of root is planted among four ranks, and must be named live and from saved files.
+//! `keel why`: each kind of root is injected among four ranks, and must be named live and from saved files.
 
 use std::fs;
 use std::thread::sleep;
@@ -16,7 +16,7 @@ const STUCK: i32 = 3;
 const ONLY_SLOW: i32 = 4;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SLOW: Fault = Fault::Slow { bytes_per_second: 100_000 };
-/// The ranks that have been fed this many messages have nothing open.
+/// The messages after which the streams pause, with no request open.
 const WARM_UP: u64 = 2 * DEPTH;
 
 fn each(list: &Value, field: &str) -> Vec<Value> {
@@ -33,7 +33,7 @@ fn roots(run: &Run) -> Value {
     run.json()["roots"].as_array().unwrap().iter().map(brief).collect()
 }
 
-/// As `keel status --json` would give them if each process had a host of its own.
+/// Saves each rank's status to a file of its own, as if each had its own host.
 fn save(job: &Job) -> Vec<(Value, String)> {
     let all = job.keel(&["status", "--json"]).json();
     let mut files = Vec::new();
@@ -55,7 +55,7 @@ fn from_files(job: &Job, leaving_out: Option<u32>) -> Run {
     Run::of(keel(&["why", "--json"]).args(files.map(|(_, file)| file)))
 }
 
-/// Gives the waits time to grow long enough.
+/// Repeats a command until its output fits, which gives the waits time to grow long enough.
 #[track_caller]
 fn eventually(look: impl Fn() -> Run, fits: impl Fn(&Run) -> bool) -> Run {
     let began = Instant::now();
@@ -69,7 +69,7 @@ fn eventually(look: impl Fn() -> Run, fits: impl Fn(&Run) -> bool) -> Run {
     }
 }
 
-/// Returns the first root.
+/// Asserts these roots, live and from files, and returns the first.
 #[track_caller]
 fn expect(job: &Job, expected: Value) -> Value {
     let live = eventually(|| job.keel(&["why", "--json"]), |run| roots(run) == expected);
@@ -101,7 +101,7 @@ fn expect_health(job: &Job) {
     assert!(run.status == Some(0) && run.out.starts_with("Nothing is stuck among 4 processes"), "{run:?}");
 }
 
-/// As in a collective, each of these ranks posts a receive, and sends nothing until it is filled.
+/// Has each of these ranks post a receive and send nothing until it is filled, as in a collective.
 fn wait_for_data(streams: &[Stream; 4], ranks: &[usize]) {
     ranks.iter().for_each(|rank| streams[(rank + 3) % 4].recv.set_limit(WARM_UP + 1));
 }
@@ -206,7 +206,7 @@ fn a_port_that_drops_everything_is_named_and_a_second_root_beside_it() {
     expect(&job, json!([["stopped", [3], [0, 2]], ["path_down", [1], [0, 1, 2]]]));
 }
 
-/// Rates need a few seconds of traffic.
+/// Asserts health under traffic, for the few seconds that rates need.
 fn expect_busy_health(job: &Job) {
     for _ in 0..3 {
         sleep(Duration::from_secs(1));

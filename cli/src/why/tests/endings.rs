@@ -13,7 +13,7 @@ fn a_death_outranks_the_waits_around_it() {
 }
 
 #[test]
-fn the_first_death_is_the_root_and_later_ones_are_its_echoes() {
+fn the_first_death_is_the_root_and_later_ones_are_knock_ons() {
     let mut job = Job::ring(6);
     job.fail(1, "sender", 2, Some(DIED), 9000);
     job.fail(4, "receiver", 3, Some(DIED), 7000);
@@ -76,7 +76,7 @@ fn a_lost_path_is_the_root_of_the_crash_that_follows() {
 }
 
 #[test]
-fn a_crash_just_after_a_lost_path_is_still_its_echo() {
+fn a_crash_just_after_a_lost_path_is_still_a_knock_on() {
     let mut job = Job::ring(4);
     job.fail(1, "sender", 2, Some("no path came back within 300 s"), 9000);
     job.fail(3, "receiver", 2, Some(DIED), 8950);

@@ -56,7 +56,7 @@ fn when_both_ends_of_a_connection_wait_the_receiver_is_to_blame() {
 }
 
 #[test]
-fn independent_roots_come_gravest_first_and_the_gravest_takes_shared_waiters() {
+fn independent_roots_come_most_serious_first_and_the_most_serious_takes_shared_waiters() {
     let mut job = Job::waiting_ring(6, &[0, 3]);
     job.connect(3, 1);
     job.wait_for_data(1, 3);
@@ -101,7 +101,7 @@ fn a_missing_host_is_named_with_what_its_peers_say() {
 }
 
 #[test]
-fn a_rank_that_answers_is_not_stopped_on_a_peers_word() {
+fn a_rank_that_answers_is_not_stopped_by_a_peers_report() {
     let mut job = Job::waiting_ring(4, &[2]);
     job.reports_peer(3, 2, "stopped");
     job.shift(3, 100);
@@ -120,7 +120,7 @@ fn the_newest_file_of_a_process_counts_in_any_order_and_however_often() {
 }
 
 #[test]
-fn a_file_from_before_the_wait_convicts_nobody() {
+fn a_file_from_before_the_wait_blames_nobody() {
     let mut job = Job::waiting_ring(4, &[2]);
     job.shift(2, -40_000);
     job.only_root(Kind::Outdated, &[2]);
@@ -152,7 +152,7 @@ fn ten_thousand_ranks_need_no_deep_stack_and_print_briefly() {
     const RANKS: usize = 10_000;
     let job = Job::waiting_ring(RANKS, &[77]);
     assert_eq!(job.only_root(Kind::NeverPosted, &[77]).held_up.len(), RANKS - 1);
-    assert!(render::text(&job.verdict(), false).lines().count() < 30);
+    assert!(render::text(&job.verdict(), render::MAX_ROWS).lines().count() < 30);
 
     assert_eq!(Job::waiting_ring(RANKS, &[]).verdict().roots[0].processes.len(), RANKS);
 }
@@ -179,7 +179,7 @@ fn a_chain_behind_thousands_of_roots_is_listed_once() {
 fn names_stay_text() {
     let mut job = Job::waiting_ring(3, &[2]);
     (0..3).for_each(|rank| job.process(rank).name = "\x1b[2J\nforged pid 1".into());
-    let text = render::text(&job.verdict(), false);
+    let text = render::text(&job.verdict(), render::MAX_ROWS);
     assert!(text.contains("forged") && !text.contains('\x1b') && !text.contains("\nforged"), "{text}");
 }
 

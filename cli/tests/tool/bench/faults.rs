@@ -1,4 +1,4 @@
-//! What a run says of a fabric with a planted fault.
+//! What a run says of a fabric with a injected fault.
 
 use std::fs;
 

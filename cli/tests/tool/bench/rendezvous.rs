@@ -1,4 +1,4 @@
-//! Launchers, strangers, and ranks that are lost.
+//! Launchers, connections from outside the job, and ranks that are lost.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
@@ -28,7 +28,7 @@ fn connect_and_send(port: &str, words: &str) -> TcpStream {
 }
 
 #[test]
-fn two_by_hand_meet_among_strangers_and_both_print_the_results() {
+fn two_by_hand_connect_among_other_clients_and_both_print_the_results() {
     let job = Job::new();
     let (first, port) = listen(&job, &[&QUICK[..], &["--all-rails", "--verify-all"]].concat());
     let _silent = connect_and_send(&port, "");
@@ -46,7 +46,7 @@ fn two_by_hand_meet_among_strangers_and_both_print_the_results() {
     let has_row =
         |nics: [_; 2]| first.out.lines().any(|row| nics.iter().all(|&nic| row.contains(&job.name(nic))));
     assert!(has_row([A0, B0]) && has_row([A1, B1]) && first.out.contains("Healthy"), "{first:?}");
-    assert!(first.err.contains("turned away") && !first.err.contains("measuring"), "{first:?}");
+    assert!(first.err.contains("rejected") && !first.err.contains("measuring"), "{first:?}");
 }
 
 #[test]

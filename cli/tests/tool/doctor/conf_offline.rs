@@ -48,9 +48,9 @@ fn nccl_conf_file_replaces_the_users_file_from_2_23() {
     );
     let report = host.doctor(&["--nccl", "2.22.3"]);
     assert!(setting(&report.warns("settings", &["ignores NCCL_CONF_FILE"]).0, "NCCL_IB_TC").is_null());
-    let (missing, folder) = (host.path("missing"), host.path("lib"));
+    let (missing, dir) = (host.path("missing"), host.path("lib"));
     host.set("NCCL_CONF_FILE", missing).doctor(&[]).warns("settings", &["does not exist", "-> unset it"]);
-    host.set("NCCL_CONF_FILE", folder).doctor(&[]).warns("settings", &["not a regular file"]);
+    host.set("NCCL_CONF_FILE", dir).doctor(&[]).warns("settings", &["not a regular file"]);
 }
 
 #[test]

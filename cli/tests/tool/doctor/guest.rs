@@ -1,4 +1,4 @@
-//! Faults planted for real: the kernel's Soft-RoCE, rdma-core, and a private view of the files.
+//! Real faults: the kernel's Soft-RoCE, rdma-core, and a private mount namespace.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use keel_rig::in_guest;
 
 use super::{Diagnosis, Host};
 
-/// Naming the release, and the plugin's file, spares a slow machine some child processes.
+/// The release to name. That, like naming the plugin's file, spares a slow machine some child processes.
 const RELEASE: [&str; 2] = ["--nccl", "2.30.7"];
 
 /// Devices `scratch0` and so on that no other case uses, on links `scratchnicN` with cables to `scratchswN`.

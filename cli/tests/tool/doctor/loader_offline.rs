@@ -12,9 +12,9 @@ fn a_plugin_that_is_not_found_fails_and_the_built_in_copy_moves_the_data() {
     let mut host = Host::simple();
     host.write("lib/keel/notes", "");
     host.doctor(&[]).is_healthy().count(0, "note", "plugin", &["cannot open"]);
-    let folder = format!("-> add {} to LD_LIBRARY_PATH", keel_driver::build_dir().display());
+    let dir = format!("-> add {} to LD_LIBRARY_PATH", keel_driver::build_dir().display());
     let report = host.unset("LD_LIBRARY_PATH").doctor(&[]);
-    report.fails("plugin", &["finds no file", PLUGIN, "The job would fail", &folder]);
+    report.fails("plugin", &["finds no file", PLUGIN, "The job would fail", &dir]);
     report.has("ok", "loopback", &["the copy of Keel in this tool"]);
     assert!(report.0["plugin"].is_null());
 }

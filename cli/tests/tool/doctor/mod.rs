@@ -44,7 +44,7 @@ fn stub() -> &'static Path {
     &STUB
 }
 
-/// A home folder with Keel installed in its `lib`, and the variables of a job that is set up well.
+/// A home directory with Keel installed in its `lib`, and the variables of a job that is set up well.
 struct Host {
     home: TempDir,
     fabric: Option<Fabric>,
@@ -91,7 +91,7 @@ impl Host {
         self.home.path().join(name)
     }
 
-    /// Clears the way for a file. An absolute name stays as it is.
+    /// A path at which a file can be made: its directory exists, and it does not. An absolute name stays as it is.
     fn place(&self, name: impl AsRef<Path>) -> PathBuf {
         let path = self.path(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -138,7 +138,7 @@ impl Host {
 struct Diagnosis(Value);
 
 impl Diagnosis {
-    /// Checks what holds for every report.
+    /// Runs the doctor, and checks what holds for every report.
     fn of(command: &mut Command) -> Self {
         let run = Run::of(command);
         let report = Self(run.json());
@@ -157,7 +157,8 @@ impl Diagnosis {
         self.0["findings"].as_array().unwrap_or_else(|| panic!("{}", self.0)).iter()
     }
 
-    /// An empty check stands for any. A word that begins with `-> ` must be in the remedy, and any other in the text.
+    /// Counts findings. An empty check matches any. A word that begins with `-> ` must be in the remedy, and any other
+    /// in the text.
     fn matching(&self, level: &str, check: &str, words: &[&str]) -> usize {
         let has = |finding: &Value, word: &str| {
             let (field, word) = word.strip_prefix("-> ").map_or(("text", word), |word| ("remedy", word));
@@ -185,19 +186,19 @@ impl Diagnosis {
         self.count(1, level, check, words)
     }
 
-    /// The status is 1.
+    /// Asserts that exactly one failure has the words.
     #[track_caller]
     fn fails(&self, check: &str, words: &[&str]) -> &Self {
         self.has("failure", check, words)
     }
 
-    /// The status is 0.
+    /// Asserts that exactly one warning has the words, and that nothing fails.
     #[track_caller]
     fn warns(&self, check: &str, words: &[&str]) -> &Self {
         self.count(0, "failure", "", &[]).has("warning", check, words)
     }
 
-    /// The one warning is that the tests keep to loopback.
+    /// Asserts that the only warning is that the tests keep to loopback.
     #[track_caller]
     fn is_healthy(&self) -> &Self {
         self.warns("sockets", &["lo (127.0.0.1)", "-> NCCL_SOCKET_IFNAME"]).has("warning", "", &[])

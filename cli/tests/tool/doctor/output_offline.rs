@@ -44,14 +44,14 @@ fn a_terminal_gets_colour_and_lines_that_fit() {
 }
 
 #[test]
-fn the_jobs_folders_stay_untouched() {
+fn the_jobs_dirs_stay_untouched() {
     let mut host = Host::simple();
-    let folder = host.path("job");
-    fs::create_dir(&folder).unwrap();
-    host.set("NCCL_KEEL_JOURNAL_DIR", &folder).set("NCCL_KEEL_QUERY_DIR", &folder).set("TMPDIR", &folder);
-    let before = fs::metadata(&folder).unwrap().modified().unwrap();
+    let dir = host.path("job");
+    fs::create_dir(&dir).unwrap();
+    host.set("NCCL_KEEL_JOURNAL_DIR", &dir).set("NCCL_KEEL_QUERY_DIR", &dir).set("TMPDIR", &dir);
+    let before = fs::metadata(&dir).unwrap().modified().unwrap();
     host.doctor(&[]).is_healthy();
     host.fabric().link("soft0").lose_sent(softverbs_control::Loss::Data);
     host.doctor(&[]).fails("loopback", &[]);
-    assert_eq!(fs::metadata(&folder).unwrap().modified().unwrap(), before);
+    assert_eq!(fs::metadata(&dir).unwrap().modified().unwrap(), before);
 }

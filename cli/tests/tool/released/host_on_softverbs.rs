@@ -39,8 +39,8 @@ fn doctor_keeps_its_fields() {
 #[test]
 fn a_failure_keeps_its_fields() {
     for command in ["status", "why", "trace"] {
-        let folder = tempfile::tempdir().unwrap();
-        let run = Run::of(keel(&[command, "--json", "missing"]).current_dir(&folder));
+        let dir = tempfile::tempdir().unwrap();
+        let run = Run::of(keel(&[command, "--json", "missing"]).current_dir(&dir));
         assert_eq!(run.status, Some(1), "{run:?}");
         list::assert_superset("json/failure", &list::fields([&run.json()]));
     }

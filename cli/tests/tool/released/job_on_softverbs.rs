@@ -140,8 +140,8 @@ fn series_in_text(text: &str) -> Vec<String> {
 }
 
 /// Waits for a rank's `keel-HOST-PID.EXTENSION` to hold `part`, and only whole lines.
-fn file_of(rank: &Rank, folder: &Path, extension: &str, part: &str) -> (PathBuf, String) {
-    let path = folder.join(format!("keel-{}.{extension}", rank.name().replace(" pid ", "-")));
+fn file_of(rank: &Rank, dir: &Path, extension: &str, part: &str) -> (PathBuf, String) {
+    let path = dir.join(format!("keel-{}.{extension}", rank.name().replace(" pid ", "-")));
     let is_written = |text: &String| text.contains(part) && text.ends_with('\n');
     let text = wait_for(extension, || fs::read_to_string(&path).ok().filter(is_written));
     (path, text)
@@ -156,8 +156,8 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
         series_in_text: BTreeSet::new(),
         series_in_json: BTreeSet::new(),
     };
-    let folder = job.cluster.path("");
-    let files = folder.to_str().unwrap();
+    let dir = job.cluster.path("");
+    let files = dir.to_str().unwrap();
     let ranks = job.ranks::<3>(&[
         ("NCCL_KEEL_JOURNAL_DIR", files),
         ("NCCL_KEEL_DUMP_DIR", files),
@@ -169,7 +169,7 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
     // Three steps, the last with a drill.
     let trace = output.trace_a_step(&ranks, streams[0]);
     ranks[0].order(Order::BeginStep);
-    let (journal, text) = file_of(&ranks[0], &folder, "journal", r#""step":0"#);
+    let (journal, text) = file_of(&ranks[0], &dir, "journal", r#""step":0"#);
     json_lines(&text).into_iter().for_each(|line| output.add("journal", line));
 
     // Rank 0 never sends what rank 1 waits for.
@@ -195,7 +195,7 @@ fn each_document_keeps_its_fields_and_each_metric_its_type_and_labels() {
     // Rank 1 dies, and rank 2 is stopped.
     ranks[1].signal(SIGKILL);
     assert_eq!(streams[0].send.await_error(), Code::REMOTE_ERROR);
-    let (dump, text) = file_of(&ranks[0], &folder, "events", r#""type":"error""#);
+    let (dump, text) = file_of(&ranks[0], &dir, "events", r#""type":"error""#);
     output.add_dump(&text);
     ranks[2].signal(SIGSTOP);
     output.wait_for_root("dead");
