@@ -1,10 +1,8 @@
-//! The process's one listener, and the links on it that have not yet shown the key.
+//! The process's one TCP listener, and the inbound links whose `Hello` has not come yet.
 
 use std::collections::BTreeMap;
-use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpListener;
@@ -12,42 +10,34 @@ use mio::{Interest, Token};
 use socket2::{Domain, Socket, Type};
 
 use super::frame::{Frame, Violation};
-use super::link::{Link, Sockets};
-use super::message::Identity;
+use super::link::{NewLink, Sockets, TcpLink};
 use super::peer_table::PeerTable;
 use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
 
-/// Links that come faster than they are taken must not keep the thread from its peers.
-const MOST_AT_ONCE: usize = 64;
-/// A real peer has greeted by then. With no descriptor left, one that has not makes room for the next.
-const TIME_TO_GREET: Duration = Duration::from_millis(100);
+/// The most links accepted in one turn, so that a flood cannot keep the event loop from its peers.
+const MAX_ACCEPTS_PER_TURN: usize = 64;
+/// The time in which a real peer sends its `Hello`. With no descriptor left, a slower link makes room for the next.
+const SHORT_HELLO_TIMEOUT: Duration = Duration::from_millis(100);
 
 pub struct Acceptor {
     listener: ParentOnly<TcpListener>,
-    /// Tokens only grow, so the first has waited longest.
-    waiting: BTreeMap<Token, PendingConn>,
-    /// Accepting failed, and no event will say when it can work again.
-    jammed: bool,
-    /// Links were left in the kernel's queue, and the bell has been rung for them.
+    /// The links that owe a `Hello`. Tokens only grow, so the first is the oldest.
+    pending: BTreeMap<Token, PendingConn>,
+    /// `accept` failed, and no event will say when it can work again.
+    is_failing: bool,
+    /// Links were left in the kernel's queue, and the event loop has been woken for them.
     pub has_more: bool,
 }
 
 struct PendingConn {
-    link: Link,
+    link: TcpLink,
     from: SocketAddr,
-    came: Instant,
-}
-
-/// A link that has shown the key.
-pub struct Caller {
-    pub link: Link,
-    pub identity: Identity,
-    pub generation: u64,
+    accepted: Instant,
 }
 
 impl Acceptor {
-    /// Fills the port into `addresses`.
+    /// Listens on an ephemeral port, and writes it into `addresses`.
     pub fn open(addresses: &mut [SocketAddr], sockets: &Sockets, token: Token) -> io::Result<Self> {
         let bound = match *addresses {
             [only] => only,
@@ -63,13 +53,13 @@ impl Acceptor {
         sockets.registry.register(&mut *listener, token, Interest::READABLE)?;
         let port = listener.local_addr()?.port();
         addresses.iter_mut().for_each(|address| address.set_port(port));
-        Ok(Self { listener, waiting: BTreeMap::new(), jammed: false, has_more: false })
+        Ok(Self { listener, pending: BTreeMap::new(), is_failing: false, has_more: false })
     }
 
-    pub fn accept(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<Caller> {
-        let mut callers = Vec::new();
+    pub fn accept(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<NewLink> {
+        let mut links = Vec::new();
         self.has_more = false;
-        for _ in 0..MOST_AT_ONCE {
+        for _ in 0..MAX_ACCEPTS_PER_TURN {
             // Asking the socket later would fail for a link that has been reset.
             let mut from = SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0));
             let accept = || {
@@ -84,88 +74,84 @@ impl Acceptor {
                 {
                     continue;
                 }
-                Err(error) if lacks_descriptors(&error) && self.first_has_waited(TIME_TO_GREET, now) => {
-                    callers.extend(self.dismiss_first(peers, "it was silent, and descriptors ran out"));
+                Err(error)
+                    if lacks_descriptors(&error) && self.oldest_has_waited(SHORT_HELLO_TIMEOUT, now) =>
+                {
+                    links.extend(self.drop_oldest(peers, "it was silent, and descriptors ran out"));
                     continue;
                 }
                 Err(error) => {
-                    let jammed = error.kind() != ErrorKind::WouldBlock;
-                    if !std::mem::replace(&mut self.jammed, jammed) && jammed {
+                    let is_failing = error.kind() != ErrorKind::WouldBlock;
+                    if !std::mem::replace(&mut self.is_failing, is_failing) && is_failing {
                         log::warn!(
                             "cannot accept control links: {error}. Peers wait meanwhile; raise `ulimit -n`"
                         );
                     }
-                    return callers;
+                    return links;
                 }
             };
             let Ok(to) = stream.local_addr() else { continue };
             if !peers.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
-                turn_away(peers, from, "it came in on an interface that NCCL_SOCKET_IFNAME leaves out");
+                peers.note_dropped_link(
+                    from,
+                    "it accepted in on an interface that NCCL_SOCKET_IFNAME leaves out",
+                );
                 continue;
             }
-            let Ok(link) = sockets.adopt(stream) else { continue };
+            let Ok(link) = sockets.register(stream) else { continue };
             let token = link.token;
-            self.waiting.insert(token, PendingConn { link, from, came: now });
-            callers.extend(self.listen_to(token, peers));
-            if self.waiting.len() > sockets.config.max_pending_links {
-                callers
-                    .extend(self.dismiss_first(peers, "NCCL_KEEL_MAX_PENDING_LINKS newer links are waiting"));
+            self.pending.insert(token, PendingConn { link, from, accepted: now });
+            links.extend(self.read_hello(token, peers));
+            if self.pending.len() > sockets.config.max_pending_links {
+                links.extend(self.drop_oldest(peers, "NCCL_KEEL_MAX_PENDING_LINKS newer links are waiting"));
             }
         }
         self.has_more = true;
         peers.bell.wake();
-        callers
+        links
     }
 
-    pub fn listen_to(&mut self, token: Token, peers: &PeerTable) -> Option<Caller> {
-        let greeting = self.waiting.get_mut(&token)?.link.receive().transpose()?;
-        let PendingConn { mut link, from, .. } = self.waiting.remove(&token)?;
-        match greeting {
+    /// Reads from a pending link, and returns it if its `Hello` has the right key.
+    pub fn read_hello(&mut self, token: Token, peers: &PeerTable) -> Option<NewLink> {
+        let first_frame = self.pending.get_mut(&token)?.link.receive().transpose()?;
+        let PendingConn { mut link, from, .. } = self.pending.remove(&token)?;
+        match first_frame {
             Ok(Frame::Hello { to, from: identity, generation }) if to == peers.me.key => {
-                return Some(Caller { link, identity, generation });
+                return Some(NewLink { link, identity, generation });
             }
             Ok(Frame::Hello { .. }) => {
                 link.send(&Frame::UnknownPeer.encode());
-                turn_away(peers, from, "it showed a wrong token");
+                peers.note_dropped_link(from, "it showed a wrong token");
             }
-            Ok(_) => turn_away(peers, from, Violation::Malformed),
-            Err(broken) => {
+            Ok(_) => peers.note_dropped_link(from, Violation::Malformed),
+            Err(error) => {
                 // Our preamble tells another version of Keel which this one is.
                 link.flush();
-                turn_away(peers, from, broken);
+                peers.note_dropped_link(from, error);
             }
         }
         None
     }
 
-    pub fn tick(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<Caller> {
-        let mut callers = if self.jammed { self.accept(sockets, peers, now) } else { Vec::new() };
-        while self.first_has_waited(sockets.config.link_deadline, now) {
-            callers
-                .extend(self.dismiss_first(peers, "it showed no token within NCCL_KEEL_LINK_DEADLINE_MSEC"));
+    pub fn tick(&mut self, sockets: &mut Sockets, peers: &PeerTable, now: Instant) -> Vec<NewLink> {
+        let mut links = if self.is_failing { self.accept(sockets, peers, now) } else { Vec::new() };
+        while self.oldest_has_waited(sockets.config.link_deadline, now) {
+            links.extend(self.drop_oldest(peers, "it showed no token within NCCL_KEEL_LINK_DEADLINE_MSEC"));
         }
-        callers
+        links
     }
 
-    fn first_has_waited(&self, time: Duration, now: Instant) -> bool {
-        self.waiting.first_key_value().is_some_and(|(_, visitor)| now >= visitor.came + time)
+    fn oldest_has_waited(&self, time: Duration, now: Instant) -> bool {
+        self.pending.first_key_value().is_some_and(|(_, pending)| now >= pending.accepted + time)
     }
 
-    /// Gives the longest waiter a last chance to have spoken.
-    fn dismiss_first(&mut self, peers: &PeerTable, why: &str) -> Option<Caller> {
-        let token = *self.waiting.first_key_value()?.0;
-        let caller = self.listen_to(token, peers);
-        if let Some(visitor) = self.waiting.remove(&token) {
-            turn_away(peers, visitor.from, why);
+    /// Drops the oldest pending link, unless a last read finds its `Hello`.
+    fn drop_oldest(&mut self, peers: &PeerTable, why: &str) -> Option<NewLink> {
+        let token = *self.pending.first_key_value()?.0;
+        let link = self.read_hello(token, peers);
+        if let Some(pending) = self.pending.remove(&token) {
+            peers.note_dropped_link(pending.from, why);
         }
-        caller
-    }
-}
-
-pub fn turn_away(peers: &PeerTable, from: impl Display, why: impl Display) {
-    let count = peers.links_dropped.fetch_add(1, Relaxed) + 1;
-    // A scanner must not flood the job's log.
-    if count <= 16 || count.is_power_of_two() {
-        log::info!("dropped a link from {from}: {why} ({count} dropped so far)");
+        link
     }
 }

@@ -29,7 +29,7 @@ const _: () = assert!(MAX_MEMBERS <= MAX_RAILS);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConnectHandle {
     pub key: ProcessKey,
-    /// Admits a session to this one listener.
+    /// The listener's secret, which the sender's `Open` must show.
     pub token: u128,
     pub address: SocketAddr,
     pub host: String,
@@ -64,7 +64,7 @@ impl ConnectHandle {
 
     pub fn decode(bytes: &[u8; HANDLE_LEN]) -> Result<Self> {
         if bytes[MAGIC] != KEEL {
-            return Err(foreign(bytes));
+            return Err(foreign_handle_error(bytes));
         }
         let version = u16::from_le_bytes(field(bytes, VERSION));
         if version != PROTOCOL_VERSION {
@@ -94,12 +94,12 @@ impl ConnectHandle {
     }
 }
 
-/// Either name may come from a handle, which has no room for a long one.
+/// Compares host names, of which either may have been abridged for a handle.
 pub(super) fn is_same_host(one: &str, other: &str) -> bool {
     abridged(one.as_bytes()) == abridged(other.as_bytes())
 }
 
-/// Pods of one job differ at the end of their names, and hosts of one domain at the start.
+/// A host name that fits a handle. It keeps both ends: pods of one job differ at the end, hosts of one domain at the start.
 fn abridged(host: &[u8]) -> Vec<u8> {
     const GAP: &[u8] = b"...";
     const KEPT: usize = (HANDLE_LEN - HOST - GAP.len()) / 2;
@@ -113,8 +113,8 @@ fn field<const N: usize>(bytes: &[u8; HANDLE_LEN], range: Range<usize>) -> [u8; 
     std::array::from_fn(|offset| bytes[range.start + offset])
 }
 
-/// The handles of NCCL's own transports begin with a socket address.
-fn foreign(bytes: &[u8; HANDLE_LEN]) -> Error {
+/// The error for a handle that is not Keel's. Those of NCCL's own transports begin with a socket address.
+fn foreign_handle_error(bytes: &[u8; HANDLE_LEN]) -> Error {
     let origin = match i32::from(u16::from_ne_bytes([bytes[0], bytes[1]])) {
         libc::AF_INET | libc::AF_INET6 => "it comes from NCCL's own transport, so the peer rank fell back",
         _ => "it is garbage, or the peer rank fell back to another transport",
@@ -145,8 +145,8 @@ mod tests {
 
     #[test]
     fn both_families_survive_the_trip() {
-        for invitation in [example("127.0.0.1:4000"), example("[fe80::1%3]:4000")] {
-            assert_eq!(ConnectHandle::decode(&invitation.encode()), Ok(invitation));
+        for handle in [example("127.0.0.1:4000"), example("[fe80::1%3]:4000")] {
+            assert_eq!(ConnectHandle::decode(&handle.encode()), Ok(handle));
         }
     }
 

@@ -1,4 +1,4 @@
-//! Looks for a peer whose link is missing or silent, at all of its addresses.
+//! Dials each peer whose link is missing or silent, at all of its addresses, in rounds with a growing pause.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -9,30 +9,32 @@ use std::time::{Duration, Instant};
 use mio::Token;
 
 use super::ProcessKey;
-use super::acceptor::Caller;
 use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
-use super::link::{Broken, Link, Sockets};
+use super::link::{LinkError, NewLink, Sockets, TcpLink};
 use super::message::Identity;
 use super::peer::Peer;
 use super::refusal::{Answer, Refusal};
 
-/// A fresh SYN is quicker than TCP's growing pauses. A dial that the peer's kernel took has no limit: it is stopped.
-const CONNECT_LIMIT: Duration = Duration::from_millis(1500);
+/// The time for TCP's handshake: a fresh SYN is quicker than TCP's back-off. There is none for the `Welcome` after it,
+/// since the peer may be stopped.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(400);
-/// Enough to learn that a peer which nobody needs has died, and to forget it.
-const LEAST_SEARCH: Duration = Duration::from_secs(2);
-/// No round begins beyond this, or losing the control network would cost a socket for each address of each peer.
-const MOST_UNANSWERED_DIALS: usize = 256;
+const MAX_PAUSE: Duration = Duration::from_millis(400);
+/// How long a peer that no session needs is dialled: enough to learn whether it has died.
+const MIN_DIAL_TIME: Duration = Duration::from_secs(2);
+/// The sockets in `SYN_SENT` beyond which no round begins. Otherwise losing the control network would cost one for each
+/// address of each peer.
+const MAX_UNANSWERED_DIALS: usize = 256;
 
 #[derive(Default)]
 pub struct Dialer {
-    searches: HashMap<ProcessKey, Search>,
-    owners: HashMap<Token, ProcessKey>,
+    targets: HashMap<ProcessKey, Target>,
+    peer_of_dial: HashMap<Token, ProcessKey>,
 }
 
-struct Search {
+/// A peer that is being dialled.
+struct Target {
     peer: Arc<Peer>,
     began: Instant,
     next_round: Instant,
@@ -42,16 +44,18 @@ struct Search {
     is_newly_refused: bool,
 }
 
+/// An outbound link that has had no `Welcome` yet.
 struct Dial {
-    link: Link,
+    link: TcpLink,
     address: SocketAddr,
     began: Instant,
-    greeted: bool,
+    is_connected: bool,
 }
 
 impl Dialer {
-    pub fn seek(&mut self, peer: &Arc<Peer>, now: Instant) {
-        self.searches.entry(peer.key).or_insert_with(|| Search {
+    /// Begins to dial `peer`, unless that is under way.
+    pub fn start(&mut self, peer: &Arc<Peer>, now: Instant) {
+        self.targets.entry(peer.key).or_insert_with(|| Target {
             peer: peer.clone(),
             began: now,
             next_round: now,
@@ -62,96 +66,98 @@ impl Dialer {
     }
 
     pub fn stop(&mut self, peer: ProcessKey) {
-        for dial in self.searches.remove(&peer).into_iter().flat_map(|search| search.dials) {
-            self.owners.remove(&dial.link.token);
+        for dial in self.targets.remove(&peer).into_iter().flat_map(|target| target.dials) {
+            self.peer_of_dial.remove(&dial.link.token);
         }
     }
 
     pub fn is_busy(&self) -> bool {
-        self.searches.values().any(|search| search.pause < LONGEST_PAUSE)
+        self.targets.values().any(|target| target.pause < MAX_PAUSE)
     }
 
-    /// Whether a hello of ours may be crossing one of the peer's right now.
-    pub fn has_just_greeted(&self, peer: ProcessKey, now: Instant) -> bool {
-        let mut dials = self.searches.get(&peer).into_iter().flat_map(|search| &search.dials);
-        dials.any(|dial| dial.greeted && now < dial.began + CONNECT_LIMIT)
+    /// Whether a `Hello` of ours may be crossing one of the peer's right now.
+    pub fn has_hello_in_flight(&self, peer: ProcessKey, now: Instant) -> bool {
+        let mut dials = self.targets.get(&peer).into_iter().flat_map(|target| &target.dials);
+        dials.any(|dial| dial.is_connected && now < dial.began + CONNECT_TIMEOUT)
     }
 
     /// Starts the dials that are due. Returns the peers that have begun to refuse them.
     pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<Arc<Peer>> {
         let (mut refusing, mut over) = (Vec::new(), Vec::new());
-        for search in self.searches.values_mut() {
-            search.drop_late_dials(&mut self.owners, now);
-            if std::mem::take(&mut search.is_newly_refused) {
-                refusing.push(search.peer.clone());
-            } else if search.is_pointless(sockets.config.hold, now) {
-                over.push(search.peer.key);
+        for target in self.targets.values_mut() {
+            target.expire_dials(&mut self.peer_of_dial, now);
+            if std::mem::take(&mut target.is_newly_refused) {
+                refusing.push(target.peer.clone());
+            } else if target.should_give_up(sockets.config.hold, now) {
+                over.push(target.peer.key);
             }
         }
         over.into_iter().for_each(|peer| self.stop(peer));
 
-        let mut unanswered: usize = self.searches.values().map(Search::unanswered).sum();
-        let mut due: Vec<_> = self.searches.values_mut().filter(|search| now >= search.next_round).collect();
-        due.sort_by_cached_key(|search| (!search.is_wanted(), search.next_round));
-        for search in due {
+        let mut unanswered: usize = self.targets.values().map(Target::unanswered).sum();
+        let mut due: Vec<_> = self.targets.values_mut().filter(|target| now >= target.next_round).collect();
+        due.sort_by_cached_key(|target| (!target.is_in_use(), target.next_round));
+        for target in due {
             // One socket, in place of the link that was lost, proves a death or finds a new peer in time.
-            let addresses = match unanswered < MOST_UNANSWERED_DIALS {
+            let addresses = match unanswered < MAX_UNANSWERED_DIALS {
                 true => MAX_ADDRESSES,
-                false if search.pause == FIRST_PAUSE => 1,
+                false if target.pause == FIRST_PAUSE => 1,
                 false => continue,
             };
-            unanswered -= search.unanswered();
-            search.dial_round(sockets, &mut self.owners, addresses, now);
-            unanswered += search.unanswered();
+            unanswered -= target.unanswered();
+            target.dial_round(sockets, &mut self.peer_of_dial, addresses, now);
+            unanswered += target.unanswered();
         }
         refusing
     }
 
-    /// Returns the link once the peer has welcomed it.
-    pub fn on_ready(&mut self, token: Token, me: &Identity) -> Option<(Arc<Peer>, Caller)> {
-        let search = self.searches.get_mut(self.owners.get(&token)?)?;
-        let position = search.dials.iter().position(|dial| dial.link.token == token)?;
-        let Some(answer) = search.dials[position].advance(me, &search.peer).transpose() else {
-            let dial = &search.dials[position];
-            if dial.greeted && search.is_first(dial.address) {
-                search.peer.withdraw_reset();
+    /// Advances a dial, and returns its link once the `Welcome` has come.
+    pub fn on_ready(&mut self, token: Token, me: &Identity) -> Option<(Arc<Peer>, NewLink)> {
+        let target = self.targets.get_mut(self.peer_of_dial.get(&token)?)?;
+        let position = target.dials.iter().position(|dial| dial.link.token == token)?;
+        let Some(answer) = target.dials[position].advance(me, &target.peer).transpose() else {
+            let dial = &target.dials[position];
+            if dial.is_connected && target.is_first(dial.address) {
+                target.peer.withdraw_reset();
             }
-            search.report(None);
+            target.report(None);
             return None;
         };
-        let Dial { link, address, .. } = search.dials.swap_remove(position);
-        self.owners.remove(&token);
+        let Dial { link, address, .. } = target.dials.swap_remove(position);
+        self.peer_of_dial.remove(&token);
         match answer {
-            Ok(Frame::Welcome { from, generation }) if from.key == search.peer.key => {
-                return Some((search.peer.clone(), Caller { link, identity: from, generation }));
+            Ok(Frame::Welcome { from, generation }) if from.key == target.peer.key => {
+                return Some((target.peer.clone(), NewLink { link, identity: from, generation }));
             }
-            Ok(_) | Err(Broken::Violation(Violation::Junk)) => search.refused(address, Answer::OtherProcess),
-            Err(broken) => search.failed(address, broken),
+            Ok(_) | Err(LinkError::Violation(Violation::NotKeel)) => {
+                target.refused(address, Answer::OtherProcess)
+            }
+            Err(error) => target.failed(address, error),
         }
         None
     }
 }
 
-impl Search {
-    /// Only a session or a link holds the peer besides the directory and this search.
-    fn is_wanted(&self) -> bool {
+impl Target {
+    /// Whether a session or a link holds the peer, besides the peer table and this target.
+    fn is_in_use(&self) -> bool {
         Arc::strong_count(&self.peer) > 2
     }
 
-    fn is_pointless(&self, hold: Duration, now: Instant) -> bool {
-        !self.is_wanted()
-            && now > self.began + LEAST_SEARCH
-            && (now > self.began + hold || !self.peer.has_session_mail())
+    fn should_give_up(&self, hold: Duration, now: Instant) -> bool {
+        !self.is_in_use()
+            && now > self.began + MIN_DIAL_TIME
+            && (now > self.began + hold || !self.peer.has_unacked_session_messages())
     }
 
     fn unanswered(&self) -> usize {
-        self.dials.iter().filter(|dial| !dial.greeted).count()
+        self.dials.iter().filter(|dial| !dial.is_connected).count()
     }
 
-    fn drop_late_dials(&mut self, owners: &mut HashMap<Token, ProcessKey>, now: Instant) {
-        let is_late = |dial: &mut Dial| !dial.greeted && now >= dial.began + CONNECT_LIMIT;
+    fn expire_dials(&mut self, peer_of_dial: &mut HashMap<Token, ProcessKey>, now: Instant) {
+        let is_late = |dial: &mut Dial| !dial.is_connected && now >= dial.began + CONNECT_TIMEOUT;
         for late in self.dials.extract_if(.., is_late).collect::<Vec<_>>() {
-            owners.remove(&late.link.token);
+            peer_of_dial.remove(&late.link.token);
             self.report(Some(format!("no answer at {}", late.address)));
         }
     }
@@ -159,39 +165,39 @@ impl Search {
     fn dial_round(
         &mut self,
         sockets: &mut Sockets,
-        owners: &mut HashMap<Token, ProcessKey>,
-        most: usize,
+        peer_of_dial: &mut HashMap<Token, ProcessKey>,
+        max_addresses: usize,
         now: Instant,
     ) {
-        for address in self.peer.addresses().into_iter().take(most) {
+        for address in self.peer.addresses().into_iter().take(max_addresses) {
             if self.dials.iter().any(|dial| dial.address == address) {
                 continue;
             }
             match sockets.dial(address) {
                 Ok(link) => {
-                    owners.insert(link.token, self.peer.key);
-                    self.dials.push(Dial { link, address, began: now, greeted: false });
+                    peer_of_dial.insert(link.token, self.peer.key);
+                    self.dials.push(Dial { link, address, began: now, is_connected: false });
                 }
                 Err(error) => self.failed(address, error.into()),
             }
         }
         self.next_round = now + self.pause;
-        self.pause = LONGEST_PAUSE.min(self.pause * 2);
+        self.pause = MAX_PAUSE.min(self.pause * 2);
     }
 
-    fn failed(&mut self, address: SocketAddr, broken: Broken) {
-        match broken {
-            Broken::Io(error) if error.kind() == ErrorKind::ConnectionRefused => {
+    fn failed(&mut self, address: SocketAddr, error: LinkError) {
+        match error {
+            LinkError::Io(error) if error.kind() == ErrorKind::ConnectionRefused => {
                 self.refused(address, Answer::Reset);
             }
-            Broken::Violation(Violation::Version(version)) => {
+            LinkError::Violation(Violation::Version(version)) => {
                 self.refused(address, Answer::OtherVersion(version))
             }
-            _ => self.report(Some(format!("dialling {address}: {broken}"))),
+            _ => self.report(Some(format!("dialling {address}: {error}"))),
         }
     }
 
-    /// Only the first address counts. The others may be private ones that lead to some other host from here.
+    /// Whether a refusal at `address` counts. Any but the first may be private, and lead to another host from here.
     fn is_first(&self, address: SocketAddr) -> bool {
         self.peer.addresses().first() == Some(&address)
     }
@@ -205,17 +211,17 @@ impl Search {
     }
 
     fn report(&self, failure: Option<String>) {
-        self.peer.note_dials(self.dials.iter().any(|dial| dial.greeted), failure);
+        self.peer.note_dials(self.dials.iter().any(|dial| dial.is_connected), failure);
     }
 }
 
 impl Dial {
-    fn advance(&mut self, me: &Identity, peer: &Peer) -> Result<Option<Frame>, Broken> {
-        if !self.greeted {
+    fn advance(&mut self, me: &Identity, peer: &Peer) -> Result<Option<Frame>, LinkError> {
+        if !self.is_connected {
             if !self.link.is_connected()? {
                 return Ok(None);
             }
-            self.greeted = true;
+            self.is_connected = true;
             self.link.send(
                 &Frame::Hello { to: peer.key, from: me.clone(), generation: peer.generation() }.encode(),
             );

@@ -9,13 +9,13 @@ use super::message::{Identity, Message, sanitize};
 const MAGIC: [u8; 6] = *b"KEELnk";
 const PREAMBLE_LEN: usize = MAGIC.len() + 2;
 const LENGTH_LEN: usize = 4;
-/// The longest first frame. It bounds what a stranger can make us hold.
-const MAX_GREETING: usize = 1024;
+/// The longest first frame. It bounds what a client without the key can make us hold.
+const MAX_FIRST_FRAME: usize = 1024;
 const MAX_FRAME: usize = 256 * 1024;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Frame {
-    /// `generation` counts the links that the two have had, so that a late hello cannot replace a newer link.
+    /// `generation` counts the links that the two have had, so that a late `Hello` cannot replace a newer link.
     Hello {
         to: ProcessKey,
         from: Identity,
@@ -37,10 +37,11 @@ pub enum Frame {
     },
 }
 
+/// How the other end broke the protocol.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error("it does not speak Keel's protocol")]
-    Junk,
+    NotKeel,
     #[error("it speaks protocol version {0} and this Keel {PROTOCOL_VERSION}")]
     Version(u16),
     #[error("it sent a control message of {0} bytes, and the limit is {1}")]
@@ -65,11 +66,12 @@ impl Frame {
     }
 }
 
+/// Cuts a link's incoming bytes into frames.
 #[derive(Default)]
 pub struct Decoder {
     bytes: Vec<u8>,
     past_preamble: bool,
-    past_greeting: bool,
+    past_first_frame: bool,
 }
 
 impl Decoder {
@@ -80,7 +82,7 @@ impl Decoder {
     pub fn next_frame(&mut self) -> Result<Option<Frame>, Violation> {
         if !self.past_preamble {
             if self.bytes.iter().zip(MAGIC).any(|(&seen, expected)| seen != expected) {
-                return Err(Violation::Junk);
+                return Err(Violation::NotKeel);
             }
             let Some(&[.., low, high]) = self.bytes.first_chunk::<PREAMBLE_LEN>() else { return Ok(None) };
             match u16::from_le_bytes([low, high]) {
@@ -91,7 +93,7 @@ impl Decoder {
         }
         let Some((length, rest)) = self.bytes.split_first_chunk::<LENGTH_LEN>() else { return Ok(None) };
         let len = u32::from_le_bytes(*length) as usize;
-        let limit = if self.past_greeting { MAX_FRAME } else { MAX_GREETING };
+        let limit = if self.past_first_frame { MAX_FRAME } else { MAX_FIRST_FRAME };
         if len > limit {
             return Err(Violation::TooLong(len, limit));
         }
@@ -108,7 +110,7 @@ impl Decoder {
             // Thousands of links are idle for most of their lives.
             self.bytes = Vec::new();
         }
-        self.past_greeting = true;
+        self.past_first_frame = true;
         Ok(Some(frame))
     }
 }
@@ -133,7 +135,7 @@ mod tests {
     }
 
     #[test]
-    fn a_greeting_may_end_in_a_rank() {
+    fn a_welcome_may_end_in_a_rank() {
         for rank in [None, Some(70_000)] {
             let from = Identity { key: ProcessKey(1), host: "a".into(), pid: 2, addresses: vec![], rank };
             let bytes = [preamble(), Frame::Welcome { from, generation: 3 }.encode()].concat();
@@ -144,14 +146,14 @@ mod tests {
 
     #[test]
     fn bad_input_is_refused_as_early_as_it_shows() {
-        let after_greeting = |tail: &[u8]| [&preamble(), &Frame::UnknownPeer.encode(), tail].concat();
-        assert_eq!(decode(b"G").unwrap_err(), Violation::Junk);
+        let after_first_frame = |tail: &[u8]| [&preamble(), &Frame::UnknownPeer.encode(), tail].concat();
+        assert_eq!(decode(b"G").unwrap_err(), Violation::NotKeel);
         assert_eq!(decode(b"KEELnk\x07\0").unwrap_err(), Violation::Version(7));
         assert_eq!(
             decode(&[preamble(), vec![0, 8, 0, 0]].concat()).unwrap_err(),
             Violation::TooLong(2048, 1024)
         );
-        assert!(matches!(decode(&after_greeting(&[0, 0, 8, 0])), Err(Violation::TooLong(_, MAX_FRAME))));
-        assert_eq!(decode(&after_greeting(&[1, 0, 0, 0, 99])).unwrap_err(), Violation::Malformed);
+        assert!(matches!(decode(&after_first_frame(&[0, 0, 8, 0])), Err(Violation::TooLong(_, MAX_FRAME))));
+        assert_eq!(decode(&after_first_frame(&[1, 0, 0, 0, 99])).unwrap_err(), Violation::Malformed);
     }
 }

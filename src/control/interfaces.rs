@@ -18,7 +18,7 @@ struct Interface {
     subnet: Option<IpNet>,
 }
 
-/// Never empty, all of one family, and the first goes into handles.
+/// The addresses to listen on: at least one, and all of one family. The first goes into handles.
 pub fn allowed_addresses(config: &Config) -> Result<Vec<SocketAddr>> {
     let listed =
         nix::ifaddrs::getifaddrs().map_err(|cause| error!(System, "cannot list interfaces: {cause}"))?;
@@ -37,7 +37,7 @@ fn socket_address(storage: SockaddrStorage) -> Option<SocketAddr> {
     storage.as_sockaddr_in().map(|v4| SocketAddr::new(v4.ip().into(), 0)).or_else(v6)
 }
 
-/// Keel makes sense of values that NCCL ignores. Where that leaves nothing, NCCL's reading keeps the job running.
+/// Applies the settings as Keel reads them or, if that leaves nothing, as NCCL does, which ignores some values.
 fn choose(interfaces: Vec<Interface>, config: &Config) -> Result<Vec<SocketAddr>> {
     let root = config.comm_id.as_deref().and_then(|id| id.parse::<SocketAddr>().ok());
     let attempt = |names, family| select(interfaces.clone(), names, family, root);

@@ -1,4 +1,4 @@
-//! One non-blocking TCP connection that carries frames.
+//! A control link: one non-blocking TCP connection that carries frames.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::SocketAddr;
@@ -10,18 +10,20 @@ use mio::{Interest, Registry, Token};
 use socket2::{SockRef, TcpKeepalive};
 
 use super::frame::{self, Decoder, Frame, Violation};
+use super::message::Identity;
 use crate::config::Config;
 use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
 
-/// TCP alone would back off for a quarter of an hour before it gave a dead route up.
-const UNACKNOWLEDGED_LIMIT: Duration = Duration::from_secs(3);
+/// `TCP_USER_TIMEOUT`. TCP alone would back off for a quarter of an hour before it gave a dead route up.
+const UNACKNOWLEDGED_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(30);
 
+/// Why a link ended.
 #[derive(Debug, thiserror::Error)]
-pub enum Broken {
-    /// With a FIN.
-    #[error("it closed the link")]
+pub enum LinkError {
+    /// The peer sent a FIN.
+    #[error("it closed the TCP connection")]
     Closed,
     #[error(transparent)]
     Io(#[from] io::Error),
@@ -39,7 +41,7 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    pub fn dial(&mut self, address: SocketAddr) -> io::Result<Link> {
+    pub fn dial(&mut self, address: SocketAddr) -> io::Result<TcpLink> {
         match ParentOnly::open(|| TcpStream::connect(address)) {
             Err(cause) if lacks_descriptors(&cause) => {
                 let error = io::Error::other(format!("{cause}; raise `ulimit -n`"));
@@ -50,16 +52,16 @@ impl Sockets {
             }
             opened => {
                 self.cannot_dial = false;
-                self.adopt(opened?)
+                self.register(opened?)
             }
         }
     }
 
-    pub fn adopt(&mut self, mut stream: ParentOnly<TcpStream>) -> io::Result<Link> {
+    pub fn register(&mut self, mut stream: ParentOnly<TcpStream>) -> io::Result<TcpLink> {
         let socket = SockRef::from(&*stream);
         // Some sandboxed kernels lack these. Silence is also noticed without them, only later.
         let _ = socket.set_tcp_nodelay(true);
-        let _ = socket.set_tcp_user_timeout(Some(UNACKNOWLEDGED_LIMIT));
+        let _ = socket.set_tcp_user_timeout(Some(UNACKNOWLEDGED_TIMEOUT));
         let _ = socket.set_tcp_keepalive(
             &TcpKeepalive::new().with_time(KEEPALIVE_IDLE).with_interval(Duration::from_secs(1)),
         );
@@ -68,20 +70,33 @@ impl Sockets {
         let token = Token(self.next_token);
         self.next_token += 1;
         self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
-        Ok(Link { stream, token, decoder: Decoder::default(), unsent: frame::preamble(), write_error: None })
+        Ok(TcpLink {
+            stream,
+            token,
+            decoder: Decoder::default(),
+            unsent: frame::preamble(),
+            write_error: None,
+        })
     }
 }
 
-pub struct Link {
+pub struct TcpLink {
     stream: ParentOnly<TcpStream>,
     pub token: Token,
     decoder: Decoder,
     unsent: Vec<u8>,
-    /// A write has taken the socket's error, after which a read looks as if the peer had closed.
+    /// The socket's error, if a write took it. After that a read looks as if the peer had closed.
     write_error: Option<io::Error>,
 }
 
-impl Link {
+/// A link on which the peer's `Hello` or `Welcome` has come, with what that said.
+pub struct NewLink {
+    pub link: TcpLink,
+    pub identity: Identity,
+    pub generation: u64,
+}
+
+impl TcpLink {
     /// Whether a dial has reached the other host's kernel.
     pub fn is_connected(&self) -> io::Result<bool> {
         self.stream.take_error()?.map_or_else(|| Ok(self.stream.peer_addr().is_ok()), Err)
@@ -96,7 +111,7 @@ impl Link {
         self.unsent.extend_from_slice(bytes);
     }
 
-    /// A broken link also turns readable, and is dealt with then.
+    /// Writes what the socket takes. A broken link also turns readable, so [`Self::receive`] reports errors.
     pub fn flush(&mut self) {
         while !self.unsent.is_empty() {
             match self.stream.write(&self.unsent) {
@@ -113,15 +128,15 @@ impl Link {
         }
     }
 
-    /// `None` when there is nothing more for now.
-    pub fn receive(&mut self) -> Result<Option<Frame>, Broken> {
+    /// The next frame, if a whole one has arrived.
+    pub fn receive(&mut self) -> Result<Option<Frame>, LinkError> {
         let mut chunk = [0; 4096];
         loop {
             if let Some(frame) = self.decoder.next_frame()? {
                 return Ok(Some(frame));
             }
             match self.stream.read(&mut chunk) {
-                Ok(0) => return Err(self.write_error.take().map_or(Broken::Closed, Broken::Io)),
+                Ok(0) => return Err(self.write_error.take().map_or(LinkError::Closed, LinkError::Io)),
                 Ok(count) => self.decoder.feed(&chunk[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}

@@ -1,6 +1,6 @@
-//! Links to peer processes, and their messages. `docs/dev/protocol.md` has the formats.
-//!
-//! Each peer has one ordered, reliable channel, which outlives the TCP links that carry it.
+//! The control plane: TCP links to peer processes, and their messages.
+//! Each peer has one ordered, reliable channel, which outlives the TCP links that carry it. In this module a "link" is
+//! always such a TCP connection. `docs/dev/protocol.md` has the formats.
 #![forbid(unsafe_code)]
 
 mod acceptor;
@@ -14,18 +14,19 @@ pub mod peer;
 pub mod peer_table;
 pub mod plane;
 pub mod refusal;
+mod waker;
 
 use serde::{Deserialize, Serialize};
 
 /// Covers the handle, the control messages and the data path. Both ends must have the same.
 pub const PROTOCOL_VERSION: u16 = 1;
 
-/// Names a process and, being secret, admits a link to it.
+/// A process's random name. It is secret, and a dialler must show it to be given a link.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ProcessKey(pub u128);
 
 impl ProcessKey {
-    /// 48 of its bits, which tell processes apart and leave 80 secret.
+    /// An id for the status: 48 bits of the key, which tell processes apart and leave 80 secret.
     pub fn public_id(self) -> String {
         format!("{:012x}", self.0 & 0xffff_ffff_ffff)
     }

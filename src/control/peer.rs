@@ -1,4 +1,4 @@
-//! The channel to one process. Any thread may send; only the service thread receives.
+//! The channel to one process. Any thread may send; only the event loop receives.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -11,17 +11,17 @@ use parking_lot::Mutex;
 use super::ProcessKey;
 use super::frame::{Frame, Violation};
 use super::interfaces::MAX_ADDRESSES;
-use super::link::{Broken, Link};
+use super::link::{LinkError, TcpLink};
 use super::message::{Identity, Message};
-use super::peer_table::Bell;
 use super::refusal::{Answer, Refusal};
+use super::waker::Waker;
 use crate::error::Error;
 use crate::observe::counters::Counters;
 use crate::path::inventory::Inventory;
 use crate::path::table::PathTable;
 
-/// Acknowledgements come within a tenth of this.
-const SILENCE: Duration = Duration::from_secs(1);
+/// How long a message may be unacknowledged before the peer is dialled again. An `Ack` is due within a tenth of it.
+const ACK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Liveness {
@@ -53,12 +53,12 @@ pub struct Peer {
     pub inventory: Mutex<Option<Arc<Inventory>>>,
     pub counters: Mutex<Counters>,
     channel: Mutex<Channel>,
-    bell: Arc<Bell>,
+    waker: Arc<Waker>,
 }
 
 #[derive(Default)]
 struct Channel {
-    link: Option<Link>,
+    link: Option<TcpLink>,
     generation: u64,
     rank: Option<u32>,
     /// The first is the peer's own choice once it has spoken, and until then the one in its handle.
@@ -67,7 +67,7 @@ struct Channel {
     outbox: VecDeque<Vec<u8>>,
     next_to_send: u64,
     /// What `next_to_send` was after the last message about a session.
-    past_session_mail: u64,
+    session_messages_end: u64,
     next_to_receive: u64,
     owes_ack: bool,
     unanswered_since: Option<Instant>,
@@ -78,7 +78,7 @@ struct Channel {
     contact: PriorContact,
     /// Its last link ended with a FIN.
     has_closed_link: bool,
-    /// It is out of the directory's list, and is not dialled.
+    /// It is off the active list, and is not dialled.
     is_retired: bool,
     death: Option<Error>,
     /// A process reaches itself without a socket.
@@ -86,7 +86,7 @@ struct Channel {
 }
 
 impl Peer {
-    pub(super) fn new(identity: &Identity, is_self: bool, bell: Arc<Bell>) -> Self {
+    pub(super) fn new(identity: &Identity, is_self: bool, waker: Arc<Waker>) -> Self {
         let addresses = identity.addresses.iter().copied().take(MAX_ADDRESSES).collect();
         let channel =
             Mutex::new(Channel { addresses, to_self: is_self.then(Vec::new), ..Channel::default() });
@@ -99,36 +99,38 @@ impl Peer {
             inventory: Mutex::default(),
             counters: Mutex::default(),
             channel,
-            bell,
+            waker,
         }
     }
 
-    /// Never blocks. The message arrives once and in order, on this link or a later one, unless the peer dies.
+    /// Sends without blocking. The message arrives once and in order, on this link or a later one, unless the peer dies.
     pub fn send(&self, message: Message) {
-        self.post(message, Link::send);
+        self.post(message, TcpLink::send);
     }
 
     /// Like [`Self::send`], but it waits for the next message or tick, which saves the peer a wake-up.
     pub fn send_with_next(&self, message: Message) {
-        self.post(message, Link::queue);
+        self.post(message, TcpLink::queue);
     }
 
-    fn post(&self, message: Message, hand_over: fn(&mut Link, &[u8])) {
+    fn post(&self, message: Message, write: fn(&mut TcpLink, &[u8])) {
         let channel = &mut *self.channel.lock();
         if let Some(messages) = &mut channel.to_self {
             messages.push(message);
         } else {
             if matches!(message, Message::Session { .. }) {
-                channel.past_session_mail = channel.next_to_send + 1;
+                channel.session_messages_end = channel.next_to_send + 1;
             }
             let bytes = Frame::Message { sequence: channel.next_to_send, message }.encode();
             channel.next_to_send += 1;
             channel.unanswered_since.get_or_insert_with(Instant::now);
-            channel.link.iter_mut().for_each(|link| hand_over(link, &bytes));
+            if let Some(link) = &mut channel.link {
+                write(link, &bytes);
+            }
             channel.outbox.push_back(bytes);
         }
         if channel.link.is_none() && channel.death.is_none() {
-            self.bell.ring(self.key);
+            self.waker.wake_for(self.key);
         }
     }
 
@@ -151,13 +153,13 @@ impl Peer {
         }
     }
 
-    /// For a message about a peer that is not responsive.
+    /// Why the last dial failed, for a message about a peer that is not responsive.
     pub fn why_unreachable(&self) -> String {
         let failure = self.channel.lock().last_dial_failure.clone();
         failure.unwrap_or_else(|| "it does not answer".to_owned())
     }
 
-    /// The launcher's, once the peer has spoken.
+    /// The rank that its launcher gave it, once it has had a link.
     pub fn rank(&self) -> Option<u32> {
         self.channel.lock().rank
     }
@@ -166,7 +168,7 @@ impl Peer {
         self.channel.lock().death.clone()
     }
 
-    /// A link that still stands outweighs it: the kernel of a dead peer would have closed that too.
+    /// The latest refusal of a dial. None while a link stands, since a dead peer's kernel would have closed that too.
     pub fn refusal(&self) -> Option<Refusal> {
         let channel = self.channel.lock();
         channel.refusal.filter(|_| channel.link.is_none())
@@ -194,9 +196,9 @@ impl Peer {
     }
 
     /// Whether it may have yet to hear about a session, such as how one ended.
-    pub(super) fn has_session_mail(&self) -> bool {
+    pub(super) fn has_unacked_session_messages(&self) -> bool {
         let channel = self.channel.lock();
-        channel.next_to_send - (channel.outbox.len() as u64) < channel.past_session_mail
+        channel.next_to_send - (channel.outbox.len() as u64) < channel.session_messages_end
     }
 
     /// 0 if there has never been a link.
@@ -212,19 +214,19 @@ impl Peer {
         }
     }
 
-    /// True if it is the first since the link was lost.
+    /// Records a refusal. True if it is the first since the link was lost.
     pub(super) fn note_refusal(&self, refusal: Refusal) -> bool {
         let mut channel = self.channel.lock();
         channel.link.is_none() && channel.refusal.replace(refusal).is_none()
     }
 
-    /// Its first address has taken a connection. Another process there does so each time, so that refusal stands.
+    /// Forgets a reset, since its first address has accepted a dial. Another process there always does, so that stands.
     pub(super) fn withdraw_reset(&self) {
         self.channel.lock().refusal.take_if(|refusal| refusal.answer == Answer::Reset);
     }
 
-    /// Takes `link` in place of any other, whose token it returns, and repeats what may have been lost.
-    pub(super) fn adopt(&self, mut link: Link, identity: Identity, generation: u64) -> Option<Token> {
+    /// Takes `link` in place of any other, whose token it returns, and retransmits what is unacknowledged.
+    pub(super) fn adopt(&self, mut link: TcpLink, identity: Identity, generation: u64) -> Option<Token> {
         let mut channel = self.channel.lock();
         link.send(&channel.outbox.iter().flatten().copied().collect::<Vec<u8>>());
         channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
@@ -236,11 +238,11 @@ impl Peer {
     }
 
     /// Takes in what has arrived. After an error the link is gone.
-    pub(super) fn receive(&self, messages: &mut Vec<Message>) -> Result<(), Broken> {
+    pub(super) fn receive(&self, messages: &mut Vec<Message>) -> Result<(), LinkError> {
         let mut channel = self.channel.lock();
         messages.extend(channel.to_self.iter_mut().flat_map(std::mem::take));
-        channel.receive(messages).inspect_err(|broken| {
-            (channel.link, channel.has_closed_link) = (None, matches!(broken, Broken::Closed));
+        channel.receive(messages).inspect_err(|error| {
+            (channel.link, channel.has_closed_link) = (None, matches!(error, LinkError::Closed));
         })
     }
 
@@ -279,11 +281,11 @@ impl Peer {
 impl Channel {
     fn is_healthy(&self, now: Instant) -> bool {
         let is_silent =
-            self.unanswered_since.is_some_and(|since| now.saturating_duration_since(since) >= SILENCE);
+            self.unanswered_since.is_some_and(|since| now.saturating_duration_since(since) >= ACK_TIMEOUT);
         self.to_self.is_some() || self.link.is_some() && !is_silent
     }
 
-    fn receive(&mut self, messages: &mut Vec<Message>) -> Result<(), Broken> {
+    fn receive(&mut self, messages: &mut Vec<Message>) -> Result<(), LinkError> {
         let Some(link) = &mut self.link else { return Ok(()) };
         link.flush();
         while let Some(frame) = link.receive()? {

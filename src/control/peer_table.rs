@@ -1,17 +1,19 @@
 //! The peers that this process knows.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use mio::{Token, Waker};
+use mio::Token;
 use parking_lot::Mutex;
 
 use super::ProcessKey;
 use super::message::{Identity, Message};
 use super::peer::Peer;
+use super::waker::Waker;
 use crate::error::Error;
 use crate::path::inventory::Inventory;
 use crate::sys::interface;
@@ -19,75 +21,52 @@ use crate::sys::interface;
 /// Beyond this, the peer that was retired first is forgotten for good.
 const MAX_RETIRED: usize = 16_384;
 
-/// Tells the service thread that a peer without a link has mail.
-pub struct Bell {
-    waker: Waker,
-    rung_for: Mutex<HashSet<ProcessKey>>,
-}
-
-impl Bell {
-    pub(super) fn ring(&self, peer: ProcessKey) {
-        if self.rung_for.lock().insert(peer) {
-            self.wake();
-        }
-    }
-
-    pub fn wake(&self) {
-        // Should this fail, the thread still wakes for its next tick.
-        let _ = self.waker.wake();
-    }
-
-    pub(super) fn take(&self) -> HashSet<ProcessKey> {
-        std::mem::take(&mut self.rung_for.lock())
-    }
-}
-
+/// Every peer that this process knows, by key. Any thread may use it.
 pub struct PeerTable {
     pub me: Identity,
-    /// All of this host's, listed once at the start, since the service thread must not wait for that.
+    /// All of this host's addresses. They are listed once, since the event loop must not wait for `getifaddrs`.
     pub(super) local_addresses: Vec<IpAddr>,
-    pub bell: Arc<Bell>,
-    /// Links that were dropped because they showed no key, or broke the protocol.
+    pub bell: Arc<Waker>,
+    /// The number of links that were dropped because they showed no key, or broke the protocol.
     pub links_dropped: AtomicU64,
     entries: Mutex<Entries>,
 }
 
 struct Entries {
-    living: HashMap<ProcessKey, Arc<Peer>>,
+    active: HashMap<ProcessKey, Arc<Peer>>,
     /// Taken for gone, and since when. One that was only behind a firewall comes back.
     retired: HashMap<ProcessKey, (Arc<Peer>, Instant)>,
     /// Their channels' sequence numbers are forgotten, so they cannot come back.
-    buried: HashSet<ProcessKey>,
+    dead: HashSet<ProcessKey>,
     inventory: Inventory,
 }
 
 impl PeerTable {
     pub(super) fn new(me: Identity, waker: Waker, inventory: Inventory) -> Self {
-        let bell = Arc::new(Bell { waker, rung_for: Mutex::default() });
         let entries = Mutex::new(Entries {
-            living: HashMap::new(),
+            active: HashMap::new(),
             retired: HashMap::new(),
-            buried: HashSet::new(),
+            dead: HashSet::new(),
             inventory,
         });
         Self {
             me,
             local_addresses: interface::local_addresses(),
-            bell,
+            bell: Arc::new(waker),
             links_dropped: AtomicU64::new(0),
             entries,
         }
     }
 
-    /// `None` if it has been forgotten for good.
+    /// The active peer with this identity, which is added or reinstated if need be. `None` if it is dead for good.
     pub fn meet(&self, identity: &Identity) -> Option<Arc<Peer>> {
         let mut entries = self.entries.lock();
         entries.reinstate(identity.key);
-        let Entries { living, buried, inventory, .. } = &mut *entries;
-        if buried.contains(&identity.key) {
+        let Entries { active, dead, inventory, .. } = &mut *entries;
+        if dead.contains(&identity.key) {
             return None;
         }
-        let peer = living.entry(identity.key).or_insert_with(|| {
+        let peer = active.entry(identity.key).or_insert_with(|| {
             let peer = Peer::new(identity, identity.key == self.me.key, self.bell.clone());
             peer.send(Message::Inventory(inventory.clone()));
             Arc::new(peer)
@@ -98,31 +77,31 @@ impl PeerTable {
     pub fn publish(&self, inventory: &Inventory) {
         let mut entries = self.entries.lock();
         entries.inventory = inventory.clone();
-        entries.living.values().for_each(|peer| peer.send(Message::Inventory(inventory.clone())));
+        entries.active.values().for_each(|peer| peer.send(Message::Inventory(inventory.clone())));
     }
 
     pub fn peers(&self) -> Vec<Arc<Peer>> {
-        self.entries.lock().living.values().cloned().collect()
+        self.entries.lock().active.values().cloned().collect()
     }
 
     pub fn get(&self, key: ProcessKey) -> Option<Arc<Peer>> {
-        self.entries.lock().living.get(&key).cloned()
+        self.entries.lock().active.get(&key).cloned()
     }
 
-    /// The peer that has mail. A session may have been made just as it was retired for having none.
-    pub(super) fn addressee(&self, key: ProcessKey) -> Option<Arc<Peer>> {
+    /// The peer for which the event loop was woken. It is reinstated if a session began just as it was retired.
+    pub(super) fn get_for_sending(&self, key: ProcessKey) -> Option<Arc<Peer>> {
         let mut entries = self.entries.lock();
         if entries
             .retired
             .get(&key)
-            .is_some_and(|(peer, _)| peer.death().is_none() && peer.has_session_mail())
+            .is_some_and(|(peer, _)| peer.death().is_none() && peer.has_unacked_session_messages())
         {
             entries.reinstate(key);
         }
-        entries.living.get(&key).cloned()
+        entries.active.get(&key).cloned()
     }
 
-    /// Takes a peer off the list until it is met again. Returns the token of the link that it still had.
+    /// Takes a peer off the active list. Returns the token of the link that it still had.
     pub(super) fn retire(&self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) -> Option<Token> {
         let mut entries = self.entries.lock();
         if entries.retired.len() == MAX_RETIRED
@@ -131,9 +110,18 @@ impl PeerTable {
         {
             entries.mark_dead(oldest);
         }
-        entries.living.remove(&peer.key);
+        entries.active.remove(&peer.key);
         entries.retired.insert(peer.key, (peer.clone(), now));
         peer.retire(death)
+    }
+
+    /// Counts and logs a link that was dropped for what it sent, or failed to send.
+    pub(super) fn note_dropped_link(&self, from: impl Display, why: impl Display) {
+        let count = self.links_dropped.fetch_add(1, Relaxed) + 1;
+        // A port scanner must not flood the job's log.
+        if count <= 16 || count.is_power_of_two() {
+            log::info!("dropped a control link from {from}: {why} ({count} dropped so far)");
+        }
     }
 
     pub(super) fn mark_dead(&self, peer: ProcessKey) {
@@ -147,13 +135,13 @@ impl Entries {
             peer.reinstate();
             // It may have changed meanwhile.
             peer.send(Message::Inventory(self.inventory.clone()));
-            self.living.insert(key, peer);
+            self.active.insert(key, peer);
         }
     }
 
     fn mark_dead(&mut self, key: ProcessKey) {
         if self.retired.remove(&key).is_some_and(|(peer, _)| peer.has_had_link()) {
-            self.buried.insert(key);
+            self.dead.insert(key);
         }
     }
 }

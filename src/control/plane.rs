@@ -1,4 +1,4 @@
-//! The service thread's side of the control plane: it ties the listener, the dials and the peers' links together.
+//! The event loop's side of the control plane: it ties the acceptor, the dialer and the peers' links together.
 
 use std::collections::HashMap;
 use std::io;
@@ -6,42 +6,44 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use mio::{Registry, Token, Waker};
+use mio::{Registry, Token};
 
 use super::ProcessKey;
-use super::acceptor::{Acceptor, Caller, turn_away};
+use super::acceptor::Acceptor;
 use super::dialer::Dialer;
 use super::frame::Frame;
-use super::link::{Broken, Sockets};
+use super::link::{LinkError, NewLink, Sockets};
 use super::message::{Identity, Message};
 use super::peer::{Liveness, Peer};
 use super::peer_table::PeerTable;
+use super::waker::Waker;
 use crate::config::Config;
 use crate::error::{Error, Result, error};
 use crate::observe::origin::Origin;
 use crate::path::inventory::Inventory;
 use crate::sys::random;
 
-/// Lower tokens are the caller's.
+/// The control plane's lowest poll token. Those below are the event loop's own.
 pub const FIRST_TOKEN: usize = 1 << 16;
-const BELL: Token = Token(FIRST_TOKEN);
-const DOOR: Token = Token(FIRST_TOKEN + 1);
+const WAKER: Token = Token(FIRST_TOKEN);
+const LISTENER: Token = Token(FIRST_TOKEN + 1);
 
+/// What happened with a peer.
 pub enum ControlEvent {
     Message(Message),
     /// Its link is lost, and its first address has begun to refuse dials.
     Refused,
-    /// It is off the list, with the error for its sessions if it has any.
+    /// It is off the active list, with the error for its sessions if it has any.
     Retired(Option<Error>),
 }
 
 pub struct ControlPlane {
     pub peers: Arc<PeerTable>,
-    door: Acceptor,
+    acceptor: Acceptor,
     dialer: Dialer,
     links: HashMap<Token, Arc<Peer>>,
     sockets: Sockets,
-    news: Vec<(Arc<Peer>, ControlEvent)>,
+    events: Vec<(Arc<Peer>, ControlEvent)>,
 }
 
 impl ControlPlane {
@@ -52,55 +54,64 @@ impl ControlPlane {
         inventory: Inventory,
     ) -> Result<Self> {
         let first = addresses.first().map(|address| address.ip().to_string()).unwrap_or_default();
-        let refused = |cause: io::Error| {
+        let failed = |cause: io::Error| {
             error!(
                 System,
                 "cannot listen for peers on {first}: {cause}; check `ulimit -n` and NCCL_SOCKET_IFNAME"
             )
         };
-        let waker = Waker::new(registry, BELL).map_err(refused)?;
-        let registry = registry.try_clone().map_err(refused)?;
+        let waker = Waker::new(mio::Waker::new(registry, WAKER).map_err(failed)?);
+        let registry = registry.try_clone().map_err(failed)?;
         let sockets =
-            Sockets { registry, config: config.clone(), next_token: DOOR.0 + 1, cannot_dial: false };
-        let door = Acceptor::open(&mut addresses, &sockets, DOOR).map_err(refused)?;
+            Sockets { registry, config: config.clone(), next_token: LISTENER.0 + 1, cannot_dial: false };
+        let acceptor = Acceptor::open(&mut addresses, &sockets, LISTENER).map_err(failed)?;
         let Origin { host, pid, rank } = Origin::here();
         let me = Identity { key: ProcessKey(random::secret()?), host, pid, addresses, rank };
         let peers = Arc::new(PeerTable::new(me, waker, inventory));
-        Ok(Self { peers, door, dialer: Dialer::default(), links: HashMap::new(), sockets, news: Vec::new() })
+        Ok(Self {
+            peers,
+            acceptor,
+            dialer: Dialer::default(),
+            links: HashMap::new(),
+            sockets,
+            events: Vec::new(),
+        })
     }
 
     pub fn on_ready(&mut self, token: Token, now: Instant) {
-        if token == DOOR || token == BELL && self.door.has_more {
-            let callers = self.door.accept(&mut self.sockets, &self.peers, now);
-            callers.into_iter().for_each(|caller| self.answer(caller, now));
+        if token == LISTENER || token == WAKER && self.acceptor.has_more {
+            for new in self.acceptor.accept(&mut self.sockets, &self.peers, now) {
+                self.answer(new, now);
+            }
         } else if let Some(peer) = self.links.get(&token).cloned() {
             self.receive(&peer, Some(token), now);
-        } else if let Some(caller) = self.door.listen_to(token, &self.peers) {
-            self.answer(caller, now);
-        } else if let Some((peer, caller)) = self.dialer.on_ready(token, &self.peers.me) {
-            self.adopt(&peer, caller, now);
+        } else if let Some(new) = self.acceptor.read_hello(token, &self.peers) {
+            self.answer(new, now);
+        } else if let Some((peer, new)) = self.dialer.on_ready(token, &self.peers.me) {
+            self.adopt(&peer, new, now);
         }
     }
 
-    /// Follows each batch of events. Returns what the peers have said, in order.
+    /// Dials, and returns what has happened since the last call, in order. It must follow each batch of poll events.
     pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, ControlEvent)> {
-        for key in self.peers.bell.take() {
-            match self.peers.addressee(key) {
+        for key in self.peers.bell.take_peers() {
+            match self.peers.get_for_sending(key) {
                 Some(me) if key == self.peers.me.key => self.receive(&me, None, now),
-                Some(peer) if peer.liveness(now) != Liveness::Responsive => self.dialer.seek(&peer, now),
+                Some(peer) if peer.liveness(now) != Liveness::Responsive => self.dialer.start(&peer, now),
                 _ => {}
             }
         }
         let refusing = self.dialer.advance(&mut self.sockets, now);
-        self.news.extend(refusing.into_iter().map(|peer| (peer, ControlEvent::Refused)));
-        std::mem::take(&mut self.news)
+        self.events.extend(refusing.into_iter().map(|peer| (peer, ControlEvent::Refused)));
+        std::mem::take(&mut self.events)
     }
 
     pub fn tick(&mut self, now: Instant) {
-        let callers = self.door.tick(&mut self.sockets, &self.peers, now);
-        callers.into_iter().for_each(|caller| self.answer(caller, now));
+        for new in self.acceptor.tick(&mut self.sockets, &self.peers, now) {
+            self.answer(new, now);
+        }
         for peer in self.links.values().filter(|peer| !peer.tick(now)) {
-            self.dialer.seek(peer, now);
+            self.dialer.start(peer, now);
         }
     }
 
@@ -109,27 +120,28 @@ impl ControlPlane {
         self.dialer.is_busy()
     }
 
-    fn answer(&mut self, mut caller: Caller, now: Instant) {
+    /// Answers a `Hello`.
+    fn answer(&mut self, mut new: NewLink, now: Instant) {
         let me = &self.peers.me;
-        let Some(peer) = self.peers.meet(&caller.identity).filter(|peer| peer.key != me.key) else {
-            return caller.link.send(&Frame::UnknownPeer.encode());
+        let Some(peer) = self.peers.meet(&new.identity).filter(|peer| peer.key != me.key) else {
+            return new.link.send(&Frame::UnknownPeer.encode());
         };
         // When both dial at once, the lower key's link stands.
-        if me.key < peer.key && self.dialer.has_just_greeted(peer.key, now) {
+        if me.key < peer.key && self.dialer.has_hello_in_flight(peer.key, now) {
             return;
         }
-        if caller.generation < peer.generation() && peer.liveness(now) == Liveness::Responsive {
-            // Either a late hello, or our link is dead and we have not noticed. A nudge tells which.
+        if new.generation < peer.generation() && peer.liveness(now) == Liveness::Responsive {
+            // Either a late `Hello`, or our link is dead and we have not noticed. A ping tells which.
             return peer.ping();
         }
-        caller.generation = caller.generation.max(peer.generation()).saturating_add(1);
-        caller.link.send(&Frame::Welcome { from: me.clone(), generation: caller.generation }.encode());
-        self.adopt(&peer, caller, now);
+        new.generation = new.generation.max(peer.generation()).saturating_add(1);
+        new.link.send(&Frame::Welcome { from: me.clone(), generation: new.generation }.encode());
+        self.adopt(&peer, new, now);
     }
 
-    fn adopt(&mut self, peer: &Arc<Peer>, caller: Caller, now: Instant) {
-        let token = caller.link.token;
-        if let Some(replaced) = peer.adopt(caller.link, caller.identity, caller.generation) {
+    fn adopt(&mut self, peer: &Arc<Peer>, new: NewLink, now: Instant) {
+        let token = new.link.token;
+        if let Some(replaced) = peer.adopt(new.link, new.identity, new.generation) {
             self.links.remove(&replaced);
         }
         self.links.insert(token, peer.clone());
@@ -139,18 +151,21 @@ impl ControlPlane {
     fn receive(&mut self, peer: &Arc<Peer>, link: Option<Token>, now: Instant) {
         let mut messages = Vec::new();
         let outcome = peer.receive(&mut messages);
-        self.news.extend(messages.into_iter().map(|message| (peer.clone(), ControlEvent::Message(message))));
-        let Err(broken) = outcome else {
+        self.events
+            .extend(messages.into_iter().map(|message| (peer.clone(), ControlEvent::Message(message))));
+        let Err(error) = outcome else {
             if peer.liveness(now) == Liveness::Responsive {
                 self.dialer.stop(peer.key);
             }
             return;
         };
-        link.and_then(|token| self.links.remove(&token));
-        match broken {
+        if let Some(token) = link {
+            self.links.remove(&token);
+        }
+        match error {
             // It would only say the same again on a new link.
-            Broken::Violation(violation) => {
-                turn_away(&self.peers, &peer.name, &violation);
+            LinkError::Violation(violation) => {
+                self.peers.note_dropped_link(&peer.name, &violation);
                 let remedy = "Check that both ends run the same release of Keel";
                 self.retire(
                     peer,
@@ -160,17 +175,19 @@ impl ControlPlane {
                 self.peers.mark_dead(peer.key);
             }
             _ => {
-                log::debug!("the link to {} is down ({broken}); dialling it again", peer.name);
-                self.dialer.seek(peer, now);
+                log::debug!("the control link to {} is down ({error}); dialling it again", peer.name);
+                self.dialer.start(peer, now);
             }
         }
     }
 
     /// Gives a peer up until it dials, or a new session needs it. Its sessions fail with `death`.
     pub fn retire(&mut self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) {
-        self.peers.retire(peer, death.clone(), now).and_then(|token| self.links.remove(&token));
+        if let Some(token) = self.peers.retire(peer, death.clone(), now) {
+            self.links.remove(&token);
+        }
         self.dialer.stop(peer.key);
-        self.news.push((peer.clone(), ControlEvent::Retired(death)));
+        self.events.push((peer.clone(), ControlEvent::Retired(death)));
     }
 }
 

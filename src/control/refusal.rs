@@ -1,4 +1,4 @@
-//! A dial that was turned down at a peer's first address, and what that may mean.
+//! A dial that was refused at a peer's first address, and what that may mean.
 //!
 //! It proves no death: a firewall's reset looks the same, and so does an address that leads elsewhere.
 
@@ -20,7 +20,7 @@ pub struct Refusal {
 pub enum Answer {
     /// `ECONNREFUSED`.
     Reset,
-    /// Anything but the peer's welcome.
+    /// Anything but the peer's `Welcome`.
     OtherProcess,
     /// The preamble of a Keel with this protocol version.
     OtherVersion(u16),
@@ -45,7 +45,7 @@ impl Refusal {
         }
     }
 
-    /// The error of a connect that never got past this refusal.
+    /// The error of a `connect` whose dials all got this refusal.
     pub fn connect_error(&self, owner: AddressOwner) -> Error {
         const FIREWALL: &str = "A firewall rejects the connection, or the peer is gone: open the ephemeral TCP ports \
             between the hosts, and look in the peer's log";
