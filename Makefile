@@ -1,4 +1,5 @@
-# Each target first installs the Debian packages that it lacks. docs/dev/testing.md describes the tests.
+# `make` and `make install` build what ships, and only name the Debian packages that they lack. The other targets
+# install those that they need. docs/dev/testing.md describes the tests.
 
 export CARGO_TARGET_DIR := $(CURDIR)/target
 export NCCL_SOCKET_IFNAME := lo
@@ -13,28 +14,35 @@ ARCH := $(shell uname -m)
 .PHONY: bench bench-page test-bench
 .PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
+.PHONY: all build-packages
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
 .PHONY: test-nccl demo-packages install uninstall dist test-install test-portability
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
 
-build:
-	@testbed/install build
+all:
+	@packaging/packages check build
+	@command -v cargo >/dev/null || { echo 'make: cargo is missing. Install Rust with `rustup default stable`, from https://rustup.rs' >&2; exit 1; }
 	cargo build --release -p keel -p keel-cli
 	install $(OUT)/libkeel.so $(OUT)/libnccl-net-keel.so
 	ln -f $(OUT)/libnccl-net-keel.so $(OUT)/librccl-net-keel.so
 	packaging/link-aliases $(OUT)
+
+build-packages:
+	@packaging/packages install build
+
+build: build-packages all
 	testbed/softverbs/build
 
 # After `make`, `sudo make install` builds nothing: root may have no Rust, and must not come to own target/.
-install: $(if $(SUDO_USER),,$(if $(shell command -v cargo 2>/dev/null),build))
+install: $(if $(SUDO_USER),,$(if $(shell command -v cargo 2>/dev/null),all))
 	@packaging/files install "$(DESTDIR)" "$(PREFIX)" "$(LIBDIR)"
 
 uninstall:
 	@packaging/files uninstall "$(DESTDIR)" "$(PREFIX)" "$(LIBDIR)"
 
 # A cross build needs this machine's tool, to write the man page.
-dist: $(if $(filter $(shell uname -m),$(ARCH)),,build)
+dist: $(if $(filter $(shell uname -m),$(ARCH)),,build-packages all)
 	packaging/with-sysroot $(ARCH) packaging/dist
 
 test-programs: build

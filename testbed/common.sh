@@ -1,27 +1,12 @@
 # What the test bed's scripts share.
 # shellcheck shell=bash disable=SC2034
+# shellcheck source=packaging/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../packaging/common.sh"
 
-root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-built=$root/target/release
-# Downloads live outside the checkout, so that `cargo clean` keeps them.
-cache=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}
 # The releases whose own transport the benchmark measures.
 nccl_releases=(2.21.5 2.32.3)
-PATH=$PATH:/usr/sbin:/sbin
 # Keeps the tests apart from real jobs in `keel status`.
 export NCCL_KEEL_QUERY_DIR=${NCCL_KEEL_QUERY_DIR:-$root/target/sockets}
-
-# fail MESSAGE [STATUS]
-fail() {
-  echo "${0##*/}: $1" >&2
-  exit "${2:-1}"
-}
-
-# Prints the comment at the top of the running script.
-usage() {
-  sed -n '2,/^set /s/^# \?//p' "$0" >&2
-  exit 2
-}
 
 heading() {
   printf '\n== %s\n' "$*"
