@@ -82,7 +82,7 @@ settings! {
     hca: Option<NameFilter> = "NCCL_IB_HCA", "", Optional(filter::Ports);
     /// The NIC waits 4.096 µs × 2^n for an acknowledgement. 0 waits for ever.
     timeout: u8 = "NCCL_IB_TIMEOUT", "20", AckTimeout;
-    /// How often the NIC resends before it reports an error.
+    /// How often the NIC retransmits before it reports an error.
     retry_cnt: u8 = "NCCL_IB_RETRY_CNT", "7", Clamped(7);
     /// Pins the GID on RoCE ports. Automatic: chosen by address, for each port.
     gid_index: Option<u8> = "NCCL_IB_GID_INDEX", "-1", OrAuto(Int(0, 255));
@@ -162,7 +162,7 @@ settings! {
     socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
     /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet. A name is not looked up.
     comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
-    /// If this turns LL128 off for every collective, a session with GPU memory may recover onto any NIC.
+    /// If this turns LL128 off for every collective, a connection with GPU memory may recover onto any NIC.
     proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;
 
     /// The most connections in a process.
@@ -193,9 +193,9 @@ settings! {
     hold: Duration = "NCCL_KEEL_HOLD_MSEC", "300000", Millis(0);
     /// Work that stays unacknowledged for this long makes its path suspect.
     stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
-    /// The first delay before going back to a repaired port. It grows if the port flaps.
+    /// The first delay before failing back to a repaired port. It grows if the port flaps.
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
-    /// Lets a session with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
+    /// Lets a connection with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
     far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
     /// A peer's death is logged at once, but NCCL gets the error only after this long, so that `ncclCommShrink` with `NCCL_SHRINK_ABORT` can run first.
     error_delay: Duration = "NCCL_KEEL_ERROR_DELAY_MSEC", "0", Millis(0);
@@ -203,15 +203,15 @@ settings! {
     exit_on_error: bool = "NCCL_KEEL_EXIT_ON_ERROR", "0", Switch;
     /// Answers `keel status` and the other commands on a local socket, for the same user and root.
     query: bool = "NCCL_KEEL_QUERY", "1", Switch;
-    /// The folder under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
+    /// The directory under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
     query_dir: PathBuf = "NCCL_KEEL_QUERY_DIR", "/tmp", Text("a path");
-    /// The folder for step journals. Unset: none is written.
+    /// The directory for step journals. Unset: none is written.
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.
     journal_max_bytes: u64 = "NCCL_KEEL_JOURNAL_MAX_BYTES", "64M", Bytes(1);
     /// Writes the recorded events to a file when a call fails with a fatal error.
     dump: bool = "NCCL_KEEL_DUMP", "1", Switch;
-    /// The folder for that file. Unset: `NCCL_KEEL_QUERY_DIR`.
+    /// The directory for that file. Unset: `NCCL_KEEL_QUERY_DIR`.
     dump_dir: Option<PathBuf> = "NCCL_KEEL_DUMP_DIR", "", Optional(Text("a path"));
     /// The most memory that a trace's requests may take, at 32 bytes each. Further ones are counted as dropped.
     trace_max_bytes: usize = "NCCL_KEEL_TRACE_MAX_BYTES", "32M", Bytes(0);
@@ -225,7 +225,7 @@ settings! {
     dynolog_status: bool = "NCCL_KEEL_DYNOLOG_STATUS", "0", Switch;
     /// The name of the daemon's socket.
     dynolog_socket: String = "NCCL_KEEL_DYNOLOG_SOCKET", "dynolog", Text("a name");
-    /// The folder of dynolog's sockets, spelled as for the daemon. Unset: they are abstract.
+    /// The directory of dynolog's sockets, spelled as for the daemon. Unset: they are abstract.
     dynolog_dir: Option<String> = "KINETO_IPC_SOCKET_DIR", "", Optional(Text("a path"));
     /// Breaks the process's paths at one training step, and reports how long recovery took.
     drill: bool = "NCCL_KEEL_DRILL", "0", Switch;
