@@ -4,6 +4,7 @@
 #![forbid(unsafe_code)]
 
 mod acceptor;
+pub mod channel;
 pub mod connect_handle;
 mod dialer;
 pub mod frame;

@@ -1,6 +1,7 @@
-//! The channel to one process. Any thread may send; only the event loop receives.
+//! One peer process: its TCP link, its channel, and what dials have shown about it.
+//!
+//! Any thread may send; only the event loop receives.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +10,8 @@ use mio::Token;
 use parking_lot::Mutex;
 
 use super::ProcessKey;
-use super::frame::{Frame, Violation};
+use super::channel::Channel;
+use super::frame::Frame;
 use super::interfaces::MAX_ADDRESSES;
 use super::link::{LinkError, TcpLink};
 use super::message::{Identity, Message};
@@ -52,24 +54,18 @@ pub struct Peer {
     pub paths: Mutex<PathTable>,
     pub inventory: Mutex<Option<Arc<Inventory>>>,
     pub counters: Mutex<Counters>,
-    channel: Mutex<Channel>,
+    state: Mutex<State>,
     waker: Arc<Waker>,
 }
 
 #[derive(Default)]
-struct Channel {
+struct State {
     link: Option<TcpLink>,
     generation: u64,
     rank: Option<u32>,
     /// The first is the peer's own choice once it has spoken, and until then the one in its handle.
     addresses: Vec<SocketAddr>,
-    /// Sent and not acknowledged. The last has the sequence number `next_to_send - 1`.
-    outbox: VecDeque<Vec<u8>>,
-    next_to_send: u64,
-    /// What `next_to_send` was after the last message about a session.
-    session_messages_end: u64,
-    next_to_receive: u64,
-    owes_ack: bool,
+    channel: Channel,
     unanswered_since: Option<Instant>,
     /// Since its host last answered.
     last_dial_failure: Option<String>,
@@ -88,8 +84,7 @@ struct Channel {
 impl Peer {
     pub(super) fn new(identity: &Identity, is_self: bool, waker: Arc<Waker>) -> Self {
         let addresses = identity.addresses.iter().copied().take(MAX_ADDRESSES).collect();
-        let channel =
-            Mutex::new(Channel { addresses, to_self: is_self.then(Vec::new), ..Channel::default() });
+        let state = Mutex::new(State { addresses, to_self: is_self.then(Vec::new), ..State::default() });
         let (key, name) = (identity.key, identity.to_string());
         Self {
             key,
@@ -98,7 +93,7 @@ impl Peer {
             paths: Mutex::default(),
             inventory: Mutex::default(),
             counters: Mutex::default(),
-            channel,
+            state,
             waker,
         }
     }
@@ -114,40 +109,35 @@ impl Peer {
     }
 
     fn post(&self, message: Message, write: fn(&mut TcpLink, &[u8])) {
-        let channel = &mut *self.channel.lock();
-        if let Some(messages) = &mut channel.to_self {
+        let state = &mut *self.state.lock();
+        if let Some(messages) = &mut state.to_self {
             messages.push(message);
         } else {
-            if matches!(message, Message::Session { .. }) {
-                channel.session_messages_end = channel.next_to_send + 1;
-            }
-            let bytes = Frame::Message { sequence: channel.next_to_send, message }.encode();
-            channel.next_to_send += 1;
-            channel.unanswered_since.get_or_insert_with(Instant::now);
-            if let Some(link) = &mut channel.link {
+            let bytes = state.channel.send(message);
+            state.unanswered_since.get_or_insert_with(Instant::now);
+            if let Some(link) = &mut state.link {
                 write(link, &bytes);
             }
-            channel.outbox.push_back(bytes);
         }
-        if channel.link.is_none() && channel.death.is_none() {
+        if state.link.is_none() && state.death.is_none() {
             self.waker.wake_for(self.key);
         }
     }
 
     /// Keeps [`Self::liveness`] current while there is nothing else to say.
     pub fn ping(&self) {
-        let channel = self.channel.lock();
-        let is_quiet = channel.outbox.is_empty() && channel.to_self.is_none();
-        drop(channel);
+        let state = self.state.lock();
+        let is_quiet = !state.channel.has_unacked() && state.to_self.is_none();
+        drop(state);
         if is_quiet {
             self.send(Message::Ping);
         }
     }
 
     pub fn liveness(&self, now: Instant) -> Liveness {
-        let channel = self.channel.lock();
-        match channel.last_dial_failure {
-            _ if channel.is_healthy(now) => Liveness::Responsive,
+        let state = self.state.lock();
+        match state.last_dial_failure {
+            _ if state.is_healthy(now) => Liveness::Responsive,
             None => Liveness::Stopped,
             Some(_) => Liveness::Unreachable,
         }
@@ -155,32 +145,32 @@ impl Peer {
 
     /// Why the last dial failed, for a message about a peer that is not responsive.
     pub fn why_unreachable(&self) -> String {
-        let failure = self.channel.lock().last_dial_failure.clone();
+        let failure = self.state.lock().last_dial_failure.clone();
         failure.unwrap_or_else(|| "it does not answer".to_owned())
     }
 
     /// The rank that its launcher gave it, once it has had a link.
     pub fn rank(&self) -> Option<u32> {
-        self.channel.lock().rank
+        self.state.lock().rank
     }
 
     pub fn death(&self) -> Option<Error> {
-        self.channel.lock().death.clone()
+        self.state.lock().death.clone()
     }
 
     /// The latest refusal of a dial. None while a link stands, since a dead peer's kernel would have closed that too.
     pub fn refusal(&self) -> Option<Refusal> {
-        let channel = self.channel.lock();
-        channel.refusal.filter(|_| channel.link.is_none())
+        let state = self.state.lock();
+        state.refusal.filter(|_| state.link.is_none())
     }
 
     pub fn contact(&self) -> PriorContact {
-        self.channel.lock().contact
+        self.state.lock().contact
     }
 
     /// Whether its own kernel ended the last link. A firewall sends resets, but no FIN.
     pub fn has_closed_link(&self) -> bool {
-        self.channel.lock().has_closed_link
+        self.state.lock().has_closed_link
     }
 
     pub fn has_had_link(&self) -> bool {
@@ -188,97 +178,92 @@ impl Peer {
     }
 
     pub fn is_retired(&self) -> bool {
-        self.channel.lock().is_retired
+        self.state.lock().is_retired
     }
 
     pub(super) fn addresses(&self) -> Vec<SocketAddr> {
-        self.channel.lock().addresses.clone()
+        self.state.lock().addresses.clone()
     }
 
-    /// Whether it may have yet to hear about a session, such as how one ended.
     pub(super) fn has_unacked_session_messages(&self) -> bool {
-        let channel = self.channel.lock();
-        channel.next_to_send - (channel.outbox.len() as u64) < channel.session_messages_end
+        self.state.lock().channel.has_unacked_session_messages()
     }
 
     /// 0 if there has never been a link.
     pub(super) fn generation(&self) -> u64 {
-        self.channel.lock().generation
+        self.state.lock().generation
     }
 
     pub(super) fn note_dials(&self, host_answers: bool, failure: Option<String>) {
-        let mut channel = self.channel.lock();
-        channel.last_dial_failure = failure.or(channel.last_dial_failure.take()).filter(|_| !host_answers);
-        if host_answers && channel.contact == PriorContact::None {
-            channel.contact = PriorContact::Made;
+        let mut state = self.state.lock();
+        state.last_dial_failure = failure.or(state.last_dial_failure.take()).filter(|_| !host_answers);
+        if host_answers && state.contact == PriorContact::None {
+            state.contact = PriorContact::Made;
         }
     }
 
     /// Records a refusal. True if it is the first since the link was lost.
     pub(super) fn note_refusal(&self, refusal: Refusal) -> bool {
-        let mut channel = self.channel.lock();
-        channel.link.is_none() && channel.refusal.replace(refusal).is_none()
+        let mut state = self.state.lock();
+        state.link.is_none() && state.refusal.replace(refusal).is_none()
     }
 
     /// Forgets a reset, since its first address has accepted a dial. Another process there always does, so that stands.
     pub(super) fn withdraw_reset(&self) {
-        self.channel.lock().refusal.take_if(|refusal| refusal.answer == Answer::Reset);
+        self.state.lock().refusal.take_if(|refusal| refusal.answer == Answer::Reset);
     }
 
     /// Takes `link` in place of any other, whose token it returns, and retransmits what is unacknowledged.
     pub(super) fn adopt(&self, mut link: TcpLink, identity: Identity, generation: u64) -> Option<Token> {
-        let mut channel = self.channel.lock();
-        link.send(&channel.outbox.iter().flatten().copied().collect::<Vec<u8>>());
-        channel.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
-        (channel.generation, channel.rank) = (generation, identity.rank);
-        channel.unanswered_since = (!channel.outbox.is_empty()).then(Instant::now);
-        (channel.last_dial_failure, channel.refusal, channel.contact) = (None, None, PriorContact::Made);
-        channel.has_closed_link = false;
-        channel.link.replace(link).map(|old| old.token)
+        let mut state = self.state.lock();
+        link.send(&state.channel.retransmit());
+        state.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
+        (state.generation, state.rank) = (generation, identity.rank);
+        state.unanswered_since = state.channel.has_unacked().then(Instant::now);
+        (state.last_dial_failure, state.refusal, state.contact) = (None, None, PriorContact::Made);
+        state.has_closed_link = false;
+        state.link.replace(link).map(|old| old.token)
     }
 
     /// Takes in what has arrived. After an error the link is gone.
     pub(super) fn receive(&self, messages: &mut Vec<Message>) -> Result<(), LinkError> {
-        let mut channel = self.channel.lock();
-        messages.extend(channel.to_self.iter_mut().flat_map(std::mem::take));
-        channel.receive(messages).inspect_err(|error| {
-            (channel.link, channel.has_closed_link) = (None, matches!(error, LinkError::Closed));
+        let mut state = self.state.lock();
+        messages.extend(state.to_self.iter_mut().flat_map(std::mem::take));
+        state.receive(messages).inspect_err(|error| {
+            (state.link, state.has_closed_link) = (None, matches!(error, LinkError::Closed));
         })
     }
 
     /// Acknowledges what has come. False if the peer must be dialled.
     pub(super) fn tick(&self, now: Instant) -> bool {
-        let channel = &mut *self.channel.lock();
-        if let Some(link) = &mut channel.link {
-            if std::mem::take(&mut channel.owes_ack) {
-                link.queue(&Frame::Ack { next: channel.next_to_receive }.encode());
-            }
-            link.flush();
+        let state = &mut *self.state.lock();
+        if let Some(link) = &mut state.link {
+            link.send(&state.channel.take_ack());
         }
-        channel.link.is_none() || channel.is_healthy(now)
+        state.link.is_none() || state.is_healthy(now)
     }
 
     /// Stops all traffic with it. `death` is for its sessions. Returns the token of the link that it still had.
     ///
     /// The sequence numbers and the outbox stay, so that the channel can go on if the peer turns out to live.
     pub(super) fn retire(&self, death: Option<Error>) -> Option<Token> {
-        let mut channel = self.channel.lock();
+        let mut state = self.state.lock();
         if death.is_some() {
-            channel.contact = PriorContact::Lost;
-        } else if channel.contact == PriorContact::Made {
-            channel.contact = PriorContact::None;
+            state.contact = PriorContact::Lost;
+        } else if state.contact == PriorContact::Made {
+            state.contact = PriorContact::None;
         }
-        (channel.is_retired, channel.death, channel.refusal) = (true, death, None);
-        channel.link.take().map(|link| link.token)
+        (state.is_retired, state.death, state.refusal) = (true, death, None);
+        state.link.take().map(|link| link.token)
     }
 
     pub(super) fn reinstate(&self) {
-        let mut channel = self.channel.lock();
-        (channel.is_retired, channel.death, channel.last_dial_failure) = (false, None, None);
+        let mut state = self.state.lock();
+        (state.is_retired, state.death, state.last_dial_failure) = (false, None, None);
     }
 }
 
-impl Channel {
+impl State {
     fn is_healthy(&self, now: Instant) -> bool {
         let is_silent =
             self.unanswered_since.is_some_and(|since| now.saturating_duration_since(since) >= ACK_TIMEOUT);
@@ -290,20 +275,10 @@ impl Channel {
         link.flush();
         while let Some(frame) = link.receive()? {
             self.last_dial_failure = None;
-            match frame {
-                Frame::Message { sequence, message } if sequence <= self.next_to_receive => {
-                    self.owes_ack = true;
-                    if sequence == self.next_to_receive {
-                        self.next_to_receive += 1;
-                        messages.push(message);
-                    }
-                }
-                Frame::Ack { next } if next <= self.next_to_send => {
-                    let unacknowledged = (self.next_to_send - next) as usize;
-                    self.outbox.drain(..self.outbox.len().saturating_sub(unacknowledged));
-                    self.unanswered_since = (!self.outbox.is_empty()).then(Instant::now);
-                }
-                _ => return Err(Violation::Malformed.into()),
+            let is_ack = matches!(frame, Frame::Ack { .. });
+            messages.extend(self.channel.receive(frame)?);
+            if is_ack {
+                self.unanswered_since = self.channel.has_unacked().then(Instant::now);
             }
         }
         Ok(())
