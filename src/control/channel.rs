@@ -48,6 +48,7 @@ impl Channel {
                 self.next_to_receive += 1;
                 Ok(Some(message))
             }
+            Frame::Unnumbered(message) => Ok(Some(message)),
             Frame::Ack { next } if next <= self.next_to_send() => {
                 self.outbox.drain(..next.saturating_sub(self.first_unacked) as usize);
                 self.first_unacked = self.first_unacked.max(next);

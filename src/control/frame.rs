@@ -35,6 +35,8 @@ pub enum Frame {
     Ack {
         next: u64,
     },
+    /// A message of which only the latest matters: the inventory. It is not acknowledged, and each link begins with it.
+    Unnumbered(Message),
 }
 
 /// How the other end broke the protocol.
@@ -102,7 +104,9 @@ impl Decoder {
         if let Frame::Hello { from, .. } | Frame::Welcome { from, .. } = &mut frame {
             from.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
         }
-        if let Frame::Message { message: Message::Inventory(inventory), .. } = &mut frame {
+        if let Frame::Message { message, .. } | Frame::Unnumbered(message) = &mut frame
+            && let Message::Inventory(inventory) = message
+        {
             sanitize(inventory);
         }
         self.bytes.drain(..LENGTH_LEN + len);

@@ -15,6 +15,8 @@ pub mod peer;
 pub mod peer_table;
 pub mod plane;
 pub mod refusal;
+#[cfg(test)]
+mod tests;
 mod waker;
 
 use serde::{Deserialize, Serialize};

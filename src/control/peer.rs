@@ -66,6 +66,8 @@ struct State {
     /// The first is the peer's own choice once it has spoken, and until then the one in its handle.
     addresses: Vec<SocketAddr>,
     channel: Channel,
+    /// This process's own, with which each link begins.
+    own_inventory: Option<Arc<Inventory>>,
     unanswered_since: Option<Instant>,
     /// Since its host last answered.
     last_dial_failure: Option<String>,
@@ -121,6 +123,18 @@ impl Peer {
         }
         if state.link.is_none() && state.death.is_none() {
             self.waker.wake_for(self.key);
+        }
+    }
+
+    /// Tells the peer this process's inventory, now or on the next link. Only the latest is kept for that.
+    pub(super) fn publish(&self, inventory: &Arc<Inventory>) {
+        let state = &mut *self.state.lock();
+        state.own_inventory = Some(inventory.clone());
+        if let Some(messages) = &mut state.to_self {
+            messages.push(Message::Inventory(Inventory::clone(inventory)));
+            self.waker.wake_for(self.key);
+        } else if let Some(link) = &mut state.link {
+            link.send(&inventory_frame(inventory));
         }
     }
 
@@ -216,6 +230,9 @@ impl Peer {
     /// Takes `link` in place of any other, whose token it returns, and retransmits what is unacknowledged.
     pub(super) fn adopt(&self, mut link: TcpLink, identity: Identity, generation: u64) -> Option<Token> {
         let mut state = self.state.lock();
+        if let Some(inventory) = &state.own_inventory {
+            link.queue(&inventory_frame(inventory));
+        }
         link.send(&state.channel.retransmit());
         state.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
         (state.generation, state.rank) = (generation, identity.rank);
@@ -260,7 +277,12 @@ impl Peer {
     pub(super) fn reinstate(&self) {
         let mut state = self.state.lock();
         (state.is_retired, state.death, state.last_dial_failure) = (false, None, None);
+        self.waker.wake_for(self.key);
     }
+}
+
+fn inventory_frame(inventory: &Inventory) -> Vec<u8> {
+    Frame::Unnumbered(Message::Inventory(inventory.clone())).encode()
 }
 
 impl State {

@@ -11,7 +11,7 @@ use mio::Token;
 use parking_lot::Mutex;
 
 use super::ProcessKey;
-use super::message::{Identity, Message};
+use super::message::Identity;
 use super::peer::Peer;
 use super::waker::Waker;
 use crate::error::Error;
@@ -38,7 +38,7 @@ struct Entries {
     retired: HashMap<ProcessKey, (Arc<Peer>, Instant)>,
     /// Their channels' sequence numbers are forgotten, so they cannot come back.
     dead: HashSet<ProcessKey>,
-    inventory: Inventory,
+    inventory: Arc<Inventory>,
 }
 
 impl PeerTable {
@@ -47,7 +47,7 @@ impl PeerTable {
             active: HashMap::new(),
             retired: HashMap::new(),
             dead: HashSet::new(),
-            inventory,
+            inventory: Arc::new(inventory),
         });
         Self {
             me,
@@ -68,16 +68,20 @@ impl PeerTable {
         }
         let peer = active.entry(identity.key).or_insert_with(|| {
             let peer = Peer::new(identity, identity.key == self.me.key, self.bell.clone());
-            peer.send(Message::Inventory(inventory.clone()));
+            peer.publish(inventory);
+            self.bell.wake_for(peer.key);
             Arc::new(peer)
         });
         Some(peer.clone())
     }
 
+    /// Tells every peer that the NICs have changed.
     pub fn publish(&self, inventory: &Inventory) {
         let mut entries = self.entries.lock();
-        entries.inventory = inventory.clone();
-        entries.active.values().for_each(|peer| peer.send(Message::Inventory(inventory.clone())));
+        entries.inventory = Arc::new(inventory.clone());
+        for peer in entries.active.values() {
+            peer.publish(&entries.inventory);
+        }
     }
 
     pub fn peers(&self) -> Vec<Arc<Peer>> {
@@ -134,7 +138,7 @@ impl Entries {
         if let Some((peer, _)) = self.retired.remove(&key) {
             peer.reinstate();
             // It may have changed meanwhile.
-            peer.send(Message::Inventory(self.inventory.clone()));
+            peer.publish(&self.inventory);
             self.active.insert(key, peer);
         }
     }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::ProcessKey;
 
-/// Wakes the event loop, and tells it which peers have messages to send and no TCP link.
+/// Wakes the event loop, and tells it which peers need a TCP link.
 pub struct Waker {
     waker: mio::Waker,
     peers: Mutex<HashSet<ProcessKey>>,

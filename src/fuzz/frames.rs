@@ -31,6 +31,7 @@ pub fn frames(input: &[u8]) {
         match frame {
             Frame::Hello { from, .. } | Frame::Welcome { from, .. } => assert_printable(&from.to_string()),
             Frame::Message { sequence, message: Message::Inventory(theirs) } => plan(&theirs, sequence),
+            Frame::Unnumbered(Message::Inventory(theirs)) => plan(&theirs, choice.into()),
             _ => {}
         }
     }

@@ -1,0 +1,103 @@
+//! Whole control planes on loopback, each with a clock that the test moves.
+
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll};
+
+use super::message::{Identity, Message, SessionMsg};
+use super::peer::Peer;
+use super::plane::{ControlEvent, ControlPlane};
+use crate::config::Config;
+use crate::path::inventory::{Inventory, NicState};
+use crate::transfer::Role;
+
+#[derive(Debug, PartialEq)]
+enum Received {
+    /// With this revision.
+    Inventory(u32),
+    Ping,
+    /// For the session with this number.
+    Session(u64),
+}
+
+/// A process is stopped whenever the test does not turn it.
+struct Process {
+    poll: Poll,
+    plane: ControlPlane,
+    clock_ahead: Duration,
+    received: Vec<Received>,
+}
+
+impl Process {
+    fn new() -> Self {
+        let (poll, addresses) = (Poll::new().unwrap(), vec![(Ipv4Addr::LOCALHOST, 0).into()]);
+        let config = Arc::new(Config::default());
+        let plane = ControlPlane::open(poll.registry(), &config, addresses, inventory(0)).unwrap();
+        Self { poll, plane, clock_ahead: Duration::ZERO, received: Vec::new() }
+    }
+
+    fn now(&self) -> Instant {
+        Instant::now() + self.clock_ahead
+    }
+
+    fn identity(&self) -> Identity {
+        self.plane.peers.me.clone()
+    }
+
+    fn peer(&self, identity: &Identity) -> Arc<Peer> {
+        self.plane.peers.meet(identity).unwrap()
+    }
+
+    fn turn(&mut self) {
+        let (mut events, now) = (Events::with_capacity(64), self.now());
+        self.poll.poll(&mut events, Some(Duration::from_millis(1))).unwrap();
+        events.iter().for_each(|event| self.plane.on_ready(event.token(), now));
+        self.plane.tick(now);
+        for (_, event) in self.plane.advance(now) {
+            let ControlEvent::Message(message) = event else { continue };
+            self.received.push(match message {
+                Message::Inventory(inventory) => Received::Inventory(inventory.0[0].revision),
+                Message::Ping => Received::Ping,
+                Message::Session { id, .. } => Received::Session(id),
+            });
+        }
+    }
+}
+
+fn run_until(mut pair: [&mut Process; 2], is_done: impl Fn([&Process; 2]) -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !is_done(pair.each_ref().map(|process| &**process)) {
+        assert!(Instant::now() < deadline, "received {:?}", pair.map(|process| &process.received));
+        pair.iter_mut().for_each(|process| process.turn());
+    }
+}
+
+fn inventory(revision: u32) -> Inventory {
+    let (name, address) = ("nic".to_owned(), Err("it is down".to_owned()));
+    Inventory(vec![NicState { name, address, revision, bond_members: 1, distances: vec![0] }])
+}
+
+fn message(id: u64, to: Role) -> Message {
+    Message::Session { id, to, signal: SessionMsg::Accept }
+}
+
+#[test]
+fn a_peer_without_a_link_is_owed_only_the_latest_inventory_and_one_ping() {
+    let (mut near, mut far) = (Process::new(), Process::new());
+    let peer = near.peer(&far.identity());
+    for revision in 1..=100 {
+        near.plane.peers.publish(&inventory(revision));
+        peer.ping();
+    }
+    peer.send(message(1, Role::Receiver));
+    run_until([&mut near, &mut far], |[_, far]| far.received.contains(&Received::Session(1)));
+    assert_eq!(far.received, [Received::Inventory(100), Received::Ping, Received::Session(1)]);
+
+    // On a link that stands, a change still goes ahead of the next message.
+    near.plane.peers.publish(&inventory(101));
+    peer.send(message(2, Role::Receiver));
+    run_until([&mut near, &mut far], |[_, far]| far.received.contains(&Received::Session(2)));
+    assert!(far.received.ends_with(&[Received::Inventory(101), Received::Session(2)]));
+}
