@@ -27,6 +27,14 @@ const MIN_DIAL_TIME: Duration = Duration::from_secs(2);
 /// address of each peer.
 const MAX_UNANSWERED_DIALS: usize = 256;
 
+#[derive(PartialEq)]
+pub enum DialEvent {
+    /// The peer's first address has begun to refuse dials.
+    Refused,
+    /// It does not answer, and no session needs it.
+    GaveUp,
+}
+
 #[derive(Default)]
 pub struct Dialer {
     targets: HashMap<ProcessKey, Target>,
@@ -81,18 +89,20 @@ impl Dialer {
         dials.any(|dial| dial.is_connected && now < dial.began + CONNECT_TIMEOUT)
     }
 
-    /// Starts the dials that are due. Returns the peers that have begun to refuse them.
-    pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<Arc<Peer>> {
-        let (mut refusing, mut over) = (Vec::new(), Vec::new());
+    /// Starts the dials that are due, and returns what has become of the targets.
+    pub fn advance(&mut self, sockets: &mut Sockets, now: Instant) -> Vec<(Arc<Peer>, DialEvent)> {
+        let mut events = Vec::new();
         for target in self.targets.values_mut() {
             target.expire_dials(&mut self.peer_of_dial, now);
             if std::mem::take(&mut target.is_newly_refused) {
-                refusing.push(target.peer.clone());
+                events.push((target.peer.clone(), DialEvent::Refused));
             } else if target.should_give_up(sockets.config.hold, now) {
-                over.push(target.peer.key);
+                events.push((target.peer.clone(), DialEvent::GaveUp));
             }
         }
-        over.into_iter().for_each(|peer| self.stop(peer));
+        for (peer, _) in events.iter().filter(|(_, event)| *event == DialEvent::GaveUp) {
+            self.stop(peer.key);
+        }
 
         let mut unanswered: usize = self.targets.values().map(Target::unanswered).sum();
         let mut due: Vec<_> = self.targets.values_mut().filter(|target| now >= target.next_round).collect();
@@ -108,7 +118,7 @@ impl Dialer {
             target.dial_round(sockets, &mut self.peer_of_dial, addresses, now);
             unanswered += target.unanswered();
         }
-        refusing
+        events
     }
 
     /// Advances a dial, and returns its link once the `Welcome` has come.
@@ -144,10 +154,16 @@ impl Target {
         Arc::strong_count(&self.peer) > 2
     }
 
+    /// A peer that is owed a session's end gets `hold` to answer, and has no limit while it is only stopped.
     fn should_give_up(&self, hold: Duration, now: Instant) -> bool {
-        !self.is_in_use()
-            && now > self.began + MIN_DIAL_TIME
-            && (now > self.began + hold || !self.peer.has_unacked_session_messages())
+        if self.is_in_use() || now <= self.began + MIN_DIAL_TIME {
+            return false;
+        }
+        !self.peer.has_unacked_session_messages() || now > self.began + hold && !self.host_answers()
+    }
+
+    fn host_answers(&self) -> bool {
+        self.dials.iter().any(|dial| dial.is_connected)
     }
 
     fn unanswered(&self) -> usize {
@@ -211,7 +227,7 @@ impl Target {
     }
 
     fn report(&self, failure: Option<String>) {
-        self.peer.note_dials(self.dials.iter().any(|dial| dial.is_connected), failure);
+        self.peer.note_dials(self.host_answers(), failure);
     }
 }
 

@@ -10,7 +10,7 @@ use mio::{Registry, Token};
 
 use super::ProcessKey;
 use super::acceptor::Acceptor;
-use super::dialer::Dialer;
+use super::dialer::{DialEvent, Dialer};
 use super::frame::Frame;
 use super::link::{LinkError, NewLink, Sockets};
 use super::message::{Identity, Message};
@@ -101,8 +101,12 @@ impl ControlPlane {
                 _ => {}
             }
         }
-        let refusing = self.dialer.advance(&mut self.sockets, now);
-        self.events.extend(refusing.into_iter().map(|peer| (peer, ControlEvent::Refused)));
+        for (peer, event) in self.dialer.advance(&mut self.sockets, now) {
+            match event {
+                DialEvent::Refused => self.events.push((peer, ControlEvent::Refused)),
+                DialEvent::GaveUp => self.retire(&peer, None, now),
+            }
+        }
         std::mem::take(&mut self.events)
     }
 

@@ -1,17 +1,21 @@
 //! Whole control planes on loopback, each with a clock that the test moves.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
+use socket2::{SockFilter, SockRef};
 
+use super::ProcessKey;
 use super::message::{Identity, Message, SessionMsg};
 use super::peer::Peer;
 use super::plane::{ControlEvent, ControlPlane};
 use crate::config::Config;
 use crate::path::inventory::{Inventory, NicState};
 use crate::transfer::Role;
+
+const HOUR: Duration = Duration::from_secs(3600);
 
 #[derive(Debug, PartialEq)]
 enum Received {
@@ -64,6 +68,12 @@ impl Process {
             });
         }
     }
+
+    fn pass(&mut self, time: Duration) {
+        self.turn();
+        self.clock_ahead += time;
+        self.turn();
+    }
 }
 
 fn run_until(mut pair: [&mut Process; 2], is_done: impl Fn([&Process; 2]) -> bool) {
@@ -100,4 +110,45 @@ fn a_peer_without_a_link_is_owed_only_the_latest_inventory_and_one_ping() {
     peer.send(message(2, Role::Receiver));
     run_until([&mut near, &mut far], |[_, far]| far.received.contains(&Received::Session(2)));
     assert!(far.received.ends_with(&[Received::Inventory(101), Received::Session(2)]));
+}
+
+/// The listener of a host that is gone: it drops every packet.
+fn black_hole() -> TcpListener {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let drop_all = SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
+    SockRef::from(&listener).attach_filter(&[drop_all]).unwrap();
+    listener
+}
+
+fn identity_at(listener: &TcpListener, key: u128) -> Identity {
+    let addresses = vec![listener.local_addr().unwrap()];
+    Identity { key: ProcessKey(key), host: "gone".to_owned(), pid: 1, addresses, rank: None }
+}
+
+#[test]
+fn a_vanished_peer_is_dialled_only_while_a_session_needs_it() {
+    let (mut near, hole) = (Process::new(), black_hole());
+    let [idle, owed, held] = [1, 2, 3].map(|key| near.peer(&identity_at(&hole, key)));
+    owed.send(message(1, Role::Receiver));
+    drop((idle, owed));
+    let active = |near: &Process| [1, 2, 3].map(|key| near.plane.peers.get(ProcessKey(key)).is_some());
+    near.pass(Duration::from_secs(3));
+    assert_eq!(active(&near), [false, true, true]);
+    near.pass(HOUR);
+    assert_eq!(active(&near), [false, false, true]);
+    drop(held);
+    near.turn();
+    near.plane.peers.publish(&inventory(1));
+    near.turn();
+    assert_eq!(active(&near), [false; 3]);
+    assert!(!near.plane.is_busy(), "a change of a NIC began new dials");
+}
+
+#[test]
+fn a_stopped_peer_is_kept_until_it_has_heard_how_its_session_ended() {
+    let (mut near, mut far) = (Process::new(), Process::new());
+    near.peer(&far.identity()).send(message(1, Role::Receiver));
+    near.turn();
+    (0..3).for_each(|_| near.pass(HOUR));
+    run_until([&mut near, &mut far], |[_, far]| far.received.contains(&Received::Session(1)));
 }
