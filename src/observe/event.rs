@@ -125,8 +125,4 @@ impl Event {
             _ => None,
         }
     }
-
-    pub fn record(self) {
-        super::recorder::get().record(self);
-    }
 }

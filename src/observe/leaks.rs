@@ -2,9 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use serde::{Deserialize, Serialize};
-
 use super::event::Event;
+pub use super::status::LeakCounts as Counts;
 use crate::error::error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,22 +14,6 @@ pub enum Kind {
     Pd,
     Context,
     Memory,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts {
-    pub qps: u64,
-    pub cqs: u64,
-    pub mrs: u64,
-    pub pds: u64,
-    pub contexts: u64,
-    pub memory_blocks: u64,
-}
-
-impl Counts {
-    pub fn total(&self) -> u64 {
-        self.qps + self.cqs + self.mrs + self.pds + self.contexts + self.memory_blocks
-    }
 }
 
 const KINDS: usize = Kind::Memory as usize + 1;

@@ -29,6 +29,13 @@ pub fn get() -> &'static Recorder {
     })
 }
 
+impl Event {
+    /// Hands the event to the process's recorder.
+    pub fn record(self) {
+        get().record(self);
+    }
+}
+
 #[derive(Default)]
 pub struct Recorder {
     /// Read once: a thread of ours must not read the environment while the program may be changing it.

@@ -7,7 +7,6 @@ use std::ops::{AddAssign, Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 use super::counters::Counters;
-use super::leaks;
 use crate::error::{Cause, End};
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -62,7 +61,7 @@ pub struct ProcessOf<S, F> {
     pub counters: Counters,
     /// Verbs objects held now.
     pub objects: Objects,
-    pub leaked: leaks::Counts,
+    pub leaked: LeakCounts,
     pub sessions: Vec<S>,
     /// Those that failed and have been closed since the newest was opened: the first for each peer, and 32 at most.
     pub failed_sessions: Vec<S>,
@@ -167,6 +166,22 @@ pub struct Objects {
 impl AddAssign for Objects {
     fn add_assign(&mut self, other: Self) {
         *self = Self { qps: self.qps + other.qps, cqs: self.cqs + other.cqs, mrs: self.mrs + other.mrs };
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeakCounts {
+    pub qps: u64,
+    pub cqs: u64,
+    pub mrs: u64,
+    pub pds: u64,
+    pub contexts: u64,
+    pub memory_blocks: u64,
+}
+
+impl LeakCounts {
+    pub fn total(&self) -> u64 {
+        self.qps + self.cqs + self.mrs + self.pds + self.contexts + self.memory_blocks
     }
 }
 

@@ -1,18 +1,67 @@
-//! An open device, and its protection domains.
+//! An open device: its limits, events and ports.
 
+use std::ffi::{c_char, c_int};
 use std::io;
 use std::os::fd::RawFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rdma_sys::{ibv_context, ibv_device_attr, ibv_pd};
+use rdma_sys::{ibv_context, ibv_device_attr, ibv_transport_type};
 use serde::Serialize;
 
-use super::{Handle, Library, check, destroyed};
-use crate::error::{Error, Result, error};
+use super::event::{Event, RawEvent};
+use super::port::{Gid, Port, RawGid, RawPort, is_configured};
+use super::{Handle, Library, check, destroyed, memlock_limit};
+use crate::error::{Error, error};
 use crate::observe::leaks::Kind;
 use crate::observe::status::Objects;
 use crate::sys::fork::ParentOnlyDevice;
+
+/// The bit of a partition key that tells a full member from a limited one.
+const FULL_MEMBER: u16 = 0x8000;
+
+type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut RawPort, usize) -> c_int;
+
+/// A device that verbs lists, and what came of opening it.
+pub struct Listed {
+    pub name: String,
+    /// `ROOT/class/infiniband/NAME`.
+    pub sysfs: PathBuf,
+    /// iWARP connects only through the connection manager, which Keel does not use.
+    pub iwarp: bool,
+    pub context: io::Result<Arc<Context>>,
+}
+
+impl Library {
+    /// Opens every device.
+    pub fn devices(self: &Arc<Self>) -> io::Result<Vec<Listed>> {
+        let mut count = 0;
+        // SAFETY: the list holds `count` valid devices until it is freed, and open contexts outlive it.
+        unsafe {
+            let list = Handle::new((self.ibv_get_device_list)(&mut count))?;
+            let devices = std::slice::from_raw_parts(list.as_ptr(), count.try_into().unwrap_or(0));
+            let listed = devices.iter().map(|&device| {
+                let name = text(&(*device).name);
+                Listed {
+                    sysfs: text(&(*device).ibdev_path).into(),
+                    iwarp: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
+                    context: Handle::new((self.ibv_open_device)(device))
+                        .and_then(|raw| Context::adopt(self.clone(), raw, name.clone())),
+                    name,
+                }
+            });
+            let listed = listed.collect();
+            (self.ibv_free_device_list)(list.as_ptr());
+            Ok(listed)
+        }
+    }
+}
+
+fn text(field: &[c_char]) -> String {
+    let bytes: Vec<u8> = field.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
 
 /// What exists on a device. An object that verbs refused to destroy still does.
 #[derive(Default)]
@@ -44,11 +93,7 @@ pub struct Context {
 }
 
 impl Context {
-    pub(super) fn adopt(
-        library: Arc<Library>,
-        raw: Handle<ibv_context>,
-        name: String,
-    ) -> io::Result<Arc<Self>> {
+    fn adopt(library: Arc<Library>, raw: Handle<ibv_context>, name: String) -> io::Result<Arc<Self>> {
         // SAFETY: the context is open.
         let (file, events) = unsafe { ((*raw.as_ptr()).cmd_fd, (*raw.as_ptr()).async_fd) };
         let parent_only = (file >= 0).then(|| ParentOnlyDevice::new(file, events));
@@ -85,6 +130,116 @@ impl Context {
         Objects { qps: qps.load(Relaxed), cqs: cqs.load(Relaxed), mrs: mrs.load(Relaxed) }
     }
 
+    /// The next asynchronous event, without blocking. It is already acknowledged, so it cannot hold up a destroy.
+    pub fn next_event(&self) -> Option<Event> {
+        let mut raw = RawEvent::empty();
+        // SAFETY: the context is open, and the event is decoded between these two calls.
+        unsafe {
+            if (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) != 0 {
+                return None;
+            }
+            let event = raw.decode();
+            (self.library.ibv_ack_async_event)(&mut raw);
+            Some(event)
+        }
+    }
+
+    pub fn query_port(&self, port: u8) -> io::Result<Port> {
+        let mut raw = RawPort::default();
+        // SAFETY: the context is open, and `raw` is no smaller than what either call writes.
+        check(unsafe {
+            match self.extended_query_port() {
+                Some(query) => query(self.raw.as_ptr(), port, &mut raw, size_of::<RawPort>()),
+                None => (self.library.ibv_query_port)(self.raw.as_ptr(), port, &mut raw),
+            }
+        })?;
+        Ok(raw.into())
+    }
+
+    /// An extended context is the last field of a `verbs_context`, right after that struct's size. The struct grows
+    /// towards lower addresses, so each function keeps its distance from the context.
+    fn extended_query_port(&self) -> Option<QueryPort> {
+        use rdma_sys::verbs_context;
+        use std::mem::offset_of;
+        let context = self.raw.as_ptr();
+        let back = |offset| context.wrapping_byte_sub(offset_of!(verbs_context, context) - offset);
+        let needed = size_of::<verbs_context>() - offset_of!(verbs_context, query_port);
+        // SAFETY: `abi_compat` proves that the size is there, and the size proves that the function is.
+        unsafe {
+            if (*context).abi_compat.addr() != usize::MAX
+                || back(offset_of!(verbs_context, sz)).cast::<usize>().read() < needed
+            {
+                return None;
+            }
+            back(offset_of!(verbs_context, query_port)).cast::<Option<QueryPort>>().read()
+        }
+    }
+
+    /// The driver's figure in Mbit/s, where it gives one. It covers all the members of a bond.
+    pub fn effective_speed(&self, port: u8) -> Option<u32> {
+        let query = self.library.ibv_query_port_speed?;
+        let mut hundreds = 0;
+        // SAFETY: the context is open.
+        check(unsafe { query(self.raw.as_ptr(), port.into(), &mut hundreds) }).ok()?;
+        hundreds.checked_mul(100)?.try_into().ok().filter(|speed| *speed > 0)
+    }
+
+    /// The entries that a QP can name, without the holes. An old libibverbs does not tell the RoCE version of an
+    /// index, so `is_roce_v2` is asked instead.
+    pub fn gids(&self, port: u8, state: &Port, is_roce_v2: impl Fn(u8) -> bool) -> Vec<Gid> {
+        let one_by_one = (0..=u8::MAX).take(state.gid_table_len).filter_map(|index| {
+            let mut entry = RawGid::default();
+            // SAFETY: the context is open, and the entry begins with room for a GID.
+            let code =
+                unsafe { (self.library.ibv_query_gid)(self.raw.as_ptr(), port, index.into(), &mut entry) };
+            (code == 0 && is_configured(&entry.gid)).then(|| Gid {
+                index,
+                raw: entry.gid,
+                roce_v2: is_roce_v2(index),
+            })
+        });
+        self.gids_at_once(port, state).unwrap_or_else(|| one_by_one.collect())
+    }
+
+    /// The first entry of the port's partition table that is in `pkey`'s partition, as a full or a limited member.
+    pub fn pkey_index(&self, port: u8, state: &Port, pkey: u16) -> io::Result<Option<u16>> {
+        for index in 0..state.pkey_table_len {
+            if (self.pkey(port, index)? ^ pkey) & !FULL_MEMBER == 0 {
+                return Ok(Some(index));
+            }
+        }
+        Ok(None)
+    }
+
+    /// False past the end of the partition table, and for an unused entry.
+    pub(crate) fn has_pkey_at(&self, port: u8, index: u16) -> bool {
+        self.pkey(port, index).is_ok_and(|pkey| pkey & !FULL_MEMBER != 0)
+    }
+
+    fn pkey(&self, port: u8, index: u16) -> io::Result<u16> {
+        let mut entry = 0;
+        // SAFETY: the context is open, and the call writes one key.
+        check(unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry) })?;
+        Ok(u16::from_be(entry))
+    }
+
+    /// An old libibverbs or kernel opens a file in sysfs for each entry.
+    pub fn reads_gids_from_files(&self, port: u8, state: &Port) -> bool {
+        self.gids_at_once(port, state).is_none()
+    }
+
+    fn gids_at_once(&self, port: u8, state: &Port) -> Option<Vec<Gid>> {
+        let query = self.library._ibv_query_gid_table?;
+        // The kernel's interface gives a buffer's length in 16 bits.
+        let room =
+            (state.gid_table_len * usize::from(self.ports)).min(usize::from(u16::MAX) / size_of::<RawGid>());
+        let mut table = vec![RawGid::default(); room];
+        // SAFETY: the context is open, and the table has `room` entries of the size given.
+        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), room, 0, size_of::<RawGid>()) };
+        table.truncate(count.try_into().ok()?);
+        Some(table.iter().filter_map(|entry| entry.on_port(port)).collect())
+    }
+
     pub(super) fn cannot_create(&self, what: std::fmt::Arguments, cause: io::Error) -> Error {
         let Caps { max_qp, max_qp_wr, max_cq, max_cqe } = self.caps;
         error!(
@@ -95,7 +250,7 @@ impl Context {
             self.name,
             self.objects().qps,
             self.objects().cqs,
-            super::memory::memlock_limit(),
+            memlock_limit(),
         )
     }
 }
@@ -106,35 +261,5 @@ impl Drop for Context {
         // SAFETY: every child holds the context, so none is left.
         let code = unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
         let _ = destroyed(code, Kind::Context, &self.name, ());
-    }
-}
-
-pub struct Pd {
-    pub(super) context: Arc<Context>,
-    pub(super) raw: Handle<ibv_pd>,
-}
-
-impl Pd {
-    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
-        // SAFETY: the context is open.
-        let raw = Handle::new(unsafe { (context.library.ibv_alloc_pd)(context.raw.as_ptr()) }).map_err(
-            |cause| {
-                error!(
-                    System,
-                    "cannot allocate a protection domain on {}: {cause}. See what holds the device with \
-                 `rdma resource show`, and look in dmesg",
-                    context.name
-                )
-            },
-        )?;
-        Ok(Arc::new(Self { context: context.clone(), raw }))
-    }
-}
-
-impl Drop for Pd {
-    fn drop(&mut self) {
-        // SAFETY: every child holds the domain, so none is left.
-        let code = unsafe { (self.context.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
-        let _ = destroyed(code, Kind::Pd, &self.context.name, self.context.clone());
     }
 }

@@ -4,8 +4,6 @@ use std::ffi::c_int;
 
 use rdma_sys::ibv_qp;
 
-use super::Context;
-
 /// The number in a port event is the port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
@@ -51,19 +49,20 @@ union Element {
     port: c_int,
 }
 
-impl Context {
-    /// Never blocks. The event is already acknowledged, so it cannot hold up a destroy.
-    pub fn next_event(&self) -> Option<Event> {
-        let mut raw = RawEvent { element: Element { qp: std::ptr::null_mut() }, kind: 0 };
-        // SAFETY: the context is open. The type says which member of the union is set, and verbs keeps the
-        // event's QP alive until the acknowledgement.
+impl RawEvent {
+    pub fn empty() -> Self {
+        Self { element: Element { qp: std::ptr::null_mut() }, kind: 0 }
+    }
+
+    /// # Safety
+    /// `ibv_get_async_event` has filled it in, and it has not been acknowledged.
+    pub unsafe fn decode(&self) -> Event {
+        // SAFETY: the type says which member of the union is set, and verbs keeps the event's QP alive until the
+        // acknowledgement.
         unsafe {
-            if (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) != 0 {
-                return None;
-            }
-            let port = raw.element.port as u8;
-            let qp_error = |what| Event::QpError { qp_num: (*raw.element.qp).qp_num, what };
-            let event = match raw.kind {
+            let port = self.element.port as u8;
+            let qp_error = |what| Event::QpError { qp_num: (*self.element.qp).qp_num, what };
+            match self.kind {
                 0 => Event::CqError,
                 1 => qp_error("fatal error"),
                 2 => qp_error("invalid request"),
@@ -77,9 +76,7 @@ impl Context {
                 17 => Event::ClientReregister(port),
                 18 => Event::GidChange(port),
                 other => Event::Other(other),
-            };
-            (self.library.ibv_ack_async_event)(&mut raw);
-            Some(event)
+            }
         }
     }
 }

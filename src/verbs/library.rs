@@ -1,19 +1,18 @@
-//! Opening libibverbs and listing its devices.
+//! Loading libibverbs, and the functions that Keel takes from it.
 
-use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::io;
-use std::path::{Path, PathBuf};
+use std::ffi::{c_int, c_uint, c_void};
+use std::path::Path;
 use std::sync::Arc;
 
 use libloading::os::unix::{Library as SharedObject, RTLD_LOCAL, RTLD_NOW};
 use rdma_sys::{
     ibv_context, ibv_cq, ibv_device, ibv_device_attr, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
-    ibv_transport_type,
 };
+use serde::{Deserialize, Serialize};
 
+use super::check;
 use super::event::RawEvent;
 use super::port::{RawGid, RawPort};
-use super::{Context, Ece, Handle, check};
 use crate::config::warn_once;
 use crate::error::{Result, error};
 
@@ -76,14 +75,13 @@ functions! {
     }
 }
 
-/// A device that verbs lists, and what came of opening it.
-pub struct Listed {
-    pub name: String,
-    /// `ROOT/class/infiniband/NAME`.
-    pub sysfs: PathBuf,
-    /// iWARP connects only through the connection manager, which Keel does not use.
-    pub iwarp: bool,
-    pub context: io::Result<Arc<Context>>,
+/// `ibv_ece`: the vendor options of enhanced connection establishment.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ece {
+    pub vendor_id: u32,
+    pub options: u32,
+    pub comp_mask: u32,
 }
 
 impl Library {
@@ -137,32 +135,4 @@ impl Library {
             }
         }
     }
-
-    /// Opens every device.
-    pub fn devices(self: &Arc<Self>) -> io::Result<Vec<Listed>> {
-        let mut count = 0;
-        // SAFETY: the list holds `count` valid devices until it is freed, and open contexts outlive it.
-        unsafe {
-            let list = Handle::new((self.ibv_get_device_list)(&mut count))?;
-            let devices = std::slice::from_raw_parts(list.as_ptr(), count.try_into().unwrap_or(0));
-            let listed = devices.iter().map(|&device| {
-                let name = text(&(*device).name);
-                Listed {
-                    sysfs: text(&(*device).ibdev_path).into(),
-                    iwarp: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
-                    context: Handle::new((self.ibv_open_device)(device))
-                        .and_then(|raw| Context::adopt(self.clone(), raw, name.clone())),
-                    name,
-                }
-            });
-            let listed = listed.collect();
-            (self.ibv_free_device_list)(list.as_ptr());
-            Ok(listed)
-        }
-    }
-}
-
-fn text(field: &[c_char]) -> String {
-    let bytes: Vec<u8> = field.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
-    String::from_utf8_lossy(&bytes).into_owned()
 }

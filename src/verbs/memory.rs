@@ -1,4 +1,4 @@
-//! Memory regions.
+//! Protection domains and memory regions.
 
 use std::ffi::c_void;
 use std::io;
@@ -7,10 +7,9 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
-use rdma_sys::{ibv_access_flags as Flags, ibv_mr};
+use rdma_sys::{ibv_access_flags as Flags, ibv_mr, ibv_pd};
 
-use super::{Handle, Pd, destroyed};
+use super::{Context, Handle, destroyed, memlock_limit};
 use crate::error::{Result, error};
 use crate::observe::leaks::{self, Kind};
 
@@ -184,7 +183,27 @@ impl Drop for Mr {
     }
 }
 
+pub struct Pd {
+    pub(super) context: Arc<Context>,
+    pub(super) raw: Handle<ibv_pd>,
+}
+
 impl Pd {
+    pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        // SAFETY: the context is open.
+        let raw = Handle::new(unsafe { (context.library.ibv_alloc_pd)(context.raw.as_ptr()) }).map_err(
+            |cause| {
+                error!(
+                    System,
+                    "cannot allocate a protection domain on {}: {cause}. See what holds the device with \
+                 `rdma resource show`, and look in dmesg",
+                    context.name
+                )
+            },
+        )?;
+        Ok(Arc::new(Self { context: context.clone(), raw }))
+    }
+
     /// A driver with dma-buf support objects to the descriptor; any other, to the call itself.
     pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
         match self.register_dma_buf(-1, 0, 0, 0, Access::LOCAL_READ) {
@@ -207,6 +226,14 @@ impl Pd {
             self.context.library.ibv_reg_dmabuf_mr.ok_or(io::Error::from_raw_os_error(libc::EOPNOTSUPP))?;
         // SAFETY: the domain is alive, and the kernel checks the rest.
         Handle::new(unsafe { register(self.raw.as_ptr(), offset, len, addr as u64, fd, access.0) })
+    }
+}
+
+impl Drop for Pd {
+    fn drop(&mut self) {
+        // SAFETY: every child holds the domain, so none is left.
+        let code = unsafe { (self.context.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
+        let _ = destroyed(code, Kind::Pd, &self.context.name, self.context.clone());
     }
 }
 
@@ -256,14 +283,6 @@ impl Drop for PinnedPages {
         }
         // SAFETY: the mapping is ours, and the NIC can no longer reach it.
         unsafe { libc::munmap(self.addr as *mut c_void, self.mr.len) };
-    }
-}
-
-pub(super) fn memlock_limit() -> String {
-    match getrlimit(Resource::RLIMIT_MEMLOCK) {
-        Ok((RLIM_INFINITY, _)) => "unlimited".into(),
-        Ok((bytes, _)) => format!("{bytes} bytes"),
-        Err(_) => "unknown".into(),
     }
 }
 

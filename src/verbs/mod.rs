@@ -18,14 +18,16 @@ use std::ffi::c_int;
 use std::io;
 use std::ptr::NonNull;
 
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
 pub use self::address::{Address, LinkLayer};
-pub use self::context::{Caps, Context, Pd};
+pub use self::context::{Caps, Context, Listed};
 pub use self::cq::{Completion, Cq, opcode, status};
 pub use self::event::Event;
-pub use self::library::{Library, Listed};
-pub use self::memory::{Access, DmaBuf, Mr, PinnedPages};
+pub use self::library::{Ece, Library};
+pub use self::memory::{Access, DmaBuf, Mr, Pd, PinnedPages};
 pub use self::port::{Gid, Port};
-pub use self::qp::{Ece, Qp, QpSpec};
+pub use self::qp::{Qp, QpSpec};
 pub use self::route::{RetryPolicy, Route};
 pub use self::work::{Operation, ReceiveBatch, SendRequest, Verb};
 use crate::error::{Result, error};
@@ -73,4 +75,12 @@ fn destroyed(code: c_int, kind: leaks::Kind, device: &str, parents: impl Sized) 
         log::warn!("{error}");
         error
     })
+}
+
+fn memlock_limit() -> String {
+    match getrlimit(Resource::RLIMIT_MEMLOCK) {
+        Ok((RLIM_INFINITY, _)) => "unlimited".into(),
+        Ok((bytes, _)) => format!("{bytes} bytes"),
+        Err(_) => "unknown".into(),
+    }
 }

@@ -1,15 +1,12 @@
-//! Queries of a port: its state, speed, GID table and partition table.
+//! A port's state and GIDs, as verbs reports them.
 
 use std::ffi::c_int;
-use std::io;
 
-use rdma_sys::{ibv_context, ibv_port_state};
+use rdma_sys::ibv_port_state;
 
-use super::{Context, LinkLayer, check};
+use super::LinkLayer;
 
 const GRH_REQUIRED: u8 = 1;
-/// The bit of a partition key that tells a full member from a limited one.
-const FULL_MEMBER: u16 = 0x8000;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
@@ -25,8 +22,8 @@ pub struct Port {
     pub max_message: u32,
     /// Mbit/s, from the link's width and lane speed.
     pub speed: u32,
-    gid_table_len: usize,
-    pkey_table_len: u16,
+    pub(super) gid_table_len: usize,
+    pub(super) pkey_table_len: u16,
 }
 
 /// A configured entry of the GID table.
@@ -71,28 +68,18 @@ const _: () = {
 #[repr(C, align(8))]
 #[derive(Clone, Default)]
 pub(super) struct RawGid {
-    gid: [u8; 16],
+    pub gid: [u8; 16],
     index: u32,
     port: u32,
     kind: u32,
     _ifindex: u32,
 }
 
-type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut RawPort, usize) -> c_int;
-
-impl Context {
-    pub fn query_port(&self, port: u8) -> io::Result<Port> {
-        let mut raw = RawPort::default();
-        // SAFETY: the context is open, and `raw` is no smaller than what either call writes.
-        check(unsafe {
-            match self.extended_query_port() {
-                Some(query) => query(self.raw.as_ptr(), port, &mut raw, size_of::<RawPort>()),
-                None => (self.library.ibv_query_port)(self.raw.as_ptr(), port, &mut raw),
-            }
-        })?;
+impl From<RawPort> for Port {
+    fn from(raw: RawPort) -> Self {
         let lane = if raw.active_speed_ex != 0 { raw.active_speed_ex } else { raw.active_speed.into() };
         let states = ["down", "down", "initialising", "armed", "active"];
-        Ok(Port {
+        Self {
             active: raw.state == ibv_port_state::IBV_PORT_ACTIVE,
             state: states.get(raw.state as usize).unwrap_or(&"deferred"),
             link_layer: match raw.link_layer {
@@ -107,104 +94,21 @@ impl Context {
             speed: link_speed(raw.active_width, lane),
             gid_table_len: raw.gid_tbl_len.try_into().unwrap_or(0),
             pkey_table_len: raw.pkey_tbl_len,
-        })
-    }
-
-    /// An extended context is the last field of a `verbs_context`, right after that struct's size. The struct grows
-    /// towards lower addresses, so each function keeps its distance from the context.
-    fn extended_query_port(&self) -> Option<QueryPort> {
-        use rdma_sys::verbs_context;
-        use std::mem::offset_of;
-        let context = self.raw.as_ptr();
-        let back = |offset| context.wrapping_byte_sub(offset_of!(verbs_context, context) - offset);
-        let needed = size_of::<verbs_context>() - offset_of!(verbs_context, query_port);
-        // SAFETY: `abi_compat` proves that the size is there, and the size proves that the function is.
-        unsafe {
-            if (*context).abi_compat.addr() != usize::MAX
-                || back(offset_of!(verbs_context, sz)).cast::<usize>().read() < needed
-            {
-                return None;
-            }
-            back(offset_of!(verbs_context, query_port)).cast::<Option<QueryPort>>().read()
         }
     }
+}
 
-    /// The driver's figure in Mbit/s, where it gives one. It covers all the members of a bond.
-    pub fn effective_speed(&self, port: u8) -> Option<u32> {
-        let query = self.library.ibv_query_port_speed?;
-        let mut hundreds = 0;
-        // SAFETY: the context is open.
-        check(unsafe { query(self.raw.as_ptr(), port.into(), &mut hundreds) }).ok()?;
-        hundreds.checked_mul(100)?.try_into().ok().filter(|speed| *speed > 0)
-    }
-
-    /// The entries that a QP can name, without the holes. An old libibverbs does not tell the RoCE version of an
-    /// index, so `is_roce_v2` is asked instead.
-    pub fn gids(&self, port: u8, state: &Port, is_roce_v2: impl Fn(u8) -> bool) -> Vec<Gid> {
-        let one_by_one = (0..=u8::MAX).take(state.gid_table_len).filter_map(|index| {
-            let mut entry = RawGid::default();
-            // SAFETY: the context is open, and the entry begins with room for a GID.
-            let code =
-                unsafe { (self.library.ibv_query_gid)(self.raw.as_ptr(), port, index.into(), &mut entry) };
-            (code == 0 && is_configured(&entry.gid)).then(|| Gid {
-                index,
-                raw: entry.gid,
-                roce_v2: is_roce_v2(index),
-            })
-        });
-        self.gids_at_once(port, state).unwrap_or_else(|| one_by_one.collect())
-    }
-
-    /// The first entry of the port's partition table that is in `pkey`'s partition, as a full or a limited member.
-    pub fn pkey_index(&self, port: u8, state: &Port, pkey: u16) -> io::Result<Option<u16>> {
-        for index in 0..state.pkey_table_len {
-            if (self.pkey(port, index)? ^ pkey) & !FULL_MEMBER == 0 {
-                return Ok(Some(index));
-            }
-        }
-        Ok(None)
-    }
-
-    /// False past the end of the partition table, and for an unused entry.
-    pub(crate) fn has_pkey_at(&self, port: u8, index: u16) -> bool {
-        self.pkey(port, index).is_ok_and(|pkey| pkey & !FULL_MEMBER != 0)
-    }
-
-    fn pkey(&self, port: u8, index: u16) -> io::Result<u16> {
-        let mut entry = 0;
-        // SAFETY: the context is open, and the call writes one key.
-        check(unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry) })?;
-        Ok(u16::from_be(entry))
-    }
-
-    /// An old libibverbs or kernel opens a file in sysfs for each entry.
-    pub fn reads_gids_from_files(&self, port: u8, state: &Port) -> bool {
-        self.gids_at_once(port, state).is_none()
-    }
-
-    fn gids_at_once(&self, port: u8, state: &Port) -> Option<Vec<Gid>> {
-        let query = self.library._ibv_query_gid_table?;
-        // The kernel's interface gives a buffer's length in 16 bits.
-        let room =
-            (state.gid_table_len * usize::from(self.ports)).min(usize::from(u16::MAX) / size_of::<RawGid>());
-        let mut table = vec![RawGid::default(); room];
-        // SAFETY: the context is open, and the table has `room` entries of the size given.
-        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), room, 0, size_of::<RawGid>()) };
-        table.truncate(count.try_into().ok()?);
-        let entries = table.iter().filter(|entry| entry.port == u32::from(port) && is_configured(&entry.gid));
-        let gids = entries.filter_map(|entry| {
-            Some(Gid {
-                index: entry.index.try_into().ok()?,
-                raw: entry.gid,
-                roce_v2: entry.kind == GID_TYPE_ROCE_V2,
-            })
-        });
-        Some(gids.collect())
+impl RawGid {
+    /// An entry from `ibv_query_gid_table`, if it is a configured one of `port`.
+    pub fn on_port(&self, port: u8) -> Option<Gid> {
+        let gid =
+            Gid { index: self.index.try_into().ok()?, raw: self.gid, roce_v2: self.kind == GID_TYPE_ROCE_V2 };
+        (self.port == u32::from(port) && is_configured(&self.gid)).then_some(gid)
     }
 }
 
 /// A hole reads as zeros, or as the bare link-local prefix.
-fn is_configured(gid: &[u8; 16]) -> bool {
+pub(super) fn is_configured(gid: &[u8; 16]) -> bool {
     !matches!(u128::from_be_bytes(*gid), 0 | 0xfe80_0000_0000_0000_0000_0000_0000_0000)
 }
 

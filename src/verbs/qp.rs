@@ -11,10 +11,9 @@ use rdma_sys::{
     ibv_qp, ibv_qp_attr, ibv_qp_attr_mask as Mask, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_type, ibv_recv_wr,
     ibv_send_wr,
 };
-use serde::{Deserialize, Serialize};
 
 use super::{
-    Access, Context, Cq, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendRequest, check,
+    Access, Context, Cq, Ece, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendRequest, check,
     destroyed,
 };
 use crate::error::{Error, Result, error};
@@ -34,15 +33,6 @@ pub struct QpSpec {
     /// Bytes of inline data wished for. [`Qp::inline_limit`] tells what was granted.
     pub inline: u32,
     pub access: Access,
-}
-
-/// `ibv_ece`: the vendor options of enhanced connection establishment.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ece {
-    pub vendor_id: u32,
-    pub options: u32,
-    pub comp_mask: u32,
 }
 
 type Post<Request> = unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int;
