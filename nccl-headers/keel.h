@@ -3,6 +3,8 @@
  * Open the same file that NCCL loads, with dlopen("libnccl-net-keel.so", RTLD_NOW), or link against it. Every
  * function may be called from any thread, also before NCCL has initialised the plugin.
  *
+ * A connection is one of NCCL's send comms with the receive comm at its other end. Names and JSON call it a session.
+ *
  * The JSON documents carry a "version", now 1. Later releases only add fields. docs/observability.md lists them.
  */
 #ifndef KEEL_H
@@ -15,19 +17,19 @@
 extern "C" {
 #endif
 
-/* Describes this process's sessions, peers and limits as JSON.
+/* Describes this process's connections, peers and limits as JSON.
  *
  * Like snprintf, it writes at most `size` bytes, the last of them a NUL, and returns the length of the whole text.
  * `buffer` may be NULL if `size` is 0. */
 size_t keel_snapshot(char *buffer, size_t size);
 
-/* Has `callback` called once for each session, when it is closed, fails, expires or is cancelled. NULL turns it off.
+/* Has `callback` called once for each connection, when it is closed, fails, expires or is cancelled. NULL turns it off.
  *
  * It runs on any thread, with none of Keel's locks held, and should return soon. `json` is valid until it does.
  * A call that had begun may still be running when a later keel_on_session_end returns. */
 void keel_on_session_end(void (*callback)(const char *json, void *user), void *user);
 
-/* Fails every session of this process, at both ends, and returns how many there were. When it returns, no NIC
+/* Fails every connection of this process, at both ends, and returns how many there were. When it returns, no NIC
  * writes to or sends from their buffers. NCCL sees errors, and closes its comms as usual. */
 size_t keel_cancel_all(void);
 

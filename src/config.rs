@@ -44,7 +44,7 @@ macro_rules! settings {
             pub values: Vec<Value>,
             /// The text of each variable that is set, letter for letter.
             pub given: BTreeMap<&'static str, String>,
-            /// What was set in vain, or is not read as it is written. [`Config::from_env`] has logged these.
+            /// Warnings about what has no effect, or is not read as it is written. [`Config::from_env`] has logged these.
             pub warnings: Vec<String>,
         }
 
@@ -73,7 +73,7 @@ macro_rules! settings {
 }
 
 const INT_MAX: i64 = i32::MAX as i64;
-/// As many as a comm's handle can number.
+/// The most connections that a comm's handle can number.
 pub(crate) const MOST_SESSIONS: i64 = 1 << 18;
 
 settings! {

@@ -16,12 +16,13 @@ use crate::plugin::{HANDLE_LEN, RegMrArgs, connections, lifecycle, report};
 use crate::transfer::Role;
 
 type Out = *mut *mut c_void;
-/// Keel offloads nothing to the GPU, and RCCL may pass something else here, so it is never touched.
-type Offload = *mut *mut nccl::ncclNetDeviceHandle_t;
+/// The argument for device offload. Keel offloads nothing, and RCCL may pass something else here, so it is never
+/// touched.
+type DeviceHandleOut = *mut *mut nccl::ncclNetDeviceHandle_t;
 
 pub extern "C" fn init_v6<const TABLE: u32>(logger: ncclDebugLogger_t) -> ncclResult_t {
     guard(|| {
-        adopt_logger(logger, TABLE);
+        begin_init(logger, TABLE);
         lifecycle::init(release::conventions())
     })
 }
@@ -29,7 +30,7 @@ pub extern "C" fn init_v6<const TABLE: u32>(logger: ncclDebugLogger_t) -> ncclRe
 pub extern "C" fn init_v10(logger: ncclDebugLogger_t, profiler: ncclProfilerCallback_t) -> ncclResult_t {
     profiler::install(profiler);
     guard(|| {
-        adopt_logger(logger, 10);
+        begin_init(logger, 10);
         report::note_errors_are_dropped();
         lifecycle::init(release::conventions())
     })
@@ -43,16 +44,16 @@ pub unsafe extern "C" fn init_v11<const TABLE: u32>(
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
     profiler::install(profiler);
-    // SAFETY: the module's promise.
+    // SAFETY: the module's contract.
     unsafe {
         produce(context, "ctx", || {
-            adopt_logger(logger, TABLE);
+            begin_init(logger, TABLE);
             lifecycle::init_context(traffic_class(config), release::conventions())
         })
     }
 }
 
-/// The releases that choose v11 are exactly those that forget their plugin's name.
+/// `init` for v11, whose releases are exactly those that forget their plugin's name.
 pub unsafe extern "C" fn init_v11_with_alias(
     context: Out,
     communicator: u64,
@@ -60,7 +61,7 @@ pub unsafe extern "C" fn init_v11_with_alias(
     logger: ncclDebugLogger_t,
     profiler: ncclProfilerCallback_t,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     let result = unsafe { init_v11::<11>(context, communicator, config, logger, profiler) };
     if result == nccl::ncclSuccess {
         guard(|| {
@@ -72,14 +73,14 @@ pub unsafe extern "C" fn init_v11_with_alias(
 }
 
 /// What every `init` begins with. The logger also tells which release is calling.
-fn adopt_logger(logger: ncclDebugLogger_t, table: u32) {
+fn begin_init(logger: ncclDebugLogger_t, table: u32) {
     logger::install(logger);
     release::detect(logger, table);
 }
 
-/// Its low byte, as NCCL's own transport takes it.
+/// The communicator's traffic class: its low byte, as NCCL's own transport takes it.
 unsafe fn traffic_class(config: *const ncclNetCommConfig_t) -> Option<u8> {
-    // SAFETY: the module's promise.
+    // SAFETY: the module's contract.
     let class = unsafe { config.as_ref() }?.trafficClass;
     (class >= 0).then_some(class as u8)
 }
@@ -88,7 +89,7 @@ pub extern "C" fn finalize(context: *mut c_void) -> ncclResult_t {
     guard(|| lifecycle::finalize(handle(context)))
 }
 
-/// Only a hint, and Keel sizes nothing by it.
+/// Ignores the hints, since Keel sizes nothing by them.
 pub extern "C" fn set_net_attr(_context: *mut c_void, _hints: *mut nccl::ncclNetAttr_t) -> ncclResult_t {
     nccl::ncclSuccess
 }
@@ -129,7 +130,7 @@ impl Numbering for Cards {
 pub unsafe extern "C" fn devices<N: Numbering>(count: *mut c_int) -> ncclResult_t {
     guard(|| {
         let (out, count) = (required(count, "ndev")?, N::count());
-        // SAFETY: the module's promise.
+        // SAFETY: the module's contract.
         unsafe { out.write(*count.as_ref().unwrap_or(&0) as c_int) };
         count.map(drop)
     })
@@ -141,7 +142,7 @@ pub unsafe extern "C" fn get_properties<N: Numbering, P: Properties>(
 ) -> ncclResult_t {
     guard(|| {
         let (out, device) = (required(properties, "props")?, lifecycle::device(N::device(dev)?)?);
-        // SAFETY: the module's promise.
+        // SAFETY: the module's contract.
         unsafe { out.write(P::of(&device)) };
         Ok(())
     })
@@ -150,16 +151,16 @@ pub unsafe extern "C" fn get_properties<N: Numbering, P: Properties>(
 pub unsafe extern "C" fn make_v_device<M: Members>(dev: *mut c_int, members: *mut M) -> ncclResult_t {
     guard(|| {
         let (out, members) = (required(dev, "d")?, required(members, "props")?);
-        // SAFETY: the module's promise.
-        let (count, room) = unsafe { members.as_ref() }.parts();
-        let misfit =
-            || error!(InvalidUsage, "cannot fuse {count} devices: this table takes 1 to {}", room.len());
-        let members = room.get(..count.widen()).ok_or_else(misfit)?;
+        // SAFETY: the module's contract.
+        let (count, slots) = unsafe { members.as_ref() }.parts();
+        let bad_count =
+            || error!(InvalidUsage, "cannot fuse {count} devices: this table takes 1 to {}", slots.len());
+        let members = slots.get(..count.widen()).ok_or_else(bad_count)?;
         if release::fuses_only_on_pci() {
             lifecycle::check_fusion_on_pci(members)?;
         }
         let fused = lifecycle::fuse(members, release::across_numa())?;
-        // SAFETY: the module's promise.
+        // SAFETY: the module's contract.
         unsafe { out.write(fused as c_int) };
         Ok(())
     })
@@ -170,7 +171,7 @@ pub unsafe extern "C" fn listen_v6<N: Numbering>(
     bytes: *mut c_void,
     listener: Out,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     unsafe { listen_v11::<N>(null_mut(), dev, bytes, listener) }
 }
 
@@ -180,12 +181,12 @@ pub unsafe extern "C" fn listen_v11<N: Numbering>(
     bytes: *mut c_void,
     listener: Out,
 ) -> ncclResult_t {
-    // SAFETY: the module's promise. An array of bytes needs no alignment.
+    // SAFETY: the module's contract. An array of bytes needs no alignment.
     unsafe {
         produce(listener, "listenComm", || {
             let out = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?;
-            let (listener, invitation) = connections::listen(handle(context), N::device(dev)?)?;
-            out.write(invitation);
+            let (listener, connect_handle) = connections::listen(handle(context), N::device(dev)?)?;
+            out.write(connect_handle);
             Ok(listener)
         })
     }
@@ -198,17 +199,17 @@ unsafe fn connect<N: Numbering>(
     bytes: *mut c_void,
     comm: Out,
 ) -> ncclResult_t {
-    // SAFETY: the module's promise. An array of bytes needs no alignment.
+    // SAFETY: the module's contract. An array of bytes needs no alignment.
     unsafe {
         produce(comm, "sendComm", || {
-            let invitation = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?.read();
-            connections::connect(handle(context), N::device(dev)?, traffic_class(config), &invitation)
+            let connect_handle = required(bytes.cast::<[u8; HANDLE_LEN]>(), "handle")?.read();
+            connections::connect(handle(context), N::device(dev)?, traffic_class(config), &connect_handle)
         })
     }
 }
 
 pub unsafe extern "C" fn connect_v6<N: Numbering>(dev: c_int, bytes: *mut c_void, comm: Out) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     unsafe { connect::<N>(null_mut(), dev, null_mut(), bytes, comm) }
 }
 
@@ -216,9 +217,9 @@ pub unsafe extern "C" fn connect_v7<N: Numbering>(
     dev: c_int,
     bytes: *mut c_void,
     comm: Out,
-    _: Offload,
+    _: DeviceHandleOut,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     unsafe { connect_v6::<N>(dev, bytes, comm) }
 }
 
@@ -227,9 +228,9 @@ pub unsafe extern "C" fn connect_v10(
     config: *mut ncclNetCommConfig_t,
     bytes: *mut c_void,
     comm: Out,
-    _: Offload,
+    _: DeviceHandleOut,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     unsafe { connect::<Ports>(null_mut(), dev, config, bytes, comm) }
 }
 
@@ -238,19 +239,19 @@ pub unsafe extern "C" fn connect_v11(
     dev: c_int,
     bytes: *mut c_void,
     comm: Out,
-    _: Offload,
+    _: DeviceHandleOut,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     unsafe { connect::<Ports>(context, dev, null_mut(), bytes, comm) }
 }
 
 pub unsafe extern "C" fn accept_v6(listener: *mut c_void, comm: Out) -> ncclResult_t {
-    // SAFETY: the module's promise.
+    // SAFETY: the module's contract.
     unsafe { produce(comm, "recvComm", || connections::accept(handle(listener))) }
 }
 
-pub unsafe extern "C" fn accept_v7(listener: *mut c_void, comm: Out, _: Offload) -> ncclResult_t {
-    // SAFETY: the same promise.
+pub unsafe extern "C" fn accept_v7(listener: *mut c_void, comm: Out, _: DeviceHandleOut) -> ncclResult_t {
+    // SAFETY: the same contract.
     unsafe { accept_v6(listener, comm) }
 }
 
@@ -261,7 +262,7 @@ pub unsafe extern "C" fn reg_mr<S: Size>(
     kind: c_int,
     memory: Out,
 ) -> ncclResult_t {
-    // SAFETY: the same promise. NCCL's own transport also reads a descriptor of -1 as none.
+    // SAFETY: the same contract. NCCL's own transport also reads a descriptor of -1 as none.
     unsafe { reg_mr_dma_buf(comm, data, size.widen(), kind, 0, -1, memory) }
 }
 
@@ -286,7 +287,7 @@ pub unsafe extern "C" fn reg_mr_dma_buf(
             RegMrArgs { address: data.expose_provenance(), len, kind, dma_buf },
         )
     };
-    // SAFETY: the module's promise.
+    // SAFETY: the module's contract.
     unsafe { produce(memory, "mhandle", register) }
 }
 

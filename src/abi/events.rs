@@ -9,9 +9,9 @@ use crate::observe::recorder::{self, Drained};
 use crate::observe::stamps::MOST_WAITING;
 use crate::sys::thread::contain;
 
-const MOST_FIELDS: usize = 64;
-/// Of all the strings in an event together.
-const MOST_BYTES: usize = 4096;
+const MAX_FIELDS: usize = 64;
+/// The most bytes in all the strings of an event together.
+const MAX_STRING_BYTES: usize = 4096;
 
 const KEEL_CUDA: c_int = 1;
 const KEEL_HIP: c_int = 2;
@@ -24,7 +24,12 @@ enum Code {
     Full,
 }
 
-type Outcome<T = ()> = Result<T, (Code, String)>;
+struct Failure {
+    code: Code,
+    text: String,
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
 
 #[repr(C)]
 pub struct Field {
@@ -46,7 +51,7 @@ pub unsafe extern "C" fn keel_record_event(
     fields: *const Field,
     count: usize,
 ) -> c_int {
-    // SAFETY: the caller's promise.
+    // SAFETY: the function's contract.
     report(|| unsafe { copy_event(kind, session, fields, count) }.map(Event::record))
 }
 
@@ -67,16 +72,18 @@ pub unsafe extern "C" fn keel_record_event_on_stream(
             KEEL_HIP => &streams::HIP,
             _ => return Err(invalid(format!("platform {platform} is neither KEEL_CUDA nor KEEL_HIP"))),
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the function's contract.
         let event = unsafe { copy_event(kind, session, fields, count) }?;
-        let driver = platform.driver().map_err(|text| (Code::NoDriver, text))?;
-        let full =
-            || (Code::Full, format!("{MOST_WAITING} events wait for their streams; this one is dropped"));
+        let driver = platform.driver().map_err(|text| Failure { code: Code::NoDriver, text })?;
+        let full = || Failure {
+            code: Code::Full,
+            text: format!("{MOST_WAITING} events wait for their streams; this one is dropped"),
+        };
         let ticket = recorder::get().reserve(event).ok_or_else(full)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the function's contract.
         unsafe { driver.stamp_on(stream, ticket) }.map_err(|text| {
             recorder::get().cancel(ticket);
-            (Code::DriverFailed, text)
+            Failure { code: Code::DriverFailed, text }
         })
     })
 }
@@ -91,7 +98,7 @@ pub unsafe extern "C" fn keel_drain_events(buffer: *mut c_char, size: usize) -> 
         Ok(Drained::NeedsRoom(len)) => (Vec::new(), Some(len)),
         Ok(Drained::Nothing) | Err(_) => (Vec::new(), None),
     };
-    // SAFETY: the caller's promise.
+    // SAFETY: the function's contract.
     unsafe { super::exports::copy_out(&text, buffer, size) };
     len.unwrap_or(text.len())
 }
@@ -101,16 +108,17 @@ pub extern "C" fn keel_last_error() -> *const c_char {
     LAST_ERROR.try_with(|text| text.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// These errors are not logged: that would replace the last error of NCCL, which is about the network.
+/// Runs `body`, and keeps its error for `keel_last_error`. Logging it would replace NCCL's last error, which is about
+/// the network.
 fn report(body: impl FnOnce() -> Outcome) -> c_int {
     let outcome = contain(|| Ok(body())).unwrap_or_else(|panic| Err(invalid(panic.to_string())));
-    let Err((code, text)) = outcome else { return 0 };
+    let Err(Failure { code, text }) = outcome else { return 0 };
     let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(text).unwrap_or_default()));
     code as c_int
 }
 
-fn invalid(text: impl Into<String>) -> (Code, String) {
-    (Code::Invalid, text.into())
+fn invalid(text: impl Into<String>) -> Failure {
+    Failure { code: Code::Invalid, text: text.into() }
 }
 
 /// # Safety
@@ -121,11 +129,12 @@ unsafe fn copy_event(
     fields: *const Field,
     count: usize,
 ) -> Outcome<Event> {
-    let mut room = MOST_BYTES;
+    let mut room = MAX_STRING_BYTES;
     let mut copy = |text: *const c_char| -> Outcome<Option<String>> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the function's contract.
         let Some(text) = (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }) else { return Ok(None) };
-        let too_long = || invalid(format!("the event's strings have more than {MOST_BYTES} bytes in all"));
+        let too_long =
+            || invalid(format!("the event's strings have more than {MAX_STRING_BYTES} bytes in all"));
         room = room.checked_sub(text.count_bytes()).ok_or_else(too_long)?;
         Ok(Some(text.to_string_lossy().into_owned()))
     };
@@ -135,9 +144,9 @@ unsafe fn copy_event(
     let fields = match count {
         0 => &[],
         _ if fields.is_null() => return Err(invalid(format!("`fields` is NULL, but `count` is {count}"))),
-        // SAFETY: the caller's promise.
-        1..=MOST_FIELDS => unsafe { std::slice::from_raw_parts(fields, count) },
-        _ => return Err(invalid(format!("an event has at most {MOST_FIELDS} fields, not {count}"))),
+        // SAFETY: the function's contract.
+        1..=MAX_FIELDS => unsafe { std::slice::from_raw_parts(fields, count) },
+        _ => return Err(invalid(format!("an event has at most {MAX_FIELDS} fields, not {count}"))),
     };
     let mut event = Event::new(Class::Application, &named(copy(kind)?, "the event's type")?);
     event.session = copy(session)?.map(Value::Text);

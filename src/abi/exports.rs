@@ -1,4 +1,4 @@
-//! The functions of `keel.h` for sessions and steps. Those for events are in `events`.
+//! The functions of `keel.h` for connections and training steps. Those for events are in `events`.
 
 use std::ffi::{CString, c_char, c_void};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ fn guarded<T: Default>(body: impl FnOnce() -> T) -> T {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn keel_snapshot(buffer: *mut c_char, size: usize) -> usize {
     let json = guarded(extras::snapshot);
-    // SAFETY: the caller's promise.
+    // SAFETY: the function's contract.
     unsafe { copy_out(json.as_bytes(), buffer, size) };
     json.len()
 }
@@ -32,7 +32,7 @@ pub unsafe extern "C" fn keel_snapshot(buffer: *mut c_char, size: usize) -> usiz
 pub(super) unsafe fn copy_out(text: &[u8], buffer: *mut c_char, size: usize) {
     if let Some(room) = size.checked_sub(1).filter(|_| !buffer.is_null()) {
         let len = text.len().min(room);
-        // SAFETY: the caller's promise.
+        // SAFETY: the function's contract.
         unsafe {
             buffer.copy_from_nonoverlapping(text.as_ptr().cast(), len);
             buffer.add(len).write(0);
@@ -51,7 +51,7 @@ pub unsafe extern "C" fn keel_on_session_end(
     let sink = callback.map(|callback| {
         Arc::new(move |json: &str| {
             let json = CString::new(json).unwrap_or_default();
-            // SAFETY: the caller's promise.
+            // SAFETY: the function's contract.
             unsafe { callback(json.as_ptr(), std::ptr::with_exposed_provenance_mut(user)) };
         }) as _
     });

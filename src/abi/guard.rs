@@ -9,14 +9,15 @@ use crate::handle::Handle;
 use crate::plugin::report::report;
 use crate::sys::thread::contain;
 
+/// Runs `body`, and turns an error or a panic into NCCL's result code.
 #[inline(always)]
 pub fn guard(body: impl FnOnce() -> Result<()>) -> ncclResult_t {
-    contain(body).map_or_else(refuse, |()| nccl::ncclSuccess)
+    contain(body).map_or_else(report_and_map, |()| nccl::ncclSuccess)
 }
 
 #[cold]
 #[inline(never)]
-fn refuse(error: Error) -> ncclResult_t {
+fn report_and_map(error: Error) -> ncclResult_t {
     let _ = contain(|| {
         report(&error);
         Ok(())
@@ -55,7 +56,7 @@ pub unsafe fn produce(
     name: &str,
     make: impl FnOnce() -> Result<Handle>,
 ) -> ncclResult_t {
-    // SAFETY: the same promise.
+    // SAFETY: the same contract.
     guard(|| unsafe { produce_unguarded(out, name, make) })
 }
 
@@ -68,7 +69,7 @@ pub unsafe fn produce_unguarded(
     make: impl FnOnce() -> Result<Handle>,
 ) -> Result<()> {
     let out = required(out, name)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the function's contract.
     let store = |handle| unsafe { out.write(pointer(handle)) };
     store(Handle::NULL);
     make().map(store)
@@ -81,7 +82,7 @@ pub fn pointer(handle: Handle) -> *mut c_void {
 
 /// A size in either of the widths that the tables use.
 pub trait Size: Copy {
-    /// A negative size becomes a huge one, which every check refuses.
+    /// The size as a `usize`. A negative one becomes huge, which every check refuses.
     fn widen(self) -> usize;
 }
 

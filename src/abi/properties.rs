@@ -7,7 +7,7 @@ use super::release;
 use crate::device::Device;
 use crate::plugin::{MAX_GROUP, MAX_MESSAGE};
 
-/// NCCL reads it only for CollNet, which Keel does not offer. This is what its own transport reports.
+/// `maxCollBytes`, as NCCL's own transport reports it. NCCL reads it only for CollNet, which Keel does not offer.
 const MAX_COLLECTIVE: usize = 512 << 20;
 
 pub trait Properties {

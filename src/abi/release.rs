@@ -1,6 +1,7 @@
 //! Which release of NCCL is calling, where releases that share a table want different devices.
 //!
-//! The file that holds the logger is asked. A statically linked NCCL does not answer, and counts as the oldest release
+//! Keel calls `ncclGetVersion` in the library that holds the logger.
+//! A statically linked NCCL does not answer, and counts as the oldest release
 //! that has its table. If that file is the executable, it may as well be a program that calls the tables itself.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
@@ -13,9 +14,9 @@ use libloading::os::unix::{Library, RTLD_NOW};
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
 use crate::device::{AcrossNuma, Conventions, MixedCards};
 
-/// As `ncclGetVersion` gives it: 2.27.3 is 22703.
+/// The caller's release, as `ncclGetVersion` gives it: 2.27.3 is 22703.
 static RELEASE: AtomicI32 = AtomicI32::new(0);
-/// False where the caller may be a program that is no NCCL.
+/// Whether the caller is certainly NCCL, and not a program that calls the tables itself.
 static IS_NCCL: AtomicBool = AtomicBool::new(false);
 
 pub fn detect(logger: ncclDebugLogger_t, table: u32) {
@@ -75,7 +76,7 @@ fn release() -> c_int {
     RELEASE.load(Ordering::Relaxed)
 }
 
-/// For what would break a program that is no NCCL.
+/// The release if the caller is certainly NCCL, for behaviour that would break any other.
 fn nccl_release() -> Option<c_int> {
     IS_NCCL.load(Ordering::Relaxed).then(release)
 }

@@ -32,12 +32,12 @@ pub static HIP: Platform = Platform {
     launch: PerProcess::empty(),
 };
 
-pub struct SessionTask(&'static Platform, Launch);
+pub struct GpuDriver(&'static Platform, Launch);
 
 impl Platform {
-    pub fn driver(&'static self) -> Result<SessionTask, String> {
+    pub fn driver(&'static self) -> Result<GpuDriver, String> {
         if let Some(&launch) = self.launch.get() {
-            return Ok(SessionTask(self, launch));
+            return Ok(GpuDriver(self, launch));
         }
         let launch = self.find().map_err(|cause| {
             format!(
@@ -45,7 +45,7 @@ impl Platform {
                 self.name
             )
         })?;
-        Ok(SessionTask(self, *self.launch.get_or_init(|| launch)))
+        Ok(GpuDriver(self, *self.launch.get_or_init(|| launch)))
     }
 
     fn find(&self) -> Result<Launch, libloading::Error> {
@@ -64,7 +64,7 @@ impl Platform {
     }
 }
 
-impl SessionTask {
+impl GpuDriver {
     /// # Safety
     /// `stream` is a stream of this platform, or null for its default one.
     pub unsafe fn stamp_on(&self, stream: *mut c_void, ticket: Ticket) -> Result<(), String> {
@@ -73,7 +73,7 @@ impl SessionTask {
             Ticket(ticket.addr() as u64).stamp();
         }
         let Self(platform, launch) = self;
-        // SAFETY: the caller's promise. `stamp` stays mapped, as the library is linked with nodelete.
+        // SAFETY: the function's contract. `stamp` stays mapped, as the library is linked with nodelete.
         match unsafe { launch(stream, stamp, without_provenance_mut(ticket.0 as usize)) } {
             0 => Ok(()),
             code => Err(format!(

@@ -1,6 +1,6 @@
 //! NCCL's lists of names, as in `NCCL_IB_HCA` and `NCCL_SOCKET_IFNAME`.
 
-use super::grammar::{Grammar, Int, tidy};
+use super::grammar::{Grammar, Int, trim_value};
 
 const MAX_ENTRIES: usize = 32;
 /// The next bit marks the plane id of a fused device.
@@ -80,7 +80,7 @@ impl NameFilter {
     fn parse(text: &str) -> Option<Self> {
         let (excludes, text) = strip_mark(text, '^');
         let (exact, text) = strip_mark(text, '=');
-        let entries = text.split(',').map(tidy).filter(|entry| !entry.is_empty()).map(Entry::parse);
+        let entries = text.split(',').map(trim_value).filter(|entry| !entry.is_empty()).map(Entry::parse);
         let entries: Vec<_> = entries.collect::<Option<_>>()?;
         (1..=MAX_ENTRIES).contains(&entries.len()).then_some(Self { excludes, exact, entries })
     }
@@ -109,7 +109,7 @@ impl NameFilter {
         let comment = [" #", "\t#"].iter().filter_map(|mark| text.find(mark)).min();
         let mut filter = usable(Self::verbatim(comment.map_or(text, |at| &text[..at + 2])));
         if filter.is_empty() && !filter.excludes {
-            let words = text[..comment.unwrap_or(text.len())].split(is_separator).map(tidy);
+            let words = text[..comment.unwrap_or(text.len())].split(is_separator).map(trim_value);
             let mut meant = Self::verbatim(&words.collect::<Vec<_>>().join(","));
             for entry in meant.entries.iter_mut().filter(|entry| !is_port(entry.port)) {
                 entry.port = -1;
@@ -140,7 +140,7 @@ fn is_separator(c: char) -> bool {
 
 /// Whether a device or an interface could be called so.
 fn is_name(name: &str) -> bool {
-    tidy(name) == name && !name.contains(is_separator) && !name.starts_with(['^', '='])
+    trim_value(name) == name && !name.contains(is_separator) && !name.starts_with(['^', '='])
 }
 
 /// As in C, but a number that is too large becomes one that no field takes.
@@ -152,12 +152,12 @@ fn atoi(text: &str) -> i16 {
 }
 
 fn strip_mark(text: &str, mark: char) -> (bool, &str) {
-    text.strip_prefix(mark).map_or((false, text), |rest| (true, tidy(rest)))
+    text.strip_prefix(mark).map_or((false, text), |rest| (true, trim_value(rest)))
 }
 
 impl Entry {
     fn parse(text: &str) -> Option<Self> {
-        let mut fields = text.split(':').map(tidy);
+        let mut fields = text.split(':').map(trim_value);
         let name = fields.next().filter(|name| !name.is_empty() && !name.contains(is_separator))?.to_owned();
         let mut number = |max| match fields.next() {
             None | Some("") => Some(-1),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use ipnet::IpNet;
 
+/// How a setting's text is parsed and described.
 pub(super) trait Grammar<T> {
     fn parse(&self, text: &str) -> Option<T>;
     /// Completes "give ...", in errors and in the manual.
@@ -18,7 +19,7 @@ pub(super) trait Grammar<T> {
 }
 
 /// Drops the spaces, quotes and carriage returns that launchers and `nccl.conf` leave around a value.
-pub(super) fn tidy(text: &str) -> &str {
+pub(super) fn trim_value(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || "\"'“”‘’".contains(c))
 }
 
@@ -233,7 +234,7 @@ impl<T: From<String>> Grammar<T> for Text {
     }
 }
 
-/// `None` when unset.
+/// A value that is `None` when unset.
 pub(super) struct Optional<G>(pub G);
 
 impl<T, G: Grammar<T>> Grammar<Option<T>> for Optional<G> {
@@ -250,7 +251,7 @@ impl<T, G: Grammar<T>> Grammar<Option<T>> for Optional<G> {
     }
 }
 
-/// `None` for -1 and -2, which are NCCL's words for "automatic".
+/// A value that is `None` for -1 and -2, which are NCCL's words for "automatic".
 pub(super) struct OrAuto<G>(pub G);
 
 impl<T, G: Grammar<T>> Grammar<Option<T>> for OrAuto<G> {

@@ -1,11 +1,11 @@
 //! `NCCL_PROTO`, read for one fact: whether LL128 is certainly off.
 
-use super::grammar::{Grammar, tidy};
+use super::grammar::{Grammar, trim_value};
 
 const FUNCTIONS: [&str; 5] = ["broadcast", "reduce", "allgather", "reducescatter", "allreduce"];
 const PROTOCOLS: [&str; 3] = ["ll", "ll128", "simple"];
 
-/// NCCL judges the variable itself, so text that is not understood here only means "not certain".
+/// True if LL128 is certainly off. NCCL judges the variable itself, so text that is not understood here is only false.
 pub(super) struct ExcludesLl128;
 
 impl Grammar<bool> for ExcludesLl128 {
@@ -20,11 +20,12 @@ impl Grammar<bool> for ExcludesLl128 {
 
 fn ll128_by_function(text: &str) -> Option<[bool; FUNCTIONS.len()]> {
     let mut allowed = [true; FUNCTIONS.len()];
-    for (position, clause) in text.split(';').map(tidy).filter(|clause| !clause.is_empty()).enumerate() {
+    for (position, clause) in text.split(';').map(trim_value).filter(|clause| !clause.is_empty()).enumerate()
+    {
         match clause.split_once(':') {
             Some((function, list)) => {
-                let function = FUNCTIONS.iter().position(|name| *name == tidy(function))?;
-                allowed[function] = allows_ll128(tidy(list))?;
+                let function = FUNCTIONS.iter().position(|name| *name == trim_value(function))?;
+                allowed[function] = allows_ll128(trim_value(list))?;
             }
             None if position == 0 => allowed.fill(allows_ll128(clause)?),
             None => return None,
@@ -36,7 +37,7 @@ fn ll128_by_function(text: &str) -> Option<[bool; FUNCTIONS.len()]> {
 fn allows_ll128(list: &str) -> Option<bool> {
     let excluding = list.starts_with('^');
     let names: Vec<_> =
-        list[excluding.into()..].split(',').map(tidy).filter(|name| !name.is_empty()).collect();
+        list[excluding.into()..].split(',').map(trim_value).filter(|name| !name.is_empty()).collect();
     let understood = !names.is_empty() && names.iter().all(|name| PROTOCOLS.contains(name));
     understood.then(|| names.contains(&"ll128") != excluding)
 }

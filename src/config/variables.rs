@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::grammar::{Grammar, tidy};
+use super::grammar::{Grammar, trim_value};
 use crate::error::{Result, error};
 
 pub(super) const KEEL_PREFIX: &str = "NCCL_KEEL_";
@@ -27,7 +27,7 @@ pub(super) struct Variables {
     /// The text of those that were taken, as given.
     pub given: BTreeMap<&'static str, String>,
     pub values: Vec<Value>,
-    /// By variable.
+    /// A warning for each variable that has one.
     pub warnings: BTreeMap<String, String>,
 }
 
@@ -41,11 +41,11 @@ impl Variables {
         Self { unread, given: BTreeMap::new(), values: Vec::new(), warnings: BTreeMap::new() }
     }
 
-    /// Fails only for Keel's own variables. A job may have run for years with a bad value in any other.
+    /// Reads one variable. Fails only for Keel's own: a job may have run for years with a bad value in any other.
     pub fn take<T>(&mut self, variable: &'static str, default: &str, grammar: impl Grammar<T>) -> Result<T> {
         let given = self.unread.remove(variable);
-        let tidied = given.as_deref().map(tidy).filter(|text| !text.is_empty());
-        let (text, set) = (tidied.unwrap_or(default), tidied.is_some());
+        let trimmed = given.as_deref().map(trim_value).filter(|text| !text.is_empty());
+        let (text, set) = (trimmed.unwrap_or(default), trimmed.is_some());
         let read = |text: &str| Some((grammar.parse(text)?, text.to_owned()));
         let (value, text) = match read(text) {
             Some(reading) => reading,
@@ -72,9 +72,9 @@ impl Variables {
         Ok(value)
     }
 
-    /// Call it after the last [`Variables::take`].
+    /// Warns of variables that have no effect. Call it after the last [`Variables::take`].
     pub fn note_unread(&mut self) {
-        for (name, _) in self.unread.iter().filter(|(_, text)| !tidy(text).is_empty()) {
+        for (name, _) in self.unread.iter().filter(|(_, text)| !trim_value(text).is_empty()) {
             if let Some(warning) = self.unread_warning(name) {
                 self.warnings.insert(name.clone(), warning);
             }

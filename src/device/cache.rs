@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use super::nic::Nic;
-use super::ranges::Ranges;
+use super::ranges::RangeMap;
 use crate::error::{Result, error};
 use crate::verbs::{Access, DmaBuf, Mr};
 
@@ -22,6 +22,7 @@ pub enum MemoryKind {
     Gpu,
 }
 
+/// What the NIC must be able to do with a buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rights {
     /// The NIC only reads, so read-only memory will do.
@@ -30,6 +31,7 @@ pub enum Rights {
     Receive,
 }
 
+/// A buffer to register.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
     pub addr: usize,
@@ -48,14 +50,15 @@ pub(super) struct Cache {
 
 #[derive(Default)]
 struct Index {
-    /// By kind, then by rights.
-    regions: [[Ranges<Arc<Region>>; 2]; 2],
+    /// The regions that can be found, by kind and then by rights.
+    regions: [[RangeMap<Arc<Region>>; 2]; 2],
     last_id: u64,
 }
 
-/// With the index of each one's NIC. The first lies in place, which saves a hit a cache miss.
+/// A region's MRs, each with its NIC's index. The first is stored inline, which saves a look-up a cache miss.
 type MrsByNic = SmallVec<[(usize, Weak<Mr>); 1]>;
 
+/// A range of memory that one or more registrations share.
 struct Region {
     id: u64,
     range: Range<usize>,
@@ -63,7 +66,7 @@ struct Region {
     rights: Rights,
     dma_buf: Option<DmaBuf>,
     /// The holders of the whole range. It changes only under the index's lock.
-    owners: AtomicUsize,
+    whole_holders: AtomicUsize,
     mrs: Mutex<MrsByNic>,
     cache: Arc<Cache>,
 }
@@ -99,7 +102,7 @@ impl Cache {
             None => self.add_region(&mut index, request)?,
         };
         if region.range == range {
-            region.owners.store(region.owners.load(Relaxed) + 1, Relaxed);
+            region.whole_holders.store(region.whole_holders.load(Relaxed) + 1, Relaxed);
         }
         Ok(Registration { region, range })
     }
@@ -127,7 +130,7 @@ impl Cache {
             kind,
             rights,
             dma_buf,
-            owners: 0.into(),
+            whole_holders: 0.into(),
             mrs: Mutex::default(),
             cache: self.clone(),
         });
@@ -136,10 +139,10 @@ impl Cache {
     }
 }
 
-fn no_dma_buf(culprit: &str) -> crate::error::Error {
+fn no_dma_buf(what: &str) -> crate::error::Error {
     error!(
         System,
-        "cannot register a dma-buf: {culprit} does not support it. It needs Linux 5.12, rdma-core 34 and support in \
+        "cannot register a dma-buf: {what} does not support it. It needs Linux 5.12, rdma-core 34 and support in \
          the NIC's driver; or set NCCL_DMABUF_ENABLE=0"
     )
 }
@@ -164,7 +167,7 @@ impl Region {
 }
 
 impl Registration {
-    /// The same for all who share the region, and never used again.
+    /// The region's id: the same for all who share it, and never used again.
     #[inline]
     pub fn region_id(&self) -> u64 {
         self.region.id
@@ -186,7 +189,7 @@ impl Registration {
             return Ok(mr);
         }
         let mr = match region.register(nic, &region.range) {
-            Err(_) if region.owners.load(Relaxed) == 0 => return region.register(nic, &self.range),
+            Err(_) if region.whole_holders.load(Relaxed) == 0 => return region.register(nic, &self.range),
             result => result?,
         };
         mrs.retain(|(index, _)| *index != nic.index);
@@ -202,9 +205,9 @@ impl Drop for Registration {
             return;
         }
         let mut index = region.cache.index.lock();
-        let owners = region.owners.load(Relaxed) - 1;
-        region.owners.store(owners, Relaxed);
-        if owners == 0 {
+        let whole_holders = region.whole_holders.load(Relaxed) - 1;
+        region.whole_holders.store(whole_holders, Relaxed);
+        if whole_holders == 0 {
             index.regions[region.kind as usize][region.rights as usize].remove(&region.range);
         }
     }

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::error::Result;
 use crate::verbs::{Access, Pd, PinnedPages};
 
-/// One bit of [`Chunk::free`] for each block.
+/// The size of one registration: a block for each bit of [`Chunk::free`].
 const CHUNK_LEN: usize = u32::BITS as usize * ControlBlock::LEN;
 const ALL_FREE: u32 = u32::MAX;
 
@@ -33,7 +33,7 @@ impl Exposure {
     }
 }
 
-/// One for each exposure.
+/// A NIC's pools, one for each exposure.
 #[derive(Default)]
 pub(super) struct Pools([Arc<Pool>; 3]);
 
@@ -47,7 +47,7 @@ impl Pools {
 #[derive(Default)]
 struct Pool(Mutex<Vec<Arc<Chunk>>>);
 
-/// The atomics change only under the pool's lock.
+/// One registration, cut into blocks. The atomics change only under the pool's lock.
 struct Chunk {
     pages: PinnedPages,
     free: AtomicU32,
@@ -56,7 +56,7 @@ struct Chunk {
     pool: Arc<Pool>,
 }
 
-/// A page that the NIC accesses in strict order. Drop it only when no QP can reach it any more.
+/// A registered page without relaxed ordering. Drop it only when no QP can reach it any more.
 pub struct ControlBlock {
     addr: usize,
     chunk: Arc<Chunk>,
@@ -72,7 +72,7 @@ impl Pool {
         let pages = PinnedPages::new(&pd()?, CHUNK_LEN, access)?;
         let chunk =
             Arc::new(Chunk { pages, free: (ALL_FREE << 1).into(), position: 0.into(), pool: self.clone() });
-        enlist(&mut self.0.lock(), &chunk);
+        add_to_pool(&mut self.0.lock(), &chunk);
         Ok(ControlBlock { addr: chunk.pages.addr(), chunk })
     }
 
@@ -87,7 +87,7 @@ impl Pool {
     }
 }
 
-fn enlist(open: &mut Vec<Arc<Chunk>>, chunk: &Arc<Chunk>) {
+fn add_to_pool(open: &mut Vec<Arc<Chunk>>, chunk: &Arc<Chunk>) {
     chunk.position.store(open.len(), Relaxed);
     open.push(chunk.clone());
 }
@@ -124,7 +124,7 @@ impl Drop for ControlBlock {
         let mut open = chunk.pool.0.lock();
         let free_before = chunk.free.fetch_or(bit, Relaxed);
         if free_before == 0 {
-            enlist(&mut open, chunk);
+            add_to_pool(&mut open, chunk);
         } else if free_before | bit == ALL_FREE {
             let position = chunk.position.load(Relaxed);
             open.swap_remove(position);

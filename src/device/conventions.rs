@@ -1,11 +1,11 @@
-//! Where the caller decides what becomes of the NICs, because NCCL's releases differ.
+//! The ways in which NCCL's releases differ in what they expect of the devices.
 
-/// Those that hold from discovery on. The default is for a caller that is no NCCL.
+/// The differences that matter during discovery. The default is for a caller that is not NCCL.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Conventions {
-    /// Unless `NCCL_IB_DEVICE_PCI_ORDER` is set.
+    /// Devices are numbered in libibverbs' order, unless `NCCL_IB_DEVICE_PCI_ORDER` is set.
     pub keeps_verbs_order: bool,
-    /// Otherwise the job may have run with any `NCCL_IB_PKEY_VALUE`, so that must not stop it.
+    /// This NCCL reads `NCCL_IB_PKEY_VALUE`. Under one that does not, a bad value must not stop the job.
     pub reads_pkey_value: bool,
 }
 

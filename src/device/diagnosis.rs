@@ -9,11 +9,11 @@ use crate::verbs::LinkLayer;
 
 pub(super) const NO_DEVICE: &str = "The kernel has none (/sys/class/infiniband is empty): load the NIC's RDMA driver, \
                                     such as mlx5_ib, or give the container an RDMA device";
-const NO_NODE: &str = "no device node in /dev/infiniband; pass that folder into the container (Docker: --device \
+const NO_NODE: &str = "no device node in /dev/infiniband; pass that directory into the container (Docker: --device \
                        /dev/infiniband; Kubernetes: an RDMA device plugin), or start udev";
 
-/// For a device that the kernel has, and libibverbs does not list.
-pub(super) fn unlisted(sys: &Path, dev: &Path, name: &str) -> String {
+/// Why libibverbs does not list a device that the kernel has.
+pub(super) fn why_unlisted(sys: &Path, dev: &Path, name: &str) -> String {
     match sysfs::verbs_node(sys, name) {
         None => "the kernel has no verbs interface for it, so no node in /dev/infiniband; run `modprobe ib_uverbs`",
         Some(node) if !dev.join("infiniband").join(&node).exists() => NO_NODE,
@@ -25,8 +25,8 @@ pub(super) fn unlisted(sys: &Path, dev: &Path, name: &str) -> String {
     .into()
 }
 
-/// For a device that libibverbs lists and cannot open.
-pub(super) fn unopened(sys: &Path, dev: &Path, name: &str, cause: &io::Error) -> String {
+/// Why libibverbs cannot open a device that it lists.
+pub(super) fn why_unopened(sys: &Path, dev: &Path, name: &str, cause: &io::Error) -> String {
     // When it is denied the node, libibverbs tries other paths, and reports that the last of them is missing.
     let node = sysfs::verbs_node(sys, name).map(|node| dev.join("infiniband").join(node));
     let denial = node.and_then(|node| File::options().read(true).write(true).open(node).err());
@@ -41,17 +41,24 @@ pub(super) fn unopened(sys: &Path, dev: &Path, name: &str, cause: &io::Error) ->
     }
 }
 
-pub(super) fn bring_up(link_layer: LinkLayer) -> &'static str {
+pub(super) fn port_down_advice(link_layer: LinkLayer) -> &'static str {
     match link_layer {
         LinkLayer::InfiniBand => "check the cable, and that a subnet manager runs (`ibstat`)",
         LinkLayer::Ethernet => "check the cable, and that the interface is up (`rdma link`, `ip link`)",
     }
 }
 
+/// Why a device or a port is not used.
+#[derive(Clone)]
+pub(super) struct Reason {
+    pub device: String,
+    pub text: String,
+}
+
 /// Gives each reason once, after the devices that it applies to.
-pub(super) fn sentences(reasons: &[(String, String)]) -> Vec<String> {
+pub(super) fn group_by_reason(reasons: &[Reason]) -> Vec<String> {
     let mut groups: Vec<(Vec<&str>, &str)> = Vec::new();
-    for (device, reason) in reasons {
+    for Reason { device, text: reason } in reasons {
         match groups.iter_mut().find(|(_, known)| known == reason) {
             Some((devices, _)) => devices.push(device),
             None => groups.push((vec![device], reason)),
@@ -68,22 +75,22 @@ mod tests {
     #[test]
     fn each_missing_piece_is_named() {
         let host = tempfile::tempdir().unwrap();
-        let reason = || unlisted(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0");
+        let reason = || why_unlisted(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0");
         assert!(reason().contains("ib_uverbs"));
         write(host.path(), "sys/class/infiniband_verbs/uverbs3/ibdev", "mlx5_0\n");
         assert_eq!(reason(), NO_NODE);
         write(host.path(), "dev/infiniband/uverbs3", "");
         assert!(reason().contains("no provider"));
-        let unopened = |errno| {
+        let why_unopened = |errno| {
             let cause = io::Error::from_raw_os_error(errno);
-            unopened(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0", &cause)
+            why_unopened(&host.path().join("sys"), &host.path().join("dev"), "mlx5_0", &cause)
         };
-        assert!(unopened(libc::EPERM).contains("no permission"));
-        // Not even root can write to a folder, so the node's own error must show.
+        assert!(why_unopened(libc::EPERM).contains("no permission"));
+        // Not even root can write to a directory, so the node's own error must show.
         let node = host.path().join("dev/infiniband/uverbs3");
         std::fs::remove_file(&node).unwrap();
-        assert_eq!(unopened(libc::ENOENT), NO_NODE);
+        assert_eq!(why_unopened(libc::ENOENT), NO_NODE);
         std::fs::create_dir(&node).unwrap();
-        assert!(unopened(libc::ENOENT).contains("Is a directory"));
+        assert!(why_unopened(libc::ENOENT).contains("Is a directory"));
     }
 }

@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use log::warn;
 
+use super::Conventions;
+use super::diagnosis::{self, Reason};
 use super::nic::{Candidate, Nic};
 use super::sysfs::{self, DeviceDir};
-use super::{Conventions, diagnosis};
 use crate::config::Config;
 use crate::error::{Result, error};
 use crate::verbs::{Library, Listed, Pd};
 
+/// The most ports that NCCL is offered. Further ones only serve failover.
 const MAX_PHYSICAL: usize = 32;
-/// A set of them is one word in a message, so raising it changes the protocol.
+/// The most ports that Keel uses. A set of them is one word in a message, so raising it changes the protocol.
 pub const MAX_NICS: usize = 64;
 
-pub(super) struct Host {
+pub(super) struct Discovered {
     pub config: Arc<Config>,
     pub nics: Vec<Arc<Nic>>,
     /// How many of the NICs, from the first on, NCCL sees.
@@ -24,7 +26,7 @@ pub(super) struct Host {
     pub peer_memory: bool,
 }
 
-/// What verbs and sysfs show, before it is judged.
+/// The devices and ports that verbs and sysfs show, usable or not.
 pub struct Survey {
     config: Arc<Config>,
     /// Where sysfs is mounted.
@@ -33,9 +35,9 @@ pub struct Survey {
     /// Every port, allowed or not.
     seen: Vec<(String, u8)>,
     /// Devices that are allowed but broken, with the reason.
-    faults: Vec<(String, String)>,
+    faults: Vec<Reason>,
     /// Ports that are excluded or of no use, with the reason.
-    passed_over: Vec<(String, String)>,
+    passed_over: Vec<Reason>,
     /// `config` has NCCL's reading of `NCCL_IB_HCA`, in place of Keel's.
     is_verbatim: bool,
 }
@@ -43,7 +45,7 @@ pub struct Survey {
 const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
 
 impl Survey {
-    /// Fails only if libibverbs cannot be loaded, or cannot list.
+    /// Lists and opens the devices. Fails only if libibverbs cannot be loaded, or cannot list.
     pub fn take(config: &Arc<Config>) -> Result<Self> {
         let survey = Self::take_once(config)?;
         // Keel makes sense of lists that NCCL does not. Where that leaves nothing, NCCL's reading keeps the job running.
@@ -86,7 +88,7 @@ impl Survey {
         }
         for name in sysfs::device_names(&survey.root) {
             if listed.iter().all(|device| device.name != name) {
-                survey.add_fault(&name, diagnosis::unlisted(&survey.root, "/dev".as_ref(), &name));
+                survey.add_fault(&name, diagnosis::why_unlisted(&survey.root, "/dev".as_ref(), &name));
             }
         }
         Ok(survey)
@@ -94,12 +96,12 @@ impl Survey {
 
     /// A sentence for each way in which allowed devices are broken.
     pub fn faults(&self) -> Vec<String> {
-        diagnosis::sentences(&self.faults)
+        diagnosis::group_by_reason(&self.faults)
     }
 
     /// A sentence for each reason that ports are left out.
     pub fn passed_over(&self) -> Vec<String> {
-        diagnosis::sentences(&self.passed_over)
+        diagnosis::group_by_reason(&self.passed_over)
     }
 
     /// Why no port is usable, in sentences. `None` if one is.
@@ -108,16 +110,19 @@ impl Survey {
             return None;
         }
         let down = self.found.iter().map(|down| {
-            let reason =
-                format!("no active port ({}); {}", down.state.state, diagnosis::bring_up(down.link_layer));
-            (format!("{}:{}", down.context.name, down.port), reason)
+            let reason = format!(
+                "no active port ({}); {}",
+                down.state.state,
+                diagnosis::port_down_advice(down.link_layer)
+            );
+            Reason { device: format!("{}:{}", down.context.name, down.port), text: reason }
         });
         let reasons: Vec<_> =
             self.faults.iter().cloned().chain(down).chain(self.passed_over.clone()).collect();
         Some(if reasons.is_empty() {
             vec![diagnosis::NO_DEVICE.into()]
         } else {
-            diagnosis::sentences(&reasons)
+            diagnosis::group_by_reason(&reasons)
         })
     }
 
@@ -142,12 +147,12 @@ impl Survey {
         self.config.hca.as_ref().is_none_or(|hca| hca.matches_port(name, port))
     }
 
-    /// The ports of a device that cannot be opened are unknown, but it has a first one.
+    /// Records a device that cannot be opened. Its ports are unknown, so the filter is asked about port 1.
     fn add_fault(&mut self, name: &str, reason: String) {
         self.seen.push((name.into(), 1));
         match self.allows(name, 1) {
-            true => self.faults.push((name.into(), reason)),
-            false => self.passed_over.push((name.into(), EXCLUDED.into())),
+            true => self.faults.push(Reason { device: name.into(), text: reason }),
+            false => self.passed_over.push(Reason { device: name.into(), text: EXCLUDED.into() }),
         }
     }
 
@@ -156,7 +161,7 @@ impl Survey {
             Ok(context) => context,
             Err(cause) => {
                 let dir = DeviceDir::new(&device.sysfs);
-                let reason = diagnosis::unopened(dir.root(), "/dev".as_ref(), &device.name, cause);
+                let reason = diagnosis::why_unopened(dir.root(), "/dev".as_ref(), &device.name, cause);
                 return self.add_fault(&device.name, reason);
             }
         };
@@ -165,24 +170,30 @@ impl Survey {
             self.seen.push((device.name.clone(), port));
             let label = format!("{}:{port}", device.name);
             if !self.allows(&device.name, port) {
-                self.passed_over.push((label, EXCLUDED.into()));
+                self.passed_over.push(Reason { device: label, text: EXCLUDED.into() });
                 continue;
             }
             let state = match context.query_port(port) {
                 Ok(state) => state,
                 Err(cause) => {
-                    self.faults.push((label, format!("cannot be queried ({cause}); look in dmesg")));
+                    self.faults.push(Reason {
+                        device: label,
+                        text: format!("cannot be queried ({cause}); look in dmesg"),
+                    });
                     continue;
                 }
             };
             let Some(link_layer) = state.link_layer.filter(|_| !device.iwarp) else {
-                self.passed_over.push((label, "neither InfiniBand nor RoCE; use its vendor's plugin".into()));
+                self.passed_over.push(Reason {
+                    device: label,
+                    text: "neither InfiniBand nor RoCE; use its vendor's plugin".into(),
+                });
                 continue;
             };
             let dir = DeviceDir::new(&device.sysfs);
             let dma_buf =
                 *dma_buf.get_or_insert_with(|| Pd::new(context).is_ok_and(|pd| pd.supports_dma_buf()));
-            let place = dir.place();
+            let location = dir.location();
             self.found.push(Candidate {
                 context: context.clone(),
                 port,
@@ -190,15 +201,16 @@ impl Survey {
                 link_layer,
                 dma_buf,
                 dir,
-                place,
+                location,
             });
         }
     }
 
-    pub(super) fn finish(self, conventions: Conventions) -> Result<Host> {
-        let doubts = self.filter_warnings();
-        if !doubts.is_empty() {
-            crate::config::warn_once("NCCL_IB_HCA", doubts.join(". "));
+    /// Logs the warnings, and numbers the usable ports.
+    pub(super) fn finish(self, conventions: Conventions) -> Result<Discovered> {
+        let warnings = self.filter_warnings();
+        if !warnings.is_empty() {
+            crate::config::warn_once("NCCL_IB_HCA", warnings.join(". "));
         }
         if let Some(obstacles) = self.obstacles() {
             return Err(error!(System, "no usable RDMA device. {}", obstacles.join(". ")));
@@ -217,7 +229,7 @@ impl Survey {
             && (!conventions.keeps_verbs_order || config.is_set("NCCL_IB_DEVICE_PCI_ORDER"))
         {
             found.sort_by_cached_key(|candidate| {
-                let (id, name) = (candidate.place.pci_id(), &candidate.context.name);
+                let (id, name) = (candidate.location.pci_id(), &candidate.context.name);
                 (id.is_none(), id, name.len(), name.clone())
             });
         }
@@ -228,7 +240,7 @@ impl Survey {
             .enumerate()
             .map(|(index, found)| Nic::new(index, found, &config, conventions));
         let nics = nics.map(Arc::new).collect();
-        Ok(Host {
+        Ok(Discovered {
             config,
             nics,
             physical: active.min(MAX_PHYSICAL),
@@ -237,7 +249,7 @@ impl Survey {
     }
 }
 
-/// Without them, NICs would seem broken and sysfs empty, and the job would start on what was left.
+/// Fails without a few free descriptors. NICs would then seem broken, and the job would start on what was left.
 fn require_spare_descriptors() -> Result<()> {
     let four = std::io::pipe().and_then(|_first_two| std::io::pipe());
     four.map(drop).map_err(|cause| error!(System, "cannot open the NICs: {cause}; raise `ulimit -n`"))

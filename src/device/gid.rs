@@ -6,7 +6,7 @@ use crate::config::{Config, Family};
 use crate::error::{Result, error};
 use crate::verbs::{Address, Gid, LinkLayer};
 
-/// `table` has the configured entries in order. Among equally good ones, the `previous` address stays.
+/// The best GID among the configured entries in `table`. Among equally good ones, the `previous` address stays.
 pub(super) fn choose(
     table: &[Gid],
     link_layer: LinkLayer,
@@ -20,7 +20,7 @@ pub(super) fn choose(
             .or_else(|| at(0))
             .ok_or_else(|| error!(System, "it has no GID; check the subnet manager"));
     }
-    let best = table.iter().copied().min_by_key(|gid| (shortcomings(gid, config), Some(gid.raw) != previous));
+    let best = table.iter().copied().min_by_key(|gid| (drawbacks(gid, config), Some(gid.raw) != previous));
     let best =
         best.ok_or_else(|| error!(System, "its GID table is empty; give its interface an IP address"))?;
     let Some(index) = config.gid_index else { return Ok(best) };
@@ -34,9 +34,9 @@ pub(super) fn choose(
 }
 
 /// Why a RoCE GID, although usable, may not reach the peers.
-pub(super) fn doubt(chosen: &Gid, table: &[Gid], config: &Config) -> Option<String> {
+pub(super) fn routing_warning(chosen: &Gid, table: &[Gid], config: &Config) -> Option<String> {
     if config.gid_index.is_some() {
-        let best = table.iter().min_by_key(|gid| shortcomings(gid, config))?;
+        let best = table.iter().min_by_key(|gid| drawbacks(gid, config))?;
         let unroutable = |gid: &Gid| is_link_local(gid) || !gid.roce_v2;
         return (unroutable(chosen) && !unroutable(best)).then(|| {
             let (chosen, best) = (describe(chosen), describe(best));
@@ -47,8 +47,8 @@ pub(super) fn doubt(chosen: &Gid, table: &[Gid], config: &Config) -> Option<Stri
     Some(format!("no address lies in NCCL_IB_ADDR_RANGE={range}, so it uses {}", describe(chosen)))
 }
 
-/// From the gravest to the slightest, so that the smallest array is the best entry.
-fn shortcomings(gid: &Gid, config: &Config) -> [bool; 4] {
+/// A GID's drawbacks, from the gravest to the slightest, so that the smallest array is the best entry.
+fn drawbacks(gid: &Gid, config: &Config) -> [bool; 4] {
     [
         config.addr_range.is_some_and(|range| !range.contains(&ip(gid))),
         is_link_local(gid),
@@ -125,9 +125,10 @@ mod tests {
             error.contains("=3 is an empty entry") && error.contains("index 7 (10.0.0.1, RoCE v2)"),
             "{error}"
         );
-        let doubt_at = |entry: usize| doubt(&pod()[entry], &pod(), &config(&[("NCCL_IB_GID_INDEX", "0")]));
-        assert!(doubt_at(0).unwrap().contains("index 0 (fe80::1, RoCE v1)"));
-        assert_eq!(doubt_at(5), None);
+        let warning_at =
+            |entry: usize| routing_warning(&pod()[entry], &pod(), &config(&[("NCCL_IB_GID_INDEX", "0")]));
+        assert!(warning_at(0).unwrap().contains("index 0 (fe80::1, RoCE v1)"));
+        assert_eq!(warning_at(5), None);
     }
 
     #[test]

@@ -28,6 +28,7 @@ use crate::config::Config;
 use crate::error::{Result, error};
 use crate::verbs::Context;
 
+/// The process's NICs, and the devices that NCCL makes of them.
 pub struct Devices {
     config: Arc<Config>,
     nics: Vec<Arc<Nic>>,
@@ -35,12 +36,13 @@ pub struct Devices {
     /// One device for each of the first `physical` NICs, then the fused ones.
     offered: RwLock<Vec<Arc<Device>>>,
     physical: usize,
+    /// What [`Devices::cards`] returns.
     cards: OnceLock<Vec<i32>>,
     cache: Arc<Cache>,
 }
 
 impl Devices {
-    /// Fails if there is no usable device, and says why.
+    /// Finds the NICs. Fails if there is no usable device, and says why.
     pub fn discover(config: &Arc<Config>) -> Result<Self> {
         Self::of(Survey::take(config)?)
     }
@@ -50,7 +52,7 @@ impl Devices {
     }
 
     pub(crate) fn following(survey: Survey, conventions: Conventions) -> Result<Self> {
-        let discovery::Host { config, nics, physical, peer_memory } = survey.finish(conventions)?;
+        let discovery::Discovered { config, nics, physical, peer_memory } = survey.finish(conventions)?;
         let offered = offer::physical(&nics[..physical], &config, peer_memory);
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for nic in &nics {
@@ -120,7 +122,7 @@ impl Devices {
         offer::require_pci(&self.offered.read()[..self.physical], members)
     }
 
-    /// The numbers of the devices that there are with each card's two ports fused. The first call fuses them.
+    /// The devices' numbers for a caller that wants one device for each dual-port card. The first call fuses the ports.
     pub(crate) fn cards(&self, mixed: MixedCards) -> &[i32] {
         self.cards.get_or_init(|| {
             let groups = offer::port_pairs(&self.offered.read()[..self.physical]);

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::control::{ControlBlock, Exposure, Pools};
 use super::sysfs::{Bond, DeviceDir};
-use super::topology::Place;
+use super::topology::PciLocation;
 use super::{Conventions, diagnosis, gid};
 use crate::config::{Config, warn_once};
 use crate::error::{Result, error};
@@ -17,10 +17,10 @@ use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
 
-/// For a port that reports no limit. Every known NIC takes this much.
-const USUAL_MAX_MESSAGE: u32 = 1 << 30;
+/// The longest message of a port that reports no limit. Every known NIC takes this much.
+const DEFAULT_MAX_MESSAGE: u32 = 1 << 30;
 
-/// An allowed port, before it has its position.
+/// An allowed port, before the NICs are numbered.
 pub(super) struct Candidate {
     pub context: Arc<Context>,
     pub port: u8,
@@ -28,7 +28,7 @@ pub(super) struct Candidate {
     pub link_layer: LinkLayer,
     pub dma_buf: bool,
     pub dir: DeviceDir,
-    pub place: Place,
+    pub location: PciLocation,
 }
 
 pub struct Nic {
@@ -41,20 +41,20 @@ pub struct Nic {
     pub link_layer: LinkLayer,
     pub caps: Caps,
     pub max_message: u32,
-    /// 1 if the port is not a bond.
+    /// The links of its bond, or 1 if the port is not one.
     pub bond_members: usize,
     /// Mbit/s at discovery, over all the members of a bond.
     pub speed: u32,
     pub numa_node: Option<u32>,
     pub adaptive_routing: bool,
     pub dma_buf: bool,
-    pub(super) place: Place,
-    /// What a user buffer gets on top of its rights.
+    pub(super) location: PciLocation,
+    /// `IBV_ACCESS_RELAXED_ORDERING` or nothing, which is added to a user buffer's access flags.
     pub(super) ordering: Access,
     dir: DeviceDir,
     config: Arc<Config>,
     conventions: Conventions,
-    /// By variable, the warning for each whose value the port could not follow.
+    /// A warning for each variable whose value the port could not follow.
     fallbacks: Mutex<BTreeMap<&'static str, String>>,
     address: Mutex<Result<Address>>,
     /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
@@ -71,7 +71,7 @@ impl Nic {
         config: &Arc<Config>,
         conventions: Conventions,
     ) -> Self {
-        let Candidate { context, port, state, link_layer, dma_buf, dir, place } = candidate;
+        let Candidate { context, port, state, link_layer, dma_buf, dir, location } = candidate;
         let name = if port == 1 { context.name.clone() } else { format!("{}_p{port}", context.name) };
         let gids = context.gids(port, &state, |index| dir.is_roce_v2(port, index));
         let bond = gids.iter().find_map(|gid| dir.bond(port, gid.index));
@@ -83,14 +83,14 @@ impl Nic {
             port,
             link_layer,
             caps: context.caps,
-            max_message: if state.max_message == 0 { USUAL_MAX_MESSAGE } else { state.max_message },
+            max_message: if state.max_message == 0 { DEFAULT_MAX_MESSAGE } else { state.max_message },
             bond_members: bond.as_ref().map_or(1, |bond| bond.members),
             speed: speed(state.speed, effective, bond),
-            numa_node: place.numa_node,
+            numa_node: location.numa_node,
             adaptive_routing: config.adaptive_routing.unwrap_or(link_layer == LinkLayer::InfiniBand),
             dma_buf,
             context,
-            place,
+            location,
             ordering: if config.pci_relaxed_ordering { Access::RELAXED_ORDERING } else { Access::LOCAL_READ },
             dir,
             config: config.clone(),
@@ -145,7 +145,7 @@ impl Nic {
         let state = self.context.query_port(self.port).ok()?;
         let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
         let chosen = table.iter().find(|gid| gid.index == address.gid_index)?;
-        gid::doubt(chosen, &table, &self.config).map(|doubt| format!("{self}: {doubt}"))
+        gid::routing_warning(chosen, &table, &self.config).map(|warning| format!("{self}: {warning}"))
     }
 
     /// Queries the port and its tables again. True if [`Nic::address`] has changed.
@@ -165,7 +165,12 @@ impl Nic {
         let state =
             state.map_err(|cause| error!(System, "its port cannot be queried ({cause}); look in dmesg"))?;
         if !state.active {
-            return Err(error!(System, "its port is {}; {}", state.state, diagnosis::bring_up(link_layer)));
+            return Err(error!(
+                System,
+                "its port is {}; {}",
+                state.state,
+                diagnosis::port_down_advice(link_layer)
+            ));
         }
         // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
         let before = self.address().ok();
@@ -186,13 +191,13 @@ impl Nic {
         }
         if roce
             && last_gid != Some(chosen.raw)
-            && let Some(doubt) = gid::doubt(&chosen, &table, &self.config)
+            && let Some(warning) = gid::routing_warning(&chosen, &table, &self.config)
         {
             let variable =
                 if self.config.gid_index.is_some() { "NCCL_IB_GID_INDEX" } else { "NCCL_IB_ADDR_RANGE" };
             match last_gid {
-                None => warn_once(variable, format_args!("{self}: {doubt}")),
-                Some(_) => log::warn!("{self}: {doubt}"),
+                None => warn_once(variable, format_args!("{self}: {warning}")),
+                Some(_) => log::warn!("{self}: {warning}"),
             }
         }
         let prefix_len = || match Interface::with(gid::ip(&chosen)) {
@@ -211,7 +216,7 @@ impl Nic {
         })
     }
 
-    /// The subnet manager gives each port its own table, and may change it.
+    /// Looks up the P_Key index. The subnet manager gives each port its own table, and may change it.
     fn find_pkey(&self, state: &Port) -> Result<()> {
         let index = self.pkey_by_value(state)?.unwrap_or_else(|| self.pkey_by_index());
         self.pkey_index.store(index, Relaxed);
@@ -268,8 +273,8 @@ impl Nic {
     pub fn loopback_address(&self, before: &Address) -> Address {
         let Ok(state) = self.context.query_port(self.port) else { return before.clone() };
         let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
-        let likeness = |gid: &&Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2);
-        table.iter().max_by_key(likeness).map_or(before.clone(), |gid| Address {
+        let similarity = |gid: &&Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2);
+        table.iter().max_by_key(similarity).map_or(before.clone(), |gid| Address {
             lid: if state.lid == 0 { before.lid } else { state.lid },
             gid: gid.raw,
             gid_index: gid.index,
@@ -277,7 +282,7 @@ impl Nic {
         })
     }
 
-    /// Only its users keep the domain alive, so an idle process holds none.
+    /// The NIC's protection domain. Only its users keep it alive, so an idle process holds none.
     pub fn pd(&self) -> Result<Arc<Pd>> {
         let mut shared = self.pd.lock();
         if let Some(pd) = shared.upgrade() {
@@ -290,19 +295,19 @@ impl Nic {
         self.control.take(exposure, || self.pd())
     }
 
-    /// What a flush needs of the GPU memory that it reads.
+    /// The access flag that a flush needs on GPU memory.
     pub(super) fn flush_access(&self) -> Access {
         if self.config.gdr_flush_disable { Access::LOCAL_READ } else { Access::REMOTE_READ }
     }
 
-    /// For ranking only: 0 for a port of the same device, and more the farther apart.
+    /// A distance for ranking only: 0 for a port of the same device, and more the farther apart.
     pub fn pci_distance(&self, other: &Self) -> u32 {
-        self.place.distance(&other.place)
+        self.location.distance(&other.location)
     }
 
     /// Whether a GPU reaches `other` as directly as it reaches this NIC.
     pub fn shares_pcie_switch(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.context, &other.context) || self.place.shares_switch(&other.place)
+        Arc::ptr_eq(&self.context, &other.context) || self.location.shares_switch(&other.location)
     }
 }
 
@@ -312,7 +317,7 @@ impl fmt::Display for Nic {
     }
 }
 
-/// On a bond some drivers report one member's speed and some the sum, so the members' own figures come first.
+/// A port's speed. On a bond some drivers report one member's and some the sum, so the members' own figures come first.
 fn speed(link: u32, effective: Option<u32>, bond: Option<Bond>) -> u32 {
     match bond {
         Some(Bond { speed: sum @ 1.., .. }) => sum,

@@ -15,7 +15,8 @@ const UNKNOWN: i16 = -1;
 const FUSED_PLANE: i16 = 1 << 14;
 const MAX_PLANES: usize = 13;
 
-/// The parameter lets the rules of fusion be tested without a NIC.
+/// A device as NCCL sees it: one port, or several fused. The parameter lets the rules of fusion be tested without a
+/// NIC.
 #[derive(Clone)]
 pub struct Device<Member = Arc<Nic>> {
     pub members: Vec<Member>,
@@ -28,12 +29,12 @@ pub struct Device<Member = Arc<Nic>> {
     /// The verbs port, plus the number of earlier ports on the same card: `mlx5_1:1` beside `mlx5_0:1` has 2. NCCL
     /// takes devices of one `guid` and `port` for one link behind several PCIe endpoints.
     pub port: i32,
-    /// Mbit/s.
+    /// In Mbit/s, over all its members.
     pub speed: i32,
     pub max_comms: i32,
-    /// -1 if unknown.
+    /// The rail from `NCCL_IB_HCA`, or -1.
     pub rail_id: i16,
-    /// -1 if unknown.
+    /// The plane from `NCCL_IB_HCA`, or -1.
     pub plane_id: i16,
     /// GPU memory can be registered by its address.
     pub gpu_direct: bool,
@@ -43,18 +44,19 @@ pub struct Device<Member = Arc<Nic>> {
     on_pci: bool,
 }
 
+/// One device for each of these NICs.
 pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) -> Vec<Arc<Device>> {
     let mut devices: Vec<Arc<Device>> = Vec::new();
     for nic in nics {
         let entry = config.hca.as_ref().and_then(|hca| hca.entry(&nic.context.name, nic.port));
-        let pci_path = intern(&nic.place.card_path(config.merge_vfs));
-        let on_pci = nic.place.pci_id().is_some();
+        let pci_path = intern(&nic.location.card_path(config.merge_vfs));
+        let on_pci = nic.location.pci_id().is_some();
         let earlier_ports = devices.iter().filter(|earlier| on_pci && earlier.pci_path == pci_path).count();
         devices.push(Arc::new(Device {
             members: vec![nic.clone()],
             name: intern(&nic.name),
             pci_path,
-            function_path: intern(nic.place.path()),
+            function_path: intern(nic.location.path()),
             guid: nic.context.guid,
             port: i32::from(nic.port) + earlier_ports as i32,
             speed: nic.speed.try_into().unwrap_or(i32::MAX),
@@ -69,10 +71,10 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
         }));
     }
     if planes(&devices).len() > MAX_PLANES {
-        let most = MAX_PLANES - 1;
+        let max = MAX_PLANES - 1;
         crate::config::warn_once(
             "NCCL_IB_HCA",
-            format_args!("NCCL_IB_HCA names too many planes, so none is reported: use {most} at most"),
+            format_args!("NCCL_IB_HCA names too many planes, so none is reported: use {max} at most"),
         );
         devices.iter_mut().for_each(|device| Arc::make_mut(device).plane_id = UNKNOWN);
     }
@@ -138,8 +140,8 @@ pub(super) fn fuse<M: Clone>(
         [first, ..] => first,
     };
     let name = joined_name(&parts);
-    if let Some(obstacle) = obstacle(&parts, merge_nics, across_numa) {
-        return Err(error!(InvalidUsage, "cannot fuse {name}: {obstacle}"));
+    if let Some(reason) = why_not_fusable(&parts, merge_nics, across_numa) {
+        return Err(error!(InvalidUsage, "cannot fuse {name}: {reason}"));
     }
     let used_planes = planes(physical).into_iter().enumerate();
     let used_planes = used_planes.filter(|(_, plane)| parts.iter().any(|part| part.plane_id == *plane));
@@ -173,7 +175,7 @@ pub(super) fn spans_numa(nodes: impl Iterator<Item = Option<u32>>) -> bool {
     known.next().is_some_and(|first| known.any(|node| node != first))
 }
 
-fn obstacle<M>(parts: &[&Device<M>], merge_nics: bool, across_numa: bool) -> Option<String> {
+fn why_not_fusable<M>(parts: &[&Device<M>], merge_nics: bool, across_numa: bool) -> Option<String> {
     if !merge_nics {
         Some("NCCL_IB_MERGE_NICS is 0; unset it to allow this".into())
     } else if parts.len() > MAX_MEMBERS {

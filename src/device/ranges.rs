@@ -1,33 +1,33 @@
-//! A set of ranges that answers "which one contains this?" with a single look-up.
+//! A map from ranges that answers "which one contains this?" with a single look-up.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub(super) struct Ranges<T> {
-    /// By start and end.
+pub(super) struct RangeMap<T> {
+    /// Every range, by start and end.
     all: BTreeMap<(usize, usize), T>,
     /// The ends and values, by start, of those ranges that no other contains. Their ends rise with their starts,
     /// so the last one to start at or before an address is the one that reaches farthest.
     outermost: BTreeMap<usize, (usize, T)>,
 }
 
-impl<T> Default for Ranges<T> {
+impl<T> Default for RangeMap<T> {
     fn default() -> Self {
         Self { all: BTreeMap::new(), outermost: BTreeMap::new() }
     }
 }
 
-impl<T: Clone> Ranges<T> {
+impl<T: Clone> RangeMap<T> {
     #[inline]
     pub fn containing(&self, range: &Range<usize>) -> Option<&T> {
         let (_, (end, value)) = self.outermost.range(..=range.start).next_back()?;
         (range.end <= *end).then_some(value)
     }
 
-    /// The range must not be in the set already.
+    /// Adds a range, which must not be in the map already.
     pub fn insert(&mut self, range: Range<usize>, value: T) {
         self.all.insert((range.start, range.end), value.clone());
-        self.expose(range, value);
+        self.add_if_outermost(range, value);
     }
 
     pub fn remove(&mut self, range: &Range<usize>) {
@@ -41,11 +41,11 @@ impl<T: Clone> Ranges<T> {
         let hidden = self.all.range((range.start, 0)..(limit, 0));
         let hidden: Vec<_> = hidden.map(|(&(start, end), value)| (start..end, value.clone())).collect();
         for (range, value) in hidden {
-            self.expose(range, value);
+            self.add_if_outermost(range, value);
         }
     }
 
-    fn expose(&mut self, range: Range<usize>, value: T) {
+    fn add_if_outermost(&mut self, range: Range<usize>, value: T) {
         if self.containing(&range).is_some() {
             return;
         }
@@ -72,7 +72,7 @@ mod tests {
 
         #[test]
         fn agrees_with_a_linear_search(steps in prop::collection::vec((0..SPACE, 1..SPACE, any::<bool>()), 1..60)) {
-            let mut ranges = Ranges::default();
+            let mut ranges = RangeMap::default();
             let mut model: Vec<Range<usize>> = Vec::new();
             for (start, len, removing) in steps {
                 let range = start..start + len;

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use super::topology::Place;
+use super::topology::PciLocation;
 
 const PEER_MEMORY_MODULES: [&str; 6] = [
     "module/nvidia_peermem",
@@ -35,10 +35,10 @@ impl DeviceDir {
         self.0.ancestors().nth(3).unwrap_or("/sys".as_ref())
     }
 
-    pub fn place(&self) -> Place {
+    pub fn location(&self) -> PciLocation {
         let resolved = fs::canonicalize(self.0.join("device")).or_else(|_| fs::canonicalize(&self.0));
         let numa_node = read(self.0.join("device/numa_node")).and_then(|node| node.parse().ok());
-        Place::new(&resolved.unwrap_or_else(|_| self.0.clone()).to_string_lossy(), numa_node)
+        PciLocation::new(&resolved.unwrap_or_else(|_| self.0.clone()).to_string_lossy(), numa_node)
     }
 
     pub fn is_roce_v2(&self, port: u8, gid_index: u8) -> bool {
@@ -99,8 +99,8 @@ fn read(path: PathBuf) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 
-fn names_in(folder: impl AsRef<Path>) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn names_in(dir: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();
     names

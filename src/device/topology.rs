@@ -1,16 +1,16 @@
 //! Where a device sits in the PCI tree.
 
-/// More than any route within one NUMA node.
+/// The distance added between NUMA nodes: more than any route within one.
 const OTHER_NUMA_NODE: u32 = 100;
 
 #[derive(Clone, Debug)]
-pub(super) struct Place {
+pub(super) struct PciLocation {
     /// The resolved sysfs path.
     path: String,
     pub numa_node: Option<u32>,
 }
 
-impl Place {
+impl PciLocation {
     pub fn new(path: &str, numa_node: Option<u32>) -> Self {
         Self { path: path.into(), numa_node }
     }
@@ -41,7 +41,8 @@ impl Place {
         hops as u32 + if self.numa_node == other.numa_node { 0 } else { OTHER_NUMA_NODE }
     }
 
-    /// Below a root port there is either one card or a switch, so any common bridge keeps traffic off the CPU.
+    /// Whether traffic between the two stays off the CPU. Below a root port there is either one card or a switch, so
+    /// any common bridge will do.
     pub fn shares_switch(&self, other: &Self) -> bool {
         let on_pci = self.pci_id().is_some() && other.pci_id().is_some();
         on_pci
@@ -72,8 +73,8 @@ mod tests {
 
     const SWITCH: &str = "pci0000:00/0000:00:01.0/0000:01:00.0";
 
-    fn at(path: &str, numa_node: u32) -> Place {
-        Place::new(&format!("/sys/devices/{path}"), Some(numa_node))
+    fn at(path: &str, numa_node: u32) -> PciLocation {
+        PciLocation::new(&format!("/sys/devices/{path}"), Some(numa_node))
     }
 
     #[test]
@@ -87,7 +88,7 @@ mod tests {
             at("pci0000:80/0000:80:01.0", 1),
         ];
         assert!(others.is_sorted_by(|near, far| nic.distance(near) < nic.distance(far)));
-        assert!(others.is_sorted_by_key(Place::pci_id));
+        assert!(others.is_sorted_by_key(PciLocation::pci_id));
         assert_eq!(others.map(|other| nic.shares_switch(&other)), [true, true, true, false, false]);
     }
 

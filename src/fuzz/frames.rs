@@ -63,16 +63,16 @@ fn plan(theirs: &Inventory, choices: u64) {
         trust_from: None,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
     };
-    let (mut book, now) = (PathTable::default(), Instant::now());
+    let (mut table, now) = (PathTable::default(), Instant::now());
     for round in 0..4 {
-        let decision = planner.decide(&book, now);
+        let decision = planner.decide(&table, now);
         assert!(decision.rails.len() <= MAX_RAILS);
         for pair in decision.probe {
             assert!(planner.addresses(pair).is_ok(), "a probe of a NIC that is not there");
             let outcome = if choices >> round & 1 == 0 { Err("lost".to_owned()) } else { Ok(1024) };
-            book.record(pair, planner.revisions(pair), outcome, now);
+            table.record(pair, planner.revisions(pair), outcome, now);
         }
     }
     planner.best_pairs().into_iter().for_each(|pair| assert_printable(&planner.name(pair)));
-    assert_printable(&planner.explain(&book));
+    assert_printable(&planner.explain(&table));
 }

@@ -45,8 +45,8 @@ fn assert_printable(text: &str) {
 #[cfg(test)]
 mod tests {
     fn replay(name: &str, target: fn(&[u8])) {
-        let folder = format!("{}/fuzz/inputs/{name}", env!("CARGO_MANIFEST_DIR"));
-        let paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+        let dir = format!("{}/fuzz/inputs/{name}", env!("CARGO_MANIFEST_DIR"));
+        let paths: Vec<_> = std::fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()).collect();
         assert!(!paths.is_empty());
         for path in paths {
             println!("{}", path.display());

@@ -14,21 +14,21 @@ pub fn monitor(input: &[u8]) {
                 let path = configuration.path(4242).into_os_string().into_string().unwrap();
                 assert!(path.starts_with('/') && path.trim_end_matches(".json").ends_with("_4242"), "{path}");
                 assert_printable(&path);
-                follow(configuration.span);
+                check_span(configuration.span);
             }
             Ok(_) => {}
-            Err(complaint) => assert_printable(&complaint),
+            Err(error) => assert_printable(&error),
         }
     }
     if let Ok(request) = Request::decode(input) {
         assert_eq!(Request::decode(&request.encode()).as_ref(), Ok(&request));
         if let Request::Trace { action: Action::Start { span, .. }, .. } = request {
-            follow(span);
+            check_span(span);
         }
     }
 }
 
-fn follow(span: Span) {
+fn check_span(span: Span) {
     const NEXT_STEP: u64 = 7;
     assert!(span.longest() <= LONGEST);
     assert!(span.settle(NEXT_STEP).steps().is_none_or(|(first, end)| NEXT_STEP <= first && first <= end));

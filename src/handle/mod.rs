@@ -14,7 +14,7 @@ const KIND_SHIFT: u32 = INDEX_BITS + SLOT_BITS;
 const GENERATION_SHIFT: u32 = KIND_SHIFT + 3;
 const INDEX_MASK: u64 = (1 << INDEX_BITS) - 1;
 
-/// None is 0, so no handle is null, or one of NCCL's small sentinels.
+/// What a handle stands for. None is 0, so no handle is null, or one of NCCL's small sentinels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Context = 1,
@@ -32,12 +32,13 @@ pub struct Handle(pub u64);
 impl Handle {
     pub const NULL: Self = Self(0);
 
-    /// Starts from a random generation, so that it differs from what the slot's last comm handed out.
+    /// The first handle of this kind in a slot. Its generation is random, so it differs from what the slot's last comm
+    /// handed out.
     pub fn first(kind: Kind, slot: usize) -> Self {
         Self(nonce() << GENERATION_SHIFT | (kind as u64) << KIND_SHIFT | (slot as u64) << INDEX_BITS)
     }
 
-    /// For things that are looked up in a map.
+    /// A random handle, for things that are looked up in a map.
     pub fn unique(kind: Kind) -> Self {
         Self(Self::first(kind, 0).0 | nonce() >> (64 - KIND_SHIFT))
     }

@@ -6,7 +6,8 @@ use super::{Handle, INDEX_BITS};
 
 const END_OF_FREE_LIST: u64 = u64::MAX;
 
-/// Entries are reused in place, the last released first: a comm with 8 requests in flight touches only 8.
+/// Values that are found by handle. The last entry released is reused first: a comm with 8 requests in flight touches
+/// only 8.
 pub struct Slab<T> {
     entries: Vec<Entry<T>>,
     first_free: u64,
@@ -14,16 +15,17 @@ pub struct Slab<T> {
     next: Handle,
 }
 
-/// On a cache line of its own, which also makes finding one a shift.
+/// A value on a cache line of its own, which also makes finding one a shift.
 #[repr(align(64))]
 struct Entry<T> {
-    /// While free, the index of the next free entry. That is never its own, so no handle can match it.
+    /// Its handle or, while it is free, the index of the next free entry. That is never its own, so no handle can match
+    /// it.
     handle: Handle,
     value: T,
 }
 
 impl<T: Default> Slab<T> {
-    /// Never allocates again.
+    /// A slab of at most `limit` entries, which never allocates again.
     pub fn fixed(first: Handle, limit: usize) -> Self {
         Self { entries: Vec::with_capacity(limit), limit, ..Self::growing(first) }
     }
@@ -38,7 +40,7 @@ impl<T: Default> Slab<T> {
         self.entries.reserve_exact(entries.saturating_sub(self.entries.len()));
     }
 
-    /// The value is whatever its last user left.
+    /// Takes an entry, or `None` if the slab is full. The value is whatever its last user left.
     pub fn claim(&mut self) -> Option<(Handle, &mut T)> {
         if self.first_free == END_OF_FREE_LIST && self.entries.len() < self.limit {
             self.first_free = self.entries.len() as u64;
@@ -85,7 +87,7 @@ impl<T> Slab<T> {
         Some(result)
     }
 
-    /// False if the handle is stale.
+    /// Frees an entry. False if the handle is stale.
     pub fn release(&mut self, handle: Handle) -> bool {
         self.release_if(handle, |_| Some(())).is_some()
     }

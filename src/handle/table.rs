@@ -15,11 +15,11 @@ const SLOTS: usize = 1 << SLOT_BITS;
 
 pub type Slot<T> = SpinLock<Option<Box<T>>>;
 
-/// So that two progress threads never share one.
+/// A cache line for each slot, so that two progress threads never share one.
 #[repr(align(64))]
 struct CacheLine<T>(T);
 
-/// A thread with a stale handle finds an empty or reused slot, never freed memory.
+/// The process's comms, by slot. A thread with a stale handle finds an empty or reused slot, never freed memory.
 ///
 /// It is meant for a static. All its bytes are zero, so only the pages in use take memory.
 pub struct CommTable<T> {
@@ -27,7 +27,7 @@ pub struct CommTable<T> {
     ever_used: AtomicUsize,
 }
 
-/// The numbers that have been given back. A forked child has a list of its own.
+/// The numbers of the slots that have been given back. A forked child has a list of its own.
 #[derive(Default)]
 pub struct FreeSlots(Mutex<VecDeque<usize>>);
 

@@ -5,24 +5,23 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
 use crate::sys::fork::PerProcess;
 
-/// Less is the jitter of reading two clocks.
-const SMALLEST_STEP_NS: u64 = 1_000_000;
+/// The least change that counts as a jump of the wall clock. Less is the jitter of reading two clocks.
+const MIN_JUMP_NS: u64 = 1_000_000;
 
-/// A forked child keeps it, and so shares its parent's timeline.
+/// A monotonic origin, and its offset from 1970. A forked child keeps it, and so shares its parent's timeline.
 static CLOCK: PerProcess<(Instant, AtomicU64)> = PerProcess::empty();
 
-/// Nanoseconds since 1970. It follows a step of the wall clock forwards, and runs on through one backwards.
+/// Nanoseconds since 1970. It follows a jump of the wall clock forwards, and runs on through one backwards.
 pub fn now_ns() -> u64 {
     let (origin, offset_ns) = CLOCK.get_or_init(|| (Instant::now(), AtomicU64::new(0)));
-    // First, so that a pause between the two readings cannot pass for a step.
+    // First, so that a pause between the two readings cannot pass for a jump.
     let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
     reconcile(offset_ns, wall.as_nanos() as u64, origin.elapsed().as_nanos() as u64)
 }
 
 fn reconcile(offset_ns: &AtomicU64, wall_ns: u64, steady_ns: u64) -> u64 {
     let (known, seen) = (offset_ns.load(Relaxed), wall_ns.saturating_sub(steady_ns));
-    steady_ns
-        + if seen > known + SMALLEST_STEP_NS { offset_ns.fetch_max(seen, Relaxed).max(seen) } else { known }
+    steady_ns + if seen > known + MIN_JUMP_NS { offset_ns.fetch_max(seen, Relaxed).max(seen) } else { known }
 }
 
 #[cfg(test)]

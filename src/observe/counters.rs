@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Counters {
-    /// Reported done, in both directions.
+    /// The messages reported done, in both directions.
     pub messages: u64,
     pub bytes: u64,
     /// The senders' share of those.
@@ -19,10 +19,10 @@ pub struct Counters {
     pub credit_wait_ms: u64,
     pub wire_wait_ms: u64,
     pub data_wait_ms: u64,
-    /// From `isend` to the `test` that reports it done, for a sample of the sends.
+    /// The time from `isend` to the `test` that reports it done, for a sample of the sends.
     pub latency: Histogram,
     pub recoveries: u64,
-    /// By a limit.
+    /// The times that an `NCCL_KEEL_MAX_*` limit refused something.
     pub refusals: u64,
     /// Objects leaked on purpose.
     pub leaked_objects: u64,

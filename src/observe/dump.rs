@@ -4,14 +4,14 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
+use super::event_ring::Line;
 use super::journal::Record;
 use super::origin::Origin;
-use super::store::Line;
 
 pub const FORMAT: &str = "keel-events";
 pub const FORMAT_VERSION: u32 = 1;
-const PIECE_EVENTS: usize = 1024;
-const PIECE_RECORDS: usize = 8192;
+const MAX_EVENTS_PER_PIECE: usize = 1024;
+const MAX_RECORDS_PER_PIECE: usize = 8192;
 
 #[derive(Serialize, Deserialize)]
 pub struct Header {
@@ -60,7 +60,7 @@ impl Dump {
     pub fn take_piece(&mut self) -> Self {
         let mut records = 0;
         let fits = |requests: &&Requests| {
-            let has_room = records < PIECE_RECORDS;
+            let has_room = records < MAX_RECORDS_PER_PIECE;
             records += requests.records.len();
             has_room
         };
@@ -69,7 +69,7 @@ impl Dump {
             origin: self.origin.clone(),
             reason: self.reason,
             dropped: std::mem::take(&mut self.dropped),
-            events: self.events.drain(..self.events.len().min(PIECE_EVENTS)).collect(),
+            events: self.events.drain(..self.events.len().min(MAX_EVENTS_PER_PIECE)).collect(),
             requests: self.requests.drain(..batches).collect(),
         }
     }

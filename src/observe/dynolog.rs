@@ -10,10 +10,10 @@ use super::trace::Span;
 const TYPE_LEN: usize = 32;
 const HEADER_LEN: usize = size_of::<u64>() + TYPE_LEN;
 const ACTIVITIES: i32 = 2;
-/// The daemon counts processes by GPU, and Keel stands for none.
+/// The GPU that Keel registers for. The daemon counts processes by GPU, and Keel stands for none.
 const NO_GPU: i32 = -1;
-/// The daemon hands a configuration out once for each job and set of pids. With this number, which no process can
-/// have, the set is never PyTorch's.
+/// A pid that no process can have. The daemon hands a configuration out once for each job and set of pids, and with
+/// this one the set is never PyTorch's.
 const MARKER_PID: i32 = i32::from_be_bytes(*b"KEEL");
 const DEFAULT_LENGTH_MS: u64 = 500;
 
@@ -21,9 +21,9 @@ pub fn registration(job: i64, pid: i32) -> Vec<u8> {
     datagram("ctxt", &[NO_GPU, pid], job, &[])
 }
 
-/// `lineage` is this process, and then its ancestors.
-pub fn request(job: i64, lineage: &[i32]) -> Vec<u8> {
-    let pids = [lineage, &[MARKER_PID]].concat();
+/// Asks whether a trace is wanted. `ancestry` is this process, and then its ancestors.
+pub fn request(job: i64, ancestry: &[i32]) -> Vec<u8> {
+    let pids = [ancestry, &[MARKER_PID]].concat();
     datagram("req", &[ACTIVITIES, pids.len() as i32], job, &pids)
 }
 
@@ -35,17 +35,17 @@ pub enum Activity {
     Waiting = 2,
 }
 
-/// Only msmonitor's daemon takes it.
+/// The state of Keel's trace, which only msmonitor's daemon takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Status {
     pub activity: Activity,
     pub step: Option<u64>,
-    /// The first of a trace, and the one at whose beginning it ends.
+    /// The trace's first training step, and the one at whose beginning it ends.
     pub steps: Option<(u64, u64)>,
 }
 
 impl Status {
-    /// That daemon passes no request on until it has also heard that the monitor, which Keel lacks, is idle.
+    /// This status, and an idle one for the monitor that Keel lacks: the daemon passes no request on until it has both.
     pub fn datagrams(self, job: i64, pid: i32) -> [Vec<u8>; 2] {
         [("npuTraceStatus", self), ("npuMonitorStatus", Self::default())].map(|(kind, status)| {
             let (first, end) = status.steps.unzip();
@@ -80,7 +80,7 @@ pub struct Configuration {
     log_file: String,
 }
 
-/// The error completes "the daemon's reply ...".
+/// Parses a datagram from the daemon. The error completes "the daemon's reply ...".
 pub fn parse_reply(datagram: &[u8]) -> Result<Reply, String> {
     let parts =
         datagram.split_first_chunk().and_then(|(size, rest)| Some((size, rest.split_at_checked(TYPE_LEN)?)));

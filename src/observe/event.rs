@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::Error;
 
 pub const DURATION_FIELD: &str = "duration_ns";
-/// In bytes. Keel's own texts are cut to it.
-const LONGEST_TEXT: usize = 2048;
+/// The bytes to which Keel's own texts are cut.
+const MAX_TEXT: usize = 2048;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -44,16 +44,16 @@ impl Display for Value {
     }
 }
 
-/// Events are ordered by time.
+/// An event. Events are ordered by time.
 #[must_use]
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Event {
-    /// Set when it is recorded.
+    /// Nanoseconds since 1970, set when it is recorded.
     pub time_ns: u64,
     pub class: Class,
     #[serde(rename = "type")]
     pub kind: String,
-    /// Keel's sessions have numbers, and the application's have names.
+    /// The connection's id, or the name of the application's track.
     pub session: Option<Value>,
     pub fields: BTreeMap<String, Value>,
 }
@@ -96,7 +96,7 @@ impl Event {
         Self::new(Class::Step, "step").count("step", step)
     }
 
-    /// For something that ends now.
+    /// Adds the duration of something that ends now.
     pub fn lasted(self, duration: Duration) -> Self {
         self.count(DURATION_FIELD, duration.as_nanos() as u64)
     }
@@ -107,7 +107,7 @@ impl Event {
 
     pub fn text(mut self, name: &str, text: impl Display) -> Self {
         let mut text = text.to_string();
-        let end = (0..=LONGEST_TEXT.min(text.len())).rfind(|&end| text.is_char_boundary(end));
+        let end = (0..=MAX_TEXT.min(text.len())).rfind(|&end| text.is_char_boundary(end));
         text.truncate(end.unwrap_or(0));
         self.fields.insert(name.to_owned(), Value::Text(text));
         self
@@ -118,7 +118,7 @@ impl Event {
         self
     }
 
-    /// The number of Keel's session that it belongs to.
+    /// The id of the connection that it belongs to.
     pub fn session_id(&self) -> Option<u64> {
         match self.session {
             Some(Value::Integer(id)) => id.try_into().ok(),

@@ -1,4 +1,4 @@
-//! Refusals and leaks happen far below the session that meets them, but on the thread that works for it.
+//! Counts refusals and leaks for each thread. They happen far below the session that they belong to, but on its thread.
 
 use std::cell::Cell;
 

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::clock::now_ns;
 
-/// For each comm and step. Further messages are only counted.
-const MOST_RECORDS: usize = 4096;
+/// The most records for one comm and training step. Further messages are only counted.
+const MAX_RECORDS: usize = 4096;
 pub const MOST_OPEN_REQUESTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -24,19 +24,19 @@ pub struct Records {
 }
 
 pub struct StepLog {
-    /// By request index.
+    /// When each open request was posted, by its index.
     posted_ns: [u64; MOST_OPEN_REQUESTS],
     pub records: Records,
 }
 
 impl Default for StepLog {
     fn default() -> Self {
-        Self::with_room(MOST_RECORDS)
+        Self::with_room(MAX_RECORDS)
     }
 }
 
 impl StepLog {
-    /// Requests that are open now count as posted now.
+    /// A log for this many records. Requests that are open now count as posted now.
     pub fn with_room(records: usize) -> Self {
         let records = Records { kept: Vec::with_capacity(records), dropped: 0 };
         Self { posted_ns: [now_ns(); MOST_OPEN_REQUESTS], records }

@@ -15,7 +15,7 @@ pub const FORMAT_VERSION: u32 = 1;
 /// One comm's share of one step.
 #[derive(Serialize)]
 pub struct Entry {
-    /// `None` before the first step.
+    /// The training step. `None` before the first.
     pub step: Option<u64>,
     pub session: u64,
     pub role: &'static str,
@@ -27,18 +27,18 @@ pub struct Entry {
 pub struct JournalFile {
     path: PathBuf,
     header: Vec<u8>,
-    /// For this file and for the one before it.
+    /// The most bytes in this file, and in the one before it.
     limit_each: u64,
     open: Option<(File, u64)>,
 }
 
 impl JournalFile {
-    pub fn new(folder: &Path, host: &str, pid: u32, limit: u64) -> Self {
+    pub fn new(dir: &Path, host: &str, pid: u32, limit: u64) -> Self {
         let mut header = json!({ "format": FORMAT, "version": FORMAT_VERSION, "host": host, "pid": pid });
         if let Some(rank) = super::recorder::get().origin().rank {
             header["rank"] = rank.into();
         }
-        let path = folder.join(format!("keel-{}-{pid}.journal", host.replace('/', "_")));
+        let path = dir.join(format!("keel-{}-{pid}.journal", host.replace('/', "_")));
         Self { path, header: format!("{header}\n").into_bytes(), limit_each: limit / 2, open: None }
     }
 

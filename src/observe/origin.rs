@@ -2,14 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-/// Those of torchrun, Open MPI, MPICH, PMIx and Slurm. The innermost launcher comes first.
+/// The rank variables of torchrun, Open MPI, MPICH, PMIx and Slurm. The innermost launcher comes first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     pub host: String,
     pub pid: u32,
-    /// The launcher's, if it set one.
+    /// The rank that the launcher set, if any.
     pub rank: Option<u32>,
 }
 

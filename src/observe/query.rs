@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 pub const LONGEST_REQUEST: usize = 16 * 1024;
 
-/// Requests are only ever added. A process refuses one that it does not know.
+/// A request from the tool. They are only ever added, and a process refuses one that it does not know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "ask", rename_all = "snake_case")]
 pub enum Request {
@@ -22,7 +22,7 @@ struct Versioned<T> {
     body: T,
 }
 
-/// Has either an answer or an error.
+/// A process's reply, which has either an answer or an error.
 #[derive(Serialize, Deserialize)]
 pub struct Reply<T> {
     pub version: u32,

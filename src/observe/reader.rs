@@ -45,7 +45,7 @@ pub enum Unreadable {
 
 /// Tells the kinds of line apart.
 #[derive(Deserialize)]
-struct Outline {
+struct LineKind {
     format: Option<String>,
     version: Option<u64>,
     role: Option<serde::de::IgnoredAny>,
@@ -54,27 +54,27 @@ struct Outline {
 /// Several dumps and journals may follow each other in one file.
 pub fn read(bytes: &[u8]) -> Result<Vec<Part>, Unreadable> {
     let mut parts: Vec<Part> = Vec::new();
-    // Of a dump. A journal does not say how long it is.
+    // Only for a dump: a journal does not say how long it is.
     let mut lines_left: Option<usize> = None;
     let mut number = 0;
     let damaged = |line, cause: &str| Unreadable::Damaged { line, cause: cause.to_owned() };
     for line in bytes.split_inclusive(|&byte| byte == b'\n') {
         number += 1;
-        let misfit = |cause: serde_json::Error| {
+        let bad_json = |cause: serde_json::Error| {
             damaged(number, cause.to_string().split(" at line ").next().unwrap_or_default())
         };
-        match (serde_json::from_slice::<Outline>(line), parts.last_mut()) {
-            (Ok(Outline { format: Some(format), version: Some(version), .. }), _) => {
+        match (serde_json::from_slice::<LineKind>(line), parts.last_mut()) {
+            (Ok(LineKind { format: Some(format), version: Some(version), .. }), _) => {
                 if lines_left.is_some_and(|left| left > 0) {
                     return Err(damaged(number, "the dump before it is cut short"));
                 }
                 let mut part = Part::default();
                 if check_format(&format, version)? == dump::FORMAT {
-                    let header: Header = serde_json::from_slice(line).map_err(misfit)?;
+                    let header: Header = serde_json::from_slice(line).map_err(bad_json)?;
                     (part.origin, part.dropped, lines_left) =
                         (header.origin, header.dropped, Some(header.lines));
                 } else {
-                    (part.origin, lines_left) = (serde_json::from_slice(line).map_err(misfit)?, None);
+                    (part.origin, lines_left) = (serde_json::from_slice(line).map_err(bad_json)?, None);
                 }
                 parts.push(part);
             }
@@ -83,12 +83,12 @@ pub fn read(bytes: &[u8]) -> Result<Vec<Part>, Unreadable> {
                 part.is_cut_short = true
             }
             (outline, Some(part)) => {
-                if outline.map_err(misfit)?.role.is_some() {
-                    let batch: Batch = serde_json::from_slice(line).map_err(misfit)?;
+                if outline.map_err(bad_json)?.role.is_some() {
+                    let batch: Batch = serde_json::from_slice(line).map_err(bad_json)?;
                     part.dropped = part.dropped.saturating_add(batch.dropped);
                     part.batches.push(batch);
                 } else {
-                    part.events.push(serde_json::from_slice(line).map_err(misfit)?);
+                    part.events.push(serde_json::from_slice(line).map_err(bad_json)?);
                 }
                 let surplus = || damaged(number, "its header announces fewer lines");
                 lines_left = lines_left.map(|left| left.checked_sub(1).ok_or_else(surplus)).transpose()?;

@@ -7,11 +7,11 @@ use parking_lot::{Mutex, MutexGuard};
 use super::clock::now_ns;
 use super::dump::{Dump, Requests};
 use super::event::{Class, Event};
+use super::event_ring::{EventRing, Line};
 use super::journal::Record;
 use super::origin::Origin;
-use super::stamps::{Stamps, Ticket};
+use super::stamps::{StreamTimestamps, Ticket};
 use super::status::{Fault, WithCause};
-use super::store::{Line, Store};
 use crate::sys::fork::{self, PerProcess};
 
 #[cfg(test)]
@@ -21,7 +21,7 @@ const RECENT_FAULTS: usize = 16;
 
 static RECORDER: PerProcess<Recorder> = PerProcess::empty();
 
-/// A forked child gets an empty one.
+/// The process's recorder. A forked child gets an empty one.
 pub fn get() -> &'static Recorder {
     RECORDER.get_or_init(|| {
         fork::watch(|_| RECORDER.forget());
@@ -38,7 +38,8 @@ impl Event {
 
 #[derive(Default)]
 pub struct Recorder {
-    /// Read once: a thread of ours must not read the environment while the program may be changing it.
+    /// Who this process is. Read once: a thread of ours must not read the environment while the program may be changing
+    /// it.
     origin: Origin,
     is_tracing: AtomicBool,
     state: Mutex<State>,
@@ -46,20 +47,20 @@ pub struct Recorder {
 
 #[derive(Default)]
 struct State {
-    kept: Store,
+    kept: EventRing,
     recorded: u64,
-    /// A drain removes nothing, so it takes nothing from a later dump.
+    /// The number of the last event drained. A drain removes nothing, so it takes nothing from a later dump.
     drained: u64,
     dropped: u64,
     dropped_since_drain: u64,
     trace: Option<Trace>,
-    stamps: Stamps,
+    stamps: StreamTimestamps,
 }
 
 struct Trace {
-    events: Store,
+    events: EventRing,
     requests: Vec<Requests>,
-    /// In bytes, for requests.
+    /// The bytes left for requests.
     room: usize,
     dropped: u64,
 }
@@ -74,14 +75,14 @@ pub enum Drained {
 
 impl Recorder {
     pub fn record(&self, event: Event) {
-        let mut state = self.settled();
+        let mut state = self.lock_with_reached_events();
         // Stamped under the lock, so that the order of events is the order of their times.
         state.insert(&Event { time_ns: now_ns(), ..event });
     }
 
     /// Holds the event back until its ticket is stamped. `None`, and a drop, if too many wait.
     pub fn reserve(&self, event: Event) -> Option<Ticket> {
-        let mut state = self.settled();
+        let mut state = self.lock_with_reached_events();
         let ticket = state.stamps.reserve(event);
         state.count_drops(ticket.is_none().into());
         ticket
@@ -91,14 +92,16 @@ impl Recorder {
         self.state.lock().stamps.cancel(ticket);
     }
 
-    /// The state, with the events that their streams have reached.
-    fn settled(&self) -> MutexGuard<'_, State> {
+    /// Locks the state, and adds the events that their GPU streams have reached.
+    fn lock_with_reached_events(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        state.stamps.take_reached().iter().for_each(|event| state.insert(event));
+        for event in state.stamps.take_reached() {
+            state.insert(&event);
+        }
         state
     }
 
-    /// Has no effect unless a trace is on. `dropped` counts what the caller had no room for.
+    /// Adds requests to the trace, if one is on. `dropped` counts what the caller had no room for.
     pub fn record_requests(&self, session: u64, role: &'static str, records: &[Record], dropped: u64) {
         let state = &mut *self.state.lock();
         let Some(trace) = &mut state.trace else { return };
@@ -126,7 +129,7 @@ impl Recorder {
         self.state.lock().dropped
     }
 
-    /// The newest last.
+    /// The latest faults, the newest last.
     pub fn recent_faults(&self) -> Vec<Fault> {
         self.recent_faults_with_causes().into_iter().map(|fault| fault.inner).collect()
     }
@@ -148,26 +151,27 @@ impl Recorder {
             .collect()
     }
 
-    /// `room` bounds the bytes that requests take. With `history`, the trace begins with all that is kept.
+    /// Begins a trace in which requests may take `room` bytes. With `history`, it begins with all the events that are
+    /// kept.
     pub fn start_trace(&self, room: usize, history: bool) {
-        let mut state = self.settled();
-        let events = if history { state.kept.clone() } else { Store::default() };
+        let mut state = self.lock_with_reached_events();
+        let events = if history { state.kept.clone() } else { EventRing::default() };
         state.trace = Some(Trace { events, requests: Vec::new(), room, dropped: 0 });
         self.is_tracing.store(true, Relaxed);
     }
 
-    /// `wind_up` hands in the last requests, and returns events for this dump alone.
-    pub fn stop_trace(&self, wind_up: impl FnOnce() -> Vec<Event>) -> Option<Dump> {
+    /// Ends the trace. `finish` hands in the last requests, and returns events for this dump alone.
+    pub fn stop_trace(&self, finish: impl FnOnce() -> Vec<Event>) -> Option<Dump> {
         self.is_tracing.store(false, Relaxed);
-        let context = wind_up();
-        let Trace { events, requests, dropped, .. } = self.settled().trace.take()?;
+        let context = finish();
+        let Trace { events, requests, dropped, .. } = self.lock_with_reached_events().trace.take()?;
         let events = context.iter().map(|event| Line::of(event, 0)).chain(events.after(0)).collect();
         Some(Dump { origin: self.origin.clone(), reason: "trace", dropped, events, requests })
     }
 
-    /// All that is kept, drained or not.
+    /// A dump of all the events that are kept, drained or not.
     pub fn fatal_dump(&self) -> Dump {
-        let state = self.settled();
+        let state = self.lock_with_reached_events();
         let events = state.kept.after(0);
         Dump {
             origin: self.origin.clone(),
@@ -180,7 +184,7 @@ impl Recorder {
 
     /// Takes the oldest events that no drain has taken, as many as fit in `room` bytes.
     pub fn drain(&self, room: usize) -> Drained {
-        let mut state = self.settled();
+        let mut state = self.lock_with_reached_events();
         let events = state.kept.oldest_after(state.drained, room);
         let mut dump = Dump {
             origin: self.origin.clone(),

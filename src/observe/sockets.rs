@@ -1,9 +1,9 @@
 //! Where query sockets live: `PARENT/keel-UID-BOOT/NAMESPACE-PID-NONCE.sock`.
 //!
-//! The kernel's boot id keeps apart hosts that share `PARENT`. Beside each socket lies a card: the process's first
+//! The kernel's boot id keeps apart hosts that share `PARENT`. Beside each socket lies a file with the process's first
 //! status, which says who it is when it cannot answer.
 //!
-//! Files are reached through the open folder in `/proc/self/fd`. So the folder cannot be swapped after it was
+//! Files are reached through the open directory in `/proc/self/fd`. So the directory cannot be swapped after it was
 //! checked, and its path need not fit a socket address.
 
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -16,8 +16,8 @@ use std::path::{Path, PathBuf};
 use nix::unistd::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-const LONGEST_CARD: u64 = 1 << 20;
-/// With the sticky bit, which asks cleaners of `/tmp` to spare an old file.
+const MAX_SAVED_STATUS: u64 = 1 << 20;
+/// The mode of both files. The sticky bit asks cleaners of `/tmp` to spare an old file.
 const FILE_MODE: u32 = 0o1600;
 
 /// One user's sockets on this host.
@@ -61,29 +61,29 @@ impl Name {
     }
 }
 
-/// `process` is a folder of `/proc`.
+/// The inode of a process's pid namespace. `process` is a directory of `/proc`.
 pub fn pid_namespace(process: &str) -> Option<u64> {
     fs::metadata(format!("/proc/{process}/ns/pid")).ok().map(|namespace| namespace.ino())
 }
 
-fn boot() -> io::Result<String> {
+fn boot_id() -> io::Result<String> {
     const PATH: &str = "/proc/sys/kernel/random/boot_id";
     let id = fs::read_to_string(PATH).map_err(|cause| io::Error::other(format!("{PATH}: {cause}")))?;
     Ok(id.chars().filter(char::is_ascii_hexdigit).take(12).collect())
 }
 
-fn through(handle: &File) -> PathBuf {
+fn fd_path(handle: &File) -> PathBuf {
     format!("/proc/self/fd/{}", handle.as_raw_fd()).into()
 }
 
-fn open_unfollowed(path: &Path, flags: i32) -> io::Result<File> {
+fn open_nofollow(path: &Path, flags: i32) -> io::Result<File> {
     File::options().read(true).custom_flags(flags | libc::O_NOFOLLOW).open(path)
 }
 
 impl Folder {
-    /// Every user's folder for this host.
+    /// Every user's directory for this host.
     pub fn all_in(parent: &Path) -> io::Result<Vec<Self>> {
-        let suffix = format!("-{}", boot()?);
+        let suffix = format!("-{}", boot_id()?);
         let is_ours = |name: &str| {
             let user = name.strip_prefix("keel-").and_then(|rest| rest.strip_suffix(&suffix));
             user.is_some_and(|user| user.parse::<u32>().is_ok())
@@ -94,35 +94,37 @@ impl Folder {
     }
 
     fn open(path: PathBuf) -> io::Result<Self> {
-        let handle = open_unfollowed(&path, libc::O_PATH | libc::O_DIRECTORY)?;
+        let handle = open_nofollow(&path, libc::O_PATH | libc::O_DIRECTORY)?;
         Ok(Self { path, owner: handle.metadata()?.uid(), handle })
     }
 
-    /// Makes this user's folder if need be, and refuses one that anybody else could have prepared.
+    /// Makes this user's directory if need be, and refuses one that anybody else could have prepared.
     fn own(parent: &Path) -> io::Result<Self> {
         let user = geteuid().as_raw();
-        let path = parent.join(format!("keel-{user}-{}", boot()?));
+        let path = parent.join(format!("keel-{user}-{}", boot_id()?));
         fs::create_dir_all(parent)?;
         match DirBuilder::new().mode(0o700).create(&path) {
             Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(cause),
             _ => {}
         }
-        let unsafe_folder =
-            io::Error::other(format!("{} is not a folder that user {user} alone can enter", path.display()));
+        let unsafe_dir = io::Error::other(format!(
+            "{} is not a directory that user {user} alone can enter",
+            path.display()
+        ));
         match Self::open(path) {
-            Ok(folder) if folder.owner == user && folder.handle.metadata()?.mode() & 0o077 == 0 => Ok(folder),
+            Ok(dir) if dir.owner == user && dir.handle.metadata()?.mode() & 0o077 == 0 => Ok(dir),
             Err(cause) if cause.kind() != ErrorKind::NotADirectory => Err(cause),
-            _ => Err(unsafe_folder),
+            _ => Err(unsafe_dir),
         }
     }
 
     fn file(&self, name: String) -> PathBuf {
-        through(&self.handle).join(name)
+        fd_path(&self.handle).join(name)
     }
 
     /// The sockets that a process still holds. Those that killed processes have left are removed.
     pub fn living(&self) -> io::Result<Vec<Name>> {
-        let entries = fs::read_dir(through(&self.handle))?.flatten();
+        let entries = fs::read_dir(fd_path(&self.handle))?.flatten();
         let mut names: Vec<_> =
             entries.filter_map(|entry| Name::parse(entry.file_name().to_str()?)).collect();
         // A held socket rejects the wrong type of connection, without its process noticing.
@@ -142,72 +144,73 @@ impl Folder {
         let _ = fs::remove_dir(&self.path);
     }
 
-    /// The stream does not block. `WouldBlock` here means that the process's backlog is full.
+    /// Opens a non-blocking stream to a socket. `WouldBlock` means that the process's backlog is full.
     pub fn connect(&self, name: &Name) -> io::Result<UnixStream> {
         self.dial(name, Type::STREAM).map(Into::into)
     }
 
-    /// Follows no link, so that a folder's owner cannot send root to another program's socket.
+    /// Follows no symbolic link, so that a directory's owner cannot send root to another program's socket.
     fn dial(&self, name: &Name, kind: Type) -> io::Result<Socket> {
-        let file = open_unfollowed(&self.file(name.socket()), libc::O_PATH)?;
+        let file = open_nofollow(&self.file(name.socket()), libc::O_PATH)?;
         if !file.metadata()?.file_type().is_socket() {
             return Err(ErrorKind::NotFound.into());
         }
         let socket = Socket::new(Domain::UNIX, kind.nonblocking(), None)?;
-        socket.connect(&SockAddr::unix(through(&file))?)?;
+        socket.connect(&SockAddr::unix(fd_path(&file))?)?;
         Ok(socket)
     }
 
+    /// The status that the process saved beside its socket.
     pub fn card(&self, name: &Name) -> io::Result<Vec<u8>> {
         let mut card = Vec::new();
-        let file = open_unfollowed(&self.file(name.card()), libc::O_NONBLOCK)?;
-        file.take(LONGEST_CARD).read_to_end(&mut card)?;
+        let file = open_nofollow(&self.file(name.card()), libc::O_NONBLOCK)?;
+        file.take(MAX_SAVED_STATUS).read_to_end(&mut card)?;
         Ok(card)
     }
 }
 
-/// A process's files. Dropping it removes them.
+/// A process's socket and saved status. Dropping it removes them.
 pub struct Published {
-    folder: PathBuf,
+    dir: PathBuf,
     name: Name,
 }
 
 impl Published {
-    /// Binds `socket` and makes it listen.
+    /// Binds `socket` and makes it listen. `card` is the status to save beside it.
     pub fn new(parent: &Path, name: Name, socket: &Socket, backlog: i32, card: &[u8]) -> io::Result<Self> {
-        // The program may change its working folder.
+        // The program may change its working directory.
         let parent = std::path::absolute(parent)?;
         let attempt = || {
-            let folder = Folder::own(&parent)?;
-            folder.living()?;
-            let published = Self { folder: folder.path.clone(), name };
+            let dir = Folder::own(&parent)?;
+            dir.living()?;
+            let published = Self { dir: dir.path.clone(), name };
             // Under its own name it would look stale until it is bound.
-            let unready = folder.file(name.with("new"));
-            socket.bind(&SockAddr::unix(&unready)?)?;
+            let temporary = dir.file(name.with("new"));
+            socket.bind(&SockAddr::unix(&temporary)?)?;
             socket.listen(backlog)?;
-            fs::set_permissions(&unready, Permissions::from_mode(FILE_MODE))?;
-            fs::rename(&unready, folder.file(name.socket()))?;
+            fs::set_permissions(&temporary, Permissions::from_mode(FILE_MODE))?;
+            fs::rename(&temporary, dir.file(name.socket()))?;
             // On a full disk the socket is still worth having.
             let file =
-                File::options().write(true).create_new(true).mode(FILE_MODE).open(folder.file(name.card()));
+                File::options().write(true).create_new(true).mode(FILE_MODE).open(dir.file(name.card()));
             let _ = file.and_then(|mut file| io::Write::write_all(&mut file, card));
             Ok(published)
         };
-        // Others remove the folder whenever it is empty.
+        // Others remove the directory whenever it is empty.
         let has_vanished =
             |tried: &io::Result<Self>| matches!(tried, Err(cause) if cause.kind() == ErrorKind::NotFound);
         std::iter::repeat_with(attempt).take(8).find(|tried| !has_vanished(tried)).unwrap_or_else(attempt)
     }
 
     pub fn socket(&self) -> PathBuf {
-        self.folder.join(self.name.socket())
+        self.dir.join(self.name.socket())
     }
 
     pub fn remove(&self) {
         for file in [self.name.card(), self.name.socket(), self.name.with("new")] {
-            let _ = fs::remove_file(self.folder.join(file));
+            let _ = fs::remove_file(self.dir.join(file));
         }
-        let _ = fs::remove_dir(&self.folder);
+        let _ = fs::remove_dir(&self.dir);
     }
 }
 
@@ -229,36 +232,36 @@ mod tests {
     }
 
     #[test]
-    fn a_socket_is_found_in_a_folder_of_any_depth_and_leaves_nothing() {
+    fn a_socket_is_found_in_a_directory_of_any_depth_and_leaves_nothing() {
         let root = tempfile::tempdir().unwrap();
         let parent = root.path().join("deep".repeat(50));
         let published = publish(&parent, 1).unwrap();
-        let [folder] = &Folder::all_in(&parent).unwrap()[..] else { panic!("not one folder") };
-        let [name] = folder.living().unwrap()[..] else { panic!("not one socket") };
-        assert_eq!((name, folder.card(&name).unwrap()), (Name::of_this_process(1), b"card".into()));
-        folder.connect(&name).unwrap();
+        let [dir] = &Folder::all_in(&parent).unwrap()[..] else { panic!("not one directory") };
+        let [name] = dir.living().unwrap()[..] else { panic!("not one socket") };
+        assert_eq!((name, dir.card(&name).unwrap()), (Name::of_this_process(1), b"card".into()));
+        dir.connect(&name).unwrap();
         assert_eq!(fs::metadata(published.1.socket()).unwrap().mode() & 0o777, 0o600);
         drop(published);
         assert_eq!(fs::read_dir(&parent).unwrap().count(), 0);
     }
 
     #[test]
-    fn a_newcomer_removes_stale_sockets_but_not_other_hosts() {
+    fn a_new_process_removes_stale_sockets_but_not_other_hosts() {
         let parent = tempfile::tempdir().unwrap();
         let [(_held, living), (closed, stale)] = [1, 2].map(|nonce| publish(parent.path(), nonce).unwrap());
         drop(closed);
         let elsewhere = parent.path().join(format!("keel-{}-000000000000", geteuid()));
         fs::create_dir(&elsewhere).unwrap();
         fs::hard_link(stale.socket(), elsewhere.join(stale.name.socket())).unwrap();
-        let _newcomer = publish(parent.path(), 3).unwrap();
+        let _new = publish(parent.path(), 3).unwrap();
         assert!(living.socket().exists() && !stale.socket().exists());
-        assert_eq!(fs::read_dir(&living.folder).unwrap().count(), 4);
+        assert_eq!(fs::read_dir(&living.dir).unwrap().count(), 4);
         assert_eq!(Folder::all_in(parent.path()).unwrap().len(), 1);
         assert_eq!(fs::read_dir(elsewhere).unwrap().count(), 1);
     }
 
     #[test]
-    fn a_prepared_folder_is_refused() {
+    fn a_prepared_directory_is_refused() {
         let [parent, target] = [(); 2].map(|()| tempfile::tempdir().unwrap());
         let path = Folder::own(parent.path()).unwrap().path;
         let is_refused =
@@ -273,12 +276,12 @@ mod tests {
     }
 
     #[test]
-    fn a_link_to_a_socket_is_not_followed() {
+    fn a_symbolic_link_to_a_socket_is_not_followed() {
         let parent = tempfile::tempdir().unwrap();
         let (_socket, published) = publish(parent.path(), 1).unwrap();
-        let (folder, link) = (Folder::own(parent.path()).unwrap(), Name::of_this_process(2));
-        symlink(published.socket(), folder.path.join(link.socket())).unwrap();
-        assert_eq!(folder.living().unwrap(), [published.name]);
-        assert!(folder.connect(&link).is_err());
+        let (dir, link) = (Folder::own(parent.path()).unwrap(), Name::of_this_process(2));
+        symlink(published.socket(), dir.path.join(link.socket())).unwrap();
+        assert_eq!(dir.living().unwrap(), [published.name]);
+        assert!(dir.connect(&link).is_err());
     }
 }

@@ -1,4 +1,4 @@
-//! Events that wait for a GPU stream to reach them. The driver's callback only stores a time; the rest comes later.
+//! Events that get their time when a GPU stream reaches them. The driver's callback only stores that time.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -6,18 +6,18 @@ use super::clock::now_ns;
 use super::event::Event;
 
 pub const MOST_WAITING: usize = 4096;
-/// Set in a ticket, and in no time before the year 2262.
+/// A bit that is set in a ticket, and in no time before the year 2262.
 const IS_TICKET: u64 = 1 << 63;
 
-/// Each holds a ticket, and then the time at which it was reached.
+/// For each waiting event its ticket, and then the time at which the stream reached it.
 static SLOTS: [AtomicU64; MOST_WAITING] = [const { AtomicU64::new(0) }; MOST_WAITING];
 
-/// Never repeats, so a callback that a captured graph runs again cannot stamp another event.
+/// Names a waiting event. It never repeats, so a callback that a captured graph runs again cannot stamp another event.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Ticket(pub u64);
 
 impl Ticket {
-    /// Takes no lock and allocates nothing.
+    /// Stores the present time. It takes no lock and allocates nothing.
     pub fn stamp(self) {
         let _ = self.slot().compare_exchange(self.0, now_ns(), Relaxed, Relaxed);
     }
@@ -28,13 +28,13 @@ impl Ticket {
 }
 
 #[derive(Default)]
-pub(super) struct Stamps {
+pub(super) struct StreamTimestamps {
     waiting: Vec<(Ticket, Event)>,
     used: Vec<Ticket>,
 }
 
-impl Stamps {
-    /// `None` if too many wait.
+impl StreamTimestamps {
+    /// Adds an event to those that wait. `None` if too many do.
     pub fn reserve(&mut self, event: Event) -> Option<Ticket> {
         // The clock's first reading allocates, so it must not be the callback's.
         now_ns();
@@ -53,7 +53,7 @@ impl Stamps {
         self.used.extend(cancelled.map(|(ticket, _)| ticket));
     }
 
-    /// Those that their streams have reached, with their times.
+    /// Takes the events that their streams have reached, with their times.
     pub fn take_reached(&mut self) -> Vec<Event> {
         let reached = self.waiting.extract_if(.., |(ticket, _)| ticket.slot().load(Relaxed) != ticket.0);
         let mut events = Vec::new();

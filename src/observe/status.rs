@@ -49,24 +49,25 @@ pub struct ProcessOf<S, F> {
     pub pid: u32,
     /// Host and pid, as peers and log lines give them. Empty before the first `listen` or `connect`, like `id`.
     pub name: String,
-    /// Tells apart containers that have one host name and one pid.
+    /// A random id, which tells apart containers that have one host name and one pid.
     pub id: String,
-    /// The launcher's, if it set one.
+    /// The rank that the launcher set, if any.
     pub rank: Option<u32>,
     pub command: String,
     /// When this was taken, in nanoseconds since 1970.
     pub time_ns: u64,
     pub step: Option<u64>,
-    /// Ended sessions included, as for peers and NICs.
+    /// The totals, with connections that have ended, as for peers and NICs.
     pub counters: Counters,
     /// Verbs objects held now.
     pub objects: Objects,
     pub leaked: LeakCounts,
     pub sessions: Vec<S>,
-    /// Those that failed and have been closed since the newest was opened: the first for each peer, and 32 at most.
+    /// The connections that failed and have been closed since the newest was opened: the first for each peer, and 32 at
+    /// most.
     pub failed_sessions: Vec<S>,
     pub peers: Vec<Peer>,
-    /// Each is listed while a session with it is still held.
+    /// The peers that are taken for gone, each for as long as a connection with it is held.
     pub dead_peers: Vec<Peer>,
     pub nics: Vec<Nic>,
     /// `None` before the first `listen` or `connect`.
@@ -77,7 +78,7 @@ pub struct ProcessOf<S, F> {
     pub journal_records_dropped: u64,
     pub events_dropped: u64,
     pub tracing: bool,
-    /// The newest last.
+    /// The latest faults, the newest last.
     pub recent_faults: Vec<F>,
 }
 
@@ -87,6 +88,7 @@ impl<S, F> ProcessOf<S, F> {
     }
 }
 
+/// A connection.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Session {
@@ -139,7 +141,7 @@ pub struct Rail {
 pub struct Peer {
     pub name: String,
     pub id: String,
-    /// `responsive`, `stopped`, `unreachable`, or `dead`.
+    /// Its liveness: `responsive`, `stopped`, `unreachable`, or `dead`.
     pub standing: String,
     pub counters: Counters,
     pub objects: Objects,
@@ -169,6 +171,7 @@ impl AddAssign for Objects {
     }
 }
 
+/// The objects that were leaked on purpose.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LeakCounts {
     pub qps: u64,

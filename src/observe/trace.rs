@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Also ends a trace of steps that never come to their end.
+/// The longest trace. It also ends one whose last training step never comes.
 pub const LONGEST: Duration = Duration::from_secs(600);
 /// A client that has not asked for this long has gone, and its trace is thrown away.
 pub const LEASE: Duration = Duration::from_secs(5);
 
+/// What a trace covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Span {
-    /// Both in milliseconds. It starts at once if `from`, since 1970, has passed.
+    /// A time, in milliseconds. It starts at once if `from`, since 1970, has passed.
     Time { from: u64, length: u64 },
-    /// From the next step that is at least `from`, and a multiple of `multiple_of`.
+    /// Training steps, from the next that is at least `from`, and a multiple of `multiple_of`.
     Steps { from: u64, multiple_of: u64, count: u64 },
 }
 
@@ -40,10 +41,11 @@ impl Span {
     }
 }
 
+/// A client's request about its trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Action {
-    /// With `history`, the trace also has the events that were kept from before it.
+    /// Begins it. With `history`, it also has the events that were kept from before.
     Start { span: Span, history: bool },
     /// Renews the lease, and takes the next piece of a trace that has ended.
     Poll,
@@ -56,7 +58,7 @@ pub enum Action {
 pub enum Progress {
     Waiting,
     Running,
-    /// Each piece is a dump of its own. They are small, so that answering holds up nothing else.
+    /// A part of the finished trace, as a dump of its own. Pieces are small, so that answering holds up nothing else.
     Piece {
         dump: String,
         is_last: bool,

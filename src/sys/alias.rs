@@ -1,7 +1,9 @@
-//! NCCL 2.28.3 to 2.29.7 forget their plugin's name when they unload it, and open `libnccl-net.so` for the next
-//! communicator. Here the loaded library comes to answer to that name too, in this process only.
+//! Makes the loaded library answer to NCCL's default plugin name, in this process only.
 //!
-//! The library's run path is `keel-aliases/` beside it, which holds links of the default names. Once a search has
+//! NCCL 2.28.3 to 2.29.7 forget their plugin's name when they unload it, and open `libnccl-net.so` for the next
+//! communicator.
+//!
+//! The library's run path is `keel-aliases/` beside it, which holds symbolic links with the default names. Once a search has
 //! led from a name to a loaded file, the dynamic linker remembers it, and this library is never unloaded. A SONAME
 //! would do the same, but `ldconfig` would then make Keel the default plugin of every job on the host.
 

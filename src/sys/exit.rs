@@ -1,4 +1,4 @@
-//! Last work at an exit, and ending the process. Tables before v11 have no `finalize`, and many programs never reach it.
+//! Work that runs at exit, and ending the process. Tables before v11 have no `finalize`, and many programs never reach it.
 
 use std::any::TypeId;
 use std::io::Write;
@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use super::thread;
 
-const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const TASK_TIMEOUT: Duration = Duration::from_secs(2);
 const FAILURE_STATUS: i32 = 1;
 
 struct Task {
-    /// Each closure has a type of its own.
+    /// The closure's type, which is unique to its call site.
     call_site: TypeId,
-    /// A forked child inherits the handler, and must not act for its parent.
+    /// The process that registered it. A forked child inherits the handler, and must not act for its parent.
     pid: u32,
     work: Box<dyn FnOnce() + Send>,
 }
@@ -40,7 +40,7 @@ pub fn before_exit<F: FnOnce() + Send + 'static>(work: F) {
     INSTALL.call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }
 
-/// Writes `message` to standard error, runs Keel's own last work, and ends the process. No exit handler runs: CUDA's
+/// Writes `message` to standard error, runs Keel's own exit tasks, and ends the process. No exit handler runs: CUDA's
 /// and Python's wait for the very work that has failed. Returns only if the program is exiting already.
 pub fn terminate(message: &str) {
     let pid = std::process::id();
@@ -59,7 +59,7 @@ pub fn terminate(message: &str) {
 /// Keeps another thread from ending the process before the dump is written.
 fn wait_for_termination() {
     if TERMINATING.load(Relaxed) == std::process::id() {
-        std::thread::sleep(2 * LONGEST_WAIT);
+        std::thread::sleep(2 * TASK_TIMEOUT);
     }
 }
 
@@ -69,7 +69,8 @@ extern "C" fn at_exit() {
     run_tasks();
 }
 
-/// On threads of their own, so that neither a hung disk nor a lock that the exiting thread holds blocks the exit.
+/// Runs the tasks, on threads of their own, so that neither a hung disk nor a lock that the exiting thread holds blocks
+/// the exit.
 fn run_tasks() {
     let _ = thread::contain(|| {
         let Ok(mut tasks) = TASKS.try_lock() else { return Ok(()) };
@@ -82,7 +83,7 @@ fn run_tasks() {
             });
         }
         drop(working);
-        let _ = finished.recv_timeout(LONGEST_WAIT);
+        let _ = finished.recv_timeout(TASK_TIMEOUT);
         Ok(())
     });
 }

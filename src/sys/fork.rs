@@ -15,25 +15,25 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use super::mappings;
 
-/// What a forked child gives up.
+/// What a forked child closes.
 #[derive(Default)]
-struct Withheld {
+struct ParentOnlyFiles {
     descriptors: BTreeSet<RawFd>,
     /// The path of each of those descriptors that may be mapped.
     device_files: BTreeMap<RawFd, Vec<u8>>,
 }
 
 // The standard mutex is a bare futex, which a child may unlock. parking_lot's shares a table with other threads.
-static PARENT_ONLY: Mutex<Withheld> =
-    Mutex::new(Withheld { descriptors: BTreeSet::new(), device_files: BTreeMap::new() });
-/// One for each part that keeps state. They are called in the child, so they are not behind a lock.
-static IN_CHILD: [PerProcess<fn(&InChild)>; 4] = [const { PerProcess::empty() }; 4];
+static PARENT_ONLY: Mutex<ParentOnlyFiles> =
+    Mutex::new(ParentOnlyFiles { descriptors: BTreeSet::new(), device_files: BTreeMap::new() });
+/// A handler for each part that keeps state. They are called in the child, so they are not behind a lock.
+static CHILD_HANDLERS: [PerProcess<fn(&InChild)>; 4] = [const { PerProcess::empty() }; 4];
 
 thread_local! {
-    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, Withheld>>> = const { RefCell::new(None) };
+    static HELD_ACROSS_FORK: RefCell<Option<MutexGuard<'static, ParentOnlyFiles>>> = const { RefCell::new(None) };
 }
 
-fn parent_only() -> MutexGuard<'static, Withheld> {
+fn parent_only() -> MutexGuard<'static, ParentOnlyFiles> {
     PARENT_ONLY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -44,7 +44,7 @@ pub struct InChild(());
 pub fn watch(in_child: fn(&InChild)) {
     static INSTALL: Once = Once::new();
     let is_watching = |slot: &PerProcess<fn(&InChild)>| fn_addr_eq(*slot.get_or_init(|| in_child), in_child);
-    assert!(IN_CHILD.iter().any(is_watching), "too many parts watch for forks");
+    assert!(CHILD_HANDLERS.iter().any(is_watching), "too many parts watch for forks");
     INSTALL.call_once(|| {
         // SAFETY: the handlers stay mapped, as the library is linked with nodelete.
         unsafe {
@@ -62,19 +62,19 @@ extern "C" fn after_fork_in_parent() {
 }
 
 extern "C" fn after_fork_in_child() {
-    if let Ok(Some(mut withheld)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
-        for &descriptor in &withheld.descriptors {
+    if let Ok(Some(mut files)) = HELD_ACROSS_FORK.try_with(RefCell::take) {
+        for &descriptor in &files.descriptors {
             // SAFETY: its owner is never dropped or used in the child, which has none of our threads or state.
             unsafe { libc::close(descriptor) };
         }
-        if !withheld.device_files.is_empty() {
-            let is_device = |path: &[u8]| withheld.device_files.values().any(|device| device == path);
+        if !files.device_files.is_empty() {
+            let is_device = |path: &[u8]| files.device_files.values().any(|device| device == path);
             // SAFETY: a new child has one thread, and verbs objects are of no use outside the process that made them.
             unsafe { mappings::replace_with_zeros(is_device) };
         }
-        std::mem::forget(std::mem::take(&mut *withheld));
+        std::mem::forget(std::mem::take(&mut *files));
     }
-    for in_child in IN_CHILD.iter().filter_map(PerProcess::get) {
+    for in_child in CHILD_HANDLERS.iter().filter_map(PerProcess::get) {
         in_child(&InChild(()));
     }
 }
@@ -83,11 +83,11 @@ extern "C" fn after_fork_in_child() {
 pub struct ParentOnly<T: AsRawFd>(Option<T>);
 
 impl<T: AsRawFd> ParentOnly<T> {
-    /// No fork happens while `open` runs, so it must not block.
+    /// Opens the descriptor while no fork can happen, so `open` must not block.
     pub fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        let mut withheld = parent_only();
+        let mut files = parent_only();
         let owner = open()?;
-        withheld.descriptors.insert(owner.as_raw_fd());
+        files.descriptors.insert(owner.as_raw_fd());
         Ok(Self(Some(owner)))
     }
 }
@@ -108,9 +108,9 @@ impl<T: AsRawFd> DerefMut for ParentOnly<T> {
 
 impl<T: AsRawFd> Drop for ParentOnly<T> {
     fn drop(&mut self) {
-        let mut withheld = parent_only();
+        let mut files = parent_only();
         if let Some(owner) = self.0.take() {
-            withheld.descriptors.remove(&owner.as_raw_fd());
+            files.descriptors.remove(&owner.as_raw_fd());
         }
     }
 }
@@ -127,10 +127,10 @@ pub struct ParentOnlyDevice {
 impl ParentOnlyDevice {
     pub fn new(file: RawFd, events: RawFd) -> Self {
         let path = std::fs::read_link(format!("/proc/self/fd/{file}"));
-        let mut withheld = parent_only();
-        withheld.descriptors.extend([file, events]);
+        let mut files = parent_only();
+        files.descriptors.extend([file, events]);
         if let Ok(path) = path {
-            withheld.device_files.insert(file, path.into_os_string().into_vec());
+            files.device_files.insert(file, path.into_os_string().into_vec());
         }
         Self { file, events }
     }
@@ -138,10 +138,10 @@ impl ParentOnlyDevice {
 
 impl Drop for ParentOnlyDevice {
     fn drop(&mut self) {
-        let mut withheld = parent_only();
-        withheld.descriptors.remove(&self.file);
-        withheld.descriptors.remove(&self.events);
-        withheld.device_files.remove(&self.file);
+        let mut files = parent_only();
+        files.descriptors.remove(&self.file);
+        files.descriptors.remove(&self.events);
+        files.device_files.remove(&self.file);
     }
 }
 

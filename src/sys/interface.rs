@@ -7,8 +7,8 @@ use nix::sys::socket::SockaddrStorage;
 use socket2::{Domain, Socket, Type};
 
 const DISCARD_PORT: u16 = 9;
-/// Longer than a neighbour on the same fabric takes to answer.
-const ANSWER_TIME: Duration = Duration::from_micros(500);
+/// The pause for neighbour discovery: longer than a neighbour on the same fabric takes to answer.
+const ARP_WAIT: Duration = Duration::from_micros(500);
 
 pub struct Interface {
     name: String,
@@ -17,7 +17,7 @@ pub struct Interface {
 }
 
 impl Interface {
-    /// Listing the interfaces takes a descriptor.
+    /// The interface that has `address`. Listing the interfaces takes a descriptor.
     pub fn with(address: IpAddr) -> nix::Result<Option<Self>> {
         let found = nix::ifaddrs::getifaddrs()?.find(|entry| ip(entry.address) == Some(address));
         Ok(found.map(|found| Self { name: found.interface_name, address, netmask: ip(found.netmask) }))
@@ -40,12 +40,13 @@ impl Interface {
                 socket.send_to(&[], &to.into())
             });
         if sent.is_ok() {
-            std::thread::sleep(ANSWER_TIME);
+            std::thread::sleep(ARP_WAIT);
         }
     }
 }
 
-/// Those of every interface, or none if they cannot be listed. It can wait for seconds for the kernel's RTNL lock.
+/// The addresses of every interface, or none if they cannot be listed. It can wait for seconds for the kernel's RTNL
+/// lock.
 pub fn local_addresses() -> Vec<IpAddr> {
     nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| ip(entry.address)).collect()
 }

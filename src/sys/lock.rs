@@ -9,27 +9,27 @@ use parking_lot::lock_api::{self, GuardSend, RawMutex};
 
 use super::fork::InChild;
 
-pub type SpinLock<T> = lock_api::Mutex<RawBriefLock, T>;
-pub type BriefGuard<'a, T> = lock_api::MutexGuard<'a, RawBriefLock, T>;
+pub type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
+pub type SpinGuard<'a, T> = lock_api::MutexGuard<'a, RawSpinLock, T>;
 
 const SPINS: u32 = 200;
 const YIELDS: u32 = 20;
-/// The holder has lost its core, perhaps to this very thread.
-const NAP: Duration = Duration::from_micros(50);
+/// The pause once spinning and yielding have failed: the holder has lost its core, perhaps to this very thread.
+const SLEEP: Duration = Duration::from_micros(50);
 
 const UNUSED: u8 = 0;
 const HELD: u8 = 1;
 /// Free, and taken at some time since [`release_as_unused`].
 const USED: u8 = 2;
 
-pub struct RawBriefLock {
+pub struct RawSpinLock {
     state: AtomicU8,
-    /// Newcomers let these go first, or a busy owner would starve them.
+    /// The threads that wait. New callers let them go first, or a busy owner would starve them.
     waiters: AtomicU32,
 }
 
 // SAFETY: only the thread whose exchange finds it not held proceeds, and acquire and release order its accesses.
-unsafe impl RawMutex for RawBriefLock {
+unsafe impl RawMutex for RawSpinLock {
     const INIT: Self = Self { state: AtomicU8::new(UNUSED), waiters: AtomicU32::new(0) };
     type GuardMarker = GuardSend;
 
@@ -51,7 +51,7 @@ unsafe impl RawMutex for RawBriefLock {
     }
 }
 
-impl RawBriefLock {
+impl RawSpinLock {
     #[cold]
     fn wait(&self) {
         (0..SPINS + YIELDS).take_while(|_| self.waiters.load(Relaxed) > 0).for_each(pause);
@@ -72,15 +72,16 @@ pub fn was_used<T>(lock: &SpinLock<T>) -> bool {
     unsafe { lock.raw() }.state.load(Relaxed) != UNUSED
 }
 
-pub fn release_as_unused<T>(guard: BriefGuard<'_, T>) {
-    let lock = BriefGuard::mutex(&guard);
+/// Unlocks, and clears the mark that [`was_used`] reads.
+pub fn release_as_unused<T>(guard: SpinGuard<'_, T>) {
+    let lock = SpinGuard::mutex(&guard);
     std::mem::forget(guard);
     // SAFETY: the guard is gone, and this does what its drop would have done.
     unsafe { lock.raw() }.state.store(UNUSED, Release);
 }
 
 /// Takes a lock from whichever threads held it or waited for it in the parent.
-pub fn seize<'a, T>(lock: &'a SpinLock<T>, _: &InChild) -> BriefGuard<'a, T> {
+pub fn seize<'a, T>(lock: &'a SpinLock<T>, _: &InChild) -> SpinGuard<'a, T> {
     // SAFETY: those threads do not exist here, and the one that forked was not inside Keel.
     let raw = unsafe { lock.raw() };
     raw.waiters.store(0, Relaxed);
@@ -92,7 +93,7 @@ fn pause(round: u32) {
     match round {
         ..SPINS => std::hint::spin_loop(),
         _ if round < SPINS + YIELDS => std::thread::yield_now(),
-        _ => std::thread::sleep(NAP),
+        _ => std::thread::sleep(SLEEP),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-/// A longer line of `/proc/self/maps` is passed over. No device has so long a path.
+/// The longest line of `/proc/self/maps` that is read. No device has so long a path.
 const MAX_LINE: usize = 512;
 
 /// Puts private zero pages in place of each mapping of a file whose path `is_chosen`. Unlike a hole, they neither
@@ -23,7 +23,8 @@ pub(super) unsafe fn replace_with_zeros(is_chosen: impl Fn(&[u8]) -> bool) {
     });
 }
 
-/// The kernel goes on from the last address that it listed, so `visit` may change the mapping that it is shown.
+/// Visits each line of `/proc/self/maps`. The kernel goes on from the last address that it listed, so `visit` may
+/// change the mapping that it is shown.
 fn for_each_line(mut visit: impl FnMut(&[u8])) {
     // SAFETY: the path ends in NUL.
     let maps = unsafe { libc::open(c"/proc/self/maps".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };

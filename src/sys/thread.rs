@@ -1,3 +1,5 @@
+//! Keel's own threads, and catching panics.
+
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{Builder, JoinHandle};

@@ -21,6 +21,7 @@ impl fmt::Display for LinkLayer {
     }
 }
 
+/// What a peer needs to reach a port: its LID or GID, and its MTU.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Address {
     pub link_layer: LinkLayer,
@@ -37,7 +38,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// `None` on InfiniBand.
+    /// The IP address in a RoCE GID. `None` on InfiniBand.
     pub fn ip(&self) -> Option<IpAddr> {
         (self.link_layer == LinkLayer::Ethernet).then(|| Ipv6Addr::from(self.gid).to_canonical())
     }

@@ -63,14 +63,15 @@ fn text(field: &[c_char]) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// What exists on a device. An object that verbs refused to destroy still does.
+/// The objects that exist on a device, with those that verbs refused to destroy.
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct ObjectCounts {
     pub qps: AtomicU64,
     pub cqs: AtomicU64,
     pub mrs: AtomicU64,
 }
 
+/// The limits from `ibv_query_device`.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Caps {
     pub max_qp: u32,
@@ -79,6 +80,7 @@ pub struct Caps {
     pub max_cqe: u32,
 }
 
+/// An `ibv_context`.
 pub struct Context {
     pub(super) library: Arc<Library>,
     pub(super) raw: Handle<ibv_context>,
@@ -87,8 +89,8 @@ pub struct Context {
     pub guid: u64,
     pub ports: u8,
     pub caps: Caps,
-    pub(super) held: Held,
-    /// `None` if the library has no device file, as softverbs has not.
+    pub(super) held: ObjectCounts,
+    /// Keeps the device from forked children. `None` if the library has no device file, like softverbs.
     parent_only: Option<ParentOnlyDevice>,
 }
 
@@ -119,14 +121,14 @@ impl Context {
         Ok(Arc::new(context))
     }
 
-    /// Readable while [`Context::next_event`] has something. Non-blocking, and open as long as the context.
+    /// A non-blocking descriptor that is readable while [`Context::next_event`] has something.
     pub fn async_fd(&self) -> RawFd {
         // SAFETY: the context is open.
         unsafe { (*self.raw.as_ptr()).async_fd }
     }
 
     pub fn objects(&self) -> Objects {
-        let Held { qps, cqs, mrs } = &self.held;
+        let ObjectCounts { qps, cqs, mrs } = &self.held;
         Objects { qps: qps.load(Relaxed), cqs: cqs.load(Relaxed), mrs: mrs.load(Relaxed) }
     }
 
@@ -156,8 +158,9 @@ impl Context {
         Ok(raw.into())
     }
 
-    /// An extended context is the last field of a `verbs_context`, right after that struct's size. The struct grows
-    /// towards lower addresses, so each function keeps its distance from the context.
+    /// The provider's own `query_port`, which knows the newer fields. An extended context is the last field of a
+    /// `verbs_context`, right after that struct's size. The struct grows towards lower addresses, so each function
+    /// keeps its distance from the context.
     fn extended_query_port(&self) -> Option<QueryPort> {
         use rdma_sys::verbs_context;
         use std::mem::offset_of;
@@ -175,7 +178,7 @@ impl Context {
         }
     }
 
-    /// The driver's figure in Mbit/s, where it gives one. It covers all the members of a bond.
+    /// The port's speed in Mbit/s from `ibv_query_port_speed`, if there is one. It covers all the members of a bond.
     pub fn effective_speed(&self, port: u8) -> Option<u32> {
         let query = self.library.ibv_query_port_speed?;
         let mut hundreds = 0;
@@ -198,7 +201,7 @@ impl Context {
                 roce_v2: is_roce_v2(index),
             })
         });
-        self.gids_at_once(port, state).unwrap_or_else(|| one_by_one.collect())
+        self.gid_table(port, state).unwrap_or_else(|| one_by_one.collect())
     }
 
     /// The first entry of the port's partition table that is in `pkey`'s partition, as a full or a limited member.
@@ -211,7 +214,7 @@ impl Context {
         Ok(None)
     }
 
-    /// False past the end of the partition table, and for an unused entry.
+    /// Whether the partition table has a used entry at `index`.
     pub(crate) fn has_pkey_at(&self, port: u8, index: u16) -> bool {
         self.pkey(port, index).is_ok_and(|pkey| pkey & !FULL_MEMBER != 0)
     }
@@ -223,19 +226,19 @@ impl Context {
         Ok(u16::from_be(entry))
     }
 
-    /// An old libibverbs or kernel opens a file in sysfs for each entry.
+    /// Whether [`Context::gids`] opens a file in sysfs for each entry, as an old libibverbs or kernel does.
     pub fn reads_gids_from_files(&self, port: u8, state: &Port) -> bool {
-        self.gids_at_once(port, state).is_none()
+        self.gid_table(port, state).is_none()
     }
 
-    fn gids_at_once(&self, port: u8, state: &Port) -> Option<Vec<Gid>> {
+    fn gid_table(&self, port: u8, state: &Port) -> Option<Vec<Gid>> {
         let query = self.library._ibv_query_gid_table?;
         // The kernel's interface gives a buffer's length in 16 bits.
-        let room =
+        let capacity =
             (state.gid_table_len * usize::from(self.ports)).min(usize::from(u16::MAX) / size_of::<RawGid>());
-        let mut table = vec![RawGid::default(); room];
-        // SAFETY: the context is open, and the table has `room` entries of the size given.
-        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), room, 0, size_of::<RawGid>()) };
+        let mut table = vec![RawGid::default(); capacity];
+        // SAFETY: the context is open, and the table has `capacity` entries of the size given.
+        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), capacity, 0, size_of::<RawGid>()) };
         table.truncate(count.try_into().ok()?);
         Some(table.iter().filter_map(|entry| entry.on_port(port)).collect())
     }

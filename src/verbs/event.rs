@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use rdma_sys::ibv_qp;
 
-/// The number in a port event is the port.
+/// An `ibv_async_event`. The number in a port event is the port.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     PortActive(u8),

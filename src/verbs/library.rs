@@ -123,7 +123,7 @@ impl Library {
         Ok(library)
     }
 
-    /// Old kernels let a fork take pinned pages from the parent. The cure slows registration, so new ones skip it.
+    /// Calls `ibv_fork_init` if the kernel would let a fork take pinned pages from the parent. It slows registration.
     fn protect_from_fork(&self) {
         // SAFETY: neither call takes an argument.
         unsafe {

@@ -15,6 +15,7 @@ use crate::observe::leaks::{self, Kind};
 
 static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
+/// `ibv_access_flags`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Access(pub(super) u32);
 
@@ -44,7 +45,7 @@ pub struct DmaBuf {
 }
 
 impl DmaBuf {
-    /// `offset` is that of `addr` if the two agree within a page. Otherwise it is that of `addr`'s page.
+    /// Duplicates `fd`. `offset` is that of `addr` if the two agree within a page, and otherwise that of `addr`'s page.
     pub fn duplicate(fd: RawFd, offset: u64, addr: usize) -> Result<Self> {
         // SAFETY: neither call touches memory, and a new descriptor has no other owner.
         let (page, fd) = unsafe {
@@ -70,7 +71,7 @@ fn origin(addr: u64, offset: u64, page: u64) -> u64 {
     at_offset.wrapping_sub(offset)
 }
 
-/// A registered range, addressed by its virtual addresses. Whoever hands out its keys answers for the memory.
+/// A memory region, addressed by virtual addresses. Whoever hands out its keys must keep the memory valid.
 pub struct Mr {
     /// `None` for an empty range, and after deregistration.
     raw: Option<Handle<ibv_mr>>,
@@ -183,6 +184,7 @@ impl Drop for Mr {
     }
 }
 
+/// A protection domain.
 pub struct Pd {
     pub(super) context: Arc<Context>,
     pub(super) raw: Handle<ibv_pd>,
@@ -204,7 +206,7 @@ impl Pd {
         Ok(Arc::new(Self { context: context.clone(), raw }))
     }
 
-    /// A driver with dma-buf support objects to the descriptor; any other, to the call itself.
+    /// Whether `ibv_reg_dmabuf_mr` works. A driver that has it rejects a bad descriptor; any other, the call itself.
     pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
         match self.register_dma_buf(-1, 0, 0, 0, Access::LOCAL_READ) {
             Ok(raw) => Mr::adopt(self, raw, 0).deregister().is_ok(),

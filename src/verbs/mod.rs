@@ -53,7 +53,7 @@ impl<T> Handle<T> {
     }
 }
 
-/// Providers differ: most return the error number, some its negative, and some -1 with `errno`.
+/// Converts a return code. Providers differ: most return the error number, some its negative, and some -1 with `errno`.
 fn check(code: c_int) -> io::Result<()> {
     match code {
         0 => Ok(()),
@@ -62,7 +62,7 @@ fn check(code: c_int) -> io::Result<()> {
     }
 }
 
-/// Takes the result of a destroy call. After a refusal the object still exists, so its parents must too.
+/// Converts the return code of a destroy call. After a failure the object still exists, so its parents are leaked too.
 fn destroyed(code: c_int, kind: leaks::Kind, device: &str, parents: impl Sized) -> Result<()> {
     check(code).map_err(|cause| {
         std::mem::forget(parents);

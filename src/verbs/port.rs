@@ -9,6 +9,7 @@ use super::LinkLayer;
 const GRH_REQUIRED: u8 = 1;
 const GID_TYPE_ROCE_V2: u32 = 2;
 
+/// The result of `ibv_query_port`.
 #[derive(Clone, Copy, Debug)]
 pub struct Port {
     pub active: bool,
@@ -107,12 +108,12 @@ impl RawGid {
     }
 }
 
-/// A hole reads as zeros, or as the bare link-local prefix.
+/// Whether a GID entry is in use. A hole reads as zeros, or as the bare link-local prefix.
 pub(super) fn is_configured(gid: &[u8; 16]) -> bool {
     !matches!(u128::from_be_bytes(*gid), 0 | 0xfe80_0000_0000_0000_0000_0000_0000_0000)
 }
 
-/// Both arguments are one-hot. A lane speed newer than the table counts as its fastest.
+/// A link's speed in Mbit/s. Both arguments are one-hot, and a lane speed newer than the table counts as its fastest.
 fn link_speed(width: u8, lane: u32) -> u32 {
     const LANES: [u32; 5] = [1, 4, 8, 12, 2];
     const MBITS: [u32; 9] = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];

@@ -7,15 +7,16 @@ use rdma_sys::{ibv_ah_attr, ibv_gid, ibv_global_route};
 
 use super::{Address, LinkLayer};
 
+/// The attributes for the RTR and RTS transitions.
 #[derive(Clone, Copy, Debug)]
 pub struct Route<'a> {
     pub local: &'a Address,
     pub remote: &'a Address,
     pub remote_qpn: u32,
-    /// Only the low 24 bits of a PSN count.
+    /// The first packet sequence number. Only the low 24 bits count.
     pub local_psn: u32,
     pub remote_psn: u32,
-    /// In bytes, rounded down to an MTU that verbs knows.
+    /// The path MTU in bytes. It is rounded down to one that verbs knows.
     pub mtu: u32,
     pub sl: u8,
     pub traffic_class: u8,
@@ -59,9 +60,9 @@ impl Route<'_> {
 #[derive(Clone, Copy, Debug)]
 pub struct RetryPolicy {
     pub count: u32,
-    /// The nth pause is n times this.
+    /// The first pause. The nth is n times as long.
     pub sleep: Duration,
-    /// Otherwise only a timeout is retried.
+    /// Retries any error, and not only `ETIMEDOUT`.
     pub all_errors: bool,
     pub deadline: Instant,
 }

@@ -47,7 +47,7 @@ fn a_comms_lock_orders_its_owner_and_a_worker() {
     });
 }
 
-/// As in `Slots::visit_active`.
+/// As in `CommTable::visit_active`.
 #[test]
 fn no_tick_forgets_a_use_that_it_has_not_seen() {
     fn tick(lock: &SpinLock<Cell<u32>>) {
@@ -72,17 +72,17 @@ fn no_tick_forgets_a_use_that_it_has_not_seen() {
 fn a_session_steps_after_every_wake_up_and_never_twice_at_once() {
     struct Session {
         schedule: Schedule,
-        news: [AtomicU32; 3],
+        inbox: [AtomicU32; 3],
         seen: Cell<u32>,
     }
     model(3, || {
-        let session = Session { schedule: Schedule::default(), news: Default::default(), seen: Cell::new(0) };
+        let session = Session { schedule: Schedule::default(), inbox: Default::default(), seen: Cell::new(0) };
         assert!(session.schedule.wake() && !session.schedule.run(|| ()));
         let session = Arc::new(session);
-        together(&session, 3, |Session { schedule, news, seen }, number| {
-            news[number as usize].store(1, Relaxed);
+        together(&session, 3, |Session { schedule, inbox, seen }, number| {
+            inbox[number as usize].store(1, Relaxed);
             if schedule.wake() {
-                while schedule.run(|| seen.set(news.iter().map(|item| item.load(Relaxed)).sum())) {}
+                while schedule.run(|| seen.set(inbox.iter().map(|item| item.load(Relaxed)).sum())) {}
             }
         });
         assert_eq!(session.seen.get(), 3);

@@ -7,7 +7,7 @@ use super::event::{Class, Event};
 
 #[derive(Clone)]
 pub struct Line {
-    /// Counts from 1, in the order of recording.
+    /// Its number, from 1, in the order of recording.
     pub sequence: u64,
     pub time_ns: u64,
     pub json: Arc<str>,
@@ -24,40 +24,40 @@ impl Line {
 }
 
 #[derive(Clone)]
-struct Ring {
+struct ClassRing {
     lines: VecDeque<Line>,
     bytes: usize,
-    most_lines: usize,
-    most_bytes: usize,
+    max_lines: usize,
+    max_bytes: usize,
 }
 
-impl Ring {
-    const fn new(most_lines: usize, most_bytes: usize) -> Self {
-        Self { lines: VecDeque::new(), bytes: 0, most_lines, most_bytes }
+impl ClassRing {
+    const fn new(max_lines: usize, max_bytes: usize) -> Self {
+        Self { lines: VecDeque::new(), bytes: 0, max_lines, max_bytes }
     }
 }
 
-/// By [`Class`].
+/// The latest events, with a ring for each [`Class`].
 #[derive(Clone)]
-pub struct Store([Ring; 4]);
+pub struct EventRing([ClassRing; 4]);
 
-impl Default for Store {
+impl Default for EventRing {
     fn default() -> Self {
         Self([
-            Ring::new(4096, 2 << 20),
-            Ring::new(4096, 1 << 20),
-            Ring::new(4096, 1 << 20),
-            Ring::new(65536, 8 << 20),
+            ClassRing::new(4096, 2 << 20),
+            ClassRing::new(4096, 1 << 20),
+            ClassRing::new(4096, 1 << 20),
+            ClassRing::new(65536, 8 << 20),
         ])
     }
 }
 
-impl Store {
-    /// Returns how many lines were evicted that came after the one numbered `seen`.
+impl EventRing {
+    /// Adds a line, and returns how many were evicted that came after the one numbered `seen`.
     pub fn push(&mut self, class: Class, line: Line, seen: u64) -> u64 {
         let ring = &mut self.0[class as usize];
         let mut lost = 0;
-        while ring.lines.len() >= ring.most_lines || ring.bytes + line.json.len() > ring.most_bytes {
+        while ring.lines.len() >= ring.max_lines || ring.bytes + line.json.len() > ring.max_bytes {
             let Some(oldest) = ring.lines.pop_front() else { return lost + 1 };
             ring.bytes -= oldest.json.len();
             lost += u64::from(oldest.sequence > seen);
@@ -72,7 +72,7 @@ impl Store {
         lines.range(lines.len().saturating_sub(count)..).cloned().collect()
     }
 
-    /// Those after the one numbered `seen`, in the order of recording.
+    /// The lines after the one numbered `seen`, in the order of recording.
     pub fn after(&self, seen: u64) -> Vec<Line> {
         self.oldest_after(seen, usize::MAX)
     }
@@ -80,7 +80,7 @@ impl Store {
     /// The same, but complete only for the first `bytes`, so that a small drain does little work.
     pub fn oldest_after(&self, seen: u64, bytes: usize) -> Vec<Line> {
         let mut lines = Vec::new();
-        for Ring { lines: all, .. } in &self.0 {
+        for ClassRing { lines: all, .. } in &self.0 {
             let mut taken = 0;
             for line in all.range(all.partition_point(|line| line.sequence <= seen)..) {
                 lines.push(line.clone());
