@@ -7,7 +7,7 @@ use super::PROTOCOL_VERSION;
 use super::ProcessKey;
 use super::message::printable;
 use crate::device::MAX_MEMBERS;
-use crate::error::{Error, Result, error};
+use crate::error::{End, Error, Kind, Result, error};
 use crate::transfer::MAX_RAILS;
 
 pub const HANDLE_LEN: usize = 128;
@@ -119,17 +119,17 @@ fn foreign_handle_error(bytes: &[u8; HANDLE_LEN]) -> Error {
         libc::AF_INET | libc::AF_INET6 => "it comes from NCCL's own transport, so the peer rank fell back",
         _ => "it is garbage, or the peer rank fell back to another transport",
     };
-    error!(
-        Internal,
+    let error = error!(
+        InvalidUsage,
         "the connection handle is not Keel's: {origin}. Set NCCL_NET=keel on every rank, and read that rank's log \
          to see why it did not load Keel"
-    )
+    );
+    error.at(End::Peer).with_kind(Kind::Internal)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Kind;
 
     fn example(address: &str) -> ConnectHandle {
         let (address, host) = (address.parse().unwrap(), "node-7".to_owned());

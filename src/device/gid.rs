@@ -18,11 +18,11 @@ pub(super) fn choose(
         let routable = at(config.routable_flid_gid_index).filter(|gid| Address::flid(&gid.raw).is_some());
         return routable
             .or_else(|| at(0))
-            .ok_or_else(|| error!(System, "it has no GID; check the subnet manager"));
+            .ok_or_else(|| error!(PortDown, "it has no GID; check the subnet manager"));
     }
     let best = table.iter().copied().min_by_key(|gid| (drawbacks(gid, config), Some(gid.raw) != previous));
     let best =
-        best.ok_or_else(|| error!(System, "its GID table is empty; give its interface an IP address"))?;
+        best.ok_or_else(|| error!(PortDown, "its GID table is empty; give its interface an IP address"))?;
     let Some(index) = config.gid_index else { return Ok(best) };
     at(index).or(config.ignored_by_nccl("NCCL_IB_GID_INDEX").map(|_| best)).ok_or_else(|| {
         error!(

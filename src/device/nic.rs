@@ -12,7 +12,7 @@ use super::sysfs::{Bond, DeviceDir};
 use super::topology::PciLocation;
 use super::{Conventions, diagnosis, gid};
 use crate::config::{Config, warn_once};
-use crate::error::{Result, error};
+use crate::error::{Cause, Kind, Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
@@ -78,7 +78,7 @@ impl Nic {
         let effective = config.query_port_speed.then(|| context.effective_speed(port)).flatten();
         let nic = Self {
             index,
-            address: Mutex::new(Err(error!(System, "{name} has not been queried"))),
+            address: Mutex::new(Err(error!(Internal, "{name} has not been queried"))),
             name,
             port,
             link_layer,
@@ -151,8 +151,11 @@ impl Nic {
     /// Queries the port and its tables again. True if [`Nic::address`] has changed.
     pub fn refresh(&self) -> bool {
         let mut last_gid = self.last_gid.lock();
-        let address =
-            self.query(*last_gid).map_err(|error| error.context(format_args!("{self} is not usable")));
+        let address = self.query(*last_gid).map_err(|error| {
+            // To NCCL a port of this host is no remote error.
+            let kind = if error.cause() == Cause::PortDown { Kind::System } else { error.kind() };
+            error.with_kind(kind).context(format_args!("{self} is not usable"))
+        });
         if let Ok(address) = &address {
             *last_gid = Some(address.gid);
         }
@@ -163,7 +166,7 @@ impl Nic {
         let Self { port, link_layer, .. } = *self;
         let state = self.context.query_port(port);
         let state =
-            state.map_err(|cause| error!(System, "its port cannot be queried ({cause}); look in dmesg"))?;
+            state.map_err(|cause| error!(PortDown, "its port cannot be queried ({cause}); look in dmesg"))?;
         if !state.active {
             return Err(error!(
                 System,
@@ -265,7 +268,9 @@ impl Nic {
                 "NCCL_IB_PKEY_VALUE={pkey:#06x} is not in its partition table; check the subnet manager's \
                  partitions, or leave the port out with NCCL_IB_HCA"
             )),
-            Err(cause) => Err(error!(System, "its partition table cannot be read ({cause}); look in dmesg")),
+            Err(cause) => {
+                Err(error!(PortDown, "its partition table cannot be read ({cause}); look in dmesg"))
+            }
         }
     }
 

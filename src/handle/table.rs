@@ -45,7 +45,8 @@ impl<T> CommTable<T> {
         let unused =
             || self.ever_used.fetch_update(Relaxed, Relaxed, |used| (used < SLOTS).then_some(used + 1)).ok();
         let number = free_slots.0.lock().pop_front().or_else(unused);
-        let number = number.ok_or_else(|| error!(System, "a process holds at most {SLOTS} connections"))?;
+        let number =
+            number.ok_or_else(|| error!(LimitReached, "a process holds at most {SLOTS} connections"))?;
         Ok(Lease { number, slot: &self.slots[number].0, free_slots })
     }
 
