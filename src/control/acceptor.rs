@@ -94,7 +94,7 @@ impl Acceptor {
             if !peers.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
                 peers.note_dropped_link(
                     from,
-                    "it accepted in on an interface that NCCL_SOCKET_IFNAME leaves out",
+                    "it came in on an interface that NCCL_SOCKET_IFNAME leaves out",
                 );
                 continue;
             }
