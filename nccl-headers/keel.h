@@ -17,6 +17,9 @@
 extern "C" {
 #endif
 
+/* The release of this file, such as "0.1.0". The earliest builds lack the function, so look it up with dlsym. */
+const char *keel_version(void);
+
 /* Describes this process's connections, peers and limits as JSON.
  *
  * Like snprintf, it writes at most `size` bytes, the last of them a NUL, and returns the length of the whole text.

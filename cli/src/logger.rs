@@ -1,10 +1,11 @@
 //! The tool's logger, which also takes what the plugin logs, and can hold warnings back for a report.
 
-use std::ffi::c_int;
 use std::io::Write;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::anyhow;
+use keel::observe::log_line::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
+use keel_driver::log::{Line, WARN};
 use log::{Level, Log, Metadata, Record};
 
 /// While one lives, warnings wait for [`Warnings::take`] instead of being printed. Dropping it hands on what is
@@ -50,13 +51,6 @@ impl Drop for Warnings {
     }
 }
 
-static VERSION_OF_FILE: OnceLock<String> = OnceLock::new();
-
-/// The version that a file of Keel's gave when it was initialised.
-pub fn version_of_file() -> Option<String> {
-    VERSION_OF_FILE.get().cloned()
-}
-
 struct Logger(env_logger::Logger);
 
 /// Sends log lines to standard error: warnings, and more with `NCCL_DEBUG=INFO` or `RUST_LOG`.
@@ -71,29 +65,22 @@ pub fn install() {
         .build();
     log::set_max_level(printer.filter().max(log::LevelFilter::Warn));
     log::set_boxed_logger(Box::new(Logger(printer))).expect("no other logger is installed");
-    keel_driver::log::forward_to(log_line_of_file);
 }
 
-/// A plugin in a file has its own copy of `log`, and speaks through NCCL's kind of logger, which cuts long lines.
-fn log_line_of_file(level: c_int, text: &str) {
-    let text = text.strip_prefix("NET/Keel: ").unwrap_or(text);
-    if level != keel_driver::log::WARN {
-        if let Some((version, _)) = text.strip_prefix("version ").and_then(|rest| rest.split_once(',')) {
-            VERSION_OF_FILE.get_or_init(|| version.into());
-        }
+/// Takes a line from a plugin file, which has its own copy of `log` and so writes to NCCL's kind of logger.
+pub fn log_line(Line { level, flags, text }: Line) {
+    let text = text.strip_prefix(PREFIX).unwrap_or(&text);
+    if level != WARN {
         return log::info!("{text}");
     }
-    if let Some(rest) = text.strip_prefix("(continued)")
+    let kind = LineKind::of_warning(flags);
+    if kind == LineKind::Continuation
         && let Some(start) = collected().last_mut().and_then(|warnings| warnings.last_mut())
     {
-        return start.push_str(rest);
+        start.push_str(text.strip_prefix(CONTINUED).unwrap_or(text));
+    } else if kind != LineKind::Repeat {
+        log::warn!("{text}");
     }
-    log::warn!("{text}");
-}
-
-/// The plugin shortens and repeats an error for `ncclGetLastError`. The tool has had all of it.
-fn is_said_again(text: &str) -> bool {
-    text.ends_with(" (in full above)") || text.ends_with(" (repeated)")
 }
 
 impl Log for Logger {
@@ -102,7 +89,7 @@ impl Log for Logger {
     }
 
     fn log(&self, record: &Record) {
-        if is_said_again(&record.args().to_string()) {
+        if record.target() == REPEAT_TARGET {
             return;
         }
         if record.level() <= Level::Warn

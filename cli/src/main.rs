@@ -9,6 +9,7 @@ mod doctor;
 mod document;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod legacy;
 mod live;
 mod logger;
 mod manual;

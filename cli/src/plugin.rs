@@ -1,6 +1,6 @@
 //! The plugin as NCCL sees it: the copy built into the tool, or a file.
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -8,7 +8,8 @@ use keel::observe::status::Process;
 use keel_driver::abi::VERSIONS;
 use keel_driver::{Library, Net, Raw, Table};
 
-use crate::logger::Warnings;
+use crate::legacy;
+use crate::logger::{self, Warnings};
 
 unsafe extern "C" {
     static ncclNetPlugin_v12: u8;
@@ -17,7 +18,7 @@ unsafe extern "C" {
 
 /// Initialises the plugin in `file`, or the built-in one. If that fails, the error has the plugin's own words.
 pub fn open(file: Option<&Path>) -> Result<Net> {
-    let table = file.map_or_else(|| Ok(built_in()), newest_table)?;
+    let table = file.map_or_else(|| Ok(built_in()), load)?;
     let warnings = Warnings::collect();
     table.open().map_err(|error| warnings.explain(error))
 }
@@ -40,8 +41,22 @@ pub fn status() -> Process {
     }
 }
 
-fn newest_table(file: &Path) -> Result<Table> {
+/// The release of a file that [`open`] was given, if it is Keel.
+pub fn version(file: &Path) -> Option<String> {
+    exported_version(Library::open(file).ok()?).or_else(|| legacy::LOGGED_VERSION.get().cloned())
+}
+
+fn exported_version(library: Library) -> Option<String> {
+    // SAFETY: this is the signature in keel.h.
+    let text = unsafe { library.function::<extern "C" fn() -> *const c_char>("keel_version") }.ok()?();
+    // SAFETY: it is a static string.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+}
+
+/// Loads a file, has its log come to the tool's, and returns its newest table.
+fn load(file: &Path) -> Result<Table> {
     let library = Library::open(file)?;
+    keel_driver::log::forward_to(exported_version(library).map_or(legacy::log_line, |_| logger::log_line));
     let table = VERSIONS.rev().find_map(|version| library.table(version).ok());
     table.with_context(|| format!("{} is not an NCCL network plugin: it has no table", file.display()))
 }

@@ -25,6 +25,11 @@ pub unsafe extern "C" fn keel_snapshot(buffer: *mut c_char, size: usize) -> usiz
     json.len()
 }
 
+#[unsafe(no_mangle)]
+pub extern "C" fn keel_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
 /// Writes as much of `text` as fits, and a NUL.
 ///
 /// # Safety

@@ -1,11 +1,12 @@
 //! Sends the `log` crate's records to NCCL's logger, or to standard error when there is none.
 
-use std::ffi::{CString, c_int, c_ulong};
+use std::ffi::{CString, c_int};
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::nccl::{self, ncclDebugLogger_t};
+use crate::observe::log_line::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
 use crate::plugin::{ERROR_TARGET, MAX_LINE, extras};
 
 static NCCL_LOGGER: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());
@@ -38,19 +39,24 @@ impl Log for Logger {
         let logger =
             unsafe { std::mem::transmute::<*mut (), ncclDebugLogger_t>(NCCL_LOGGER.load(Ordering::Acquire)) };
         let Some(logger) = logger else { return self.fallback.log(record) };
-        let (level, subsystems) = match record.level() {
-            Level::Error | Level::Warn => (nccl::NCCL_LOG_WARN, c_ulong::MAX),
-            Level::Info => (nccl::NCCL_LOG_INFO, (nccl::NCCL_INIT | nccl::NCCL_NET).into()),
-            Level::Debug | Level::Trace => (nccl::NCCL_LOG_TRACE, nccl::NCCL_NET.into()),
-        };
         let c_string = |text: &str| CString::new(text.replace('\0', "?")).unwrap_or_default();
         let (file, line) = (c_string(record.file().unwrap_or("keel")), record.line().unwrap_or(0) as c_int);
         for (index, piece) in pieces(&record.args().to_string()).enumerate() {
-            let text = c_string(&format!("NET/Keel: {}{piece}", if index == 0 { "" } else { "(continued)" }));
+            let (kind, mark) = match index {
+                0 if record.target() == REPEAT_TARGET => (LineKind::Repeat, ""),
+                0 => (LineKind::First, ""),
+                _ => (LineKind::Continuation, CONTINUED),
+            };
+            let (level, flags) = match record.level() {
+                Level::Error | Level::Warn => (nccl::NCCL_LOG_WARN, kind.warning_flags()),
+                Level::Info => (nccl::NCCL_LOG_INFO, (nccl::NCCL_INIT | nccl::NCCL_NET).into()),
+                Level::Debug | Level::Trace => (nccl::NCCL_LOG_TRACE, nccl::NCCL_NET.into()),
+            };
+            let text = c_string(&format!("{PREFIX}{mark}{piece}"));
             // SAFETY: the format takes one string, and all three strings end in NUL.
-            unsafe { logger(level, subsystems, file.as_ptr(), line, c"%s".as_ptr(), text.as_ptr()) };
+            unsafe { logger(level, flags, file.as_ptr(), line, c"%s".as_ptr(), text.as_ptr()) };
         }
-        if level == nccl::NCCL_LOG_WARN && record.target() != ERROR_TARGET {
+        if record.level() <= Level::Warn && ![ERROR_TARGET, REPEAT_TARGET].contains(&record.target()) {
             extras::repeat_last_error();
         }
     }

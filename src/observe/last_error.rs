@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::log_line::REPEAT_TARGET;
+
 /// NCCL cuts a line at 1,024 bytes, its own prefix included. That has the time, the host and our file.
 pub const MAX_LINE: usize = 860;
 /// The log target of errors and of what leads up to one. The logger follows no such record with a repeat.
@@ -45,7 +47,7 @@ impl LastError {
         let is_kept = self.keep(&line, precedence);
         if start.len() < text.len() {
             log::warn!("{text}");
-            log::warn!("{line}{SHORTENED}");
+            log::warn!(target: REPEAT_TARGET, "{line}{SHORTENED}");
         } else {
             log::warn!("{line}");
         }
@@ -69,7 +71,7 @@ impl LastError {
     pub fn repeat(&self) {
         let line = self.0.lock().as_ref().filter(|kept| kept.is_fresh()).map(|kept| kept.line.clone());
         if let Some(line) = line {
-            log::warn!("{line}{REPEATED}");
+            log::warn!(target: REPEAT_TARGET, "{line}{REPEATED}");
         }
     }
 

@@ -12,6 +12,7 @@ pub mod journal;
 pub mod journal_file;
 pub(crate) mod last_error;
 pub mod leaks;
+pub mod log_line;
 pub mod origin;
 pub mod query;
 pub mod reader;

@@ -1,5 +1,6 @@
 //! The last warning after an error, which is all that `ncclGetLastError` shows.
 
+use keel::observe::log_line::LineKind;
 use keel_driver::log;
 use softverbs_control::Loss;
 
@@ -50,6 +51,10 @@ fn a_long_error_comes_in_full_and_then_in_one_line() {
         assert!(send.is_err());
         last_warning(&line);
         warned(&["no path came back", "Tried:", "soft7"]);
+        let lines = log::lines().into_iter().filter(|line| line.level == log::WARN);
+        let mut kinds: Vec<_> = lines.map(|line| LineKind::of_warning(line.flags)).collect();
+        kinds.dedup();
+        assert!(kinds.ends_with(&[LineKind::First, LineKind::Continuation, LineKind::Repeat]), "{kinds:?}");
 
         log::take();
         assert!(receive.wait_for(TIMEOUT).is_err());

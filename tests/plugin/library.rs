@@ -22,6 +22,7 @@ fn it_exports_the_tables_and_the_functions_of_keel_h_and_no_more() {
         "keel_record_event",
         "keel_record_event_on_stream",
         "keel_snapshot",
+        "keel_version",
         "minibatch_begin_hook",
     ];
     let header = include_str!("../../nccl-headers/keel.h");

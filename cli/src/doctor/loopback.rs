@@ -11,7 +11,7 @@ use super::Task;
 use super::devices::Port;
 use super::finding::{Check, Finding, Level};
 use crate::child::{ChildRunner, EnvChange};
-use crate::logger::{self, Warnings};
+use crate::logger::Warnings;
 use crate::nccl::Environment;
 use crate::plugin;
 use crate::units::bytes;
@@ -108,7 +108,7 @@ pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
     TransferResult {
         warnings: if outcome.is_ok() { said } else { Vec::new() },
         outcome,
-        version: logger::version_of_file(),
+        version: file.and_then(|file| plugin::version(file.as_ref())),
     }
 }
 

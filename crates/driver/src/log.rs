@@ -16,7 +16,7 @@ pub const LOGGER: Logger = keel_driver_log;
 const KEPT_LINES: usize = 10_000;
 
 static LINES: Mutex<VecDeque<Line>> = Mutex::new(VecDeque::new());
-static FORWARD: OnceLock<fn(c_int, &str)> = OnceLock::new();
+static FORWARD: OnceLock<fn(Line)> = OnceLock::new();
 static ECHO_LEVEL: LazyLock<c_int> = LazyLock::new(|| match std::env::var("NCCL_DEBUG") {
     Ok(level) if level.eq_ignore_ascii_case("warn") => WARN,
     Ok(level) if !level.is_empty() => c_int::MAX,
@@ -30,8 +30,8 @@ pub struct Line {
     pub text: String,
 }
 
-/// From now on each line goes to `receiver`, with its level, and is neither kept nor printed. The first call wins.
-pub fn forward_to(receiver: fn(c_int, &str)) {
+/// From now on each line goes to `receiver`, and is neither kept nor printed. The first call wins.
+pub fn forward_to(receiver: fn(Line)) {
     FORWARD.get_or_init(|| receiver);
 }
 
@@ -70,7 +70,7 @@ unsafe extern "C" fn keel_driver_record(level: c_int, flags: c_ulong, text: *con
     // SAFETY: logger.c passes the string that it has just formatted.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
     if let Some(receiver) = FORWARD.get() {
-        return receiver(level, &text);
+        return receiver(Line { level, flags, text });
     }
     if level <= *ECHO_LEVEL {
         eprintln!("[{}] {} {text}", std::process::id(), if level == WARN { "WARN" } else { "INFO" });

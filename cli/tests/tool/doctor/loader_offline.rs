@@ -100,12 +100,24 @@ fn a_file_that_is_damaged_or_no_plugin_or_crashes() {
 #[test]
 fn a_file_of_another_version_is_named() {
     let host = Host::simple();
-    let own = concat!("version ", env!("CARGO_PKG_VERSION")).as_bytes();
+    // The string that `keel_version` returns.
+    let own = concat!(env!("CARGO_PKG_VERSION"), "\0").as_bytes();
     let mut library = fs::read(built_plugin()).unwrap();
-    let at = library.windows(own.len()).position(|window| window == own).unwrap();
-    library[at + "version ".len()] = b'9';
+    while let Some(at) = library.windows(own.len()).position(|window| window == own) {
+        library[at] = b'9';
+    }
     host.write(KEEL_FILE, library);
     host.doctor(&[]).warns("plugin", &[KEEL_FILE, "is Keel 9", env!("CARGO_PKG_VERSION"), "-> stale copy"]);
+}
+
+#[test]
+fn a_files_error_is_read_whole_by_its_marks_or_in_the_words_of_a_release_without_them() {
+    let mut host = Host::simple();
+    host.link(KEEL_FILE, stub());
+    let report = host.set("STUB_NAME", "keel").set("STUB_FAILS", "1").doctor(&[]);
+    report.fails("loopback", &[": the start and the rest"]).has("warning", "plugin", &["is Keel 0.0.7"]);
+    let report = host.set("STUB_VERSION", "8.0.0").doctor(&[]);
+    report.fails("loopback", &[": the start and the rest"]).has("warning", "plugin", &["is Keel 8.0.0"]);
 }
 
 #[test]

@@ -4,7 +4,9 @@
 #include <string.h>
 #include <unistd.h>
 
-static int init(void *logger);
+typedef void (*logger_t)(int level, unsigned long flags, const char *file, int line, const char *format, ...);
+
+static int init(logger_t logger);
 
 static int devices(int *count) {
   *count = getenv("STUB_NO_DEVICE") ? 0 : 1;
@@ -13,7 +15,7 @@ static int devices(int *count) {
 
 struct {
   const char *name;
-  int (*init)(void *);
+  int (*init)(logger_t);
   int (*devices)(int *);
   void *rest[14];
 } ncclNetPlugin_v6 = {"other", init, devices, {0}};
@@ -26,10 +28,21 @@ static void misbehave(const char *variable) {
   for (;;) pause();
 }
 
-static int init(void *logger) {
-  (void)logger;
+const char *keel_version(void) { return getenv("STUB_VERSION"); }
+
+/* Fails as Keel does, with an error in two lines that is then repeated. With no STUB_VERSION only words mark them. */
+static int fail(logger_t logger) {
+  int is_marked = keel_version() != NULL;
+  logger(3, 1, "", 0, "NET/Keel: version 0.0.7, using nothing");
+  logger(2, ~0UL, "", 0, "NET/Keel: the start");
+  logger(2, is_marked ? ~(1UL << 63) : ~0UL, "", 0, "NET/Keel: %s and the rest", is_marked ? "" : "(continued)");
+  logger(2, is_marked ? ~(1UL << 62) : ~0UL, "", 0, "NET/Keel: the start%s", is_marked ? "" : " (in full above)");
+  return 2;
+}
+
+static int init(logger_t logger) {
   misbehave("STUB_ON_INIT");
-  return 0;
+  return getenv("STUB_FAILS") ? fail(logger) : 0;
 }
 
 __attribute__((constructor)) static void load(void) {
