@@ -1,8 +1,8 @@
 //! The words that `status`, `top` and `metrics` share.
 
-use keel::observe::status::{Limits, Session, Usage};
+use keel::observe::status::{Limits, Usage};
 
-use crate::document::{Document, Forbidden, Origin, Silent};
+use crate::document::{Connection, Document, Forbidden, Origin, Silent};
 use crate::output::Tone;
 use crate::units::{self, plural};
 
@@ -20,7 +20,7 @@ pub enum Severity {
 }
 
 impl Severity {
-    pub fn of(session: &Session) -> Self {
+    pub fn of(session: &Connection) -> Self {
         match session.state.as_str() {
             "failed" => Self::Failed,
             "recovering" => Self::Recovering,
@@ -80,7 +80,7 @@ pub fn forbidden(other: &Forbidden) -> String {
     format!("not shown: {} belongs to user {}; ask as that user or as root", other.path, other.uid)
 }
 
-pub fn waiting(session: &Session) -> String {
+pub fn waiting(session: &Connection) -> String {
     match &session.waiting_for {
         Some(what) if session.waiting_ms >= LONG_WAIT_MS => {
             format!("{what} {}", units::millis(session.waiting_ms))
@@ -98,6 +98,6 @@ pub fn limits(limits: &Limits) -> [(&'static str, Usage); 3] {
     ]
 }
 
-pub fn is_sender(session: &Session) -> bool {
+pub fn is_sender(session: &Connection) -> bool {
     session.role == "sender"
 }

@@ -4,12 +4,15 @@ use std::ops::Deref;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use keel::observe::status::Process;
+use keel::observe::status::{Session, Status, WithCause};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "keel-status";
 pub const VERSION: u32 = 1;
+
+/// One end of a connection, which the JSON calls a session.
+pub type Connection = WithCause<Session>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -41,13 +44,13 @@ pub struct Answered {
     #[serde(flatten)]
     pub origin: Origin,
     #[serde(flatten)]
-    pub status: Process,
+    pub status: Status,
 }
 
 impl Deref for Answered {
-    type Target = Process;
+    type Target = Status;
 
-    fn deref(&self) -> &Process {
+    fn deref(&self) -> &Status {
         &self.status
     }
 }

@@ -4,13 +4,34 @@
 
 use std::sync::OnceLock;
 
+use keel::error::{Cause, End};
 use keel::observe::log_line::LineKind;
+use keel::observe::status::Session;
 use keel_driver::log::Line;
 
 use crate::logger;
 
 /// The version that such a plugin file has logged.
 pub static LOGGED_VERSION: OnceLock<String> = OnceLock::new();
+
+/// As much of an error's cause as `keel why` tells apart.
+pub fn cause_of(error: &str) -> (Cause, End) {
+    let has = |words: &str| error.contains(words);
+    let end = if has("the peer failed: ") { End::Peer } else { End::Local };
+    let no_path =
+        ["no path came back", "no pair of NICs", "forbids a recovery", "cannot reach the peer over TCP"];
+    match end {
+        _ if no_path.into_iter().any(has) => (Cause::NoPath, End::Path),
+        _ if has("as after an abort") => (Cause::BufferDeregistered, end),
+        End::Local if has("has exited or was killed") => (Cause::PeerDied, End::Peer),
+        _ => (Cause::Unknown, end),
+    }
+}
+
+pub fn says_down(session: &Session, nic: &str) -> bool {
+    let text = session.trouble.as_ref().or(session.error.as_ref());
+    text.is_some_and(|text| text.contains(&format!("{nic} is not usable")))
+}
 
 pub fn log_line(Line { level, text, .. }: Line) {
     if let Some((version, _)) = text.strip_prefix("NET/Keel: version ").and_then(|rest| rest.split_once(','))

@@ -14,7 +14,7 @@ use clap::Args;
 use keel::config::Config;
 use keel::observe::query::Request;
 use keel::observe::sockets::{Folder, Name};
-use keel::observe::status::Process;
+use keel::observe::status::Status;
 use serde::de::DeserializeOwned;
 
 use self::request::Failure;
@@ -49,7 +49,7 @@ struct Target<'a> {
 impl Selection {
     pub fn collect_status(&self) -> Result<Document> {
         let time_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let Replies { answers, stopped, forbidden } = self.ask_all::<Process>(&Request::Status)?;
+        let Replies { answers, stopped, forbidden } = self.ask_all::<Status>(&Request::Status)?;
         let mut processes: Vec<_> =
             answers.into_iter().map(|(origin, status)| Answered { origin, status }).collect();
         processes.sort_by_key(|process| process.rank.unwrap_or(u32::MAX));
@@ -156,7 +156,7 @@ impl Selection {
 impl Target<'_> {
     fn silent(self, state: &str, detail: String) -> Silent {
         let card = self.dir.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
-        let Process { host, name, id, rank, command, .. } = card.unwrap_or_default();
+        let Status { host, name, id, rank, command, .. } = card.unwrap_or_default();
         Silent {
             origin: self.origin,
             state: state.into(),

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use keel::observe::status::Process;
+use keel::observe::status::Status;
 use keel_driver::abi::VERSIONS;
 use keel_driver::{Library, Net, Raw, Table};
 
@@ -29,7 +29,7 @@ fn built_in() -> Table {
 }
 
 /// What the built-in plugin says of itself.
-pub fn status() -> Process {
+pub fn status() -> Status {
     let mut json = vec![0u8; 64 << 10];
     loop {
         // SAFETY: the buffer has that size.

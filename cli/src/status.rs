@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use keel::observe::status::{Limits, Session, Usage};
+use keel::observe::status::{Limits, Usage};
 
 use crate::describe::{self, Severity};
-use crate::document::{Answered, Document};
+use crate::document::{Answered, Connection, Document};
 use crate::live::Selection;
 use crate::output::{Report, Tone, abridged, aligned, paint, pretty, printable};
 use crate::units::{self, plural};
@@ -127,7 +127,7 @@ fn limits(limits: &Limits) -> (String, Tone) {
 }
 
 /// The table of connections. If not all fit, it has those that most need attention.
-fn sessions(sessions: &[Session], max: usize) -> Vec<(String, Tone)> {
+fn sessions(sessions: &[Connection], max: usize) -> Vec<(String, Tone)> {
     if sessions.is_empty() {
         return Vec::new();
     }
@@ -137,7 +137,7 @@ fn sessions(sessions: &[Session], max: usize) -> Vec<(String, Tone)> {
     });
     shown.truncate(max);
     shown.sort_by_key(|session| session.id);
-    let row = |session: &&Session| {
+    let row = |session: &&Connection| {
         let cells = [
             session.id.to_string(),
             session.role.clone(),

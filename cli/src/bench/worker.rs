@@ -5,7 +5,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
-use keel::observe::status::Session;
+use keel::observe::status::{Session, Status};
 use keel_driver::{Error, Handle, Listener, Net, RecvComm, SendComm, poll_until};
 
 use super::control::ControlSocket;
@@ -144,22 +144,24 @@ fn connect(
 
 /// Fails if the connection left the intended rail: after a failover, the figures would be another rail's.
 fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), LinkFailure> {
-    let senders = plugin::status().sessions.into_iter().filter(is_sender);
-    let session = senders.max_by_key(|session| session.id).unwrap_or_default();
+    let Status { sessions, recent_faults, .. } = plugin::status();
+    let senders = sessions.into_iter().filter(is_sender);
+    let session = senders.max_by_key(|session| session.id).unwrap_or_default().inner;
     // The plugin masks control characters in what a peer tells it.
     let theirs = &theirs.replace(char::is_control, "?");
     let is_elsewhere = session.rails.iter().any(|rail| (&rail.nic, &rail.peer_nic) != (ours, theirs));
-    let Session { path, trouble, counters, rails, error, .. } = session;
-    let cause =
-        |key: &str| trouble.clone().or_else(|| warnings.take().into_iter().find(|text| text.contains(key)));
+    let Session { id, path, trouble, counters, rails, error, .. } = session;
+    let fault = recent_faults.into_iter().find(|fault| fault.session == Some(id) && fault.kind == "trouble");
+    let cause = trouble.clone().or(fault.map(|fault| fault.inner.text));
     let (state, detail) = if is_elsewhere {
-        let cause = if counters.recoveries > 0 { cause("fault: ") } else { cause("does not work") };
+        // With no fault, the path never worked, and the warning at connecting has the reason.
+        let cause = cause.or_else(|| warnings.take().into_iter().next());
         (
             State::Rerouted,
             cause.unwrap_or_else(|| format!("{ours} -> {theirs} does not work. Keel used {path}")),
         )
     } else if counters.recoveries > 0 {
-        (State::Failed, format!("a fault interrupted it: {}", cause("fault: ").unwrap_or(path)))
+        (State::Failed, format!("a fault interrupted it: {}", cause.unwrap_or(path)))
     } else if rails.is_empty() {
         (State::Failed, error.or(trouble).unwrap_or_else(|| "its connection has ended".into()))
     } else {

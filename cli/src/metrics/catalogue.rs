@@ -4,7 +4,7 @@
 //! when one of them ends.
 
 use keel::observe::counters::Counters;
-use keel::observe::status::{Objects, Process};
+use keel::observe::status::{Objects, Status};
 
 use super::exposition::{Families, Labels, seconds};
 use crate::describe;
@@ -48,7 +48,7 @@ fn identity(origin: &Origin, pid: u32, rank: Option<u32>, id: &str) -> Labels {
     rank.map(|rank| labels.with("rank", rank)).unwrap_or(labels)
 }
 
-fn process(all: &mut Families, labels: &Labels, process: &Process) {
+fn process(all: &mut Families, labels: &Labels, process: &Status) {
     all.gauge("up", UP, labels, 1);
     common_metrics(all, "", labels, &process.counters, &process.objects);
     all.histogram("send_latency_seconds", LATENCY, labels, &process.counters.latency);
@@ -102,7 +102,7 @@ fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &C
     }
 }
 
-fn sessions(all: &mut Families, labels: &Labels, Process { sessions, .. }: &Process) {
+fn sessions(all: &mut Families, labels: &Labels, Status { sessions, .. }: &Status) {
     for state in STATES {
         let count = sessions.iter().filter(|session| session.state == state).count();
         all.gauge("sessions", "Connections in each state.", &labels.with("state", state), count);
@@ -115,7 +115,7 @@ fn sessions(all: &mut Families, labels: &Labels, Process { sessions, .. }: &Proc
     }
 }
 
-fn nics(all: &mut Families, labels: &Labels, process: &Process) {
+fn nics(all: &mut Families, labels: &Labels, process: &Status) {
     for nic in &process.nics {
         let labels = &labels.with("nic", &nic.name);
         all.gauge("nic_up", "Whether the port is up.", labels, u8::from(nic.is_up));
@@ -130,7 +130,7 @@ fn nics(all: &mut Families, labels: &Labels, process: &Process) {
     }
 }
 
-fn peers(all: &mut Families, labels: &Labels, process: &Process, max: usize) {
+fn peers(all: &mut Families, labels: &Labels, process: &Status, max: usize) {
     for standing in STANDINGS {
         let count = process.all_peers().filter(|peer| peer.standing == standing).count();
         all.gauge(
@@ -154,24 +154,24 @@ fn peers(all: &mut Families, labels: &Labels, process: &Process, max: usize) {
 mod tests {
     use std::time::Duration;
 
-    use keel::observe::status::{Limits, Nic, Peer, Session};
+    use keel::observe::status::{Limits, Nic, Peer};
 
     use super::*;
     use crate::document::Answered;
 
-    fn text(status: Process) -> String {
+    fn text(status: Status) -> String {
         let processes = vec![Answered { status, ..Answered::default() }];
         of(&Document { processes, ..Document::default() }, 16).to_string()
     }
 
-    fn process(size: usize) -> Process {
-        Process {
-            sessions: vec![Session::default(); size],
+    fn process(size: usize) -> Status {
+        Status {
+            sessions: vec![Default::default(); size],
             peers: (0..size).map(|n| Peer { name: n.to_string(), ..Peer::default() }).collect(),
             nics: vec![Nic::default()],
             limits: Some(Limits::default()),
             step: Some(1),
-            ..Process::default()
+            ..Status::default()
         }
     }
 
@@ -184,7 +184,7 @@ mod tests {
 
     #[test]
     fn the_histogram_is_cumulative_and_in_seconds() {
-        let mut status = Process::default();
+        let mut status = Status::default();
         [1, 3, 3, 60_000_000]
             .into_iter()
             .for_each(|micros| status.counters.latency.record(Duration::from_micros(micros)));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use keel::observe::counters::Counters;
-use keel::observe::status::Process;
+use keel::observe::status::Status;
 use serde::Serialize;
 
 use crate::document::Document;
@@ -54,7 +54,7 @@ impl Rates {
 }
 
 impl ProcessRates {
-    fn between(before: &Process, now: &Process) -> Option<Self> {
+    fn between(before: &Status, now: &Status) -> Option<Self> {
         let seconds = now.time_ns.checked_sub(before.time_ns).filter(|&nanos| nanos > 0)? as f64 / 1e9;
         let sessions: HashMap<_, _> =
             before.sessions.iter().map(|session| (session.id, &session.counters)).collect();
@@ -78,7 +78,7 @@ impl ProcessRates {
 
 /// Keeps each process's last status, by its socket.
 #[derive(Default)]
-pub struct Sampler(HashMap<String, Process>);
+pub struct Sampler(HashMap<String, Status>);
 
 impl Sampler {
     pub fn sample(&mut self, document: Document) -> Sample {
@@ -100,7 +100,7 @@ mod tests {
         let mut sampler = Sampler::default();
         let mut at = |millis: u64, bytes, bytes_sent, messages| {
             let counters = Counters { bytes, bytes_sent, messages, ..Counters::default() };
-            let status = Process { time_ns: millis * 1_000_000, counters, ..Process::default() };
+            let status = Status { time_ns: millis * 1_000_000, counters, ..Status::default() };
             let document = Document {
                 processes: vec![Answered { status, ..Answered::default() }],
                 ..Document::default()

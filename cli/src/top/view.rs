@@ -261,7 +261,7 @@ fn faults(sample: &Sample) -> Lines {
 
 #[cfg(test)]
 mod tests {
-    use keel::observe::status::{Fault, Process, Session};
+    use keel::observe::status::{Session, Status, WithCause};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -271,8 +271,10 @@ mod tests {
 
     #[test]
     fn the_last_of_many_sessions_can_be_reached_at_any_size() {
-        let sessions = (0..3000).map(|id| Session { id, ..Session::default() }).collect();
-        let status = Process { sessions, recent_faults: vec![Fault::default(); 9], ..Process::default() };
+        let sessions = (0..3000)
+            .map(|id| WithCause { inner: Session { id, ..Session::default() }, ..WithCause::default() })
+            .collect();
+        let status = Status { sessions, recent_faults: vec![WithCause::default(); 9], ..Status::default() };
         let document =
             Document { processes: vec![Answered { status, ..Answered::default() }], ..Document::default() };
         let mut view = View::new(String::new());

@@ -2,10 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
+use keel::error::{Cause, End};
 use keel::observe::status::Rail;
 
 use super::process_index::ProcessIndex;
 use super::wait_edges::WaitEdge;
+use crate::legacy;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Port<'a> {
@@ -47,11 +49,13 @@ impl<'a> Link<'a> {
     /// The rail that best explains why a connection has no path.
     pub fn of_edge(index: &ProcessIndex, edge: &WaitEdge<'a>) -> Self {
         let &WaitEdge { waiter, peer, session, other_end, .. } = edge;
-        let said = session.trouble.as_deref().or(session.error.as_deref()).unwrap_or_default();
+
+        let is_port_down = session.cause == Some(Cause::PortDown);
         let examine = |link: Self| {
             let is_down = |end: usize| match index[link.processes[end]].nic(link.ports[end].nic) {
                 Some(nic) => !nic.is_up,
-                None => said.contains(&format!("{} is not usable", link.ports[end].nic)),
+                None if session.cause.is_none() => legacy::says_down(session, link.ports[end].nic),
+                None => session.end == Some([End::Local, End::Peer][end]) && is_port_down,
             };
             Self { down: (0..2).find(|&end| is_down(end)).map(|end| link.ports[end]), ..link }
         };

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 
-use keel::observe::status::{Nic, Process, Session};
+use keel::observe::status::{Nic, Session, Status};
 use serde::Serialize;
 
 use crate::document::{Document, Silent};
@@ -50,7 +50,7 @@ pub struct Entry<'a> {
     pub state: State,
     state_ns: u64,
     /// The newest status that it gave.
-    pub status: Option<&'a Process>,
+    pub status: Option<&'a Status>,
     /// Why it gave no status, according to its host.
     pub silent: Option<&'a Silent>,
     /// Processes with the same number share NICs. Host names would not do: containers may share one.

@@ -4,12 +4,13 @@ mod endings;
 mod rails;
 mod waits;
 
-use keel::observe::status::{Nic, Peer, Process, Rail, Session};
+use keel::error::{Cause, End};
+use keel::observe::status::{Nic, Peer, Rail, Session, Status};
 
 use super::process_index::NS_PER_MS;
 use super::root::{Kind, Root};
 use super::verdict::{Thresholds, Verdict, judge};
-use crate::document::{Answered, Document, Silent};
+use crate::document::{Answered, Connection, Document, Silent};
 
 const NOW_NS: u64 = 1_000_000 * NS_PER_MS;
 const LONG_MS: u64 = 30_000;
@@ -31,13 +32,13 @@ impl Job {
     fn of(ranks: usize) -> Self {
         let nic = |name: &str| Nic { name: name.into(), is_up: true, speed_mbps: 400_000, ..Nic::default() };
         let document = |rank| {
-            let status = Process {
+            let status = Status {
                 name: name(rank),
                 id: id(rank),
                 rank: Some(rank as u32),
                 time_ns: NOW_NS,
                 nics: vec![nic("nic0"), nic("nic1")],
-                ..Process::default()
+                ..Status::default()
             };
             let processes = vec![Answered { status, ..Answered::default() }];
             Document { host: format!("host{rank}"), time_ns: NOW_NS, processes, ..Document::default() }
@@ -63,7 +64,7 @@ impl Job {
     fn connect(&mut self, from: usize, to: usize) {
         let number = self.process(from).sessions.len() as u64;
         for (own, peer, role) in [(from, to, "sender"), (to, from, "receiver")] {
-            self.process(own).sessions.push(Session {
+            let inner = Session {
                 number,
                 role: role.into(),
                 peer: name(peer),
@@ -72,20 +73,21 @@ impl Job {
                 state: "running".into(),
                 rails: vec![Rail { nic: "nic0".into(), peer_nic: "nic0".into(), ..Rail::default() }],
                 ..Session::default()
-            });
+            };
+            self.process(own).sessions.push(Connection { inner, cause: None, end: None });
         }
     }
 
-    fn process(&mut self, rank: usize) -> &mut Process {
+    fn process(&mut self, rank: usize) -> &mut Status {
         &mut self.0[rank].processes[0].status
     }
 
-    fn end(&mut self, rank: usize, role: &str, peer: usize) -> &mut Session {
+    fn end(&mut self, rank: usize, role: &str, peer: usize) -> &mut Connection {
         let mut sessions = self.process(rank).sessions.iter_mut();
         sessions.find(|session| session.role == role && session.peer_id == id(peer)).unwrap()
     }
 
-    fn wait(&mut self, rank: usize, role: &str, peer: usize, what: &str) -> &mut Session {
+    fn wait(&mut self, rank: usize, role: &str, peer: usize, what: &str) -> &mut Connection {
         let session = self.end(rank, role, peer);
         (session.waiting_for, session.waiting_ms) = (Some(what.into()), LONG_MS);
         session
@@ -105,7 +107,7 @@ impl Job {
     }
 
     fn stop(&mut self, rank: usize) {
-        let Process { name, id, rank: number, .. } = self.0[rank].processes.remove(0).status;
+        let Status { name, id, rank: number, .. } = self.0[rank].processes.remove(0).status;
         self.0[rank].stopped.push(Silent {
             state: "stopped".into(),
             name,
@@ -125,11 +127,13 @@ impl Job {
         rank: usize,
         role: &str,
         peer: usize,
-        error: Option<&str>,
+        error: Option<(Cause, End)>,
         ago_ms: u64,
-    ) -> &mut Session {
+    ) -> &mut Connection {
         let session = self.end(rank, role, peer);
-        (session.error, session.ended_ns) = (error.map(Into::into), Some(NOW_NS - ago_ms * NS_PER_MS));
+        (session.cause, session.end) = error.unzip();
+        (session.error, session.ended_ns) =
+            (error.map(|_| "any words".into()), Some(NOW_NS - ago_ms * NS_PER_MS));
         (session.waiting_for, session.has_failed_a_call) = (None, true);
         session
     }
@@ -139,7 +143,7 @@ impl Job {
         self.wait(to, "receiver", from, "path");
     }
 
-    fn set_rate(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Session {
+    fn set_rate(&mut self, from: usize, to: usize, bytes_per_s: u64, share: f32) -> &mut Connection {
         let session = self.end(from, "sender", to);
         (session.counters.messages, session.counters.bytes) = (1000, 1000 << 20);
         (session.rails[0].busy_bytes_per_s, session.rails[0].busy_share) = (Some(bytes_per_s), share);

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 
-use keel::observe::status::{Process, Session};
+use keel::error::{Cause, End};
+use keel::observe::status::Status;
 use serde::Serialize;
 
 use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use crate::describe::is_sender;
+use crate::document::Connection;
+use crate::legacy;
 
 /// The most messages that one receive takes.
 const MAX_GROUP: u64 = 8;
@@ -36,33 +39,26 @@ impl Reason {
         matches!(self, Self::Credit | Self::Data | Self::Connect | Self::Path)
     }
 
-    /// A peer's error is quoted whole, so that a lost path reads the same at both ends.
-    fn of_error(error: &str) -> Option<Self> {
-        let has = |words: &[&str]| words.iter().any(|words| error.contains(words));
-        let is_quoted = has(&["the peer failed: "]);
-        if has(&[
-            "no path came back",
-            "no pair of NICs",
-            "forbids a recovery",
-            "cannot reach the peer over TCP",
-        ]) {
-            Some(Self::PathLost)
-        } else if has(&["as after an abort"]) {
+    fn of_error(cause: Cause, end: End) -> Option<Self> {
+        Some(match (cause, end) {
+            (Cause::NoPath | Cause::HoldExpired | Cause::RecoveryDisabled | Cause::TcpUnreachable, _) => {
+                Self::PathLost
+            }
             // That is how NCCL closes a connection that is in use.
-            is_quoted.then_some(Self::PeerClosed)
-        } else if is_quoted {
-            Some(Self::PeerFailed)
-        } else {
-            Some(if has(&["has exited or was killed"]) { Self::PeerDied } else { Self::OwnFailure })
-        }
+            (Cause::BufferDeregistered, End::Local) => return None,
+            (Cause::BufferDeregistered | Cause::PeerClosed, End::Peer) => Self::PeerClosed,
+            (Cause::PeerDied, End::Peer) => Self::PeerDied,
+            (_, End::Peer) => Self::PeerFailed,
+            _ => Self::OwnFailure,
+        })
     }
 }
 
 pub struct WaitEdge<'a> {
     pub waiter: usize,
     pub peer: usize,
-    pub session: &'a Session,
-    pub other_end: Option<&'a Session>,
+    pub session: &'a Connection,
+    pub other_end: Option<&'a Connection>,
     pub reason: Reason,
     /// When the wait began or the connection ended, and how long that was before the process answered.
     pub since_ns: u64,
@@ -74,8 +70,8 @@ pub struct WaitEdge<'a> {
 struct Endpoint<'a> {
     own: usize,
     peer: usize,
-    process: &'a Process,
-    session: &'a Session,
+    process: &'a Status,
+    session: &'a Connection,
 }
 
 /// Collects the edges. Waits shorter than `min_ms` are normal, and are left out.
@@ -107,18 +103,21 @@ pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
     ends.into_iter().filter_map(edge_of).collect()
 }
 
-fn ending(session: &Session) -> Option<Reason> {
+fn ending(session: &Connection) -> Option<Reason> {
     match &session.error {
-        Some(error) => Reason::of_error(error),
+        Some(error) => {
+            let (cause, end) = session.cause.zip(session.end).unwrap_or_else(|| legacy::cause_of(error));
+            Reason::of_error(cause, end)
+        }
         // Ranks leave one by one when a job ends. That is early only if this end wanted more.
         None => session.has_failed_a_call.then_some(Reason::PeerClosed),
     }
 }
 
 /// Whether the job went on after a connection ended, as after aborting one communicator: a wait began long after.
-fn has_outlived(process: &Process, ended: &Session) -> bool {
+fn has_outlived(process: &Status, ended: &Connection) -> bool {
     let since_ms = process.time_ns.saturating_sub(ended.ended_ns.unwrap_or(u64::MAX)) / NS_PER_MS;
-    let is_later = |session: &Session| session.waiting_ms.saturating_add(ERROR_SPREAD_MS) < since_ms;
+    let is_later = |session: &Connection| session.waiting_ms.saturating_add(ERROR_SPREAD_MS) < since_ms;
     since_ms > ERROR_SPREAD_MS
         && process.sessions.iter().any(|it| it.state == "running" && it.waiting_for.is_some() && is_later(it))
 }

@@ -1,6 +1,6 @@
 use super::*;
 
-const DIED: &str = "connection 1: host pid 1 has exited or was killed: its port refuses";
+const DIED: (Cause, End) = (Cause::PeerDied, End::Peer);
 
 #[test]
 fn a_death_outranks_the_waits_around_it() {
@@ -50,26 +50,25 @@ fn a_close_is_early_only_if_a_call_has_failed_for_it() {
 
 #[test]
 fn an_abort_is_a_close_and_no_error_of_its_own() {
-    const ABORT: &str = "a buffer was deregistered with a request still open, as after an abort";
     let mut job = Job::ring(3);
-    job.fail(1, "sender", 2, Some(ABORT), 9000);
-    job.fail(2, "receiver", 1, Some(&format!("the peer failed: {ABORT}")), 9000);
+    job.fail(1, "sender", 2, Some((Cause::BufferDeregistered, End::Local)), 9000);
+    job.fail(2, "receiver", 1, Some((Cause::BufferDeregistered, End::Peer)), 9000);
     job.only_root(Kind::ClosedEarly, &[1]);
 }
 
 #[test]
 fn an_error_is_put_down_to_the_end_that_had_it() {
     let mut job = Job::waiting_ring(3, &[]);
-    job.fail(1, "sender", 2, Some("nic0 reported local protection error"), 9000);
-    job.fail(2, "receiver", 1, Some("the peer failed: nic0 reported local protection error"), 9000);
+    job.fail(1, "sender", 2, Some((Cause::MemoryAccess, End::Local)), 9000);
+    job.fail(2, "receiver", 1, Some((Cause::MemoryAccess, End::Peer)), 9000);
     let root = job.only_root(Kind::Failed, &[1]);
-    assert!(root.evidence[0].contains("protection") && held_up(&root) == [2, 0], "{root:?}");
+    assert!(root.evidence[0].contains("any words") && held_up(&root) == [2, 0], "{root:?}");
 }
 
 #[test]
 fn a_lost_path_is_the_root_of_the_crash_that_follows() {
     let mut job = Job::ring(4);
-    job.fail(1, "sender", 2, Some("no path came back within 300 s"), 9000);
+    job.fail(1, "sender", 2, Some((Cause::HoldExpired, End::Path)), 9000);
     job.fail(3, "receiver", 2, Some(DIED), 8000);
     job.remove(2);
     assert!(job.only_root(Kind::PathDown, &[1, 2]).remedy.contains("restart"));
@@ -78,7 +77,7 @@ fn a_lost_path_is_the_root_of_the_crash_that_follows() {
 #[test]
 fn a_crash_just_after_a_lost_path_is_still_a_knock_on() {
     let mut job = Job::ring(4);
-    job.fail(1, "sender", 2, Some("no path came back within 300 s"), 9000);
+    job.fail(1, "sender", 2, Some((Cause::HoldExpired, End::Path)), 9000);
     job.fail(3, "receiver", 2, Some(DIED), 8950);
     job.remove(2);
     job.only_root(Kind::PathDown, &[1, 2]);

@@ -13,7 +13,8 @@ fn a_port_that_is_down_is_one_root_for_all_its_links() {
 #[test]
 fn a_peer_tells_of_the_dead_port_of_a_missing_host() {
     let mut job = Job::ring(4);
-    job.wait(1, "sender", 2, "path").trouble = Some("nic0 is not usable: its port is down".into());
+    let session = job.wait(1, "sender", 2, "path");
+    (session.cause, session.end) = (Some(Cause::PortDown), Some(End::Peer));
     job.remove(2);
     job.only_root(Kind::PathDown, &[2]);
 }

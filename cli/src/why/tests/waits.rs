@@ -196,11 +196,7 @@ fn a_late_rank_comes_before_the_closed_rings_of_other_rails() {
 #[test]
 fn an_abort_that_the_job_outlived_hides_no_later_root() {
     let mut job = Job::waiting_ring(4, &[2]);
-    let error = Some(
-        "the peer failed: a buffer was deregistered with a request still open, as after an abort".into(),
-    );
-    let ended_ns = Some(NOW_NS - 600_000 * NS_PER_MS);
-    let aborted = Session { number: 9, peer: name(3), peer_id: id(3), error, ended_ns, ..Session::default() };
-    job.process(0).failed_sessions.push(aborted);
+    job.connect(0, 3);
+    job.fail(0, "sender", 3, Some((Cause::BufferDeregistered, End::Peer)), 600_000);
     job.only_root(Kind::NeverPosted, &[2]);
 }
