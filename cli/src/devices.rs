@@ -41,13 +41,10 @@ pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
     let devices = Devices::discover(&Arc::new(nccl.environment()?.config()?))?;
     let rows: Vec<_> =
         (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(nic, devices.get(dev).ok())).collect();
-    let text = if as_json {
-        pretty(json!({ "version": 1, "devices": rows }))
-    } else {
-        table(
-            ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"],
-            rows.iter().map(Row::cells),
-        )
+    let header = ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"];
+    let text = match as_json {
+        true => pretty(json!({ "version": 1, "devices": rows })),
+        false => table(header, rows.iter().map(Row::cells)),
     };
     let usable = rows.iter().any(|row| row.address.is_some());
     let failure = "no device has a usable address, so no connection would succeed";

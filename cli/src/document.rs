@@ -82,6 +82,11 @@ pub struct Forbidden {
 }
 
 impl Document {
+    #[cfg(test)]
+    pub fn of(status: Status) -> Self {
+        Self { processes: vec![Answered { status, ..Answered::default() }], ..Self::default() }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         parse_versioned(&bytes, FORMAT, VERSION).with_context(|| path.display().to_string())

@@ -53,7 +53,7 @@ impl Selection {
         let mut processes: Vec<_> =
             answers.into_iter().map(|(origin, status)| Answered { origin, status }).collect();
         processes.sort_by_key(|process| process.rank.unwrap_or(u32::MAX));
-        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let host = keel::observe::origin::Origin::here().host;
         let (format, version) = (document::FORMAT.into(), document::VERSION);
         Ok(Document { format, version, host, time_ns, processes, stopped, forbidden })
     }
@@ -157,17 +157,8 @@ impl Target<'_> {
     fn silent(self, state: &str, detail: String) -> Silent {
         let card = self.dir.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
         let Status { host, name, id, rank, command, .. } = card.unwrap_or_default();
-        Silent {
-            origin: self.origin,
-            state: state.into(),
-            detail,
-            host,
-            pid: self.name.pid,
-            name,
-            id,
-            rank,
-            command,
-        }
+        let (origin, pid) = (self.origin, self.name.pid);
+        Silent { origin, state: state.into(), detail, host, pid, name, id, rank, command }
     }
 }
 

@@ -108,14 +108,15 @@ pub fn abridged(lines: impl IntoIterator<Item = String>, max: usize, hint: &str)
     kept
 }
 
+/// How text is shown. Each number is the terminal's SGR code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
-    Plain,
-    Good,
-    Warning,
-    Bad,
-    Strong,
-    Faint,
+    Plain = 0,
+    Good = 32,
+    Warning = 33,
+    Bad = 31,
+    Strong = 1,
+    Faint = 2,
 }
 
 pub fn has_colour() -> bool {
@@ -132,18 +133,8 @@ pub fn has_colour() -> bool {
 
 /// Makes `text` printable, and colours it if standard output is a terminal.
 pub fn paint(text: impl AsRef<str>, tone: Tone) -> String {
-    let code = match tone {
-        Tone::Plain => None,
-        Tone::Good => Some(32),
-        Tone::Warning => Some(33),
-        Tone::Bad => Some(31),
-        Tone::Strong => Some(1),
-        Tone::Faint => Some(2),
-    };
-    match (printable(text), code.filter(|_| has_colour())) {
-        (text, Some(code)) => format!("\x1b[{code}m{text}\x1b[0m"),
-        (text, None) => text,
-    }
+    let text = printable(text);
+    if tone == Tone::Plain || !has_colour() { text } else { format!("\x1b[{}m{text}\x1b[0m", tone as u8) }
 }
 
 /// Aligns the columns. Cells are made printable, since they may hold text from outside.

@@ -72,10 +72,8 @@ fn process(process: &Answered, max: usize) -> String {
     lines.extend(process.limits.iter().map(limits));
     let leaked = process.counters.leaked_objects;
     if leaked > 0 {
-        lines.push((
-            format!("leaked on purpose: {leaked} objects that the NIC may still touch"),
-            Tone::Warning,
-        ));
+        let text = format!("leaked on purpose: {leaked} objects that the NIC may still touch");
+        lines.push((text, Tone::Warning));
     }
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
     let unresponsive = process.all_peers().filter(|peer| peer.standing != "responsive");
@@ -99,10 +97,9 @@ fn summary(process: &Answered) -> String {
         format!("{} sent", units::bytes(counters.bytes_sent)),
         format!("{} received", units::bytes(counters.bytes.saturating_sub(counters.bytes_sent))),
     ];
-    parts.extend(
-        (counters.recoveries > 0)
-            .then(|| format!("recovered {}", plural(counters.recoveries as usize, "time"))),
-    );
+    if counters.recoveries > 0 {
+        parts.push(format!("recovered {}", plural(counters.recoveries as usize, "time")));
+    }
     parts.extend(process.step.map(|step| format!("step {step}")));
     parts.extend(process.tracing.then(|| "tracing".into()));
     parts.join(", ")

@@ -77,12 +77,8 @@ fn run(arguments: &Arguments) -> Result<Report> {
     let (mut timeline, mut notes, mut recorded) = (Timeline::default(), Vec::new(), String::new());
     if arguments.files.is_empty() {
         let (span, limit) = arguments.span()?;
-        recorded = record::record(
-            &arguments.selection,
-            Action::Start { span, history: arguments.history },
-            limit,
-            &mut notes,
-        )?;
+        let start = Action::Start { span, history: arguments.history };
+        recorded = record::record(&arguments.selection, start, limit, &mut notes)?;
         timeline.add(reader::read(recorded.as_bytes()).context("cannot read what the processes sent")?);
     }
     for file in &arguments.files {

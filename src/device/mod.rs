@@ -77,6 +77,11 @@ impl Devices {
         &self.nics
     }
 
+    /// Why NCCL is told no plane ids, although `NCCL_IB_HCA` has some.
+    pub fn plane_warning(&self) -> Option<String> {
+        offer::plane_warning(&self.nics[..self.physical], &self.config)
+    }
+
     /// The open devices, each once, for polling their events.
     pub fn contexts(&self) -> &[Arc<Context>] {
         &self.contexts

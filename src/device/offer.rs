@@ -1,5 +1,6 @@
 //! The devices that NCCL sees: one for each active port, and the fusions that it asks for.
 
+use std::collections::BTreeSet;
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -70,15 +71,20 @@ pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) ->
             on_pci,
         }));
     }
-    if planes(&devices).len() > MAX_PLANES {
-        let max = MAX_PLANES - 1;
-        crate::config::warn_once(
-            "NCCL_IB_HCA",
-            format_args!("NCCL_IB_HCA names too many planes, so none is reported: use {max} at most"),
-        );
+    if let Some(warning) = plane_warning(nics, config) {
+        crate::config::warn_once("NCCL_IB_HCA", warning);
         devices.iter_mut().for_each(|device| Arc::make_mut(device).plane_id = UNKNOWN);
     }
     devices
+}
+
+/// Why these NICs get no plane ids, although `NCCL_IB_HCA` gives them some.
+pub(super) fn plane_warning(nics: &[Arc<Nic>], config: &Config) -> Option<String> {
+    let named = nics.iter().filter_map(|nic| config.hca.as_ref()?.entry(&nic.context.name, nic.port));
+    let planes: BTreeSet<_> = named.map(|entry| entry.plane).chain([UNKNOWN]).collect();
+    let max = MAX_PLANES - 1;
+    (planes.len() > MAX_PLANES)
+        .then(|| format!("NCCL_IB_HCA names too many planes, so none is reported: use {max} at most"))
 }
 
 /// The devices' numbers, grouped as NCCL's own transport merged them by itself in 2.20 to 2.23: in twos, where they

@@ -44,11 +44,8 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
         }
     }
     let is_ok = |index: &&usize| links[**index].state == State::Ok;
-    let healthy: BTreeSet<_> = links_of
-        .iter()
-        .filter(|(_, own)| own.iter().any(|index| is_ok(&index)))
-        .map(|(&who, _)| who)
-        .collect();
+    let has_ok_link = |suspect: &Suspect| links_of[suspect].iter().any(|index| is_ok(&index));
+    let healthy: BTreeSet<_> = links_of.keys().copied().filter(has_ok_link).collect();
     links_of.retain(|&suspect, own| {
         4 * own.iter().filter(is_ok).count() <= own.len() && stands_out(suspect, own, links, &healthy)
     });
@@ -62,19 +59,14 @@ pub fn outliers(links: &[Link]) -> Vec<Outlier> {
         unexplained.retain(|index| !own.contains(index));
         let example = &links[bad[0]];
         let states: BTreeSet<_> = bad.iter().map(|&index| links[index].state.word()).collect();
-        let detail = format!(
-            "{} of its {} links are {}. For {}: {}",
-            bad.len(),
-            own.len(),
-            Vec::from_iter(states).join(" or "),
-            example.name(),
-            example.detail.as_deref().unwrap_or_default()
-        );
+        let (states, why) = (Vec::from_iter(states).join(" or "), example.why());
+        let detail =
+            format!("{} of its {} links are {states}. For {}: {why}", bad.len(), own.len(), example.name());
         outliers.push(Outlier { kind: suspect.kind, name: name(suspect, example), detail, links: bad });
     }
     outliers.extend(unexplained.into_iter().map(|index| {
         let link = &links[index];
-        let detail = format!("{}: {}", link.state.word(), link.detail.as_deref().unwrap_or_default());
+        let detail = format!("{}: {}", link.state.word(), link.why());
         Outlier { kind: Kind::Link, name: link.name(), detail, links: vec![index] }
     }));
     outliers
@@ -108,7 +100,7 @@ fn unusable_ends(links: &[Link]) -> Vec<Outlier> {
     for (index, link) in links.iter().enumerate().filter(|(_, link)| link.state == State::Down) {
         let end = &link.ends[usize::from(link.ends[0].device.is_some())];
         let who = if end.nic.is_some() { (Kind::Nic, end.place()) } else { (Kind::Rank, end.name()) };
-        groups.entry((who, link.detail.as_deref().unwrap_or_default())).or_default().push(index);
+        groups.entry((who, link.why())).or_default().push(index);
     }
     let outlier = |(((kind, name), cause), links): (((Kind, String), &str), Vec<usize>)| {
         let detail = format!("{} could not be measured: {cause}", plural(links.len(), "link"));
@@ -119,10 +111,8 @@ fn unusable_ends(links: &[Link]) -> Vec<Outlier> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::plan::{
-        self, Coverage,
-        tests::{ALL, cluster},
-    };
+    use super::super::plan::tests::{ALL, cluster};
+    use super::super::plan::{self, Coverage};
     use super::*;
 
     /// The outliers among four hosts with two rails.

@@ -5,7 +5,6 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use indicatif::ProgressBar;
 
 use super::control::{ControlSocket, Writer};
 use super::launch::Launch;
@@ -84,11 +83,7 @@ impl Coordinator {
         let tolerances = Tolerances::new(!emulated_by.is_empty(), args.tolerance, args.min_gbps);
 
         let mut links = plan::links(&ranks, args.coverage);
-        let bar = if args.progress || progress::has_terminal(launch) {
-            progress::bar()
-        } else {
-            ProgressBar::hidden()
-        };
+        let bar = progress::bar(args, launch);
         let (mut standards, mut rounds) = ([None; 2], 0);
         for attempt in 0..ATTEMPTS {
             let due = if attempt == 0 { State::Ok } else { State::Slow };
@@ -153,18 +148,13 @@ impl Coordinator {
                 Some(TaskResult::Listening { handle }) => handle.clone(),
                 _ => Vec::new(),
             };
-            Task::Connect {
-                handle,
-                nics: [end, 1 - end].map(|end| link.ends[end].nic.clone().unwrap_or_default()),
-            }
+            let nics = [end, 1 - end].map(|end| link.ends[end].nic.clone().unwrap_or_default());
+            Task::Connect { handle, nics }
         })?;
         let seed = self.next_seed;
         self.next_seed += 1;
-        let figures = self.run_task(links, &mut active, load, |_, end| Task::Measure {
-            goes_first: end == 0,
-            load,
-            seed,
-        })?;
+        let measure = |_: &Link, end| Task::Measure { goes_first: end == 0, load, seed };
+        let figures = self.run_task(links, &mut active, load, measure)?;
         for index in active {
             let link = &mut links[index];
             let [

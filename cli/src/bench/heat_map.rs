@@ -79,20 +79,8 @@ fn data(results: &Results) -> Value {
             results.ranks.get(end.rank)?.nics.iter().position(|nic| Some(&nic.name) == end.nic.as_ref())
         });
         let (latency, detail) = (short(link.latency_us), link.detail.as_ref().map(printable));
-        let loopback = u8::from(link.loopback);
-        json!([
-            a.rank,
-            b.rank,
-            link.rail,
-            nic_a,
-            nic_b,
-            gbps(0),
-            gbps(1),
-            latency,
-            loopback,
-            link.state,
-            detail
-        ])
+        let (rail, loopback, state) = (link.rail, u8::from(link.loopback), link.state);
+        json!([a.rank, b.rank, rail, nic_a, nic_b, gbps(0), gbps(1), latency, loopback, state, detail])
     };
     let ranks = results.ranks.iter().map(|rank| {
         let nics: Vec<_> = rank.nics.iter().map(|nic| printable(&nic.name)).collect();

@@ -83,17 +83,9 @@ impl Launch {
             "this takes two ranks or more. Start it with mpirun, srun or torchrun; or run `keel bench --listen` on \
              one host and `keel bench --connect THAT_HOST` on another"
         );
-        let rendezvous = Rendezvous::Tcp {
-            hosts: args.connect.iter().cloned().collect(),
-            port: args.port.unwrap_or(PORT_BY_HAND),
-        };
-        Ok(Self {
-            rank: usize::from(!args.listen),
-            size: 2,
-            job: "by hand".into(),
-            rendezvous,
-            is_by_hand: true,
-        })
+        let (rank, port) = (usize::from(!args.listen), args.port.unwrap_or(PORT_BY_HAND));
+        let rendezvous = Rendezvous::Tcp { hosts: Vec::from_iter(args.connect.clone()), port };
+        Ok(Self { rank, size: 2, job: "by hand".into(), rendezvous, is_by_hand: true })
     }
 }
 

@@ -58,6 +58,10 @@ impl State {
 }
 
 impl Link {
+    pub fn why(&self) -> &str {
+        self.detail.as_deref().unwrap_or_default()
+    }
+
     pub fn name(&self) -> String {
         format!("{} <-> {}", self.ends[0].name(), self.ends[1].name())
     }

@@ -1,6 +1,7 @@
 //! Which links to measure, and which of them at the same time.
 
 use std::collections::HashMap;
+use std::hash::Hash;
 
 use super::link::{End, Link, State};
 use super::rank_info::{Nic, RankInfo};
@@ -27,7 +28,9 @@ enum Resource {
 }
 
 pub fn links(infos: &[RankInfo], Coverage { all_pairs, all_rails }: Coverage) -> Vec<Link> {
-    let (rails, local_ranks) = (rails(infos), local_ranks(infos));
+    let nics =
+        infos.iter().map(|info| (&info.boot_id, Vec::from_iter(info.nics.iter().map(|nic| &nic.name))));
+    let (rails, local_ranks) = (rails(infos), local_ranks(nics));
     let mut nic_ids = HashMap::new();
     let mut links = Vec::new();
     for ranks in if all_pairs { every_pair(infos.len()) } else { ring(infos) } {
@@ -55,9 +58,7 @@ pub fn links(infos: &[RankInfo], Coverage { all_pairs, all_rails }: Coverage) ->
             });
             let detail = ends.iter().find(|end| end.device.is_none()).map(|end| {
                 let known = nic(end.rank, rail).map_or(&infos[end.rank].problem, |nic| &nic.problem);
-                known
-                    .clone()
-                    .unwrap_or_else(|| format!("rank {} has no usable NIC for rail {rail}", end.rank))
+                known.clone().unwrap_or(format!("rank {} has no usable NIC for rail {rail}", end.rank))
             });
             links.push(Link {
                 loopback: ends[0].nic_id.is_some() && ends[0].nic_id == ends[1].nic_id,
@@ -84,10 +85,8 @@ fn rails(infos: &[RankInfo]) -> Vec<Rails<'_>> {
         let mut own = offered(info);
         if own.len() < reference.len() {
             if own.iter().all(|nic| reference.iter().any(|known| known.name == nic.name)) {
-                return reference
-                    .iter()
-                    .map(|known| info.nics.iter().find(|nic| nic.name == known.name))
-                    .collect();
+                let namesake = |known: &&Nic| info.nics.iter().find(|nic| nic.name == known.name);
+                return reference.iter().map(namesake).collect();
             }
             if info.nics.len() == reference.len() {
                 own = info.nics.iter().collect();
@@ -99,21 +98,15 @@ fn rails(infos: &[RankInfo]) -> Vec<Rails<'_>> {
     rails.collect()
 }
 
-/// For each rank, how many lower ones have the same NICs.
-fn local_ranks(infos: &[RankInfo]) -> Vec<usize> {
-    let mut used: HashMap<_, usize> = HashMap::new();
-    let local_ranks = infos.iter().map(|info| {
-        let names: Vec<_> = info.nics.iter().map(|nic| &nic.name).collect();
-        *used.entry((&info.boot_id, names)).and_modify(|count| *count += 1).or_insert(0)
-    });
-    local_ranks.collect()
+/// For each rank, how many lower ones have the same key.
+fn local_ranks(keys: impl Iterator<Item = impl Hash + Eq>) -> Vec<usize> {
+    let mut counts = HashMap::new();
+    keys.map(|key| *counts.entry(key).and_modify(|count| *count += 1).or_insert(0)).collect()
 }
 
 /// The pairs of a ring that visits every host before it returns to one, so that its links cross the fabric.
 fn ring(infos: &[RankInfo]) -> Vec<[usize; 2]> {
-    let mut used: HashMap<_, usize> = HashMap::new();
-    let count = |info| *used.entry(info).and_modify(|count| *count += 1).or_insert(0);
-    let local_ranks: Vec<_> = infos.iter().map(|info| &info.boot_id).map(count).collect();
+    let local_ranks = local_ranks(infos.iter().map(|info| &info.boot_id));
     let mut order: Vec<_> = (0..infos.len()).collect();
     order.sort_by_key(|&rank| local_ranks[rank]);
     let count = if order.len() == 2 { 1 } else { order.len() };

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
+use super::Arguments;
 use super::launch::Launch;
 use crate::live::procfs::field;
 
@@ -13,11 +14,10 @@ const LAUNCHERS: [&str; 4] = ["mpirun", "mpiexec", "orterun", "prterun"];
 /// How far up to look for the launcher: a proxy and a wrapper script or two may stand between it and its rank.
 const MAX_ANCESTORS: usize = 4;
 
-pub fn has_terminal(launch: &Launch) -> bool {
-    std::io::stderr().is_terminal() || !launch.is_by_hand && launcher_has_terminal()
-}
-
-pub fn bar() -> ProgressBar {
+pub fn bar(args: &Arguments, launch: &Launch) -> ProgressBar {
+    if !(args.progress || std::io::stderr().is_terminal() || !launch.is_by_hand && launcher_has_terminal()) {
+        return ProgressBar::hidden();
+    }
     let target = ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::buffered_stderr()), 5);
     let style = ProgressStyle::with_template("[{bar:24}] {pos}/{len} links, {elapsed}: {msg}")
         .expect("the template is well formed")

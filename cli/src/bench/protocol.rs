@@ -23,12 +23,8 @@ impl Hello {
     }
 
     pub fn mismatch(&self) -> Option<String> {
-        (self.version != VERSION).then(|| {
-            format!(
-                "runs keel {}, and this is {VERSION}: install one release everywhere",
-                crate::output::printable(&self.version)
-            )
-        })
+        let theirs = Some(&self.version).filter(|theirs| *theirs != VERSION).map(crate::output::printable)?;
+        Some(format!("runs keel {theirs}, and this is {VERSION}: install one release everywhere"))
     }
 }
 

@@ -58,14 +58,12 @@ fn nics(config: &Arc<Config>) -> Result<Vec<Nic>> {
     let nics = (0..).zip(devices.nics()).map(|(device, nic)| {
         // Of the kernel's drivers for InfiniBand and RoCE, only rxe has this file.
         let is_rxe = Path::new("/sys/class/infiniband").join(&nic.context.name).join("parent").exists();
+        let emulator = is_softverbs.then_some("softverbs").or(is_rxe.then_some("Soft-RoCE"));
         Nic {
             name: nic.name.clone(),
             device: devices.get(device).is_ok().then_some(device),
             speed_mbps: nic.speed,
-            emulated_by: is_softverbs
-                .then_some("softverbs")
-                .or(is_rxe.then_some("Soft-RoCE"))
-                .map(String::from),
+            emulated_by: emulator.map(String::from),
             problem: nic.address().err().map(|error| error.to_string()),
         }
     });

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::link::{Link, State};
+use super::rank_info::Nic;
 use super::results::{Kind, Outlier, Results};
 use crate::output::{Tone, abridged, aligned, printable};
 use crate::units::{bytes, figure, plural};
@@ -64,23 +65,18 @@ pub fn notes(results: &Results) -> Vec<String> {
         let all = results.links.len();
         notes.push(format!("Loopback ({loopback} of {all}): both ranks use one NIC, so no cable is tested."));
     }
-    let measured: BTreeSet<_> = results
-        .links
-        .iter()
-        .flat_map(|link| &link.ends)
-        .filter_map(|end| Some((&end.host, end.nic.as_ref()?)))
-        .collect();
-    let offered = results.ranks.iter().flat_map(|rank| {
-        rank.nics.iter().filter(|nic| nic.device.is_some()).map(move |nic| (&rank.host, &nic.name))
-    });
-    let left_out = offered.filter(|nic| !measured.contains(nic)).collect::<BTreeSet<_>>().len();
+    let ends = results.links.iter().flat_map(|link| &link.ends);
+    let measured: BTreeSet<_> = ends.filter_map(|end| Some((&end.host, end.nic.as_ref()?))).collect();
+    let nics = results.ranks.iter().flat_map(|rank| rank.nics.iter().map(move |nic| (&rank.host, nic)));
+    let unmeasured = |keep: fn(&Nic) -> bool| {
+        &BTreeSet::from_iter(nics.clone().filter(|(_, nic)| keep(nic)).map(|(host, nic)| (host, &nic.name)))
+            - &measured
+    };
+    let left_out = unmeasured(|nic| nic.device.is_some()).len();
     if left_out > 0 {
         notes.push(format!("Not measured: {}. --all-rails covers every one.", plural(left_out, "NIC")));
     }
-    let down = results.ranks.iter().flat_map(|rank| {
-        rank.nics.iter().filter(|nic| nic.device.is_none()).map(move |nic| (&rank.host, &nic.name))
-    });
-    let down: BTreeSet<_> = down.filter(|nic| !measured.contains(nic)).collect();
+    let down = unmeasured(|nic| nic.device.is_none());
     if !down.is_empty() {
         let names = down.iter().map(|(host, nic)| printable(format!("{host} {nic}")));
         notes.push(format!("Down, and in no link: {}.", abridged(names, MAX_RANGES, SEE_JSON).join(", ")));
@@ -148,10 +144,8 @@ fn by_rail(results: &Results) -> String {
             spread(links.iter().filter_map(|link| link.gbps).flatten().collect()),
         ]
     };
-    table(
-        ["RAIL", "LINKS", "BAD", "LATENCY US MIN/MEDIAN/MAX", "GBIT/S MIN/MEDIAN/MAX"],
-        rails.into_iter().map(row),
-    )
+    let header = ["RAIL", "LINKS", "BAD", "LATENCY US MIN/MEDIAN/MAX", "GBIT/S MIN/MEDIAN/MAX"];
+    table(header, rails.into_iter().map(row))
 }
 
 fn spread(mut values: Vec<f64>) -> String {

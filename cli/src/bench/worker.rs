@@ -113,10 +113,7 @@ impl Stage {
                 *self = Self::Idle;
                 Ok(TaskResult::Closed)
             }
-            _ => Err(LinkFailure {
-                state: State::Failed,
-                detail: "rank 0 asked for a task out of order".into(),
-            }),
+            _ => Err(failure(State::Failed, Error::Contract("rank 0 asked for a task out of order"))),
         }
     }
 }
@@ -156,10 +153,7 @@ fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), L
     let (state, detail) = if is_elsewhere {
         // With no fault, the path never worked, and the warning at connecting has the reason.
         let cause = cause.or_else(|| warnings.take().into_iter().next());
-        (
-            State::Rerouted,
-            cause.unwrap_or_else(|| format!("{ours} -> {theirs} does not work. Keel used {path}")),
-        )
+        (State::Rerouted, cause.unwrap_or(format!("{ours} -> {theirs} does not work. Keel used {path}")))
     } else if counters.recoveries > 0 {
         (State::Failed, format!("a fault interrupted it: {}", cause.unwrap_or(path)))
     } else if rails.is_empty() {

@@ -23,6 +23,7 @@ use crate::units::plural;
 const MIN_CONNECTIONS: u32 = 4;
 /// Too few connections for an all-to-all between a few hundred ranks.
 const FEW_CONNECTIONS: u32 = 1024;
+const CORRECT_HCA: &str = "correct NCCL_IB_HCA";
 const SEE_DEVINFO: &str = "see what `ibv_devinfo` and dmesg say";
 
 #[derive(Default, Serialize, Deserialize)]
@@ -41,19 +42,21 @@ pub struct Port {
 }
 
 pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
-    let warnings = Warnings::collect();
     let config = Arc::new(Config::from_env_quietly()?);
     let mut findings = Vec::new();
-    let Some((devices, sysfs)) = discover(&config, &warnings, &mut findings) else {
-        findings.push(memlock::check(None));
-        return Ok(DeviceReport { findings, ..DeviceReport::default() });
+    let (devices, sysfs) = match discover(&config, &mut findings) {
+        Ok(found) => found,
+        Err(failures) => {
+            findings.extend(failures.into_iter().chain([memlock::check(None)]));
+            return Ok(DeviceReport { findings, ..DeviceReport::default() });
+        }
     };
     let offered = &devices.nics()[..devices.count()];
     findings.push(Check::Devices.ok(format!("{flavor} is offered {}", plural(offered.len(), "port"))));
     for nic in devices.nics() {
         findings.push(port(nic, nic.index < offered.len()));
         findings.extend(nic.gid_warning().into_iter().chain(nic.fallbacks()).map(|warning| {
-            Check::Ports.split_message(Level::Warning, &warning, "correct or unset that setting")
+            Check::Ports.split_message(Level::Warning, warning, "correct or unset that setting")
         }));
     }
     let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
@@ -63,62 +66,37 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     findings.extend(mismatches(&usable));
     findings.push(memlock::check(usable.first().copied()));
     findings.extend(gpu::check(&sysfs, &devices, flavor));
-    let port = |nic: &&Nic| Port {
-        name: nic.name.clone(),
-        hca_filter: format!("={}:{}", nic.context.name, nic.port),
-    };
-    Ok(DeviceReport {
-        findings,
-        nics: usable.iter().map(port).collect(),
-        hardware: Hardware::of(&sysfs, &usable),
-    })
+    let filter = |nic: &Nic| format!("={}:{}", nic.context.name, nic.port);
+    let nics = usable.iter().map(|nic| Port { name: nic.name.clone(), hca_filter: filter(nic) }).collect();
+    Ok(DeviceReport { findings, nics, hardware: Hardware::of(&sysfs, &usable) })
 }
 
-/// Opens the devices, and returns them with the root of sysfs.
-fn discover(
-    config: &Arc<Config>,
-    warnings: &Warnings,
-    findings: &mut Vec<Finding>,
-) -> Option<(Devices, PathBuf)> {
-    let survey = Survey::take(config);
-    let of_library = warnings.take();
-    findings.extend(
-        of_library.iter().map(|warning| Check::Verbs.split_message(Level::Warning, warning, SEE_DEVINFO)),
-    );
-    let survey = survey
-        .map_err(|error| {
-            findings.push(Check::Verbs.split_message(Level::Failure, &error.to_string(), SEE_DEVINFO))
-        })
-        .ok()?;
+/// Opens the devices, and returns them with the root of sysfs. The error is the failures that prevent that.
+fn discover(config: &Arc<Config>, findings: &mut Vec<Finding>) -> Result<(Devices, PathBuf), Vec<Finding>> {
+    let warnings = Warnings::collect();
+    let (survey, of_library) = (Survey::take(config), warnings.take());
+    findings
+        .extend(of_library.iter().map(|text| Check::Verbs.split_message(Level::Warning, text, SEE_DEVINFO)));
+    let survey = survey.map_err(|error| [Check::Verbs.split_message(Level::Failure, error, SEE_DEVINFO)])?;
     findings.push(Check::Verbs.ok(verbs_file(config.verbs_lib.as_deref().filter(|_| of_library.is_empty()))));
-    let mut split_message =
-        |level, prefix: &str, messages: Vec<String>, otherwise| {
-            findings.extend(messages.iter().map(|message| {
-                Check::Devices.split_message(level, &format!("{prefix}{message}"), otherwise)
-            }));
-        };
-    split_message(Level::Warning, "", survey.filter_warnings(), "correct or remove that entry");
+
+    let warn = |remedy| move |text| Check::Devices.split_message(Level::Warning, text, remedy);
+    let fail = |text: String, remedy| Check::Devices.split_message(Level::Failure, text, remedy);
+    findings.extend(survey.filter_warnings().into_iter().map(warn("correct or remove that entry")));
     if let Some(obstacles) = survey.obstacles() {
-        split_message(Level::Failure, "no usable RDMA device. ", obstacles, SEE_DEVINFO);
-        return None;
+        return Err(obstacles
+            .iter()
+            .map(|why| fail(format!("no usable RDMA device. {why}"), SEE_DEVINFO))
+            .collect());
     }
-    split_message(Level::Warning, "", survey.faults(), SEE_DEVINFO);
-    let left_out = survey.passed_over().into_iter();
-    findings.extend(left_out.map(|reason| Check::Devices.note(reason.split(';').next().unwrap_or_default())));
+    findings.extend(survey.faults().into_iter().map(warn(SEE_DEVINFO)));
+    findings.extend(survey.passed_over().into_iter().map(|why| Check::Devices.note(warn("")(why).text)));
     let sysfs = survey.root.clone();
-    let devices = Devices::of(survey)
-        .map_err(|error| {
-            findings.push(Check::Devices.split_message(
-                Level::Failure,
-                &error.to_string(),
-                "correct NCCL_IB_HCA",
-            ))
-        })
-        .ok()?;
-    // What else discovery warns of, the survey and the ports have said.
-    let of_planes = warnings.take().into_iter().filter(|warning| warning.starts_with("NCCL_IB_HCA names"));
-    findings.extend(of_planes.map(|warning| Check::Devices.warn(warning, "correct NCCL_IB_HCA")));
-    Some((devices, sysfs))
+    // What it logs, the survey and the ports report too.
+    let devices = Warnings::ignore_in(|| Devices::of(survey))
+        .map_err(|error| [fail(error.to_string(), CORRECT_HCA)])?;
+    findings.extend(devices.plane_warning().map(|text| Check::Devices.warn(text, CORRECT_HCA)));
+    Ok((devices, sysfs))
 }
 
 fn verbs_file(named: Option<&Path>) -> String {
@@ -137,7 +115,7 @@ fn port(nic: &Nic, is_offered: bool) -> Finding {
         Ok(address) => address,
         Err(error) => {
             let level = if is_offered { Level::Failure } else { Level::Warning };
-            return Check::Ports.split_message(level, &error.to_string(), SEE_DEVINFO);
+            return Check::Ports.split_message(level, error, SEE_DEVINFO);
         }
     };
     let bond = match nic.bond_members {
@@ -145,12 +123,8 @@ fn port(nic: &Nic, is_offered: bool) -> Finding {
         members => format!(" over a bond of {members} links, with a queue pair for each"),
     };
     let role = if is_offered { "" } else { "; a standby only" };
-    Check::Ports.ok(format!(
-        "{nic}: {}, {}{bond}, MTU {}, {address}{role}",
-        nic.link_layer,
-        speed(nic),
-        address.mtu
-    ))
+    let (link_layer, speed, mtu) = (nic.link_layer, speed(nic), address.mtu);
+    Check::Ports.ok(format!("{nic}: {link_layer}, {speed}{bond}, MTU {mtu}, {address}{role}"))
 }
 
 fn speed(nic: &Nic) -> String {
@@ -169,16 +143,13 @@ fn lacks_address(nic: &Nic, config: &Config) -> Option<Finding> {
 
 fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {
     let each = config.qps_per_connection.max(nic.bond_members) as u32;
-    let connections = (nic.caps.max_qp / each).min(nic.caps.max_cq);
+    let (qps, cqs) = (nic.caps.max_qp, nic.caps.max_cq);
+    let connections = (qps / each).min(cqs);
+    let count = plural(connections as usize, "connection");
     (connections < FEW_CONNECTIONS).then(|| {
         Check::Devices.advise(
             if connections < MIN_CONNECTIONS { Level::Failure } else { Level::Warning },
-            format!(
-                "{nic} allows {} QPs and {} CQs, which is {} for all processes together",
-                nic.caps.max_qp,
-                nic.caps.max_cq,
-                plural(connections as usize, "connection")
-            ),
+            format!("{nic} allows {qps} QPs and {cqs} CQs, which is {count} for all processes together"),
             "raise the limits in its firmware or driver, or lower NCCL_IB_QPS_PER_CONNECTION or NCCL_MAX_NCHANNELS",
         )
     })

@@ -67,13 +67,12 @@ impl Check {
     }
 
     /// Splits a message of the library's into text and remedy. `otherwise` is the remedy for one that has none.
-    pub fn split_message(self, level: Level, message: &str, otherwise: &str) -> Finding {
+    pub fn split_message(self, level: Level, message: impl ToString, otherwise: &str) -> Finding {
+        let message = &*message.to_string();
         let parts = message.match_indices([';', '.', ':']).find_map(|(at, _)| {
             let advice = message[at + 1..].strip_prefix(' ')?;
             let verb = advice.split([' ', ',']).next()?.to_lowercase();
-            IMPERATIVES
-                .contains(&verb.as_str())
-                .then(|| (&message[..at], verb.clone() + &advice[verb.len()..]))
+            IMPERATIVES.contains(&&*verb).then(|| (&message[..at], verb.clone() + &advice[verb.len()..]))
         });
         let (text, remedy) = parts.unwrap_or((message, otherwise.into()));
         self.advise(level, text, remedy)

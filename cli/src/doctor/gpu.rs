@@ -123,15 +123,9 @@ fn iommu(endpoints: &BTreeSet<PathBuf>) -> Option<Finding> {
     let translated =
         endpoints.iter().filter(|endpoint| read(endpoint, "iommu_group/type").starts_with("DMA"));
     let translated: Vec<_> = translated.map(PathBuf::as_path).collect();
-    (!translated.is_empty()).then(|| {
-        Check::GpuDirect.warn(
-            format!(
-                "the IOMMU translates addresses for {}, which slows or breaks GPUDirect",
-                bus_ids(translated)
-            ),
-            "boot with iommu=pt, which sets it to passthrough",
-        )
-    })
+    let ids = (!translated.is_empty()).then(|| bus_ids(translated))?;
+    let text = format!("the IOMMU translates addresses for {ids}, which slows or breaks GPUDirect");
+    Some(Check::GpuDirect.warn(text, "boot with iommu=pt, which sets it to passthrough"))
 }
 
 fn bus_ids(dirs: Vec<&Path>) -> String {

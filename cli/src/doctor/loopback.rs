@@ -104,12 +104,8 @@ fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
 pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
     let warnings = Warnings::collect();
     let outcome = stream(file.map(Path::new), nic, &warnings).map_err(|cause| format!("{cause:#}"));
-    let said = warnings.take();
-    TransferResult {
-        warnings: if outcome.is_ok() { said } else { Vec::new() },
-        outcome,
-        version: file.and_then(|file| plugin::version(file.as_ref())),
-    }
+    let warnings = Some(warnings.take()).filter(|_| outcome.is_ok()).unwrap_or_default();
+    TransferResult { outcome, warnings, version: file.and_then(|file| plugin::version(file.as_ref())) }
 }
 
 fn stream(file: Option<&Path>, nic: &str, warnings: &Warnings) -> Result<u64> {
@@ -117,10 +113,8 @@ fn stream(file: Option<&Path>, nic: &str, warnings: &Warnings) -> Result<u64> {
     let net = plugin::open(file)?;
     // The other checks have reported its warnings at start-up.
     warnings.take();
-    ensure!(
-        net.devices().map_err(explain)? == 1,
-        "the plugin does not keep to the one port that it is allowed"
-    );
+    let count = net.devices().map_err(explain)?;
+    ensure!(count == 1, "the plugin does not keep to the one port that it is allowed");
     let device = net.device_named(nic).map_err(explain)?;
     let pair = net.pair(device, device).map_err(explain)?;
     let report = pair.stream(Plan { depth: 4, ..Plan::mixed(16, 128 << 10) }).map_err(explain)?;

@@ -34,7 +34,7 @@ pub fn check(nic: Option<&Nic>) -> Finding {
         Ok(_) => Check::Memlock.ok(format!("{stated}, but {nic} registered {wanted}, so it does not bind")),
         Err(error) => Check::Memlock.split_message(
             Level::Failure,
-            &format!("a small job pins {wanted}, but Keel {error}"),
+            format!("a small job pins {wanted}, but Keel {error}"),
             RAISE,
         ),
     }
@@ -43,10 +43,7 @@ pub fn check(nic: Option<&Nic>) -> Finding {
 /// Whether the process has CAP_IPC_LOCK in the initial user namespace, the only one that maps every id.
 fn may_exceed_limit() -> bool {
     let effective = field("self", "CapEff:").and_then(|set| u64::from_str_radix(&set, 16).ok());
+    let uid_map = fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
     effective.is_some_and(|set| set & (1 << CAP_IPC_LOCK) != 0)
-        && fs::read_to_string("/proc/self/uid_map").unwrap_or_default().split_whitespace().eq([
-            "0",
-            "0",
-            "4294967295",
-        ])
+        && uid_map.split_whitespace().eq(["0", "0", "4294967295"])
 }

@@ -68,10 +68,9 @@ impl PluginCheck<'_> {
         if !is_keel(&as_listed) {
             let by_suffix = self.loader.search_for(nccl, Some(KEEL), Some(KEEL));
             steps.extend((!is_keel(&by_suffix)).then(|| self.installation(&by_suffix)));
-            steps.extend(
-                (environment.text("NCCL_NET_PLUGIN") != Some(KEEL))
-                    .then(|| "set NCCL_NET_PLUGIN=keel".into()),
-            );
+            if environment.text("NCCL_NET_PLUGIN") != Some(KEEL) {
+                steps.push("set NCCL_NET_PLUGIN=keel".into());
+            }
         }
         if wanted.map_or(is_keel(&as_listed), |wanted| !wanted.eq_ignore_ascii_case(KEEL)) {
             steps.push("set NCCL_NET=keel".into());
@@ -86,17 +85,15 @@ impl PluginCheck<'_> {
             return format!("replace or remove the file that is found in place of Keel's {name}");
         }
         let tool = std::env::current_exe().unwrap_or_default();
-        let near =
-            tool.ancestors().skip(1).take(2).flat_map(|dir| ["", "lib", "lib64"].map(|sub| dir.join(sub)));
-        match near.map(|dir| dir.components().collect::<PathBuf>()).find(|dir| dir.join(&name).is_file()) {
+        let mut near =
+            tool.ancestors().skip(1).take(2).flat_map(|dir| [dir.into(), dir.join("lib"), dir.join("lib64")]);
+        match near.find(|dir: &PathBuf| dir.join(&name).is_file()) {
             Some(dir) => {
                 format!("add {} to LD_LIBRARY_PATH (or to ld.so.conf, and run ldconfig)", dir.display())
             }
-            None => {
-                format!(
-                    "install {name} in a directory of LD_LIBRARY_PATH (or of ld.so.conf, and run ldconfig)"
-                )
-            }
+            None => format!(
+                "install {name} in a directory of LD_LIBRARY_PATH (or of ld.so.conf, and run ldconfig)"
+            ),
         }
     }
 
@@ -111,12 +108,9 @@ impl PluginCheck<'_> {
     /// Warns of the releases that forget `NCCL_NET_PLUGIN` when they unload the plugin, and then look for the default
     /// name.
     fn lost_name(&mut self, file: &str) -> Option<Finding> {
-        let level = match self.nccl.release {
-            None => Level::Note,
-            Some(release) => {
-                (Release::UNLOADING..Release::PORTABLE).contains(&release).then_some(Level::Warning)?
-            }
-        };
+        let forgets = |release| (Release::UNLOADING..Release::PORTABLE).contains(&release);
+        let level =
+            self.nccl.release.map_or(Some(Level::Note), |it| forgets(it).then_some(Level::Warning))?;
         let flavor = self.nccl.flavor;
         let default_name = format!("lib{}-net.so", flavor.stem());
         if self.environment.is_on("NCCL_NET_PLUGIN_REF_COUNT") == Some(true)
@@ -154,15 +148,13 @@ impl PluginCheck<'_> {
             if first == last { first.to_string() } else { format!("{first} to {last}") }
         };
         let spans: Vec<_> = spans.iter().map(span).collect();
-        (!spans.is_empty()).then(|| {
-            Check::Plugin.warn(
-                format!("{flavor} {} would not take Keel: {last_outcome}", spans.join(" and ")),
-                format!(
-                    "name the job's release with --{}; NCCL_NET_PLUGIN=keel in the environment suits them all",
-                    flavor.stem()
-                ),
-            )
-        })
+        let (spans, flag) = ((!spans.is_empty()).then(|| spans.join(" and "))?, flavor.stem());
+        Some(Check::Plugin.warn(
+            format!("{flavor} {spans} would not take Keel: {last_outcome}"),
+            format!(
+                "name the job's release with --{flag}; NCCL_NET_PLUGIN=keel in the environment suits them all"
+            ),
+        ))
     }
 }
 

@@ -31,7 +31,7 @@ impl Diagnosis {
             pretty(json!({
                 "version": FORMAT_VERSION,
                 "keel": env!("CARGO_PKG_VERSION"),
-                "host": nix::unistd::gethostname().unwrap_or_default().to_string_lossy(),
+                "host": keel::observe::origin::Origin::here().host,
                 "passed": failures == 0,
                 "failures": failures,
                 "warnings": warnings,
@@ -46,10 +46,8 @@ impl Diagnosis {
         } else {
             self.table()
         };
-        Report {
-            text,
-            failure: (failures > 0).then(|| format!("a job would fail or fall back here: {tally}")),
-        }
+        let failure = (failures > 0).then(|| format!("a job would fail or fall back here: {tally}"));
+        Report { text, failure }
     }
 
     fn table(&self) -> String {

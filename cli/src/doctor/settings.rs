@@ -46,10 +46,8 @@ pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(
         if let Some(warning) = warnings.first() {
             problems.push(split_message(Level::Warning, warning));
         } else if let Some(meant) = with_correct_prefix(name) {
-            problems.push(
-                Check::Settings
-                    .warn(format!("{name} has no effect ({source})"), format!("did you mean {meant}?")),
-            );
+            let text = format!("{name} has no effect ({source})");
+            problems.push(Check::Settings.warn(text, format!("did you mean {meant}?")));
         } else if shown.contains(&name) {
             let overridden: String = overrides.iter().map(|source| format!(", over {source}")).collect();
             findings.push(Check::Settings.ok(format!("{name}={text} ({source}{overridden})")));
@@ -58,10 +56,8 @@ pub fn check(environment: &Environment, findings: &mut Vec<Finding>) -> Result<(
     findings.extend(environment.file_warnings.iter().map(|it| Check::Settings.warn(&it.text, &it.remedy)));
     findings.extend(problems);
     if environment.get("NCCL_ENV_PLUGIN").is_some_and(|plugin| !plugin.text.eq_ignore_ascii_case("none")) {
-        findings.push(
-            Check::Settings
-                .note("values from NCCL_ENV_PLUGIN reach NCCL only: neither Keel nor this check sees them"),
-        );
+        let text = "values from NCCL_ENV_PLUGIN reach NCCL only: neither Keel nor this check sees them";
+        findings.push(Check::Settings.note(text));
     }
     Ok((Config::from_vars(good)?, changes))
 }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use keel::observe::query::{self, Reply, Request};
+use keel::observe::query::{Reply, Request, VERSION};
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Target, procfs};
@@ -71,20 +71,17 @@ impl SilenceTimer {
 pub fn ask<T: DeserializeOwned>(target: &Target, request: &Request) -> Result<T, Failure> {
     let reply = exchange(target, request)?;
     let newer = |version| {
-        Failure::Unreadable(format!(
-            "it is newer than this tool: it speaks version {version}, not {}",
-            query::VERSION
-        ))
+        Failure::Unreadable(format!("it is newer than this tool: it speaks version {version}, not {VERSION}"))
     };
     match serde_json::from_slice::<Reply<T>>(&reply) {
-        Ok(Reply { version, .. }) if version > query::VERSION => Err(newer(version)),
+        Ok(Reply { version, .. }) if version > VERSION => Err(newer(version)),
         Ok(Reply { answer: Some(answer), .. }) => Ok(answer),
         Ok(Reply { forbidden: true, .. }) => Err(Failure::Forbidden),
         Ok(Reply { error, .. }) => {
             Err(Failure::Unreadable(format!("it refused: {}", error.unwrap_or_default())))
         }
         Err(cause) => Err(match serde_json::from_slice::<Reply<IgnoredAny>>(&reply) {
-            Ok(Reply { version, .. }) if version > query::VERSION => newer(version),
+            Ok(Reply { version, .. }) if version > VERSION => newer(version),
             _ if has_ended(target) => Failure::Gone,
             _ => Failure::Unreadable(format!("its answer is damaged: {cause}")),
         }),

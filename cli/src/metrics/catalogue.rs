@@ -23,12 +23,8 @@ pub fn of(document: &Document, max_peers: usize) -> Families {
     for (state, count) in states.into_iter().chain([("answering", document.processes.len())]) {
         all.gauge("processes", "Keel processes on this host.", &host.with("state", state), count);
     }
-    all.gauge(
-        "forbidden",
-        "Other users' directories and sockets that could not be asked.",
-        &host,
-        document.forbidden.len(),
-    );
+    let help = "Other users' directories and sockets that could not be asked.";
+    all.gauge("forbidden", help, &host, document.forbidden.len());
     for silent in &document.stopped {
         all.gauge("up", UP, &identity(&silent.origin, silent.pid, silent.rank, &silent.id), 0);
     }
@@ -65,12 +61,8 @@ fn process(all: &mut Families, labels: &Labels, process: &Status) {
         ("events", process.events_dropped),
         ("journal_records", process.journal_records_dropped),
     ] {
-        all.counter(
-            "dropped",
-            "Control links from unknown peers, and records with no room.",
-            &labels.with("what", what),
-            count,
-        );
+        let help = "Control links from unknown peers, and records with no room.";
+        all.counter("dropped", help, &labels.with("what", what), count);
     }
 }
 
@@ -89,12 +81,8 @@ fn common_metrics(all: &mut Families, scope: &str, labels: &Labels, counters: &C
         let help = "Time spent waiting, summed over connections.";
         all.counter(&name("wait_seconds"), help, &labels.with("for", what), seconds(millis, 1e3));
     }
-    all.counter(
-        &name("recoveries"),
-        "Finished recoveries, drills and failbacks.",
-        labels,
-        counters.recoveries,
-    );
+    let help = "Finished recoveries, drills and failbacks.";
+    all.counter(&name("recoveries"), help, labels, counters.recoveries);
     all.counter(&name("refusals"), "Requests that a limit refused.", labels, counters.refusals);
     all.counter(&name("leaked_objects"), "Objects leaked on purpose.", labels, counters.leaked_objects);
     for (kind, count) in [("qp", objects.qps), ("cq", objects.cqs), ("mr", objects.mrs)] {
@@ -119,12 +107,8 @@ fn nics(all: &mut Families, labels: &Labels, process: &Status) {
     for nic in &process.nics {
         let labels = &labels.with("nic", &nic.name);
         all.gauge("nic_up", "Whether the port is up.", labels, u8::from(nic.is_up));
-        all.gauge(
-            "nic_speed_bytes_per_second",
-            "The port's rated speed.",
-            labels,
-            nic.speed_mbps.saturating_mul(125_000),
-        );
+        let help = "The port's rated speed.";
+        all.gauge("nic_speed_bytes_per_second", help, labels, nic.speed_mbps.saturating_mul(125_000));
         common_metrics(all, "nic_", labels, &nic.counters, &nic.objects);
         all.histogram("nic_send_latency_seconds", LATENCY, labels, &nic.counters.latency);
     }
@@ -133,12 +117,8 @@ fn nics(all: &mut Families, labels: &Labels, process: &Status) {
 fn peers(all: &mut Families, labels: &Labels, process: &Status, max: usize) {
     for standing in STANDINGS {
         let count = process.all_peers().filter(|peer| peer.standing == standing).count();
-        all.gauge(
-            "peers",
-            "Peer processes in each state of liveness.",
-            &labels.with("standing", standing),
-            count,
-        );
+        let help = "Peer processes in each state of liveness.";
+        all.gauge("peers", help, &labels.with("standing", standing), count);
     }
     // By name, so that the same ones are chosen each time.
     let mut peers: Vec<_> = process.all_peers().collect();
@@ -157,11 +137,9 @@ mod tests {
     use keel::observe::status::{Limits, Nic, Peer};
 
     use super::*;
-    use crate::document::Answered;
 
     fn text(status: Status) -> String {
-        let processes = vec![Answered { status, ..Answered::default() }];
-        of(&Document { processes, ..Document::default() }, 16).to_string()
+        of(&Document::of(status), 16).to_string()
     }
 
     fn process(size: usize) -> Status {

@@ -6,6 +6,7 @@ use super::{Nccl, Release};
 const MAX_FIELD: usize = 1023;
 /// Newer releases take what follows this many bytes for another line.
 const MAX_LINE: usize = 4095;
+const EXPORT: &str = "set it in the job's environment";
 const BYTE_ORDER_MARK: char = '\u{feff}';
 const QUOTES: [char; 6] = ['"', '\'', '“', '”', '‘', '’'];
 
@@ -66,34 +67,25 @@ pub fn misreadings(bytes: &[u8], nccl: &Nccl) -> Vec<Misreading> {
         if bare.is_empty() || bare.starts_with('#') {
             continue;
         }
-        let mut add = |(text, remedy)| found.push(Misreading { line: Some(number), text, remedy });
+        let mut add =
+            |text, remedy: &str| found.push(Misreading { line: Some(number), text, remedy: remedy.into() });
         let Some((name, value)) = line.split_once('=') else {
-            add((
-                format!("{who} ignores the line, which has no ="),
-                "write NAME=value, or start it with #".into(),
-            ));
+            add(format!("{who} ignores the line, which has no ="), "write NAME=value, or start it with #");
             continue;
         };
-        let rewrite = format!("write {}={}", meant_name(name), meant_value(value));
+        let rewrite = &format!("write {}={}", meant_name(name), meant_value(value));
         if let Some(flaw) = flaw_of_name(name) {
-            add((format!("{who} takes {name:?} for the name, {flaw}, so the line has no effect"), rewrite));
+            add(format!("{who} takes {name:?} for the name, {flaw}, so the line has no effect"), rewrite);
         } else if name.starts_with("LD_") {
-            let text = format!("{name} has no effect here, since the dynamic loader has read it before");
-            add((text, "set it in the job's environment".into()));
+            add(format!("{name} has no effect here, since the dynamic loader has read it before"), EXPORT);
         } else if let Some((first, ..)) = earlier.iter().find(|line| line.1 == name && line.2 != value) {
-            add((
-                format!("line {first} has set {name}, and the first value wins"),
-                "delete one of the two".into(),
-            ));
+            add(format!("line {first} has set {name}, and the first value wins"), "delete one of the two");
         } else if value.len() > MAX_FIELD {
-            add((
-                format!("{who} cuts {name} to {MAX_FIELD} bytes"),
-                "set it in the job's environment".into(),
-            ));
+            add(format!("{who} cuts {name} to {MAX_FIELD} bytes"), EXPORT);
         } else if value.contains(['$', '`']) || value.starts_with("~/") {
-            add((format!("{who} expands nothing, so {name} is {value:?}"), "write the value out".into()));
+            add(format!("{who} expands nothing, so {name} is {value:?}"), "write the value out");
         } else if let Some(flaw) = flaw_of_value(value) {
-            add((format!("{who} keeps {flaw}, so {name} is {value:?}"), rewrite));
+            add(format!("{who} keeps {flaw}, so {name} is {value:?}"), rewrite);
         }
         earlier.push((number, name, value));
     }

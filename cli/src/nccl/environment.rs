@@ -44,11 +44,8 @@ impl Environment {
         let mut environment =
             Self { variables: BTreeMap::new(), files: Vec::new(), file_warnings: Vec::new() };
         for (name, text) in std::env::vars_os() {
-            environment.set_if_unset(
-                name.to_string_lossy().into(),
-                text.to_string_lossy().into(),
-                PROCESS.into(),
-            );
+            let [name, text] = [name, text].map(|text| text.to_string_lossy().into());
+            environment.set_if_unset(name, text, PROCESS.into());
         }
         let mut named = std::env::var_os(CONF_FILE).filter(|file| !file.is_empty()).map(PathBuf::from);
         if named.take_if(|_| nccl.rules() < Release::CONF_FILE).is_some() {
@@ -88,10 +85,8 @@ impl Environment {
             self.set_if_unset(assignment.name, assignment.value, format!("{file}:{}", assignment.line));
         }
         for conf::Misreading { line, text, remedy } in conf::misreadings(&bytes, nccl) {
-            self.warn(
-                format!("{file}{}: {text}", line.map_or(String::new(), |line| format!(":{line}"))),
-                remedy,
-            );
+            let line = line.map_or(String::new(), |line| format!(":{line}"));
+            self.warn(format!("{file}{line}: {text}"), remedy);
         }
         self.files.push(file);
     }

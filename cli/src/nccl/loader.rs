@@ -138,12 +138,9 @@ impl<'a> Loader<'a> {
     }
 
     fn has_devices(&mut self, file: &str) -> Result<bool, String> {
-        let answer = self.has_devices.entry(file.into()).or_insert_with(|| {
-            self.runner
-                .run(Task::HasDevices(file.into()))
-                .map_err(|cause| format!("initialising {file}: {cause}"))
-        });
-        answer.clone()
+        let task = Task::HasDevices(file.into());
+        let run = || self.runner.run(task).map_err(|cause| format!("initialising {file}: {cause}"));
+        self.has_devices.entry(file.into()).or_insert_with(run).clone()
     }
 }
 

@@ -60,19 +60,10 @@ impl ProcessRates {
             before.sessions.iter().map(|session| (session.id, &session.counters)).collect();
         let nics: HashMap<_, _> = before.nics.iter().map(|nic| (&nic.name, &nic.counters)).collect();
         let rates = |before: Option<&&Counters>, now| Rates::between(before.copied(), now, seconds);
-        Some(Self {
-            total: Rates::between(Some(&before.counters), &now.counters, seconds),
-            sessions: now
-                .sessions
-                .iter()
-                .map(|one| (one.id, rates(sessions.get(&one.id), &one.counters)))
-                .collect(),
-            nics: now
-                .nics
-                .iter()
-                .map(|nic| (nic.name.clone(), rates(nics.get(&nic.name), &nic.counters)))
-                .collect(),
-        })
+        let sessions = now.sessions.iter().map(|it| (it.id, rates(sessions.get(&it.id), &it.counters)));
+        let nics = now.nics.iter().map(|nic| (nic.name.clone(), rates(nics.get(&nic.name), &nic.counters)));
+        let total = Rates::between(Some(&before.counters), &now.counters, seconds);
+        Some(Self { total, sessions: sessions.collect(), nics: nics.collect() })
     }
 }
 
@@ -93,7 +84,6 @@ impl Sampler {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::document::Answered;
 
     #[test]
     fn rates_follow_the_process_s_own_clock() {
@@ -101,11 +91,7 @@ mod tests {
         let mut at = |millis: u64, bytes, bytes_sent, messages| {
             let counters = Counters { bytes, bytes_sent, messages, ..Counters::default() };
             let status = Status { time_ns: millis * 1_000_000, counters, ..Status::default() };
-            let document = Document {
-                processes: vec![Answered { status, ..Answered::default() }],
-                ..Document::default()
-            };
-            sampler.sample(document).rates.remove(0).map(|rates| rates.total)
+            sampler.sample(Document::of(status)).rates.remove(0).map(|rates| rates.total)
         };
         assert_eq!(at(1000, 100, 60, 1), None);
         let rates = Rates { sent_bytes_per_s: 200.0, received_bytes_per_s: 400.0, messages_per_s: 8.0 };

@@ -44,15 +44,11 @@ impl View {
         let [sent, received, _] = cells(total);
         let rates = total.map(|_| format!(", out {sent}, in {received}")).unwrap_or_default();
         self.headline = Some(printable(describe::headline(&sample.document) + &rates));
-        let forbidden = sample
-            .document
-            .forbidden
-            .iter()
-            .map(|other| (printable(describe::forbidden(other)), Tone::Faint));
+        let forbidden = sample.document.forbidden.iter().map(describe::forbidden);
         let tables =
             [processes(sample), nics(sample), sessions(sample)].into_iter().filter(|table| table.len() > 1);
         self.tables = tables.collect::<Vec<_>>().join(&(String::new(), Tone::Plain));
-        self.tables.extend(forbidden);
+        self.tables.extend(forbidden.map(|line| (printable(line), Tone::Faint)));
         self.faults = faults(sample);
     }
 
@@ -99,20 +95,16 @@ impl View {
         let widest = visible.iter().chain(&newest).map(Line::width).max().unwrap_or(0);
         self.left = self.left.min(widest.saturating_sub(body.width.into()).min(i16::MAX as usize) as u16);
 
-        frame.render_widget(
-            Line::raw(self.headline.as_deref().unwrap_or("Looking for processes")).bold(),
-            headline,
-        );
+        let title = self.headline.as_deref().unwrap_or("Looking for processes");
+        frame.render_widget(Line::raw(title).bold(), headline);
         if lines.is_empty() && self.headline.is_some() {
             frame.render_widget(Paragraph::new(&*self.nothing_found).wrap(Wrap { trim: true }), body);
         }
         let position =
             format!("{}-{} of {}", lines.len().min(self.top + 1), self.top + visible.len(), lines.len());
         let other = if self.shows_faults { "back" } else { "faults" };
-        frame.render_widget(
-            Line::raw(format!("q quit  f {other}  arrows scroll  lines {position}")).dim(),
-            help,
-        );
+        let keys = format!("q quit  f {other}  arrows scroll  lines {position}");
+        frame.render_widget(Line::raw(keys).dim(), help);
         frame.render_widget(Paragraph::new(visible).scroll((0, self.left)), body);
         frame.render_widget(Paragraph::new(newest).scroll((0, self.left)), pane);
     }
@@ -254,7 +246,8 @@ fn faults(sample: &Sample) -> Lines {
     let rows = all.into_iter().map(|(process, fault)| {
         let ago = format!("{} ago", units::millis(process.time_ns.saturating_sub(fault.time_ns) / 1_000_000));
         let pid = pid(&process.origin, process.pid);
-        ([ago, pid, or_dash(fault.session), fault.kind.clone(), fault.text.clone()], Tone::Warning)
+        let kind = fault.kind.replace("session", "connection");
+        ([ago, pid, or_dash(fault.session), kind, fault.text.clone()], Tone::Warning)
     });
     aligned(["RECENT FAULTS", "PID", "ID", "KIND", "WHAT"], rows)
 }
@@ -275,10 +268,9 @@ mod tests {
             .map(|id| WithCause { inner: Session { id, ..Session::default() }, ..WithCause::default() })
             .collect();
         let status = Status { sessions, recent_faults: vec![WithCause::default(); 9], ..Status::default() };
-        let document =
-            Document { processes: vec![Answered { status, ..Answered::default() }], ..Document::default() };
+
         let mut view = View::new(String::new());
-        view.show(&Sampler::default().sample(document));
+        view.show(&Sampler::default().sample(Document::of(status)));
         for (width, height) in
             [0, 1, 12, 200].into_iter().flat_map(|width| (0..30).map(move |height| (width, height)))
         {

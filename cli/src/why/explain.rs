@@ -48,21 +48,16 @@ impl Explainer<'_> {
         let links: Vec<_> = rails.iter().map(|rail| rail.sample.link).collect();
         let mut root = self.root_at(Kind::SlowRail, site, &links);
         let times = |rail: &SlowRail| rail.usual_bytes_per_s / rail.sample.bytes_per_s.max(1.0);
-        root.summary += &format!(
-            " is {:.0} times slower than similar rails",
-            rails.iter().map(times).fold(0.0, f64::max)
-        );
+        let times = rails.iter().map(times).fold(0.0, f64::max);
+        root.summary += &format!(" is {times:.0} times slower than similar rails");
         let evidence = |rail: &SlowRail| {
-            let Link { processes: [from, to], ports, .. } = rail.sample.link;
+            let Link { processes, ports, .. } = rail.sample.link;
+            let ([from, to], [nic, peer_nic]) =
+                (processes.map(|node| self.who(node)), ports.map(|port| port.nic));
+            let [own, usual] = [rail.sample.bytes_per_s, rail.usual_bytes_per_s].map(rate);
+            let busy = format!("busy {:.0}% of the time and carries {own}", rail.sample.busy_share * 100.0);
             format!(
-                "{} sends to {} on {} -> {}, which is busy {:.0}% of the time and carries {}. Similar rails carry {}",
-                self.who(from),
-                self.who(to),
-                ports[0].nic,
-                ports[1].nic,
-                rail.sample.busy_share * 100.0,
-                rate(rail.sample.bytes_per_s),
-                rate(rail.usual_bytes_per_s)
+                "{from} sends to {to} on {nic} -> {peer_nic}, which is {busy}. Similar rails carry {usual}"
             )
         };
         root.evidence = abridged(rails.iter().map(evidence), MAX_EVIDENCE, "");
@@ -71,11 +66,8 @@ impl Explainer<'_> {
                        other traffic through its switch. `keel bench` measures it once the job has ended."
                 .to_owned();
         let users = self.sorted_by_rank(links.iter().flat_map(|link| link.processes));
-        root.held_up = users
-            .into_iter()
-            .map(|who| HeldUp { who, behind: None, reason: Reason::Slow, for_ms: None })
-            .collect();
-        root
+        let held_up = |who| HeldUp { who, behind: None, reason: Reason::Slow, for_ms: None };
+        Root { held_up: users.into_iter().map(held_up).collect(), ..root }
     }
 
     fn process(&self, kind: Kind, node: usize) -> Root {
@@ -100,12 +92,9 @@ impl Explainer<'_> {
                 ),
             ),
             Kind::Stopped => {
-                root.evidence.push(match entry.silent {
-                    Some(silent) => format!("Its host says: {}", silent.detail),
-                    None => {
-                        "Its host takes connections, but its peers get no answer from the process".to_owned()
-                    }
-                });
+                let of_peers = "Its host takes connections, but its peers get no answer from the process";
+                root.evidence
+                    .push(entry.silent.map_or(of_peers.into(), |it| format!("Its host says: {}", it.detail)));
                 let pid =
                     entry.silent.and_then(|it| it.origin.host_pid).map_or("PID".into(), |it| it.to_string());
                 if entry.silent.is_some_and(|it| it.state == "silent" && it.origin.host_pid.is_some()) {
@@ -157,11 +146,8 @@ impl Explainer<'_> {
         let remedy = "If another root is listed, fix that first: these ranks may only wait for it over NVLink or shared \
                       memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
                       Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
-        Root {
-            summary: format!("{} wait for each other", names(&root.processes)),
-            remedy: remedy.to_owned(),
-            ..root
-        }
+        let summary = format!("{} wait for each other", names(&root.processes));
+        Root { summary, remedy: remedy.to_owned(), ..root }
     }
 
     fn host(&self, kind: Kind, incoming: &[&WaitEdge]) -> Root {

@@ -60,10 +60,7 @@ pub struct Arguments {
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|factor: &f64| factor.is_finite() && *factor > 1.0)
-        .ok_or("give a number above 1")
+    text.parse().ok().filter(|it: &f64| it.is_finite() && *it > 1.0).ok_or("give a number above 1")
 }
 
 pub fn run(arguments: &Arguments) -> ExitCode {

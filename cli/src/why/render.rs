@@ -14,11 +14,11 @@ pub fn text(verdict: &Verdict, max: usize) -> String {
         format!("{} with {}", plural(verdict.processes, "process"), plural(verdict.sessions, "connection"));
     let mut parts: Vec<_> = verdict.roots.iter().take(max).map(|it| root(it, max)).collect();
     parts.extend(left_out(verdict.roots.len(), max, ""));
+    let longest = millis(verdict.longest_wait_ms);
     parts.push(match verdict.roots.len() {
         0 => format!(
-            "{} among {seen}. The longest wait is {}.\n",
-            paint("Nothing is stuck", Tone::Good),
-            millis(verdict.longest_wait_ms)
+            "{} among {seen}. The longest wait is {longest}.\n",
+            paint("Nothing is stuck", Tone::Good)
         ),
         roots => format!("{} among {seen}.\n", plural(roots, "root")),
     });

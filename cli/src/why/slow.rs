@@ -44,11 +44,8 @@ pub fn find<'a>(
     samples.iter().for_each(|sample| rates.entry(sample.class).or_default().push(sample.bytes_per_s));
     let median = |class: Class| {
         let sizes = class.size_log2.saturating_sub(2)..=class.size_log2 + 1;
-        let mut similar: Vec<_> = sizes
-            .filter_map(|size_log2| rates.get(&Class { size_log2, ..class }))
-            .flatten()
-            .copied()
-            .collect();
+        let classes = sizes.filter_map(|size_log2| rates.get(&Class { size_log2, ..class }));
+        let mut similar: Vec<_> = classes.flatten().copied().collect();
         let middle = similar.len() / 2;
         *similar.select_nth_unstable_by(middle, f64::total_cmp).1
     };

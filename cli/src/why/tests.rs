@@ -10,7 +10,7 @@ use keel::observe::status::{Nic, Peer, Rail, Session, Status};
 use super::process_index::NS_PER_MS;
 use super::root::{Kind, Root};
 use super::verdict::{Thresholds, Verdict, judge};
-use crate::document::{Answered, Connection, Document, Silent};
+use crate::document::{Connection, Document, Silent};
 
 const NOW_NS: u64 = 1_000_000 * NS_PER_MS;
 const LONG_MS: u64 = 30_000;
@@ -40,8 +40,7 @@ impl Job {
                 nics: vec![nic("nic0"), nic("nic1")],
                 ..Status::default()
             };
-            let processes = vec![Answered { status, ..Answered::default() }];
-            Document { host: format!("host{rank}"), time_ns: NOW_NS, processes, ..Document::default() }
+            Document { host: format!("host{rank}"), time_ns: NOW_NS, ..Document::of(status) }
         };
         Self((0..ranks).map(document).collect())
     }
@@ -107,14 +106,9 @@ impl Job {
     }
 
     fn stop(&mut self, rank: usize) {
-        let Status { name, id, rank: number, .. } = self.0[rank].processes.remove(0).status;
-        self.0[rank].stopped.push(Silent {
-            state: "stopped".into(),
-            name,
-            id,
-            rank: number,
-            ..Silent::default()
-        });
+        let Document { processes, stopped, .. } = &mut self.0[rank];
+        let Status { name, id, rank, .. } = processes.remove(0).status;
+        stopped.push(Silent { state: "stopped".into(), name, id, rank, ..Silent::default() });
     }
 
     fn shift(&mut self, rank: usize, ms: i64) {

@@ -44,11 +44,8 @@ pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
     let index = ProcessIndex::of(documents, thresholds.stuck_ms);
     let edges = wait_edges::collect(&index, thresholds.followed_ms());
     let waits = WaitGraph::of(&index, &edges, thresholds.stuck_ms);
-    let explainer = Explainer {
-        index: &index,
-        waits: &waits,
-        hosts: documents.iter().map(|it| it.host.as_str()).collect(),
-    };
+    let hosts = documents.iter().map(|it| it.host.as_str()).collect();
+    let explainer = Explainer { index: &index, waits: &waits, hosts };
 
     let mut ends: Vec<_> = graph::sink_components(&waits.successors, &waits.suspects)
         .into_iter()

@@ -162,10 +162,8 @@ impl<'a> WaitGraph<'a> {
 impl Ending {
     /// The key that sorts endings. A close counts as later, since it may overtake the news of the death that caused it.
     pub fn order(self) -> (u64, EndingKind) {
-        (
-            self.time_ns.saturating_add(if self.kind == EndingKind::Closed { SIMULTANEOUS_NS } else { 0 }),
-            self.kind,
-        )
+        let delay_ns = if self.kind == EndingKind::Closed { SIMULTANEOUS_NS } else { 0 };
+        (self.time_ns.saturating_add(delay_ns), self.kind)
     }
 }
 
