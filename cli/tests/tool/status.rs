@@ -176,3 +176,17 @@ fn a_process_in_a_paused_container_is_reported_as_stopped() {
     let run = Run::of(shell.arg(job.sockets()));
     assert!(run.out.contains("stopped: frozen with its cgroup"), "{run:?}");
 }
+
+#[test]
+fn status_and_top_keep_each_cause_and_end_offline() {
+    let job = Job::new();
+    let lists = ["sessions", "failed_sessions", "recent_faults"];
+    let status = lists.map(|list| (list, json!([{ "cause": "port_down", "end": "peer" }])));
+    let _mock = Mock::answering(&job.sockets(), Value::from_iter(status));
+    for command in [&["status", "--json"][..], &["top", "--json", "-n", "1"]] {
+        let document = job.keel(command).json();
+        for item in lists.map(|list| &document["processes"][0][list][0]) {
+            assert!(item["cause"] == "port_down" && item["end"] == "peer", "{document}");
+        }
+    }
+}

@@ -263,3 +263,47 @@ fn bad_files_are_called_so_and_hide_no_root_on_softverbs() {
         "{run:?}"
     );
 }
+
+/// The roots of a status file that a release wrote, after `edit` has changed its list of processes.
+fn roots_of_stored(name: &str, edit: impl FnOnce(&mut Vec<Value>)) -> Value {
+    let path = format!("{}/../tests/released/files/status-{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let mut status: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    edit(status["processes"].as_array_mut().unwrap());
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, status.to_string()).unwrap();
+    roots(&Run::of(keel(&["why", "--json", "--after", "0.2"]).arg(file.path())))
+}
+
+#[test]
+fn an_errors_cause_decides_and_its_words_only_if_it_has_none_offline() {
+    let abort = "the peer failed: a buffer was deregistered with a request still open, as after an abort";
+    for (words, cause, end, kind) in [
+        ("node1 pid 2 has exited or was killed", "peer_died", "peer", "dead"),
+        ("no path came back within 300 s", "hold_expired", "path", "path_down"),
+        ("the peer failed: no pair of NICs can carry RDMA", "no_path", "path", "path_down"),
+        ("NCCL_KEEL_RECOVERY=0 forbids a recovery", "recovery_disabled", "path", "path_down"),
+        ("cannot reach the peer over TCP", "tcp_unreachable", "path", "path_down"),
+        (abort, "buffer_deregistered", "peer", "closed_early"),
+        ("the peer failed: a protection error", "memory_access", "peer", "failed"),
+        ("a protection error", "of_a_later_release", "local", "failed"),
+    ] {
+        // Rank 0's failed connection to rank 1.
+        let with = |error: &str, cause: Value, end: Value| {
+            roots_of_stored("dead", |processes| {
+                let session = &mut processes[0]["sessions"][0];
+                (session["error"], session["cause"], session["end"]) = (error.into(), cause, end);
+            })
+        };
+        let old = with(words, Value::Null, Value::Null);
+        assert!(old.as_array().unwrap().iter().any(|root| root[0] == kind), "{words}: {old}");
+        for other_words in ["reworded", abort, "no path came back"] {
+            assert_eq!(with(other_words, cause.into(), end.into()), old, "{cause}: {other_words}");
+        }
+    }
+}
+
+#[test]
+fn the_words_of_a_release_without_causes_name_the_dead_port_of_a_missing_host_offline() {
+    let roots = roots_of_stored("path-down", |processes| processes.retain(|process| process["rank"] == 0));
+    assert_eq!(roots, json!([["path_down", [1], [0]]]));
+}
