@@ -4,6 +4,6 @@ mod link;
 mod ranks;
 mod subject;
 
-pub use link::{End, Link};
+pub use link::Link;
 pub use ranks::{PeerLeft, Ranks};
-pub use subject::{Subject, softverbs};
+pub use subject::Subject;

@@ -1,16 +1,13 @@
+//! A connection between two ranks.
+
 use std::ops::Deref;
 
 use anyhow::{Context, Result};
 use keel_driver::abi::HANDLE_SIZE;
 use keel_driver::stream::Stream;
-use keel_driver::{Comm, Listener, Net, Plan, RecvComm, Request, SendComm, Slice};
+use keel_driver::{Comm, End, Listener, Net, Plan, Request, Slice};
 
-use crate::Ranks;
-
-pub enum End {
-    Send(SendComm),
-    Recv(RecvComm),
-}
+use crate::ranks::Ranks;
 
 /// This rank's end of a connection to another rank. It derefs to the comm.
 pub struct Link {
@@ -51,10 +48,7 @@ impl Link {
     }
 
     pub fn stream(&self, plan: Plan) -> keel_driver::Result<Stream> {
-        match &self.end {
-            End::Send(comm) => Stream::sender(comm, plan),
-            End::Recv(comm) => Stream::receiver(comm, plan),
-        }
+        Stream::new(self.end.clone(), plan)
     }
 
     pub fn close_listener(&mut self) -> Result<()> {
@@ -62,10 +56,7 @@ impl Link {
     }
 
     pub fn close(self) -> Result<()> {
-        match self.end {
-            End::Send(comm) => comm.close()?,
-            End::Recv(comm) => comm.close()?,
-        }
+        self.end.close()?;
         Ok(self.listener.map_or(Ok(()), Listener::close)?)
     }
 }
@@ -74,9 +65,6 @@ impl Deref for Link {
     type Target = Comm;
 
     fn deref(&self) -> &Comm {
-        match &self.end {
-            End::Send(comm) => comm,
-            End::Recv(comm) => comm,
-        }
+        &self.end
     }
 }

@@ -1,7 +1,8 @@
+//! The options that choose the table under test.
+
 use std::path::PathBuf;
 
 use keel_driver::{Library, Nccl, Result, Table};
-use softverbs_control::Softverbs;
 
 /// Which table to drive.
 #[derive(clap::Args)]
@@ -29,10 +30,4 @@ impl Subject {
             (None, None) => Library::keel()?.table(self.table),
         }
     }
-}
-
-/// softverbs, if that is the verbs library that an initialised table has loaded.
-pub fn softverbs() -> Option<Softverbs> {
-    let mappings = std::fs::read_to_string("/proc/self/maps").ok()?;
-    mappings.contains("/softverbs/libibverbs.so").then(Softverbs::load)
 }

@@ -18,9 +18,9 @@ fn wait_for_silence(rank: &Rank) {
     wait_until("the cut to be noticed", || rank.each("peers", "standing") == ["unreachable"]);
 }
 
-/// Each is left with its line to the test, its listener, its query socket and one link.
+/// Each is left with its listener, its query socket and one link.
 fn leave_with_one_link(ranks: &[Rank; 2]) {
-    wait_until("spare links to close", || ranks.iter().all(|rank| rank.usage().sockets == 4));
+    wait_until("spare links to close", || ranks.iter().all(|rank| rank.usage().sockets == 3));
     ranks.iter().for_each(Rank::shut_down);
 }
 

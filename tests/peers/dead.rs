@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use keel_driver::Code;
+use keel_rig::fabric::{A0, Fault};
 use keel_rig::{Cluster, DEPTH, ENDLESS, Order, Rank, Side, print_time, wait_until};
 use nix::sys::signal::Signal;
-use softverbs_control::Loss;
 
 use crate::relay::Relay;
 
@@ -173,7 +173,7 @@ fn a_receiver_that_closed_and_left_confirms_unacknowledged_sends_on_softverbs() 
     let cluster = Cluster::new();
     let [sender, receiver] = cluster.pair(&[("NCCL_KEEL_STALL_MSEC", "60000")]);
     let stream = sender.deliver(&receiver, 0);
-    cluster.softverbs().link("soft0").lose_sent(Loss::Acks);
+    cluster.inject(A0, Fault::AcksLost);
     stream.ends().into_iter().for_each(|end| end.set_limit(1));
     stream.recv.await_messages(1);
     assert_eq!(stream.send.progress().messages, 0);

@@ -136,7 +136,7 @@ fn only_when_asked_it_registers_and_polls_under_a_key_that_is_not_pytorchs() {
 
     let socket = heard[0].from.as_pathname().unwrap();
     let child = cluster.fork(&rank);
-    assert_eq!(child.usage().sockets, 1, "only its line to the test");
+    assert_eq!(child.usage().sockets, 0);
     child.exit();
     assert!(socket.exists() && socket.parent() == cluster.path("dynolog").parent());
     rank.shut_down();

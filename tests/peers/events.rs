@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use keel::observe::event::Event;
 use keel::observe::reader::read;
+use keel_rig::fabric::A0;
 use keel_rig::{Cluster, ENDLESS, Order, Rank, Side, wait_until};
 use nix::sys::signal::Signal::SIGKILL;
 
@@ -58,7 +59,7 @@ fn a_sessions_life_is_recorded_in_order_by_the_wall_clock() {
     );
     for event in life {
         assert_eq!([field(event, "peer"), field(event, "role")], [receiver.name(), "sender".into()]);
-        assert_eq!(field(event, "device"), "soft0");
+        assert_eq!(field(event, "device"), cluster.name(A0));
     }
     assert_eq!(field(find(&events, "session_ended"), "outcome"), "closed");
     assert_eq!(
@@ -66,7 +67,7 @@ fn a_sessions_life_is_recorded_in_order_by_the_wall_clock() {
         ["0", "1"]
     );
     assert!(find(&events, "nic_down").time_ns < find(&events, "nic_up").time_ns);
-    assert!(field(find(&events, "port_event"), "device").contains("soft0"));
+    assert!(field(find(&events, "port_event"), "device").contains(&cluster.name(A0)));
     assert!(events.iter().all(|event| (began..wall_ns()).contains(&event.time_ns)));
     assert_eq!(field(find(&drain(&receiver), "session_opened"), "number"), field(&events[0], "number"));
     assert_eq!(drain(&sender), []);

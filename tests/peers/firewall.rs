@@ -196,27 +196,25 @@ fn peers_that_gave_each_other_up_connect_again_once_the_firewall_is_gone() {
     ranks.iter().for_each(Rank::shut_down);
 }
 
-/// Two hosts that both have docker0's address and no other. `None` if namespaces are not allowed.
-fn hosts_with_one_address(cluster: &Cluster, names: [&str; 2], settings: Settings) -> Option<[Rank; 2]> {
+/// Two hosts that both have docker0's address and no other.
+fn hosts_with_one_address(cluster: &Cluster, names: [&str; 2], settings: Settings) -> [Rank; 2] {
     let ranks = [Side::A, Side::B].map(|side| cluster.process(side, settings));
     for (rank, name) in ranks.iter().zip(names) {
-        if !rank.ask::<bool>(Order::Isolate { host: name.into(), address: "172.17.0.1/16".into() }) {
-            println!("SKIPPED: this needs network namespaces and `ip`");
-            return None;
-        }
+        rank.order(Order::Isolate { host: name.into(), address: "172.17.0.1/16".into() });
         rank.order(Order::Init { table: 12 });
         rank.ask::<Vec<u8>>(Order::Address);
     }
-    Some(ranks)
+    ranks
 }
 
 #[test]
-fn an_address_that_every_host_has_is_said_to_lead_to_this_host_on_softverbs() {
+#[ignore = "needs the right to make namespaces, which the guest has"]
+fn an_address_that_every_host_has_is_said_to_lead_to_this_host() {
     // Only unlike names rule a firewall out, and then the connect need not use up its retries.
     let endless_retries: Settings = &[("NCCL_SOCKET_RETRY_CNT", "1000")];
     for (names, settings) in [(["node-1", "node-2"], endless_retries), (["worker", "worker"], FEW_RETRIES)] {
         let cluster = Cluster::new();
-        let Some([sender, receiver]) = &hosts_with_one_address(&cluster, names, settings) else { return };
+        let [sender, receiver] = &hosts_with_one_address(&cluster, names, settings);
         assert_eq!(sender.connect_to(receiver, 20).send.await_error(), Code::REMOTE_ERROR);
         let peer = format!("{} pid {}", names[1], receiver.pid);
         let error = sender.last_warning(&[

@@ -9,7 +9,7 @@ fn a_child_neither_keeps_nor_tears_down_what_is_its_parents() {
     let streams = [parent.stream_to(&peer), peer.stream_to(&parent)];
     for _ in 0..if in_guest() { 2 } else { 20 } {
         let worker = cluster.fork(&parent);
-        assert_eq!(worker.usage().sockets, 1, "only its line to the test");
+        assert_eq!(worker.usage().sockets, 0);
         assert!(worker.each("sessions", "id").is_empty());
         worker.exit();
         streams.into_iter().for_each(|stream| stream.await_progress());

@@ -44,7 +44,7 @@ impl<'a> Ring<'a> {
             |sum: Vec<u32>, more: Vec<u32>| sum.iter().zip(more).map(|(a, b)| a.wrapping_add(b)).collect();
         let sum = ranks().map(|rank| input(rank, step)).reduce(add).unwrap();
         for rank in ranks() {
-            assert!(rank.answer::<Result<Vec<u32>, i32>>().unwrap() == sum, "a wrong sum at step {step}");
+            assert!(rank.answer::<Vec<u32>>() == sum, "a wrong sum at step {step}");
         }
     }
 }
@@ -60,7 +60,7 @@ fn three_survivors_redo_the_step_in_a_new_ring() {
     ring.begin(3, Some(&victim));
     let survivors = [&first, &second, &last];
     for rank in survivors {
-        assert_eq!(rank.answer::<Result<Vec<u32>, i32>>().map_err(Code), Err(Code::REMOTE_ERROR));
+        assert_eq!(rank.outcome::<Vec<u32>>(), Err(Code::REMOTE_ERROR));
     }
     let names_victim = |text: &String| text.contains(&format!("{} has exited or was killed", victim.name()));
     assert!(survivors.iter().any(|rank| rank.warnings().iter().any(names_victim)));

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 
+use keel_driver::End;
 use keel_driver::stream::{self, Stream};
 
 use crate::rig::*;
@@ -59,7 +60,7 @@ fn the_data_path_allocates_nothing() {
 
             let plan = Plan { depth, ..Plan::mixed(2000, max_size) };
             let (mut sender, mut receiver) =
-                (Stream::sender(&pair.send, plan)?, Stream::receiver(&pair.recv, plan)?);
+                (Stream::new(End::Send(pair.send), plan)?, Stream::new(End::Recv(pair.recv), plan)?);
             assert_eq!(allocations_in(|| stream::run(&mut [&mut receiver, &mut sender], TIMEOUT))?, 0);
             Ok(())
         });

@@ -18,11 +18,11 @@ fn beside_traffic(misuse: impl Fn(&Rig, &Net, Table, &Pair) -> Result<()>) {
         case().version(version).run(|rig, net| {
             let pair = net.pair(0, 1)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
-            source.view.fill(0..4096, 1);
+            source.fill(0..4096, 1);
             let open = begin(&pair, &source, &target, 4096)?;
             misuse(rig, net, net.table(), &pair)?;
             assert_eq!(finish(&open)?, [[4096], [4096]]);
-            target.view.verify(0..4096, 1)?;
+            target.verify(0..4096, 1)?;
             pair.transfer(4096, 2)?;
             net.pair(0, 1)?.transfer(4096, 3)
         });

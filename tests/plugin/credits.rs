@@ -19,7 +19,7 @@ fn batches(work: &[WorkRecord]) -> Vec<u64> {
 /// Keeps 8 receives open over `messages` messages, and ends just after posting one.
 fn stream(
     pair: &Pair,
-    (source, target): &(Held, Held),
+    (source, target): &(Registration, Registration),
     size: usize,
     messages: usize,
 ) -> Result<VecDeque<Request>> {
@@ -33,13 +33,13 @@ fn stream(
     Ok(open)
 }
 
-fn send_for(pair: &Pair, source: &Held, size: usize, receives: usize) -> Result<()> {
+fn send_for(pair: &Pair, source: &Registration, size: usize, receives: usize) -> Result<()> {
     let send = || poll_until("a credit", TIMEOUT, || pair.send.isend(source.slice(0..size), 0));
     (0..receives).try_for_each(|_| finish(&[send()?]).map(drop))
 }
 
 /// The receiver makes no call until every send is done.
-fn drain(pair: &Pair, source: &Held, size: usize, open: VecDeque<Request>) -> Result<()> {
+fn drain(pair: &Pair, source: &Registration, size: usize, open: VecDeque<Request>) -> Result<()> {
     send_for(pair, source, size, open.len())?;
     finish(&open).map(|sizes| assert_eq!(sizes, vec![[size]; open.len()]))
 }

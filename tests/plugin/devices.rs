@@ -297,7 +297,7 @@ fn a_fused_device_sums_its_members_and_stripes_over_them() {
             let pair = net.pair(sender, receiver)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SIZE)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, SIZE, 1))?;
-            let mut parts = target.writes_in(&work);
+            let mut parts = writes_in(&target, &work);
             parts.retain(|(_, write)| write.len > 0);
             assert!(
                 parts

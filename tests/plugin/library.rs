@@ -7,7 +7,7 @@ use crate::rig::*;
 
 /// binutils comes with the linker that built the library.
 fn inspect(tool: &str, options: &[&str]) -> String {
-    let output = Command::new(tool).args(options).arg(library_path()).env("LC_ALL", "C").output().unwrap();
+    let output = Command::new(tool).args(options).arg(Keel::path()).env("LC_ALL", "C").output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
 }
@@ -47,16 +47,16 @@ fn it_needs_only_the_c_runtime_and_is_never_unloaded() {
 
 #[test]
 fn rccl_gets_the_same_file() {
-    let rccl = library_path().with_file_name("librccl-net-keel.so");
-    assert!(fs::read(rccl).unwrap() == fs::read(library_path()).unwrap());
+    let rccl = Keel::path().with_file_name("librccl-net-keel.so");
+    assert!(fs::read(rccl).unwrap() == fs::read(Keel::path()).unwrap());
 }
 
 #[test]
 fn init_alone_starts_no_thread_and_holds_no_verbs_object() {
     case().run_bare(|rig| {
-        let threads = keel_driver::census::threads();
+        let threads = keel_rig::census::threads();
         let _net = rig.open()?;
-        assert_eq!(keel_driver::census::threads(), threads);
+        assert_eq!(keel_rig::census::threads(), threads);
         assert_eq!(rig.verbs.live(), LiveObjects { contexts: 4, ..LiveObjects::default() });
         Ok(())
     });

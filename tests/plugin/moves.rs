@@ -28,7 +28,7 @@ fn registrations_groups_and_flushes_survive_a_move() {
             let targets = |at| held.iter().map(move |(_, target)| target.slice(slot(at)));
             let post = |at| pair.recv.recv_group(&targets(at).zip(0..).collect::<Vec<_>>());
             let send = |kind: usize, at| {
-                held[kind].0.view.fill(slot(at), (kind * 2 + at) as u64);
+                held[kind].0.fill(slot(at), (kind * 2 + at) as u64);
                 pair.send.send(held[kind].0.slice(slot(at)), kind as i32)
             };
             let receives = [post(0)?, post(1)?];
@@ -45,7 +45,7 @@ fn registrations_groups_and_flushes_survive_a_move() {
 
             for at in 0..2 {
                 finish(&pair.recv.iflush(&targets(at).collect::<Vec<_>>())?)?;
-                (0..3).try_for_each(|kind| held[kind].1.view.verify(slot(at), (kind * 2 + at) as u64))?;
+                (0..3).try_for_each(|kind| held[kind].1.verify(slot(at), (kind * 2 + at) as u64))?;
             }
             assert!(count_warnings(&["fault:", cable]) > 0 && count_warnings(&["recovered", path]) > 0);
             Ok(())
@@ -58,13 +58,13 @@ fn a_flush_that_is_open_during_a_move_finishes() {
     case().run(|rig, net| {
         let pair = net.pair(0, net.fuse(&[2, 3])?)?;
         let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 8 * SLOT)?;
-        source.view.fill(0..8 * SLOT, 1);
+        source.fill(0..8 * SLOT, 1);
         finish(&begin(&pair, &source, &target, 8 * SLOT)?)?;
         let flush = pair.recv.iflush(&[target.all()])?.unwrap();
         rig.fabric.link("soft2").down();
         eventually("the move", || sessions().iter().all(|session| session["recoveries"] == 1));
         flush.wait_for(TIMEOUT)?;
-        target.view.verify(0..8 * SLOT, 1)?;
+        target.verify(0..8 * SLOT, 1)?;
         deliver(&pair, &source, &target, 8 * SLOT, 2)
     });
 }
@@ -140,7 +140,7 @@ fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
 fn a_hold_for_gpu_memory_ends_with_its_reason_and_spares_host_memory() {
     case().set("NCCL_KEEL_HOLD_MSEC", 1000).set("NCCL_PROTO", "LL128,Simple").run(|rig, net| {
         let (pair, on_host) = (net.pair(0, 2)?, net.pair(0, 2)?);
-        let target = rig.allocate(&pair.recv, Memory::DmaBuf, SLOT)?;
+        let target = Memory::DmaBuf.allocate(&pair.recv, SLOT, true)?;
         let receive = pair.recv.recv(target.all(), 0)?;
         cut_switch(rig, ["soft2", "soft3"]);
         let cause = ["NCCL_KEEL_HOLD_MSEC", "PCIe switch", "NCCL_PROTO=^LL128"];
@@ -158,9 +158,9 @@ fn a_far_move_can_be_allowed_and_keel_then_flushes_by_itself() {
             cut_switch(rig, ["soft2", "soft3"]);
             await_far_move();
             for (source, target) in [early, rig.allocate_both(&pair, Memory::DmaBuf, SLOT)?] {
-                source.view.fill(0..SLOT, 1);
+                source.fill(0..SLOT, 1);
                 finish(&begin(&pair, &source, &target, SLOT)?)?;
-                target.view.verify(0..SLOT, 1)?;
+                target.verify(0..SLOT, 1)?;
             }
             Ok(())
         });
@@ -179,7 +179,7 @@ fn a_session_that_has_moved_far_takes_no_gpu_memory() {
         await_far_move();
         for memory in [Memory::Gpu, Memory::DmaBuf] {
             refused(
-                rig.allocate(&pair.recv, memory, SLOT),
+                memory.allocate(&pair.recv, SLOT, true),
                 Code::INVALID_USAGE,
                 &["it runs on soft", "PCIe switch"],
             );

@@ -7,7 +7,7 @@ use crate::rig::*;
 const STARTED: (i32, u32) = (0, 0);
 const STOPPED_ONCE: (i32, u32) = (1, 1);
 
-fn profiled(version: u32, body: impl FnOnce(&Rig, &Pair, &(Held, Held)) -> Result<()>) {
+fn profiled(version: u32, body: impl FnOnce(&Rig, &Pair, &(Registration, Registration)) -> Result<()>) {
     profiler::offer();
     case().version(version).run(|rig, net| {
         let pair = net.pair(2, 3)?;
@@ -15,7 +15,7 @@ fn profiled(version: u32, body: impl FnOnce(&Rig, &Pair, &(Held, Held)) -> Resul
     });
 }
 
-fn exchange(pair: &Pair, (source, target): &(Held, Held), messages: u64) -> Result<()> {
+fn exchange(pair: &Pair, (source, target): &(Registration, Registration), messages: u64) -> Result<()> {
     (0..messages).try_for_each(|seed| deliver(pair, source, target, 100, seed))
 }
 

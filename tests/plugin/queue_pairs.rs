@@ -156,7 +156,8 @@ fn several_queue_pairs_take_turns_or_split_each_message() {
             let mut used = HashSet::new();
             for seed in 0..4 {
                 let work = rig.work_of(|| deliver(&pair, &source, &target, SIZE, seed))?;
-                let qps: HashSet<_> = target.writes_in(&work).iter().map(|(_, write)| write.qp_num).collect();
+                let qps: HashSet<_> =
+                    writes_in(&target, &work).iter().map(|(_, write)| write.qp_num).collect();
                 assert_eq!(qps.len(), per_message);
                 used.extend(qps);
             }
@@ -182,7 +183,7 @@ fn adaptive_routing_sends_the_immediate_after_the_data() {
             let (source, target) = rig.allocate_both(&pair, Memory::Host, size)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, size, 1))?;
             let writes: Vec<_> =
-                target.writes_in(&work).iter().map(|(_, it)| (it.opcode, it.len as usize)).collect();
+                writes_in(&target, &work).iter().map(|(_, it)| (it.opcode, it.len as usize)).collect();
             match is_apart {
                 true => assert_eq!(writes, [(Opcode::Write, size), (Opcode::WriteWithImmediate, 0)]),
                 false => assert_eq!(writes, [(Opcode::WriteWithImmediate, size)]),

@@ -85,7 +85,7 @@ fn buffers_have_relaxed_ordering_and_control_memory_does_not() {
         let control = rig.verbs.mrs();
         assert!(!control.is_empty() && control.iter().all(|mr| mr.access & RELAXED_ORDERING == 0));
         for memory in Memory::ALL {
-            let held = rig.allocate(&pair.recv, memory, 4096)?;
+            let held = memory.allocate(&pair.recv, 4096, true)?;
             assert_ne!(mrs_of(rig, &held)[0].access & RELAXED_ORDERING, 0);
         }
         Ok(())

@@ -10,7 +10,7 @@ use crate::rig::*;
 #[test]
 fn each_function_is_exported_and_each_table_has_its_size() {
     let options = ["--dynamic", "--defined-only", "--portability", "--radix=d"];
-    let symbols = Command::new("nm").args(options).arg(library_path()).output().unwrap().stdout;
+    let symbols = Command::new("nm").args(options).arg(Keel::path()).output().unwrap().stdout;
     let describe = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
         [name, "T", ..] => format!("{name} function"),
         [name, _, _, size] => format!("{name} {} bytes", size.trim_start_matches('0')),

@@ -3,26 +3,25 @@
 //! Settings are read from the environment, and a table before v11 can never be finalized, so cases cannot share one.
 
 mod caller;
-mod keel;
-mod memory;
 mod warnings;
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
 use keel_driver::abi::{CommConfig, Logger};
 pub use keel_driver::abi::{MAX_RECVS, PTR_CUDA, PTR_DMABUF, PTR_HOST, VERSIONS};
-pub use keel_driver::{Buffer, Code, Net, Pair, Plan, Raw, Request, Result};
-use keel_driver::{census, poll_until};
+use keel_driver::poll_until;
+pub use keel_driver::{Buffer, Code, Net, Pair, Plan, Raw, Registration, Request, Result};
+use keel_rig::census;
+pub use keel_rig::{Keel, Memory};
 use serde_json::Value;
 pub use softverbs_control::{Fabric, LiveObjects, Opcode, Softverbs, Topology, Verb, WorkRecord};
 
 pub use self::caller::Caller;
-pub use self::keel::{Keel, library_path};
-pub use self::memory::{Held, Memory};
 pub use self::warnings::{count_warnings, refused, rejected, warned};
 
 /// Tells a hang from a slow machine. It is no speed target.
@@ -175,7 +174,17 @@ impl Rig {
     /// What is alive now was leaked on purpose.
     pub fn allow_leaks(&self) {
         self.baseline.set((self.verbs.live(), census::fds()));
-        keel_driver::sanitizer::excuse_heap();
+        keel_rig::sanitizer::excuse_heap();
+    }
+
+    /// A source on the sending comm, and a target on the receiving one, which needs a flush if it is a GPU's.
+    pub fn allocate_both(
+        &self,
+        pair: &Pair,
+        memory: Memory,
+        size: usize,
+    ) -> Result<(Registration, Registration)> {
+        Ok((memory.allocate(&pair.send, size, false)?, memory.allocate(&pair.recv, size, true)?))
     }
 
     /// The work requests that `action` posts.
@@ -193,6 +202,16 @@ impl Rig {
             self.verbs.qps().into_iter().map(|qp| qp.device).collect();
         devices.into_iter().collect()
     }
+}
+
+pub fn is_blank(memory: &Buffer, range: Range<usize>) -> bool {
+    memory.read(range).iter().all(|&byte| byte == 0)
+}
+
+/// The writes among `work` that land in this memory, each with its offset.
+pub fn writes_in<'a>(memory: &Buffer, work: &'a [WorkRecord]) -> Vec<(u64, &'a WorkRecord)> {
+    let placed = work.iter().map(|work| (work.remote_address.wrapping_sub(memory.as_ptr() as u64), work));
+    placed.filter(|(offset, work)| *offset <= memory.size() as u64 && work.opcode != Opcode::Read).collect()
 }
 
 pub fn snapshot() -> Value {
@@ -239,15 +258,21 @@ pub fn finish<'a>(requests: impl IntoIterator<Item = &'a Request>) -> Result<Vec
 }
 
 /// Posts a receive, gets the send accepted, and leaves both untested.
-pub fn begin(pair: &Pair, source: &Held, target: &Held, size: usize) -> Result<[Request; 2]> {
+pub fn begin(pair: &Pair, source: &Registration, target: &Registration, size: usize) -> Result<[Request; 2]> {
     let receive = pair.recv.recv(target.all(), 0)?;
     Ok([pair.send.send(source.slice(0..size), 0)?, receive])
 }
 
 /// Moves a message as NCCL would, with a flush, and checks its size and bytes.
-pub fn deliver(pair: &Pair, source: &Held, target: &Held, size: usize, seed: u64) -> Result<()> {
-    source.view.fill(0..size, seed);
+pub fn deliver(
+    pair: &Pair,
+    source: &Registration,
+    target: &Registration,
+    size: usize,
+    seed: u64,
+) -> Result<()> {
+    source.fill(0..size, seed);
     assert_eq!(finish(&begin(pair, source, target, size)?)?, [[size], [size]]);
     finish(&pair.recv.iflush(&[target.slice(0..size)])?)?;
-    target.view.verify(0..size, seed)
+    target.verify(0..size, seed)
 }

@@ -174,7 +174,7 @@ fn cancel_all_fails_both_ends_and_stops_their_writes() {
             rig.allocate_both(&incoming, Memory::Host, 64)?,
         );
         rig.fabric.link("soft0").lose_sent(Loss::Data);
-        [&sent.0, &received.0].iter().for_each(|source| source.view.fill(0..64, 1));
+        [&sent.0, &received.0].iter().for_each(|source| source.fill(0..64, 1));
         let [our_send, their_receive] = begin(&outgoing, &sent.0, &sent.1, 64)?;
         let [their_send, our_receive] = begin(&incoming, &received.0, &received.1, 64)?;
 
@@ -191,7 +191,7 @@ fn cancel_all_fails_both_ends_and_stops_their_writes() {
             assert_eq!(request.test().unwrap_err().code(), Some(code), "errors are sticky");
         }
         net.pair_with(0, &peer, 1)?.transfer(64, 2)?;
-        assert!(sent.1.is_blank(0..64) && received.1.is_blank(0..64));
+        assert!(is_blank(&sent.1, 0..64) && is_blank(&received.1, 0..64));
         Ok(())
     });
 }

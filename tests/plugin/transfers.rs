@@ -4,6 +4,9 @@ use keel_driver::poll_until;
 use serial_test::serial;
 use softverbs_control::Placement;
 
+use keel_driver::End;
+use keel_driver::stream::{self, Stream};
+
 use crate::rig::*;
 
 #[test]
@@ -12,7 +15,7 @@ fn a_comm_holds_256_receives_and_256_sends() {
         case().run(|rig, net| {
             let pair = net.pair(0, 1)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Host, 256 * width * 128)?;
-            source.view.fill(0..source.size(), 1);
+            source.fill(0..source.size(), 1);
             let line = |index: usize| index * 128..(index + 1) * 128;
             let mut receives = Vec::new();
             for first in (0..256).map(|group| group * width) {
@@ -27,7 +30,7 @@ fn a_comm_holds_256_receives_and_256_sends() {
                 finish(&(first..first + 256).map(send).collect::<Result<Vec<_>>>()?)?;
             }
             assert_eq!(finish(receives.iter().rev())?, vec![vec![128; width]; 256]);
-            target.view.verify(0..target.size(), 1)
+            target.verify(0..target.size(), 1)
         });
     }
 }
@@ -37,9 +40,9 @@ fn an_empty_message_uses_up_a_receive() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Host, 64)?;
-        source.view.fill(0..64, 1);
+        source.fill(0..64, 1);
         assert_eq!(finish(&begin(&pair, &source, &target, 0)?)?, [[0], [0]]);
-        assert!(target.is_blank(0..64));
+        assert!(is_blank(&target, 0..64));
         let nothing = pair.recv.register(&target.part(0..0))?;
         assert_eq!(
             finish(&[pair.recv.recv(nothing.all(), 0)?, pair.send.send(source.slice(0..0), 0)?])?,
@@ -56,7 +59,7 @@ fn a_message_is_cut_at_the_smaller_ports_largest() {
             let pair = net.pair(0, 1)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Host, 1_000_001)?;
             let work = rig.work_of(|| deliver(&pair, &source, &target, 1_000_001, 1))?;
-            assert_eq!(target.writes_in(&work).iter().map(|(_, write)| write.len).max(), Some(4096));
+            assert_eq!(writes_in(&target, &work).iter().map(|(_, write)| write.len).max(), Some(4096));
             Ok(())
         });
     }
@@ -74,12 +77,12 @@ fn a_send_longer_than_its_receive_is_cut_with_one_warning() {
         let pair = net.pair(0, 1)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
         for seed in 0..3 {
-            source.view.fill(0..4096, seed);
+            source.fill(0..4096, seed);
             let requests = [pair.recv.recv(target.slice(0..1000), 0)?, pair.send.send(source.all(), 0)?];
             assert_eq!(finish(&requests)?, [[1000], [1000]]);
-            target.view.verify(0..1000, seed)?;
+            target.verify(0..1000, seed)?;
         }
-        assert!(target.is_blank(1000..4096));
+        assert!(is_blank(&target, 1000..4096));
         assert_eq!((count_warnings(&["4096 bytes was cut to the 1000"]), count_warnings(&[])), (1, 1));
         Ok(())
     });
@@ -116,7 +119,7 @@ fn what_a_closed_peer_sent_still_arrives_and_can_be_flushed() {
         let pair = net.pair(0, 1)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
         rig.fabric.link("soft0").set_delay(std::time::Duration::from_millis(20));
-        source.view.fill(0..4096, 1);
+        source.fill(0..4096, 1);
         let [_untested, receive] = begin(&pair, &source, &target, 4096)?;
         let unanswered = pair.recv.recv(target.all(), 0)?;
         drop(source);
@@ -124,7 +127,7 @@ fn what_a_closed_peer_sent_still_arrives_and_can_be_flushed() {
         refused(unanswered.wait_for(TIMEOUT), Code::REMOTE_ERROR, &["the peer has closed"]);
         assert_eq!(*receive.wait_for(TIMEOUT)?, [4096]);
         finish(&pair.recv.iflush(&[target.all()])?)?;
-        target.view.verify(0..4096, 1)
+        target.verify(0..4096, 1)
     });
 }
 
@@ -134,7 +137,7 @@ fn a_flush_may_be_given_a_size_that_passes_the_end_of_its_registration() {
     case().version(8).run(|rig, net| {
         let pair = net.pair(0, 1)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
-        source.view.fill(0..4096, 1);
+        source.fill(0..4096, 1);
         finish(&begin(&pair, &source, &target, 4096)?)?;
         // SAFETY: the first byte is registered, and a flush reads no other.
         unsafe {
@@ -143,6 +146,24 @@ fn a_flush_may_be_given_a_size_that_passes_the_end_of_its_registration() {
             code.check("iflush")?;
             eventually("the flush", || net.table().test(flush, None) == (Code::SUCCESS, 1));
         }
-        target.view.verify(0..4096, 1)
+        target.verify(0..4096, 1)
+    });
+}
+
+#[test]
+fn a_guarded_stream_finds_a_write_to_a_buffer_whose_receive_is_done() {
+    case().run(|_, net| {
+        let pair = net.pair(0, 1)?;
+        let plan = Plan { is_grouped: true, is_guarded: true, min_size: 1, ..Plan::mixed(100, 9000) };
+        let ring = Buffer::new(plan.ring_size());
+        let mut receiver = Stream::in_memory(End::Recv(pair.recv.clone()), plan, pair.recv.register(&ring)?);
+        let mut sender = Stream::new(End::Send(pair.send), plan)?;
+        stream::run(&mut [&mut receiver, &mut sender], TIMEOUT)?;
+
+        ring.write(0, &[!ring.read(0..1)[0]]);
+        [&mut receiver, &mut sender].into_iter().for_each(|end| end.end_at(200));
+        let error = stream::run(&mut [&mut receiver, &mut sender], TIMEOUT).unwrap_err();
+        assert!(error.to_string().contains("written after its receive was done"), "{error}");
+        Ok(())
     });
 }

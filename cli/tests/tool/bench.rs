@@ -6,7 +6,7 @@ mod rendezvous;
 use std::io::Read;
 use std::process::{Child, Command, Stdio};
 
-use keel_faults::fabric::Nic;
+use keel_rig::fabric::Nic;
 use serde_json::Value;
 
 use crate::harness::{Job, Run};

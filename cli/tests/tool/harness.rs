@@ -1,13 +1,12 @@
 //! Runs the built `keel`, and gives it a job to look at.
 
-use std::cell::RefCell;
+use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{array, env, fs};
 
-use keel_faults::fabric::{A0, A1, B0, B1, Backend, Fabric, Fault, Layout, Nic, Wiring};
-use keel_rig::{Cluster, ENDLESS, Order, Rank, Settings, Side, Stream, in_guest, wait_until};
+use keel_rig::fabric::{A0, A1, B0, B1, Fault, Layout, Nic, Wiring};
+use keel_rig::{Cluster, ENDLESS, Order, Rank, Settings, Stream, wait_until};
 use serde_json::Value;
 
 /// The NIC of each of [`Job::ranks`].
@@ -43,17 +42,19 @@ impl Run {
 /// Four NICs on one switch, and a directory of query sockets that no other test sees.
 pub struct Job {
     pub cluster: Cluster,
-    fabric: RefCell<Box<dyn Fabric>>,
-    /// The guest has one fabric for all cases.
-    _guest_lock: Option<MutexGuard<'static, ()>>,
+}
+
+impl Deref for Job {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        &self.cluster
+    }
 }
 
 impl Job {
     pub fn new() -> Self {
-        static GUEST: Mutex<()> = Mutex::new(());
-        let _guest_lock = in_guest().then(|| GUEST.lock().unwrap_or_else(PoisonError::into_inner));
-        let fabric = Backend::at_hand().fabric(0, Layout { wiring: Wiring::Flat, small_mtu: None }).unwrap();
-        let job = Self { cluster: Cluster::without_fabric(), fabric: RefCell::new(fabric), _guest_lock };
+        let job = Self { cluster: Cluster::with_layout(Layout::two_rails(Wiring::Flat), 0) };
         fs::create_dir(job.sockets()).unwrap();
         job
     }
@@ -62,38 +63,16 @@ impl Job {
         self.cluster.path("sockets")
     }
 
-    /// The verbs device's name.
-    pub fn name(&self, nic: Nic) -> String {
-        self.fabric.borrow().name(nic)
-    }
-
-    /// What puts a process on this job's fabric, and in its directory of sockets.
-    pub fn environment(&self) -> Vec<(&'static str, String)> {
-        let own = [("NCCL_KEEL_QUERY_DIR", self.sockets().into()), ("NCCL_SOCKET_IFNAME", "lo".into())];
-        let all = self.fabric.borrow().environment().into_iter().chain(own);
-        all.map(|(name, value)| (name, value.into_string().unwrap())).collect()
-    }
-
     /// A process that has called `init`, and may use only these NICs. Dropping it kills it.
     pub fn rank(&self, number: usize, nics: &[Nic], settings: Settings) -> Rank {
-        let names: Vec<_> = nics.iter().map(|&nic| self.name(nic)).collect();
-        let mut own = self.environment();
-        own.extend([("RANK", number.to_string()), ("NCCL_IB_HCA", format!("={}", names.join(",")))]);
-        let own = own.iter().map(|(name, value)| (*name, value.as_str()));
-        self.cluster.rank(Side::A, &own.chain(settings.iter().copied()).collect::<Vec<_>>())
+        let rank = self.start(nics, &[], &[&[("RANK", &*number.to_string())], settings].concat());
+        rank.order(Order::Init { table: 12 });
+        rank
     }
 
     /// Ranks from 0, with one NIC each, so that none has a standby.
     pub fn ranks<const N: usize>(&self, settings: Settings) -> [Rank; N] {
         array::from_fn(|number| self.rank(number, &[NIC_OF_RANK[number % NIC_OF_RANK.len()]], settings))
-    }
-
-    pub fn inject(&self, nic: Nic, fault: Fault) {
-        self.fabric.borrow_mut().set(&[(nic, fault)], true).unwrap();
-    }
-
-    pub fn repair(&self, nic: Nic, fault: Fault) {
-        self.fabric.borrow_mut().set(&[(nic, fault)], false).unwrap();
     }
 
     /// The tool in this job's environment, not yet started.
@@ -119,7 +98,7 @@ pub fn ring<const N: usize>(ranks: &[Rank; N], messages: u64) -> [Stream<'_>; N]
 fn a_ring_streams_through_an_injected_fault() {
     let job = Job::new();
     let ranks = [job.rank(0, &[A0, A1], &[]), job.rank(1, &[B0], &[])];
-    ranks[0].order(Order::Fuse(vec![0, 1]));
+    ranks[0].order(Order::UseDevices(job.names(&[A0, A1])));
     let streams = ring(&ranks, ENDLESS);
     job.inject(B0, Fault::Cable);
     wait_until("a hold", || ranks[1].each("sessions", "state") == ["recovering"; 2]);

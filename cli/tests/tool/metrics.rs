@@ -88,7 +88,7 @@ fn no_counter_goes_back_while_sessions_and_peers_come_and_go() {
     });
     let rounds = if in_guest() { 2 } else { 12 };
     for _ in 0..rounds {
-        let peer = job.rank(1, &[keel_faults::fabric::B0], &[]);
+        let peer = job.rank(1, &[keel_rig::fabric::B0], &[]);
         rank.deliver(&peer, 50);
         rank.order(Order::CloseAll);
     }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use keel_driver::DEFAULT_TIMEOUT;
-use keel_faults::fabric::A0;
+use keel_rig::fabric::A0;
 use keel_rig::{Order, Rank, Settings, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, geteuid};
@@ -211,10 +211,7 @@ fn only_the_same_user_and_root_may_ask() {
 fn containers_with_one_host_name_and_one_pid_are_told_apart() {
     let job = Job::new();
     let runtimes: [Rank; 2] = job.ranks(&[]);
-    assert!(
-        runtimes.iter().all(|runtime| runtime.ask::<bool>(Order::Contain(HOSTILE.into()))),
-        "making namespaces is not allowed"
-    );
+    runtimes.iter().for_each(|runtime| runtime.order(Order::Contain(HOSTILE.into())));
     let contained = runtimes.each_ref().map(|runtime| job.cluster.fork(runtime));
     for rank in &contained {
         rank.order(Order::Init { table: 12 });

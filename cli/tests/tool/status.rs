@@ -4,7 +4,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use keel_faults::fabric::{B0, Fault};
+use keel_rig::fabric::{B0, Fault};
 use keel_rig::{in_guest, print_time, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};

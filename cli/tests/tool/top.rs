@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use keel_faults::fabric::{B0, Fault};
+use keel_rig::fabric::{B0, Fault};
 use keel_rig::{wait_for, wait_until};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

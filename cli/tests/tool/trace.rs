@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::{Child, Stdio};
 
-use keel_faults::fabric::{B0, Fault};
+use keel_rig::fabric::{B0, Fault};
 use keel_rig::{ENDLESS, Order, Rank, wait_until};
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use serde_json::{Value, json};

@@ -5,7 +5,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use keel_driver::{Code, DEFAULT_TIMEOUT};
-use keel_faults::fabric::{A0, A1, B0, B1, Fault, Nic};
+use keel_rig::fabric::{A0, A1, B0, B1, Fault, Nic};
 use keel_rig::{DEPTH, ENDLESS, Order, Rank, Stream, wait_until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -227,8 +227,9 @@ fn a_slow_link_is_named_and_a_busy_job_is_healthy() {
 #[test]
 fn a_slow_member_of_a_fused_device_is_named_on_softverbs() {
     let job = Job::new();
-    let ranks: [Rank; 4] = [0, 1, 2, 3].map(|rank| job.rank(rank, &[[A0, A1], [B0, B1]][rank % 2], &[]));
-    ranks.iter().for_each(|rank| rank.order(Order::Fuse(vec![0, 1])));
+    let nics = [[A0, A1], [B0, B1]];
+    let ranks: [Rank; 4] = [0, 1, 2, 3].map(|rank| job.rank(rank, &nics[rank % 2], &[]));
+    (0..4).for_each(|rank| ranks[rank].order(Order::UseDevices(job.names(&nics[rank % 2]))));
     ring(&ranks, ENDLESS);
     expect_busy_health(&job);
     job.inject(B1, SLOW);

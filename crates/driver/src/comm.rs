@@ -245,6 +245,31 @@ impl Deref for RecvComm {
     }
 }
 
+/// Either end of a connection.
+#[derive(Clone)]
+pub enum End {
+    Send(SendComm),
+    Recv(RecvComm),
+}
+
+impl End {
+    pub fn close(self) -> Result<()> {
+        match self {
+            Self::Send(comm) => comm.close(),
+            Self::Recv(comm) => comm.close(),
+        }
+    }
+}
+
+impl Deref for End {
+    type Target = Comm;
+
+    fn deref(&self) -> &Comm {
+        let (Self::Send(SendComm(comm)) | Self::Recv(RecvComm(comm))) = self;
+        comm
+    }
+}
+
 /// Slices as the parallel arrays that the table takes.
 struct Columns {
     count: c_int,

@@ -1,3 +1,5 @@
+//! What can go wrong in driving a table.
+
 use std::time::Duration;
 
 use crate::Code;
@@ -17,7 +19,7 @@ pub enum Error {
     WrongByte { seed: u64, offset: usize, found: u8, expected: u8 },
     #[error("message {seed}: the size is {found}, not {expected}")]
     WrongSize { seed: u64, found: usize, expected: usize },
-    /// The test bed lacks something: a library, a symbol or a tool.
+    /// A library, a symbol or a device is missing.
     #[error("{0}")]
     Setup(String),
 }

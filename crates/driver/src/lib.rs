@@ -3,7 +3,7 @@
 //! - [`Library`] and [`Nccl`] find a [`Table`]: a plugin's, NVIDIA's own, or the one NVIDIA's loader picks.
 //! - [`Table`] is the raw layer: result codes and bare pointers, for bad input.
 //! - [`Net`] and its comms are the owned layer: errors, limits on waiting, and clean-up on drop.
-//! - [`stream`] moves verified data, [`census`] counts what a process holds, [`log`] keeps what it said.
+//! - [`stream`] moves verified data, and [`log`] keeps what the table logged.
 //!
 //! ```text
 //! let net = Library::keel()?.table(12)?.open()?;
@@ -16,7 +16,6 @@
 //! repeat the plugin's mistakes. Everything is `Send` and `Sync`, and no data call allocates.
 
 pub mod abi;
-pub mod census;
 mod comm;
 mod error;
 mod load;
@@ -27,13 +26,12 @@ mod net;
 pub mod pattern;
 pub mod profiler;
 mod properties;
-pub mod sanitizer;
 pub mod stream;
 mod table;
 mod wait;
 
 pub use abi::{Code, Handle, Raw};
-pub use comm::{Comm, Listener, RecvComm, Registration, Request, SendComm, Sizes, Slice};
+pub use comm::{Comm, End, Listener, RecvComm, Registration, Request, SendComm, Sizes, Slice};
 pub use error::{Error, Result};
 pub use load::{Library, build_dir};
 pub use memory::Buffer;
@@ -43,8 +41,3 @@ pub use properties::Properties;
 pub use stream::Plan;
 pub use table::Table;
 pub use wait::{DEFAULT_TIMEOUT, poll_until};
-
-/// Whether this is the Soft-RoCE guest, whose network a test may rewire.
-pub fn in_guest() -> bool {
-    std::path::Path::new("/run/keel-guest").exists()
-}

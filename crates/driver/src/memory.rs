@@ -1,21 +1,25 @@
+//! Host and GPU memory to register, and the means to fill and check it.
+
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{io, ptr, slice};
 
-use crate::abi::{PTR_HOST, Raw};
+use crate::abi::{PTR_CUDA, PTR_HOST, Raw};
 use crate::{Result, pattern};
 
 /// Memory to register. Clones are the same memory, which lives until the last of them and of its registrations.
 ///
 /// A NIC writes here behind the compiler's back, so no reference to the bytes is handed out. Use a range only
-/// while no open request covers it, and only if the CPU may touch it.
+/// while no open request covers it.
 #[derive(Clone)]
 pub struct Buffer {
     data: Raw,
+    /// Where the CPU reaches the same bytes.
+    host_view: Raw,
     size: usize,
     kind: c_int,
-    _mapping: Option<Arc<Mapping>>,
+    _owner: Arc<dyn Send + Sync>,
 }
 
 struct Mapping(Raw, usize);
@@ -29,20 +33,22 @@ impl Buffer {
             libc::mmap(ptr::null_mut(), length, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
         };
         assert_ne!(data, libc::MAP_FAILED, "cannot map {size} bytes: {}", io::Error::last_os_error());
-        Self { data: Raw(data), size, kind: PTR_HOST, _mapping: Some(Arc::new(Mapping(Raw(data), length))) }
+        let data = Raw(data);
+        Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(Mapping(data, length)) }
     }
 
-    /// Memory that someone else owns, such as a GPU's; `kind` is `PTR_HOST` or `PTR_CUDA`.
+    /// GPU memory at `data`, which the CPU reaches at `host_view`.
     ///
     /// # Safety
-    /// The memory must outlive this buffer, its clones and their registrations.
-    pub unsafe fn foreign(data: *mut u8, size: usize, kind: c_int) -> Self {
-        Self { data: Raw(data.cast()), size, kind, _mapping: None }
+    /// Both addresses must lead to the same `size` bytes, for as long as `owner` lives.
+    pub unsafe fn gpu(data: *mut u8, host_view: *mut u8, size: usize, owner: Arc<dyn Send + Sync>) -> Self {
+        Self { data: Raw(data.cast()), host_view: Raw(host_view.cast()), size, kind: PTR_CUDA, _owner: owner }
     }
 
     /// A range of this buffer, as a buffer.
     pub fn part(&self, range: Range<usize>) -> Self {
-        Self { data: Raw(self.start_of(&range).cast()), size: range.len(), ..self.clone() }
+        let (data, host_view) = (Raw(self.start_of(&range).cast()), Raw(self.view_of(&range).cast()));
+        Self { data, host_view, size: range.len(), ..self.clone() }
     }
 
     pub fn as_ptr(&self) -> *mut u8 {
@@ -60,7 +66,7 @@ impl Buffer {
     /// Writes the pattern of `seed`, which begins at the start of `range`.
     pub fn fill(&self, range: Range<usize>, seed: u64) {
         // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
-        pattern::fill(unsafe { slice::from_raw_parts_mut(self.start_of(&range), range.len()) }, seed);
+        pattern::fill(unsafe { slice::from_raw_parts_mut(self.view_of(&range), range.len()) }, seed);
     }
 
     pub fn verify(&self, range: Range<usize>, seed: u64) -> Result<()> {
@@ -68,7 +74,7 @@ impl Buffer {
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        let start = self.start_of(&(offset..offset + bytes.len()));
+        let start = self.view_of(&(offset..offset + bytes.len()));
         // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
         unsafe { ptr::copy(bytes.as_ptr(), start, bytes.len()) };
     }
@@ -79,7 +85,11 @@ impl Buffer {
 
     fn inspect<T>(&self, range: Range<usize>, look: impl FnOnce(&[u8]) -> T) -> T {
         // SAFETY: the range is inside the buffer, and the caller keeps requests off it.
-        look(unsafe { slice::from_raw_parts(self.start_of(&range), range.len()) })
+        look(unsafe { slice::from_raw_parts(self.view_of(&range), range.len()) })
+    }
+
+    fn view_of(&self, range: &Range<usize>) -> *mut u8 {
+        self.host_view.0.cast::<u8>().wrapping_add(self.start_of(range).addr() - self.data.0.addr())
     }
 
     #[inline]

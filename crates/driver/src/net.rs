@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::abi::{CommConfig, HANDLE_SIZE, Handle, Logger, Raw};
-use crate::stream::{self, Plan, Report};
+use crate::stream::{self, Plan, Report, Stream};
 use crate::{
-    DEFAULT_TIMEOUT, Error, Listener, Properties, RecvComm, Result, SendComm, Table, log, poll_until,
+    DEFAULT_TIMEOUT, End, Error, Listener, Properties, RecvComm, Result, SendComm, Table, log, poll_until,
 };
 
 /// One communicator's use of a table. Dropping it calls `finalize`, so let its comms go first.
@@ -148,8 +148,8 @@ impl Pair {
 
     /// Runs both ends of a verified stream on this thread, and gives the receiver's report.
     pub fn stream(&self, plan: Plan) -> Result<Report> {
-        let mut sender = stream::Stream::sender(&self.send, plan)?;
-        let mut receiver = stream::Stream::receiver(&self.recv, plan)?;
+        let mut sender = Stream::new(End::Send(self.send.clone()), plan)?;
+        let mut receiver = Stream::new(End::Recv(self.recv.clone()), plan)?;
         stream::run(&mut [&mut receiver, &mut sender], DEFAULT_TIMEOUT)?;
         Ok(receiver.report())
     }

@@ -1,3 +1,5 @@
+//! Polling with a timeout.
+
 use std::thread;
 use std::time::{Duration, Instant};
 

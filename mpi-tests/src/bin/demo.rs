@@ -6,8 +6,9 @@ use std::{env, thread};
 
 use anyhow::{Error, Result, ensure};
 use keel_driver::stream::Stream;
-use keel_driver::{DEFAULT_TIMEOUT, Library, Plan, in_guest, log};
+use keel_driver::{DEFAULT_TIMEOUT, Library, Plan, log};
 use keel_mpi_tests::{Link, Ranks};
+use keel_rig::in_guest;
 use softverbs_control::{FABRIC_VARIABLE, Fabric, Topology};
 
 const TICK: Duration = Duration::from_millis(500);
@@ -55,7 +56,7 @@ fn demo(ranks: &Ranks) -> Result<()> {
         println!(
             "All {} messages arrived once, in order and intact. The longest pause was {} ms.",
             report.messages,
-            report.longest_pause.as_millis()
+            report.longest_pause.map_or(0, |(pause, _)| pause.as_millis())
         );
     }
     ranks.barrier()?;

@@ -1,17 +1,16 @@
-//! One run, and where its processes start.
+//! What a measure is given: the contenders, and clusters to start their workers on.
 
-use std::process::Command;
-use std::{env, fs};
+use std::env;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
+use keel_rig::fabric::{Fabric, Fault, Nic};
+use keel_rig::process::Process;
+use keel_rig::{Cluster, RemoteHost, Side};
 use softverbs_control::Topology;
 
-use crate::contender::{PERFTEST, Transport};
-use crate::measures::{self, Measure};
+use crate::contender::Transport;
+use crate::machine;
 use crate::options::Options;
-use crate::process::Worker;
-use crate::results::{Measurement, Results};
-use crate::{machine, tables};
 
 pub struct Bench<'a> {
     pub options: &'a Options,
@@ -19,102 +18,71 @@ pub struct Bench<'a> {
     pub has_perftest: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Side {
-    Sender,
-    Receiver,
+/// The sender's and the receiver's device, or a list to fuse. They may be real, so they take no faults.
+struct Devices {
+    names: [String; 2],
+    softverbs: Option<softverbs_control::Fabric>,
 }
 
-/// What a worker's verbs library and devices are.
-#[derive(Clone)]
-pub enum Fabric {
-    Softverbs(Topology),
-    /// For each side, one device or a list to fuse.
-    Devices([String; 2]),
+impl Fabric for Devices {
+    fn name(&self, nic: Nic) -> String {
+        self.names[nic.side as usize].clone()
+    }
+
+    fn softverbs(&self) -> Option<&softverbs_control::Fabric> {
+        self.softverbs.as_ref()
+    }
+
+    fn set(&self, _: &[(Nic, Fault)], _: bool) -> Result<()> {
+        bail!("the benchmark leaves its devices as they are")
+    }
 }
 
-pub fn run(options: &Options) -> Result<()> {
-    let find = |name: &String| measures::find(name).with_context(|| format!("no measure is called {name}"));
-    let chosen: Vec<&Measure> = options.measures.iter().map(find).collect::<Result<_>>()?;
-    let (perftest, names): (Vec<_>, Vec<_>) = options.contenders.iter().partition(|name| *name == PERFTEST);
-    let transports: Vec<_> =
-        names.iter().map(|name| Transport::find(name, &options.cache)).collect::<Result<_>>()?;
-    ensure!(!transports.is_empty(), "perftest needs a contender to run beside");
-    fs::create_dir_all(options.folder())?;
-    // A file that cannot be merged into should be refused before the work, not after.
-    Results::read(&options.results)?;
-    let bench = Bench { options, transports, has_perftest: !perftest.is_empty() };
-    for measure in chosen {
-        let start = std::time::Instant::now();
-        let machine = machine::describe(measure.place, options)?;
-        let mut measurement = Measurement { measure: measure.name.into(), machine, ..Measurement::default() };
-        (measure.take)(&bench, &mut measurement).with_context(|| format!("measure {}", measure.name))?;
-        let (verbs, seconds) = (&measurement.machine.verbs, start.elapsed().as_secs());
-        println!("{} on {verbs}, {seconds} s\n\n{}", measure.name, tables::figures(&[&measurement]));
-        let mut results = Results::read(&options.results)?;
-        results.merge(measurement);
-        results.write(&options.results)?;
-    }
-    Ok(())
-}
-
-impl Fabric {
-    /// A new fabric of one device.
-    pub fn softverbs() -> Self {
-        Self::Softverbs(Topology::infiniband(1).start().topology().clone())
-    }
-
-    pub fn devices(near: &Option<String>, far: &Option<String>, option: &str) -> Result<Self> {
-        let near = near.as_ref().with_context(|| format!("it needs {option}"))?;
-        Ok(Self::Devices([near.clone(), far.as_ref().unwrap_or(near).clone()]))
-    }
+/// A new softverbs fabric of one device.
+pub fn softverbs() -> Cluster {
+    let softverbs = Some(Topology::infiniband(1).start());
+    Cluster::on(Box::new(Devices { names: ["soft0"; 2].map(String::from), softverbs }), None)
 }
 
 impl Bench<'_> {
-    /// A worker, under `wrapper` if that is not empty.
-    pub fn worker(
-        &self,
-        transport: &Transport,
-        fabric: &Fabric,
-        side: Side,
-        wrapper: &[String],
-    ) -> Result<Worker> {
-        let mut words = vec!["env".to_string()];
-        words.extend(machine::nccl_variables());
-        if transport.predates_fusion() {
-            words.push("NCCL_IB_MERGE_NICS=0".into());
-        }
-        let side = match fabric {
-            Fabric::Softverbs(topology) => {
-                let variables = softverbs_control::Fabric::join(topology.clone()).environment();
-                words.extend(variables.iter().map(|(name, value)| format!("{name}={}", value.display())));
-                words.extend(["NCCL_SOCKET_IFNAME=lo".into(), "NCCL_IB_HCA=soft".into()]);
-                // softverbs reaches no other host.
-                Side::Sender
-            }
-            Fabric::Devices(devices) => {
-                words.push(format!("NCCL_IB_HCA=={}", devices[side as usize]));
-                side
-            }
-        };
-        words.extend_from_slice(wrapper);
-        let program = env::current_exe()?.display().to_string();
-        words.extend([program, "worker".into(), transport.library.display().to_string()]);
-        Worker::start(self.command(side, &words))
+    /// The devices of `--device` and `--peer-device`.
+    pub fn single_rail(&self) -> Result<Cluster> {
+        self.on_devices(&self.options.device, &self.options.peer_device).context("it needs --device")
     }
 
-    /// A command on the host of `side`.
-    pub fn command(&self, side: Side, words: &[String]) -> Command {
-        let mut command;
-        if let (Side::Receiver, Some(host)) = (side, &self.options.peer) {
-            let quoted: Vec<_> =
-                words.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-            command = Command::new(&self.options.remote_shell);
-            command.arg(host).arg(quoted.join(" "));
-        } else {
-            command = Command::new(&words[0]);
-            command.args(&words[1..]);
-        }
-        command
+    /// The devices of `--rails` and `--peer-rails`.
+    pub fn fused_rails(&self) -> Result<Cluster> {
+        self.on_devices(&self.options.rails, &self.options.peer_rails).context("it needs --rails")
     }
+
+    fn on_devices(&self, near: &Option<String>, far: &Option<String>) -> Option<Cluster> {
+        let names = [near.clone()?, far.clone().or(near.clone())?];
+        let remote = self
+            .options
+            .peer
+            .clone()
+            .map(|name| RemoteHost { shell: self.options.remote_shell.clone(), name });
+        Some(Cluster::on(Box::new(Devices { names, softverbs: None }), remote))
+    }
+}
+
+/// A worker, under `wrapper` if that is not empty. The sender is side A.
+pub fn start_worker(
+    cluster: &Cluster,
+    side: Side,
+    transport: &Transport,
+    wrapper: &[&str],
+) -> Result<Process> {
+    let inherited = machine::nccl_variables();
+    let mut own = if cluster.softverbs().is_some() { cluster.environment() } else { Vec::new() };
+    own.push(("NCCL_IB_HCA", format!("={}", cluster.name(Nic { side, rail: 0 }))));
+    own.extend(transport.predates_fusion().then(|| ("NCCL_IB_MERGE_NICS", "0".into())));
+    let mut variables: Vec<_> = inherited.iter().filter_map(|variable| variable.split_once('=')).collect();
+    variables.extend(own.iter().map(|(name, value)| (*name, value.as_str())));
+    let [program, library] =
+        [&env::current_exe()?, &transport.library].map(|path| path.display().to_string());
+    Process::start(
+        cluster.command(side, &variables, &[wrapper, &[&program, "worker", &library]].concat()),
+        None,
+    )
 }

@@ -1,6 +1,6 @@
 //! Runs Keel, NVIDIA's verbs transports and perftest in turns, and reports ratios. See docs/performance.md.
 //!
-//! This process only conducts. Each contender runs in [`worker`] processes of its own, which take orders on
+//! This process only coordinates. Each contender runs in [`worker`] processes of its own, which take orders on
 //! their standard input, so one of them may be on another host.
 
 mod bench;
@@ -8,14 +8,14 @@ mod contender;
 mod machine;
 mod measures;
 mod options;
+mod orders;
 mod page;
+mod pair;
 mod perftest;
 mod plot;
-mod process;
-mod protocol;
 mod results;
+mod run;
 mod tables;
-mod team;
 mod worker;
 
 use std::path::PathBuf;
@@ -40,7 +40,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    carry_out(Command::parse()).map_or_else(
+    execute(Command::parse()).map_or_else(
         |error| {
             eprintln!("keel-bench: {error:#}");
             ExitCode::FAILURE
@@ -49,9 +49,9 @@ fn main() -> ExitCode {
     )
 }
 
-fn carry_out(command: Command) -> Result<()> {
+fn execute(command: Command) -> Result<()> {
     match command {
-        Command::Run(options) => bench::run(&options)?,
+        Command::Run(options) => run::run(&options)?,
         Command::List => {
             measures::ALL.iter().for_each(|measure| println!("{} {}", measure.place.name(), measure.name))
         }

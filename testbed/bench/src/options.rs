@@ -66,9 +66,9 @@ impl Options {
         self.rounds.map_or(usual, usize::from)
     }
 
-    /// Whose turn it is, through all rounds. Each round starts with the next player.
-    pub fn turns(&self, usual_rounds: usize, players: usize) -> impl Iterator<Item = usize> + use<> {
+    /// Whose turn it is, through all rounds. Each round starts with the next contender.
+    pub fn turns(&self, usual_rounds: usize, contenders: usize) -> impl Iterator<Item = usize> + use<> {
         (0..self.rounds(usual_rounds))
-            .flat_map(move |round| (0..players).map(move |at| (round + at) % players))
+            .flat_map(move |round| (0..contenders).map(move |at| (round + at) % contenders))
     }
 }

@@ -1,19 +1,15 @@
 //! Two processes stream verified data through the plugin while this one breaks the network between them.
 
-mod bench;
 mod cases;
-mod dice;
-mod end;
-mod process;
-mod rig;
+mod pauses;
 mod runner;
+mod scenario;
 mod soak;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use keel_faults::fabric;
+use keel_rig::fabric::Backend;
 
-use crate::fabric::Backend;
 use crate::runner::Runner;
 
 /// Streams verified data through Keel while the network fails: on Soft-RoCE in the guest, else on softverbs.
@@ -46,18 +42,21 @@ enum Mode {
         #[arg(long, default_value_t = 1)]
         seed: u64,
     },
-    /// One end of the streams, which the other modes start.
-    #[command(hide = true)]
-    End,
 }
 
 fn main() -> Result<()> {
+    keel_rig::serve_if_rank();
     let Arguments { mode, jobs, verbose } = Arguments::parse();
     let runner = Runner { backend: Backend::at_hand(), jobs: jobs.into(), verbose };
     match mode {
-        Mode::Test { filters } => runner.run(&cases::matching(runner.backend, &filters)?).map(drop),
-        Mode::Bench { filters, repeats } => bench::run(&runner, &filters, repeats),
+        Mode::Test { filters } => runner.run(&cases::matching(&filters)).map(drop),
+        Mode::Bench { filters, repeats } => {
+            let mut cases = cases::matching(&filters);
+            cases.retain(|case| case.is_timed);
+            let figures = (0..repeats).map(|_| runner.run(&cases)).collect::<Result<Vec<_>>>()?;
+            pauses::print(runner.backend, &figures.concat());
+            Ok(())
+        }
         Mode::Soak { faults, seed } => soak::run(&runner, faults, seed),
-        Mode::End => end::serve(),
     }
 }

@@ -1,15 +1,18 @@
-//! Runs cases side by side, each on a fabric and two processes of its own.
+//! Runs cases side by side, each on a cluster of its own.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use keel_driver::abi::VERSIONS;
+use keel_rig::Cluster;
+use keel_rig::fabric::Backend;
 
 use crate::cases::Case;
-use crate::fabric::Backend;
-use crate::rig::{Figure, Rig};
+use crate::pauses::Figure;
+use crate::scenario::Scenario;
 
 /// The first version that can fuse devices.
 const FUSION_SINCE: u32 = 9;
@@ -21,8 +24,12 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// Returns what the cases measured, if all pass.
+    /// Returns what the cases measured, if all that can run here pass.
     pub fn run(&self, cases: &[Case]) -> Result<Vec<Figure>> {
+        let (cases, others): (Vec<_>, Vec<_>) = cases.iter().partition(|case| case.runs_on(self.backend));
+        ensure!(!cases.is_empty(), "no such case runs on {:?}", self.backend);
+        // A failed check is reported with its case.
+        panic::set_hook(Box::new(|_| {}));
         let next = AtomicUsize::new(0);
         let work = |job| {
             let queue = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
@@ -30,28 +37,36 @@ impl Runner {
         };
         let outcomes: Vec<_> = thread::scope(|scope| {
             let jobs: Vec<_> = (0..self.jobs).map(|job| scope.spawn(move || work(job))).collect();
-            jobs.into_iter().flat_map(|job| job.join().expect("a job panicked")).collect()
+            jobs.into_iter().flat_map(|job| job.join().unwrap_or(vec![None])).collect()
         });
+        drop(panic::take_hook());
         let failed = outcomes.iter().filter(|figures| figures.is_none()).count();
+        if !others.is_empty() {
+            println!("{} not run: they need the other back end", others.len());
+        }
         println!("{} passed, {failed} failed, on {:?}", outcomes.len() - failed, self.backend);
         ensure!(failed == 0, "{failed} of {} cases failed", outcomes.len());
         Ok(outcomes.into_iter().flatten().flatten().collect())
     }
 
-    fn report(&self, job: usize, case: &Case) -> Option<Vec<Figure>> {
-        let (start, table, mut transcript) = (Instant::now(), table_for(case), String::new());
-        let outcome = self.backend.fabric(job, case.setup.layout).and_then(|fabric| {
-            let mut rig = Rig::new(fabric, case.setup.clone(), table)?;
-            let outcome = (case.run)(&mut rig).and_then(|()| rig.finish());
-            if outcome.is_err() || self.verbose {
-                transcript = rig.transcript();
-            }
-            outcome.map(|()| rig.figures)
-        });
+    fn report(&self, slot: usize, case: &Case) -> Option<Vec<Figure>> {
+        let (start, table, mut scenario) = (Instant::now(), table_for(case), None);
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
+            let cluster = Cluster::with_layout(case.setup.layout, slot);
+            let scenario = scenario.insert(Scenario::new(cluster, case.setup.clone(), table));
+            (case.run)(scenario);
+            scenario.finish();
+            scenario.figures.clone()
+        }));
+        let shown = scenario.filter(|_| outcome.is_err() || self.verbose);
+        let transcript = shown.map(Scenario::transcript).unwrap_or_default();
         let title = format!("{} (v{table}, {:.1} s)", case.name, start.elapsed().as_secs_f32());
         match &outcome {
             Ok(_) => print!("ok      {title}\n{transcript}"),
-            Err(error) => print!("FAILED  {title}: {error:#}\n{transcript}"),
+            Err(panic) => {
+                let cause = panic.downcast_ref().map(String::as_str).or(panic.downcast_ref().copied());
+                print!("FAILED  {title}: {}\n{transcript}", cause.unwrap_or("it panicked"));
+            }
         }
         outcome.ok()
     }

@@ -1,15 +1,34 @@
-//! Ranks for tests. Each is a child that runs the test program again, drives the built library through its C tables,
-//! and takes orders from a [`Cluster`].
+//! The multi-process rig of the tests, the fault suite and the benchmark.
+//!
+//! - A [`Cluster`] is a [`fabric`] in which faults can be injected, and the processes on it.
+//! - A [`process::Process`] is a child that takes orders and answers them, as lines of JSON.
+//! - A [`Rank`] is such a child that drives the built plugin through its C tables, and moves verified [`Stream`]s.
+//! - [`census`] counts what a process holds, and finds leaks.
+//!
+//! Clusters and ranks panic when something goes wrong, since their caller is a test.
 
+pub mod census;
 mod cluster;
+pub mod fabric;
+mod keel;
+mod memory;
 mod orders;
+pub mod process;
 mod rank;
+pub mod sanitizer;
+mod server;
+mod wait;
 
-pub use cluster::*;
-pub use orders::*;
-pub use rank::serve;
+pub use cluster::{Cluster, RemoteHost, Settings};
+pub use fabric::{Side, in_guest};
+pub use keel::Keel;
+pub use memory::{Memory, gpu_buffer};
+pub use orders::{DEPTH, ENDLESS, LogLine, Order, Progress, Reduction, Status, TAG, Traffic};
+pub use rank::{Flow, Rank, Stream};
+pub use server::serve_if_rank;
+pub use wait::{print_time, wait_for, wait_until};
 
-/// Declares `rank::serve`, where the children start. It belongs at the top level of the test program.
+/// Declares `rank::serve`, where a test program's ranks start. It belongs at the program's top level.
 #[macro_export]
 macro_rules! entry_point {
     () => {
@@ -17,7 +36,8 @@ macro_rules! entry_point {
             #[test]
             #[ignore = "the entry point of the ranks that the other cases start"]
             fn serve() {
-                $crate::serve()
+                $crate::serve_if_rank();
+                panic!("only the other cases can run this");
             }
         }
     };

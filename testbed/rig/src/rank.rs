@@ -1,247 +1,252 @@
-//! The child process. One thread takes orders, as a training loop would; another polls, as NCCL's proxy does.
+//! The test's handles on a rank, on its flows, and on the streams between ranks.
 
-mod flow;
-mod reduce;
+use std::cell::RefCell;
+use std::fs;
 
-use std::ffi::{CString, c_char};
-use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
-use std::{env, fs, panic, process, thread};
+use keel_driver::Code;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::{Pid, gethostname};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
 
-use keel_driver::census::{self, RdmaObjects};
-use keel_driver::{DEFAULT_TIMEOUT, Library, Net, log, poll_until};
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
-use nix::unistd::{ForkResult, fork};
-use serde_json::{Value, json};
-use softverbs_control::{CallFault, Softverbs, Verb};
+use crate::census::Usage;
+use crate::orders::{DEPTH, ENDLESS, LogLine, Order, Progress, Status};
+use crate::process::Process;
+use crate::wait::{wait_for, wait_until};
 
-use self::flow::{End, Flow};
-use crate::cluster::in_guest;
-use crate::orders::{Holdings, Line, Order, SOCKET_VARIABLE};
-
-#[derive(Default)]
-struct State {
-    flows: Vec<Flow>,
-    net: Option<Net>,
-}
-
-struct Rank {
-    state: Arc<Mutex<State>>,
-    after_init: Option<Holdings>,
-    device: i32,
-}
-
-pub fn serve() {
-    assert!(env::var_os(SOCKET_VARIABLE).is_some(), "only the other cases can run this");
-    panic::set_hook(Box::new(|panic| {
-        eprintln!("{panic}");
-        process::exit(101);
-    }));
-    // Even a stopped rank must not outlive a test that was killed.
-    set_pdeathsig(Signal::SIGKILL).unwrap();
-    take_orders()
-}
-
-fn take_orders() -> ! {
-    let mut line = Line::new(UnixStream::connect(env::var_os(SOCKET_VARIABLE).unwrap()).unwrap());
-    let mut rank = Rank { state: Arc::default(), after_init: None, device: 0 };
-    let shared = rank.state.clone();
-    thread::spawn(move || proxy(&shared));
-    line.say(&process::id());
-    loop {
-        match line.hear() {
-            None | Some(Order::Exit) => process::exit(0),
-            Some(Order::Fork) => {
-                let inherited: Vec<End> = rank.state().flows.iter().filter_map(Flow::end).collect();
-                // SAFETY: the child leaves this rank's state alone, since the proxy may have held its lock.
-                if let ForkResult::Child = unsafe { fork() }.unwrap() {
-                    // What the parent's other threads held has no owner here.
-                    keel_driver::sanitizer::excuse_heap();
-                    drop(line);
-                    inherited.into_iter().for_each(|end| assert!(end.close().is_err(), "it is the parent's"));
-                    take_orders();
-                }
-                line.say(&());
-            }
-            Some(order) => line.say(&rank.obey(order)),
-        }
-    }
-}
-
-fn proxy(state: &Mutex<State>) {
-    // Many ranks share few cores.
-    let pause = Duration::from_millis(if in_guest() { 10 } else { 1 });
-    loop {
-        if let State { flows, net: Some(net) } = &mut *state.lock().unwrap() {
-            flows.iter_mut().for_each(|flow| flow.poll(net));
-        }
-        thread::sleep(pause);
-    }
+/// A process that has loaded the plugin. Dropping it kills it.
+pub struct Rank {
+    pub pid: u32,
+    process: RefCell<Process>,
+    log: RefCell<Vec<LogLine>>,
 }
 
 impl Rank {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap()
+    pub(crate) fn new(mut process: Process) -> Self {
+        let pid = process.answer().unwrap_or_else(|error| panic!("a rank did not start: {error:#}"));
+        Self { pid, process: RefCell::new(process), log: RefCell::default() }
     }
 
-    fn add(&self, flow: Flow) -> usize {
-        let flows = &mut self.state().flows;
-        flows.push(flow);
-        flows.len() - 1
+    /// As the plugin's messages name it.
+    pub fn name(&self) -> String {
+        format!("{} pid {}", gethostname().unwrap().to_string_lossy(), self.pid)
     }
 
-    fn obey(&mut self, order: Order) -> Value {
-        let listen = || self.state().net.as_ref().unwrap().listen(self.device).unwrap();
-        match order {
-            Order::Init { table } => {
-                self.state().net = Some(open(table));
-                self.after_init = Some(holdings());
-            }
-            Order::Fuse(members) => {
-                let fused = self.state().net.as_ref().unwrap().fuse(&members).unwrap();
-                self.device = fused;
-            }
-            Order::Address => return json!(listen().handle()[..]),
-            Order::Listen { messages } => {
-                let listener = listen();
-                let handle = listener.handle();
-                return json!((self.add(Flow::accepting(listener, messages, self.device)), &handle[..]));
-            }
-            Order::Connect { handle, messages } => {
-                return json!(self.add(Flow::connecting(handle.try_into().unwrap(), messages, self.device)));
-            }
-            Order::Progress(flow) => return json!(self.state().flows[flow].progress),
-            Order::Allow(flow, messages) => self.state().flows[flow].set_limit(messages),
-            Order::Hold(flow, held) => self.state().flows[flow].held = held,
-            Order::CloseAll => self.close_all(),
-            Order::Reduce(part) => {
-                let ends = [part.from_left, part.to_right].map(|flow| self.state().flows[flow].end());
-                let [Some(End::Receiver(left)), Some(End::Sender(right))] = ends else { panic!("no ring") };
-                let sum = reduce::all_reduce(&left, &right, part).map_err(|error| flow::code_of(&error));
-                // As an abort of the communicator does.
-                if sum.is_err() {
-                    self.close_all();
-                }
-                return json!(sum);
-            }
-            Order::BeginStep => exported::<extern "C" fn()>("minibatch_begin_hook")(),
-            Order::RecordEvent(kind) => {
-                let record =
-                    exported::<extern "C" fn(*const c_char, usize, usize, usize) -> i32>("keel_record_event");
-                let kind = CString::new(kind).unwrap();
-                assert_eq!(record(kind.as_ptr(), 0, 0, 0), 0);
-            }
-            Order::DrainEvents => {
-                let mut text = vec![0; 1 << 20];
-                let len = exported::<extern "C" fn(*mut u8, usize) -> usize>("keel_drain_events")(
-                    text.as_mut_ptr(),
-                    text.len(),
-                );
-                return json!(String::from_utf8_lossy(&text[..len]));
-            }
-            Order::Snapshot => return snapshot(),
-            Order::CancelAll => return json!(exported::<extern "C" fn() -> usize>("keel_cancel_all")()),
-            Order::Log => {
-                let lines = log::lines().into_iter().map(|line| (line.level == log::WARN, line.text));
-                return json!(lines.collect::<Vec<_>>());
-            }
-            Order::Holdings => return json!(holdings()),
-            Order::FailWork(status) => Softverbs::load().fail_work(1, status),
-            Order::SlowHandshakes(delay) => Softverbs::load().inject_call(CallFault {
-                times: u64::MAX,
-                delay,
-                ..CallFault::next(Verb::ModifyQp)
-            }),
-            Order::Contain(host) => {
-                // SAFETY: it takes only flags.
-                let is_allowed = unsafe { libc::unshare(libc::CLONE_NEWPID | libc::CLONE_NEWUTS) } == 0;
-                return json!(is_allowed && nix::unistd::sethostname(host).is_ok());
-            }
-            Order::Isolate { host, address } => return json!(isolate(&host, &address)),
-            Order::HangAtExit => {
-                extern "C" fn hang() {
-                    thread::sleep(Duration::MAX);
-                }
-                // SAFETY: the handler is part of this program.
-                assert_eq!(unsafe { libc::atexit(hang) }, 0);
-            }
-            Order::BecomeUser(user) => {
-                nix::unistd::setuid(user.into()).unwrap();
-                // The change of user has cleared it.
-                set_pdeathsig(Signal::SIGKILL).unwrap();
-            }
-            Order::CheckLeaks => self.check_leaks(),
-            Order::Fork | Order::Exit => unreachable!("these need the line"),
+    /// Gives an order without waiting for its answer.
+    pub fn tell(&self, order: Order) {
+        self.process.borrow_mut().tell(&order).unwrap_or_else(|error| panic!("rank {}: {error:#}", self.pid));
+    }
+
+    /// The answer to the last order, or the code of the call that failed.
+    pub fn outcome<T: DeserializeOwned>(&self) -> Result<T, Code> {
+        let answer: anyhow::Result<Result<T, i32>> = self.process.borrow_mut().answer();
+        answer.unwrap_or_else(|error| panic!("rank {}: {error:#}", self.pid)).map_err(Code)
+    }
+
+    pub fn answer<T: DeserializeOwned>(&self) -> T {
+        self.outcome().unwrap_or_else(|code| panic!("rank {}: a call returned {code:?}", self.pid))
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, order: Order) -> T {
+        self.tell(order);
+        self.answer()
+    }
+
+    pub fn order(&self, order: Order) {
+        self.ask(order)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid as i32), signal).unwrap();
+        // Each thread stops only when it next runs, and the others may answer peers until then.
+        let has_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).map_or(true, |stat| stat.contains(") T "))
+        };
+        if signal == Signal::SIGSTOP {
+            let threads = || fs::read_dir(format!("/proc/{}/task", self.pid)).unwrap().flatten();
+            wait_until("the rank to stop", || threads().all(has_stopped));
         }
-        Value::Null
     }
 
-    fn close_all(&self) {
-        self.state().flows.drain(..).for_each(Flow::close);
+    pub fn usage(&self) -> Usage {
+        self.ask(Order::Usage)
     }
 
-    fn check_leaks(&self) {
-        self.close_all();
-        assert_eq!(rdma_objects(), RdmaObjects::default(), "verbs objects outlive the last close");
-        let last = snapshot();
-        assert_eq!(last["sessions"], json!([]));
-        assert!(last["leaked"].as_object().unwrap().values().all(|count| count == 0), "{last}");
+    pub fn snapshot(&self) -> Value {
+        self.ask(Order::Snapshot)
+    }
 
-        self.state().net.take().unwrap().finalize().unwrap();
-        let _anew = open(12);
-        let counts = |held: Holdings| (held.fds, held.threads);
-        let before = counts(self.after_init.unwrap());
-        // A joined thread stays listed for a moment.
-        let settled =
-            poll_until("settling", DEFAULT_TIMEOUT / 6, || Ok((counts(holdings()) == before).then_some(())));
-        assert!(settled.is_ok(), "{:?} became {:?}", self.after_init, holdings());
+    /// One field of each session, or of each peer.
+    pub fn each(&self, list: &str, field: &str) -> Vec<Value> {
+        self.snapshot()[list].as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+    }
+
+    pub fn status(&self) -> Status {
+        let status: Status = self.ask(Order::Status);
+        self.log.borrow_mut().extend_from_slice(&status.log);
+        status
+    }
+
+    /// All that the plugin has logged.
+    pub fn log(&self) -> Vec<String> {
+        self.status();
+        self.log.borrow().iter().map(|line| line.text.clone()).collect()
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        self.status();
+        self.log.borrow().iter().filter(|line| line.is_warning).map(|line| line.text.clone()).collect()
+    }
+
+    /// The warning that has all these parts.
+    #[track_caller]
+    pub fn warning(&self, parts: &[&str]) -> String {
+        let found = self.warnings().into_iter().find(|text| parts.iter().all(|part| text.contains(part)));
+        found.unwrap_or_else(|| panic!("rank {} gave no warning with {parts:?}", self.pid))
+    }
+
+    /// The last warning, which is all that `ncclGetLastError` shows. It must have all these parts.
+    #[track_caller]
+    pub fn last_warning(&self, parts: &[&str]) -> String {
+        let last = self.warnings().pop().unwrap_or_default();
+        assert!(parts.iter().all(|part| last.contains(part)), "{last:?} lacks one of {parts:?}");
+        last
+    }
+
+    pub fn listen(&self, messages: u64) -> (Flow<'_>, Vec<u8>) {
+        let (number, handle) = self.ask(Order::Listen { messages });
+        (Flow { rank: self, number }, handle)
+    }
+
+    pub fn connect(&self, handle: Vec<u8>, messages: u64) -> Flow<'_> {
+        Flow { rank: self, number: self.ask(Order::Connect { handle, messages }) }
+    }
+
+    /// A stream of that many messages. It does not wait for the connection.
+    pub fn connect_to<'a>(&'a self, receiver: &'a Rank, messages: u64) -> Stream<'a> {
+        let (recv, handle) = receiver.listen(messages);
+        Stream { send: self.connect(handle, messages), recv }
+    }
+
+    /// An endless stream that has begun to move.
+    pub fn stream_to<'a>(&'a self, receiver: &'a Rank) -> Stream<'a> {
+        let stream = self.connect_to(receiver, ENDLESS);
+        stream.await_progress();
+        stream
+    }
+
+    /// A connection on which that many messages have been delivered.
+    pub fn deliver<'a>(&'a self, receiver: &'a Rank, messages: u64) -> Stream<'a> {
+        let stream = self.connect_to(receiver, messages);
+        stream.await_messages(messages);
+        stream
+    }
+
+    /// A normal exit, with no close and no `finalize`.
+    pub fn exit(&self) {
+        self.tell(Order::Exit);
+        assert!(self.process.borrow_mut().answer::<Value>().is_err());
+        if !self.process.borrow().is_forked() {
+            assert_eq!(self.exit_status(), 0);
+        }
+    }
+
+    /// Waits for the rank to exit. Not for a forked worker.
+    pub fn exit_status(&self) -> i32 {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        wait_for("the rank to exit", || {
+            match waitid(Id::Pid(Pid::from_raw(self.pid as i32)), flags).unwrap() {
+                WaitStatus::StillAlive => None,
+                WaitStatus::Exited(_, status) => Some(status),
+                other => panic!("rank {} ended with {other:?}", self.pid),
+            }
+        })
+    }
+
+    /// Closes everything, checks for leaks, and exits.
+    pub fn shut_down(&self) {
+        self.order(Order::CheckLeaks);
+        self.exit();
     }
 }
 
-/// Namespaces belong to a thread, and those that it starts. Keel's start with the first `listen` or `connect`.
-fn isolate(host: &str, address: &str) -> bool {
-    // SAFETY: it takes only flags.
-    if unsafe { libc::unshare(libc::CLONE_NEWNET | libc::CLONE_NEWUTS) } != 0 {
-        return false;
+impl Drop for Rank {
+    fn drop(&mut self) {
+        self.process.get_mut().kill();
     }
-    nix::unistd::sethostname(host).unwrap();
-    let commands = [
-        vec!["link", "set", "lo", "up"],
-        vec!["address", "flush", "lo"],
-        vec!["address", "add", address, "dev", "lo"],
-    ];
-    commands.iter().all(|words| process::Command::new("ip").args(words).status().is_ok_and(|it| it.success()))
 }
 
-fn open(table: u32) -> Net {
-    Library::keel().unwrap().table(table).unwrap().open().unwrap()
+/// One end of a connection, with its verified stream.
+#[derive(Clone, Copy)]
+pub struct Flow<'a> {
+    pub rank: &'a Rank,
+    pub number: usize,
 }
 
-fn exported<F: Copy>(name: &str) -> F {
-    // SAFETY: each caller states the signature that keel.h gives.
-    unsafe { Library::keel().unwrap().function(name) }.unwrap()
+impl Flow<'_> {
+    /// Panics if the flow has failed.
+    pub fn progress(self) -> Progress {
+        let progress: Progress = self.rank.ask(Order::Progress(self.number));
+        assert_eq!(progress.error.map(Code), None, "flow {} of rank {}", self.number, self.rank.pid);
+        progress
+    }
+
+    pub fn set_limit(self, messages: u64) {
+        self.rank.order(Order::SetLimit(self.number, messages));
+    }
+
+    pub fn set_paused(self, is_paused: bool) {
+        self.rank.order(Order::SetPaused(self.number, is_paused));
+    }
+
+    pub fn await_messages(self, messages: u64) {
+        wait_until("a flow's messages", || {
+            let progress = self.progress();
+            progress.connected && progress.messages >= messages
+        });
+    }
+
+    pub fn await_error(self) -> Code {
+        Code(wait_for("an error", || self.rank.ask::<Progress>(Order::Progress(self.number)).error))
+    }
 }
 
-fn snapshot() -> Value {
-    let mut text = vec![0u8; 1 << 20];
-    let describe: extern "C" fn(*mut c_char, usize) -> usize = exported("keel_snapshot");
-    let len = describe(text.as_mut_ptr().cast(), text.len());
-    serde_json::from_slice(&text[..len]).unwrap()
+/// Both ends of a connection.
+#[derive(Clone, Copy)]
+pub struct Stream<'a> {
+    pub send: Flow<'a>,
+    pub recv: Flow<'a>,
 }
 
-fn rdma_objects() -> RdmaObjects {
-    if in_guest() { census::rdma_objects().unwrap() } else { Softverbs::load().live().counts().into() }
-}
+impl<'a> Stream<'a> {
+    pub fn ends(self) -> [Flow<'a>; 2] {
+        [self.send, self.recv]
+    }
 
-fn holdings() -> Holdings {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let resident = status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1).unwrap();
-    Holdings {
-        fds: census::fds(),
-        sockets: census::sockets(),
-        threads: census::threads(),
-        resident_kib: resident.parse().unwrap(),
+    pub fn await_messages(self, messages: u64) {
+        self.ends().into_iter().for_each(|end| end.await_messages(messages));
+    }
+
+    /// Waits for the delivery of a message that has not been sent yet.
+    pub fn await_progress(self) {
+        self.await_messages(self.send.progress().posted + 1);
+    }
+
+    /// Makes an endless stream end once `more` messages follow those that are posted, and gives their total.
+    pub fn end_after(self, more: u64) -> u64 {
+        self.ends().into_iter().for_each(|end| end.set_paused(true));
+        let messages = (self.send.progress().posted + more).max(self.recv.progress().posted);
+        for end in self.ends() {
+            end.set_limit(messages);
+            end.set_paused(false);
+        }
+        messages
+    }
+
+    /// Ends an endless stream a little later, with every message accounted for.
+    pub fn finish(self) {
+        self.await_messages(self.end_after(3 * DEPTH));
+        assert_eq!(self.send.progress().bytes, self.recv.progress().bytes);
     }
 }

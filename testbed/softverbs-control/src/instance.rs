@@ -12,6 +12,8 @@ use crate::protocol::{
     CallFault, Command, LiveObjects, MrInfo, QpInfo, SlowCalls, Verb, WorkFault, WorkRecord,
 };
 
+static LIBRARY: OnceLock<Library> = OnceLock::new();
+
 /// The folder of the built library, found from the running program's place in the target folder.
 pub fn library_dir() -> PathBuf {
     let program = std::env::current_exe().expect("cannot find the running program");
@@ -35,22 +37,25 @@ pub struct Softverbs {
 impl Softverbs {
     /// Loads the library for good. Whatever opens `libibverbs.so.1` later gets the same instance.
     pub fn load() -> Self {
-        static LIBRARY: OnceLock<Library> = OnceLock::new();
-        let library = LIBRARY.get_or_init(|| {
-            // By name first: a rebuild since the process loaded it makes the path another file.
-            // SAFETY: with RTLD_NOLOAD nothing new is loaded; softverbs has no initialisers.
-            unsafe {
-                libloading::os::unix::Library::open(
-                    Some("libibverbs.so.1"),
-                    libc::RTLD_NOW | libc::RTLD_NOLOAD,
-                )
-                .map(Library::from)
-                .ok()
-                .filter(|loaded| loaded.get::<*const ()>(b"softverbs_control").is_ok())
-                .unwrap_or_else(|| Library::new(library_path()).expect("cannot load softverbs"))
-            }
-        });
-        Self { library }
+        // By name first: a rebuild since the process loaded it makes the path another file.
+        // SAFETY: softverbs has no initialisers.
+        let open = || unsafe { Library::new(library_path()) }.expect("cannot load softverbs");
+        Self::loaded().unwrap_or_else(|| Self { library: LIBRARY.get_or_init(open) })
+    }
+
+    /// The library, if it is the libibverbs that this process has loaded.
+    pub fn loaded() -> Option<Self> {
+        if let Some(library) = LIBRARY.get() {
+            return Some(Self { library });
+        }
+        let flags = libc::RTLD_NOW | libc::RTLD_NOLOAD;
+        // SAFETY: with RTLD_NOLOAD nothing new is loaded, and the symbol is only looked for.
+        let library = unsafe {
+            let library = libloading::os::unix::Library::open(Some("libibverbs.so.1"), flags).ok()?;
+            library.get::<*const ()>(b"softverbs_control").ok()?;
+            library
+        };
+        Some(Self { library: LIBRARY.get_or_init(|| library.into()) })
     }
 
     /// For tests that call verbs themselves.

@@ -140,13 +140,6 @@ pub struct LiveObjects {
     pub qps: u32,
 }
 
-impl LiveObjects {
-    /// QPs, CQs, MRs and PDs.
-    pub fn counts(self) -> [usize; 4] {
-        [self.qps, self.cqs, self.mrs, self.pds].map(|count| count as usize)
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MrInfo {
     pub device: String,

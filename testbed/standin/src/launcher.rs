@@ -9,7 +9,8 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use keel_driver::{build_dir, in_guest};
+use keel_driver::build_dir;
+use keel_rig::in_guest;
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;

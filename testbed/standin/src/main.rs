@@ -4,7 +4,6 @@
 
 mod communicator;
 mod launcher;
-mod leaks;
 mod nccl;
 mod options;
 mod rank;

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use std::{iter, ptr, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use keel_rig::census::{Baseline, Usage, VerbsObjects, check_leaks};
 use nix::sys::signal::{Signal, raise};
 use softverbs_control::{Fabric, Softverbs, Topology};
 
 use crate::communicator::Communicator;
-use crate::leaks::{self, Usage};
 use crate::nccl::*;
 use crate::options::Options;
 use crate::rendezvous::Rendezvous;
@@ -29,7 +29,8 @@ struct Rank<'a> {
     rendezvous: Rendezvous,
     /// The newest is last.
     communicators: Vec<Communicator>,
-    baseline: Option<Usage>,
+    /// NCCL and Keel each keep some descriptors and threads after a first communicator, so only growth is a leak.
+    baseline: Baseline,
     start: Instant,
 }
 
@@ -37,8 +38,13 @@ struct Rank<'a> {
 pub fn run(options: &Options, rendezvous: Rendezvous) {
     // SAFETY: nothing has used the stream yet. NCCL logs to it, and a rank that is killed must not lose lines.
     unsafe { libc::setvbuf(stdout, ptr::null_mut(), libc::_IOLBF, 0) };
-    let mut rank =
-        Rank { options, rendezvous, communicators: Vec::new(), baseline: None, start: Instant::now() };
+    let mut rank = Rank {
+        options,
+        rendezvous,
+        communicators: Vec::new(),
+        baseline: Baseline::Any,
+        start: Instant::now(),
+    };
     if let Err(error) = rank.run() {
         rank.say(format_args!("FAILED: {error:#}"));
         // SAFETY: it has no precondition. Exit handlers would race with NCCL's threads.
@@ -99,8 +105,8 @@ impl Rank<'_> {
                 self.say(format_args!("error: {error}"));
             }
 
-            Step::Baseline => self.baseline = Some(Usage::now()),
-            Step::NoLeaks => leaks::check(self.baseline, self.options.patience())?,
+            Step::Baseline => self.baseline = Baseline::AtMost(Usage::now()),
+            Step::NoLeaks => self.await_no_leaks()?,
 
             Step::Barrier => self.rendezvous.barrier(self.options.ranks())?,
             Step::Sleep { ms } => thread::sleep(Duration::from_millis(ms)),
@@ -197,6 +203,16 @@ impl Rank<'_> {
     fn add(&mut self, handle: Handle) -> Result<()> {
         self.communicators.push(Communicator::new(handle, self.options.patience())?);
         Ok(())
+    }
+
+    /// NCCL's threads may outlive `ncclCommDestroy` for a moment, and verbs objects with them.
+    fn await_no_leaks(&self) -> Result<()> {
+        let deadline = Instant::now() + self.options.patience();
+        let check = || check_leaks(VerbsObjects::default(), self.baseline, Duration::ZERO);
+        while Instant::now() < deadline && check().is_err() {
+            thread::sleep(Duration::from_millis(50));
+        }
+        check()
     }
 
     fn newest(&mut self) -> Result<&mut Communicator> {

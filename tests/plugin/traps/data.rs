@@ -17,12 +17,12 @@ fn trap_01_no_write_breaks_an_ll128_line() {
             let pair = net.pair(fused, fused)?;
             for size in [8_200, 49_999, 100_001, 1_000_003] {
                 let (source, target) = rig.allocate_both(&pair, Memory::Host, size + 300)?;
-                source.view.fill(0..size + 300, 9);
+                source.fill(0..size + 300, 9);
                 let work = rig.work_of(|| deliver(&pair, &source, &target, size, 1))?;
-                let writes = target.writes_in(&work);
+                let writes = writes_in(&target, &work);
                 assert!(writes.len() > 1 && writes.iter().all(|(offset, _)| offset % 128 == 0), "{writes:?}");
                 assert_eq!(writes.iter().map(|(_, write)| write.len).sum::<u64>(), size as u64);
-                assert!(target.is_blank(size..size + 300));
+                assert!(is_blank(&target, size..size + 300));
             }
             Ok(())
         },
@@ -35,16 +35,16 @@ fn trap_02_no_duplicate_lands_in_a_reused_slot() {
         let pair = net.pair(0, 2)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
         rig.fabric.link("soft0").lose_sent(Loss::Acks);
-        source.view.fill(0..4096, 1);
+        source.fill(0..4096, 1);
         let [send, receive] = begin(&pair, &source, &target, 4096)?;
         receive.wait_for(TIMEOUT)?;
-        target.view.verify(0..4096, 1)?;
-        target.view.fill(0..4096, 2);
+        target.verify(0..4096, 1)?;
+        target.fill(0..4096, 2);
         assert_eq!(*send.wait_for(TIMEOUT)?, [4096]);
         await_path("soft1 ->");
         rig.fabric.heal();
         pair.transfer(4096, 3)?;
-        target.view.verify(0..4096, 2)
+        target.verify(0..4096, 2)
     });
 }
 
@@ -56,7 +56,7 @@ fn trap_03_the_cpu_never_touches_gpu_memory() {
             let (source, target) = rig.allocate_both(&pair, memory, 4096)?;
             for size in [1, 8, 64] {
                 let work = rig.work_of(|| deliver(&pair, &source, &target, size, size as u64))?;
-                assert_eq!(target.writes_in(&work)[0].1.inline, memory == Memory::Host);
+                assert_eq!(writes_in(&target, &work)[0].1.inline, memory == Memory::Host);
             }
         }
         Ok(())
@@ -70,14 +70,14 @@ fn trap_04_a_flush_covers_every_nic_and_is_never_declined() {
         let fused = net.fuse(&[0, 1, 2, 3])?;
         let pair = net.pair(fused, fused)?;
         let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SIZE)?;
-        source.view.fill(0..SIZE, 1);
+        source.fill(0..SIZE, 1);
         assert_eq!(finish(&begin(&pair, &source, &target, SIZE)?)?[1], [SIZE]);
-        assert!(target.is_blank(0..SIZE));
+        assert!(is_blank(&target, 0..SIZE));
         let group = [target.slice(0..0), target.all(), target.slice(0..0)];
         let flushes = (0..300).map(|_| Ok(pair.recv.iflush(&group)?.expect("NULL means finished")));
         let flushes = flushes.collect::<Result<Vec<_>>>()?;
         flushes[0].wait_for(TIMEOUT)?;
-        target.view.verify(0..SIZE, 1)?;
+        target.verify(0..SIZE, 1)?;
         finish(&flushes[1..]).map(drop)
     });
 }
@@ -130,7 +130,7 @@ fn trap_10_a_tag_chooses_only_inside_the_oldest_group() {
         let (source, target) = rig.allocate_both(&pair, Memory::Host, 4 * 128)?;
         let slot = |index: usize| target.slice(index * 128..(index + 1) * 128);
         let bytes = |index: usize| index * 128..index * 128 + 10 + index;
-        (0..4).for_each(|index| source.view.fill(bytes(index), index as u64));
+        (0..4).for_each(|index| source.fill(bytes(index), index as u64));
         let first = pair.recv.recv_group(&[(slot(0), 5), (slot(1), 9)])?;
         let second = pair.recv.recv_group(&[(slot(2), 9), (slot(3), 5)])?;
 
@@ -142,7 +142,7 @@ fn trap_10_a_tag_chooses_only_inside_the_oldest_group() {
             assert_eq!(*pair.send.send(source.slice(bytes(index)), tag)?.wait_for(TIMEOUT)?, [10 + index]);
         }
         assert_eq!(finish([&first, &second])?, [[10, 11], [12, 13]]);
-        (0..4).try_for_each(|index| target.view.verify(bytes(index), index as u64))
+        (0..4).try_for_each(|index| target.verify(bytes(index), index as u64))
     });
 }
 
@@ -170,15 +170,16 @@ fn trap_11_a_dma_buf_keeps_its_offset_and_outlives_the_callers_descriptor() {
     const OFFSET: usize = 2 * 4096 + 256;
     case().run(|rig, net| {
         let (gpu, pair) = (rig.verbs.gpu_buffer(1 << 16), net.pair(0, 2)?);
-        // SAFETY: the memory is dropped last.
-        let buffer = unsafe { Buffer::foreign(gpu.as_ptr().add(OFFSET), 1000, PTR_CUDA) };
-        let target = pair.recv.register_dma_buf(&buffer, OFFSET as u64, gpu.export_dma_buf().as_raw_fd())?;
+        let fd = gpu.export_dma_buf();
+        let buffer = keel_rig::gpu_buffer(gpu).part(OFFSET..OFFSET + 1000);
+        let target = pair.recv.register_dma_buf(&buffer, OFFSET as u64, fd.as_raw_fd())?;
+        drop(fd);
         let source = pair.send.allocate(1000)?;
         for (seed, path) in [(1, "-> soft2"), (2, "-> soft3")] {
             await_path(path);
             source.fill(0..1000, seed);
             finish(&[pair.recv.recv(target.all(), 0)?, pair.send.send(source.all(), 0)?])?;
-            keel_driver::pattern::verify(&gpu.read(OFFSET, 1000), seed)?;
+            target.verify(0..1000, seed)?;
             rig.fabric.link("soft2").down();
         }
         Ok(())
@@ -191,7 +192,7 @@ fn trap_15_sizes_have_the_width_of_their_version() {
         case().version(version).run(|rig, net| {
             let (table, pair) = (net.table(), net.pair(0, 1)?);
             let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
-            source.view.fill(0..4096, 1);
+            source.fill(0..4096, 1);
             let slots: Vec<_> = (0..MAX_RECVS).map(|at| target.slice(at * 512..(at + 1) * 512)).collect();
             let receive = pair.recv.recv_group(&slots.iter().copied().zip(0..).collect::<Vec<_>>())?;
             for at in 0..MAX_RECVS {
@@ -199,7 +200,7 @@ fn trap_15_sizes_have_the_width_of_their_version() {
             }
             assert_eq!(*receive.wait_for(TIMEOUT)?, [100, 101, 102, 103, 104, 105, 106, 107]);
             finish(&pair.recv.iflush(&slots)?)?;
-            (0..MAX_RECVS).try_for_each(|at| target.view.verify(at * 512..at * 513 + 100, 1))?;
+            (0..MAX_RECVS).try_for_each(|at| target.verify(at * 512..at * 513 + 100, 1))?;
             if version < 9 {
                 return Ok(());
             }

@@ -14,7 +14,7 @@ use crate::rig::*;
 fn while_loaded<T>(version: u32, action: impl FnOnce(Table) -> Result<T>) -> Result<T> {
     // SAFETY: the symbol is a table of this version. That it stays mapped is what is being tested.
     let (library, table) = unsafe {
-        let library = libloading::Library::new(library_path()).unwrap();
+        let library = libloading::Library::new(Keel::path()).unwrap();
         let table =
             Table::at(Raw(*library.get(format!("ncclNetPlugin_v{version}").as_bytes()).unwrap()), version);
         (library, table)
@@ -155,8 +155,8 @@ fn trap_14_nothing_touches_buffers_that_are_freed_with_requests_open() {
             let pair = net.pair(0, 1)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
             rig.fabric.link("soft0").lose_sent(Loss::Data);
-            source.view.fill(0..4096, 1);
-            let (_untested, landing) = (begin(&pair, &source, &target, 4096)?, target.view.clone());
+            source.fill(0..4096, 1);
+            let (_untested, landing) = (begin(&pair, &source, &target, 4096)?, Buffer::clone(&target));
             drop(if sender_first { [source, target] } else { [target, source] });
             rig.fabric.heal();
             net.pair(0, 1)?.transfer(4096, 2)?;

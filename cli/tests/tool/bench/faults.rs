@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use keel_faults::fabric::{A0, A1, B0, B1, Fault};
+use keel_rig::fabric::{A0, A1, B0, B1, Fault};
 use serde_json::{Value, json};
 use softverbs_control::Topology;
 

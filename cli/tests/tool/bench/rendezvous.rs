@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use keel_faults::fabric::{A0, A1, B0, B1};
+use keel_rig::fabric::{A0, A1, B0, B1};
 use keel_rig::in_guest;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;

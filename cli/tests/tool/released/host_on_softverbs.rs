@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
-use keel_faults::fabric::{A0, A1, B0, B1, Fault};
+use keel_rig::fabric::{A0, A1, B0, B1, Fault};
 use serde_json::Value;
 
 use super::list;

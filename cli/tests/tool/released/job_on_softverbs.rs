@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use keel_driver::Code;
-use keel_faults::fabric::{B0, Fault};
+use keel_rig::fabric::{B0, Fault};
 use keel_rig::{ENDLESS, Order, Rank, Stream, wait_for, wait_until};
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use serde_json::{Value, json};

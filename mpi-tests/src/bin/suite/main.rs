@@ -1,7 +1,6 @@
 //! Runs the cases that suit the number of ranks, one after another, and reports from rank 0.
 
 mod cases;
-mod holdings;
 mod job;
 mod watchdog;
 

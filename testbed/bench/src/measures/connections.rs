@@ -5,11 +5,10 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use super::traffic::single_rail;
-use crate::bench::{Bench, Fabric};
-use crate::protocol::Order;
+use crate::bench::{self, Bench};
+use crate::orders::Order;
+use crate::pair::WorkerPair;
 use crate::results::{Bound, Figure, Measurement};
-use crate::team::Team;
 
 const SIDES: [&str; 2] = ["sender", "receiver"];
 const BATCH: usize = 16;
@@ -21,11 +20,12 @@ pub fn setup(bench: &Bench, out: &mut Measurement) -> Result<()> {
         (Figure::new("Set-up, one at a time", "ms").versus_baseline(Bound::AtMost(0.5)), 1),
         (Figure::new(format!("Set-up, {BATCH} at once, each"), "ms"), BATCH),
     ];
-    let mut teams = Team::of_each(bench, &single_rail(bench)?, 0);
+    let cluster = bench.single_rail()?;
+    let mut pairs = WorkerPair::of_each(bench, &cluster, 0);
     for (figure, width) in figures {
-        for turn in bench.options.turns(11, teams.len()) {
-            let seconds = teams[turn].attempt(out, |team| team.connect(width.max(BATCH / 2), width))?;
-            out.record(figure.clone(), &teams[turn].transport.name, 1e3 * seconds);
+        for turn in bench.options.turns(11, pairs.len()) {
+            let seconds = pairs[turn].attempt(out, |pair| pair.connect(width.max(BATCH / 2), width))?;
+            out.record(figure.clone(), &pairs[turn].transport.name, 1e3 * seconds);
         }
     }
     Ok(())
@@ -35,7 +35,7 @@ pub fn memory(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let figure = |side| {
         [Figure::new(format!("Memory per connection, {side}"), "KiB").versus_baseline(Bound::AtMost(0.2))]
     };
-    holdings(bench, out, figure, |team| Ok(team.ask_both(&Order::Resident)?.map(|resident| [resident])))
+    per_connection(bench, out, figure, |pair| Ok(pair.ask_both(&Order::Resident)?.map(|resident| [resident])))
 }
 
 pub fn objects(bench: &Bench, out: &mut Measurement) -> Result<()> {
@@ -50,27 +50,28 @@ pub fn objects(bench: &Bench, out: &mut Measurement) -> Result<()> {
             Figure::new(format!("{kind} per connection, {side}"), "").target(None, bound)
         })
     };
-    holdings(bench, out, figures, |team| team.ask_both(&Order::Objects))
+    per_connection(bench, out, figures, |pair| pair.ask_both(&Order::Objects))
 }
 
 /// Records by how much each count of each side rises with a further connection to the same peer.
-fn holdings<const N: usize>(
+fn per_connection<const N: usize>(
     bench: &Bench,
     out: &mut Measurement,
     figures: impl Fn(&'static str) -> [Figure; N],
-    count: impl Fn(&mut Team) -> Result<[[f64; N]; 2]>,
+    count: impl Fn(&mut WorkerPair) -> Result<[[f64; N]; 2]>,
 ) -> Result<()> {
-    let mut teams = Team::of_each(bench, &single_rail(bench)?, 0);
-    for turn in bench.options.turns(1, teams.len()) {
-        let team = &mut teams[turn];
+    let cluster = bench.single_rail()?;
+    let mut pairs = WorkerPair::of_each(bench, &cluster, 0);
+    for turn in bench.options.turns(1, pairs.len()) {
+        let pair = &mut pairs[turn];
         let (before, _, after) =
-            team.attempt(out, |team| Ok((count(team)?, team.connect(COUNTED, 1)?, count(team)?)))?;
-        team.stop();
+            pair.attempt(out, |pair| Ok((count(pair)?, pair.connect(COUNTED, 1)?, count(pair)?)))?;
+        pair.stop();
         for (side, name) in SIDES.into_iter().enumerate() {
             for (at, figure) in figures(name).into_iter().enumerate() {
                 out.record(
                     figure,
-                    &team.transport.name,
+                    &pair.transport.name,
                     (after[side][at] - before[side][at]) / COUNTED as f64,
                 );
             }
@@ -82,20 +83,21 @@ fn holdings<const N: usize>(
 /// The busier of the two processes counts. The contenders idle together, since processor time is each one's own.
 pub fn idle(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let figure = Figure::new("Idle with 1,000 connections", "% of a core").target(None, Bound::Under(0.5));
-    let mut teams = Team::of_each(bench, &Fabric::softverbs(), 0);
-    for team in &mut teams {
-        team.attempt(out, |team| team.connect(1000, BATCH))?;
+    let cluster = bench::softverbs();
+    let mut pairs = WorkerPair::of_each(bench, &cluster, 0);
+    for pair in &mut pairs {
+        pair.attempt(out, |pair| pair.connect(1000, BATCH))?;
     }
     let span = 10 * bench.options.turn();
     thread::sleep(span / 2);
-    let read = |team: &mut Team| Ok((Instant::now(), team.ask_both::<f64>(&Order::ProcessorTime)?));
+    let read = |pair: &mut WorkerPair| Ok((Instant::now(), pair.ask_both::<f64>(&Order::ProcessorTime)?));
     for _ in 0..bench.options.rounds(3) {
-        let starts = teams.iter_mut().map(read).collect::<Result<Vec<_>>>()?;
+        let starts = pairs.iter_mut().map(read).collect::<Result<Vec<_>>>()?;
         thread::sleep(span);
-        for (team, (start, before)) in teams.iter_mut().zip(starts) {
-            let (end, after) = read(team)?;
+        for (pair, (start, before)) in pairs.iter_mut().zip(starts) {
+            let (end, after) = read(pair)?;
             let used = (after[0] - before[0]).max(after[1] - before[1]);
-            out.record(figure.clone(), &team.transport.name, 100.0 * used / (end - start).as_secs_f64());
+            out.record(figure.clone(), &pair.transport.name, 100.0 * used / (end - start).as_secs_f64());
         }
     }
     Ok(())

@@ -1,10 +1,11 @@
 //! How the cost of a message and of a connection changes with the number of connections.
 
 use anyhow::{Context, Result};
+use keel_rig::Side;
 
-use crate::bench::{Bench, Fabric, Side};
+use crate::bench::{self, Bench, start_worker};
 use crate::contender::Transport;
-use crate::protocol::{Load, Order};
+use crate::orders::{Load, Order};
 use crate::results::{Figure, Measurement};
 
 pub const NAME: &str = "growth";
@@ -30,7 +31,7 @@ pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
     for threads in THREADS {
         for turn in bench.options.turns(3, bench.transports.len()) {
             let transport = &bench.transports[turn];
-            climb(bench, out, transport, threads, &counts).context(transport.name.clone())?;
+            measure_counts(bench, out, transport, threads, &counts).context(transport.name.clone())?;
         }
     }
     Ok(())
@@ -41,15 +42,16 @@ fn figure((cost, unit): &(&str, &str), threads: usize, connections: usize) -> Fi
 }
 
 /// A new process goes through the counts.
-fn climb(
+fn measure_counts(
     bench: &Bench,
     out: &mut Measurement,
     transport: &Transport,
     threads: usize,
     counts: &[usize],
 ) -> Result<()> {
-    let mut worker = bench.worker(transport, &Fabric::softverbs(), Side::Sender, &[])?;
-    let time = |span| Order::Time { load: Load::Lone, repeats: 1, threads, span };
+    let cluster = bench::softverbs();
+    let mut worker = start_worker(&cluster, Side::A, transport, &[])?;
+    let time = |span| Order::Time { load: Load::Single, repeats: 1, threads, span };
     // What a process or a thread needs only once is made before the count starts.
     worker.ask::<f64>(&Order::Grow { total: threads, threads })?;
     worker.ask::<f64>(&time(bench.options.turn() / 10))?;

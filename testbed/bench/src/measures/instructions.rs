@@ -5,19 +5,22 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use keel_rig::Side;
 
-use crate::bench::{Bench, Fabric, Side};
-use crate::protocol::{Load, Order};
+use crate::bench::{self, Bench, start_worker};
+use crate::orders::{Load, Order};
 use crate::results::{Bound, Figure, Measurement};
 use crate::worker::COUNTED_FUNCTION;
 
+const CALLGRIND: &str =
+    "valgrind --quiet --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
 const REPEATS: usize = 4096;
 
 pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
     let loads = [
         (
             "lone",
-            Load::Lone,
+            Load::Single,
             Figure::new("Own instructions, one message", "").versus_baseline(Bound::AtMost(0.5)),
         ),
         ("window", Load::Window, Figure::new("Own instructions, 8 receives posted", "")),
@@ -26,13 +29,12 @@ pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
     for transport in &bench.transports {
         let stem = bench.options.folder().join(format!("callgrind.{}", transport.name.replace('/', "_")));
         let stem = stem.display();
-        let options = "--quiet --tool=callgrind --fair-sched=yes --compress-strings=no --compress-pos=no";
-        let mut valgrind: Vec<_> =
-            ["valgrind"].into_iter().chain(options.split(' ')).map(String::from).collect();
-        valgrind.push(format!("--toggle-collect={COUNTED_FUNCTION}"));
-        valgrind.push(format!("--dump-after={COUNTED_FUNCTION}"));
-        valgrind.push(format!("--callgrind-out-file={stem}"));
-        let mut worker = bench.worker(transport, &Fabric::softverbs(), Side::Sender, &valgrind)?;
+        let [collect, dump] =
+            ["toggle-collect", "dump-after"].map(|option| format!("--{option}={COUNTED_FUNCTION}"));
+        let file = format!("--callgrind-out-file={stem}");
+        let valgrind: Vec<_> = CALLGRIND.split(' ').chain([&*collect, &dump, &file]).collect();
+        let cluster = bench::softverbs();
+        let mut worker = start_worker(&cluster, Side::A, transport, &valgrind)?;
         worker.ask::<f64>(&Order::Grow { total: 1, threads: 1 })?;
         let mut summary = String::new();
         for (index, (name, load, figure)) in loads.iter().enumerate() {

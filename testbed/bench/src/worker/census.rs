@@ -4,6 +4,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
+use keel_rig::census::{self, VerbsObjects};
 
 use crate::options::name_and_port;
 
@@ -16,8 +17,8 @@ pub fn processor_time() -> f64 {
 
 /// QPs, CQs, MRs and sockets.
 pub fn objects() -> Result<[usize; 4]> {
-    let verbs = keel_driver::census::rdma_objects()?;
-    Ok([verbs.qps, verbs.cqs, verbs.mrs, keel_driver::census::sockets()])
+    let verbs = VerbsObjects::now()?;
+    Ok([verbs.qps, verbs.cqs, verbs.mrs, census::sockets()])
 }
 
 /// All that the port has sent, acknowledgements included.

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use keel_driver::{Buffer, Pair, Registration, Request};
 
 use super::{Device, sampler};
-use crate::protocol::{Load, SMALL, STEPS};
+use crate::orders::{Load, SMALL, STEPS};
 
 /// The slots in NVIDIA's ring of credits.
 const FIRST_LAP: usize = 256;
@@ -56,7 +56,7 @@ impl Loops {
         let (seconds, mut shares) = (start.elapsed().as_secs_f64(), shares?);
         self.loops.extend(new.clone().filter_map(|at| shares[at % threads].next()));
         // Page faults on a ring's first lap are no part of a message's cost.
-        self.loops[new.clone()].iter().try_for_each(|one| one.run(Load::Lone, FIRST_LAP))?;
+        self.loops[new.clone()].iter().try_for_each(|one| one.run(Load::Single, FIRST_LAP))?;
         Ok(seconds / new.len().max(1) as f64)
     }
 
@@ -91,12 +91,12 @@ impl Loop {
         let source = pair.send.register(&page.part(0..half))?;
         let sink = pair.recv.register(&page.part(half..2 * half))?;
         let new = Self { pair, source, sink };
-        new.run(Load::Lone, 1).map(|()| new)
+        new.run(Load::Single, 1).map(|()| new)
     }
 
     fn run(&self, load: Load, repeats: usize) -> Result<()> {
         match load {
-            Load::Lone => (0..repeats).try_for_each(|_| self.finish(self.expect(0)?, 0)),
+            Load::Single => (0..repeats).try_for_each(|_| self.finish(self.expect(0)?, 0)),
             Load::Window => self.slide(repeats),
             Load::EmptyTest => {
                 let receive = self.expect(0)?;

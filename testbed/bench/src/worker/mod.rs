@@ -7,17 +7,17 @@ mod remote;
 mod sampler;
 
 use std::ffi::c_int;
-use std::io;
 use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use anyhow::Result;
 use keel_driver::{Library, Nccl, Net, log};
+use keel_rig::process::{next_order, reply};
 use serde_json::{Value, json};
 
 use crate::contender::NCCL_FILE;
 use crate::machine;
-use crate::protocol::Order;
+use crate::orders::Order;
 
 pub const COUNTED_FUNCTION: &str = "keel_bench_counted";
 
@@ -39,8 +39,8 @@ pub fn serve(library: &Path) -> Result<()> {
         let (local, remote, cache) = (local::Loops::new(), remote::Ends::new(0), cache::Regions::default());
         // Exiting frees thousands of connections faster than closing them does.
         let mut state = ManuallyDrop::new(State { library, device, local, remote, cache });
-        for line in io::stdin().lines() {
-            println!("{}", state.carry_out(serde_json::from_str(&line?)?)?);
+        while let Some(order) = next_order() {
+            reply(&state.execute(order)?);
         }
         Ok(())
     });
@@ -64,7 +64,7 @@ impl Device {
 }
 
 impl State<'_> {
-    fn carry_out(&mut self, order: Order) -> Result<Value> {
+    fn execute(&mut self, order: Order) -> Result<Value> {
         let Self { library, device, local, remote, cache } = self;
         Ok(match order {
             Order::Grow { total, threads } => json!(local.grow(device, total, threads)?),
@@ -81,7 +81,9 @@ impl State<'_> {
             Order::Listen { count } => json!(remote.listen(device, count)?),
             Order::Connect { handles, width } => json!(remote.connect(device, &handles, width)?),
             Order::Accept { width } => json!(remote.accept(width)?),
-            Order::Play { traffic, messages, is_sender } => json!(remote.play(traffic, messages, is_sender)?),
+            Order::RunTraffic { traffic, messages, is_sender } => {
+                json!(remote.run_traffic(traffic, messages, is_sender)?)
+            }
             Order::ProcessorTime => json!(census::processor_time()),
             Order::Resident => json!(machine::kibibytes("/proc/self/smaps_rollup", "Rss")?),
             Order::Objects => json!(census::objects()?),

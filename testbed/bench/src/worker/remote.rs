@@ -7,12 +7,12 @@ use anyhow::{Context, Result};
 use keel_driver::{Buffer, Handle, Listener, RecvComm, Registration, Request, SendComm, poll_until};
 
 use super::Device;
-use crate::protocol::{Outcome, SMALL, STEPS, Traffic};
+use crate::orders::{Outcome, SMALL, STEPS, Traffic};
 
 /// No progress for this long is a hang.
-const STALL: Duration = Duration::from_secs(30);
+const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// As in NCCL, a small message goes to a larger receive, so a wrong size shows.
-const SMALLEST_RECEIVE: usize = 4096;
+const MIN_RECEIVE: usize = 4096;
 
 pub struct Ends {
     /// Every step of every connection uses it, as perftest uses one buffer.
@@ -39,7 +39,7 @@ enum End<'a> {
 
 impl Ends {
     pub fn new(bytes: usize) -> Self {
-        let buffer = Buffer::new(bytes.max(SMALLEST_RECEIVE));
+        let buffer = Buffer::new(bytes.max(MIN_RECEIVE));
         Self { buffer, listeners: Vec::new(), senders: Vec::new(), receivers: Vec::new() }
     }
 
@@ -62,7 +62,7 @@ impl Ends {
                     let memory = comm.register(&self.buffer)?;
                     self.senders.push((comm, memory));
                 }
-                wrong_sizes += greet(self.senders[known..].iter().map(End::Sender))?;
+                wrong_sizes += first_messages(self.senders[known..].iter().map(End::Sender))?;
             }
             Ok(wrong_sizes)
         })
@@ -79,13 +79,13 @@ impl Ends {
                     self.receivers.push((comm, memory));
                 }
                 drop(batch);
-                wrong_sizes += greet(self.receivers[known..].iter().map(End::Receiver))?;
+                wrong_sizes += first_messages(self.receivers[known..].iter().map(End::Receiver))?;
             }
             Ok(wrong_sizes)
         })
     }
 
-    pub fn play(&self, traffic: Traffic, messages: usize, is_sender: bool) -> Result<Outcome> {
+    pub fn run_traffic(&self, traffic: Traffic, messages: usize, is_sender: bool) -> Result<Outcome> {
         let (sender, receiver) = self.senders.first().zip(self.receivers.first()).context("no connection")?;
         let (sender, receiver) = (End::Sender(sender), End::Receiver(receiver));
         match traffic {
@@ -114,7 +114,7 @@ fn poll_all<S, T>(
     poll: impl Fn(&mut S) -> keel_driver::Result<Option<T>>,
 ) -> Result<Vec<T>> {
     let mut values: Vec<_> = states.iter().map(|_| None).collect();
-    poll_until(what, STALL, || {
+    poll_until(what, STALL_TIMEOUT, || {
         for (state, value) in states.iter_mut().zip(&mut values).filter(|(_, value)| value.is_none()) {
             *value = poll(state)?;
         }
@@ -124,7 +124,7 @@ fn poll_all<S, T>(
 }
 
 /// A first message on each, so that nothing put off until then escapes the count.
-fn greet<'a>(ends: impl Iterator<Item = End<'a>>) -> Result<u64> {
+fn first_messages<'a>(ends: impl Iterator<Item = End<'a>>) -> Result<u64> {
     drain(&mut ends.map(|end| Window::new(end, SMALL, 1)).collect::<Vec<_>>())
 }
 
@@ -152,7 +152,7 @@ fn ping_pong(outgoing: Window, incoming: Window, messages: usize, is_first: bool
 
 /// Waits until any of them has moved. Like the proxy, it yields after a pass in which none did.
 fn advance(windows: &mut [Window]) -> Result<()> {
-    Ok(poll_until("a stream", STALL, || {
+    Ok(poll_until("a stream", STALL_TIMEOUT, || {
         let mut has_moved = false;
         for window in windows.iter_mut() {
             has_moved |= window.post()? | window.reap()?;
@@ -178,7 +178,7 @@ impl<'a> Window<'a> {
         let request = match self.end {
             End::Sender((comm, memory)) => comm.isend(memory.slice(0..self.size), 0)?,
             End::Receiver((comm, memory)) => {
-                comm.irecv(&[(memory.slice(0..self.size.max(SMALLEST_RECEIVE)), 0)])?
+                comm.irecv(&[(memory.slice(0..self.size.max(MIN_RECEIVE)), 0)])?
             }
         };
         let Some(request) = request else { return Ok(false) };

@@ -2,19 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use keel_rig::fabric::Fault::{self, *};
+use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, Layout, Nic, Side};
+use keel_rig::{Memory, Order};
 
 use super::Case;
-use crate::bench;
-use crate::end::protocol::Memory;
-use crate::fabric::Fault::{self, *};
-use crate::fabric::Wiring::{Flat, HiddenRails, Rails};
-use crate::fabric::{A0, A1, B0, B1, Backend, Layout, Nic, Side};
-use crate::rig::{Figure, Rig, Setup};
+use crate::pauses::{self, Figure};
+use crate::scenario::{Scenario, Setup};
 
 pub fn cases() -> Vec<Case> {
     let across = |wiring| Setup { chosen: vec![A1, B0], ..Setup::on(wiring) };
-    let small_mtu = Setup { layout: Layout { wiring: Rails, small_mtu: Some(B0) }, ..Setup::on(Rails) };
+    let small_mtu =
+        Setup { layout: Layout { small_mtu: Some(B0), ..Layout::two_rails(Rails) }, ..Setup::on(Rails) };
     let pinned = |index| Setup::one_nic().with("NCCL_IB_GID_INDEX", index);
     vec![
         Case::new("no_path_at_all", Setup::on(Rails), no_path).timed(),
@@ -36,67 +36,67 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// The sender says it once. Later connections say nothing, and make no queue pair but their own.
-fn expect_one_remark(rig: &mut Rig, faults: &[(Nic, Fault)], words: &[&str]) -> Result<()> {
+fn expect_one_warning(job: &mut Scenario, faults: &[(Nic, Fault)], words: &[&str]) {
     const LATER: u64 = 3;
-    rig.inject(faults)?;
-    rig.start()?;
-    let made = |rig: &Rig| rig.ends.each_ref().map(|end| end.status.queue_pairs_made);
-    let expected = made(rig).map(|count| count.map(|count| count + LATER));
-    (0..LATER).try_for_each(|_| rig.connect(Side::A))?;
-    rig.flow()?;
-    ensure!(made(rig) == expected, "later connections probed: {:?} queue pairs, not {expected:?}", made(rig));
-    rig.end(Side::A).expect_warnings(&[words])?;
-    rig.end(Side::B).expect_warnings(&[])
+    job.inject(faults);
+    job.start();
+    let made = |job: &Scenario| job.ends.each_ref().map(|end| end.rank.ask::<Option<u64>>(Order::QpsCreated));
+    let expected = made(job).map(|count| count.map(|count| count + LATER));
+    (0..LATER).for_each(|_| job.connect(Side::A));
+    job.await_traffic();
+    assert!(made(job) == expected, "later connections probed: {:?} queue pairs, not {expected:?}", made(job));
+    job.end(Side::A).expect_warnings(&[words]);
+    job.end(Side::B).expect_warnings(&[])
 }
 
 fn detour(name: &str, setup: Setup, faults: &'static [(Nic, Fault)], chosen: (Nic, Nic)) -> Case {
-    Case::new(name, setup, move |rig| {
-        let chosen = format!("{}, which NCCL chose, does not work", rig.path(chosen.0, chosen.1));
-        expect_one_remark(rig, faults, &[&chosen, "Using "])
+    Case::new(name, setup, move |job| {
+        let chosen = format!("{}, which NCCL chose, does not work", job.path(chosen.0, chosen.1));
+        expect_one_warning(job, faults, &[&chosen, "Using "])
     })
 }
 
 fn mtu(name: &str, setup: Setup, faults: &'static [(Nic, Fault)], culprit: &'static str) -> Case {
-    Case::new(name, setup, move |rig| {
-        expect_one_remark(rig, faults, &[&format!("{} runs with an MTU of 1024", rig.path(A0, B0)), culprit])
+    Case::new(name, setup, move |job| {
+        expect_one_warning(job, faults, &[&format!("{} runs with an MTU of 1024", job.path(A0, B0)), culprit])
     })
 }
 
-fn no_path(rig: &mut Rig) -> Result<()> {
-    rig.inject(&[(B0, RoceDropped), (A1, Cable)])?;
-    rig.open()?;
+fn no_path(job: &mut Scenario) {
+    job.inject(&[(B0, RoceDropped), (A1, Cable)]);
+    job.open();
     let start = Instant::now();
-    rig.dial(Side::A)?;
-    let unplugged = format!("{} is not usable", rig.name(A1));
-    let tried = [rig.path(A0, B0), rig.path(A0, B1), rig.path(A1, B1)];
-    rig.expect_failure(&["no pair of NICs", "UDP 4791", &unplugged, &tried[0], &tried[1], &tried[2]])?;
-    rig.figures.push(Figure::Pause(bench::NO_PATH, start.elapsed()));
-    rig.expect_warnings(&[])
+    job.begin_connect(Side::A);
+    let unplugged = format!("{} is not usable", job.name(A1));
+    let tried = [job.path(A0, B0), job.path(A0, B1), job.path(A1, B1)];
+    job.expect_failure(&["no pair of NICs", "UDP 4791", &unplugged, &tried[0], &tried[1], &tried[2]]);
+    job.figures.push(Figure::Pause(pauses::NO_PATH, start.elapsed()));
+    job.expect_warnings(&[])
 }
 
 /// A far pair passes its probe first, but the GPU memory that is registered next could not go there.
-fn near_pair(rig: &mut Rig) -> Result<()> {
-    rig.open()?;
-    rig.inject(&[(A0, Cable), (B0, Congested(Duration::from_millis(150)))])?;
-    rig.connect(Side::A)?;
-    rig.flow_by(1)?;
-    let detour = format!("Using {}", rig.path(A1, B0));
-    rig.end(Side::A).expect_warnings(&[&[&detour]])
+fn near_pair(job: &mut Scenario) {
+    job.open();
+    job.inject(&[(A0, Cable), (B0, Congested(Duration::from_millis(150)))]);
+    job.connect(Side::A);
+    job.await_groups(1);
+    let detour = format!("Using {}", job.path(A1, B0));
+    job.end(Side::A).expect_warnings(&[&[&detour]])
 }
 
-/// The two NICs have their addresses at different indices.
-fn gid_behind_a_hole(rig: &mut Rig) -> Result<()> {
-    rig.inject(&[(B0, GidMoved)])?;
-    rig.start()?;
-    rig.expect_warnings(&[])
+/// The two NICs have their addresses at different inrngs.
+fn gid_behind_a_hole(job: &mut Scenario) {
+    job.inject(&[(B0, GidMoved)]);
+    job.start();
+    job.expect_warnings(&[])
 }
 
-fn pinned_to_a_hole(rig: &mut Rig) -> Result<()> {
-    rig.inject(&[(A0, GidMoved)])?;
-    rig.open()?;
+fn pinned_to_a_hole(job: &mut Scenario) {
+    job.inject(&[(A0, GidMoved)]);
+    job.open();
     let words = ["NCCL_IB_GID_INDEX=1 is an empty entry", "or use index", "(10.77."];
-    rig.end(Side::A).expect_warnings(&[&words])?;
-    rig.dial(Side::A)?;
-    rig.expect_failure(&words)?;
-    rig.expect_warnings(&[])
+    job.end(Side::A).expect_warnings(&[&words]);
+    job.begin_connect(Side::A);
+    job.expect_failure(&words);
+    job.expect_warnings(&[])
 }

@@ -1,12 +1,11 @@
 //! Hosts and containers that are set up badly, with the real libibverbs and kernel.
 
-use anyhow::{Result, ensure};
 use keel_driver::Code;
+use keel_rig::Order;
+use keel_rig::fabric::{A0, Backend, Side};
 
 use super::Case;
-use crate::end::protocol::Order;
-use crate::fabric::{A0, Backend, Side};
-use crate::rig::{Rig, Setup};
+use crate::scenario::{Scenario, Setup};
 
 const NO_NODES: &str = r#"mount -t tmpfs none /dev/infiniband; exec "$@""#;
 const NO_PROVIDER: &str = r#"mount -t tmpfs none /etc/libibverbs.d; exec "$@""#;
@@ -29,19 +28,17 @@ fn confined(line: &'static str) -> Setup {
 }
 
 fn hidden(name: &str, line: &'static str, [cause, remedy]: [&'static str; 2]) -> Case {
-    Case::new(name, confined(line), move |rig| {
-        let (order, device) = (rig.opening(Side::A), rig.name(A0));
-        let failure = rig.end(Side::A).refusal(&order)?;
-        ensure!(failure.code.is_some(), "init did not fail: {}", failure.text);
-        rig.end(Side::A).expect_warnings(&[&[&device, cause, remedy]])
+    Case::new(name, confined(line), move |job| {
+        let device = job.name(A0);
+        let _any_code = job.expect_refusal(Side::A, job.init_order());
+        job.end(Side::A).expect_warnings(&[&[&device, cause, remedy]])
     })
 }
 
 /// The registration fails with the figures and the remedy, and the stream goes on.
-fn low_memlock(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    let failure = rig.end(Side::A).refusal(&Order::Register(8 << 20))?;
-    ensure!(failure.code == Some(Code::SYSTEM_ERROR.0), "the wrong error: {}", failure.text);
+fn low_memlock(job: &mut Scenario) {
+    job.start();
+    assert_eq!(job.expect_refusal(Side::A, Order::Register(0, 8 << 20)), Code::SYSTEM_ERROR);
     let words = [
         "register 8388608 bytes",
         "limit is 4194304 bytes",
@@ -49,6 +46,6 @@ fn low_memlock(rig: &mut Rig) -> Result<()> {
         "ulimit -l unlimited",
         "CAP_IPC_LOCK",
     ];
-    rig.end(Side::A).expect_warnings(&[&words])?;
-    rig.flow()
+    job.end(Side::A).expect_warnings(&[&words]);
+    job.await_traffic()
 }

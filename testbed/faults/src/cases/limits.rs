@@ -3,19 +3,18 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use keel_rig::Memory;
+use keel_rig::fabric::Fault::{self, *};
+use keel_rig::fabric::Wiring::{Flat, Rails};
+use keel_rig::fabric::{A0, B0, B1, Backend, Nic, Side};
 use nix::sys::signal::Signal;
 
 use super::Case;
 use super::recovering::{FAULT, MOVED, RECOVERED, expect_recovery};
-use crate::end::protocol::Memory;
-use crate::fabric::Fault::{self, *};
-use crate::fabric::Wiring::{Flat, Rails};
-use crate::fabric::{A0, B0, B1, Backend, Nic, Side};
-use crate::rig::{Rig, Setup};
+use crate::scenario::{Scenario, Setup};
 
 /// Several times as long as a stall, so that one would be acted on.
-const LOAD_LASTS: Duration = Duration::from_secs(4);
+const LOAD_TIME: Duration = Duration::from_secs(4);
 /// Soft-RoCE's window then queues for less than a probe waits. Behind a longer queue the path counts as jammed.
 const SLOW: Fault = Slow { bytes_per_second: 600_000 };
 /// Longer than a stall, and than all the retries of a probe.
@@ -27,8 +26,8 @@ pub fn cases() -> Vec<Case> {
     let no_recovery = || on(Rails).with("NCCL_KEEL_RECOVERY", "0");
     let on_gpu = || Setup { memory: [Memory::Gpu; 2], ..on(Flat) };
     vec![
-        Case::new("jam_on_one_rail", on(Rails), |rig| jam(rig, &[(B0, JAM)])),
-        Case::new("jam_on_every_rail", on(Rails), |rig| jam(rig, &[(B0, JAM), (B1, JAM)])),
+        Case::new("jam_on_one_rail", on(Rails), |job| jam(job, &[(B0, JAM)])),
+        Case::new("jam_on_every_rail", on(Rails), |job| jam(job, &[(B0, JAM), (B1, JAM)])),
         Case::new("hold_waits_for_a_stopped_peer", short_hold(), stopped_peer).only_on(Backend::Softverbs),
         load("congestion", on(Rails), (B0, Congested(Duration::from_millis(200)))),
         load("slow_rail", on(Rails), (B0, SLOW)),
@@ -51,78 +50,78 @@ pub fn cases() -> Vec<Case> {
 
 /// The kernel drops packets while it attaches a queue, so that is done before the stream starts, and only its
 /// parameters change afterwards.
-fn start_and_slow_down(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
+fn start_and_slow_down(job: &mut Scenario, faults: &[(Nic, Fault)]) {
     for &(nic, fault) in faults {
-        let unfelt = if let Slow { .. } = fault {
+        let harmless = if let Slow { .. } = fault {
             Slow { bytes_per_second: 1 << 30 }
         } else {
             Congested(Duration::ZERO)
         };
-        rig.inject(&[(nic, unfelt)])?;
+        job.inject(&[(nic, harmless)]);
     }
-    rig.start()?;
-    rig.inject(faults)
+    job.start();
+    job.inject(faults)
 }
 
 /// A path that is merely slow is left alone, without a word.
 fn load(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
-    Case::new(name, setup, move |rig| {
-        start_and_slow_down(rig, &[fault])?;
-        rig.linger(LOAD_LASTS)?;
-        rig.flow_by(1)?;
-        rig.expect_warnings(&[])
+    Case::new(name, setup, move |job| {
+        start_and_slow_down(job, &[fault]);
+        job.sleep(LOAD_TIME);
+        job.await_groups(1);
+        job.expect_warnings(&[])
     })
 }
 
 /// Acknowledgements come later than a stall allows, again and again. That is worth one move at most.
-fn jam(rig: &mut Rig, faults: &[(Nic, Fault)]) -> Result<()> {
-    start_and_slow_down(rig, faults)?;
-    rig.linger(2 * LOAD_LASTS)?;
-    rig.flow_by(1)?;
-    for end in &rig.ends {
+fn jam(job: &mut Scenario, faults: &[(Nic, Fault)]) {
+    start_and_slow_down(job, faults);
+    job.sleep(2 * LOAD_TIME);
+    job.await_groups(1);
+    for end in &job.ends {
         let counts = [FAULT, RECOVERED, MOVED].map(|words| end.count_warnings(words));
-        ensure!(counts[0] <= 1 && counts[1] + counts[2] <= 1, "a storm: {:#?}", end.warnings);
+        assert!(counts[0] <= 1 && counts[1] + counts[2] <= 1, "a storm: {:#?}", end.warnings);
     }
-    rig.repair(faults)?;
-    rig.flow()
+    job.repair(faults);
+    job.await_traffic()
 }
 
 fn hold(name: &str, setup: Setup, fault: (Nic, Fault), cause: &'static str) -> Case {
     let is_on_gpu = setup.memory.contains(&Memory::Gpu);
-    Case::new(name, setup, move |rig| {
-        rig.start()?;
-        rig.inject(&[fault])?;
+    Case::new(name, setup, move |job| {
+        job.start();
+        job.inject(&[fault]);
         let words =
             ["no path came back within 2.5 s", "NCCL_KEEL_HOLD_MSEC", "History: at 0.0 s", "Tried:", cause];
-        rig.expect_failure(&words)?;
+        job.expect_failure(&words);
         let lines: [&[&str]; 2] = [&[FAULT], &["holding, although other NICs are up", "NCCL_PROTO"]];
-        rig.end(Side::A).expect_warnings(&lines[..1 + usize::from(is_on_gpu)])
+        job.end(Side::A).expect_warnings(&lines[..1 + usize::from(is_on_gpu)])
     })
 }
 
 /// The port is back at once. Only the peer, which is stopped for well over the hold, delays the recovery.
-fn stopped_peer(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    rig.end(Side::B).signal(Signal::SIGSTOP)?;
-    rig.inject(&[(A0, Cable)])?;
+fn stopped_peer(job: &mut Scenario) {
+    job.start();
+    job.end(Side::B).rank.signal(Signal::SIGSTOP);
+    job.inject(&[(A0, Cable)]);
     thread::sleep(Duration::from_millis(500));
-    rig.repair(&[(A0, Cable)])?;
-    thread::sleep(2 * LOAD_LASTS);
-    rig.end(Side::B).signal(Signal::SIGCONT)?;
-    expect_recovery(rig, &[A0, B0])
+    job.repair(&[(A0, Cable)]);
+    thread::sleep(2 * LOAD_TIME);
+    job.end(Side::B).rank.signal(Signal::SIGCONT);
+    expect_recovery(job, &[A0, B0])
 }
 
-fn far_move(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    rig.inject(&[(B0, Cable)])?;
-    expect_recovery(rig, &[B1])
+fn far_move(job: &mut Scenario) {
+    job.start();
+    job.inject(&[(B0, Cable)]);
+    expect_recovery(job, &[B1])
 }
 
 fn refusal(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
-    Case::new(name, setup, move |rig| {
-        rig.start()?;
-        rig.inject(&[fault])?;
-        rig.expect_failure(&["NCCL_KEEL_RECOVERY=0", &rig.name(fault.0)])?;
-        rig.expect_warnings(&[])
+    Case::new(name, setup, move |job| {
+        job.start();
+        job.inject(&[fault]);
+        job.expect_failure(&["NCCL_KEEL_RECOVERY=0", &job.name(fault.0)]);
+        job.expect_warnings(&[])
     })
 }

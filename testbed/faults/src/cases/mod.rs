@@ -5,12 +5,11 @@ mod hosts;
 mod limits;
 pub mod recovering;
 
-use anyhow::{Result, ensure};
+use keel_rig::fabric::Backend;
 
-use crate::fabric::Backend;
-use crate::rig::{Rig, Setup};
+use crate::scenario::{Scenario, Setup};
 
-type Body = Box<dyn Fn(&mut Rig) -> Result<()> + Sync>;
+type Body = Box<dyn Fn(&mut Scenario) + Sync>;
 
 pub struct Case {
     pub name: String,
@@ -23,12 +22,12 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn new(
-        name: impl Into<String>,
-        setup: Setup,
-        run: impl Fn(&mut Rig) -> Result<()> + Sync + 'static,
-    ) -> Self {
+    pub fn new(name: impl Into<String>, setup: Setup, run: impl Fn(&mut Scenario) + Sync + 'static) -> Self {
         Self { name: name.into(), setup, run: Box::new(run), is_timed: false, only_on: None }
+    }
+
+    pub fn runs_on(&self, backend: Backend) -> bool {
+        self.only_on.is_none_or(|only| only == backend)
     }
 
     fn timed(self) -> Self {
@@ -40,7 +39,7 @@ impl Case {
     }
 }
 
-pub fn matching(backend: Backend, filters: &[String]) -> Result<Vec<Case>> {
+pub fn matching(filters: &[String]) -> Vec<Case> {
     let groups = [
         ("limits", limits::cases()),
         ("finding", finding::cases()),
@@ -51,8 +50,6 @@ pub fn matching(backend: Backend, filters: &[String]) -> Result<Vec<Case>> {
         cases.into_iter().map(move |case| Case { name: format!("{group}::{}", case.name), ..case })
     };
     let mut cases: Vec<_> = groups.into_iter().flat_map(named).collect();
-    cases.retain(|case| case.only_on.is_none_or(|only| only == backend));
     cases.retain(|case| filters.is_empty() || filters.iter().any(|filter| case.name.contains(filter)));
-    ensure!(!cases.is_empty(), "no case for {backend:?} matches {filters:?}");
-    Ok(cases)
+    cases
 }

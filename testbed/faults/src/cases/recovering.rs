@@ -2,15 +2,14 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use keel_rig::Memory;
+use keel_rig::fabric::Fault::{self, *};
+use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
 
 use super::Case;
-use crate::bench::{self, Row};
-use crate::end::protocol::Memory;
-use crate::fabric::Fault::{self, *};
-use crate::fabric::Wiring::{Flat, HiddenRails, Rails};
-use crate::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
-use crate::rig::{GLANCE, Rig, Setup};
+use crate::pauses::{self, Row};
+use crate::scenario::{STATUS_INTERVAL, Scenario, Setup};
 
 pub const FAULT: &str = ": fault: ";
 pub const RECOVERED: &str = ": recovered after";
@@ -42,11 +41,11 @@ pub fn cases() -> Vec<Case> {
         silent("silent_loss_of_acks_of_data", on(Rails).fused(), (A0, AcksLost)),
         silent("silent_loss_of_acks_of_credits", on(Rails), (B0, AcksLost)),
         silent("silent_loss_of_everything", on(HiddenRails), (B0, BlackHole)),
-        outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), bench::ONLY_NIC),
-        outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), bench::ONLY_NIC),
-        outage("outage_without_an_event", short_retries(), (B0, RoceDropped), bench::ONLY_NIC),
-        outage("address_re_added", Setup::one_nic(), (A0, NoAddress), bench::ADDRESS),
-        outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), bench::ADDRESS),
+        outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), pauses::ONLY_NIC),
+        outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), pauses::ONLY_NIC),
+        outage("outage_without_an_event", short_retries(), (B0, RoceDropped), pauses::ONLY_NIC),
+        outage("address_re_added", Setup::one_nic(), (A0, NoAddress), pauses::ADDRESS),
+        outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), pauses::ADDRESS),
         Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).timed(),
         Case::new(
             "gpu_memory_outlives_its_gid",
@@ -63,170 +62,168 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// Traffic must resume through these NICs, with one line for the fault and one for the recovery at each end.
-pub fn expect_recovery(rig: &mut Rig, through: &[Nic]) -> Result<()> {
-    rig.hear(RECOVERED)?;
-    rig.flow()?;
+pub fn expect_recovery(job: &mut Scenario, through: &[Nic]) {
+    job.await_warning(RECOVERED);
+    job.await_traffic();
     let place = |&nic: &Nic| match nic.side {
-        Side::A => format!("now on {} -> ", rig.name(nic)),
-        Side::B => format!(" -> {} (MTU", rig.name(nic)),
+        Side::A => format!("now on {} -> ", job.name(nic)),
+        Side::B => format!(" -> {} (MTU", job.name(nic)),
     };
     let places: Vec<_> = through.iter().map(place).collect();
     let recovered: Vec<_> = places.iter().map(String::as_str).chain([RECOVERED]).collect();
-    rig.expect_warnings(&[&[FAULT, REMEDY], &recovered])
+    job.expect_warnings(&[&[FAULT, REMEDY], &recovered])
 }
 
-fn expect_failback(rig: &mut Rig, rail: usize) -> Result<()> {
-    rig.hear(MOVED)?;
-    rig.flow()?;
-    let home = rig.path(Nic { rail, ..A0 }, Nic { rail, ..B0 });
-    rig.expect_warnings(&[&[MOVED, &format!("{home} works again")]])
+fn expect_failback(job: &mut Scenario, rail: usize) {
+    job.await_warning(MOVED);
+    job.await_traffic();
+    let primary = job.path(Nic { rail, ..A0 }, Nic { rail, ..B0 });
+    job.expect_warnings(&[&[MOVED, &format!("{primary} works again")]])
 }
 
-fn cable(name: &str, setup: Setup, nic: Nic, refuge: &'static [Nic]) -> Case {
+fn cable(name: &str, setup: Setup, nic: Nic, standby: &'static [Nic]) -> Case {
     let is_fused = setup.chosen.len() > 2;
-    let run = move |rig: &mut Rig| {
-        rig.start()?;
-        rig.inject(&[(nic, Cable)])?;
-        expect_recovery(rig, refuge)?;
-        rig.record(bench::CABLE)?;
-        rig.repair(&[(nic, Cable)])?;
-        expect_failback(rig, nic.rail)?;
-        rig.record(bench::FAILBACK)?;
+    let run = move |job: &mut Scenario| {
+        job.start();
+        job.inject(&[(nic, Cable)]);
+        expect_recovery(job, standby);
+        job.record(pauses::CABLE);
+        job.repair(&[(nic, Cable)]);
+        expect_failback(job, nic.rail);
+        job.record(pauses::FAILBACK);
         if !is_fused {
             // The stream has really left the standby NICs if it does not miss them.
-            rig.inject(&[(A1, Cable), (B1, Cable)])?;
-            rig.flow()?;
+            job.inject(&[(A1, Cable), (B1, Cable)]);
+            job.await_traffic();
         }
-        rig.expect_warnings(&[])
+        job.expect_warnings(&[])
     };
     Case::new(name, setup, run).timed()
 }
 
 fn silent(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
-    let run = move |rig: &mut Rig| {
-        rig.start()?;
-        rig.inject(&[fault])?;
-        expect_recovery(rig, &[A1, B1])?;
-        rig.record(bench::SILENT_LOSS)?;
-        rig.repair(&[fault])?;
-        expect_failback(rig, 0)?;
-        rig.record(bench::FAILBACK)
+    let run = move |job: &mut Scenario| {
+        job.start();
+        job.inject(&[fault]);
+        expect_recovery(job, &[A1, B1]);
+        job.record(pauses::SILENT_LOSS);
+        job.repair(&[fault]);
+        expect_failback(job, 0);
+        job.record(pauses::FAILBACK)
     };
     Case::new(name, setup, run).timed()
 }
 
 fn outage(name: &str, setup: Setup, fault: (Nic, Fault), row: Row) -> Case {
-    let run = move |rig: &mut Rig| {
-        rig.start()?;
-        rig.inject(&[fault])?;
-        rig.hear(FAULT)?;
-        rig.linger(OUTAGE)?;
-        rig.repair(&[fault])?;
-        expect_recovery(rig, &[A0, B0])?;
-        rig.record(row)
+    let run = move |job: &mut Scenario| {
+        job.start();
+        job.inject(&[fault]);
+        job.await_warning(FAULT);
+        job.sleep(OUTAGE);
+        job.repair(&[fault]);
+        expect_recovery(job, &[A0, B0]);
+        job.record(row)
     };
     Case::new(name, setup, run).timed()
 }
 
 /// The table passes through several states, and a quick recovery may meet the next. Lines then come in pairs.
-fn expect_paired_lines(rig: &mut Rig, most_pairs: usize, path: &str) -> Result<()> {
-    rig.hear(RECOVERED)?;
-    rig.flow()?;
-    let is_settled = |rig: &Rig| {
-        rig.ends.iter().all(|end| {
+fn expect_paired_lines(job: &mut Scenario, max_pairs: usize, path: &str) {
+    job.await_warning(RECOVERED);
+    job.await_traffic();
+    let is_settled = |job: &Scenario| {
+        job.ends.iter().all(|end| {
             end.warnings.last().is_some_and(|line| line.contains(RECOVERED) && line.contains(path))
         })
     };
-    rig.wait("recovery", is_settled)?;
-    rig.ends.iter_mut().try_for_each(|end| {
+    job.wait("recovery", is_settled);
+    job.ends.iter_mut().for_each(|end| {
         let pair: [&[&str]; 2] = [&[FAULT, REMEDY], &[RECOVERED]];
-        end.expect_warnings(&pair.repeat(end.count_warnings(FAULT).min(most_pairs)))
+        end.expect_warnings(&pair.repeat(end.count_warnings(FAULT).min(max_pairs)))
     })
 }
 
-fn gid_moves(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
+fn gid_moves(job: &mut Scenario) {
+    job.start();
     for nic in [A0, B0] {
-        rig.inject(&[(nic, GidMoved)])?;
-        expect_paired_lines(rig, 2, &rig.path(A0, B0))?;
-        rig.record(bench::ADDRESS)?;
+        job.inject(&[(nic, GidMoved)]);
+        expect_paired_lines(job, 2, &job.path(A0, B0));
+        job.record(pauses::ADDRESS);
     }
-    Ok(())
 }
 
 /// What arrived just before the fault must still be flushed, although the address that it came to is gone.
-fn gpu_without_gid(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
+fn gpu_without_gid(job: &mut Scenario) {
+    job.start();
     for fault in [NoAddress, InterfaceDown, GidMoved].repeat(4) {
-        rig.inject(&[(B0, fault)])?;
-        rig.linger(GLANCE)?;
-        rig.repair(&[(B0, fault)])?;
-        rig.flow()?;
+        job.inject(&[(B0, fault)]);
+        job.sleep(STATUS_INTERVAL);
+        job.repair(&[(B0, fault)]);
+        job.await_traffic();
     }
-    Ok(())
 }
 
-fn both_ends_at_once(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    rig.inject(&[(A0, Cable), (B0, Cable)])?;
-    expect_paired_lines(rig, 2, &rig.path(A1, B1))?;
-    rig.record(bench::TWO_FAULTS)
+fn both_ends_at_once(job: &mut Scenario) {
+    job.start();
+    job.inject(&[(A0, Cable), (B0, Cable)]);
+    expect_paired_lines(job, 2, &job.path(A1, B1));
+    job.record(pauses::TWO_FAULTS)
 }
 
 /// The search meets a silent standby rail, which then loses its cable as well. It returns before the first does.
-fn second_fault(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    rig.inject(&[(B1, BlackHole), (A0, Cable)])?;
-    rig.hear(FAULT)?;
-    rig.inject(&[(A1, Cable)])?;
-    rig.linger(OUTAGE / 3)?;
-    rig.repair(&[(A1, Cable)])?;
-    rig.linger(OUTAGE / 3)?;
-    rig.repair(&[(B1, BlackHole)])?;
-    expect_recovery(rig, &[A1, B1])?;
-    rig.record(bench::TWO_FAULTS)
+fn second_fault(job: &mut Scenario) {
+    job.start();
+    job.inject(&[(B1, BlackHole), (A0, Cable)]);
+    job.await_warning(FAULT);
+    job.inject(&[(A1, Cable)]);
+    job.sleep(OUTAGE / 3);
+    job.repair(&[(A1, Cable)]);
+    job.sleep(OUTAGE / 3);
+    job.repair(&[(B1, BlackHole)]);
+    expect_recovery(job, &[A1, B1]);
+    job.record(pauses::TWO_FAULTS)
 }
 
 /// The port stays up for five times the first delay, so an undamped stream would follow every flap.
-fn flapping(rig: &mut Rig) -> Result<()> {
+fn flapping(job: &mut Scenario) {
     const FLAPS: usize = 8;
-    rig.start()?;
+    job.start();
     for _ in 0..FLAPS {
-        rig.inject(&[(A0, Cable)])?;
-        rig.flow()?;
-        rig.repair(&[(A0, Cable)])?;
-        rig.linger(Duration::from_millis(500))?;
+        job.inject(&[(A0, Cable)]);
+        job.await_traffic();
+        job.repair(&[(A0, Cable)]);
+        job.sleep(Duration::from_millis(500));
     }
-    let is_home =
-        |rig: &Rig| rig.ends.iter().all(|end| end.warnings.last().is_some_and(|line| line.contains(MOVED)));
-    rig.wait("failback", is_home)?;
-    rig.flow()?;
-    let trips = rig.ends[0].count_warnings(FAULT);
-    ensure!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
-    for end in &rig.ends {
+    let is_on_primary = |job: &Scenario| {
+        job.ends.iter().all(|end| end.warnings.last().is_some_and(|line| line.contains(MOVED)))
+    };
+    job.wait("failback", is_on_primary);
+    job.await_traffic();
+    let trips = job.ends[0].count_warnings(FAULT);
+    assert!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
+    for end in &job.ends {
         // A flap in the middle of a failback leaves no line for the move.
         let moves = end.count_warnings(MOVED).min(trips);
         let is_in_order = end.count_warnings(RECOVERED) == trips && end.warnings.len() == 2 * trips + moves;
-        ensure!(is_in_order, "not a line for each fault, recovery and move: {:#?}", end.warnings);
+        assert!(is_in_order, "not a line for each fault, recovery and move: {:#?}", end.warnings);
     }
-    Ok(())
 }
 
-fn many_connections(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    (0..5).try_for_each(|_| rig.connect(Side::A))?;
-    rig.flow()?;
-    rig.inject(&[(B0, Cable)])?;
-    expect_recovery(rig, &[A1, B1])
+fn many_connections(job: &mut Scenario) {
+    job.start();
+    (0..5).for_each(|_| job.connect(Side::A));
+    job.await_traffic();
+    job.inject(&[(B0, Cable)]);
+    expect_recovery(job, &[A1, B1])
 }
 
-fn switch_mtu_shrinks(rig: &mut Rig) -> Result<()> {
-    rig.start()?;
-    rig.inject(&[(B0, SwitchMtu)])?;
-    rig.hear(RECOVERED)?;
-    rig.flow()?;
+fn switch_mtu_shrinks(job: &mut Scenario) {
+    job.start();
+    job.inject(&[(B0, SwitchMtu)]);
+    job.await_warning(RECOVERED);
+    job.await_traffic();
     let lines: [&[&str]; 3] =
         [&[FAULT, REMEDY], &[RECOVERED, "(MTU 1024)"], &["a switch between them drops"]];
-    rig.end(Side::A).expect_warnings(&lines)?;
-    rig.end(Side::B).expect_warnings(&lines[..2])
+    job.end(Side::A).expect_warnings(&lines);
+    job.end(Side::B).expect_warnings(&lines[..2])
 }

@@ -4,13 +4,14 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::sync::mpsc;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use keel_driver::abi::HANDLE_SIZE;
-use keel_driver::{Listener, Net, census};
-use keel_mpi_tests::{End, Link};
+use keel_driver::{End, Listener, Net};
+use keel_mpi_tests::Link;
+use keel_rig::census::{Baseline, Usage, VerbsObjects, check_leaks};
 
-use crate::holdings::{Holdings, rdma_objects};
 use crate::job::{Job, SMALL, expect_eq, finish, prepare};
 
 pub fn listen_and_connect(job: &Job) -> Result<()> {
@@ -99,17 +100,17 @@ pub fn sequential(job: &Job) -> Result<()> {
 pub fn rapid_without_leaks(job: &Job) -> Result<()> {
     job.with_net(|net| {
         let device = job.fuse_if_possible(net, 0..3)?;
-        let rdma = rdma_objects()?;
+        let rdma = VerbsObjects::now()?;
         // The first connection may start threads and a link to the peer, which are there to stay.
         job.with_link_on(net, device, |link| {
             let _memory = link.allocate(SMALL)?;
-            let held = rdma_objects()?;
+            let held = VerbsObjects::now()?;
             let all_seen = held.qps > rdma.qps && held.mrs > rdma.mrs && held.cqs > 0 && held.pds > 0;
             ensure!(all_seen, "the counts are blind: {rdma:?} without a connection, {held:?} with one");
             Ok(())
         })?;
         job.barrier()?;
-        let before = Holdings { rdma, fds: census::fds(), threads: census::threads() };
+        let baseline = Baseline::Exactly(Usage::now());
         job.barrier()?;
 
         for _ in 0..100 {
@@ -117,7 +118,7 @@ pub fn rapid_without_leaks(job: &Job) -> Result<()> {
         }
         let _leak = job.plant_leak.then(|| leak_of_every_kind(job, net, device)).transpose()?;
         job.barrier()?;
-        before.expect_restored()
+        check_leaks(rdma, baseline, Duration::from_secs(3))
     })
 }
 

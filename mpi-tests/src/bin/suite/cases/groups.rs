@@ -1,8 +1,8 @@
 //! Grouped receives, matched by tag.
 
 use anyhow::{Context, Result};
+use keel_driver::End;
 use keel_driver::Registration;
-use keel_mpi_tests::End;
 
 use crate::job::{Job, expect_eq, finish, prepare, wait};
 

@@ -1,4 +1,4 @@
-//! What the conductor asks of a worker. Orders and answers are JSON, one a line. Times are in seconds.
+//! What the coordinator asks of a worker. Times are in seconds.
 
 use std::time::Duration;
 
@@ -27,8 +27,8 @@ pub enum Order {
     Connect { handles: Vec<Vec<u8>>, width: usize },
     /// The peer's part of `Connect`. Answers an [`Outcome`].
     Accept { width: usize },
-    /// Plays one end of some traffic on the first connection. Answers an [`Outcome`].
-    Play { traffic: Traffic, messages: usize, is_sender: bool },
+    /// Runs one end of some traffic on the first connection. Answers an [`Outcome`].
+    RunTraffic { traffic: Traffic, messages: usize, is_sender: bool },
 
     /// Answers the process's processor time.
     ProcessorTime,
@@ -44,7 +44,7 @@ pub enum Order {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Load {
     /// `irecv`, `isend` and a `test` of each, for one small message.
-    Lone,
+    Single,
     /// The same while [`STEPS`] receives are posted.
     Window,
     /// One `test` of a receive that nothing was sent to.

@@ -1,6 +1,6 @@
 //! The library under test, and the functions of `keel.h`.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::{fs, ptr};
@@ -10,22 +10,23 @@ use serde_json::Value;
 
 type Callback = unsafe extern "C" fn(*const c_char, *mut c_void);
 
-pub fn library_path() -> PathBuf {
-    build_dir().join("libnccl-net-keel.so")
-}
-
 pub struct Keel(Library);
 
 impl Keel {
+    /// The file that `make build` left.
+    pub fn path() -> PathBuf {
+        build_dir().join("libnccl-net-keel.so")
+    }
+
     pub fn load() -> Self {
         Self(Library::keel().expect("run `make build` first"))
     }
 
-    /// Another file has other statics.
+    /// A second instance, from a copy of the file, which shares no state with the first.
     pub fn load_copy() -> Self {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let folder = tempfile::tempdir_in(build_dir()).unwrap();
         let copy = folder.path().join("peer.so");
-        fs::copy(library_path(), &copy).unwrap();
+        fs::copy(Self::path(), &copy).unwrap();
         Self(Library::open(copy).unwrap())
     }
 
@@ -35,15 +36,11 @@ impl Keel {
 
     pub fn snapshot_into(&self, buffer: &mut [u8]) -> usize {
         let start = if buffer.is_empty() { ptr::null_mut() } else { buffer.as_mut_ptr() };
-        // SAFETY: this is the signature in keel.h, and the buffer has this size.
-        unsafe {
-            let snapshot = self.0.function::<unsafe extern "C" fn(*mut u8, usize) -> usize>("keel_snapshot");
-            snapshot.unwrap()(start, buffer.len())
-        }
+        self.function::<extern "C" fn(*mut u8, usize) -> usize>("keel_snapshot")(start, buffer.len())
     }
 
     pub fn snapshot(&self) -> Value {
-        let mut buffer = Vec::new();
+        let mut buffer = vec![0; 1 << 16];
         loop {
             let len = self.snapshot_into(&mut buffer);
             if len < buffer.len() {
@@ -54,8 +51,24 @@ impl Keel {
     }
 
     pub fn cancel_all(&self) -> usize {
-        // SAFETY: this is the signature in keel.h.
-        unsafe { self.0.function::<extern "C" fn() -> usize>("keel_cancel_all") }.unwrap()()
+        self.function::<extern "C" fn() -> usize>("keel_cancel_all")()
+    }
+
+    pub fn begin_step(&self) {
+        self.function::<extern "C" fn()>("minibatch_begin_hook")()
+    }
+
+    pub fn record_event(&self, kind: &str) {
+        let record =
+            self.function::<extern "C" fn(*const c_char, usize, usize, usize) -> i32>("keel_record_event");
+        assert_eq!(record(CString::new(kind).unwrap().as_ptr(), 0, 0, 0), 0);
+    }
+
+    pub fn drain_events(&self) -> String {
+        let mut text = vec![0; 1 << 20];
+        let drain = self.function::<extern "C" fn(*mut u8, usize) -> usize>("keel_drain_events");
+        let len = drain(text.as_mut_ptr(), text.len());
+        String::from_utf8_lossy(&text[..len]).into()
     }
 
     /// Collects the terminal notifications from now on.
@@ -77,8 +90,11 @@ impl Keel {
     }
 
     fn on_session_end(&self, callback: Option<Callback>, user: *mut c_void) {
-        // SAFETY: this is the signature in keel.h.
-        let set = unsafe { self.0.function::<extern "C" fn(_, _)>("keel_on_session_end") };
-        set.unwrap()(callback, user)
+        self.function::<extern "C" fn(_, _)>("keel_on_session_end")(callback, user)
+    }
+
+    fn function<F: Copy>(&self, name: &str) -> F {
+        // SAFETY: each caller states the signature that keel.h gives.
+        unsafe { self.0.function(name) }.unwrap()
     }
 }

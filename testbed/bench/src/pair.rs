@@ -3,39 +3,32 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use keel_rig::process::Process;
+use keel_rig::{Cluster, Side};
 use serde::de::DeserializeOwned;
 
-use crate::bench::{Bench, Fabric, Side};
+use crate::bench::{Bench, start_worker};
 use crate::contender::Transport;
-use crate::process::Worker;
-use crate::protocol::{Order, Outcome, Traffic};
+use crate::orders::{Order, Outcome, Traffic};
 use crate::results::Measurement;
 
 /// perftest runs no fewer.
 const MIN_MESSAGES: usize = 5;
 const MAX_RESTARTS: usize = 2;
 
-pub struct Team<'a> {
+pub struct WorkerPair<'a> {
     pub transport: &'a Transport,
-    bench: &'a Bench<'a>,
-    fabric: Fabric,
+    cluster: &'a Cluster,
     buffer_bytes: usize,
-    /// By [`Side`]; empty before the first attempt and after a failure.
-    workers: Vec<Worker>,
+    /// The sender and the receiver; empty before the first attempt and after a failure.
+    workers: Vec<Process>,
     wrong_sizes: u64,
 }
 
-impl<'a> Team<'a> {
-    pub fn of_each(bench: &'a Bench, fabric: &Fabric, buffer_bytes: usize) -> Vec<Self> {
-        let team = |transport| Self {
-            transport,
-            bench,
-            fabric: fabric.clone(),
-            buffer_bytes,
-            workers: Vec::new(),
-            wrong_sizes: 0,
-        };
-        bench.transports.iter().map(team).collect()
+impl<'a> WorkerPair<'a> {
+    pub fn of_each(bench: &'a Bench, cluster: &'a Cluster, buffer_bytes: usize) -> Vec<Self> {
+        let pair = |transport| Self { transport, cluster, buffer_bytes, workers: Vec::new(), wrong_sizes: 0 };
+        bench.transports.iter().map(pair).collect()
     }
 
     /// Runs `work` with a connection each way in place. NVIDIA's transport can read a half-written credit on
@@ -64,8 +57,8 @@ impl<'a> Team<'a> {
 
     fn start(&mut self) -> Result<()> {
         if self.workers.is_empty() {
-            for side in [Side::Sender, Side::Receiver] {
-                self.workers.push(self.bench.worker(self.transport, &self.fabric, side, &[])?);
+            for side in [Side::A, Side::B] {
+                self.workers.push(start_worker(self.cluster, side, self.transport, &[])?);
             }
             self.ask_both::<()>(&Order::Reserve { bytes: self.buffer_bytes })?;
             self.connect(1, 1)?;
@@ -89,21 +82,21 @@ impl<'a> Team<'a> {
     /// Adds connections, `width` at a time. Gives the time for each, from `listen` to its first message.
     pub fn connect(&mut self, count: usize, width: usize) -> Result<f64> {
         let (handles, listening): (_, f64) = self.workers[1].ask(&Order::Listen { count })?;
-        let connecting = self.duet(&Order::Connect { handles, width }, &Order::Accept { width })?;
+        let connecting = self.run_both(&Order::Connect { handles, width }, &Order::Accept { width })?;
         Ok((listening + connecting) / count as f64)
     }
 
     /// Gives the time for each message.
-    pub fn play(&mut self, traffic: Traffic, messages: usize) -> Result<f64> {
-        let part = |is_sender| Order::Play { traffic, messages, is_sender };
-        Ok(self.duet(&part(true), &part(false))? / messages as f64)
+    pub fn run_traffic(&mut self, traffic: Traffic, messages: usize) -> Result<f64> {
+        let part = |is_sender| Order::RunTraffic { traffic, messages, is_sender };
+        Ok(self.run_both(&part(true), &part(false))? / messages as f64)
     }
 
     /// Warms up, and gives the number of messages that take about `span`.
     pub fn calibrate(&mut self, traffic: Traffic, span: Duration) -> Result<usize> {
         let mut messages = 1;
         loop {
-            let fitting = (span.as_secs_f64() / self.play(traffic, messages)?) as usize;
+            let fitting = (span.as_secs_f64() / self.run_traffic(traffic, messages)?) as usize;
             if fitting <= 2 * messages {
                 return Ok(fitting.max(MIN_MESSAGES));
             }
@@ -112,7 +105,7 @@ impl<'a> Team<'a> {
     }
 
     /// Gives the sender's time.
-    fn duet(&mut self, sender: &Order, receiver: &Order) -> Result<f64> {
+    fn run_both(&mut self, sender: &Order, receiver: &Order) -> Result<f64> {
         self.workers[1].tell(receiver)?;
         let outcomes: [Outcome; 2] = [self.workers[0].ask(sender)?, self.workers[1].answer()?];
         self.wrong_sizes += outcomes[0].wrong_sizes + outcomes[1].wrong_sizes;

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
+use keel_rig::fabric::Backend;
 
-use crate::cases;
-use crate::rig::Figure;
-use crate::runner::Runner;
+/// What a case has measured. No test looks at it.
+#[derive(Clone, Copy)]
+pub enum Figure {
+    Pause(Row, Duration),
+    Soaked { faults: u64, recoveries: u64, bytes: u64 },
+}
 
+/// A kind of fault, as a row of the table.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Row {
     title: &'static str,
@@ -28,14 +32,8 @@ pub const TWO_FAULTS: Row = row("Two faults, once a path exists", 4000, true);
 pub const FAILBACK: Row = row("Going back to a repaired port", 500, false);
 pub const NO_PATH: Row = row("No path at connect, until both ends fail", 10_000, false);
 
-pub fn run(runner: &Runner, filters: &[String], repeats: usize) -> Result<()> {
-    let mut cases = cases::matching(runner.backend, filters)?;
-    cases.retain(|case| case.is_timed);
-    let mut figures = Vec::new();
-    for _ in 0..repeats {
-        figures.extend(runner.run(&cases)?);
-    }
-    println!("\nPauses on {:?}, which is emulation and says nothing about a real NIC:\n", runner.backend);
+pub fn print(backend: Backend, figures: &[Figure]) {
+    println!("\nPauses on {backend:?}, which is emulation and says nothing about a real NIC:\n");
     println!("| Fault | Samples | Median | Longest | Target | Met |\n|---|---|---|---|---|---|");
     for row in [CABLE, SILENT_LOSS, ONLY_NIC, ADDRESS, TWO_FAULTS, FAILBACK, NO_PATH] {
         let of_row = |figure: &Figure| match *figure {
@@ -54,5 +52,4 @@ pub fn run(runner: &Runner, filters: &[String], repeats: usize) -> Result<()> {
             pauses.len()
         );
     }
-    Ok(())
 }

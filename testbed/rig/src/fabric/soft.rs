@@ -1,6 +1,5 @@
 //! The fabric on softverbs.
 
-use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -18,14 +17,16 @@ const SMALL_MTU: u32 = 1024;
 pub struct Soft {
     fabric: softverbs_control::Fabric,
     wiring: Wiring,
+    delay: Duration,
 }
 
 impl Soft {
     /// Side a's NICs share a PCIe switch, and side b's do not.
     pub fn new(layout: Layout) -> Self {
         let mut topology = Topology::roce(7);
-        topology.devices = [0, 1, 4, 6].map(|index| topology.devices[index].clone()).into();
-        for (nic, device) in super::NICS.into_iter().zip(&mut topology.devices) {
+        let device = |nic: Nic| topology.devices[[[0, 1], [4, 6]][nic.side as usize][nic.rail]].clone();
+        topology.devices = layout.nics().map(device).collect();
+        for (nic, device) in layout.nics().zip(&mut topology.devices) {
             device.name = name(nic);
             let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
             let port = &mut device.ports[0];
@@ -37,9 +38,14 @@ impl Soft {
             }
         }
         let fabric = topology.start();
-        fabric.set_placement(Placement::Torn, 1);
-        fabric.links().for_each(|link| link.set_delay(CABLE_DELAY));
-        Self { fabric, wiring: layout.wiring }
+        let (placement, delay) = if layout.is_instant {
+            (Placement::InOrder, Duration::ZERO)
+        } else {
+            (Placement::Torn, CABLE_DELAY)
+        };
+        fabric.set_placement(placement, 1);
+        fabric.links().for_each(|link| link.set_delay(delay));
+        Self { fabric, wiring: layout.wiring, delay }
     }
 
     fn set_one(&self, nic: Nic, fault: Fault, present: bool) {
@@ -67,7 +73,7 @@ impl Soft {
             }
             Fault::SwitchMtu => link.set_switch_mtu(if present { SMALL_MTU } else { u32::MAX }),
             Fault::Slow { bytes_per_second } => link.set_rate(present.then_some(bytes_per_second)),
-            Fault::Congested(delay) => link.set_delay(if present { delay } else { CABLE_DELAY }),
+            Fault::Congested(delay) => link.set_delay(if present { delay } else { self.delay }),
         }
     }
 }
@@ -77,11 +83,11 @@ impl Fabric for Soft {
         name(nic)
     }
 
-    fn environment(&self) -> Vec<(&'static str, OsString)> {
-        self.fabric.environment()
+    fn softverbs(&self) -> Option<&softverbs_control::Fabric> {
+        Some(&self.fabric)
     }
 
-    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
+    fn set(&self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
         faults.iter().for_each(|&(nic, fault)| self.set_one(nic, fault, present));
         Ok(())
     }

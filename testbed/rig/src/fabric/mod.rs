@@ -1,13 +1,19 @@
-//! Two sides with two NICs each, and what can go wrong between them.
+//! Two sides with a NIC on each rail, and what can go wrong between them.
 
 mod rxe;
 mod soft;
 
-use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
+/// Whether this is the Soft-RoCE guest, whose network a test may rewire.
+pub fn in_guest() -> bool {
+    Path::new("/run/keel-guest").exists()
+}
+
+/// One of the two hosts that a fabric stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     A,
@@ -41,6 +47,22 @@ pub struct Layout {
     pub wiring: Wiring,
     /// The NIC whose interface has an MTU of 1500. The others have 4200.
     pub small_mtu: Option<Nic>,
+    /// One or two.
+    pub rails: usize,
+    /// On softverbs: writes land at once and in order. Otherwise they take a while, and their bytes are shuffled.
+    pub is_instant: bool,
+}
+
+impl Layout {
+    pub const ONE_RAIL: Self = Self { rails: 1, is_instant: true, ..Self::two_rails(Wiring::Rails) };
+
+    pub const fn two_rails(wiring: Wiring) -> Self {
+        Self { wiring, small_mtu: None, rails: 2, is_instant: false }
+    }
+
+    fn nics(self) -> impl Iterator<Item = Nic> {
+        NICS.into_iter().filter(move |nic| nic.rail < self.rails)
+    }
 }
 
 /// Something wrong with a NIC or its switch port.
@@ -72,10 +94,10 @@ pub enum Fault {
 pub trait Fabric {
     /// The verbs device's name.
     fn name(&self, nic: Nic) -> String;
-    /// What a process needs to be on this fabric.
-    fn environment(&self) -> Vec<(&'static str, OsString)>;
+    /// `None` on the kernel's devices.
+    fn softverbs(&self) -> Option<&softverbs_control::Fabric>;
     /// Makes the faults present or absent, as nearly at once as it can.
-    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()>;
+    fn set(&self, faults: &[(Nic, Fault)], present: bool) -> Result<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,13 +109,13 @@ pub enum Backend {
 impl Backend {
     /// Only the guest's network is ours to rewire.
     pub fn at_hand() -> Self {
-        if keel_driver::in_guest() { Self::SoftRoce } else { Self::Softverbs }
+        if in_guest() { Self::SoftRoce } else { Self::Softverbs }
     }
 
-    /// Fabrics of different jobs do not touch each other.
-    pub fn fabric(self, job: usize, layout: Layout) -> Result<Box<dyn Fabric>> {
+    /// Fabrics of different slots do not touch each other.
+    pub(crate) fn fabric(self, slot: usize, layout: Layout) -> Result<Box<dyn Fabric>> {
         Ok(match self {
-            Self::SoftRoce => Box::new(rxe::Rxe::new(job, layout)?),
+            Self::SoftRoce => Box::new(rxe::Rxe::new(slot, layout)?),
             Self::Softverbs => Box::new(soft::Soft::new(layout)),
         })
     }

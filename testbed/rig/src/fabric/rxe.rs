@@ -1,15 +1,16 @@
-//! The fabric in the guest: two of the rails that `rxe-fabric` made, left as they were found.
+//! The fabric in the guest: some of the rails that `rxe-fabric` made, left as they were found.
 
-use std::ffi::OsString;
+use std::cell::RefCell;
 use std::io::Write;
 use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use keel_driver::DEFAULT_TIMEOUT;
 
-use super::{Fabric, Fault, Layout, NICS, Nic, Wiring};
+use super::{Fabric, Fault, Layout, Nic, Wiring};
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 /// The opcode is the first byte after the IP and UDP headers.
@@ -19,7 +20,8 @@ const EVERYTHING: &str = "protocol all u32 match u32 0 0";
 pub struct Rxe {
     first_rail: usize,
     layout: Layout,
-    present: Vec<(Nic, Fault)>,
+    present: RefCell<Vec<(Nic, Fault)>>,
+    _slot: MutexGuard<'static, ()>,
 }
 
 /// Lines for the batch modes of `ip` and `tc`.
@@ -30,8 +32,11 @@ struct Script {
 }
 
 impl Rxe {
-    pub fn new(job: usize, layout: Layout) -> Result<Self> {
-        let fabric = Self { first_rail: 2 * job, layout, present: Vec::new() };
+    /// Each slot has two rails, which one fabric at a time may use.
+    pub fn new(slot: usize, layout: Layout) -> Result<Self> {
+        static SLOTS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
+        let _slot = SLOTS[slot].lock().unwrap_or_else(PoisonError::into_inner);
+        let fabric = Self { first_rail: 2 * slot, layout, present: RefCell::default(), _slot };
         fabric.wire(true)?;
         Ok(fabric)
     }
@@ -45,14 +50,14 @@ impl Rxe {
         format!("10.77.{}.{}/{prefix} dev {}", self.first_rail + nic.rail, nic.side as u8 + 1, self.link(nic))
     }
 
-    /// Goes from plain rails to the layout, or back.
-    fn wire(&self, forth: bool) -> Result<()> {
-        let (from, to) = match forth {
+    /// Goes from plain rails to the layout, or back if not `apply`.
+    fn wire(&self, apply: bool) -> Result<()> {
+        let (from, to) = match apply {
             true => (Wiring::Rails, self.layout.wiring),
             false => (self.layout.wiring, Wiring::Rails),
         };
         let mut script = Script::default();
-        for nic in NICS {
+        for nic in self.layout.nics() {
             let link = self.link(nic);
             if from != to {
                 let switch = self.first_rail + if to == Wiring::Flat { 0 } else { nic.rail };
@@ -63,16 +68,16 @@ impl Rxe {
                 ]);
             }
             if self.layout.small_mtu == Some(nic) {
-                script.ip.push(format!("link set {link} mtu {}", mtu(forth)));
+                script.ip.push(format!("link set {link} mtu {}", mtu(apply)));
             }
         }
         script.run()?;
-        if forth { self.await_ports() } else { Ok(()) }
+        if apply { self.await_ports() } else { Ok(()) }
     }
 
     fn await_ports(&self) -> Result<()> {
         let start = Instant::now();
-        for name in NICS.map(|nic| self.name(nic)) {
+        for name in self.layout.nics().map(|nic| self.name(nic)) {
             let read = |file| fs::read_to_string(format!("/sys/class/infiniband/{name}/ports/1/{file}"));
             let lacking = || format!("{name} is missing: each job needs two rails (rxe-fabric --rails)");
             while !read("state").with_context(lacking)?.contains("ACTIVE")
@@ -136,23 +141,23 @@ impl Fabric for Rxe {
         format!("rxe_{}", self.link(nic))
     }
 
-    fn environment(&self) -> Vec<(&'static str, OsString)> {
-        Vec::new()
+    fn softverbs(&self) -> Option<&softverbs_control::Fabric> {
+        None
     }
 
-    fn set(&mut self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
+    fn set(&self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
         let mut script = Script::default();
         faults.iter().for_each(|&(nic, fault)| self.add(&mut script, nic, fault, present));
         let kind = |&(nic, fault): &(Nic, Fault)| (nic, std::mem::discriminant(&fault));
-        self.present.retain(|earlier| faults.iter().all(|fault| kind(fault) != kind(earlier)));
-        self.present.extend(faults.iter().filter(|_| present));
+        self.present.borrow_mut().retain(|earlier| faults.iter().all(|fault| kind(fault) != kind(earlier)));
+        self.present.borrow_mut().extend(faults.iter().filter(|_| present));
         script.run()
     }
 }
 
 impl Drop for Rxe {
     fn drop(&mut self) {
-        if let Err(error) = self.set(&self.present.clone(), false).and_then(|()| self.wire(false)) {
+        if let Err(error) = self.set(&self.present.take(), false).and_then(|()| self.wire(false)) {
             eprintln!("cannot restore the rails, so later cases may fail: {error:#}");
         }
     }

@@ -1,3 +1,0 @@
-//! The part of the fault suite that other tests share.
-
-pub mod fabric;
