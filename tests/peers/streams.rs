@@ -1,5 +1,6 @@
 //! An application's own events, through `keel.h` from C. A fake driver stands in for CUDA's and HIP's.
 
+use std::fs;
 use std::process::Command;
 
 use keel::observe::event::{Class, Value};
@@ -52,12 +53,15 @@ fn without_a_driver_the_error_says_so() {
     for [platform, file, function] in PLATFORMS {
         let too_old = run(&with_driver(file, "something_else"), &[platform]);
         assert!(too_old.contains(function), "{too_old}");
-        let known = Command::new("/sbin/ldconfig").arg("-p").output().unwrap().stdout;
-        if String::from_utf8_lossy(&known).contains(file) {
-            eprintln!("skipped: this host has {file}");
-            continue;
+        let (folder, known) =
+            (TempDir::new().unwrap(), Command::new("/sbin/ldconfig").arg("-p").output().unwrap());
+        // Empty files hide this host's own driver, if it has one.
+        for name in
+            String::from_utf8_lossy(&known.stdout).split_whitespace().filter(|word| word.starts_with(file))
+        {
+            fs::write(folder.path().join(name), "").unwrap();
         }
-        let error = run(&TempDir::new().unwrap(), &[platform]);
+        let error = run(&folder, &[platform]).replace(&format!("{}/", folder.path().display()), "");
         assert!(error.contains(&format!("no {} driver: {file}", platform.to_uppercase())), "{error}");
     }
 }

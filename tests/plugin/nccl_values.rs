@@ -76,9 +76,7 @@ fn transfer(net: &Net, verbs: Softverbs) -> Result<Outcome> {
 #[test]
 #[ignore = "the other cases run it"]
 fn nvidias_side() {
-    let Some(library) = env::var_os(LIBRARY_VARIABLE) else {
-        return eprintln!("SKIPPED: no case asked for it");
-    };
+    let library = env::var_os(LIBRARY_VARIABLE).expect("only the other cases can run this");
     let verbs = Softverbs::load();
     let net = Nccl::open(library).and_then(|nccl| nccl.verbs_table()?.open()).unwrap();
     println!("\n{REPORT}{}", serde_json::to_string(&transfer(&net, verbs).unwrap()).unwrap());
@@ -97,16 +95,16 @@ fn run_nvidia(fabric: &Fabric) -> std::result::Result<Outcome, String> {
         .ok_or(String::from_utf8_lossy(&output.stderr).into())
 }
 
-/// Empty if it cannot be fetched.
+/// The path of NVIDIA's library.
 static LIBRARY: LazyLock<String> = LazyLock::new(|| {
     env::var(LIBRARY_VARIABLE).unwrap_or_else(|_| {
         let fetch = concat!(env!("CARGO_MANIFEST_DIR"), "/testbed/fetch-nccl");
         let output = Command::new(fetch).arg(RELEASE).output().unwrap();
-        if !output.status.success() {
-            let note = format!("SKIPPED: the comparison with NCCL {RELEASE}, which cannot be fetched\n");
-            // Unlike `eprintln!`, this shows although the test passes.
-            std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
-        }
+        assert!(
+            output.status.success(),
+            "cannot fetch NCCL {RELEASE}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).trim().into()
     })
 });
@@ -119,9 +117,6 @@ fn compare(topology: &Topology, settings: &[(&'static str, &str)], rows: &[Row])
             assert_eq!(count_warnings(&[]), reading.iter().count(), "warnings");
             if let Some(reading) = reading {
                 warned(&[variable, reading]);
-            }
-            if LIBRARY.is_empty() {
-                return Ok(());
             }
             match (run_nvidia(&rig.fabric), expected) {
                 (Ok(theirs), Agrees) => assert_eq!(keels, theirs),
