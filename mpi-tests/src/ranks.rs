@@ -1,4 +1,4 @@
-//! Every meeting of the ranks is the same collective, which also says who has left.
+//! Every exchange between the ranks is the same collective, which also says who has left.
 //! So a rank that fails half-way releases the others instead of leaving them in a barrier.
 
 use anyhow::{Context, Result};
@@ -38,7 +38,7 @@ impl Ranks {
 
     /// Every rank's handle, in rank order.
     pub fn gather_handles(&self, mine: Handle) -> Result<Vec<Handle>> {
-        self.meet(false, mine)
+        self.exchange(false, mine)
             .into_iter()
             .map(|(left, handle)| if left { Err(PeerLeft.into()) } else { Ok(handle) })
             .collect()
@@ -53,19 +53,19 @@ impl Ranks {
         Ok(values.fold(mine, u64::max))
     }
 
-    /// For a rank that is too busy for a meeting, and looks with [`Ranks::heard`].
-    pub fn tell(&self, rank: usize, value: u64) {
+    /// Sends a value to a rank that is too busy for a collective, and polls [`Ranks::try_recv`].
+    pub fn send(&self, rank: usize, value: u64) {
         self.world.process_at_rank(rank as i32).send(&value);
     }
 
-    pub fn heard(&self) -> Option<u64> {
+    pub fn try_recv(&self) -> Option<u64> {
         let anyone = self.world.any_process();
         anyone.immediate_probe().map(|_| anyone.receive().0)
     }
 
     /// Ends a case: waits until every rank has left it, and gives what each had to say.
-    pub fn leave(&self, report: &str) -> Vec<String> {
-        while !self.meet(true, [0; HANDLE_SIZE]).iter().all(|&(left, _)| left) {}
+    pub fn end_case(&self, report: &str) -> Vec<String> {
+        while !self.exchange(true, [0; HANDLE_SIZE]).iter().all(|&(left, _)| left) {}
         const MAX_REPORT: usize = 4096;
         let mut mine = report.as_bytes().to_vec();
         mine.resize(MAX_REPORT, 0);
@@ -80,7 +80,7 @@ impl Ranks {
         self.world.abort(1)
     }
 
-    fn meet(&self, left: bool, note: Handle) -> Vec<(bool, Handle)> {
+    fn exchange(&self, left: bool, note: Handle) -> Vec<(bool, Handle)> {
         let all = self.all_gather(&[&[left as u8], note.as_slice()].concat());
         all.as_chunks::<{ 1 + HANDLE_SIZE }>().0.iter().map(|&[left, note @ ..]| (left != 0, note)).collect()
     }

@@ -10,7 +10,7 @@ use crate::rig::*;
 const STEPS: usize = 8;
 const CREDIT: u64 = 32;
 
-/// How many credits each write carried. The messages here go with a notice, and a ping is empty.
+/// How many credits each write carried. The messages here go with immediate data, and a ping is empty.
 fn batches(work: &[WorkRecord]) -> Vec<u64> {
     let credits = work.iter().filter(|record| record.opcode == Opcode::Write && record.len > 0);
     credits.map(|record| record.len / CREDIT).collect()

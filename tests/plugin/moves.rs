@@ -100,7 +100,7 @@ fn a_port_that_fails_during_failback_is_a_fault_and_no_failback() {
         eventually("the move", || all("recoveries", 1.into()));
         let recovered = count_warnings(&["recovered after"]);
 
-        // The receiver's fence keeps the way back open for long enough.
+        // The receiver's fence keeps the failback open for long enough.
         let slow_fence = CallFault { delay: Duration::from_secs(2), ..CallFault::next(Verb::ModifyQp) };
         rig.verbs.inject_call(CallFault { device: Some("soft3".into()), ..slow_fence });
         rig.fabric.link("soft2").up();

@@ -41,10 +41,10 @@ fn demo(ranks: &Ranks) -> Result<()> {
         narrate(&mut stream, &net.properties(0)?.name)?;
         // The sender cannot be ahead of the receives that are posted.
         stream.end_at(stream.posted());
-        ranks.tell(1, stream.posted());
+        ranks.send(1, stream.posted());
     } else {
         let messages = loop {
-            match ranks.heard() {
+            match ranks.try_recv() {
                 Some(messages) => break messages,
                 None => advance(&mut stream)?,
             }

@@ -1,3 +1,5 @@
+//! The transports that are compared.
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};

@@ -1,3 +1,5 @@
+//! The options of `keel-bench run`.
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 

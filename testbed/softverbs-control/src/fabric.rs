@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use crate::board::{Board, Costs, Event, LOSE_ACKS, LOSE_DATA, PortState};
-use crate::home::Home;
+use crate::dir::FabricDir;
 use crate::instance::{Softverbs, library_dir, library_path};
 use crate::protocol::{Command, Verb};
+use crate::shared::{Costs, Event, LOSE_ACKS, LOSE_DATA, PortState, SharedState};
 use crate::sysfs;
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
@@ -19,7 +19,7 @@ const EVENT_PORT_ERR: u16 = 10;
 const EVENT_GID_CHANGE: u16 = 18;
 
 pub struct Fabric {
-    home: Home,
+    dir: FabricDir,
 }
 
 /// A port and its cable.
@@ -67,7 +67,7 @@ impl Topology {
 impl Fabric {
     /// Joins the fabric of exactly this topology and name, starting it if need be.
     pub fn join(topology: Topology) -> Self {
-        Self { home: Home::open(topology).expect("cannot open the fabric") }
+        Self { dir: FabricDir::open(topology).expect("cannot open the fabric") }
     }
 
     /// The variables that put a child on softverbs and on this fabric, for `Command::envs`.
@@ -91,12 +91,12 @@ impl Fabric {
     }
 
     pub fn topology(&self) -> &Topology {
-        &self.home.topology
+        &self.dir.topology
     }
 
     /// The folder that stands for `/sys`.
     pub fn sysfs(&self) -> PathBuf {
-        self.home.sysfs()
+        self.dir.sysfs()
     }
 
     pub fn links(&self) -> impl Iterator<Item = Link<'_>> {
@@ -116,9 +116,9 @@ impl Fabric {
     }
 
     pub fn set_placement(&self, placement: Placement, seed: u64) {
-        self.board().placement_seed.store(seed, Relaxed);
-        self.board().placement.store(placement as u8, Relaxed);
-        self.board().changed();
+        self.shared().placement_seed.store(seed, Relaxed);
+        self.shared().placement.store(placement as u8, Relaxed);
+        self.shared().changed();
     }
 
     /// Sets [`Link::set_cost`] on every device.
@@ -134,7 +134,7 @@ impl Fabric {
     /// Sets how long a move to RTR blocks for a RoCE address that does not resolve, before it gives `ETIMEDOUT`.
     /// It is 0 at first; Linux takes a second. If the address resolves meanwhile, the move succeeds.
     pub fn set_resolve_timeout(&self, timeout: Duration) {
-        self.board().resolve_timeout.store(timeout);
+        self.shared().resolve_timeout.store(timeout);
     }
 
     /// Brings every port up, makes it answer ARP, and ends all loss, delay, rate and MTU limits. Costs stay.
@@ -149,8 +149,8 @@ impl Fabric {
         }
     }
 
-    fn board(&self) -> &Board {
-        self.home.board()
+    fn shared(&self) -> &SharedState {
+        self.dir.shared()
     }
 }
 
@@ -174,8 +174,8 @@ impl Link<'_> {
 
     /// Sets the fate of the requests that this port sends to one other.
     pub fn lose_towards(self, responder: Link, loss: Loss) {
-        self.fabric.board().loss[self.id][responder.id].store(loss as u8, Relaxed);
-        self.fabric.board().changed();
+        self.fabric.shared().loss[self.id][responder.id].store(loss as u8, Relaxed);
+        self.fabric.shared().changed();
     }
 
     /// Sets the fate of all requests that this port sends.
@@ -191,20 +191,20 @@ impl Link<'_> {
     /// Holds each request that crosses this cable, in either direction, before it lands.
     pub fn set_delay(self, delay: Duration) {
         self.state().delay_ns.store(u64::try_from(delay.as_nanos()).unwrap_or(u64::MAX), Relaxed);
-        self.fabric.board().changed();
+        self.fabric.shared().changed();
     }
 
     /// Limits each direction of the cable. All QPs of all processes share the rate.
     pub fn set_rate(self, bytes_per_second: Option<u64>) {
         self.state().bytes_per_second.store(bytes_per_second.unwrap_or(0), Relaxed);
         self.state().free_at_ns.iter().for_each(|time| time.store(0, Relaxed));
-        self.fabric.board().changed();
+        self.fabric.shared().changed();
     }
 
     /// Makes the switch drop packets of more payload than this. The port still reports its own MTU.
     pub fn set_switch_mtu(self, bytes: u32) {
         self.state().switch_mtu.store(bytes, Relaxed);
-        self.fabric.board().changed();
+        self.fabric.shared().changed();
     }
 
     /// Without ARP no RoCE address resolves between this port and another. The port stays up, and QPs that are
@@ -246,15 +246,15 @@ impl Link<'_> {
 
     /// Sends a port event of any number, known or not, and changes nothing else.
     pub fn raise_event(self, kind: u16) {
-        self.fabric.board().announce(Event { port: self.id, kind });
+        self.fabric.shared().announce(Event { port: self.id, kind });
     }
 
     fn costs(&self) -> &Costs {
         let first_port = self.id + 1 - usize::from(self.number);
-        &self.fabric.board().ports[first_port].costs
+        &self.fabric.shared().ports[first_port].costs
     }
 
     fn state(&self) -> &PortState {
-        &self.fabric.board().ports[self.id]
+        &self.fabric.shared().ports[self.id]
     }
 }

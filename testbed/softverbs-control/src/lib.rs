@@ -5,17 +5,17 @@
 //! [`GpuBuffer`]s. Misuse panics, since the caller is a test.
 
 #[doc(hidden)]
-pub mod board;
+pub mod dir;
 mod fabric;
 mod gpu;
-#[doc(hidden)]
-pub mod home;
 mod instance;
 mod machines;
 #[doc(hidden)]
 pub mod mapping;
 mod pci;
 mod protocol;
+#[doc(hidden)]
+pub mod shared;
 mod sysfs;
 mod topology;
 

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::board::{GID_TABLE_LEN, MAX_PORTS};
 use crate::pci;
+use crate::shared::{GID_TABLE_LEN, MAX_PORTS};
 
 /// Holds a [`Topology`] as JSON, or `machine:MACHINE[:NAME]`, or only a name for a fabric of the default devices.
 pub const FABRIC_VARIABLE: &str = "SOFTVERBS_FABRIC";

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use crate::Result;
-use crate::lane::Lanes;
+use crate::fence::CopySlots;
 
 pub const MAX_QPS: usize = 1 << 16;
 pub const MAX_CQS: usize = 1 << 17;
@@ -27,7 +27,7 @@ pub const RKEY_BIT: u32 = 1 << 31;
 pub struct Arena {
     /// A requester has set some QP's `violation`.
     pub violated: AtomicBool,
-    pub lanes: Lanes,
+    pub copy_slots: CopySlots,
     pub qps: [QpSlot; MAX_QPS],
     pub doorbells: [Doorbell; MAX_CQS],
     pub mrs: [MrSlot; MAX_MRS],
@@ -185,18 +185,18 @@ pub struct Indices {
 
 impl Indices {
     /// A freed index rests behind this many others, so that a stale number rarely names a new object.
-    const RESTING: usize = 64;
+    const REUSE_DELAY: usize = 64;
 
     pub fn new(len: usize) -> Self {
         Self { unused: 0..len as u32, freed: VecDeque::new() }
     }
 
     pub fn take(&mut self) -> Result<u32> {
-        let fresh = if self.freed.len() > Self::RESTING { None } else { self.unused.next() };
+        let fresh = if self.freed.len() > Self::REUSE_DELAY { None } else { self.unused.next() };
         fresh.or_else(|| self.freed.pop_front()).ok_or(libc::ENOMEM)
     }
 
-    pub fn give_back(&mut self, index: u32) {
+    pub fn release(&mut self, index: u32) {
         self.freed.push_back(index);
     }
 }
@@ -218,7 +218,7 @@ impl Rings {
         Ok(self.used - len)
     }
 
-    pub fn give_back(&mut self, start: u32, len: u32) {
+    pub fn release(&mut self, start: u32, len: u32) {
         self.freed[len.ilog2() as usize].push(start);
     }
 }

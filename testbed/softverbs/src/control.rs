@@ -17,13 +17,13 @@ use crate::process::Process;
 unsafe extern "C" fn softverbs_control(command: *const c_char) -> *mut c_char {
     // SAFETY: the caller passes a C string.
     let command = serde_json::from_slice(unsafe { CStr::from_ptr(command) }.to_bytes());
-    let answer = command.map_err(|error| error.to_string()).and_then(obey);
+    let answer = command.map_err(|error| error.to_string()).and_then(execute);
     let answer = CString::new(serde_json::to_vec(&answer).unwrap_or_default()).unwrap_or_default();
     // SAFETY: the answer is a C string.
     unsafe { libc::strdup(answer.as_ptr()) }
 }
 
-fn obey(command: Command) -> Result<Value, String> {
+fn execute(command: Command) -> Result<Value, String> {
     let process = Process::get();
     let faults = &process.faults;
     let nodes = lock(&process.nodes).clone();

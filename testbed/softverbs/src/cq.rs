@@ -16,11 +16,11 @@ use softverbs_control::Verb;
 use crate::arena::{Arena, COUNT_MASK};
 use crate::device::{Context, Users};
 use crate::events::{AsyncEvent, CQ_ERR};
-use crate::{Face, Result, Zeroed, lock, require};
+use crate::{CStruct, Result, Zeroed, lock, require};
 
 #[repr(C)]
 pub struct Cq {
-    face: Face<ibv_cq>,
+    raw: CStruct<ibv_cq>,
     pub context: Arc<Context>,
     pub index: u32,
     pub users: Users,
@@ -67,7 +67,7 @@ impl Cq {
         let index = objects.cq_indices.take()?;
         nic.cqs.add();
         context.users.add();
-        let face = ibv_cq {
+        let raw = ibv_cq {
             context: context.pointer(),
             cq_context,
             handle: index,
@@ -79,7 +79,7 @@ impl Cq {
         let inner = Inner { queue, gathered: BTreeMap::new() };
         let (users, has_news) = Default::default();
         let cq =
-            Self { face: Face::new(face), context, index, users, capacity, has_news, inner: inner.into() };
+            Self { raw: CStruct::new(raw), context, index, users, capacity, has_news, inner: inner.into() };
         Ok(Arc::into_raw(Arc::new(cq)) as *mut _)
     }
 
@@ -88,14 +88,14 @@ impl Cq {
         nic.call(Verb::DestroyCq)?;
         self.users.require_none()?;
         self.context.events.retire(self.pointer() as usize);
-        lock(&nic.node.objects).cq_indices.give_back(self.index);
+        lock(&nic.node.objects).cq_indices.release(self.index);
         nic.cqs.remove();
         self.context.users.remove();
         Ok(())
     }
 
     pub fn pointer(&self) -> *mut ibv_cq {
-        self.face.get()
+        self.raw.get()
     }
 
     pub fn poll(&self, out: &mut [MaybeUninit<ibv_wc>]) -> Result<usize> {

@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use libc::{EACCES, EBUSY, EINVAL, EIO, ENOMEM, EPERM};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr, ibv_port_state, verbs_context};
-use softverbs_control::board::{Costs, GID_TABLE_LEN};
+use softverbs_control::shared::{Costs, GID_TABLE_LEN};
 use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, Speed, Verb};
 
 use crate::events::Events;
 use crate::node::Node;
 use crate::process::Process;
 use crate::send_queue::MAX_SGE;
-use crate::{Face, Result, Zeroed, exports, lock, require};
+use crate::{CStruct, Result, Zeroed, exports, lock, require};
 
 pub const MAX_READS_IN_FLIGHT: u8 = 16;
 /// A locally administered identifier.
@@ -23,7 +23,7 @@ pub const VENDOR_ID: u32 = 0x02_005e;
 
 #[repr(C)]
 pub struct Nic {
-    pub face: Face<ibv_device>,
+    pub raw: CStruct<ibv_device>,
     pub node: &'static Node,
     pub spec: &'static Device,
     pub port_ids: Range<usize>,
@@ -37,7 +37,7 @@ pub struct Nic {
 
 #[repr(C)]
 pub struct Context {
-    face: Face<verbs_context>,
+    raw: CStruct<verbs_context>,
     pub nic: &'static Nic,
     pub events: Events,
     pub events_before_open: u32,
@@ -72,21 +72,21 @@ impl Users {
 
 impl Nic {
     pub fn new(node: &'static Node, index: usize) -> Self {
-        let devices = &node.home.topology.devices;
+        let devices = &node.dir.topology.devices;
         let spec = &devices[index];
         let first_port: usize = devices[..index].iter().map(|device| device.ports.len()).sum();
-        let sysfs = node.home.sysfs().display().to_string();
-        let mut face = ibv_device { node_type: rdma_sys::ibv_node_type::IBV_NODE_CA, ..Zeroed::zeroed() };
-        fill(&mut face.name, &spec.name);
-        fill(&mut face.dev_name, &format!("uverbs{index}"));
-        fill(&mut face.dev_path, &format!("{sysfs}/class/infiniband_verbs/uverbs{index}"));
-        fill(&mut face.ibdev_path, &format!("{sysfs}/class/infiniband/{}", spec.name));
+        let sysfs = node.dir.sysfs().display().to_string();
+        let mut raw = ibv_device { node_type: rdma_sys::ibv_node_type::IBV_NODE_CA, ..Zeroed::zeroed() };
+        fill(&mut raw.name, &spec.name);
+        fill(&mut raw.dev_name, &format!("uverbs{index}"));
+        fill(&mut raw.dev_path, &format!("{sysfs}/class/infiniband_verbs/uverbs{index}"));
+        fill(&mut raw.ibdev_path, &format!("{sysfs}/class/infiniband/{}", spec.name));
         Self {
-            face: Face::new(face),
+            raw: CStruct::new(raw),
             node,
             spec,
             port_ids: first_port..first_port + spec.ports.len(),
-            costs: &node.board().ports[first_port].costs,
+            costs: &node.shared().ports[first_port].costs,
             pds: Users::default(),
             mrs: Users::default(),
             cqs: Users::default(),
@@ -121,7 +121,7 @@ impl Nic {
     }
 
     pub fn require_alive(&self) -> Result<()> {
-        require(!self.node.board().ports[self.port_ids.start].fatal.load(Relaxed), EIO)
+        require(!self.node.shared().ports[self.port_ids.start].fatal.load(Relaxed), EIO)
     }
 
     pub fn port_id(&self, number: u32) -> Result<usize> {
@@ -135,7 +135,7 @@ impl Nic {
     /// `None` is a hole.
     pub fn gid(&self, port: u32, index: u32) -> Result<Option<Gid>> {
         require((index as usize) < GID_TABLE_LEN, EINVAL)?;
-        Ok(self.node.board().ports[self.port_id(port)?].gid(index as usize))
+        Ok(self.node.shared().ports[self.port_id(port)?].gid(index as usize))
     }
 
     pub fn attributes(&self) -> ibv_device_attr {
@@ -172,7 +172,7 @@ impl Nic {
         const GRH_REQUIRED: u8 = 1;
         let id = self.port_id(number.into())?;
         let port = self.node.ports[id];
-        let active = self.node.board().ports[id].is_active();
+        let active = self.node.shared().ports[id].is_active();
         let infiniband = port.link_layer == LinkLayer::InfiniBand;
         let attributes = ibv_port_attr {
             state: if active { ibv_port_state::IBV_PORT_ACTIVE } else { ibv_port_state::IBV_PORT_DOWN },
@@ -200,15 +200,15 @@ impl Context {
         nic.call_alive(Verb::OpenDevice)?;
         require(nic.spec.presence == Presence::Usable, EACCES)?;
         let events = Events::new()?;
-        let mut face = verbs_context { sz: size_of::<verbs_context>(), ..Zeroed::zeroed() };
-        face.context.device = nic.face.get();
-        face.context.cmd_fd = -1;
-        face.context.async_fd = events.fd();
-        face.context.num_comp_vectors = 1;
-        exports::install_operations(&mut face, nic.spec.extended_context);
-        let events_before_open = nic.node.board().event_count();
+        let mut raw = verbs_context { sz: size_of::<verbs_context>(), ..Zeroed::zeroed() };
+        raw.context.device = nic.raw.get();
+        raw.context.cmd_fd = -1;
+        raw.context.async_fd = events.fd();
+        raw.context.num_comp_vectors = 1;
+        exports::install_operations(&mut raw, nic.spec.extended_context);
+        let events_before_open = nic.node.shared().event_count();
         let context = Arc::new(Self {
-            face: Face::new(face),
+            raw: CStruct::new(raw),
             nic,
             events,
             events_before_open,
@@ -226,7 +226,7 @@ impl Context {
     }
 
     pub fn pointer(&self) -> *mut ibv_context {
-        self.face.get().wrapping_byte_add(std::mem::offset_of!(verbs_context, context)).cast()
+        self.raw.get().wrapping_byte_add(std::mem::offset_of!(verbs_context, context)).cast()
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
 use softverbs_control::EVENT_DEVICE_FATAL;
-use softverbs_control::board::{Board, Event};
+use softverbs_control::shared::{Event, SharedState};
 
 use crate::events::AsyncEvent;
 use crate::lock;
@@ -15,16 +15,16 @@ use crate::node::Node;
 const TICK: Duration = Duration::from_micros(200);
 const SLOWEST_TICK: Duration = Duration::from_millis(20);
 
-/// Starts the thread, which first runs `enrol`, since membership lasts as long as the claiming thread.
+/// Starts the thread, which first runs `join`, since membership lasts as long as the claiming thread.
 pub fn start(
-    board: &Board,
-    enrol: impl FnOnce() -> Option<&'static Node> + Send + 'static,
+    shared: &SharedState,
+    join: impl FnOnce() -> Option<&'static Node> + Send + 'static,
 ) -> io::Result<&'static Node> {
     let (sender, receiver) = mpsc::channel();
-    let first_event = board.event_count();
+    let first_event = shared.event_count();
     thread::Builder::new().name("softverbs".into()).spawn(move || {
         block_signals();
-        if let Some(node) = enrol() {
+        if let Some(node) = join() {
             sender.send(node).ok();
             run(node, first_event);
         }
@@ -44,14 +44,14 @@ fn block_signals() {
 fn run(node: &'static Node, mut event_cursor: u32) -> ! {
     let member = node.local.member;
     loop {
-        let rings = member.rings();
-        while let Some(event) = node.board().next_event(&mut event_cursor) {
+        let wakeups = member.wakeups();
+        while let Some(event) = node.shared().next_event(&mut event_cursor) {
             deliver(node, event, event_cursor);
         }
         if node.arena().violated.swap(false, SeqCst) {
             node.qps().iter().for_each(|qp| qp.notice_violation());
         }
-        member.sleep(rings, retry_held_work(node));
+        member.sleep(wakeups, retry_held_work(node));
     }
 }
 
@@ -69,7 +69,7 @@ fn retry_held_work(node: &Node) -> Option<Duration> {
 
 fn deliver(node: &Node, event: Event, events_so_far: u32) {
     let Some(nic) = node.nics().iter().find(|nic| nic.port_ids.contains(&event.port)) else { return };
-    if event.kind == EVENT_DEVICE_FATAL && node.board().ports[event.port].fatal.load(Relaxed) {
+    if event.kind == EVENT_DEVICE_FATAL && node.shared().ports[event.port].fatal.load(Relaxed) {
         node.qps().iter().filter(|qp| ptr::eq(qp.nic(), nic)).for_each(|qp| qp.fail());
     }
     let port_number = event.port - nic.port_ids.start + 1;

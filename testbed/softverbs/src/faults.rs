@@ -62,14 +62,14 @@ impl Faults {
         let count = &self.counts[verb as usize];
         count.calls.fetch_add(1, Relaxed);
         if count.has_fault.load(Relaxed) || !cost().is_zero() {
-            self.disturb(verb, device, &cost)
+            self.apply(verb, device, &cost)
         } else {
             Ok(())
         }
     }
 
     #[cold]
-    fn disturb(&self, verb: Verb, device: &str, cost: &dyn Fn() -> Duration) -> Result<()> {
+    fn apply(&self, verb: Verb, device: &str, cost: &dyn Fn() -> Duration) -> Result<()> {
         let (mut delay, mut errno) = (Duration::ZERO, None);
         self.edit(|plan| {
             plan.calls.retain_mut(|fault| {
@@ -131,11 +131,11 @@ impl Faults {
     /// Logs a request, and returns the status forced on it, if any.
     #[inline]
     pub fn work(&self, describe: impl FnOnce() -> WorkRecord) -> Option<u32> {
-        if self.watching_work.load(Relaxed) { self.watch(describe()) } else { None }
+        if self.watching_work.load(Relaxed) { self.log_and_match(describe()) } else { None }
     }
 
     #[cold]
-    fn watch(&self, record: WorkRecord) -> Option<u32> {
+    fn log_and_match(&self, record: WorkRecord) -> Option<u32> {
         self.edit(|plan| {
             let mut forced = None;
             plan.work.retain_mut(|fault| {

@@ -12,8 +12,8 @@ mod engine;
 mod events;
 mod exports;
 mod faults;
+mod fence;
 mod gpu;
-mod lane;
 mod memory;
 mod node;
 mod peer;
@@ -59,16 +59,16 @@ impl Zeroed for rdma_sys::ibv_qp_attr {}
 impl Zeroed for rdma_sys::ibv_wc {}
 impl Zeroed for rdma_sys::verbs_context {}
 
-/// The C face of an object. It comes first, so the caller's pointer is also the object's.
+/// The C struct of an object. It comes first, so the caller's pointer is also the object's.
 #[repr(transparent)]
-struct Face<T>(std::cell::UnsafeCell<T>);
+struct CStruct<T>(std::cell::UnsafeCell<T>);
 
-// SAFETY: a face is filled in before it is shared; later writes are under its object's lock.
-unsafe impl<T> Sync for Face<T> {}
+// SAFETY: the struct is filled in before it is shared; later writes are under its object's lock.
+unsafe impl<T> Sync for CStruct<T> {}
 // SAFETY: its pointers lead to objects that any thread may use.
-unsafe impl<T> Send for Face<T> {}
+unsafe impl<T> Send for CStruct<T> {}
 
-impl<T> Face<T> {
+impl<T> CStruct<T> {
     fn new(value: T) -> Self {
         Self(value.into())
     }

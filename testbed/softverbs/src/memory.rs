@@ -10,7 +10,7 @@ use softverbs_control::{MrInfo, PeerMemory, Verb};
 use crate::arena::{MAX_MRS, MrSlot, RKEY_BIT};
 use crate::device::{Context, Nic, Users};
 use crate::gpu::{self, GpuMemory, PAGE};
-use crate::{Face, Result, lock, require};
+use crate::{CStruct, Result, lock, require};
 
 pub const LOCAL_WRITE: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
 pub const REMOTE_WRITE: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
@@ -19,7 +19,7 @@ const REMOTE_ATOMIC: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
 
 #[repr(C)]
 pub struct Pd {
-    face: Face<ibv_pd>,
+    raw: CStruct<ibv_pd>,
     pub context: Arc<Context>,
     pub handle: u32,
     pub users: Users,
@@ -27,7 +27,7 @@ pub struct Pd {
 
 #[repr(C)]
 pub struct Mr {
-    face: Face<ibv_mr>,
+    raw: CStruct<ibv_mr>,
     pd: Arc<Pd>,
     handle: u32,
     pub info: MrInfo,
@@ -47,8 +47,8 @@ impl Pd {
         context.users.add();
         context.nic.pds.add();
         let handle = context.nic.node.new_handle();
-        let face = Face::new(ibv_pd { context: context.pointer(), handle });
-        Ok(Arc::into_raw(Arc::new(Self { face, context, handle, users: Users::default() })) as *mut _)
+        let raw = CStruct::new(ibv_pd { context: context.pointer(), handle });
+        Ok(Arc::into_raw(Arc::new(Self { raw, context, handle, users: Users::default() })) as *mut _)
     }
 
     pub fn release(&self) -> Result<()> {
@@ -60,7 +60,7 @@ impl Pd {
     }
 
     pub fn pointer(&self) -> *mut ibv_pd {
-        self.face.get()
+        self.raw.get()
     }
 
     pub fn register(self: Arc<Self>, address: u64, len: u64, iova: u64, access: u32) -> Result<*mut ibv_mr> {
@@ -69,7 +69,7 @@ impl Pd {
         require(len > 0 && address.checked_add(len).is_some(), EINVAL)?;
         let backing = match node.process.gpu.find(address) {
             Some((memory, offset)) => {
-                require(node.home.topology.peer_memory != PeerMemory::None, EFAULT)?;
+                require(node.dir.topology.peer_memory != PeerMemory::None, EFAULT)?;
                 require(offset + len <= memory.len, EFAULT)?;
                 Backing { base: memory.base() + offset, gpu: Some(memory), dma_buf_offset: None }
             }
@@ -128,12 +128,19 @@ impl Mr {
         pd.users.add();
         nic.mrs.add();
         let (context, addr) = (pd.context.pointer(), dma_buf_offset.unwrap_or(iova) as *mut _);
-        let face =
-            Face::new(ibv_mr { context, pd: pd.pointer(), addr, length: len as usize, handle, lkey, rkey });
+        let raw = CStruct::new(ibv_mr {
+            context,
+            pd: pd.pointer(),
+            addr,
+            length: len as usize,
+            handle,
+            lkey,
+            rkey,
+        });
         let device = nic.spec.name.clone();
         let info =
             MrInfo { device, address: iova, len, access, lkey, rkey, gpu: gpu.is_some(), dma_buf_offset };
-        let mr = Arc::new(Self { face, pd, handle, info, gpu });
+        let mr = Arc::new(Self { raw, pd, handle, info, gpu });
         objects.mrs.insert(handle, mr.clone());
         if plane_stride != 0 {
             objects.mrs_needing_flush.insert(handle, mr.clone());
@@ -145,7 +152,7 @@ impl Mr {
         let nic = self.pd.context.nic;
         nic.call(Verb::DeregMr)?;
         self.slot().key.store(0, SeqCst);
-        nic.node.arena().lanes.fence_mr(self.info.lkey);
+        nic.node.arena().copy_slots.fence_mr(self.info.lkey);
         while self.slot().pins.load(SeqCst) != 0 {
             std::thread::yield_now();
         }
@@ -153,7 +160,7 @@ impl Mr {
         self.flush();
         objects.mrs.remove(&self.handle);
         objects.mrs_needing_flush.remove(&self.handle);
-        objects.mr_indices.give_back(self.info.lkey % MAX_MRS as u32);
+        objects.mr_indices.release(self.info.lkey % MAX_MRS as u32);
         self.pd.users.remove();
         nic.mrs.remove();
         Ok(())

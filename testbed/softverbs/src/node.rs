@@ -7,9 +7,9 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use softverbs_control::board::{Board, MAX_MEMBERS};
-use softverbs_control::home::Home;
+use softverbs_control::dir::FabricDir;
 use softverbs_control::mapping::Mapping;
+use softverbs_control::shared::{MAX_MEMBERS, SharedState};
 use softverbs_control::{Port, Topology};
 
 use crate::arena::{Arena, Indices, MAX_CQS, MAX_MRS, MAX_QPS, Rings, anonymous_file};
@@ -22,7 +22,7 @@ use crate::{engine, lock};
 
 pub struct Node {
     pub process: &'static Process,
-    pub home: &'static Home,
+    pub dir: &'static FabricDir,
     /// By port id.
     pub ports: Vec<&'static Port>,
     /// The member number.
@@ -51,7 +51,7 @@ pub struct Objects {
 
 impl Node {
     pub fn join(process: &'static Process, topology: Topology) -> io::Result<&'static Self> {
-        let home: &'static Home = Box::leak(Box::new(Home::open(topology)?));
+        let dir: &'static FabricDir = Box::leak(Box::new(FabricDir::open(topology)?));
         let file = anonymous_file(c"softverbs-arena", size_of::<Arena>())?;
         let arena = Mapping::read_write(&file, size_of::<Arena>())?;
         // Peers open the arena through this descriptor, so it is never closed.
@@ -59,27 +59,27 @@ impl Node {
         // Yama lets only ancestors write to a process unless it asks. Without Yama this fails harmlessly.
         // SAFETY: the call takes no pointer.
         unsafe { libc::prctl(libc::PR_SET_PTRACER, libc::PR_SET_PTRACER_ANY, 0, 0, 0) };
-        engine::start(home.board(), move || {
-            let board = home.board();
+        engine::start(dir.shared(), move || {
+            let shared = dir.shared();
             let (number, identity) = (0..MAX_MEMBERS)
-                .map(|_| board.next_member.fetch_add(1, Relaxed) as usize % MAX_MEMBERS)
+                .map(|_| shared.next_member.fetch_add(1, Relaxed) as usize % MAX_MEMBERS)
                 .filter(|&number| number != 0)
-                .find_map(|number| Some((number, board.members[number].claim(arena_fd)?)))?;
+                .find_map(|number| Some((number, shared.members[number].claim(arena_fd)?)))?;
             Some(Self::new(
                 process,
-                home,
+                dir,
                 number as u32,
-                Peer::local(&board.members[number], identity, arena),
+                Peer::local(&shared.members[number], identity, arena),
             ))
         })
     }
 
-    fn new(process: &'static Process, home: &'static Home, number: u32, local: Peer) -> &'static Self {
+    fn new(process: &'static Process, dir: &'static FabricDir, number: u32, local: Peer) -> &'static Self {
         let local = Arc::new(local);
         let node: &'static Self = Box::leak(Box::new(Self {
             process,
-            home,
-            ports: home.topology.ports().map(|(_, _, port)| port).collect(),
+            dir,
+            ports: dir.topology.ports().map(|(_, _, port)| port).collect(),
             number,
             peers: Mutex::new(HashMap::from([(number, local.clone())])),
             local,
@@ -98,7 +98,7 @@ impl Node {
             handles: AtomicU32::new(1),
         }));
         node.nics
-            .get_or_init(|| (0..home.topology.devices.len()).map(|index| Nic::new(node, index)).collect());
+            .get_or_init(|| (0..dir.topology.devices.len()).map(|index| Nic::new(node, index)).collect());
         node
     }
 
@@ -106,8 +106,8 @@ impl Node {
         self.nics.get().map_or(&[], Vec::as_slice)
     }
 
-    pub fn board(&self) -> &'static Board {
-        self.home.board()
+    pub fn shared(&self) -> &'static SharedState {
+        self.dir.shared()
     }
 
     pub fn arena(&self) -> &Arena {
@@ -127,7 +127,7 @@ impl Node {
         if let Some(peer) = peers.get(&number) {
             return Some(peer.clone());
         }
-        let peer = Arc::new(Peer::remote(self.board().members.get(number as usize)?)?);
+        let peer = Arc::new(Peer::remote(self.shared().members.get(number as usize)?)?);
         peers.insert(number, peer.clone());
         Some(peer)
     }

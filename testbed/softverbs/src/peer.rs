@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::sync::Once;
 
-use softverbs_control::board::{Identity, Member};
 use softverbs_control::mapping::Mapping;
+use softverbs_control::shared::{Identity, Member};
 
 use crate::arena::Arena;
 
@@ -51,7 +51,7 @@ impl Peer {
     /// Copies between `local` and the `announced` range. Returns the bytes copied: 0 if a fence came first.
     ///
     /// # Safety
-    /// Both ranges must be of length `len` and registered, and `announced` must lie in a held lane.
+    /// Both ranges must be of length `len` and registered, and `announced` must lie in a held copy slot.
     pub unsafe fn copy(
         &self,
         direction: Direction,
@@ -60,7 +60,7 @@ impl Peer {
         len: u64,
     ) -> io::Result<u64> {
         if self.is_local {
-            // SAFETY: by the caller's promise; only the holder of a lane writes its base.
+            // SAFETY: by the caller's promise; only the holder of a copy slot writes its base.
             unsafe {
                 let remote = (*announced).iov_base as u64;
                 let (from, to) =

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use softverbs_control::Placement;
-use softverbs_control::board::Board;
+use softverbs_control::shared::SharedState;
 
 const LINE: u64 = 128;
 const FLAG: u64 = 8;
@@ -16,13 +16,13 @@ const PAUSE: Duration = Duration::from_micros(50);
 /// Calls `place` with the offset and length of each piece of a write to `address`.
 #[inline]
 pub fn in_pieces<E>(
-    board: &Board,
+    shared: &SharedState,
     address: u64,
     len: u64,
     is_gpu: bool,
     mut place: impl FnMut(u64, u64) -> Result<(), E>,
 ) -> Result<(), E> {
-    let placement = board.placement.load(Relaxed);
+    let placement = shared.placement.load(Relaxed);
     if placement == Placement::InOrder as u8 {
         return place(0, len);
     }
@@ -33,9 +33,9 @@ pub fn in_pieces<E>(
     let unit = if torn { 1 } else { len.div_ceil(MAX_RUNS_OF_LINES).next_multiple_of(LINE) };
     let mut units: Vec<u64> = (address / unit..(address + len).div_ceil(unit)).collect();
     for last in (1..units.len()).rev() {
-        units.swap(last, random_below(board, last + 1));
+        units.swap(last, random_below(shared, last + 1));
     }
-    let pause_before = 1 + random_below(board, units.len().max(2) - 1);
+    let pause_before = 1 + random_below(shared, units.len().max(2) - 1);
     for (position, index) in units.into_iter().enumerate() {
         if position == pause_before {
             std::thread::sleep(PAUSE);
@@ -61,8 +61,8 @@ fn flags_last<E>(address: u64, len: u64, mut place: impl FnMut(u64, u64) -> Resu
 }
 
 /// SplitMix64 on the fabric's seed.
-fn random_below(board: &Board, bound: usize) -> usize {
-    let mut value = board.placement_seed.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed);
+fn random_below(shared: &SharedState, bound: usize) -> usize {
+    let mut value = shared.placement_seed.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed);
     value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     (value ^ value >> 31) as usize % bound

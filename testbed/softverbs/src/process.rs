@@ -10,7 +10,7 @@ use softverbs_control::Topology;
 use crate::faults::Faults;
 use crate::gpu::GpuHeap;
 use crate::node::Node;
-use crate::{Result, errno_of, lane, lock};
+use crate::{Result, errno_of, fence, lock};
 
 #[derive(Default)]
 pub struct Process {
@@ -52,7 +52,7 @@ impl Process {
             .map_err(std::io::Error::other)
             .and_then(|topology| {
                 let (mut nodes, wanted) = (lock(&self.nodes), topology.encode());
-                if let Some(node) = nodes.iter().find(|node| node.home.topology.encode() == wanted) {
+                if let Some(node) = nodes.iter().find(|node| node.dir.topology.encode() == wanted) {
                     return Ok(*node);
                 }
                 Node::join(self, topology).inspect(|node| nodes.push(node))
@@ -63,13 +63,13 @@ impl Process {
 
 /// The parent's locks may be held by threads that the child lacks, so its state is abandoned.
 extern "C" fn restart_in_child() {
-    lane::forget_thread_id();
+    fence::forget_thread_id();
     let entered = Process::get().entered.try_lock().ok().and_then(|entered| entered.clone());
     CURRENT.swap(Box::into_raw(Box::new(Process { entered: entered.into(), ..Process::default() })), AcqRel);
 }
 
 extern "C" fn leave_fabrics() {
     if let Ok(nodes) = Process::get().nodes.try_lock() {
-        nodes.iter().for_each(|node| node.home.leave());
+        nodes.iter().for_each(|node| node.dir.leave());
     }
 }

@@ -16,14 +16,14 @@ use crate::memory::Pd;
 use crate::route::{Address, destination_gid};
 use crate::send_queue::{MAX_SGE, SendQueue};
 use crate::transition::{self, mtu_bytes};
-use crate::{Face, Result, Zeroed, lock, require};
+use crate::{CStruct, Result, Zeroed, lock, require};
 
 /// The ECE options that every device offers.
 const ECE_OPTIONS: u32 = 0x3000_0002;
 
 #[repr(C)]
 pub struct Qp {
-    face: Face<ibv_qp>,
+    raw: CStruct<ibv_qp>,
     pub this: Weak<Qp>,
     pub pd: Arc<Pd>,
     pub send_cq: Arc<Cq>,
@@ -64,7 +64,7 @@ impl Qp {
         nic.qps.require_below(nic.spec.max_qp)?;
         let ring_len = capacity.max_recv_wr.next_power_of_two();
         let index = objects.qp_indices.take()?;
-        let ring_start = objects.rings.take(ring_len).inspect_err(|_| objects.qp_indices.give_back(index))?;
+        let ring_start = objects.rings.take(ring_len).inspect_err(|_| objects.qp_indices.release(index))?;
         let (qpn, handle) = (node.number * MAX_QPS as u32 + index, node.new_handle());
         let slot = node.arena().qp(qpn);
         slot.ring_start.store(ring_start, Relaxed);
@@ -72,7 +72,7 @@ impl Qp {
         slot.doorbell.store(recv_cq.index, Relaxed);
         slot.pd.store(pd.handle, Relaxed);
 
-        let face = Face::new(ibv_qp {
+        let raw = CStruct::new(ibv_qp {
             context: pd.context.pointer(),
             qp_context: init.qp_context,
             pd: pd.pointer(),
@@ -86,7 +86,7 @@ impl Qp {
         let state = Mutex::new(State::new(capacity, false));
         let signals_all = init.sq_sig_all != 0;
         let qp = Arc::new_cyclic(|this| Self {
-            face,
+            raw,
             this: this.clone(),
             pd,
             send_cq,
@@ -105,14 +105,14 @@ impl Qp {
     pub fn release(&self) -> Result<()> {
         self.nic().call(Verb::DestroyQp)?;
         let reusable = self.reset(&mut lock(&self.state));
-        self.pd.context.events.retire(self.face.get() as usize);
+        self.pd.context.events.retire(self.raw.get() as usize);
         let mut objects = lock(&self.nic().node.objects);
         objects.qps.remove(&self.handle);
         if reusable {
             objects
                 .rings
-                .give_back(self.slot().ring_start.load(Relaxed), self.slot().ring_mask.load(Relaxed) + 1);
-            objects.qp_indices.give_back(self.qpn % MAX_QPS as u32);
+                .release(self.slot().ring_start.load(Relaxed), self.slot().ring_mask.load(Relaxed) + 1);
+            objects.qp_indices.release(self.qpn % MAX_QPS as u32);
         }
         self.counted_in().into_iter().for_each(|users| users.remove());
         Ok(())
@@ -135,7 +135,7 @@ impl Qp {
         nic.call(Verb::ModifyQp)?;
         // The QP is not locked between attempts, so an address that does not resolve holds up only this call.
         let attempt = || Some(self.try_modify(change, mask)).filter(|outcome| *outcome != Err(ETIMEDOUT));
-        let timeout = || nic.node.board().resolve_timeout.load();
+        let timeout = || nic.node.shared().resolve_timeout.load();
         let blocking = || nic.node.process.faults.block(Verb::ModifyQp, timeout, attempt);
         attempt().or_else(blocking).unwrap_or(Err(ETIMEDOUT))
     }
@@ -153,7 +153,7 @@ impl Qp {
             }
         }
         // SAFETY: libibverbs updates this field in the same call; the QP's lock is held.
-        unsafe { (*self.face.get()).state = state.attributes.qp_state };
+        unsafe { (*self.raw.get()).state = state.attributes.qp_state };
         Ok(())
     }
 
@@ -183,7 +183,7 @@ impl Qp {
     /// Returns false if a stopped requester may yet touch the slot.
     fn fence(&self) -> bool {
         self.slot().close();
-        self.nic().node.arena().lanes.fence_qp(self.qpn)
+        self.nic().node.arena().copy_slots.fence_qp(self.qpn)
     }
 
     fn reset(&self, state: &mut State) -> bool {
@@ -220,7 +220,7 @@ impl Qp {
             && let kind @ 1.. = self.slot().violation.swap(0, SeqCst)
         {
             self.enter_error(state);
-            self.pd.context.events.push(AsyncEvent { element: self.face.get() as usize, kind: kind.into() });
+            self.pd.context.events.push(AsyncEvent { element: self.raw.get() as usize, kind: kind.into() });
         }
     }
 
@@ -242,9 +242,9 @@ impl Qp {
     pub fn query(&self) -> Result<(ibv_qp_attr, ibv_qp_init_attr)> {
         self.nic().call(Verb::QueryQp)?;
         let state = lock(&self.state);
-        // SAFETY: the attributes are plain data, and the face is written only under the lock held here.
+        // SAFETY: the attributes are plain data, and the raw is written only under the lock held here.
         let (attributes, qp_context) =
-            unsafe { (std::ptr::read(&state.attributes), (*self.face.get()).qp_context) };
+            unsafe { (std::ptr::read(&state.attributes), (*self.raw.get()).qp_context) };
         let init = ibv_qp_init_attr {
             qp_context,
             send_cq: self.send_cq.pointer(),

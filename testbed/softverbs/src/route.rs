@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use libc::{EINVAL, ENODATA, ETIMEDOUT};
 use rdma_sys::ibv_ah_attr;
-use softverbs_control::board::{Board, GID_TABLE_LEN, LOSE_ACKS, LOSE_DATA};
+use softverbs_control::shared::{GID_TABLE_LEN, LOSE_ACKS, LOSE_DATA, SharedState};
 use softverbs_control::{Gid, LinkLayer};
 
 use crate::device::Nic;
@@ -29,7 +29,7 @@ struct GlobalRoute {
     destination: Gid,
 }
 
-/// The state of a path at one revision of the board.
+/// The state of a path at one revision of the shared state.
 #[derive(Clone, Copy, Default)]
 pub struct Route {
     revision: Option<u32>,
@@ -80,9 +80,9 @@ impl Address {
 
     /// The port that has this address, on the same switch and link layer.
     pub fn addressed_port(&self, node: &Node) -> Option<usize> {
-        let (board, from) = (node.board(), node.ports[self.port]);
+        let (shared, from) = (node.shared(), node.ports[self.port]);
         let has_address = |id: usize| {
-            let holds = |gid| (0..GID_TABLE_LEN).any(|index| board.ports[id].gid(index) == Some(gid));
+            let holds = |gid| (0..GID_TABLE_LEN).any(|index| shared.ports[id].gid(index) == Some(gid));
             (from.link_layer == LinkLayer::Ethernet || usize::from(self.dlid) == id + 1)
                 && self.global.is_none_or(|global| holds(global.destination))
         };
@@ -95,12 +95,12 @@ impl Address {
 
     /// A port's own address needs no ARP.
     fn resolves(&self, node: &Node) -> bool {
-        let answers = |port: usize| !node.board().ports[port].ignores_arp.load(Relaxed);
+        let answers = |port: usize| !node.shared().ports[port].ignores_arp.load(Relaxed);
         self.reachable_port(node).is_some_and(|to| to == self.port || answers(self.port) && answers(to))
     }
 
     fn reachable_port(&self, node: &Node) -> Option<usize> {
-        let ports = &node.board().ports;
+        let ports = &node.shared().ports;
         let from = &ports[self.port];
         let source_remains =
             self.global.is_none_or(|global| from.gid(global.source_index) == Some(global.source));
@@ -111,13 +111,13 @@ impl Address {
 
 impl Route {
     #[inline]
-    pub fn is_current(&self, board: &Board) -> bool {
-        self.revision == Some(board.revision.load(Acquire))
+    pub fn is_current(&self, shared: &SharedState) -> bool {
+        self.revision == Some(shared.revision.load(Acquire))
     }
 
     pub fn find(node: &Node, address: &Address) -> Self {
-        let board = node.board();
-        let clear = Self { revision: Some(board.revision.load(Acquire)), mtu: u32::MAX, ..Self::default() };
+        let shared = node.shared();
+        let clear = Self { revision: Some(shared.revision.load(Acquire)), mtu: u32::MAX, ..Self::default() };
         if address.to_itself {
             return Self {
                 destination: address.addressed_port(node).or(address.global.map(|_| address.port)),
@@ -126,12 +126,12 @@ impl Route {
         }
         let Some(to) = address.reachable_port(node) else { return clear };
         let ends = [address.port, to];
-        let loss = board.loss[address.port][to].load(Relaxed);
+        let loss = shared.loss[address.port][to].load(Relaxed);
         let [mtu_here, mtu_there] =
-            ends.map(|id| node.ports[id].mtu.min(board.ports[id].switch_mtu.load(Relaxed)));
-        let [delay_here, delay_there] = ends.map(|id| board.ports[id].delay_ns.load(Relaxed));
+            ends.map(|id| node.ports[id].mtu.min(shared.ports[id].switch_mtu.load(Relaxed)));
+        let [delay_here, delay_there] = ends.map(|id| shared.ports[id].delay_ns.load(Relaxed));
         let limits = ends.into_iter().enumerate().map(|(direction, port)| Bottleneck {
-            bytes_per_second: board.ports[port].bytes_per_second.load(Relaxed),
+            bytes_per_second: shared.ports[port].bytes_per_second.load(Relaxed),
             direction,
             port,
         });
@@ -158,10 +158,10 @@ impl Shaping {
     }
 
     /// Books the wire for a request, and returns when it lands.
-    pub fn schedule(&self, board: &Board, len: u64) -> u64 {
+    pub fn schedule(&self, shared: &SharedState, len: u64) -> u64 {
         let now = now_ns();
         let sent = self.bottleneck.map_or(now, |Bottleneck { bytes_per_second, direction, port }| {
-            let free_at = &board.ports[port].free_at_ns[direction];
+            let free_at = &shared.ports[port].free_at_ns[direction];
             let duration = len.saturating_mul(1_000_000_000) / bytes_per_second;
             free_at.fetch_max(now, Relaxed);
             free_at.fetch_add(duration, Relaxed).saturating_add(duration)

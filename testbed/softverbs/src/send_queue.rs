@@ -16,7 +16,7 @@ use crate::cq::Completion;
 use crate::peer::Peer;
 use crate::qp::{Qp, State};
 use crate::route::{Address, Route, now_ns};
-use crate::transfer::{Attempt, Setback};
+use crate::transfer::{Attempt, AttemptError};
 use crate::{Result, lock, require};
 
 pub const MAX_SGE: usize = 4;
@@ -74,7 +74,7 @@ impl Qp {
             }
             if !std::mem::replace(&mut state.listed, true) {
                 lock(&self.nic().node.held).extend(self.this.upgrade());
-                self.nic().node.local.member.ring();
+                self.nic().node.local.member.wake();
             }
         }
         Ok(())
@@ -126,7 +126,7 @@ impl SendQueue {
         self.refresh(qp, attributes, address);
         loop {
             let attempt = Attempt { qp, route: &self.route, peer: self.peer.as_deref(), psn: self.psn };
-            let setback = if self.landed > 0 && attempt.is_acknowledged() {
+            let error = if self.landed > 0 && attempt.is_acknowledged() {
                 (0..self.landed).for_each(|_| self.complete_first(qp, IBV_WC_SUCCESS));
                 continue;
             } else if let Some(work) = self.pending.get(self.landed).filter(|work| work.is_due()) {
@@ -139,20 +139,20 @@ impl SendQueue {
                         }
                         continue;
                     }
-                    Err(setback) => Some(setback),
+                    Err(error) => Some(error),
                 }
             } else {
                 None
             };
             // Whatever holds a later request, the first one is waiting for its acknowledgement.
-            let setback = if self.landed > 0 { Some(Setback::Silence) } else { setback };
-            return setback.map_or(Ok(()), |setback| self.endure(setback, attributes));
+            let error = if self.landed > 0 { Some(AttemptError::Silence) } else { error };
+            return error.map_or(Ok(()), |error| self.wait_to_retry(error, attributes));
         }
     }
 
     fn refresh(&mut self, qp: &Qp, attributes: &ibv_qp_attr, address: &Address) {
         let node = qp.nic().node;
-        if !self.route.is_current(node.board()) {
+        if !self.route.is_current(node.shared()) {
             let old = std::mem::replace(&mut self.route, Route::find(node, address));
             if old.shaping != self.route.shaping {
                 self.pending.iter_mut().for_each(|work| work.due_ns = None);
@@ -165,21 +165,25 @@ impl SendQueue {
             let unsent =
                 self.pending.range(self.landed..).rev().take_while(|work| work.due_ns.is_none()).count();
             for work in self.pending.range_mut(self.pending.len() - unsent..) {
-                work.due_ns = Some(self.route.shaping.schedule(node.board(), work.len));
+                work.due_ns = Some(self.route.shaping.schedule(node.shared(), work.len));
             }
         }
     }
 
-    /// Waits out a setback for as long as the QP's retry budget allows.
-    fn endure(&mut self, setback: Setback, attributes: &ibv_qp_attr) -> std::result::Result<(), u32> {
+    /// Waits out a failed attempt for as long as the QP's retry budget allows.
+    fn wait_to_retry(
+        &mut self,
+        error: AttemptError,
+        attributes: &ibv_qp_attr,
+    ) -> std::result::Result<(), u32> {
         const FOR_EVER: u8 = 7;
-        let (since, budget_ns, status) = match setback {
-            Setback::Failure(status) => return Err(status),
-            Setback::Silence => {
+        let (since, budget_ns, status) = match error {
+            AttemptError::Failure(status) => return Err(status),
+            AttemptError::Silence => {
                 let budget = (4096u64 << attributes.timeout) * (u64::from(attributes.retry_cnt) + 1);
                 (&mut self.silent_since_ns, (attributes.timeout != 0).then_some(budget), IBV_WC_RETRY_EXC_ERR)
             }
-            Setback::NoReceive { timer } => {
+            AttemptError::NoReceive { timer } => {
                 self.silent_since_ns = None;
                 let budget = rnr_delay_ns(timer) * u64::from(attributes.rnr_retry);
                 let budget = (attributes.rnr_retry != FOR_EVER).then_some(budget);

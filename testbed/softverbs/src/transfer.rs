@@ -11,7 +11,7 @@ use softverbs_control::Opcode;
 use crate::arena::{COUNT_MASK, Gate, MrSlot, QpSlot, RKEY_BIT};
 use crate::cq::doorbell_bit;
 use crate::events::{QP_ACCESS_ERR, QP_REQ_ERR};
-use crate::lane::HeldLane;
+use crate::fence::HeldCopySlot;
 use crate::memory::{self, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
 use crate::peer::{Direction, Peer};
 use crate::qp::Qp;
@@ -22,7 +22,7 @@ use crate::{gpu, placement};
 /// The most that is copied between two checks of permission, which bounds the wait of a fence.
 const MAX_COPY: u64 = 4 << 20;
 
-pub enum Setback {
+pub enum AttemptError {
     /// No answer comes.
     Silence,
     NoReceive {
@@ -31,7 +31,7 @@ pub enum Setback {
     Failure(u32),
 }
 
-type Outcome<T> = Result<T, Setback>;
+type Outcome<T> = Result<T, AttemptError>;
 
 pub struct Attempt<'a> {
     pub qp: &'a Qp,
@@ -64,23 +64,23 @@ impl<'a> Attempt<'a> {
     /// Returns the next PSN.
     pub fn carry_out(&self, work: &Work) -> Outcome<u32> {
         if let Some(status) = work.forced_status {
-            return Err(Setback::Failure(status));
+            return Err(AttemptError::Failure(status));
         }
         if work.len > self.qp.nic().spec.max_msg_sz.into() {
-            return Err(Setback::Failure(IBV_WC_LOC_LEN_ERR));
+            return Err(AttemptError::Failure(IBV_WC_LOC_LEN_ERR));
         }
-        let local = Pinned::new(self.qp, work).ok_or(Setback::Failure(IBV_WC_LOC_PROT_ERR))?;
+        let local = Pinned::new(self.qp, work).ok_or(AttemptError::Failure(IBV_WC_LOC_PROT_ERR))?;
         let mtu = self.qp.slot().mtu.load(Relaxed);
         let too_large = work.len.min(mtu.into()) > self.route.mtu.into();
         if too_large || (self.route.acks_lost && work.opcode == Opcode::Read) {
-            return Err(Setback::Silence);
+            return Err(AttemptError::Silence);
         }
-        let responder = self.responder().ok_or(Setback::Silence)?;
+        let responder = self.responder().ok_or(AttemptError::Silence)?;
         let next_psn = (self.psn + work.len.div_ceil(mtu.into()).max(1) as u32) & COUNT_MASK;
         match self.deliver(&responder, work, &local, next_psn) {
             Ok(()) => Ok(next_psn),
-            Err(_) if self.route.acks_lost => Err(Setback::Silence),
-            Err(setback) => Err(setback),
+            Err(_) if self.route.acks_lost => Err(AttemptError::Silence),
+            Err(error) => Err(error),
         }
     }
 
@@ -113,22 +113,22 @@ impl<'a> Attempt<'a> {
         }
         let notifies = work.opcode == Opcode::WriteWithImmediate;
         if notifies && slot.receives_posted.load(Acquire) == gate.receives_consumed() {
-            return Err(Setback::NoReceive { timer: slot.rnr_timer.load(Relaxed) });
+            return Err(AttemptError::NoReceive { timer: slot.rnr_timer.load(Relaxed) });
         }
-        let lane = peer.arena().lanes.enter(qpn, work.rkey ^ RKEY_BIT);
+        let copy_slot = peer.arena().copy_slots.enter(qpn, work.rkey ^ RKEY_BIT);
         if work.len != 0 {
-            self.move_bytes(responder, &lane, work, local)?;
+            self.move_bytes(responder, &copy_slot, work, local)?;
         }
         if notifies {
-            // The ring may have gone to another QP before the lane was entered.
-            lane.announce(0, 0);
+            // The ring may have gone to another QP before the copy slot was entered.
+            copy_slot.announce(0, 0);
             responder.require_unchanged()?;
             let receive = peer.arena().receive(slot, gate.receives_consumed());
             receive.immediate.store(work.immediate, Relaxed);
             receive.len.store(work.len as u32, Relaxed);
         }
         if !slot.commit(gate, next_psn, notifies) {
-            return Err(Setback::Silence);
+            return Err(AttemptError::Silence);
         }
         if notifies {
             let doorbell = &peer.arena().doorbells[slot.doorbell.load(Relaxed) as usize];
@@ -137,14 +137,20 @@ impl<'a> Attempt<'a> {
         Ok(())
     }
 
-    fn move_bytes(&self, responder: &Responder, lane: &HeldLane, work: &Work, local: &Pinned) -> Outcome<()> {
+    fn move_bytes(
+        &self,
+        responder: &Responder,
+        copy_slot: &HeldCopySlot,
+        work: &Work,
+        local: &Pinned,
+    ) -> Outcome<()> {
         let (node, lkey) = (self.qp.nic().node, work.rkey ^ RKEY_BIT);
         let mr = responder.peer.arena().mr(lkey);
         let mut remote = mr
             .translate(lkey, responder.slot.pd.load(Relaxed), right_for(work), work.remote_address, work.len)
             .ok_or_else(|| responder.violate(QP_ACCESS_ERR))?;
         let (is_gpu, port) = (mr.gpu.load(Relaxed), usize::from(responder.slot.port.load(Relaxed)));
-        let window = Window { responder, lane, mr, lkey };
+        let window = Window { responder, copy_slot, mr, lkey };
         if work.opcode == Opcode::Read && is_gpu && responder.peer.is_local {
             node.nics().iter().filter(|nic| nic.port_ids.contains(&port)).for_each(memory::flush_writes_of);
         }
@@ -155,7 +161,7 @@ impl<'a> Attempt<'a> {
             } else if mr.plane_stride.load(Relaxed) != 0 {
                 window.write_unflushed(address, remote, len, port)?;
             } else {
-                placement::in_pieces(node.board(), remote, len, is_gpu, |offset, len| {
+                placement::in_pieces(node.shared(), remote, len, is_gpu, |offset, len| {
                     window.copy(Direction::ToPeer, address + offset, remote + offset, len)
                 })?;
             }
@@ -174,26 +180,34 @@ fn right_for(work: &Work) -> u32 {
 
 impl Responder<'_> {
     fn require_unchanged(&self) -> Outcome<()> {
-        if self.slot.gate() == self.gate && self.peer.is_alive() { Ok(()) } else { Err(Setback::Silence) }
+        if self.slot.gate() == self.gate && self.peer.is_alive() {
+            Ok(())
+        } else {
+            Err(AttemptError::Silence)
+        }
     }
 
     /// A bad request puts the responder's QP in error too.
     #[cold]
-    fn violate(&self, event: u16) -> Setback {
+    fn violate(&self, event: u16) -> AttemptError {
         if !self.slot.close_from(self.gate) {
-            return Setback::Silence;
+            return AttemptError::Silence;
         }
         self.slot.violation.store(event, SeqCst);
         self.peer.arena().violated.store(true, SeqCst);
-        self.peer.member.ring();
-        Setback::Failure(if event == QP_REQ_ERR { IBV_WC_REM_INV_REQ_ERR } else { IBV_WC_REM_ACCESS_ERR })
+        self.peer.member.wake();
+        AttemptError::Failure(if event == QP_REQ_ERR {
+            IBV_WC_REM_INV_REQ_ERR
+        } else {
+            IBV_WC_REM_ACCESS_ERR
+        })
     }
 }
 
 /// Access to one MR of the responder, for as long as the responder allows.
 struct Window<'a> {
     responder: &'a Responder<'a>,
-    lane: &'a HeldLane<'a>,
+    copy_slot: &'a HeldCopySlot<'a>,
     mr: &'a MrSlot,
     lkey: u32,
 }
@@ -203,18 +217,18 @@ impl Window<'_> {
         let mut done = 0;
         while done < len {
             let step = (len - done).min(MAX_COPY);
-            let announced = self.lane.announce(remote + done, step);
+            let announced = self.copy_slot.announce(remote + done, step);
             self.responder.require_unchanged()?;
             if self.mr.key.load(SeqCst) != self.lkey {
                 return Err(self.responder.violate(QP_ACCESS_ERR));
             }
-            // SAFETY: the local range is pinned or inline, and the lane holds off the remote one's removal.
+            // SAFETY: the local range is pinned or inline, and the copy slot holds off the remote one's removal.
             let copied = unsafe { self.responder.peer.copy(direction, local + done, announced, step) };
             done += copied.map_err(|error| match error.raw_os_error() {
-                Some(libc::ESRCH) => Setback::Silence,
+                Some(libc::ESRCH) => AttemptError::Silence,
                 // Registered memory was unmapped, or is read-only.
                 Some(libc::EFAULT) => self.responder.violate(QP_ACCESS_ERR),
-                _ => Setback::Failure(IBV_WC_GENERAL_ERR),
+                _ => AttemptError::Failure(IBV_WC_GENERAL_ERR),
             })?;
         }
         Ok(())

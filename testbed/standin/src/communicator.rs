@@ -24,11 +24,11 @@ pub struct Communicator {
     round: u32,
     /// The count of the all-reduce that was started and not yet checked.
     open_all_reduce: Option<usize>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Communicator {
-    pub fn new(handle: Handle, patience: Duration) -> Result<Self> {
+    pub fn new(handle: Handle, timeout: Duration) -> Result<Self> {
         let (mut rank, mut ranks, mut stream, mut input, mut output) = Default::default();
         ncclCommUserRank(handle, &mut rank)?;
         ncclCommCount(handle, &mut ranks)?;
@@ -46,7 +46,7 @@ impl Communicator {
             registrations,
             round: 0,
             open_all_reduce: None,
-            patience,
+            timeout,
         })
     }
 
@@ -162,7 +162,7 @@ impl Communicator {
 
     /// Waits as PyTorch's watchdog does. Returns NCCL's asynchronous error, if that comes before the end.
     fn wait(&self) -> Result<Option<c_int>> {
-        let deadline = Instant::now() + self.patience;
+        let deadline = Instant::now() + self.timeout;
         while cudaStreamQuery(self.stream).is_err() {
             let mut error = 0;
             ncclCommGetAsyncError(self.handle, &mut error)?;

@@ -67,7 +67,7 @@ pub enum Memory {
 }
 
 impl Options {
-    pub fn patience(&self) -> Duration {
+    pub fn timeout(&self) -> Duration {
         Duration::from_secs(self.patience)
     }
 

@@ -58,7 +58,7 @@ impl Rank<'_> {
         cudaSetDevice((rank % usize::from(self.options.gpus)) as c_int)?;
         for scheduled in self.options.steps.iter().filter(|scheduled| scheduled.is_for(rank)) {
             let start = Instant::now();
-            let remark = self.carry_out(&scheduled.step).with_context(|| scheduled.text.clone())?;
+            let remark = self.execute(&scheduled.step).with_context(|| scheduled.text.clone())?;
             if (rank == 0 || scheduled.rank.is_some()) && !matches!(scheduled.step, Step::Env { .. }) {
                 self.say(format_args!(
                     "{}: done in {:.3} s{remark}",
@@ -71,7 +71,7 @@ impl Rank<'_> {
     }
 
     /// Returns what to add to the line that reports the step.
-    fn carry_out(&mut self, step: &Step) -> Result<String> {
+    fn execute(&mut self, step: &Step) -> Result<String> {
         match *step {
             Step::Init => self.init(&[self.rendezvous.rank % usize::from(self.options.gpus)])?,
             Step::InitSeveral { gpus } => self.init(&Vec::from_iter(0..gpus))?,
@@ -201,13 +201,13 @@ impl Rank<'_> {
     }
 
     fn add(&mut self, handle: Handle) -> Result<()> {
-        self.communicators.push(Communicator::new(handle, self.options.patience())?);
+        self.communicators.push(Communicator::new(handle, self.options.timeout())?);
         Ok(())
     }
 
     /// NCCL's threads may outlive `ncclCommDestroy` for a moment, and verbs objects with them.
     fn await_no_leaks(&self) -> Result<()> {
-        let deadline = Instant::now() + self.options.patience();
+        let deadline = Instant::now() + self.options.timeout();
         let check = || check_leaks(VerbsObjects::default(), self.baseline, Duration::ZERO);
         while Instant::now() < deadline && check().is_err() {
             thread::sleep(Duration::from_millis(50));

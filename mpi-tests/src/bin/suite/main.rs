@@ -96,19 +96,17 @@ fn run_all(cases: &[Case], options: &Options, ranks: &Ranks, table: Table) -> bo
                 .arm(format!("FAILED  {name}: still running after {limit} s, so the run ends here\n{tally}"));
         }
         let start = Instant::now();
-        let reports = ranks.leave(&run_one(case, &job));
+        let reports = ranks.end_case(&run_one(case, &job));
         let title = format!("{} ({:.2} s)", case.name, start.elapsed().as_secs_f64());
-        let complaints = || reports.iter().enumerate().filter(|(_, report)| !report.is_empty());
+        let failures = || reports.iter().enumerate().filter(|(_, report)| !report.is_empty());
         let left = PeerLeft.to_string();
         let skip = reports.iter().find_map(|report| report.strip_prefix(SKIPPED));
         match skip {
-            None if complaints().count() == 0 => {
+            None if failures().count() == 0 => {
                 tally.passed += 1;
                 say(format!("ok      {title}"));
             }
-            Some(reason)
-                if complaints().all(|(_, report)| report.starts_with(SKIPPED) || *report == left) =>
-            {
+            Some(reason) if failures().all(|(_, report)| report.starts_with(SKIPPED) || *report == left) => {
                 tally.skipped += 1;
                 let allowed = case.matches(&options.may_skip);
                 forbidden_skips += usize::from(!allowed);
@@ -120,7 +118,7 @@ fn run_all(cases: &[Case], options: &Options, ranks: &Ranks, table: Table) -> bo
             _ => {
                 tally.failed += 1;
                 say(format!("FAILED  {title}"));
-                complaints().for_each(|(rank, report)| say(format!("  rank {rank}: {report}")));
+                failures().for_each(|(rank, report)| say(format!("  rank {rank}: {report}")));
             }
         }
     }

@@ -1,3 +1,5 @@
+//! Ends a run whose case hangs.
+
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{process, thread};
@@ -9,13 +11,13 @@ impl Watchdog {
     pub fn start(limit: Duration) -> Self {
         let (sender, receiver) = mpsc::channel();
         thread::spawn(move || {
-            let Ok(mut last_words) = receiver.recv() else { return };
+            let Ok(mut message) = receiver.recv() else { return };
             loop {
                 match receiver.recv_timeout(limit) {
-                    Ok(next) => last_words = next,
+                    Ok(next) => message = next,
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {
-                        println!("{last_words}");
+                        println!("{message}");
                         process::exit(1);
                     }
                 }
@@ -24,8 +26,8 @@ impl Watchdog {
         Self(sender)
     }
 
-    /// Starts the limit afresh. If it passes, `last_words` are printed.
-    pub fn arm(&self, last_words: String) {
-        self.0.send(last_words).expect("the watchdog has ended");
+    /// Starts the limit afresh. If it passes, `message` are printed.
+    pub fn arm(&self, message: String) {
+        self.0.send(message).expect("the watchdog has ended");
     }
 }

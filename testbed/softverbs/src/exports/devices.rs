@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use libc::{EINVAL, ENODATA, ENOMEM, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_gid, ibv_gid_entry, ibv_port_attr};
-use softverbs_control::board::GID_TABLE_LEN;
+use softverbs_control::shared::GID_TABLE_LEN;
 use softverbs_control::{Gid, Presence, Verb};
 
 use super::{code, context_of, minus_one, pointer};
@@ -46,7 +46,7 @@ unsafe extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut
             .and_then(|()| process.node())
             .and_then(|node| {
                 let listed = node.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
-                let devices: Vec<_> = listed.map(|nic| nic.face.get()).collect();
+                let devices: Vec<_> = listed.map(|nic| nic.raw.get()).collect();
                 // SAFETY: the new list has room for the devices and a null.
                 let list = unsafe {
                     let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
@@ -75,7 +75,7 @@ extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    // SAFETY: a device is the face of a `Nic`, which is never freed.
+    // SAFETY: a device is the raw of a `Nic`, which is never freed.
     pointer(Context::open(unsafe { &*device.cast::<Nic>() }))
 }
 

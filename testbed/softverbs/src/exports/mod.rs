@@ -12,22 +12,22 @@ use rdma_sys::{ibv_context, verbs_context};
 use crate::Result;
 use crate::device::Context;
 
-pub fn install_operations(face: &mut verbs_context, extended: bool) {
-    face.context.ops.post_send = Some(work::post_send);
-    face.context.ops.post_recv = Some(work::post_recv);
-    face.context.ops.poll_cq = Some(work::poll_cq);
+pub fn install_operations(raw: &mut verbs_context, extended: bool) {
+    raw.context.ops.post_send = Some(work::post_send);
+    raw.context.ops.post_recv = Some(work::post_recv);
+    raw.context.ops.poll_cq = Some(work::poll_cq);
     if extended {
-        face.context.abi_compat = usize::MAX as *mut _;
-        face.query_port = Some(devices::query_port_extended);
+        raw.context.abi_compat = usize::MAX as *mut _;
+        raw.query_port = Some(devices::query_port_extended);
     }
 }
 
-/// A new reference to the live object, held in an `Arc`, that begins at `face`.
-unsafe fn share<T, F>(face: *mut F) -> Arc<T> {
+/// A new reference to the live object, held in an `Arc`, that begins at `raw`.
+unsafe fn share<T, F>(raw: *mut F) -> Arc<T> {
     // SAFETY: by the caller's promise.
     unsafe {
-        Arc::increment_strong_count(face.cast::<T>());
-        Arc::from_raw(face.cast::<T>())
+        Arc::increment_strong_count(raw.cast::<T>());
+        Arc::from_raw(raw.cast::<T>())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Calls that take time or block, and their counts.
 //!
-//! A call is held by a cost far beyond the tests' patience, and let go by taking the cost away.
+//! A call is held by a cost far beyond the tests' timeout, and let go by taking the cost away.
 
 use std::ffi::c_int;
 use std::thread::{self, JoinHandle};
@@ -93,17 +93,17 @@ fn a_registration_costs_by_its_size() {
 #[test]
 fn without_arp_a_move_to_rtr_times_out_although_the_port_is_up() {
     let rig = Rig::new(Topology::roce(3));
-    let ((a, b), c) = (pair(PATIENT), End::open(2, 8));
+    let ((a, b), c) = (pair(LONG_RETRIES), End::open(2, 8));
     rig.fabric.set_resolve_timeout(2 * MILLISECOND);
     rig.fabric.link("soft1").set_arp(false);
     let connect = |from: End, to: End| -> c_int {
-        let peer = to.card();
-        finish(spawn("no-arp", from.with_new_qp(), move |end| end.connect(peer, PATIENT)))
+        let peer = to.endpoint();
+        finish(spawn("no-arp", from.with_new_qp(), move |end| end.connect(peer, LONG_RETRIES)))
     };
     assert_eq!([connect(a, b), connect(b, a), connect(b, b), connect(a, c)], [ETIMEDOUT, ETIMEDOUT, 0, 0]);
     let waits = slow(&rig, "no-arp", Verb::ModifyQp).unwrap();
     assert!(waits.blocked == 2 && waits.time >= 4 * MILLISECOND, "{waits:?}");
-    assert_eq!((b.port().state, a.run(a.write(b.card(), 8))), (IBV_PORT_ACTIVE, IBV_WC_SUCCESS));
+    assert_eq!((b.port().state, a.run(a.write(b.endpoint(), 8))), (IBV_PORT_ACTIVE, IBV_WC_SUCCESS));
     rig.fabric.heal();
     assert_eq!(connect(a, b), 0);
 }
@@ -111,10 +111,10 @@ fn without_arp_a_move_to_rtr_times_out_although_the_port_is_up() {
 #[test]
 fn a_blocked_move_succeeds_once_its_address_resolves() {
     let rig = Rig::new(Topology::roce(2));
-    let (a, peer) = (End::open(0, 8), End::open(1, 8).card());
+    let (a, peer) = (End::open(0, 8), End::open(1, 8).endpoint());
     rig.fabric.set_resolve_timeout(FOR_EVER);
     rig.fabric.link("soft1").down();
-    let connect = spawn("blocked-rtr", a, move |end| end.connect(peer, PATIENT));
+    let connect = spawn("blocked-rtr", a, move |end| end.connect(peer, LONG_RETRIES));
     assert_eq!(eventually(|| slow(&rig, "blocked-rtr", Verb::ModifyQp)).blocked, 1);
     assert!(rig.softverbs.qps().iter().any(|qp| qp.qp_num == peek(a.qp).qp_num) && !connect.is_finished());
     rig.fabric.link("soft1").up();
@@ -125,6 +125,6 @@ fn a_blocked_move_succeeds_once_its_address_resolves() {
 fn infiniband_needs_no_arp() {
     let rig = Rig::infiniband();
     rig.fabric.link("soft1").set_arp(false);
-    let (a, b) = pair(PATIENT);
-    assert_eq!(a.run(a.write(b.card(), 8)), IBV_WC_SUCCESS);
+    let (a, b) = pair(LONG_RETRIES);
+    assert_eq!(a.run(a.write(b.endpoint(), 8)), IBV_WC_SUCCESS);
 }

@@ -121,7 +121,7 @@ fn caps_are_enforced() {
 #[test]
 fn attributes_and_ece_can_be_inspected() {
     let rig = Rig::new(Topology::roce(2).device(0, |device| device.ece = false));
-    let ((a, b), mut ece) = (pair(HASTY), zeroed::<ibv_ece>());
+    let ((a, b), mut ece) = (pair(SHORT_RETRIES), zeroed::<ibv_ece>());
     assert_eq!([a, b].map(|end| verb!(ibv_query_ece(end.qp, &raw mut ece) -> c_int)), [EOPNOTSUPP, 0]);
     assert_eq!(verb!(ibv_set_ece(b.qp, &raw mut ece) -> c_int), 0);
     let qps = rig.softverbs.qps();

@@ -42,8 +42,8 @@ fn attributes(device: usize) -> ibv_device_attr {
 
 fn write_status(from: usize, to: usize) -> u32 {
     let (a, b) = (End::open(from, 8), End::open(to, 8));
-    assert_eq!((a.connect(b.card(), HASTY), b.connect(a.card(), HASTY)), (0, 0));
-    a.run(a.write(b.card(), 8))
+    assert_eq!((a.connect(b.endpoint(), SHORT_RETRIES), b.connect(a.endpoint(), SHORT_RETRIES)), (0, 0));
+    a.run(a.write(b.endpoint(), 8))
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rdma_sys::*;
 use softverbs_control::{Fabric, Softverbs, Topology};
 
-pub const HANG_LIMIT: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 pub const ALL_ACCESS: u32 = 7;
 pub const SIGNALLED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
 pub const INLINE: u32 = ibv_send_flags::IBV_SEND_INLINE.0;
@@ -50,7 +50,7 @@ pub fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(started.elapsed() < HANG_LIMIT, "hung");
+        assert!(started.elapsed() < TIMEOUT, "hung");
         std::thread::yield_now();
     }
 }
@@ -63,8 +63,8 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(topology: Topology) -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        static SERIAL: Mutex<()> = Mutex::new(());
+        let _turn = SERIAL.lock().unwrap_or_else(PoisonError::into_inner);
         let fabric = topology.start();
         let softverbs = fabric.enter();
         softverbs.clear_faults();
@@ -92,7 +92,7 @@ pub fn text(string: *const libc::c_char) -> String {
 
 /// What one end tells the other.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
-pub struct Card {
+pub struct Endpoint {
     pub qpn: u32,
     pub lid: u16,
     pub gid: [u8; 16],
@@ -110,10 +110,10 @@ pub struct Tuning {
 }
 
 /// Never gives up.
-pub const PATIENT: Tuning =
+pub const LONG_RETRIES: Tuning =
     Tuning { timeout: 0, rnr_retry: 7, mtu: ibv_mtu::IBV_MTU_4096, sq_psn: PSN, gid_index: 3 };
 /// Gives up after 8 tries of about a millisecond.
-pub const HASTY: Tuning = Tuning { timeout: 8, rnr_retry: 1, ..PATIENT };
+pub const SHORT_RETRIES: Tuning = Tuning { timeout: 8, rnr_retry: 1, ..LONG_RETRIES };
 
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -138,7 +138,7 @@ pub struct End {
 pub fn pair(tuning: Tuning) -> (End, End) {
     let (a, b) = (End::open(0, 8192), End::open(1, 8192));
     a.fill(1);
-    assert_eq!((a.connect(b.card(), tuning), b.connect(a.card(), PATIENT)), (0, 0));
+    assert_eq!((a.connect(b.endpoint(), tuning), b.connect(a.endpoint(), LONG_RETRIES)), (0, 0));
     (a, b)
 }
 
@@ -182,14 +182,20 @@ impl End {
         port
     }
 
-    pub fn card(self) -> Card {
+    pub fn endpoint(self) -> Endpoint {
         let mut gid = [0u8; 16];
         assert_eq!(
-            verb!(ibv_query_gid(self.context, 1u8, c_int::from(PATIENT.gid_index), &raw mut gid) -> c_int),
+            verb!(ibv_query_gid(self.context, 1u8, c_int::from(LONG_RETRIES.gid_index), &raw mut gid) -> c_int),
             0
         );
         let mr = peek(self.mr);
-        Card { qpn: peek(self.qp).qp_num, lid: self.port().lid, gid, address: mr.addr as u64, rkey: mr.rkey }
+        Endpoint {
+            qpn: peek(self.qp).qp_num,
+            lid: self.port().lid,
+            gid,
+            address: mr.addr as u64,
+            rkey: mr.rkey,
+        }
     }
 
     pub fn modify(self, attributes: &ibv_qp_attr, mask: ibv_qp_attr_mask) -> c_int {
@@ -201,7 +207,7 @@ impl End {
     }
 
     /// Returns the first error on the way to RTS.
-    pub fn connect(self, peer: Card, tuning: Tuning) -> c_int {
+    pub fn connect(self, peer: Endpoint, tuning: Tuning) -> c_int {
         use ibv_qp_attr_mask as M;
         let grh =
             ibv_global_route { dgid: ibv_gid { raw: peer.gid }, sgid_index: tuning.gid_index, ..zeroed() };
@@ -235,17 +241,17 @@ impl End {
     }
 
     /// A signalled write from the start of this end's buffer to the start of the peer's.
-    pub fn write(self, peer: Card, length: u32) -> Request {
+    pub fn write(self, peer: Endpoint, length: u32) -> Request {
         let local = ibv_sge { addr: peek(self.mr).addr as u64, length, lkey: peek(self.mr).lkey };
         let opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
         Request { opcode, flags: SIGNALLED, local, address: peer.address, rkey: peer.rkey }
     }
 
-    pub fn notify(self, peer: Card, length: u32) -> Request {
+    pub fn notify(self, peer: Endpoint, length: u32) -> Request {
         Request { opcode: ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM, ..self.write(peer, length) }
     }
 
-    pub fn read(self, peer: Card, length: u32) -> Request {
+    pub fn read(self, peer: Endpoint, length: u32) -> Request {
         Request { opcode: ibv_wr_opcode::IBV_WR_RDMA_READ, ..self.write(peer, length) }
     }
 
@@ -299,7 +305,7 @@ impl End {
     pub fn event(self) -> (usize, u32) {
         let mut watched = libc::pollfd { fd: peek(self.context).async_fd, events: libc::POLLIN, revents: 0 };
         // SAFETY: one valid entry is passed.
-        assert_eq!(unsafe { libc::poll(&mut watched, 1, HANG_LIMIT.as_millis() as c_int) }, 1);
+        assert_eq!(unsafe { libc::poll(&mut watched, 1, TIMEOUT.as_millis() as c_int) }, 1);
         let mut event = [0usize; 2];
         assert_eq!(verb!(ibv_get_async_event(self.context, &raw mut event) -> c_int), 0);
         verb!(ibv_ack_async_event(&raw mut event) -> ());

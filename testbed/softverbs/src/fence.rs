@@ -1,22 +1,22 @@
 //! The fence: once a QP is closed or an MR withdrawn, no further byte goes through it.
 //!
-//! A requester announces each copy in a lane of the responder's arena, checks again that it is
-//! allowed, and then copies. The responder withdraws permission and then waits for the lanes.
+//! A requester announces each copy in a copy slot of the responder's arena, checks again that it is
+//! allowed, and then copies. The responder withdraws permission and then waits for the copy slots.
 //!
-//! A stopped requester cannot be waited for. So the `iovec` that it gives the kernel lies in the lane,
+//! A stopped requester cannot be waited for. So the `iovec` that it gives the kernel lies in the copy slot,
 //! where the responder empties it: on waking, the requester has either copied already or copies nothing.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-const LANES: usize = 64;
+const COPY_SLOTS: usize = 64;
 
 #[repr(C)]
-pub struct Lanes([Lane; LANES]);
+pub struct CopySlots([CopySlot; COPY_SLOTS]);
 
 #[repr(C, align(64))]
-pub struct Lane {
+pub struct CopySlot {
     /// An `iovec`: base and length.
     range: [AtomicU64; 2],
     thread: AtomicU32,
@@ -24,7 +24,7 @@ pub struct Lane {
     lkey: AtomicU32,
 }
 
-pub struct HeldLane<'a>(&'a Lane);
+pub struct HeldCopySlot<'a>(&'a CopySlot);
 
 enum ThreadState {
     Running,
@@ -48,20 +48,20 @@ fn thread_id() -> u32 {
     THREAD_ID.get()
 }
 
-impl Lanes {
-    pub fn enter(&self, qpn: u32, lkey: u32) -> HeldLane<'_> {
+impl CopySlots {
+    pub fn enter(&self, qpn: u32, lkey: u32) -> HeldCopySlot<'_> {
         let thread = thread_id();
         loop {
-            for step in 0..LANES {
-                let lane = &self.0[(thread as usize + step) % LANES];
-                if lane.thread.compare_exchange(0, thread, SeqCst, Relaxed).is_ok() {
-                    lane.qpn.store(qpn, Relaxed);
-                    lane.lkey.store(lkey, Relaxed);
-                    return HeldLane(lane);
+            for step in 0..COPY_SLOTS {
+                let copy_slot = &self.0[(thread as usize + step) % COPY_SLOTS];
+                if copy_slot.thread.compare_exchange(0, thread, SeqCst, Relaxed).is_ok() {
+                    copy_slot.qpn.store(qpn, Relaxed);
+                    copy_slot.lkey.store(lkey, Relaxed);
+                    return HeldCopySlot(copy_slot);
                 }
             }
-            for lane in &self.0 {
-                lane.inspect_holder();
+            for copy_slot in &self.0 {
+                copy_slot.inspect_holder();
             }
             std::thread::yield_now();
         }
@@ -69,22 +69,22 @@ impl Lanes {
 
     /// Waits out requests to a closed QP. False if a stopped requester may still touch its ring.
     pub fn fence_qp(&self, qpn: u32) -> bool {
-        self.fence(|lane| lane.qpn.load(SeqCst) == qpn)
+        self.fence(|copy_slot| copy_slot.qpn.load(SeqCst) == qpn)
     }
 
     /// Waits out requests to a withdrawn MR.
     pub fn fence_mr(&self, lkey: u32) {
-        self.fence(|lane| lane.lkey.load(SeqCst) == lkey);
+        self.fence(|copy_slot| copy_slot.lkey.load(SeqCst) == lkey);
     }
 
-    fn fence(&self, concerns: impl Fn(&Lane) -> bool) -> bool {
+    fn fence(&self, concerns: impl Fn(&CopySlot) -> bool) -> bool {
         std::sync::atomic::fence(SeqCst);
         let mut all_left = true;
-        for lane in &self.0 {
-            while lane.thread.load(SeqCst) != 0 && concerns(lane) {
-                // This may hit the lane's next user, who then only repeats its copy.
-                lane.range[1].store(0, SeqCst);
-                if let ThreadState::Stopped = lane.inspect_holder() {
+        for copy_slot in &self.0 {
+            while copy_slot.thread.load(SeqCst) != 0 && concerns(copy_slot) {
+                // This may hit the copy slot's next user, who then only repeats its copy.
+                copy_slot.range[1].store(0, SeqCst);
+                if let ThreadState::Stopped = copy_slot.inspect_holder() {
                     all_left = false;
                     break;
                 }
@@ -95,8 +95,8 @@ impl Lanes {
     }
 }
 
-impl Lane {
-    /// Also frees the lane if its holder was killed.
+impl CopySlot {
+    /// Also frees the copy slot if its holder was killed.
     fn inspect_holder(&self) -> ThreadState {
         let thread = self.thread.load(SeqCst);
         let state = match std::fs::read(format!("/proc/{thread}/stat")) {
@@ -116,7 +116,7 @@ impl Lane {
     }
 }
 
-impl HeldLane<'_> {
+impl HeldCopySlot<'_> {
     /// Announces a range of the responder's memory. Permission must be checked after this.
     pub fn announce(&self, address: u64, len: u64) -> *const libc::iovec {
         self.0.range[0].store(address, Relaxed);
@@ -126,7 +126,7 @@ impl HeldLane<'_> {
     }
 }
 
-impl Drop for HeldLane<'_> {
+impl Drop for HeldCopySlot<'_> {
     fn drop(&mut self) {
         self.0.thread.store(0, Release);
     }

@@ -24,7 +24,7 @@ pub const LOSE_DATA: u8 = 1;
 pub const LOSE_ACKS: u8 = 2;
 
 #[repr(C)]
-pub struct Board {
+pub struct SharedState {
     pub ready: AtomicBool,
     /// Raised after every change, so that routes can be cached.
     pub revision: AtomicU32,
@@ -86,7 +86,7 @@ pub struct Member {
     published_owner: AtomicU32,
     pid: AtomicU32,
     arena_fd: AtomicU32,
-    bell: AtomicU32,
+    wakeups: AtomicU32,
 }
 
 // SAFETY: the mutex is touched only by pthread calls and atomic loads; the rest is atomic.
@@ -105,8 +105,8 @@ pub struct Event {
     pub kind: u16,
 }
 
-impl Board {
-    /// Fills in a zeroed board that nobody else uses yet.
+impl SharedState {
+    /// Fills in a zeroed shared state that nobody else uses yet.
     pub(crate) fn initialise(&self, topology: &Topology) {
         for (id, (_, _, port)) in topology.ports().enumerate() {
             let state = &self.ports[id];
@@ -211,7 +211,7 @@ impl Member {
 
     /// Takes a free place for as long as the calling thread lives.
     pub fn claim(&'static self, arena_fd: u32) -> Option<Identity> {
-        // SAFETY: the mutex was initialised with the board, and stays mapped for good.
+        // SAFETY: the mutex was initialised with the shared state, and stays mapped for good.
         if ![0, libc::EOWNERDEAD].contains(&unsafe { libc::pthread_mutex_trylock(self.life.get()) }) {
             return None;
         }
@@ -236,17 +236,17 @@ impl Member {
     }
 
     /// Wakes the member's engine.
-    pub fn ring(&self) {
-        self.bell.fetch_add(1, SeqCst);
+    pub fn wake(&self) {
+        self.wakeups.fetch_add(1, SeqCst);
         // SAFETY: the futex word is valid for the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAKE, 1) };
+        unsafe { libc::syscall(libc::SYS_futex, self.wakeups.as_ptr(), libc::FUTEX_WAKE, 1) };
     }
 
-    pub fn rings(&self) -> u32 {
-        self.bell.load(SeqCst)
+    pub fn wakeups(&self) -> u32 {
+        self.wakeups.load(SeqCst)
     }
 
-    /// Sleeps unless the bell has rung since [`Self::rings`] returned `seen`.
+    /// Sleeps unless it was woken since [`Self::wakeups`] returned `seen`.
     pub fn sleep(&self, seen: u32, limit: Option<Duration>) {
         let limit = limit.map(|limit| libc::timespec {
             tv_sec: limit.as_secs() as _,
@@ -254,6 +254,6 @@ impl Member {
         });
         let limit = limit.as_ref().map_or(ptr::null(), ptr::from_ref);
         // SAFETY: the futex word and the time limit are valid for the call.
-        unsafe { libc::syscall(libc::SYS_futex, self.bell.as_ptr(), libc::FUTEX_WAIT, seen, limit) };
+        unsafe { libc::syscall(libc::SYS_futex, self.wakeups.as_ptr(), libc::FUTEX_WAIT, seen, limit) };
     }
 }

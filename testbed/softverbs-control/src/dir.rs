@@ -1,4 +1,4 @@
-//! A fabric's folder, with its board and sysfs tree.
+//! A fabric's folder, with its shared state and sysfs tree.
 //!
 //! Users hold a shared lock on the folder. Whoever comes or goes removes every folder that nobody
 //! holds, which also clears up after killed processes.
@@ -10,20 +10,20 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::board::{Board, LAYOUT_VERSION};
 use crate::mapping::Mapping;
+use crate::shared::{LAYOUT_VERSION, SharedState};
 use crate::sysfs;
 use crate::topology::Topology;
 
-pub struct Home {
+pub struct FabricDir {
     pub topology: Topology,
     path: PathBuf,
     folder: File,
-    board: Mapping,
+    shared: Mapping,
     opened_by: u32,
 }
 
-impl Home {
+impl FabricDir {
     /// Joins the fabric, creating it if nobody is on it.
     pub fn open(topology: Topology) -> io::Result<Self> {
         topology.check().map_err(io::Error::other)?;
@@ -33,28 +33,28 @@ impl Home {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(path.join("board"))?;
         lock(&file, libc::LOCK_EX)?;
-        file.set_len(size_of::<Board>() as u64)?;
-        let board = Mapping::read_write(&file, size_of::<Board>())?;
-        let home = Self { topology, path, folder, board, opened_by: std::process::id() };
-        let prepared = home.prepare();
+        file.set_len(size_of::<SharedState>() as u64)?;
+        let shared = Mapping::read_write(&file, size_of::<SharedState>())?;
+        let dir = Self { topology, path, folder, shared, opened_by: std::process::id() };
+        let prepared = dir.prepare();
         // The mapping keeps the file open, so closing it would not unlock it.
         lock(&file, libc::LOCK_UN)?;
-        prepared.map(|()| home)
+        prepared.map(|()| dir)
     }
 
     fn prepare(&self) -> io::Result<()> {
-        if !self.board().ready.load(Acquire) {
-            self.board().initialise(&self.topology);
+        if !self.shared().ready.load(Acquire) {
+            self.shared().initialise(&self.topology);
             sysfs::create(&self.sysfs(), &self.topology)?;
-            self.board().ready.store(true, Release);
+            self.shared().ready.store(true, Release);
         }
         Ok(())
     }
 
     #[inline]
-    pub fn board(&self) -> &Board {
-        // SAFETY: the mapping has a board's size and page alignment, and all zeros is a valid board.
-        unsafe { &*(self.board.address() as *const Board) }
+    pub fn shared(&self) -> &SharedState {
+        // SAFETY: the mapping has a shared state's size and page alignment, and all zeros is a valid shared state.
+        unsafe { &*(self.shared.address() as *const SharedState) }
     }
 
     pub fn sysfs(&self) -> PathBuf {
@@ -69,7 +69,7 @@ impl Home {
     }
 }
 
-impl Drop for Home {
+impl Drop for FabricDir {
     fn drop(&mut self) {
         self.leave();
     }
