@@ -2,7 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_ulong, c_void};
 use std::ops::RangeInclusive;
-use std::{fmt, ptr};
+use std::ptr;
+
+pub use crate::error::Code;
 
 pub const VERSIONS: RangeInclusive<u32> = 6..=12;
 pub const PTR_HOST: c_int = 1;
@@ -15,47 +17,6 @@ pub const HANDLE_SIZE: usize = 128;
 pub const JUNK_INT: c_int = 0x5a5a_5a5a;
 
 pub type Logger = unsafe extern "C" fn(c_int, c_ulong, *const c_char, c_int, *const c_char, ...);
-
-/// An `ncclResult_t`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(transparent)]
-#[must_use]
-pub struct Code(pub c_int);
-
-impl Code {
-    pub const SUCCESS: Self = Self(0);
-    pub const SYSTEM_ERROR: Self = Self(2);
-    pub const INTERNAL_ERROR: Self = Self(3);
-    pub const INVALID_ARGUMENT: Self = Self(4);
-    pub const INVALID_USAGE: Self = Self(5);
-    pub const REMOTE_ERROR: Self = Self(6);
-
-    /// Turns anything but success into an error that names `call`.
-    #[inline]
-    pub fn check(self, call: &'static str) -> crate::Result<()> {
-        if self == Self::SUCCESS { Ok(()) } else { Err(crate::Error::Call { call, code: self }) }
-    }
-}
-
-impl fmt::Debug for Code {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const NAMES: [&str; 9] = [
-            "Success",
-            "UnhandledCudaError",
-            "SystemError",
-            "InternalError",
-            "InvalidArgument",
-            "InvalidUsage",
-            "RemoteError",
-            "InProgress",
-            "Timeout",
-        ];
-        match NAMES.get(self.0 as usize) {
-            Some(name) => write!(f, "nccl{name}"),
-            None => write!(f, "result {}", self.0),
-        }
-    }
-}
 
 /// A `void*` that only the plugin may look behind: a context, comm, memory handle or request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

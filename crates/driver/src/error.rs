@@ -1,10 +1,51 @@
 //! What can go wrong in driving a table.
 
+use std::ffi::c_int;
+use std::fmt;
 use std::time::Duration;
 
-use crate::Code;
-
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An `ncclResult_t`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+#[must_use]
+pub struct Code(pub c_int);
+
+impl Code {
+    pub const SUCCESS: Self = Self(0);
+    pub const SYSTEM_ERROR: Self = Self(2);
+    pub const INTERNAL_ERROR: Self = Self(3);
+    pub const INVALID_ARGUMENT: Self = Self(4);
+    pub const INVALID_USAGE: Self = Self(5);
+    pub const REMOTE_ERROR: Self = Self(6);
+
+    /// Turns anything but success into an error that names `call`.
+    #[inline]
+    pub fn check(self, call: &'static str) -> Result<()> {
+        if self == Self::SUCCESS { Ok(()) } else { Err(Error::Call { call, code: self }) }
+    }
+}
+
+impl fmt::Debug for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMES: [&str; 9] = [
+            "Success",
+            "UnhandledCudaError",
+            "SystemError",
+            "InternalError",
+            "InvalidArgument",
+            "InvalidUsage",
+            "RemoteError",
+            "InProgress",
+            "Timeout",
+        ];
+        match NAMES.get(self.0 as usize) {
+            Some(name) => write!(f, "nccl{name}"),
+            None => write!(f, "result {}", self.0),
+        }
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -30,7 +71,7 @@ impl Error {
         if let Self::Call { code, .. } = self { Some(*code) } else { None }
     }
 
-    pub(crate) fn setup(what: impl std::fmt::Display, cause: impl std::fmt::Display) -> Self {
+    pub(crate) fn setup(what: impl fmt::Display, cause: impl fmt::Display) -> Self {
         Self::Setup(format!("{what}: {cause}"))
     }
 }

@@ -6,9 +6,25 @@ use std::{env, fs};
 
 use anyhow::{Context, Result};
 
-use crate::measures::Place;
 use crate::options::Options;
 use crate::results::Machine;
+
+/// Where a measure runs.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Softverbs,
+    /// Two processes on RDMA devices: the guest's, or real ones.
+    Rdma,
+}
+
+impl Place {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Softverbs => "softverbs",
+            Self::Rdma => "rdma",
+        }
+    }
+}
 
 pub fn describe(place: Place, options: &Options) -> Result<Machine> {
     let (verbs, is_emulated) = match place {

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::measures::{self, Place, growth};
+use crate::machine::Place;
+use crate::measures::{self, growth};
 use crate::results::{Machine, Measurement, Results};
 use crate::{plot, tables};
 
@@ -19,7 +20,10 @@ pub fn render(page: &Path, pieces: &[PathBuf]) -> Result<()> {
     let stored = page.with_extension("json");
     let mut results = Results::read(&stored)?;
     for piece in pieces {
-        read(piece)?.measurements.into_iter().for_each(|measurement| results.merge(measurement));
+        read(piece)?
+            .measurements
+            .into_iter()
+            .for_each(|measurement| results.merge(measurement, measures::position));
     }
     for (name, table) in sections(&results) {
         text = replace_section(&text, name, &table)?;

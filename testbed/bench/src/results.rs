@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::contender::{BASELINE, KEEL};
-use crate::measures;
 
 const FORMAT: u64 = 1;
 
@@ -98,10 +97,10 @@ impl Results {
     }
 
     /// Replaces a measure whole, since only values that were taken in turns make a fair ratio.
-    pub fn merge(&mut self, new: Measurement) {
+    pub fn merge(&mut self, new: Measurement, position: fn(&str) -> Option<usize>) {
         self.measurements.retain(|old| old.measure != new.measure);
         self.measurements.push(new);
-        self.measurements.sort_by_key(|one| measures::ALL.iter().position(|each| each.name == one.measure));
+        self.measurements.sort_by_key(|one| position(&one.measure));
     }
 }
 
@@ -188,12 +187,14 @@ mod tests {
     #[test]
     fn a_piece_replaces_only_its_own_measure() {
         let piece = |measure: usize, cores| Measurement {
-            measure: measures::ALL[measure].name.into(),
+            measure: measure.to_string(),
             machine: Machine { cores, ..Machine::default() },
             ..Measurement::default()
         };
         let mut results = Results::parse(r#"{"format": 1, "measurements": []}"#).unwrap();
-        [piece(0, 1), piece(1, 2), piece(0, 3)].into_iter().for_each(|piece| results.merge(piece));
+        [piece(0, 1), piece(1, 2), piece(0, 3)]
+            .into_iter()
+            .for_each(|piece| results.merge(piece, |name| name.parse().ok()));
         assert_eq!(results.measurements.iter().map(|one| one.machine.cores).collect::<Vec<_>>(), [3, 2]);
     }
 

@@ -30,7 +30,7 @@ pub fn run(options: &Options) -> Result<()> {
         let (verbs, seconds) = (&measurement.machine.verbs, start.elapsed().as_secs());
         println!("{} on {verbs}, {seconds} s\n\n{}", measure.name, tables::figures(&[&measurement]));
         let mut results = Results::read(&options.results)?;
-        results.merge(measurement);
+        results.merge(measurement, measures::position);
         results.write(&options.results)?;
     }
     Ok(())

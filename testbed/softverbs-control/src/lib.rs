@@ -12,7 +12,6 @@ mod instance;
 mod machines;
 #[doc(hidden)]
 pub mod mapping;
-mod pci;
 mod protocol;
 #[doc(hidden)]
 pub mod shared;

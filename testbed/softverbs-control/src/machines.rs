@@ -1,6 +1,6 @@
 //! Named machines: the hosts that jobs run on, as topologies.
 
-use crate::pci::path_below_switch;
+use crate::topology::path_below_switch;
 use crate::topology::{Device, Gpu, LinkLayer, Port, Speed, Topology};
 
 const GPUS: usize = 8;

@@ -10,12 +10,11 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use crate::protocol::Verb;
-use crate::topology::{Gid, GidType, Topology};
+pub use crate::topology::GID_TABLE_LEN;
+use crate::topology::{Gid, GidType, MAX_PORTS, Topology};
 
 /// Raised with any change to this file's layout or to the library's arena.
 pub const LAYOUT_VERSION: u32 = 2;
-pub const MAX_PORTS: usize = 128;
-pub const GID_TABLE_LEN: usize = 32;
 /// A member's number is the top byte of its QP numbers; 0 is not used.
 pub const MAX_MEMBERS: usize = 256;
 const EVENT_RING_LEN: usize = 4096;
@@ -119,7 +118,7 @@ impl SharedState {
 
     pub(crate) fn changed(&self) {
         self.revision.fetch_add(1, SeqCst);
-        self.members.iter().filter(|member| member.owner() != 0).for_each(Member::ring);
+        self.members.iter().filter(|member| member.owner() != 0).for_each(Member::wake);
     }
 
     pub(crate) fn announce(&self, event: Event) {

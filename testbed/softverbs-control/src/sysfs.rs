@@ -1,10 +1,11 @@
 //! The imitation of `/sys` that `ibv_device.ibdev_path` points into.
 
+mod pci;
+
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::pci;
 use crate::topology::{Device, Gid, GidType, LinkLayer, PeerMemory, Topology};
 
 /// Old releases of NCCL do not look for the first.
@@ -89,7 +90,7 @@ fn netdev(device: &Device, number: u8) -> String {
 }
 
 /// Replaces a file in one step, so that a reader never finds it empty.
-pub(crate) fn write(path: &Path, line: &str) -> io::Result<()> {
+fn write(path: &Path, line: &str) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let draft = path.with_extension("new");
     fs::write(&draft, format!("{line}\n"))?;

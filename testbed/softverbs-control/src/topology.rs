@@ -4,9 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::pci;
-use crate::shared::{GID_TABLE_LEN, MAX_PORTS};
-
+pub const MAX_PORTS: usize = 128;
+pub const GID_TABLE_LEN: usize = 32;
 /// Holds a [`Topology`] as JSON, or `machine:MACHINE[:NAME]`, or only a name for a fabric of the default devices.
 pub const FABRIC_VARIABLE: &str = "SOFTVERBS_FABRIC";
 const FORMAT_VERSION: u32 = 1;
@@ -253,7 +252,7 @@ impl Device {
         Self {
             name: format!("soft{index}"),
             ports: vec![Port::new(link_layer)],
-            pci_path: Some(pci::path_below_switch(root, pair, side)),
+            pci_path: Some(path_below_switch(root, pair, side)),
             numa_node: root as i32,
             sys_image_guid: None,
             presence: Presence::Usable,
@@ -275,12 +274,12 @@ impl Device {
 impl Gpu {
     /// A GPU on the third downstream port of a PCIe switch, which leaves two for NICs.
     pub(crate) fn below_switch(root: usize, switch: usize) -> Self {
-        Self { pci_path: pci::path_below_switch(root, switch, 2), numa_node: root as i32 }
+        Self { pci_path: path_below_switch(root, switch, 2), numa_node: root as i32 }
     }
 
     /// Such as `0000:14:00.0`.
     pub fn bus_id(&self) -> &str {
-        pci::bus_id(&self.pci_path)
+        bus_id(&self.pci_path)
     }
 }
 
@@ -338,4 +337,20 @@ impl Gid {
     pub fn ipv4(address: impl Into<Ipv4Addr>, kind: GidType) -> Self {
         Self { address: address.into().to_ipv6_mapped(), kind }
     }
+}
+
+/// The chain from a root complex through one of its switches to the endpoint on a downstream port.
+pub(crate) fn path_below_switch(root: usize, switch: usize, downstream_port: usize) -> String {
+    let (slot, bus) = (switch + 1, 0x10 * (switch + 1));
+    format!(
+        "pci{root:04x}:00/{root:04x}:00:{slot:02x}.0/{root:04x}:{bus:02x}:00.0/\
+         {root:04x}:{:02x}:{downstream_port:02x}.0/{root:04x}:{:02x}:00.0",
+        bus + 1,
+        bus + 2 + downstream_port,
+    )
+}
+
+/// The last part of a chain.
+pub(crate) fn bus_id(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, last)| last)
 }

@@ -10,7 +10,7 @@ use softverbs_control::{Command, LiveObjects};
 
 use crate::lock;
 use crate::node::Node;
-use crate::process::Process;
+use crate::node::process::Process;
 
 /// Takes a command as JSON, and returns the answer as JSON for the caller to `free`.
 #[unsafe(no_mangle)]

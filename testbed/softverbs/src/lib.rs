@@ -2,28 +2,18 @@
 //!
 //! The thread that posts a request carries it out, writing straight into the responder's memory, so
 //! the responder need not run. What a requester must know of a responder lies in the responder's
-//! [`arena`]. Work that cannot go at once is left to the [`engine`].
+//! [`arena`]. Work that cannot go at once is left to the engine, a thread of each [`node`].
 
 mod arena;
 mod control;
-mod cq;
-mod device;
-mod engine;
 mod events;
 mod exports;
 mod faults;
 mod fence;
 mod gpu;
-mod memory;
 mod node;
 mod peer;
 mod placement;
-mod process;
-mod qp;
-mod route;
-mod send_queue;
-mod transfer;
-mod transition;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

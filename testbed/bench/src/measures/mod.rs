@@ -9,6 +9,7 @@ mod traffic;
 use anyhow::Result;
 
 use crate::bench::Bench;
+use crate::machine::Place;
 use crate::results::Measurement;
 
 type Take = fn(&Bench, &mut Measurement) -> Result<()>;
@@ -19,44 +20,33 @@ pub struct Measure {
     pub take: Take,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Place {
-    Softverbs,
-    /// Two processes on RDMA devices: the guest's, or real ones.
-    Rdma,
-}
-
-impl Place {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Softverbs => "softverbs",
-            Self::Rdma => "rdma",
-        }
-    }
-
-    const fn runs(self, name: &'static str, take: Take) -> Measure {
-        Measure { name, place: self, take }
-    }
+const fn measure(place: Place, name: &'static str, take: Take) -> Measure {
+    Measure { name, place, take }
 }
 
 pub const ALL: &[Measure] = &[
-    Place::Softverbs.runs("instructions", instructions::take),
-    Place::Softverbs.runs("own-time", host::own_time),
-    Place::Softverbs.runs("registration", host::registration),
-    Place::Softverbs.runs("idle", connections::idle),
-    Place::Softverbs.runs(growth::NAME, growth::take),
-    Place::Rdma.runs("packets", traffic::packets),
-    Place::Rdma.runs("rate", traffic::rate),
-    Place::Rdma.runs("latency", traffic::latency),
-    Place::Rdma.runs("bandwidth-128k", traffic::bandwidth::<128>),
-    Place::Rdma.runs("bandwidth-1m", traffic::bandwidth::<1024>),
-    Place::Rdma.runs("bandwidth-16m", traffic::bandwidth::<16384>),
-    Place::Rdma.runs("fused", traffic::fused),
-    Place::Rdma.runs("setup", connections::setup),
-    Place::Rdma.runs("memory", connections::memory),
-    Place::Rdma.runs("objects", connections::objects),
+    measure(Place::Softverbs, "instructions", instructions::take),
+    measure(Place::Softverbs, "own-time", host::own_time),
+    measure(Place::Softverbs, "registration", host::registration),
+    measure(Place::Softverbs, "idle", connections::idle),
+    measure(Place::Softverbs, growth::NAME, growth::take),
+    measure(Place::Rdma, "packets", traffic::packets),
+    measure(Place::Rdma, "rate", traffic::rate),
+    measure(Place::Rdma, "latency", traffic::latency),
+    measure(Place::Rdma, "bandwidth-128k", traffic::bandwidth::<128>),
+    measure(Place::Rdma, "bandwidth-1m", traffic::bandwidth::<1024>),
+    measure(Place::Rdma, "bandwidth-16m", traffic::bandwidth::<16384>),
+    measure(Place::Rdma, "fused", traffic::fused),
+    measure(Place::Rdma, "setup", connections::setup),
+    measure(Place::Rdma, "memory", connections::memory),
+    measure(Place::Rdma, "objects", connections::objects),
 ];
 
 pub fn find(name: &str) -> Option<&'static Measure> {
     ALL.iter().find(|measure| measure.name == name)
+}
+
+/// A measure's place in the order of the tables.
+pub fn position(name: &str) -> Option<usize> {
+    ALL.iter().position(|measure| measure.name == name)
 }

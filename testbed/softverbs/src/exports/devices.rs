@@ -10,9 +10,9 @@ use softverbs_control::shared::GID_TABLE_LEN;
 use softverbs_control::{Gid, Presence, Verb};
 
 use super::{code, context_of, minus_one, pointer};
-use crate::device::{Context, Nic};
 use crate::events::{self, AsyncEvent};
-use crate::process::Process;
+use crate::node::device::{Context, Nic};
+use crate::node::process::Process;
 use crate::{Result, require};
 
 /// The exported `ibv_query_port` predates `port_cap_flags2`.
@@ -75,8 +75,8 @@ extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
-    // SAFETY: a device is the raw of a `Nic`, which is never freed.
-    pointer(Context::open(unsafe { &*device.cast::<Nic>() }))
+    // SAFETY: a device is the C struct of a `Nic`, which is never freed.
+    pointer(Context::open(unsafe { &*device.cast::<Nic>() }, super::install_operations))
 }
 
 #[unsafe(no_mangle)]

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rdma_sys::{ibv_context, verbs_context};
 
 use crate::Result;
-use crate::device::Context;
+use crate::node::device::Context;
 
 pub fn install_operations(raw: &mut verbs_context, extended: bool) {
     raw.context.ops.post_send = Some(work::post_send);

@@ -7,9 +7,9 @@ use libc::{EINVAL, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_cq, ibv_ece, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr};
 
 use super::{code, context_of, pointer, share};
-use crate::cq::Cq;
-use crate::memory::{Mr, Pd};
-use crate::qp::Qp;
+use crate::node::cq::Cq;
+use crate::node::memory::{Mr, Pd};
+use crate::node::qp::Qp;
 use crate::{Result, require};
 
 /// Drops the caller's reference to a live object if `release` agrees.

@@ -6,9 +6,9 @@ use rdma_sys::{ibv_cq, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_wc};
 use softverbs_control::Verb;
 
 use super::{code, set_errno};
-use crate::cq::Cq;
 use crate::lock;
-use crate::qp::Qp;
+use crate::node::cq::Cq;
+use crate::node::qp::Qp;
 
 pub unsafe extern "C" fn post_send(
     qp: *mut ibv_qp,

@@ -1,4 +1,13 @@
-//! This process's place on one fabric. It lasts as long as the process.
+//! This process's place on one fabric. It lasts as long as the process, and owns the verbs objects.
+
+pub mod cq;
+pub mod device;
+mod engine;
+pub mod memory;
+pub mod process;
+pub mod qp;
+mod route;
+mod transition;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -12,13 +21,13 @@ use softverbs_control::mapping::Mapping;
 use softverbs_control::shared::{MAX_MEMBERS, SharedState};
 use softverbs_control::{Port, Topology};
 
+use self::device::{Context, Nic};
+use self::memory::Mr;
+use self::process::Process;
+use self::qp::Qp;
 use crate::arena::{Arena, Indices, MAX_CQS, MAX_MRS, MAX_QPS, Rings, anonymous_file};
-use crate::device::{Context, Nic};
-use crate::memory::Mr;
+use crate::lock;
 use crate::peer::Peer;
-use crate::process::Process;
-use crate::qp::Qp;
-use crate::{engine, lock};
 
 pub struct Node {
     pub process: &'static Process,

@@ -8,15 +8,16 @@ use rdma_sys::ibv_wc_status::{
 };
 use softverbs_control::Opcode;
 
+use super::Work;
 use crate::arena::{COUNT_MASK, Gate, MrSlot, QpSlot, RKEY_BIT};
-use crate::cq::doorbell_bit;
 use crate::events::{QP_ACCESS_ERR, QP_REQ_ERR};
 use crate::fence::HeldCopySlot;
-use crate::memory::{self, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
+use crate::node::cq::doorbell_bit;
+use crate::node::device::MAX_SGE;
+use crate::node::memory::{self, LOCAL_WRITE, REMOTE_READ, REMOTE_WRITE};
+use crate::node::qp::Qp;
+use crate::node::route::Route;
 use crate::peer::{Direction, Peer};
-use crate::qp::Qp;
-use crate::route::Route;
-use crate::send_queue::{MAX_SGE, Work};
 use crate::{gpu, placement};
 
 /// The most that is copied between two checks of permission, which bounds the wait of a fence.

@@ -8,8 +8,8 @@ use rdma_sys::ibv_ah_attr;
 use softverbs_control::shared::{GID_TABLE_LEN, LOSE_ACKS, LOSE_DATA, SharedState};
 use softverbs_control::{Gid, LinkLayer};
 
-use crate::device::Nic;
 use crate::node::Node;
+use crate::node::device::Nic;
 use crate::{Result, require};
 
 /// A QP's address vector, with the source GID as it was when the QP was connected.

@@ -14,8 +14,8 @@ use rdma_sys::{ibv_cq, ibv_wc, ibv_wc_flags, ibv_wc_opcode, ibv_wc_status};
 use softverbs_control::Verb;
 
 use crate::arena::{Arena, COUNT_MASK};
-use crate::device::{Context, Users};
 use crate::events::{AsyncEvent, CQ_ERR};
+use crate::node::device::{Context, Users};
 use crate::{CStruct, Result, Zeroed, lock, require};
 
 #[repr(C)]

@@ -8,8 +8,8 @@ use rdma_sys::{ibv_access_flags, ibv_mr, ibv_pd};
 use softverbs_control::{MrInfo, PeerMemory, Verb};
 
 use crate::arena::{MAX_MRS, MrSlot, RKEY_BIT};
-use crate::device::{Context, Nic, Users};
 use crate::gpu::{self, GpuMemory, PAGE};
+use crate::node::device::{Context, Nic, Users};
 use crate::{CStruct, Result, lock, require};
 
 pub const LOCAL_WRITE: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;

@@ -5,8 +5,8 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::{fs, io};
 
-use crate::sysfs::write;
-use crate::topology::{LinkLayer, Topology};
+use super::write;
+use crate::topology::{LinkLayer, Topology, bus_id};
 
 /// What a PCI function's configuration space says that it is.
 #[derive(Clone, Copy)]
@@ -21,17 +21,6 @@ const BRIDGE: Identity = Identity { class: 0x06_0400, vendor: 0x11f8, device: 0x
 const GPU: Identity = Identity { class: 0x03_0200, vendor: 0x10de, device: 0x2330 };
 const INFINIBAND_NIC: Identity = Identity { class: 0x02_0700, vendor: 0x15b3, device: 0x1021 };
 const ETHERNET_NIC: Identity = Identity { class: 0x02_0000, ..INFINIBAND_NIC };
-
-/// The chain from a root complex through one of its switches to the endpoint on a downstream port.
-pub(crate) fn path_below_switch(root: usize, switch: usize, downstream_port: usize) -> String {
-    let (slot, bus) = (switch + 1, 0x10 * (switch + 1));
-    format!(
-        "pci{root:04x}:00/{root:04x}:00:{slot:02x}.0/{root:04x}:{bus:02x}:00.0/\
-         {root:04x}:{:02x}:{downstream_port:02x}.0/{root:04x}:{:02x}:00.0",
-        bus + 1,
-        bus + 2 + downstream_port,
-    )
-}
 
 pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
     let nics = topology.devices.iter().filter_map(|device| {
@@ -87,11 +76,6 @@ fn create_function(root: &Path, path: &str, identity: Identity, numa_node: i32) 
     fs::create_dir_all(&bus_folder)?;
     link_once(&bus_folder, &root.join("class/pci_bus").join(bus))?;
     link_once(&folder, &root.join("bus/pci/devices").join(bus_id))
-}
-
-/// The last part of a chain.
-pub(crate) fn bus_id(path: &str) -> &str {
-    path.rsplit_once('/').map_or(path, |(_, last)| last)
 }
 
 fn link_once(target: &Path, link: &Path) -> io::Result<()> {

@@ -5,7 +5,7 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_R
 use rdma_sys::{ibv_qp_attr, ibv_qp_attr_mask as Mask};
 
 use crate::arena::COUNT_MASK;
-use crate::device::{MAX_READS_IN_FLIGHT, Nic};
+use crate::node::device::{MAX_READS_IN_FLIGHT, Nic};
 use crate::{Result, require};
 
 const STATE: u32 = Mask::IBV_QP_STATE.0;

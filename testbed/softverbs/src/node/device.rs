@@ -13,10 +13,10 @@ use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, Speed, Verb};
 
 use crate::events::Events;
 use crate::node::Node;
-use crate::process::Process;
-use crate::send_queue::MAX_SGE;
-use crate::{CStruct, Result, Zeroed, exports, lock, require};
+use crate::node::process::Process;
+use crate::{CStruct, Result, Zeroed, lock, require};
 
+pub const MAX_SGE: usize = 4;
 pub const MAX_READS_IN_FLIGHT: u8 = 16;
 /// A locally administered identifier.
 pub const VENDOR_ID: u32 = 0x02_005e;
@@ -196,7 +196,11 @@ impl Nic {
 }
 
 impl Context {
-    pub fn open(nic: &'static Nic) -> Result<*mut ibv_context> {
+    /// `install_operations` fills in the context's table of functions, with or without the extended ones.
+    pub fn open(
+        nic: &'static Nic,
+        install_operations: fn(&mut verbs_context, bool),
+    ) -> Result<*mut ibv_context> {
         nic.call_alive(Verb::OpenDevice)?;
         require(nic.spec.presence == Presence::Usable, EACCES)?;
         let events = Events::new()?;
@@ -205,7 +209,7 @@ impl Context {
         raw.context.cmd_fd = -1;
         raw.context.async_fd = events.fd();
         raw.context.num_comp_vectors = 1;
-        exports::install_operations(&mut raw, nic.spec.extended_context);
+        install_operations(&mut raw, nic.spec.extended_context);
         let events_before_open = nic.node.shared().event_count();
         let context = Arc::new(Self {
             raw: CStruct::new(raw),

@@ -1,5 +1,7 @@
 //! A QP's send queue: posting, order, completions and retry timers.
 
+mod transfer;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
@@ -12,14 +14,13 @@ use rdma_sys::ibv_wc_status::{
 use rdma_sys::{ibv_qp_attr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc_opcode, ibv_wr_opcode};
 use softverbs_control::{Opcode, WorkRecord};
 
-use crate::cq::Completion;
+use self::transfer::{Attempt, AttemptError};
+use crate::node::cq::Completion;
+use crate::node::device::MAX_SGE;
+use crate::node::qp::{Qp, State};
+use crate::node::route::{Address, Route, now_ns};
 use crate::peer::Peer;
-use crate::qp::{Qp, State};
-use crate::route::{Address, Route, now_ns};
-use crate::transfer::{Attempt, AttemptError};
 use crate::{Result, lock, require};
-
-pub const MAX_SGE: usize = 4;
 
 pub struct Work {
     pub opcode: Opcode,

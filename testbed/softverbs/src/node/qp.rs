@@ -1,5 +1,7 @@
 //! Queue pairs: their life, states and receive queue.
 
+mod send_queue;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -8,14 +10,14 @@ use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_R
 use rdma_sys::{ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_qp_type, ibv_recv_wr};
 use softverbs_control::{QpInfo, Verb};
 
+use self::send_queue::SendQueue;
 use crate::arena::{COUNT_MASK, MAX_QPS, QpSlot};
-use crate::cq::Cq;
-use crate::device::{Nic, VENDOR_ID};
 use crate::events::AsyncEvent;
-use crate::memory::Pd;
-use crate::route::{Address, destination_gid};
-use crate::send_queue::{MAX_SGE, SendQueue};
-use crate::transition::{self, mtu_bytes};
+use crate::node::cq::Cq;
+use crate::node::device::{MAX_SGE, Nic, VENDOR_ID};
+use crate::node::memory::Pd;
+use crate::node::route::{Address, destination_gid};
+use crate::node::transition::{self, mtu_bytes};
 use crate::{CStruct, Result, Zeroed, lock, require};
 
 /// The ECE options that every device offers.
@@ -118,7 +120,7 @@ impl Qp {
         Ok(())
     }
 
-    fn counted_in(&self) -> [&crate::device::Users; 4] {
+    fn counted_in(&self) -> [&crate::node::device::Users; 4] {
         [&self.nic().qps, &self.pd.users, &self.send_cq.users, &self.recv_cq.users]
     }
 
@@ -242,7 +244,7 @@ impl Qp {
     pub fn query(&self) -> Result<(ibv_qp_attr, ibv_qp_init_attr)> {
         self.nic().call(Verb::QueryQp)?;
         let state = lock(&self.state);
-        // SAFETY: the attributes are plain data, and the raw is written only under the lock held here.
+        // SAFETY: the attributes are plain data, and the C struct is written only under the lock held here.
         let (attributes, qp_context) =
             unsafe { (std::ptr::read(&state.attributes), (*self.raw.get()).qp_context) };
         let init = ibv_qp_init_attr {
