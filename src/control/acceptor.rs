@@ -92,10 +92,8 @@ impl Acceptor {
             };
             let Ok(to) = stream.local_addr() else { continue };
             if !peers.me.addresses.iter().any(|allowed| allowed.ip() == to.ip()) {
-                peers.note_dropped_link(
-                    from,
-                    "it came in on an interface that NCCL_SOCKET_IFNAME leaves out",
-                );
+                peers
+                    .note_dropped_link(from, "it came in on an interface that NCCL_SOCKET_IFNAME leaves out");
                 continue;
             }
             let Ok(link) = sockets.register(stream) else { continue };

@@ -8,16 +8,16 @@ use serde::{Deserialize, Serialize};
 use super::ProcessKey;
 use crate::config::Config;
 use crate::device::MAX_NICS;
+use crate::error::{Cause, End, Error, Kind};
 use crate::path::inventory::Inventory;
 use crate::path::{NicSet, Rail};
-use crate::recovery::handshake::EpochMsg;
 use crate::transfer::Role;
 use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::{Address, Ece};
 
 /// In characters.
-const LONGEST_NIC_NAME: usize = 80;
-const LONGEST_NIC_REASON: usize = 1024;
+const MAX_NAME_LEN: usize = 80;
+const MAX_REASON_LEN: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
@@ -44,43 +44,43 @@ pub enum Message {
     /// Asks only to be acknowledged.
     Ping,
     /// `id` is the sender's number for the session.
-    Session { id: u64, to: Role, signal: SessionMsg },
+    Session { id: u64, to: Role, message: SessionMsg },
 }
 
+/// What the two ends of a session say to each other. `recovery/state.rs` shows their order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum SessionMsg {
     /// To the receiver: a session for the listener with this token.
     Open {
         token: u128,
     },
-    /// To the receiver: it can build its queue pairs for these terms while the sender builds its own.
-    Prepare {
+    Epoch {
         epoch: u32,
-        params: EpochParams,
+        message: EpochMsg,
     },
-    Epoch(EpochMsg<QpSetInfo>),
     /// To the receiver: `connect` has returned, so `accept` may.
     Accept,
     /// To the receiver: why the next epoch begins.
     Recovering {
-        cause: String,
-        planned: bool,
+        reason: ErrorInfo,
+        is_planned: bool,
     },
-    /// To the sender. Unless it is `certain`, the receiver's lanes are still up and it only misses acknowledgements.
+    /// To the sender. Unless it `is_certain`, the receiver's QPs are still up and it only misses acknowledgements.
     Suspect {
         epoch: u32,
         rail: Option<u8>,
-        cause: String,
-        certain: bool,
+        reason: ErrorInfo,
+        is_certain: bool,
     },
     /// To the sender: the acknowledgements came after all.
     StallCleared,
-    /// To the sender: the receiver has fenced this epoch for a drill.
+    /// To the sender: the receiver gives this epoch up for a drill.
     Drill {
         epoch: u32,
     },
-    /// To the sender: the NICs to which the receiver's GPU memory lets it move.
+    /// To the sender: the NICs that the receiver's GPU memory lets it use.
     AllowedNics(NicSet),
+    /// To the receiver: connect a QP on your `nic` to this one. `recovery/probes.rs` has the rest.
     Probe {
         number: u32,
         nic: u8,
@@ -88,6 +88,7 @@ pub enum SessionMsg {
         class: TrafficClass,
         from: QpInfo,
     },
+    /// My probe QP is connected, and this is where to write; or why my part failed.
     ProbeReady {
         number: u32,
         answer: Result<(QpInfo, RemoteBlock), String>,
@@ -102,11 +103,47 @@ pub enum SessionMsg {
     /// This end is fenced for good.
     Close {
         delivered: Delivered,
-        failure: Option<String>,
+        failure: Option<ErrorInfo>,
     },
 }
 
-/// One queue pair, as its peer must know it.
+/// A step of the handshake that ends one epoch and begins the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum EpochMsg {
+    /// My QPs have stopped for good, and this is what I saw delivered.
+    Fenced(Delivered),
+    /// To the receiver: create your QPs for this path.
+    Prepare(EpochParams),
+    /// Connect to these.
+    Qps(QpSetInfo),
+    /// To the receiver: my QPs are ready for credits.
+    Go,
+}
+
+/// An error on its way to the peer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ErrorInfo {
+    cause: Cause,
+    /// As the process that sent it sees it.
+    end: End,
+    text: String,
+}
+
+impl From<&Error> for ErrorInfo {
+    fn from(error: &Error) -> Self {
+        Self { cause: error.cause(), end: error.end(), text: error.to_string() }
+    }
+}
+
+impl ErrorInfo {
+    /// The error as the process that received it sees it, with `prefix` before its text.
+    pub fn to_error(&self, prefix: &str) -> Error {
+        let text = format!("{prefix}{}", printable(&self.text));
+        Error::caused_by(self.cause, text).with_kind(Kind::Remote).at(self.end.opposite())
+    }
+}
+
+/// One QP, as its peer must know it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QpInfo {
     pub address: Address,
@@ -139,10 +176,9 @@ pub struct EpochParams {
     pub rails: Vec<Rail>,
     pub layout: QpLayout,
     pub class: TrafficClass,
-    /// The rails in words, for the receiver's log.
-    pub path: String,
 }
 
+/// One end's QPs for an epoch, as its peer must know them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QpSetInfo {
     pub params: EpochParams,
@@ -155,11 +191,14 @@ pub struct QpSetInfo {
 
 /// Cuts a peer's inventory down to what is used. Its texts are repeated for every pair of NICs, and in many logs.
 pub(super) fn sanitize(inventory: &mut Inventory) {
-    let cut = |text: &mut String, most| *text = printable(text).chars().take(most).collect();
-    inventory.0.truncate(MAX_NICS);
-    for nic in &mut inventory.0 {
-        cut(&mut nic.name, LONGEST_NIC_NAME);
-        nic.address.as_mut().err().into_iter().for_each(|reason| cut(reason, LONGEST_NIC_REASON));
+    let cut = |text: &mut String, max| *text = printable(text).chars().take(max).collect();
+    cut(&mut inventory.host, MAX_NAME_LEN);
+    inventory.nics.truncate(MAX_NICS);
+    for nic in &mut inventory.nics {
+        cut(&mut nic.name, MAX_NAME_LEN);
+        if let Err(reason) = &mut nic.address {
+            cut(reason, MAX_REASON_LEN);
+        }
     }
 }
 

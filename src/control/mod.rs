@@ -22,7 +22,7 @@ mod waker;
 use serde::{Deserialize, Serialize};
 
 /// Covers the handle, the control messages and the data path. Both ends must have the same.
-pub const PROTOCOL_VERSION: u16 = 1;
+pub const PROTOCOL_VERSION: u16 = 2;
 
 /// A process's random name. It is secret, and a dialler must show it to be given a link.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

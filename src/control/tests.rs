@@ -62,7 +62,7 @@ impl Process {
         for (_, event) in self.plane.advance(now) {
             let ControlEvent::Message(message) = event else { continue };
             self.received.push(match message {
-                Message::Inventory(inventory) => Received::Inventory(inventory.0[0].revision),
+                Message::Inventory(inventory) => Received::Inventory(inventory.nics[0].revision),
                 Message::Ping => Received::Ping,
                 Message::Session { id, .. } => Received::Session(id),
             });
@@ -86,11 +86,14 @@ fn run_until(mut pair: [&mut Process; 2], is_done: impl Fn([&Process; 2]) -> boo
 
 fn inventory(revision: u32) -> Inventory {
     let (name, address) = ("nic".to_owned(), Err("it is down".to_owned()));
-    Inventory(vec![NicState { name, address, revision, bond_members: 1, distances: vec![0] }])
+    Inventory {
+        host: "host".to_owned(),
+        nics: vec![NicState { name, address, revision, bond_members: 1, distances: vec![0] }],
+    }
 }
 
 fn message(id: u64, to: Role) -> Message {
-    Message::Session { id, to, signal: SessionMsg::Accept }
+    Message::Session { id, to, message: SessionMsg::Accept }
 }
 
 #[test]

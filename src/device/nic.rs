@@ -78,7 +78,7 @@ impl Nic {
         let effective = config.query_port_speed.then(|| context.effective_speed(port)).flatten();
         let nic = Self {
             index,
-            address: Mutex::new(Err(error!(Internal, "{name} has not been queried"))),
+            address: Mutex::new(Err(error!(Internal, "it has not been queried"))),
             name,
             port,
             link_layer,
@@ -110,6 +110,11 @@ impl Nic {
 
     /// The address as of the last refresh, or why the NIC cannot be used now.
     pub fn address(&self) -> Result<Address> {
+        self.address_or_reason().map_err(|error| error.context(format_args!("{self} is not usable")))
+    }
+
+    /// The same, with an error that does not name the NIC.
+    pub(crate) fn address_or_reason(&self) -> Result<Address> {
         self.address.lock().clone()
     }
 
@@ -154,7 +159,7 @@ impl Nic {
         let address = self.query(*last_gid).map_err(|error| {
             // To NCCL a port of this host is no remote error.
             let kind = if error.cause() == Cause::PortDown { Kind::System } else { error.kind() };
-            error.with_kind(kind).context(format_args!("{self} is not usable"))
+            error.with_kind(kind)
         });
         if let Ok(address) = &address {
             *last_gid = Some(address.gid);

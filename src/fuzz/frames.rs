@@ -54,18 +54,18 @@ fn decode(stream: &[u8], cut: usize) -> (Vec<Frame>, Option<Violation>) {
 
 /// `choices` gives the NICs that the peer's handle names, and which probes pass.
 fn plan(theirs: &Inventory, choices: u64) {
-    let ours = Inventory(theirs.0.iter().take(2).cloned().collect());
+    let ours = Inventory { host: String::new(), nics: theirs.nics.iter().take(2).cloned().collect() };
     let primary = &choices.to_le_bytes()[..=choices as usize / 3 % MAX_RAILS];
     let planner = Planner {
-        sender: Side { inventory: &ours, primary: &[0, 1], allowed: NicSet::ALL },
-        receiver: Side { inventory: theirs, primary, allowed: NicSet::ALL },
-        current: &[],
+        sender: Side { inventory: ours.into(), primary: vec![0, 1], allowed: NicSet::ALL },
+        receiver: Side { inventory: theirs.clone().into(), primary: primary.to_vec(), allowed: NicSet::ALL },
+        current: Vec::new(),
         trust_from: None,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
     };
     let (mut table, now) = (PathTable::default(), Instant::now());
     for round in 0..4 {
-        let decision = planner.decide(&table, now);
+        let decision = planner.decide(&table, &crate::recovery::timers::PATHS, now);
         assert!(decision.rails.len() <= MAX_RAILS);
         for pair in decision.probe {
             assert!(planner.addresses(pair).is_ok(), "a probe of a NIC that is not there");
@@ -73,6 +73,6 @@ fn plan(theirs: &Inventory, choices: u64) {
             table.record(pair, planner.revisions(pair), outcome, now);
         }
     }
-    planner.best_pairs().into_iter().for_each(|pair| assert_printable(&planner.name(pair)));
+    planner.primary_pairs().into_iter().for_each(|pair| assert_printable(&planner.name(pair)));
     assert_printable(&planner.explain(&table));
 }

@@ -10,22 +10,21 @@ use serde::Deserialize;
 
 use super::{assert_printable, script};
 use crate::config::Config;
-use crate::control::message::{EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg};
+use crate::control::message::{EpochMsg, EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg};
 use crate::device::{Devices, MemoryKind};
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
 use crate::plugin::connects::ConnectArgs;
-use crate::plugin::service::{COMMS, Service, Shared};
+use crate::plugin::instance::{Globals, Instance};
 use crate::plugin::{BufferDesc, RegMrArgs, data};
-use crate::recovery::handshake::{EpochMsg, EpochMsgKind};
-use crate::session::Session;
+use crate::session::{COMMS, Session, memory};
 use crate::transfer::Delivered;
 
 const HANG: Duration = Duration::from_secs(30);
 const MOST_ACTS: usize = 32;
 const LEN: usize = 1 << 15;
 
-static SHARED: LazyLock<Shared> = LazyLock::new(Shared::default);
+static GLOBALS: LazyLock<Globals> = LazyLock::new(Globals::default);
 static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
     Arc::new(Config::from_vars([("NCCL_KEEL_QUERY", "0"), ("NCCL_KEEL_DUMP", "0")]).unwrap())
 });
@@ -58,12 +57,13 @@ struct End {
 pub fn signals(input: &[u8]) {
     let mut memory = vec![0u8; 2 * LEN];
     let address = memory.as_mut_ptr() as usize;
-    let service = Service::start(&CONFIG, &DEVICES, vec![(Ipv4Addr::LOCALHOST, 0).into()], &SHARED).unwrap();
-    let (listener, invitation) = service.listen(Handle::NULL, DEVICES.get(0).unwrap()).unwrap();
+    let instance =
+        Instance::start(&CONFIG, &DEVICES, vec![(Ipv4Addr::LOCALHOST, 0).into()], &GLOBALS).unwrap();
+    let (listener, handle) = instance.listeners.listen(Handle::NULL, DEVICES.get(0).unwrap()).unwrap();
     let device = DEVICES.get(1).unwrap();
-    let dialling = ConnectArgs { context: Handle::NULL, dev: 1, device, traffic_class: None, invitation };
-    let sender = End::new(|| service.connect(&dialling), address);
-    let receiver = End::new(|| service.accept(listener), address + LEN);
+    let args = ConnectArgs { context: Handle::NULL, dev: 1, device, traffic_class: None, handle };
+    let sender = End::new(|| instance.connects.connect(&args), address);
+    let receiver = End::new(|| instance.listeners.accept(listener), address + LEN);
 
     let mut requests = Vec::new();
     for act in script(input).take(MOST_ACTS) {
@@ -71,12 +71,12 @@ pub fn signals(input: &[u8]) {
             Act::FromSender(signal) => sender.session.send(signal),
             Act::FromReceiver(signal) => receiver.session.send(signal),
             Act::Epoch { epoch, params, lane, ring, longest_write } => {
-                let step = |kind| sender.session.send(SessionMsg::Epoch(EpochMsg { epoch, kind }));
+                let step = |message| sender.session.send(SessionMsg::Epoch { epoch, message });
                 let lanes = vec![lane; params.layout.qps().min(256)];
-                step(EpochMsgKind::Fenced(Delivered::default()));
-                sender.session.send(SessionMsg::Prepare { epoch, params: params.clone() });
-                step(EpochMsgKind::QpSetInfo(QpSetInfo { params, qps: lanes, ring, longest_write }));
-                step(EpochMsgKind::Go);
+                step(EpochMsg::Fenced(Delivered::default()));
+                step(EpochMsg::Prepare(params.clone()));
+                step(EpochMsg::Qps(QpSetInfo { params, qps: lanes, ring, longest_write }));
+                step(EpochMsg::Go);
             }
             Act::Traffic { len } => {
                 let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };
@@ -97,14 +97,17 @@ pub fn signals(input: &[u8]) {
         let failure = wait_for(|| COMMS.of(end.comm).lock().as_ref().unwrap().comm.failure().cloned());
         judge::<()>(Err(failure));
     }
-    service.stop();
+    instance.stop();
 }
 
 impl End {
     fn new(open: impl Fn() -> Result<Handle>, address: usize) -> Self {
         let comm = wait_for(|| Some(open().unwrap()).filter(|comm| !comm.is_null()));
         let session = COMMS.of(comm).lock().as_ref().unwrap().session.clone();
-        let memory = session.register(RegMrArgs { address, len: LEN, kind: MemoryKind::Host, dma_buf: None });
+        let memory = memory::register(
+            &session,
+            RegMrArgs { address, len: LEN, kind: MemoryKind::Host, dma_buf: None },
+        );
         Self {
             comm,
             session,

@@ -2,16 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use crate::config::Config;
 use crate::observe::event;
-use crate::plugin::service::Service;
-use crate::session::Session;
-use crate::session::Stage;
-use crate::session::task::Event;
+use crate::recovery::Event;
+use crate::session::table::SessionTable;
+use crate::session::{Handover, Session};
 
-pub const CAUSE: &str = "a drill (NCCL_KEEL_DRILL)";
 /// Sends that are still in flight after this are replayed, like any others.
-const LONGEST_DRAIN: Duration = Duration::from_secs(1);
-const LONGEST_REPAIR: Duration = Duration::from_secs(10);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const REPAIR_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Declines a session's new sends until it is dropped, however the drill ends.
 struct Pause<'a>(&'a Session);
@@ -29,56 +28,52 @@ impl Drop for Pause<'_> {
     }
 }
 
-impl Service {
-    pub fn drill(&self, step: u64) {
-        if !self.config.recovery {
-            return log::warn!("no drill at step {step}: NCCL_KEEL_RECOVERY=0 forbids a recovery");
-        }
-        let mut sessions = self.sessions.all();
-        sessions.retain(|session| {
-            let status = session.status.lock();
-            status.stage == Stage::Open && status.end.is_none()
-        });
-        let pauses: Vec<_> = sessions.iter().map(|session| Pause::new(session)).collect();
-        wait_until(LONGEST_DRAIN, || {
-            sessions.iter().all(|session| {
-                let is_busy = session.with_comm(|comm| {
-                    comm.progress();
-                    comm.has_undelivered_sends()
-                });
-                is_busy != Ok(true)
-            })
-        });
-
-        let began = Instant::now();
-        let mut waiting: Vec<_> =
-            pauses.into_iter().map(|pause| (pause.0.status.lock().recoveries, pause)).collect();
-        sessions.iter().for_each(|session| session.post(Event::Drill));
-        let mut recovered = 0;
-        wait_until(LONGEST_REPAIR, || {
-            // Each sends again as soon as it is back, so that one stopped peer holds up no other.
-            waiting.retain(|(before, Pause(session))| {
-                let status = session.status.lock();
-                recovered += usize::from(status.recoveries > *before);
-                status.recoveries == *before && status.end.is_none()
-            });
-            waiting.is_empty()
-        });
-
-        let total = sessions.len();
-        let drill = event::Event::lifecycle("drill").count("step", step).lasted(began.elapsed());
-        drill.count("sessions", total as u64).count("recovered", recovered as u64).record();
-        let took = began.elapsed().as_secs_f64() * 1000.0;
-        let rest = match waiting.len() {
-            0 => String::new(),
-            waiting => {
-                format!("; {waiting} still wait for their peers or a path, and go on in the background")
-            }
-        };
-        log::warn!(
-            "drill at step {step}: {recovered} of {total} connections recovered in {took:.1} ms{rest}"
-        );
+pub fn run(config: &Config, sessions: &SessionTable, step: u64) {
+    if !config.recovery {
+        return log::warn!("no drill at step {step}: NCCL_KEEL_RECOVERY=0 forbids a recovery");
     }
+    let mut sessions = sessions.all();
+    sessions.retain(|session| {
+        let status = session.status.lock();
+        status.handover == Handover::Done && status.end.is_none()
+    });
+    let pauses: Vec<_> = sessions.iter().map(|session| Pause::new(session)).collect();
+    wait_until(DRAIN_TIMEOUT, || {
+        sessions.iter().all(|session| {
+            let is_busy = session.with_comm(|comm| {
+                comm.progress();
+                comm.has_undelivered_sends()
+            });
+            is_busy != Ok(true)
+        })
+    });
+
+    let began = Instant::now();
+    let mut waiting: Vec<_> =
+        pauses.into_iter().map(|pause| (pause.0.status.lock().recoveries, pause)).collect();
+    sessions.iter().for_each(|session| session.post(Event::Drill));
+    let mut recovered = 0;
+    wait_until(REPAIR_TIMEOUT, || {
+        // Each sends again as soon as it is back, so that one stopped peer holds up no other.
+        waiting.retain(|(before, Pause(session))| {
+            let status = session.status.lock();
+            recovered += usize::from(status.recoveries > *before);
+            status.recoveries == *before && status.end.is_none()
+        });
+        waiting.is_empty()
+    });
+
+    let total = sessions.len();
+    let drill = event::Event::lifecycle("drill").count("step", step).lasted(began.elapsed());
+    drill.count("sessions", total as u64).count("recovered", recovered as u64).record();
+    let took = began.elapsed().as_secs_f64() * 1000.0;
+    let rest = match waiting.len() {
+        0 => String::new(),
+        waiting => {
+            format!("; {waiting} still wait for their peers or a path, and go on in the background")
+        }
+    };
+    log::warn!("drill at step {step}: {recovered} of {total} connections recovered in {took:.1} ms{rest}");
 }
 
 fn wait_until(limit: Duration, mut is_done: impl FnMut() -> bool) {

@@ -1,17 +1,18 @@
-//! The client of a dynolog daemon. It runs on the service thread's tick, and never waits.
+//! The client of a dynolog daemon. It runs on the event loop's tick, and never waits.
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
+use super::tracing::Tracer;
 use crate::config::Config;
 use crate::observe::dynolog::{self, Reply, Status};
-use crate::plugin::service::Service;
 use crate::sys::fork::ParentOnly;
 use crate::sys::{exit, random};
 
@@ -25,6 +26,7 @@ const MOST_LINEAGE: usize = 8;
 const MOST_WARNINGS: u32 = 8;
 
 pub struct Dynolog {
+    config: Arc<Config>,
     /// Opened at the first poll that can, since the daemon may make its folder later.
     link: Option<Link>,
     lineage: Vec<i32>,
@@ -46,8 +48,9 @@ struct Link {
 }
 
 impl Dynolog {
-    pub fn new(config: &Config) -> Option<Self> {
+    pub fn new(config: &Arc<Config>) -> Option<Self> {
         config.dynolog.then(|| Self {
+            config: config.clone(),
             link: None,
             lineage: lineage(),
             next_poll: Instant::now(),
@@ -56,21 +59,21 @@ impl Dynolog {
         })
     }
 
-    pub fn tick(&mut self, service: &Service, now: Instant) {
+    pub fn tick(&mut self, tracer: &Tracer, now: Instant) {
         for _ in 0..MOST_REPLIES_PER_TICK {
             let Some(reply) = self.link.as_mut().and_then(Link::receive) else { break };
-            if let Err(flaw) = reply.and_then(|reply| self.obey(service, reply)) {
+            if let Err(flaw) = reply.and_then(|reply| self.obey(tracer, reply)) {
                 self.warn(format_args!("dynolog's reply {flaw}, and is passed over"));
             }
         }
         if now < self.next_poll {
             return;
         }
-        self.next_poll = now + service.config.dynolog_poll;
-        let polled = self.poll(service);
+        self.next_poll = now + self.config.dynolog_poll;
+        let polled = self.poll(tracer);
         match (self.was_reached.replace(polled.is_ok()), polled) {
             (None | Some(false), Ok(())) => {
-                log::info!("polling dynolog as job {}", service.config.dynolog_job)
+                log::info!("polling dynolog as job {}", self.config.dynolog_job)
             }
             (None | Some(true), Err(cause)) => self.warn(format_args!(
                 "cannot reach dynolog: {cause}. Check that it runs with --enable_ipc_monitor, and \
@@ -80,18 +83,18 @@ impl Dynolog {
         }
     }
 
-    fn obey(&self, service: &Service, reply: Reply) -> Result<(), String> {
+    fn obey(&self, tracer: &Tracer, reply: Reply) -> Result<(), String> {
         let Reply::Trace(asked) = reply else { return Ok(()) };
-        let started = service.trace_to_file(asked.span, asked.path(self.lineage[0]));
+        let started = tracer.trace_to_file(asked.span, asked.path(self.lineage[0]));
         started.map_err(|refusal| format!("asks for a trace while {refusal}"))
     }
 
-    fn poll(&mut self, service: &Service) -> io::Result<()> {
+    fn poll(&mut self, tracer: &Tracer) -> io::Result<()> {
         let link = match &mut self.link {
             Some(link) => link,
-            None => self.link.insert(Link::open(&service.config)?),
+            None => self.link.insert(Link::open(&self.config)?),
         };
-        link.poll(service, &self.lineage).inspect_err(|_| link.is_connected = false)
+        link.poll(&self.config, tracer, &self.lineage).inspect_err(|_| link.is_connected = false)
     }
 
     fn warn(&mut self, text: std::fmt::Arguments) {
@@ -118,8 +121,8 @@ impl Link {
         Ok(Self { socket, file, buffer, is_connected: false, unanswered_polls: None, reported: None })
     }
 
-    fn poll(&mut self, service: &Service, lineage: &[i32]) -> io::Result<()> {
-        let (config, pid) = (&service.config, lineage[0]);
+    fn poll(&mut self, config: &Config, tracer: &Tracer, lineage: &[i32]) -> io::Result<()> {
+        let pid = lineage[0];
         if let Some(polls) = &mut self.unanswered_polls {
             *polls += 1;
             if *polls < PATIENCE_IN_POLLS {
@@ -136,7 +139,7 @@ impl Link {
             (self.is_connected, self.reported) = (true, None);
             self.send(&dynolog::registration(config.dynolog_job, pid))?;
         }
-        let status = service.trace_status();
+        let status = tracer.status();
         if config.dynolog_status && self.reported.replace(status) != Some(status) {
             status.datagrams(config.dynolog_job, pid).iter().try_for_each(|datagram| self.send(datagram))?;
         }

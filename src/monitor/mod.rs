@@ -6,5 +6,148 @@ pub mod dynolog;
 pub mod queries;
 pub mod requests;
 pub mod snapshot;
-pub mod steps;
-pub mod tracing;
+mod steps;
+mod tracing;
+
+use std::sync::{Arc, Once, Weak};
+
+use parking_lot::Mutex;
+
+use self::requests::SpareRecords;
+use self::snapshot::{FailedSessions, SessionEnd, Sources};
+use self::steps::{Journal, StepCounter};
+use self::tracing::Tracer;
+use crate::config::Config;
+use crate::error::{Error, Result};
+use crate::observe::recorder;
+use crate::observe::status::Status;
+use crate::recovery::Outcome;
+use crate::session::totals::Totals;
+use crate::session::{Notification, Session, SessionObserver};
+use crate::sys::exit;
+
+/// Takes the JSON that describes a session's end.
+pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
+
+/// What is kept for the life of the process.
+#[derive(Default)]
+pub struct Globals {
+    pub totals: Totals,
+    pub steps: StepCounter,
+    pub on_session_end: Mutex<Option<Sink>>,
+}
+
+pub struct Monitor {
+    pub tracer: Tracer,
+    pub spare_records: SpareRecords,
+    journal: Option<Journal>,
+    journal_at_exit: Once,
+    sources: Sources,
+    failed: FailedSessions,
+    globals: &'static Globals,
+    me: Weak<Self>,
+}
+
+impl Globals {
+    /// The status of a process whose plugin is not running.
+    pub fn status(&self) -> Status {
+        snapshot::of_process(Status::default(), &self.totals, self.steps.current())
+    }
+}
+
+impl Monitor {
+    pub fn start(config: &Arc<Config>, sources: Sources, globals: &'static Globals) -> Result<Arc<Self>> {
+        let journal = Journal::start(config, &sources.peers.me)?;
+        let monitor = Arc::new_cyclic(|me| Self {
+            tracer: Tracer::new(config, &sources.sessions, &sources.peers.me, &globals.steps),
+            spare_records: SpareRecords::default(),
+            journal,
+            journal_at_exit: Once::new(),
+            sources,
+            failed: FailedSessions::default(),
+            globals,
+            me: me.clone(),
+        });
+        monitor.before_exit(|monitor| monitor.tracer.finish());
+        Ok(monitor)
+    }
+
+    pub fn status(&self) -> Status {
+        // First, since it brings the totals up to date.
+        let mut status = snapshot::of_instance(&self.sources, &self.globals.totals);
+        status.failed_sessions = self.failed.list();
+        status.journal_records_dropped = self.journal.as_ref().map_or(0, Journal::dropped);
+        snapshot::of_process(status, &self.globals.totals, self.globals.steps.current())
+    }
+
+    /// Hands the records of the step that is ending to the journal.
+    pub fn journal_step(&self) {
+        if self.journal.is_some() {
+            self.sources.sessions.all().iter().for_each(|session| self.journal_step_of(session));
+        }
+    }
+
+    /// Waits until all that the journal was handed is written.
+    pub fn stop_journal(&self) {
+        if let Some(journal) = &self.journal {
+            journal.stop();
+        }
+    }
+
+    fn journal_step_of(&self, session: &Session) {
+        let Some(journal) = &self.journal else { return };
+        self.journal_at_exit.call_once(|| {
+            self.before_exit(|monitor| {
+                monitor.journal_step();
+                monitor.stop_journal();
+            })
+        });
+        if let Some(records) = requests::take_step_records(session, &self.spare_records) {
+            journal.submit(session, self.globals.steps.current(), records);
+        }
+    }
+
+    fn before_exit(&self, action: fn(&Self)) {
+        let me = self.me.clone();
+        exit::before_exit(move || {
+            if let Some(monitor) = me.upgrade() {
+                action(&monitor);
+            }
+        });
+    }
+}
+
+impl SessionObserver for Monitor {
+    fn keeps_step_logs(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    fn on_open(&self, session: &Session) {
+        self.failed.clear();
+        // A trace that starts or ends at this moment may miss the session.
+        let mut is_traced = false;
+        while recorder::get().is_tracing() != is_traced {
+            is_traced = !is_traced;
+            requests::set_tracing(session, is_traced, self.sources.sessions.count());
+        }
+    }
+
+    fn on_end(&self, session: &Session, outcome: Outcome, error: &Error) -> Notification {
+        let (end, globals) = (SessionEnd::of(session, outcome, error), self.globals);
+        Box::new(move || {
+            let sink = globals.on_session_end.lock().clone();
+            if let Some(sink) = sink {
+                sink(&snapshot::to_json(&end));
+            }
+        })
+    }
+
+    fn on_reap(&self, session: &Session) {
+        self.journal_step_of(session);
+        requests::set_tracing(session, false, 1);
+    }
+
+    fn on_remove(&self, session: &Session) {
+        self.failed.add_if_failed(session);
+    }
+}

@@ -1,4 +1,4 @@
-//! The query socket. The service thread waits for no client, and rests between answers.
+//! The query socket. The event loop waits for no client, and rests between answers.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
@@ -8,22 +8,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
+use mio::{Interest, Registry};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 use socket2::{Domain, Socket, Type};
 
-use super::snapshot;
-use crate::control::plane::FIRST_TOKEN;
+use super::{Monitor, snapshot};
+use crate::config::Config;
 use crate::observe::query::{self, LONGEST_REQUEST, Request};
 use crate::observe::sockets::{Name, Published};
-use crate::observe::status::Process;
-use crate::plugin::service::Service;
+use crate::runtime::event_loop::HANDLER_TOKEN;
 use crate::sys::fork::ParentOnly;
 use crate::sys::{exit, random};
 
-/// For the listener and all clients: they are few, and any event has each of them looked at.
-pub const TOKEN: Token = Token(FIRST_TOKEN - 1);
 const MOST_CLIENTS: usize = 8;
 const BACKLOG: i32 = 64;
 const TIME_TO_ASK: Duration = Duration::from_secs(2);
@@ -34,17 +31,14 @@ const GRACE_TO_READ: Duration = Duration::from_secs(1);
 /// The process may have been stopped in the middle of an answer.
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
-fn answer(service: &Arc<Service>, request: Request) -> Vec<u8> {
+fn answer(monitor: &Monitor, request: Request) -> Vec<u8> {
     match request {
-        Request::Trace { id, action } => query::answer(service.answer_trace(id, action)),
-        Request::Status => query::answer(status(service)),
+        Request::Trace { id, action } => query::answer(monitor.tracer.answer(id, action)),
+        Request::Status => query::answer(monitor.status()),
     }
 }
 
-fn status(service: &Service) -> Process {
-    snapshot::of_process(service.shared, Some(service))
-}
-
+/// The listener and all clients share one token: they are few, and any event has each of them looked at.
 pub struct Queries {
     // First, so that the files go before the socket closes.
     _files: Arc<Published>,
@@ -69,14 +63,14 @@ enum Stage {
 
 impl Queries {
     /// `None` if it is turned off or cannot be made. The job goes on either way.
-    pub fn open(service: &Service, registry: &Registry) -> Option<Self> {
-        let parent = &service.config.query_dir;
+    pub fn open(config: &Config, monitor: &Monitor, registry: &Registry) -> Option<Self> {
+        let parent = &config.query_dir;
         let open = || {
             let listener = ParentOnly::open(|| Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None))?;
             let (name, card) =
-                (Name::of_this_process(random::nonce() as u32), snapshot::to_json(&status(service)));
+                (Name::of_this_process(random::nonce() as u32), snapshot::to_json(&monitor.status()));
             let files = Arc::new(Published::new(parent, name, &listener, BACKLOG, card.as_bytes())?);
-            registry.register(&mut SourceFd(&listener.as_raw_fd()), TOKEN, Interest::READABLE)?;
+            registry.register(&mut SourceFd(&listener.as_raw_fd()), HANDLER_TOKEN, Interest::READABLE)?;
             log::debug!("answering queries on {}", files.socket().display());
             let left = Arc::downgrade(&files);
             exit::before_exit(move || left.upgrade().iter().for_each(|files| files.remove()));
@@ -95,7 +89,7 @@ impl Queries {
                 parent.display()
             )
         };
-        service.config.query.then(open)?.inspect_err(warn).ok()
+        config.query.then(open)?.inspect_err(warn).ok()
     }
 
     pub fn on_ready(&mut self) {
@@ -112,7 +106,7 @@ impl Queries {
         self.is_due.then_some(self.rests_until)
     }
 
-    pub fn advance(&mut self, service: &Arc<Service>, registry: &Registry, now: Instant) {
+    pub fn advance(&mut self, monitor: &Monitor, registry: &Registry, now: Instant) {
         if self.due_at().is_none_or(|due| now < due) {
             return;
         }
@@ -129,7 +123,7 @@ impl Queries {
                 match client.listen() {
                     Ok(None) => return now < client.deadline,
                     Ok(Some(request)) => {
-                        client.reply(request.map_or_else(query::refusal, |request| answer(service, request)));
+                        client.reply(request.map_or_else(query::refusal, |request| answer(monitor, request)));
                         may_answer = false;
                     }
                     Err(_) => return false,
@@ -159,7 +153,7 @@ impl Queries {
             let interest = Interest::READABLE | Interest::WRITABLE;
             if !is_allowed {
                 let _ = socket.send_with_flags(&query::forbidden(), libc::MSG_NOSIGNAL);
-            } else if registry.register(&mut SourceFd(&socket.as_raw_fd()), TOKEN, interest).is_ok() {
+            } else if registry.register(&mut SourceFd(&socket.as_raw_fd()), HANDLER_TOKEN, interest).is_ok() {
                 stalled.filter(|_| is_full).and_then(|stalled| self.clients.remove(stalled));
                 let stage = Stage::Asking(Vec::new());
                 self.clients.push_back(Client { socket, stage, moved_at: now, deadline: now + TIME_TO_ASK });

@@ -1,59 +1,76 @@
 //! Fills in the documents in which a process describes itself and a session's end.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use crate::comm::{Comm, Wait};
 use crate::control::peer::{Liveness, Peer};
+use crate::control::peer_table::PeerTable;
 use crate::error::Error;
 use crate::observe::origin::Origin;
-use crate::observe::status::{self, FORMAT_VERSION, Objects, Process};
+use crate::observe::status::{self, FORMAT_VERSION, Objects, Status, WithCause};
 use crate::observe::{clock, leaks, recorder};
-use crate::plugin::service::{Service, Shared};
-use crate::session::{Outcome, Session};
-use crate::session::{Stage, Status};
+use crate::recovery::Outcome;
+use crate::session::limits::Limits;
+use crate::session::nics::Nics;
+use crate::session::semaphore::Semaphore;
+use crate::session::table::SessionTable;
+use crate::session::totals::Totals;
+use crate::session::{self, Handover, Session};
 use crate::transfer::Role;
+
+const MAX_FAILED_SESSIONS: usize = 32;
+
+/// What the status of a running plugin is read from.
+pub struct Sources {
+    pub sessions: Arc<SessionTable>,
+    pub peers: Arc<PeerTable>,
+    pub nics: Arc<Nics>,
+    pub limits: Arc<Limits>,
+    pub handshakes: Arc<Semaphore>,
+    pub listeners: Arc<AtomicUsize>,
+}
 
 pub fn to_json(value: &impl Serialize) -> String {
     serde_json::to_string(value).expect("only maps with string keys are serialised")
 }
 
-pub fn of_process(shared: &Shared, service: Option<&Service>) -> Process {
-    // First, since it brings the ledger up to date.
-    let activity = service.map(of_service).unwrap_or_default();
+/// Adds what a process has whether or not its plugin runs.
+pub(super) fn of_process(activity: Status, totals: &Totals, step: Option<u64>) -> Status {
     let (leaked, recorder) = (leaks::counts(), recorder::get());
     let Origin { host, pid, rank } = recorder.origin().clone();
-    let mut counters = shared.ledger.total.lock().clone();
+    let mut counters = totals.process.lock().clone();
     counters.leaked_objects = leaked.total();
-    Process {
+    Status {
         version: FORMAT_VERSION,
         host,
         pid,
         rank,
         command: std::fs::read_to_string("/proc/self/comm").unwrap_or_default().trim_end().to_owned(),
         time_ns: clock::now_ns(),
-        step: shared.steps.current(),
+        step,
         counters,
         leaked,
         events_dropped: recorder.dropped(),
         tracing: recorder.is_tracing(),
-        recent_faults: recorder.recent_faults(),
+        recent_faults: recorder.recent_faults_with_causes(),
         ..activity
     }
 }
 
-fn of_service(service: &Service) -> Process {
-    let Service { peers: directory, limits, devices, .. } = service;
+pub(super) fn of_instance(sources: &Sources, totals: &Totals) -> Status {
+    let Sources { peers: peer_table, limits, nics, .. } = sources;
     let mut peers: BTreeMap<_, _> =
-        directory.peers().into_iter().map(|peer| (peer.key, (peer, Objects::default()))).collect();
+        peer_table.peers().into_iter().map(|peer| (peer.key, (peer, Objects::default()))).collect();
     let mut sessions = Vec::new();
-    for session in service.sessions.all() {
+    for session in sources.sessions.all() {
         let described = of_session(&session);
-        // The directory forgets a dead peer before NCCL closes its comms.
+        // The peer table forgets a dead peer before NCCL closes its comms.
         peers.entry(session.peer.key).or_insert_with(|| (session.peer.clone(), Objects::default())).1 +=
             described.objects;
         sessions.push(described);
@@ -63,26 +80,24 @@ fn of_service(service: &Service) -> Process {
     peers.sort_by(|one, other| one.name.cmp(&other.name));
     let (dead_peers, peers) = peers.into_iter().partition(|peer| peer.standing == "dead");
     let mut objects = Objects::default();
-    devices.contexts().iter().for_each(|context| objects += context.objects());
-    Process {
-        name: directory.me.to_string(),
-        id: directory.me.key.public_id(),
+    nics.devices.contexts().iter().for_each(|context| objects += context.objects());
+    Status {
+        name: peer_table.me.to_string(),
+        id: peer_table.me.key.public_id(),
         objects,
         sessions,
-        failed_sessions: service.sessions.failed(),
         peers,
         dead_peers,
-        nics: of_nics(service),
+        nics: of_nics(nics, totals),
         limits: Some(status::Limits {
             sessions: limits.sessions.usage(),
             queue_pairs: limits.queue_pairs.usage(),
             registered_bytes: limits.registered_bytes.usage(),
         }),
-        listeners: service.listeners.count(),
-        handshakes_waiting: service.handshakes.waiting(),
-        links_dropped: directory.links_dropped.load(Relaxed),
-        journal_records_dropped: service.journal.as_ref().map_or(0, |journal| journal.dropped.load(Relaxed)),
-        ..Process::default()
+        listeners: sources.listeners.load(Relaxed),
+        handshakes_waiting: sources.handshakes.waiting(),
+        links_dropped: peer_table.links_dropped.load(Relaxed),
+        ..Status::default()
     }
 }
 
@@ -103,9 +118,9 @@ fn of_peer((peer, objects): (Arc<Peer>, Objects)) -> status::Peer {
     }
 }
 
-fn of_nics(service: &Service) -> Vec<status::Nic> {
-    let (inventory, counters) = (service.nics.inventory(), service.shared.ledger.nics.lock().clone());
-    let nics = service.devices.nics().iter().zip(&inventory.0);
+fn of_nics(nics: &Nics, totals: &Totals) -> Vec<status::Nic> {
+    let (inventory, counters) = (nics.ports.inventory(), totals.nics.lock().clone());
+    let nics = nics.devices.nics().iter().zip(&inventory.nics);
     nics.map(|(nic, state)| status::Nic {
         name: nic.name.clone(),
         is_up: state.address.is_ok(),
@@ -116,15 +131,15 @@ fn of_nics(service: &Service) -> Vec<status::Nic> {
     .collect()
 }
 
-pub(crate) fn of_session(session: &Session) -> status::Session {
-    session.book_comm();
+fn of_session(session: &Session) -> WithCause<status::Session> {
+    session.collect_counters();
     let status = session.status.lock().clone();
     let of_comm = session.with_comm(|comm| of_comm(session, &status, comm)).unwrap_or_default();
-    let (state, wait) = match (&status.end, &status.trouble, status.stage) {
+    let (state, wait) = match (&status.end, &status.outage, status.handover) {
         (Some((Outcome::PeerClosed, _)), ..) => ("peer_closed", None),
         (Some(_), ..) => ("failed", None),
         (None, Some((_, since)), _) => ("recovering", Some(("path", *since))),
-        (None, None, Stage::Open) => ("running", None),
+        (None, None, Handover::Done) => ("running", None),
         (None, None, _) => ("connecting", Some(("connect", session.created))),
     };
     let (waiting_for, waiting_ms) = match wait {
@@ -134,7 +149,10 @@ pub(crate) fn of_session(session: &Session) -> status::Session {
     let mut counters = session.counters.lock().clone();
     // The one that agrees with the state.
     counters.recoveries = status.recoveries.into();
-    status::Session {
+    let reason =
+        status.end.as_ref().map(|(_, error)| error).or(status.outage.as_ref().map(|(reason, _)| reason));
+    let (cause, end) = (reason.map(Error::cause), reason.map(Error::end));
+    let inner = status::Session {
         id: session.id,
         number: session.number,
         role: session.role.name().into(),
@@ -151,20 +169,21 @@ pub(crate) fn of_session(session: &Session) -> status::Session {
         counters,
         ended_ns: status.ended_ns,
         has_failed_a_call: status.end.as_ref().is_some_and(|(_, error)| error.is_logged()),
-        trouble: status.trouble.map(|(cause, _)| cause),
+        trouble: status.outage.map(|(reason, _)| reason.to_string()),
         error: status
             .end
             .filter(|(outcome, _)| *outcome != Outcome::PeerClosed)
             .map(|(_, error)| error.to_string()),
         ..of_comm
-    }
+    };
+    WithCause { inner, cause, end }
 }
 
-fn of_comm(session: &Session, status: &Status, comm: &Comm) -> status::Session {
+fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::Session {
     let now = Instant::now();
     let waiting = comm.waiting(now);
     let rails = comm.stats.rails.iter().zip(&status.peer_nics).map(|(rail, peer_nic)| status::Rail {
-        nic: session.service.devices.nics()[rail.nic].name.clone(),
+        nic: session.devices.nics()[rail.nic].name.clone(),
         peer_nic: peer_nic.clone(),
         busy_bytes_per_s: rail.busy_bytes_per_s().filter(|_| session.role == Role::Sender),
         busy_share: rail.busy_share(now),
@@ -190,14 +209,45 @@ pub struct SessionEnd {
     version: u32,
     outcome: Outcome,
     #[serde(flatten)]
-    session: status::Session,
+    session: WithCause<status::Session>,
 }
 
 impl SessionEnd {
-    pub fn of(session: &Session, outcome: Outcome, cause: &Error) -> Self {
-        let error = matches!(outcome, Outcome::Failed | Outcome::Cancelled).then(|| cause.to_string());
+    pub fn of(session: &Session, outcome: Outcome, error: &Error) -> Self {
         let (state, waiting_for, waiting_ms) = ("ended".into(), None, 0);
-        let session = status::Session { state, error, waiting_for, waiting_ms, ..of_session(session) };
+        let text = outcome.is_failure().then(|| error.to_string());
+        let inner =
+            status::Session { state, error: text, waiting_for, waiting_ms, ..of_session(session).inner };
+        let session = WithCause { inner, cause: Some(error.cause()), end: Some(error.end()) };
         Self { version: FORMAT_VERSION, outcome, session }
+    }
+}
+
+/// The first failed session with each peer. An abort closes every comm, and would take the first cause with it.
+#[derive(Default)]
+pub struct FailedSessions(Mutex<Vec<WithCause<status::Session>>>);
+
+impl FailedSessions {
+    pub fn add_if_failed(&self, session: &Session) {
+        let has_failed = match &session.status.lock().end {
+            Some((Outcome::PeerClosed, error)) => error.is_logged(),
+            end => matches!(end, Some((Outcome::Failed, _))),
+        };
+        if has_failed {
+            let (described, mut failed) = (of_session(session), self.0.lock());
+            failed.push(described);
+            failed.sort_by_key(|session| session.ended_ns);
+            let mut peers = HashSet::new();
+            failed
+                .retain(|session| peers.len() < MAX_FAILED_SESSIONS && peers.insert(session.peer_id.clone()));
+        }
+    }
+
+    pub fn list(&self) -> Vec<WithCause<status::Session>> {
+        self.0.lock().clone()
+    }
+
+    pub fn clear(&self) {
+        self.0.lock().clear();
     }
 }

@@ -1,8 +1,8 @@
 //! Training steps: their numbers, and the journal that is swapped at each.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
@@ -12,9 +12,8 @@ use crate::control::message::Identity;
 use crate::error::Result;
 use crate::observe::journal::Records;
 use crate::observe::journal_file::{Entry, JournalFile};
-use crate::plugin::service::Service;
 use crate::session::Session;
-use crate::sys::{exit, thread};
+use crate::sys::thread;
 
 /// Records that wait for a slow disk. Beyond this they are dropped and counted.
 const MOST_QUEUED_RECORDS: u64 = 1 << 20;
@@ -22,9 +21,9 @@ const MOST_QUEUED_ENTRIES: usize = 1 << 14;
 
 /// Counts the calls of the hook.
 #[derive(Default)]
-pub struct Counter(AtomicU64);
+pub struct StepCounter(AtomicU64);
 
-impl Counter {
+impl StepCounter {
     /// Returns the number of the step that begins. The first is 0.
     pub fn advance(&self) -> u64 {
         self.0.fetch_add(1, Relaxed)
@@ -38,9 +37,8 @@ impl Counter {
 pub struct Journal {
     writer: Mutex<Option<(SyncSender<Entry>, JoinHandle<()>)>>,
     queued: Arc<AtomicU64>,
-    watches_exit: Once,
     /// Records that never reached the writer.
-    pub dropped: AtomicU64,
+    dropped: AtomicU64,
 }
 
 impl Journal {
@@ -65,15 +63,17 @@ impl Journal {
                 is_failing = written.is_err();
             }
         })?;
-        Ok(Some(Self {
-            writer: Mutex::new(Some((sender, writer))),
-            queued,
-            watches_exit: Once::new(),
-            dropped: AtomicU64::new(0),
-        }))
+        Ok(Some(Self { writer: Mutex::new(Some((sender, writer))), queued, dropped: AtomicU64::new(0) }))
     }
 
-    fn submit(&self, entry: Entry) {
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    /// Queues what a session has recorded during `step`.
+    pub fn submit(&self, session: &Session, step: Option<u64>, Records { kept, dropped }: Records) {
+        let (role, peer) = (session.role.name(), session.peer.name.clone());
+        let entry = Entry { step, session: session.id, role, peer, dropped, records: kept };
         let count = entry.records.len() as u64;
         let has_room = self.queued.fetch_add(count, Relaxed) < MOST_QUEUED_RECORDS;
         if !(has_room
@@ -89,34 +89,5 @@ impl Journal {
         let Some((sender, writer)) = self.writer.lock().take() else { return };
         drop(sender);
         thread::join(writer);
-    }
-}
-
-impl Service {
-    /// Hands the records of the step that is ending to the writer.
-    pub fn journal_step(&self) {
-        if self.journal.is_some() {
-            self.sessions.all().iter().for_each(|session| self.journal_step_of(session));
-        }
-    }
-
-    fn finish_journal(&self) {
-        self.journal_step();
-        self.journal.iter().for_each(Journal::stop);
-    }
-
-    pub(crate) fn journal_step_of(&self, session: &Session) {
-        let Some(journal) = &self.journal else { return };
-        journal.watches_exit.call_once(|| {
-            let service = Arc::downgrade(&session.service);
-            exit::before_exit(move || service.upgrade().iter().for_each(|service| service.finish_journal()));
-        });
-        if let Some(Records { kept, dropped }) =
-            session.drain_log(|comm| comm.observers.step_log.as_deref_mut())
-        {
-            let role = session.role.name();
-            let (step, peer) = (self.shared.steps.current(), session.peer.name.clone());
-            journal.submit(Entry { step, session: session.id, role, peer, dropped, records: kept });
-        }
     }
 }

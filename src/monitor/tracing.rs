@@ -1,11 +1,16 @@
 //! Starts and ends the one trace that a process runs at a time, and writes the events out after a fatal error.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::requests;
+use super::steps::StepCounter;
+use crate::config::Config;
+use crate::control::message::Identity;
 use crate::observe::clock::now_ns;
 use crate::observe::dump::Dump;
 use crate::observe::dynolog::{Activity, Status};
@@ -14,11 +19,15 @@ use crate::observe::last_error::ERROR_TARGET;
 use crate::observe::recorder;
 use crate::observe::scribe::Scribe;
 use crate::observe::trace::{Action, LEASE, Progress, Span};
-use crate::plugin::service::Service;
 use crate::session::Session;
+use crate::session::table::SessionTable;
 
-#[derive(Default)]
 pub struct Tracer {
+    config: Arc<Config>,
+    sessions: Arc<SessionTable>,
+    steps: &'static StepCounter,
+    /// Where the events go after a fatal error.
+    dump_path: PathBuf,
     /// Taken before any lock of a session.
     trace: Mutex<Option<Trace>>,
     scribe: Scribe,
@@ -51,10 +60,28 @@ enum Stage {
     Ended(Dump),
 }
 
-impl Service {
+impl Tracer {
+    pub fn new(
+        config: &Arc<Config>,
+        sessions: &Arc<SessionTable>,
+        me: &Identity,
+        steps: &'static StepCounter,
+    ) -> Self {
+        let name = format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid);
+        Self {
+            config: config.clone(),
+            sessions: sessions.clone(),
+            steps,
+            dump_path: config.dump_dir.as_ref().unwrap_or(&config.query_dir).join(name),
+            trace: Mutex::default(),
+            scribe: Default::default(),
+            has_dumped: AtomicBool::new(false),
+        }
+    }
+
     /// Answers a client of the query socket, which names its trace by a number of its own choice.
-    pub(crate) fn answer_trace(&self, id: u64, action: Action) -> Progress {
-        let (mut slot, now) = (self.tracer.trace.lock(), Instant::now());
+    pub fn answer(&self, id: u64, action: Action) -> Progress {
+        let (mut slot, now) = (self.trace.lock(), Instant::now());
         if let Action::Start { span, history } = action
             && let Err(refusal) = self.arm(&mut slot, Owner::Client { id, heard: now }, span, history)
         {
@@ -81,8 +108,8 @@ impl Service {
         }
     }
 
-    pub(crate) fn trace_to_file(&self, span: Span, path: PathBuf) -> Result<(), &'static str> {
-        let mut slot = self.tracer.trace.lock();
+    pub fn trace_to_file(&self, span: Span, path: PathBuf) -> Result<(), &'static str> {
+        let mut slot = self.trace.lock();
         self.arm(&mut slot, Owner::File(path), span, false)?;
         self.judge_time(&mut slot, Instant::now());
         Ok(())
@@ -103,15 +130,15 @@ impl Service {
             }
             Some(_) => return Err("another trace is on"),
         }
-        let span = span.settle(self.shared.steps.current().map_or(0, |step| step + 1));
+        let span = span.settle(self.steps.current().map_or(0, |step| step + 1));
         log::info!("a trace is asked for: {span:?}");
         *slot = Some(Trace { owner, span, history, stage: Stage::Waiting });
         Ok(())
     }
 
-    pub(crate) fn tick_trace(&self, now: Instant) {
+    pub fn tick(&self, now: Instant) {
         // The hook may hold it, and the next tick will do.
-        if let Some(mut slot) = self.tracer.trace.try_lock() {
+        if let Some(mut slot) = self.trace.try_lock() {
             self.judge_time(&mut slot, now);
         }
     }
@@ -133,7 +160,7 @@ impl Service {
 
     /// Records the step, inside the trace that it begins or ends.
     pub fn mark_step(&self, step: u64) {
-        let mut slot = self.tracer.trace.lock();
+        let mut slot = self.trace.lock();
         let steps = slot.as_ref().and_then(|trace| trace.span.steps());
         if let (Some(trace @ Trace { stage: Stage::Waiting, .. }), Some((first, _))) = (&mut *slot, steps)
             && step >= first
@@ -153,6 +180,11 @@ impl Service {
         self.trace_requests(true);
     }
 
+    fn trace_requests(&self, on: bool) {
+        let sessions = self.sessions.all();
+        sessions.iter().for_each(|session| requests::set_tracing(session, on, sessions.len()));
+    }
+
     fn end_trace(&self, slot: &mut Option<Trace>) {
         let Some(mut trace) = slot.take() else { return };
         let dump = match trace.stage {
@@ -164,7 +196,7 @@ impl Service {
             (None, _) => {}
             (Some(dump), Owner::File(path)) => {
                 log::info!("the trace has ended, and goes to {path:?}");
-                self.tracer.scribe.write(path.clone(), log::Level::Warn, || dump);
+                self.scribe.write(path.clone(), log::Level::Warn, || dump);
             }
             (Some(dump), Owner::Client { .. }) => {
                 trace.stage = Stage::Ended(dump);
@@ -186,21 +218,21 @@ impl Service {
         older.iter().map(|session| present(session)).collect()
     }
 
-    pub(crate) fn trace_status(&self) -> Status {
-        let slot = self.tracer.trace.lock();
+    pub fn status(&self) -> Status {
+        let slot = self.trace.lock();
         let activity = match slot.as_ref().map(|trace| &trace.stage) {
             Some(Stage::Waiting) => Activity::Waiting,
             Some(Stage::Running { .. }) => Activity::Running,
             Some(Stage::Ended(_)) | None => Activity::Idle,
         };
         let steps = slot.as_ref().and_then(|trace| trace.span.steps());
-        Status { activity, step: self.shared.steps.current(), steps }
+        Status { activity, step: self.steps.current(), steps }
     }
 
     /// Ends a trace that is on, and gives the files that are due a moment to reach the disk.
-    pub(crate) fn finish_dumps(&self) {
-        self.end_trace(&mut self.tracer.trace.lock());
-        self.tracer.scribe.finish();
+    pub fn finish(&self) {
+        self.end_trace(&mut self.trace.lock());
+        self.scribe.finish();
     }
 
     /// Each fatal error brings the process's one file up to date. Returns its path.
@@ -208,9 +240,8 @@ impl Service {
         if !self.config.dump {
             return None;
         }
-        let (me, folder) = (&self.peers.me, self.config.dump_dir.as_ref().unwrap_or(&self.config.query_dir));
-        let path = folder.join(format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid));
-        if !self.tracer.has_dumped.swap(true, Relaxed) {
+        let path = self.dump_path.clone();
+        if !self.has_dumped.swap(true, Relaxed) {
             log::warn!(
                 target: ERROR_TARGET,
                 "the events that led to the next error go to {}; `keel trace` reads that file",
@@ -218,7 +249,7 @@ impl Service {
             );
         }
         // A later warning would take the place of the error that NCCL shows the application.
-        self.tracer.scribe.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
+        self.scribe.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
         Some(path)
     }
 }

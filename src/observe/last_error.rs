@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::log_line::REPEAT_TARGET;
+use crate::error::Error;
 
 /// NCCL cuts a line at 1,024 bytes, its own prefix included. That has the time, the host and our file.
 pub const MAX_LINE: usize = 860;
@@ -53,6 +54,16 @@ impl LastError {
         }
         if !is_kept {
             self.repeat();
+        }
+    }
+
+    /// Logs, once, an error that NCCL does not get yet.
+    pub fn announce_delayed(&self, error: &Error) {
+        if let Some(delay) = error.remaining_delay().filter(|_| error.mark_announced()) {
+            let note =
+                format!(". NCCL gets this error in {} ms (NCCL_KEEL_ERROR_DELAY_MSEC)", delay.as_millis());
+            let precedence = if error.is_secondary() { Precedence::Effect } else { Precedence::Cause };
+            self.log(&error.to_string(), &note, precedence);
         }
     }
 

@@ -3,13 +3,17 @@
 use serde::{Deserialize, Serialize};
 
 use crate::device::MAX_NICS;
+use crate::error::{Error, Result, error};
 use crate::verbs::Address;
 
 /// Is added to the distance between two NICs that share no PCIe switch.
 pub const BEYOND_SWITCH: u32 = 1 << 16;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Inventory(pub Vec<NicState>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    pub host: String,
+    pub nics: Vec<NicState>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicState {
@@ -25,15 +29,42 @@ pub struct NicState {
 
 impl Inventory {
     pub fn get(&self, nic: u8) -> Option<&NicState> {
-        self.0.get(usize::from(nic))
+        self.nics.get(usize::from(nic))
     }
 
     pub fn name(&self, nic: u8) -> &str {
         self.get(nic).map_or("an unknown NIC", |state| &state.name)
     }
 
+    /// The name for messages, since both hosts may well have a NIC of that name.
+    pub fn name_at_host(&self, nic: u8) -> String {
+        format!("{}@{}", self.name(nic), self.host)
+    }
+
+    pub fn revision(&self, nic: u8) -> u32 {
+        self.get(nic).map_or(0, |state| state.revision)
+    }
+
+    /// The address of a NIC whose number may come from a peer.
+    pub fn address(&self, nic: u8) -> Result<Address> {
+        let missing = || error!(ProtocolViolation, "the process on {} has no NIC number {nic}", self.host);
+        self.get(nic).ok_or_else(missing)?.address.clone().map_err(|reason| error!(PortDown, "{reason}"))
+    }
+
+    /// How a NIC has changed, if its revision is no longer this one.
+    pub fn change_since(&self, nic: u8, revision: u32) -> Option<Error> {
+        (self.revision(nic) != revision).then(|| match self.address(nic) {
+            Ok(address) => error!(
+                AddressChanged,
+                "the address of {} changed, and is now {address}",
+                self.name_at_host(nic)
+            ),
+            Err(error) => error,
+        })
+    }
+
     pub fn indices(&self) -> impl Iterator<Item = u8> + Clone + use<> {
-        0..self.0.len().min(MAX_NICS) as u8
+        0..self.nics.len().min(MAX_NICS) as u8
     }
 
     /// From `nic` to the nearest of `primary`: 0 if it is one of them.

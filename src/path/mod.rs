@@ -6,8 +6,27 @@ pub mod planner;
 pub mod table;
 #[cfg(test)]
 mod tests;
+pub mod warnings;
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+/// The smallest that verbs knows.
+pub const MIN_MTU: u32 = 256;
+
+/// When pairs that have failed are probed again. `recovery/timers.rs` has the values.
+pub struct Timing {
+    /// During a search: a primary pair or one in use, and any other.
+    pub retry_preferred: Duration,
+    pub retry_other: Duration,
+    /// For a failback: the pause doubles with each failed probe, up to a limit. A port event ends it at once.
+    pub first_recheck: Duration,
+    pub max_recheck: Duration,
+    pub max_recheck_never_worked: Duration,
+    /// Faults further apart than this are not a flapping link.
+    pub flap_window: Duration,
+}
 
 /// A NIC at each end, by position in that end's inventory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -16,11 +35,17 @@ pub struct Pair {
     pub receiver: u8,
 }
 
-/// A pair that passed a probe.
+/// A pair that a session runs on, with the MTU that passed its probe. A path is one rail, or several for a fused device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rail {
     pub pair: Pair,
     pub mtu: u32,
+}
+
+/// A path in words.
+pub fn describe(rails: &[Rail], name: impl Fn(Pair) -> String) -> String {
+    let rails: Vec<_> = rails.iter().map(|rail| format!("{} (MTU {})", name(rail.pair), rail.mtu)).collect();
+    rails.join(" and ")
 }
 
 /// A set of one end's NICs.

@@ -1,36 +1,36 @@
 //! Chooses a session's rails from the probe results, and says which probes are still wanted.
 
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
 use super::table::{PathTable, ProbeResult, Revisions};
-use super::{NicSet, Pair, Rail};
+use super::{NicSet, Pair, Rail, Timing};
 use crate::verbs::Address;
 
 /// Probes of lesser pairs that start together, once better ones have failed or are late.
-const WIDEST_BATCH: usize = 4;
-const MOST_IN_FLIGHT: usize = 16;
-const RETRY_PREFERRED: Duration = Duration::from_millis(100);
-const RETRY_OTHER: Duration = Duration::from_millis(1500);
+const MAX_BATCH: usize = 4;
+const MAX_IN_FLIGHT: usize = 16;
 /// A new connection does not give up before this many pairs have failed. All of them could take minutes.
-const LEAST_TRIED: usize = 8;
-const MOST_EXPLAINED: usize = 12;
+const MIN_TRIED: usize = 8;
+const MAX_EXPLAINED: usize = 12;
 
 /// One end, as the sender sees it.
-#[derive(Clone, Copy)]
-pub struct Side<'a> {
-    pub inventory: &'a Inventory,
+#[derive(Clone)]
+pub struct Side {
+    pub inventory: Arc<Inventory>,
     /// The members of the device that NCCL chose.
-    pub primary: &'a [u8],
+    pub primary: Vec<u8>,
     /// Narrowed by GPU registrations.
     pub allowed: NicSet,
 }
 
-pub struct Planner<'a> {
-    pub sender: Side<'a>,
-    pub receiver: Side<'a>,
+/// Both ends' NICs at one moment, and what follows for a session from the [`PathTable`].
+pub struct Planner {
+    pub sender: Side,
+    pub receiver: Side,
     /// The pairs that the session runs on, or last ran on.
-    pub current: &'a [Rail],
+    pub current: Vec<Rail>,
     /// Older probe results prove nothing.
     pub trust_from: Option<Instant>,
     /// Subnet-aware routing, with the length of a subnet's prefix.
@@ -54,8 +54,8 @@ enum Tier {
     Far,
 }
 
-impl Planner<'_> {
-    pub fn decide(&self, table: &PathTable, now: Instant) -> Decision {
+impl Planner {
+    pub fn decide(&self, table: &PathTable, timing: &Timing, now: Instant) -> Decision {
         let primary = self.primary_pairs();
         let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.result(table, pair)?.outcome.clone().ok()? });
         if let Some(rails) = primary.iter().map(proven).collect() {
@@ -73,7 +73,7 @@ impl Planner<'_> {
             {
                 continue;
             }
-            let preferred = tier == Tier::Primary || self.current.iter().any(|rail| rail.pair == pair);
+            let preferred = tier == Tier::Primary || self.is_current(pair);
             let due = table.probe_due(pair);
             in_flight += usize::from(due.is_some());
             match (self.result(table, pair), due) {
@@ -86,7 +86,8 @@ impl Planner<'_> {
                     // With the preferred NICs down, the best pair that is left is the likeliest way out.
                     let is_urgent = preferred || rank == 0;
                     if due.is_none()
-                        && now >= failed.at + if is_urgent { RETRY_PREFERRED } else { RETRY_OTHER }
+                        && now
+                            >= failed.at + if is_urgent { timing.retry_preferred } else { timing.retry_other }
                     {
                         retries.push((!is_urgent, failed.at, pair));
                     }
@@ -98,7 +99,7 @@ impl Planner<'_> {
                 }
                 (None, _) => {
                     undecided = true;
-                    let has_room = awaited <= passed_over.min(WIDEST_BATCH - 1) && in_flight < MOST_IN_FLIGHT;
+                    let has_room = awaited <= passed_over.min(MAX_BATCH - 1) && in_flight < MAX_IN_FLIGHT;
                     if due.is_none() && (preferred || has_room) {
                         probe.push(pair);
                         in_flight += 1;
@@ -111,7 +112,7 @@ impl Planner<'_> {
             return Decision { rails, probe: Vec::new() };
         }
         retries.sort();
-        let room = MOST_IN_FLIGHT.saturating_sub(in_flight);
+        let room = MAX_IN_FLIGHT.saturating_sub(in_flight);
         let retries = retries.iter().enumerate().filter(|&(rank, &(lesser, ..))| !lesser || rank < room);
         probe.extend(retries.map(|(_, &(.., pair))| pair));
         Decision { rails: Vec::new(), probe }
@@ -119,7 +120,7 @@ impl Planner<'_> {
 
     /// The pairs that NCCL's choice of devices implies. The end with fewer members repeats them.
     pub fn primary_pairs(&self) -> Vec<Pair> {
-        let (senders, receivers) = (self.sender.primary, self.receiver.primary);
+        let (senders, receivers) = (&self.sender.primary, &self.receiver.primary);
         let members =
             senders.iter().cycle().zip(receivers.iter().cycle()).take(senders.len().max(receivers.len()));
         let mut pairs = Vec::new();
@@ -132,11 +133,50 @@ impl Planner<'_> {
         pairs
     }
 
-    /// The pairs that must have failed before a new connection may.
-    pub fn best_pairs(&self) -> Vec<Pair> {
+    pub fn is_current(&self, pair: Pair) -> bool {
+        self.current.iter().any(|rail| rail.pair == pair)
+    }
+
+    /// Whether every rail in use has passed a probe.
+    pub fn current_has_passed(&self, table: &PathTable) -> bool {
+        self.current
+            .iter()
+            .all(|rail| self.result(table, rail.pair).is_some_and(|result| result.outcome.is_ok()))
+    }
+
+    /// Whether some rail in use is known not to work.
+    pub fn current_has_failed(&self, table: &PathTable) -> bool {
+        self.current.iter().any(|rail| self.failure_reason(table, rail.pair).is_some())
+    }
+
+    /// When the last of the rails in use passed its probe. `None` if one passed only after a wait.
+    pub fn current_passed_promptly_at(&self, table: &PathTable) -> Option<Instant> {
+        let passed = |rail: &Rail| Some(self.result(table, rail.pair).filter(|result| !result.was_slow)?.at);
+        self.current.iter().map(passed).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
+
+    /// Whether so many of the best pairs have failed that a new connection may.
+    pub fn best_have_failed(&self, table: &PathTable) -> bool {
+        self.best_pairs().into_iter().all(|pair| self.failure_reason(table, pair).is_some())
+    }
+
+    pub(super) fn best_pairs(&self) -> Vec<Pair> {
         let mut pairs = self.primary_pairs();
-        pairs.extend(self.ranked(&pairs).into_iter().take(LEAST_TRIED).map(|(_, pair)| pair));
+        pairs.extend(self.ranked(&pairs).into_iter().take(MIN_TRIED).map(|(_, pair)| pair));
         pairs
+    }
+
+    /// Whether GPU memory keeps the session off a NIC that is up.
+    pub fn bars_a_usable_nic(&self) -> bool {
+        [&self.sender, &self.receiver].into_iter().any(|Side { inventory, allowed, .. }| {
+            inventory.indices().any(|nic| !allowed.contains(nic) && inventory.address(nic).is_ok())
+        })
+    }
+
+    /// The members of the larger bond at the pair's two ends; 1 if neither is one.
+    pub fn bond_members(&self, pair: Pair) -> usize {
+        let members = |side: &Side, nic| side.inventory.get(nic).map_or(1, |state| state.bond_members);
+        members(&self.sender, pair.sender).max(members(&self.receiver, pair.receiver)).into()
     }
 
     fn on_one_subnet(&self, pair: Pair) -> Pair {
@@ -153,8 +193,8 @@ impl Planner<'_> {
         let mut ranked = Vec::new();
         for pair in self.all_pairs() {
             let Ok((ours, theirs)) = self.addresses(pair) else { continue };
-            let near = self.sender.inventory.distance(pair.sender, self.sender.primary);
-            let far = self.receiver.inventory.distance(pair.receiver, self.receiver.primary);
+            let near = self.sender.inventory.distance(pair.sender, &self.sender.primary);
+            let far = self.receiver.inventory.distance(pair.receiver, &self.receiver.primary);
             let tier = match near.max(far) {
                 _ if primary.contains(&pair) => Tier::Primary,
                 0 => Tier::Crossed,
@@ -195,10 +235,10 @@ impl Planner<'_> {
     }
 
     pub fn revisions(&self, pair: Pair) -> Revisions {
-        let revision = |side: &Side, nic| side.inventory.get(nic).map_or(0, |state| state.revision);
-        (revision(&self.sender, pair.sender), revision(&self.receiver, pair.receiver))
+        (self.sender.inventory.revision(pair.sender), self.receiver.inventory.revision(pair.receiver))
     }
 
+    /// The pair's latest probe result, if that still holds.
     pub fn result<'b>(&self, table: &'b PathTable, pair: Pair) -> Option<&'b ProbeResult> {
         self.addresses(pair).ok()?;
         table
@@ -217,8 +257,8 @@ impl Planner<'_> {
     pub fn name(&self, pair: Pair) -> String {
         format!(
             "{} -> {}",
-            self.sender.inventory.name(pair.sender),
-            self.receiver.inventory.name(pair.receiver)
+            self.sender.inventory.name_at_host(pair.sender),
+            self.receiver.inventory.name_at_host(pair.receiver)
         )
     }
 
@@ -235,20 +275,23 @@ impl Planner<'_> {
         pairs.extend(
             self.all_pairs().filter(|pair| !primary.contains(pair) && self.addresses(*pair).is_err()),
         );
+        // The hosts are said once, since NCCL cuts a long line.
+        let (ours, theirs) = (&self.sender.inventory, &self.receiver.inventory);
+        let name = |pair: Pair| format!("{} -> {}", ours.name(pair.sender), theirs.name(pair.receiver));
         let mut groups: Vec<(String, Vec<String>)> = Vec::new();
         for pair in pairs {
             let reason = self.failure_reason(table, pair).unwrap_or_else(|| "no result yet".to_owned());
             match groups.iter_mut().find(|(known, _)| *known == reason) {
-                Some((_, names)) => names.push(self.name(pair)),
-                None => groups.push((reason, vec![self.name(pair)])),
+                Some((_, names)) => names.push(name(pair)),
+                None => groups.push((reason, vec![name(pair)])),
             }
         }
         let lines = groups.into_iter().map(|(reason, names)| format!("[{}: {reason}]", shorten(names, ", ")));
-        shorten(lines.collect(), " ")
+        format!("from {} to {}, {}", ours.host, theirs.host, shorten(lines.collect(), " "))
     }
 }
 
-impl Side<'_> {
+impl Side {
     fn address(&self, nic: u8) -> Result<&Address, &str> {
         let state = self.inventory.get(nic).ok_or("the handle names a NIC that its process does not have")?;
         let address = state.address.as_ref().map_err(String::as_str)?;
@@ -263,9 +306,9 @@ pub const TOO_FAR_FOR_GPU: &str = "GPU memory keeps the connection under the PCI
     since LL128 is only safe there; set NCCL_PROTO=^LL128 or NCCL_KEEL_FAR_GPU_MOVES=1 to allow any NIC";
 
 fn shorten(mut items: Vec<String>, separator: &str) -> String {
-    if items.len() > MOST_EXPLAINED {
-        let rest = items.len() - MOST_EXPLAINED;
-        items.truncate(MOST_EXPLAINED);
+    if items.len() > MAX_EXPLAINED {
+        let rest = items.len() - MAX_EXPLAINED;
+        items.truncate(MAX_EXPLAINED);
         items.push(format!("and {rest} more"));
     }
     items.join(separator)

@@ -1,22 +1,31 @@
-//! The planner and the book, on made-up hosts and a made-up clock.
+//! The planner and the table, on made-up hosts and a made-up clock.
 
 mod choice;
 mod failback;
 mod probing;
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inventory::{Inventory, NicState};
 use super::planner::{Decision, Planner, Side};
 use super::table::PathTable;
-use super::{NicSet, Pair, Rail};
+use super::{NicSet, Pair, Rail, Timing};
 use crate::verbs::{Address, LinkLayer};
 
 const MTU: u32 = 4096;
 const NO_ANSWER: &str = "no answer";
 /// When a probe counts as late.
 const DUE_AFTER: Duration = Duration::from_millis(50);
+const TIMING: Timing = Timing {
+    retry_preferred: Duration::from_millis(100),
+    retry_other: Duration::from_millis(1500),
+    first_recheck: Duration::from_millis(250),
+    max_recheck: Duration::from_secs(8),
+    max_recheck_never_worked: Duration::from_secs(300),
+    flap_window: Duration::from_secs(600),
+};
 
 fn pair((sender, receiver): (u8, u8)) -> Pair {
     Pair { sender, receiver }
@@ -52,14 +61,14 @@ impl Host {
             distances: (0..nics).map(|other| if other / 2 == index / 2 { 1 } else { 4 }).collect(),
         };
         Self {
-            inventory: Inventory((0..nics).map(nic).collect()),
+            inventory: Inventory { host: name.to_owned(), nics: (0..nics).map(nic).collect() },
             primary: primary.to_vec(),
             allowed: NicSet::ALL,
         }
     }
 
     fn address(&mut self, nic: usize) -> &mut Address {
-        self.inventory.0[nic].address.as_mut().unwrap()
+        self.inventory.nics[nic].address.as_mut().unwrap()
     }
 
     fn set_subnets(&mut self, subnets: &[u8]) {
@@ -67,17 +76,21 @@ impl Host {
     }
 
     fn unplug(&mut self, nic: usize) {
-        let state = &mut self.inventory.0[nic];
+        let state = &mut self.inventory.nics[nic];
         state.address = Err(format!("{} is down", state.name));
         state.revision += 1;
     }
 
-    fn side(&self) -> Side<'_> {
-        Side { inventory: &self.inventory, primary: &self.primary, allowed: self.allowed }
+    fn side(&self) -> Side {
+        Side {
+            inventory: Arc::new(self.inventory.clone()),
+            primary: self.primary.clone(),
+            allowed: self.allowed,
+        }
     }
 }
 
-/// Plays the service's part: starts the probes that the planner asks for, and records their results.
+/// Plays the initiator's part: starts the probes that the planner asks for, and records their results.
 struct Search {
     sender: Host,
     receiver: Host,
@@ -90,10 +103,10 @@ struct Search {
 }
 
 impl Search {
-    fn new(nics: u8, sender_home: &[u8], receiver_home: &[u8]) -> Self {
+    fn new(nics: u8, sender_primary: &[u8], receiver_primary: &[u8]) -> Self {
         Self {
-            sender: Host::new("a", nics, sender_home),
-            receiver: Host::new("b", nics, receiver_home),
+            sender: Host::new("a", nics, sender_primary),
+            receiver: Host::new("b", nics, receiver_primary),
             current: Vec::new(),
             trust_from: None,
             subnet_prefix: None,
@@ -103,18 +116,18 @@ impl Search {
         }
     }
 
-    fn planner(&self) -> Planner<'_> {
+    fn planner(&self) -> Planner {
         Planner {
             sender: self.sender.side(),
             receiver: self.receiver.side(),
-            current: &self.current,
+            current: self.current.clone(),
             trust_from: self.trust_from,
             subnet_prefix: self.subnet_prefix,
         }
     }
 
     fn decide(&self) -> Decision {
-        self.planner().decide(&self.table, self.now)
+        self.planner().decide(&self.table, &TIMING, self.now)
     }
 
     fn rails(&self) -> Vec<(u8, u8)> {

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use super::connects::ConnectArgs;
 use super::data::{stale_comm, with_slot};
+use super::instance::Instance;
 use super::report::{report_tolerable, unless_delayed};
-use super::service::Service;
 use super::{HANDLE_LEN, RegMrArgs, lifecycle};
 use crate::control::connect_handle::ConnectHandle;
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::origin::Origin;
-use crate::session::{Outcome, Session};
+use crate::recovery::Outcome;
+use crate::session::{Session, memory};
 use crate::transfer::Role;
 
 pub fn listen(context: Handle, dev: i32) -> Result<(Handle, [u8; HANDLE_LEN])> {
-    let (service, device, _) = lifecycle::enter(context, dev).map_err(in_this_process("listen"))?;
-    service.listen(context, device).map(|(listener, invitation)| (listener, invitation.encode()))
+    let (instance, device, _) = lifecycle::enter(context, dev).map_err(in_this_process("listen"))?;
+    instance.listeners.listen(context, device).map(|(listener, handle)| (listener, handle.encode()))
 }
 
 /// A null handle means not yet. `traffic_class` overrides the context's.
@@ -26,11 +27,10 @@ pub fn connect(
     traffic_class: Option<u8>,
     handle: &[u8; HANDLE_LEN],
 ) -> Result<Handle> {
-    let (service, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
-    let invitation = ConnectHandle::decode(handle).map_err(in_this_process("connect"))?;
-    let dialling =
-        ConnectArgs { context, dev, device, traffic_class: traffic_class.or(inherited), invitation };
-    unless_delayed(service.connect(&dialling), Handle::NULL).inspect(give_way)
+    let (instance, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
+    let handle = ConnectHandle::decode(handle).map_err(in_this_process("connect"))?;
+    let args = ConnectArgs { context, dev, device, traffic_class: traffic_class.or(inherited), handle };
+    unless_delayed(instance.connects.connect(&args), Handle::NULL).inspect(give_way)
 }
 
 /// Names this end, in an error that comes before there is a session to name both.
@@ -43,7 +43,7 @@ fn in_this_process(call: &str) -> impl FnOnce(Error) -> Error {
 
 /// A null handle means not yet.
 pub fn accept(listener: Handle) -> Result<Handle> {
-    unless_delayed(service_of(listener)?.accept(listener), Handle::NULL).inspect(give_way)
+    unless_delayed(instance_of(listener)?.listeners.accept(listener), Handle::NULL).inspect(give_way)
 }
 
 /// NCCL retries in a busy loop, perhaps on the core that the workers need.
@@ -54,11 +54,11 @@ fn give_way(comm: &Handle) {
 }
 
 pub fn close_listener(listener: Handle) -> Result<()> {
-    if listener.is_null() { Ok(()) } else { service_of(listener)?.close_listener(listener) }
+    if listener.is_null() { Ok(()) } else { instance_of(listener)?.listeners.close(listener) }
 }
 
-fn service_of(listener: Handle) -> Result<Arc<Service>> {
-    lifecycle::running_service()
+fn instance_of(listener: Handle) -> Result<Arc<Instance>> {
+    lifecycle::running_instance()
         .ok_or_else(|| error!(InvalidArgument, "listen comm {listener} is stale: nothing listens"))
 }
 
@@ -66,18 +66,18 @@ pub fn close(comm: Handle, role: Role) -> Result<()> {
     if comm.is_null() {
         return Ok(());
     }
-    let session = with_slot(comm, stale_comm, |seat| {
-        if seat.handle != comm {
+    let session = with_slot(comm, stale_comm, |slot| {
+        if slot.handle != comm {
             return Err(stale_comm(comm));
         }
-        if seat.session.role != role {
+        if slot.session.role != role {
             return Err(error!(
                 InvalidArgument,
-                "closeSend and closeRecv were mixed up for {}", seat.session
+                "closeSend and closeRecv were mixed up for {}", slot.session
             ));
         }
-        seat.handle = comm.next_generation();
-        Ok(seat.session.clone())
+        slot.handle = comm.next_generation();
+        Ok(slot.session.clone())
     })?;
     session.close(Outcome::Closed);
     Ok(())
@@ -89,16 +89,16 @@ pub fn register(comm: Handle, request: RegMrArgs) -> Result<Handle> {
         return Err(error!(InvalidArgument, "{session}: cannot register a NULL buffer"));
     }
     // NCCL tries a user's buffer in several ways, and then does without.
-    session.register(request).inspect_err(report_tolerable)
+    memory::register(&session, request).inspect_err(report_tolerable)
 }
 
 /// After a failed set-up, NCCL passes a null handle, perhaps with a null comm.
 pub fn deregister(comm: Handle, memory: Handle) -> Result<()> {
-    if memory.is_null() { Ok(()) } else { session_of(comm)?.deregister(memory) }
+    if memory.is_null() { Ok(()) } else { memory::deregister(&*session_of(comm)?, memory) }
 }
 
 fn session_of(comm: Handle) -> Result<Arc<Session>> {
-    with_slot(comm, stale_comm, |seat| {
-        if seat.handle == comm { Ok(seat.session.clone()) } else { Err(stale_comm(comm)) }
+    with_slot(comm, stale_comm, |slot| {
+        if slot.handle == comm { Ok(slot.session.clone()) } else { Err(stale_comm(comm)) }
     })
 }

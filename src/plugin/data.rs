@@ -1,12 +1,11 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
 use super::report::unless_delayed;
-use super::service::COMMS;
 use super::{BufferDesc, Posted, ProfilerEvents};
 use crate::comm::{Comm, Tested, poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
 use crate::handle::{Handle, Kind};
-use crate::session::CommSlot;
+use crate::session::{COMMS, CommSlot};
 
 /// The short way. `None` has no effect, and leaves the call to [`send`].
 #[inline(always)]

@@ -1,37 +1,40 @@
 //! What `keel.h` offers the application, beside NCCL's tables.
 
-use super::service::Sink;
 use super::{lifecycle, process};
-use crate::monitor::snapshot;
+use crate::monitor::{Sink, drill, snapshot};
 use crate::observe::event::Event;
 
 pub fn snapshot() -> String {
-    let service = lifecycle::running_service();
-    snapshot::to_json(&snapshot::of_process(&process().shared, service.as_deref()))
+    let running = lifecycle::running_instance().map(|instance| instance.monitor.status());
+    snapshot::to_json(&running.unwrap_or_else(|| process().globals.monitor.status()))
 }
 
 pub fn on_session_end(sink: Option<Sink>) {
-    *process().shared.on_session_end.lock() = sink;
+    *process().globals.monitor.on_session_end.lock() = sink;
 }
 
 pub fn cancel_all() -> usize {
-    lifecycle::running_service().map_or(0, |service| service.cancel_all())
+    lifecycle::running_instance().map_or(0, |instance| instance.cancel_all())
 }
 
 pub fn begin_step() {
-    let service = lifecycle::running_service();
-    service.iter().for_each(|service| service.journal_step());
-    let step = process().shared.steps.advance();
-    service.as_ref().map_or_else(|| Event::step(step).record(), |service| service.mark_step(step));
-    if lifecycle::config().is_some_and(|config| config.drill && config.drill_step == step) {
-        match service {
-            Some(service) => service.drill(step),
-            None => log::warn!("no drill at step {step}: no connection goes through Keel"),
-        }
+    let instance = lifecycle::running_instance();
+    if let Some(instance) = &instance {
+        instance.monitor.journal_step();
+    }
+    let step = process().globals.monitor.steps.advance();
+    match &instance {
+        Some(instance) => instance.monitor.tracer.mark_step(step),
+        None => Event::step(step).record(),
+    }
+    match (lifecycle::config().filter(|config| config.drill && config.drill_step == step), instance) {
+        (None, _) => {}
+        (Some(config), Some(instance)) => drill::run(&config, &instance.sessions, step),
+        (Some(_), None) => log::warn!("no drill at step {step}: no connection goes through Keel"),
     }
 }
 
 /// Says the last error again, after a warning has taken its place in NCCL.
 pub fn repeat_last_error() {
-    process().shared.last_error.repeat();
+    process().globals.last_error.repeat();
 }

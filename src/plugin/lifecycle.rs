@@ -5,8 +5,8 @@ use std::env;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::instance::Instance;
 use super::process;
-use super::service::Service;
 use crate::config::{Config, MOST_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
 use crate::device::{AcrossNuma, Conventions, Device, Devices, MixedCards, Survey};
@@ -17,19 +17,19 @@ const _: () = assert!(MOST_SESSIONS == 1 << SLOT_BITS);
 
 #[derive(Default)]
 pub(super) struct Lifecycle {
-    runtime: Option<Runtime>,
+    setup: Option<Setup>,
     /// Each with its traffic class. Tables before v11 have no `finalize`, and share the null one for good.
     contexts: HashMap<Handle, Option<u8>>,
 }
 
 /// Lives from the first `init` to the last `finalize`. Fused devices must go with it: NCCL counts whatever it finds
 /// after that as physical.
-struct Runtime {
+struct Setup {
     config: Arc<Config>,
     devices: Arc<Devices>,
     addresses: Vec<SocketAddr>,
     /// Started on first use: NCCL also initialises plugins that it then does not use.
-    service: Option<Arc<Service>>,
+    instance: Option<Arc<Instance>>,
 }
 
 /// For the tables without contexts. It may be repeated.
@@ -49,13 +49,15 @@ pub fn finalize(context: Handle) -> Result<()> {
     }
     let mut lifecycle = process().lifecycle.lock();
     lifecycle.contexts.remove(&context).ok_or_else(|| stale_context(context))?;
-    let service = lifecycle.service();
-    let last = if lifecycle.contexts.is_empty() { lifecycle.runtime.take() } else { None };
+    let instance = lifecycle.instance();
+    let last = if lifecycle.contexts.is_empty() { lifecycle.setup.take() } else { None };
     // Sessions tell the application that they have ended, and it may call back.
     drop(lifecycle);
-    if let Some(service) = service {
-        service.reap_context(context);
-        last.iter().for_each(|_| service.stop());
+    if let Some(instance) = instance {
+        instance.reap_context(context);
+        if last.is_some() {
+            instance.stop();
+        }
     }
     Ok(())
 }
@@ -115,38 +117,38 @@ pub fn device_of_card(card: i32, mixed: MixedCards) -> Result<i32> {
 }
 
 fn devices() -> Result<Arc<Devices>> {
-    Ok(process().lifecycle.lock().runtime()?.devices.clone())
+    Ok(process().lifecycle.lock().setup()?.devices.clone())
 }
 
-/// The service if it has been started.
-pub(super) fn running_service() -> Option<Arc<Service>> {
-    process().lifecycle.lock().service()
+/// The instance if it has been started.
+pub(super) fn running_instance() -> Option<Arc<Instance>> {
+    process().lifecycle.lock().instance()
 }
 
 pub(super) fn config() -> Option<Arc<Config>> {
-    Some(process().lifecycle.lock().runtime.as_ref()?.config.clone())
+    Some(process().lifecycle.lock().setup.as_ref()?.config.clone())
 }
 
-/// All that a new connection needs: the service, the device, and the context's traffic class.
-pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Service>, Arc<Device>, Option<u8>)> {
+/// All that a new connection needs: the instance, the device, and the context's traffic class.
+pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Instance>, Arc<Device>, Option<u8>)> {
     let mut lifecycle = process().lifecycle.lock();
     let traffic_class = lifecycle.contexts.get(&context).copied();
-    let Runtime { config, devices, addresses, service } = lifecycle.runtime()?;
+    let Setup { config, devices, addresses, instance } = lifecycle.setup()?;
     let traffic_class =
         traffic_class.or(context.is_null().then_some(None)).ok_or_else(|| stale_context(context))?;
     let device = devices.get(dev)?;
-    let service = match service {
-        Some(service) => service,
-        None => service.insert(Service::start(config, devices, addresses.clone(), &process().shared)?),
+    let instance = match instance {
+        Some(instance) => instance,
+        None => instance.insert(Instance::start(config, devices, addresses.clone(), &process().globals)?),
     };
-    Ok((service.clone(), device, traffic_class))
+    Ok((instance.clone(), device, traffic_class))
 }
 
 impl Lifecycle {
     fn open(&mut self, context: Handle, traffic_class: Option<u8>, conventions: Conventions) -> Result<()> {
-        if self.runtime.is_none() {
-            self.runtime = Some(
-                Runtime::new(conventions)
+        if self.setup.is_none() {
+            self.setup = Some(
+                Setup::new(conventions)
                     .map_err(|error| error.context("Keel cannot be used in this process"))?,
             );
         }
@@ -154,19 +156,19 @@ impl Lifecycle {
         Ok(())
     }
 
-    fn runtime(&mut self) -> Result<&mut Runtime> {
+    fn setup(&mut self) -> Result<&mut Setup> {
         let missing = || {
             error!(InvalidUsage, "the plugin is not initialised: init failed, was not called, or was undone")
         };
-        self.runtime.as_mut().ok_or_else(missing)
+        self.setup.as_mut().ok_or_else(missing)
     }
 
-    fn service(&self) -> Option<Arc<Service>> {
-        self.runtime.as_ref()?.service.clone()
+    fn instance(&self) -> Option<Arc<Instance>> {
+        self.setup.as_ref()?.instance.clone()
     }
 }
 
-impl Runtime {
+impl Setup {
     fn new(conventions: Conventions) -> Result<Self> {
         let config = Arc::new(Config::from_env()?);
         let devices = Arc::new(Devices::following(Survey::take(&config)?, conventions)?);
@@ -179,7 +181,7 @@ impl Runtime {
             nics.join(" "),
             addresses[0].ip()
         );
-        Ok(Self { config, devices, addresses, service: None })
+        Ok(Self { config, devices, addresses, instance: None })
     }
 }
 

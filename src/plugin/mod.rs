@@ -5,17 +5,18 @@ pub mod connections;
 pub mod connects;
 pub mod data;
 pub mod extras;
+pub mod instance;
 pub mod lifecycle;
 pub mod listeners;
 pub mod report;
-pub mod service;
 
 use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 
+use self::instance::Globals;
 use self::lifecycle::Lifecycle;
-use self::service::{COMMS, Shared};
+use crate::session::COMMS;
 use crate::sys::fork::{self, PerProcess};
 
 pub use crate::comm::{BufferDesc, Posted, ProfilerEvents, Tested};
@@ -26,7 +27,7 @@ pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 #[derive(Default)]
 struct Process {
-    shared: Shared,
+    globals: Globals,
     lifecycle: Mutex<Lifecycle>,
     /// This NCCL ignores the errors of the data path.
     drops_errors: AtomicBool,

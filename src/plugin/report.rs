@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use super::service::Service;
+use super::instance::Instance;
 use super::{lifecycle, process};
 use crate::error::{Error, Kind, Result};
 use crate::observe::event::Event;
@@ -32,7 +32,7 @@ pub fn unless_delayed<T>(outcome: Result<T>, not_yet: T) -> Result<T> {
 fn is_held_back(error: &Error) -> bool {
     let is_delayed = error.remaining_delay().is_some();
     if is_delayed {
-        process().shared.announce_delayed(error);
+        process().globals.last_error.announce_delayed(error);
     }
     is_delayed
 }
@@ -45,8 +45,8 @@ pub fn report(error: &Error) {
     }
     Event::error("error", error).record();
     let is_fatal = matches!(error.kind(), Kind::System | Kind::Remote | Kind::Internal);
-    let service = lifecycle::running_service().filter(|_| is_fatal);
-    let dump = service.as_ref().and_then(|service| service.dump_events());
+    let instance = lifecycle::running_instance().filter(|_| is_fatal);
+    let dump = instance.as_ref().and_then(|instance| instance.monitor.tracer.dump_events());
     // A failed `init` leaves no settings, and NCCL may go on with another transport.
     let exits = is_fatal && lifecycle::config().is_some_and(|config| config.exit_on_error);
     let may_hang = error.kind() == Kind::Remote && !exits && process().drops_errors.load(Relaxed);
@@ -55,10 +55,10 @@ pub fn report(error: &Error) {
         (false, true) => Precedence::Cause,
         (false, false) => Precedence::Usage,
     };
-    process().shared.last_error.log(&error.to_string(), if may_hang { EXIT_ADVICE } else { "" }, precedence);
-    match service {
+    process().globals.last_error.log(&error.to_string(), if may_hang { EXIT_ADVICE } else { "" }, precedence);
+    match instance {
         _ if !exits => {}
-        Some(service) if error.is_secondary() => exit_unless_closed(&service, error.clone(), dump),
+        Some(instance) if error.is_secondary() => exit_unless_closed(&instance, error.clone(), dump),
         _ => exit_with(error, dump),
     }
 }
@@ -67,15 +67,15 @@ pub fn report(error: &Error) {
 pub fn report_tolerable(error: &Error) {
     if error.mark_logged() {
         Event::error("error", error).record();
-        process().shared.last_error.log(&error.to_string(), "", Precedence::Effect);
+        process().globals.last_error.log(&error.to_string(), "", Precedence::Effect);
     }
 }
 
 /// After a failed `connect` or `accept` nothing is left to close, and every release of NCCL passes that error on.
-fn exit_unless_closed(service: &Arc<Service>, error: Error, dump: Option<PathBuf>) {
-    let weak = Arc::downgrade(service);
-    service.run_at(Instant::now() + TIME_TO_CLOSE, move || {
-        if weak.upgrade().is_some_and(|service| service.has_comm_that_failed_with(&error)) {
+fn exit_unless_closed(instance: &Arc<Instance>, error: Error, dump: Option<PathBuf>) {
+    let weak = Arc::downgrade(instance);
+    instance.workers.at(Instant::now() + TIME_TO_CLOSE, move || {
+        if weak.upgrade().is_some_and(|instance| instance.has_comm_that_failed_with(&error)) {
             exit_with(&error, dump);
         }
     });

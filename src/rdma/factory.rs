@@ -8,7 +8,6 @@ use crate::control::ProcessKey;
 use crate::control::message::{QpInfo, RemoteBlock, TrafficClass};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
-use crate::session::limits::{Limit, Reservation};
 use crate::sys::random::nonce;
 use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
 
@@ -17,17 +16,23 @@ const INLINE: u32 = 64;
 /// Retrying for longer is the path search's job, which also tries other NICs meanwhile.
 const RETRY_CONNECT_FOR: Duration = Duration::from_millis(900);
 
+/// Counts QPs against the process's limits.
+pub trait QpQuota: Send + Sync {
+    /// They count until the result is dropped.
+    fn reserve(self: Arc<Self>, owner: ProcessKey, qps: u64) -> Result<Box<dyn Send + Sync>>;
+}
+
 #[derive(Clone)]
 pub struct QpFactory {
     pub config: Arc<Config>,
-    pub queue_pairs: Arc<Limit>,
+    pub quota: Arc<dyn QpQuota>,
     pub owner: ProcessKey,
 }
 
 /// What a set of queue pairs holds until the last of them is gone.
 pub struct ControlMem {
     pub block: ControlBlock,
-    _claim: Reservation,
+    _claim: Box<dyn Send + Sync>,
 }
 
 impl ControlMem {
@@ -52,7 +57,7 @@ pub struct QpAttrs {
 
 impl QpFactory {
     pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<ControlMem>> {
-        let _claim = self.queue_pairs.take(self.owner, queue_pairs as u64)?;
+        let _claim = self.quota.clone().reserve(self.owner, queue_pairs as u64)?;
         Ok(Arc::new(ControlMem { block: nic.control_block(exposure)?, _claim }))
     }
 

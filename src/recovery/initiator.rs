@@ -1,419 +1,352 @@
-//! The sender's part: it finds the path, decides when to leave one, and begins every epoch.
+//! The sender's policy: it finds the path, decides when to leave one, and begins every epoch.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use super::handshake::Phase;
-use super::outage::{Outage, OutageKind};
-use super::probes::Probing;
-use super::state::RecoveryState;
-use crate::control::connect_handle::ConnectHandle;
-use crate::control::message::{SessionMsg, TrafficClass, printable};
-use crate::control::peer::{Liveness, Peer};
-use crate::error::{Result, error};
-use crate::path::table::Failback;
-use crate::path::{NicSet, Pair, Rail};
+use super::interface::{Action, Event, Health, QpStatus, Report};
+use super::outage::{self, OutageKind};
+use super::probes::Prober;
+use super::stall::StallPolicy;
+use super::state::{Machine, State};
+use super::timers::{PATHS, PERMIT_TIMEOUT};
+use super::{failback, hold};
+use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
+use crate::control::peer::Liveness;
+use crate::error::{Error, Result, error};
+use crate::path::planner::{Planner, Side};
+use crate::path::table::PathTable;
+use crate::path::{NicSet, Rail, warnings};
 use crate::rdma::fault::LinkFault;
-use crate::session::Session;
-use crate::session::semaphore::Permit;
-use crate::session::task::Event;
+use crate::transfer::{Delivered, MAX_QPS, QpLayout};
 
-mod view;
-
-use self::view::View;
-
-/// A handshake that waits longer than this for its peer lets the next one in.
-const LONGEST_TURN: Duration = Duration::from_secs(1);
-/// A stall that probes cannot explain is borne twice as long each time, unless the last was this long ago.
-const PATIENCE_RESETS_AFTER: Duration = Duration::from_secs(60);
-const MOST_DOUBLINGS: u32 = 6;
-/// A queue that has just drained lets a probe through before a tick has seen the data go.
-const TIME_TO_SEE_PROGRESS: Duration = Duration::from_millis(150);
-/// Time for a probe to show whether a stall is a fault.
-const LEAST_HOLD_OF_A_STALL: Duration = Duration::from_secs(2);
+/// What `connect` was asked for.
+pub struct ConnectParams {
+    /// The listener's.
+    pub token: u128,
+    /// The members of the device that NCCL chose at each end.
+    pub local_nics: Vec<u8>,
+    pub remote_nics: Vec<u8>,
+    pub class: TrafficClass,
+    /// Random. Each epoch's seed is derived from it.
+    pub seed: u64,
+}
 
 pub struct Initiator {
-    token: u128,
-    remote_home: Vec<u8>,
-    remote_reach: NicSet,
-    class: TrafficClass,
-    turn: Option<Permit>,
-    probing: Probing,
+    params: ConnectParams,
+    /// The NICs that the receiver's GPU memory lets it use.
+    remote_allowed: NicSet,
+    holds_permit: bool,
+    prober: Prober,
+    stalls: StallPolicy,
+    /// A stall that the receiver has reported in this epoch, and not taken back.
     remote_stall: Option<LinkFault>,
-    /// Whether a probe of the present path has failed during the present stall.
-    path_has_failed: bool,
-    /// Recent rebuilds on the same path after a stall, and when the last was.
-    rebuilds: Option<(u32, Instant)>,
-    /// Since when every epoch has stalled without moving anything.
-    barren_since: Option<Instant>,
-    /// The repaired pair for which the present epoch was begun.
-    going_back_to: Option<Pair>,
+    /// The fault for which this end is fencing, until the fence shows whether the epoch moved anything.
+    fencing_for: Option<(LinkFault, Evidence)>,
+}
+
+/// How a fault showed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Evidence {
+    FailedQps,
+    Stall,
+    FailedRebuild,
 }
 
 impl Initiator {
-    pub fn new(peer: &Arc<Peer>, invitation: &ConnectHandle, class: TrafficClass) -> Self {
+    pub fn new(params: ConnectParams) -> Self {
         Self {
-            token: invitation.token,
-            remote_home: invitation.nics.clone(),
-            remote_reach: NicSet::ALL,
-            class,
-            turn: None,
-            probing: Probing::new(peer, class),
+            prober: Prober::new(params.class),
+            params,
+            remote_allowed: NicSet::ALL,
+            holds_permit: false,
+            stalls: StallPolicy::default(),
             remote_stall: None,
-            path_has_failed: false,
-            rebuilds: None,
-            barren_since: None,
-            going_back_to: None,
+            fencing_for: None,
         }
     }
 
-    pub fn handle(&mut self, session: &Session, course: &mut RecoveryState, event: Event) -> Result<()> {
-        let (now, current) = (Instant::now(), course.agreement.epoch);
+    /// An error ends the session.
+    pub fn handle(&mut self, machine: &mut Machine, event: Event, health: &mut Health) -> Result<()> {
         match event {
-            Event::Permit(turn) => {
-                self.turn = Some(turn);
-                course.trouble = Some(Outage::new(OutageKind::Connecting, now));
-                session.send_with_next(SessionMsg::Open { token: self.token });
+            Event::Start => {
+                self.holds_permit = true;
+                machine.connect();
+                machine.send(SessionMsg::Open { token: self.params.token });
             }
-            Event::SessionMsg(SessionMsg::Epoch(step)) => {
-                let before = course.works.rails().to_vec();
-                let ended = course.take_step(session, step)?.map(|trouble| (trouble.nature, trouble.began));
-                if let Some(((nature, began), view)) =
-                    ended.and_then(|ended| Some((ended, self.view(session)?)))
-                {
-                    self.turn = None;
-                    view.review(session, &before, course.works.rails(), nature, began);
-                }
-            }
-            Event::SessionMsg(SessionMsg::Suspect { epoch, rail, cause, certain }) if epoch == current => {
-                let fault =
-                    LinkFault { rail, error: error!(QpFailed, "at the receiver, {}", printable(&cause)) };
-                if certain {
-                    self.recover(session, course, fault, now)?;
+            _ if matches!(machine.state(), State::Connecting) => {}
+            Event::Poll(qps) => self.poll(machine, &qps, health)?,
+            Event::Message(SessionMsg::Suspect { epoch, rail, reason, is_certain })
+                if epoch == machine.epoch() =>
+            {
+                let fault = LinkFault { rail, error: reason.to_error("at the receiver, ") };
+                if is_certain {
+                    self.fail_over(machine, fault, health)?;
                 } else {
                     self.remote_stall = Some(fault);
                 }
             }
-            Event::SessionMsg(SessionMsg::ProbeExpired { number }) => {
-                self.probing.on_expired(session, number)
+            Event::Message(SessionMsg::StallCleared) => self.remote_stall = None,
+            Event::Message(SessionMsg::AllowedNics(allowed)) => self.remote_allowed = allowed,
+            Event::Message(SessionMsg::Epoch { epoch, message }) => {
+                machine.on_epoch_msg(epoch, message, &health.local).map_err(|fault| fault.error)?;
             }
-            Event::SessionMsg(SessionMsg::StallCleared) => self.remote_stall = None,
-            Event::SessionMsg(SessionMsg::AllowedNics(reach)) => self.remote_reach = reach,
-            Event::SessionMsg(SessionMsg::ProbeReady { number, answer }) => {
-                self.probing.on_answer(session, number, answer)
+            Event::Message(SessionMsg::Drill { epoch }) if epoch == machine.epoch() => self.drill(machine),
+            Event::Drill if machine.qps_are_up() => self.drill(machine),
+            Event::Fenced { delivered, made_progress } => {
+                self.on_fenced(machine, delivered, made_progress, health)?
             }
-            Event::SessionMsg(SessionMsg::ProbeDone { number }) => self.probing.on_over(number),
-            Event::SessionMsg(SessionMsg::Drill { epoch }) if epoch == current => {
-                self.drill(session, course, now)?
+            Event::QpsCreated(Ok(ours)) => machine.on_qps_created(ours),
+            Event::QpsConnected(Ok(ours)) => self.resume(machine, ours, health),
+            Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
+                machine.check_retriable(&fault.error)?;
+                self.fail_over(machine, fault, health)?;
             }
-            Event::Drill if course.is_running() => self.drill(session, course, now)?,
-            _ => {}
+            event => self.prober.handle(machine, event, health.paths)?,
         }
         Ok(())
     }
 
-    /// Returns when to look again.
-    pub fn step(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        now: Instant,
-    ) -> Result<Option<Instant>> {
-        if !course.has_run() && course.trouble.is_none() {
-            return Ok(None);
-        }
-        self.turn.take_if(|_| course.trouble.as_ref().is_none_or(|trouble| trouble.age(now) > LONGEST_TURN));
-        let next_poll = self.probing.advance(session, now);
-        if let Some(fault) = course.certain_fault(session)? {
-            self.recover(session, course, fault, now)?;
-        }
-        let view = self.view(session);
-        let mut next_homecoming = None;
-        if let Some(view) = &view {
-            if course.is_running() {
-                match course.stall(session)?.or_else(|| self.remote_stall.clone()) {
-                    Some(stall) => self.weigh_stall(session, course, view, &stall, now)?,
-                    None => next_homecoming = self.cruise(session, course, view, now)?,
-                }
-            }
-            if matches!(course.agreement.phase, Phase::Fencing | Phase::Agreed) {
-                self.search(session, course, view, now)?;
-            }
-            view.mention_gpu_limit(session, course);
-        }
-        let next_look = hold(session, course, view.as_ref(), now)?;
-        Ok([next_poll, next_homecoming, next_look].into_iter().flatten().min())
+    /// When the session has ended.
+    pub fn release_probes(&mut self, paths: &mut PathTable) {
+        self.prober.release(paths);
     }
 
-    fn view(&self, session: &Session) -> Option<View> {
-        View::of(session, &self.remote_home, self.remote_reach)
+    fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &mut Health) -> Result<()> {
+        let is_connecting = machine.outage().is_some_and(|outage| outage.age(machine.now) <= PERMIT_TIMEOUT);
+        if !is_connecting && std::mem::take(&mut self.holds_permit) {
+            machine.act(Action::ReleasePermit);
+        }
+        if let Some(fault) = machine.certain_fault(qps, &health.local) {
+            return self.fail_over(machine, fault, health);
+        }
+        if !machine.qps_are_up() {
+            self.search(machine, health)?;
+        } else if let Some(stall) = machine.stall(qps, &health.local).or_else(|| self.remote_stall.clone()) {
+            self.on_stall(machine, stall, health)?;
+        } else {
+            if machine.outage().is_some() {
+                self.prober.cancel(machine, health.paths);
+                machine.clear_stall();
+            }
+            self.check_failback(machine, health);
+        }
+        self.check_hold(machine, health)
     }
 
-    fn recover(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        fault: LinkFault,
-        now: Instant,
-    ) -> Result<()> {
-        let had_started = course.is_running();
-        let trouble = course.enter(session, OutageKind::Fault, &fault.error.to_string(), now);
-        if had_started {
-            trouble.trust_from = Some(now);
+    /// Probes while the QPs stay up, and gives them up only for a path that works.
+    fn on_stall(&mut self, machine: &mut Machine, stall: LinkFault, health: &mut Health) -> Result<()> {
+        let (config, now) = (machine.config.clone(), machine.now);
+        if machine.outage().is_none() {
+            machine.suspect(OutageKind::Stall, &stall.error).trust_from = Some(now);
         }
-        course.announce(session, &fault.error.to_string())?;
-        let is_relapse = self.begin_epoch(session, course, &fault.error.to_string(), now)?;
-        // Its probe passed, so without this the search would choose the same pair again and again.
-        if let Some(view) = self.view(session).filter(|_| is_relapse || !had_started) {
-            view.blame(session, course, &fault);
+        let Some(planner) = self.planner(machine, health) else { return Ok(()) };
+        let best = self.best_path(machine, &planner, health.paths);
+        let has_failed = planner.current_has_failed(health.paths);
+        if has_failed {
+            let reason = error!(Stall, "{}, and a probe of that path fails", stall.error);
+            machine.confirm_fault(&reason, health)?;
+        }
+        let Some(outage) = machine.outage_mut() else { return Ok(()) };
+        outage.path_has_failed |= has_failed;
+        if self.stalls.calls_for_rebuild(&best, (&planner, health.paths), outage, &config, now) {
+            outage.kind = OutageKind::Fault;
+            machine.confirm_fault(&stall.error, health)?;
+            self.begin_epoch(machine, &stall.error);
+            self.fencing_for = Some((stall, Evidence::Stall));
         }
         Ok(())
     }
 
-    fn drill(&mut self, session: &Session, course: &mut RecoveryState, now: Instant) -> Result<()> {
-        course.enter(session, OutageKind::Planned, crate::monitor::drill::CAUSE, now).trust_from = Some(now);
-        self.begin_epoch(session, course, crate::monitor::drill::CAUSE, now).map(drop)
-    }
-
-    fn begin_epoch(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        cause: &str,
-        now: Instant,
-    ) -> Result<bool> {
-        let planned = course.trouble.as_ref().is_some_and(|trouble| trouble.nature == OutageKind::Planned);
-        session.send(SessionMsg::Recovering { cause: cause.to_owned(), planned });
-        (self.remote_stall, self.path_has_failed, self.going_back_to) = (None, false, None);
-        let is_relapse = course.abandon(session, now)?;
-        self.barren_since.take_if(|_| course.works.had_progress);
-        Ok(is_relapse)
-    }
-
-    /// Probes for a path, and offers it once both ends have fenced.
-    fn search(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        view: &View,
-        now: Instant,
-    ) -> Result<()> {
-        let rails = self.best_rails(session, course, view, now)?;
-        self.notice_failed_return(session, course, view, now)?;
-        if rails.is_empty() || course.agreement.phase != Phase::Agreed {
-            return Ok(());
+    /// The QPs have failed, or could not be made.
+    fn fail_over(&mut self, machine: &mut Machine, fault: LinkFault, health: &Health) -> Result<()> {
+        let (was_up, now) = (machine.qps_are_up(), machine.now);
+        let outage = machine.suspect(OutageKind::Fault, &fault.error);
+        if was_up {
+            outage.trust_from = Some(now);
         }
-        self.probing.cancel(session, true, now);
-        let mut works = course.works.at(session);
-        let params = view.params(session, rails, self.class);
-        session.send(SessionMsg::Prepare { epoch: course.agreement.epoch, params: params.clone() });
-        match works.build(params)? {
-            Some(ours) => course.agreement.offer(ours, &mut works),
-            None => session.wake_at(now),
-        }
+        machine.confirm_fault(&fault.error, health)?;
+        self.begin_epoch(machine, &fault.error);
+        self.fencing_for = Some((fault, if was_up { Evidence::FailedQps } else { Evidence::FailedRebuild }));
         Ok(())
     }
 
-    /// A pair that fails while the session is on its way back to it has flapped again, and the move is now a recovery.
-    fn notice_failed_return(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        view: &View,
-        now: Instant,
-    ) -> Result<()> {
-        let Some(pair) = self.going_back_to else { return Ok(()) };
-        let mut book = session.peer.paths.lock();
-        let Some(cause) = view.planner(course).failure_reason(&book, pair) else { return Ok(()) };
-        book.note_fault(pair, course.trouble.as_ref().map_or(now, |trouble| trouble.began), now);
-        drop(book);
-        self.going_back_to = None;
-        course.enter(session, OutageKind::Fault, &cause, now);
-        course.announce(session, &cause)?;
-        session.send(SessionMsg::Recovering { cause, planned: false });
-        Ok(())
-    }
-
-    fn best_rails(
-        &mut self,
-        session: &Session,
-        course: &RecoveryState,
-        view: &View,
-        now: Instant,
-    ) -> Result<Vec<Rail>> {
-        let planner = view.planner(course);
-        self.probing.launch(session, &planner, |book| {
-            let decision = planner.decide(book, now);
-            (decision.probe, decision.rails)
-        })
-    }
-
-    /// The lanes stay up until another path is proven, so congestion alone breaks nothing.
-    fn weigh_stall(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        view: &View,
-        stall: &LinkFault,
-        now: Instant,
-    ) -> Result<()> {
-        if course.trouble.is_none() {
-            course.enter(session, OutageKind::Stall, &stall.error.to_string(), now).trust_from = Some(now);
+    /// All is well. If the session is away from a primary pair, it probes that, and goes back once it is repaired.
+    fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) {
+        let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else { return };
+        self.prober.cancel_stale(machine, &planner, health.paths);
+        let plan = failback::plan(&planner, health.paths, machine.config.failback, machine.now);
+        self.prober.start(machine, plan.probe, &planner, health.paths);
+        if let Some(time) = plan.next_poll {
+            machine.act(Action::PollAt(time));
         }
-        let rails = self.best_rails(session, course, view, now)?;
-        if view.objection_to(session, course).is_some() {
-            self.path_has_failed = true;
-            course.announce(session, &format!("{}, and a probe of that path fails", stall.error))?;
-        }
-        let config = &session.service.config;
-        if rails.is_empty() || !config.recovery {
-            return Ok(());
-        }
-        if rails == course.works.rails() {
-            // A probe that had to queue shows congestion, which new lanes would only add to. It is tried again.
-            let Some(passed_at) = view.passed_promptly_at(session, course) else {
-                course.trouble.iter_mut().for_each(|trouble| trouble.trust_from = Some(now));
-                return Ok(());
-            };
-            if now < passed_at + TIME_TO_SEE_PROGRESS {
-                return Ok(());
+        if let (Some(pair), Liveness::Responsive) = (plan.repaired, health.peer.liveness) {
+            let reason = error!(Failback, "{} works again", planner.name(pair));
+            machine.suspect(OutageKind::Planned, &reason);
+            self.begin_epoch(machine, &reason);
+            if let Some(outage) = machine.outage_mut() {
+                outage.failback_to = Some(pair);
             }
-            // The path is clear, so the lanes sit in a long retransmission timeout, or on a dead ECMP route.
-            let recent = self
-                .rebuilds
-                .filter(|&(_, at)| now < at + PATIENCE_RESETS_AFTER)
-                .map_or(0, |(count, _)| count);
-            let stalls = (1 << recent.min(MOST_DOUBLINGS)) - u32::from(self.path_has_failed);
-            if let Some(trouble) =
-                course.trouble.as_mut().filter(|trouble| trouble.age(now) < config.stall * stalls)
+        }
+    }
+
+    fn drill(&mut self, machine: &mut Machine) {
+        let (reason, now) = (outage::drill(), machine.now);
+        machine.suspect(OutageKind::Planned, &reason).trust_from = Some(now);
+        self.begin_epoch(machine, &reason);
+    }
+
+    /// Tells the receiver why, and fences.
+    fn begin_epoch(&mut self, machine: &mut Machine, reason: &Error) {
+        let Some(outage) = machine.outage_mut() else { return };
+        (outage.failback_to, self.remote_stall) = (None, None);
+        let is_planned = outage.kind == OutageKind::Planned;
+        machine.send(SessionMsg::Recovering { reason: reason.into(), is_planned });
+        machine.fence();
+    }
+
+    /// Holds the fault against the path if its probe cannot be believed, and begins the search.
+    fn on_fenced(
+        &mut self,
+        machine: &mut Machine,
+        delivered: Delivered,
+        made_progress: bool,
+        health: &mut Health,
+    ) -> Result<()> {
+        let (is_relapse, now) = (machine.on_fenced(delivered, made_progress), machine.now);
+        self.stalls.no_progress_since.take_if(|_| made_progress);
+        if let (Some((fault, evidence)), Some(planner)) =
+            (self.fencing_for.take(), self.planner(machine, health))
+            && (is_relapse || evidence == Evidence::FailedRebuild)
+        {
+            // Its probe passed, so without this the search would choose the same pair again and again.
+            blame(machine, &fault, &planner, health.paths);
+            // The hold does not run during a stall whose probes pass, so a row of them has a limit of its own.
+            if evidence == Evidence::Stall
+                && now > *self.stalls.no_progress_since.get_or_insert(now) + machine.config.hold
             {
-                // The path may yet fail while this end is patient.
-                trouble.trust_from =
-                    trouble.trust_from.filter(|&from| now < from + config.stall).or(Some(now));
-                return Ok(());
+                return Err(hold::timeout_error(machine, Some(&planner), health));
             }
-            self.rebuilds = Some((recent + 1, now));
         }
-        course.trouble.iter_mut().for_each(|trouble| trouble.nature = OutageKind::Fault);
-        course.announce(session, &stall.error.to_string())?;
-        if !self.begin_epoch(session, course, &stall.error.to_string(), now)? {
-            return Ok(());
-        }
-        // Probes pass and lanes do not, so other pairs get their turn, and the hold runs.
-        view.blame(session, course, stall);
-        if now > *self.barren_since.get_or_insert(now) + config.hold {
-            return Err(course.held_in_vain(
-                session,
-                session.peer.liveness(now),
-                &view.tried(session, course),
-            ));
-        }
-        Ok(())
+        self.search(machine, health)?;
+        self.check_hold(machine, health)
     }
 
-    /// All is well. If the session is away from the NICs that NCCL chose, it looks for the way back.
-    fn cruise(
-        &mut self,
-        session: &Session,
-        course: &mut RecoveryState,
-        view: &View,
-        now: Instant,
-    ) -> Result<Option<Instant>> {
-        if course.trouble.is_some() {
-            self.path_has_failed = false;
-            self.probing.cancel(session, false, now);
-            course.calm(session, now);
+    /// Probes for a path, from the fence on, and rebuilds on it once the receiver has fenced too.
+    fn search(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
+        let (State::Fencing(..) | State::Probing(_), Some(planner)) =
+            (machine.state(), self.planner(machine, health))
+        else {
+            return Ok(());
+        };
+        let rails = self.best_path(machine, &planner, health.paths);
+        check_failed_failback(machine, &planner, health)?;
+        if rails.is_empty() || !matches!(machine.state(), State::Probing(_)) {
+            return Ok(());
         }
-        let config = &session.service.config;
-        let planner = view.planner(course);
-        let mut away = planner.primary_pairs();
-        away.retain(|&pair| {
-            config.recovery
-                && planner.addresses(pair).is_ok()
-                && planner.current.iter().all(|rail| rail.pair != pair)
-        });
-        let soon = now + Duration::from_millis(200);
-        let (repaired, next) = self.probing.launch(session, &planner, |book| {
-            let (mut probe, mut repaired, mut next) = (Vec::new(), None, Vec::new());
-            for pair in away {
-                match book.failback(pair, planner.revisions(pair), config.failback, now) {
-                    Failback::WaitUntil(time) => next.push(time),
-                    Failback::GoBack => repaired = Some(pair),
-                    Failback::Probe => {
-                        probe.extend(book.probe_due(pair).is_none().then_some(pair));
-                        next.push(soon);
-                    }
-                }
-            }
-            (probe, (repaired, next.into_iter().min()))
-        })?;
-        let Some(pair) = repaired else { return Ok(next) };
-        if session.peer.liveness(now) == Liveness::Responsive {
-            let cause = format!("{} works again", planner.name(pair));
-            course.enter(session, OutageKind::Planned, &cause, now);
-            self.begin_epoch(session, course, &cause, now)?;
-            self.going_back_to = Some(pair);
+        self.prober.cancel_for_path(machine, health.paths);
+        match machine.rebuild(self.epoch_params(machine, &planner, rails), &health.local) {
+            Ok(()) => Ok(()),
+            Err(fault) => self.fail_over(machine, fault, health),
         }
-        Ok(Some(soon))
+    }
+
+    /// Starts the probes that are wanted. Returns no rails while a better pair may still pass, or none has.
+    fn best_path(&mut self, machine: &mut Machine, planner: &Planner, paths: &mut PathTable) -> Vec<Rail> {
+        self.prober.cancel_stale(machine, planner, paths);
+        let decision = planner.decide(paths, &PATHS, machine.now);
+        self.prober.start(machine, decision.probe, planner, paths);
+        decision.rails
+    }
+
+    fn epoch_params(&self, machine: &Machine, planner: &Planner, rails: Vec<Rail>) -> EpochParams {
+        // A bond hashes each QP onto one member.
+        let bond_members = rails.iter().map(|rail| planner.bond_members(rail.pair));
+        let qps_per_rail =
+            bond_members.fold(machine.config.qps_per_connection, usize::max).min(MAX_QPS / rails.len());
+        let layout = QpLayout {
+            rails: rails.len() as u8,
+            qps_per_rail: qps_per_rail as u8,
+            split_on_every_qp: machine.config.split_data_on_qps,
+            seed: BuildHasherDefault::<DefaultHasher>::new().hash_one((self.params.seed, machine.epoch())),
+        };
+        EpochParams { rails, layout, class: self.params.class }
+    }
+
+    /// Begins the epoch. Notes the pairs that a fault has made it leave, and warns of what is amiss with the new ones.
+    fn resume(&mut self, machine: &mut Machine, ours: QpSetInfo, health: &mut Health) {
+        let Some((kind, began)) = machine.outage().map(|outage| (outage.kind, outage.began)) else { return };
+        let before = machine.rails().to_vec();
+        machine.on_qps_connected(ours);
+        let Some(planner) = self.planner(machine, health) else { return };
+        for rail in before.iter().filter(|rail| kind == OutageKind::Fault && !planner.is_current(rail.pair)) {
+            health.paths.note_fault(rail.pair, began, &PATHS, machine.now);
+        }
+        let mut found =
+            if kind == OutageKind::Connect { warnings::detours(&planner, health.paths) } else { Vec::new() };
+        found.extend(warnings::of_rails(&planner, machine.config.warn_rail_local));
+        for warnings::Warning { topic, text } in found {
+            machine.report(Report::PathWarning { topic, text });
+        }
+    }
+
+    fn check_hold(&self, machine: &mut Machine, health: &Health) -> Result<()> {
+        if machine.outage().is_none() {
+            return Ok(());
+        }
+        let planner = self.planner(machine, health);
+        if let (Some(planner), Some(outage)) = (&planner, machine.outage_mut())
+            && outage.is_reported
+            && !outage.has_reported_gpu_limit
+            && planner.bars_a_usable_nic()
+            && planner.best_have_failed(health.paths)
+        {
+            outage.has_reported_gpu_limit = true;
+            machine.report(Report::HeldNearGpu);
+        }
+        hold::check_initiator(machine, planner.as_ref(), health)
+    }
+
+    /// `None` until the peer has sent its inventory.
+    fn planner(&self, machine: &Machine, health: &Health) -> Option<Planner> {
+        let (ConnectParams { local_nics, remote_nics, .. }, config) = (&self.params, &machine.config);
+        Some(Planner {
+            sender: Side {
+                inventory: health.local.clone(),
+                primary: local_nics.clone(),
+                allowed: health.allowed_nics,
+            },
+            receiver: Side {
+                inventory: health.remote.clone()?,
+                primary: remote_nics.clone(),
+                allowed: self.remote_allowed,
+            },
+            current: machine.rails().to_vec(),
+            trust_from: machine.outage().and_then(|outage| outage.trust_from),
+            subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
+        })
     }
 }
 
-/// Fails when the budget is spent. Returns when to look again.
-fn hold(
-    session: &Session,
-    course: &mut RecoveryState,
-    view: Option<&View>,
-    now: Instant,
-) -> Result<Option<Instant>> {
-    let Some(nature) = course.trouble.as_ref().map(|trouble| trouble.nature) else { return Ok(None) };
-    let (config, liveness) = (&session.service.config, course.look_around(session, now));
-    let is_searching = course.agreement.phase == Phase::Agreed && liveness == Liveness::Responsive;
-    let (counts, limit) = match nature {
-        OutageKind::Connecting => (liveness == Liveness::Responsive, config.probe_deadline),
-        OutageKind::Planned => {
-            (is_searching || liveness == Liveness::Unreachable, config.hold.max(config.probe_deadline))
+/// Records a fault as a failed probe of the rail that it names, or of all, in the latest rebuild.
+fn blame(machine: &Machine, fault: &LinkFault, planner: &Planner, paths: &mut PathTable) {
+    let began = machine.outage().map_or(machine.now, |outage| outage.began);
+    for (index, Rail { pair, .. }) in machine.attempted_rails().enumerate() {
+        if fault.rail.is_none_or(|rail| index == usize::from(rail)) {
+            paths.record(pair, planner.revisions(pair), Err(fault.error.to_string()), machine.now);
+            paths.note_fault(pair, began, &PATHS, machine.now);
         }
-        OutageKind::Fault => (!course.only_waits_for_stopped_peer(liveness), config.hold),
-        OutageKind::Stall => {
-            let hold = if config.recovery { config.hold } else { Duration::ZERO };
-            (view.is_none_or(|view| !view.is_proven(session, course)), hold.max(LEAST_HOLD_OF_A_STALL))
-        }
-    };
-    let Some(trouble) = &mut course.trouble else { return Ok(None) };
-    let is_spent = trouble.budget.advance(now, counts) > limit;
-    let silence = trouble.silence.advance(now, liveness == Liveness::Unreachable);
-    let next_look = trouble.next_look(now);
-    let tried = |course: &RecoveryState| view.map(|view| view.tried(session, course)).unwrap_or_default();
+    }
+}
 
-    if nature != OutageKind::Connecting {
-        return if is_spent {
-            Err(course.held_in_vain(session, liveness, &tried(course)))
-        } else {
-            Ok(Some(next_look))
-        };
-    }
-    // As long as NCCL's own sockets would go on dialling: the nth pause is n times the first.
-    let pauses = u64::from(config.socket_retry_cnt) * (u64::from(config.socket_retry_cnt) + 1) / 2;
-    if silence
-        > config.socket_retry_sleep.saturating_mul(pauses.try_into().unwrap_or(u32::MAX)).max(LONGEST_TURN)
-    {
-        if let Some(refusal) = session.peer.refusal() {
-            let owner = refusal.address_owner(&session.service.peers, &session.peer.host);
-            return Err(refusal.connect_error(owner));
-        }
-        return Err(error!(
-            TcpUnreachable,
-            "cannot reach the peer over TCP: {}. Check NCCL_SOCKET_IFNAME at both ends, and any firewall between them",
-            session.peer.why_unreachable()
-        ));
-    }
-    // A peer that is only slow to answer, or whose probes queue behind those of others, has not made any pair fail.
-    if is_spent && is_searching && view.is_some_and(|view| view.has_lost_the_best(session, course)) {
-        return Err(error!(
-            NoPath,
-            "no pair of NICs can carry RDMA to the peer. Check the cabling, or allow more NICs in NCCL_IB_HCA.{}",
-            tried(course)
-        ));
-    }
-    Ok(Some(next_look))
+/// A pair that fails while the session is on its way back to it has flapped again, and the move becomes a failover.
+fn check_failed_failback(machine: &mut Machine, planner: &Planner, health: &mut Health) -> Result<()> {
+    let now = machine.now;
+    let Some(outage) = machine.outage_mut() else { return Ok(()) };
+    let Some(pair) = outage.failback_to else { return Ok(()) };
+    let Some(reason) = failback::failure(pair, planner, health.paths) else { return Ok(()) };
+    outage.failback_to = None;
+    health.paths.note_fault(pair, outage.began, &PATHS, now);
+    machine.suspect(OutageKind::Fault, &reason);
+    machine.confirm_fault(&reason, health)?;
+    machine.send(SessionMsg::Recovering { reason: (&reason).into(), is_planned: false });
+    Ok(())
 }

@@ -1,58 +1,77 @@
-//! A stretch of time in which a session has no working path, or doubts the one it has.
+//! A stretch of time in which a session has no working path, or doubts the one that it has.
 
 use std::time::{Duration, Instant};
 
-use super::budget::Budget;
+use super::timers::{GAP_WHILE_STOPPED, MAX_POLL_GAP};
+use crate::error::{Cause, End, Error, error};
+use crate::path::Pair;
 
-const MOST_HISTORY: usize = 8;
+const MAX_HISTORY: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OutageKind {
-    Connecting,
-    /// Acknowledgements are missing, but the lanes are still up.
+    /// The session has never run.
+    Connect,
+    /// Acknowledgements are missing, but the QPs are still up.
     Stall,
     Fault,
-    /// Going back to a repaired port, or a drill.
+    /// A failback or a drill.
     Planned,
 }
 
 pub struct Outage {
-    pub nature: OutageKind,
+    pub kind: OutageKind,
     pub began: Instant,
+    /// It began with a change of one of this end's own ports.
+    pub began_at_own_port: bool,
     /// Older probe results prove nothing.
     pub trust_from: Option<Instant>,
-    pub budget: Budget,
-    /// Counts the time for which the peer's host has not answered.
-    pub silence: Budget,
-    /// The log has been told.
-    pub announced: bool,
-    pub told_of_gpu: bool,
+    /// The time that counts against the hold.
+    pub held: Stopwatch,
+    /// The time for which the peer's host has not answered.
+    pub unreachable: Stopwatch,
+    /// A probe of the path in use has failed during this stall.
+    pub path_has_failed: bool,
+    /// The repaired pair for which a failback was begun.
+    pub failback_to: Option<Pair>,
+    /// It has been reported as a fault.
+    pub is_reported: bool,
+    pub has_reported_gpu_limit: bool,
     history: Vec<String>,
     omitted: usize,
 }
 
 impl Outage {
-    pub fn new(nature: OutageKind, now: Instant) -> Self {
+    pub fn new(kind: OutageKind, now: Instant) -> Self {
         Self {
-            nature,
+            kind,
             began: now,
+            began_at_own_port: false,
             trust_from: None,
-            budget: Budget::start(now),
-            silence: Budget::start(now),
-            announced: false,
-            told_of_gpu: false,
+            held: Stopwatch::start(now),
+            unreachable: Stopwatch::start(now),
+            path_has_failed: false,
+            failback_to: None,
+            is_reported: false,
+            has_reported_gpu_limit: false,
             history: Vec::new(),
             omitted: 0,
         }
     }
 
-    /// Keeps the first causes and the last.
-    pub fn note(&mut self, cause: &str, now: Instant) {
-        if self.history.len() == MOST_HISTORY {
-            self.history.remove(MOST_HISTORY / 2);
+    /// Adds a reason. A connect and a fault keep their kind. The history keeps the first reasons and the last.
+    pub fn add(&mut self, kind: OutageKind, reason: &Error, now: Instant) {
+        if matches!(self.kind, OutageKind::Stall | OutageKind::Planned) {
+            self.kind = kind;
+        }
+        if self.history.is_empty() {
+            self.began_at_own_port = reason.end() == End::Local
+                && matches!(reason.cause(), Cause::PortDown | Cause::AddressChanged);
+        } else if self.history.len() == MAX_HISTORY {
+            self.history.remove(MAX_HISTORY / 2);
             self.omitted += 1;
         }
-        self.history.push(format!("at {:.1} s, {cause}", self.age(now).as_secs_f32()));
+        self.history.push(format!("at {:.1} s, {reason}", self.age(now).as_secs_f32()));
     }
 
     pub fn history(&self) -> String {
@@ -63,9 +82,31 @@ impl Outage {
     pub fn age(&self, now: Instant) -> Duration {
         now.saturating_duration_since(self.began)
     }
+}
 
-    /// Quick at first, and then slow enough for thousands of sessions to wait together.
-    pub fn next_look(&self, now: Instant) -> Instant {
-        now + (self.age(now) / 8).clamp(Duration::from_millis(10), Duration::from_millis(200))
+/// The reason for the outage of a drill.
+pub fn drill() -> Error {
+    error!(Drill, "a drill (NCCL_KEEL_DRILL)")
+}
+
+/// Adds up chosen stretches of time, and next to none in which this process was stopped.
+#[derive(Clone, Copy)]
+pub struct Stopwatch {
+    total: Duration,
+    last_read: Instant,
+}
+
+impl Stopwatch {
+    fn start(now: Instant) -> Self {
+        Self { total: Duration::ZERO, last_read: now }
+    }
+
+    /// Returns the total. The time since the last call is added if it `counts`.
+    pub fn advance(&mut self, now: Instant, counts: bool) -> Duration {
+        let gap = now.saturating_duration_since(std::mem::replace(&mut self.last_read, now));
+        if counts {
+            self.total += if gap > MAX_POLL_GAP { GAP_WHILE_STOPPED } else { gap };
+        }
+        self.total
     }
 }

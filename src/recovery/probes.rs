@@ -1,203 +1,304 @@
-//! The sender's probes. A pair passes with the largest packet that was acknowledged, if the receiver's write is too.
+//! Probes: a QP at each end, over which both write, since data and credits may be lost apart.
+//!
+//! The sender sends `Probe`. Each end sends `ProbeReady` once its QP is connected, the receiver first, and then
+//! writes. The receiver sends `ProbeDone` when its write is acknowledged, and the sender when it has a result. A pair
+//! passes with the largest of the sender's packets that was acknowledged.
 
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::interface::{Action, Event, Report};
+use super::state::Machine;
+use super::timers::{PROBE_ANSWER_DUE, PROBE_ANSWER_DUE_IN_FAILOVER, PROBE_LIFETIME, PROBE_WRITES_DUE};
 use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass, printable};
-use crate::control::peer::Peer;
-use crate::error::{Kind, Result};
-use crate::path::Pair;
+use crate::error::{Error, Result, error};
+use crate::path::inventory::Inventory;
 use crate::path::planner::Planner;
-use crate::path::table::Revisions;
-use crate::session::Session;
-use crate::session::probe::{Probe, SMALLEST_MTU};
+use crate::path::table::{PathTable, Revisions};
+use crate::path::{MIN_MTU, Pair};
 
-/// How long other pairs wait for a probe's answer, and then for its writes.
-const ANSWER_DUE: Duration = Duration::from_millis(300);
-/// When traffic waits, a lesser pair soon is worth more than a better one late.
-const ANSWER_DUE_IN_RECOVERY: Duration = Duration::from_millis(100);
-const WRITES_DUE: Duration = Duration::from_millis(100);
+/// For one session, at the receiver.
+pub const MAX_ANSWERED_PROBES: usize = 64;
 
-pub struct Probing {
-    peer: Arc<Peer>,
+/// The sender's probes.
+pub struct Prober {
     class: TrafficClass,
-    running: Vec<Running>,
-    /// Cancelled while a thread was connecting them.
-    abandoned: Vec<Probe>,
+    running: Vec<Probe>,
     /// Pairs that passed only smaller packets, once. A fault in the middle of a probe looks the same.
-    doubted: Vec<(Pair, u32)>,
-    launched: u32,
+    unconfirmed: Vec<(Pair, u32)>,
+    last_number: u32,
+    has_created_qp: bool,
 }
 
-struct Running {
-    probe: Probe,
+struct Probe {
     number: u32,
     pair: Pair,
     revisions: Revisions,
+    /// The smaller of the two ports'.
     mtu: u32,
     due: Instant,
     /// Where to write, once the receiver has answered.
     target: Option<RemoteBlock>,
-    way_back_works: bool,
+    /// The largest packet that was acknowledged, once the writes are done.
+    passed: Option<u32>,
+    was_slow: bool,
+    return_path_works: bool,
 }
 
-impl Probing {
-    pub fn new(peer: &Arc<Peer>, class: TrafficClass) -> Self {
-        Self {
-            peer: peer.clone(),
-            class,
-            running: Vec::new(),
-            abandoned: Vec::new(),
-            doubted: Vec::new(),
-            launched: 0,
+impl Prober {
+    pub fn new(class: TrafficClass) -> Self {
+        Self { class, running: Vec::new(), unconfirmed: Vec::new(), last_number: 0, has_created_qp: false }
+    }
+
+    /// A probe from before a NIC changed would take a second to fail, and keep a new one from starting.
+    pub fn cancel_stale(&mut self, machine: &mut Machine, planner: &Planner, paths: &mut PathTable) {
+        while let Some(index) =
+            self.running.iter().position(|probe| probe.revisions != planner.revisions(probe.pair))
+        {
+            self.finish(machine, index, None, paths);
         }
     }
 
-    /// `choose` runs under the book's lock, so that no two sessions probe one pair.
-    pub fn launch<T>(
+    pub fn start(
         &mut self,
-        session: &Session,
+        machine: &mut Machine,
+        pairs: Vec<Pair>,
         planner: &Planner,
-        choose: impl FnOnce(&crate::path::table::PathTable) -> (Vec<Pair>, T),
-    ) -> Result<T> {
-        // A probe from before a NIC changed would take a second to fail, and keep a new one from starting.
-        let is_stale = |running: &Running| running.revisions != planner.revisions(running.pair);
-        while let Some(index) = self.running.iter().position(is_stale) {
-            self.finish(session, index, None);
-        }
+        paths: &mut PathTable,
+    ) {
         let due =
-            Instant::now() + if planner.current.is_empty() { ANSWER_DUE } else { ANSWER_DUE_IN_RECOVERY };
-        let mut book = self.peer.paths.lock();
-        let (pairs, rest) = choose(&book);
-        pairs.iter().for_each(|&pair| book.set_probe_due(pair, Some(due)));
-        drop(book);
-
-        let mut outcome = Ok(rest);
+            machine.now + if machine.has_run() { PROBE_ANSWER_DUE_IN_FAILOVER } else { PROBE_ANSWER_DUE };
         for pair in pairs {
-            let Err(error) = self.start(session, planner, pair, due) else { continue };
-            // If a session cannot make its very first queue pair, the fault is this host's and not the path's.
-            let is_fatal = self.launched == 0 && error.kind() != Kind::Remote && planner.current.is_empty();
-            let mut book = self.peer.paths.lock();
-            book.set_probe_due(pair, None);
-            if is_fatal {
-                outcome = Err(error);
-            } else {
-                book.record(pair, planner.revisions(pair), Err(error.to_string()), Instant::now());
-            }
+            let Ok((ours, theirs)) = planner.addresses(pair) else { continue };
+            self.last_number += 1;
+            paths.set_probe_due(pair, Some(due));
+            machine.act(Action::CreateProbeQp {
+                number: self.last_number,
+                nic: pair.sender,
+                address: ours.clone(),
+            });
+            self.running.push(Probe {
+                number: self.last_number,
+                pair,
+                revisions: planner.revisions(pair),
+                mtu: ours.mtu.min(theirs.mtu),
+                due,
+                target: None,
+                passed: None,
+                was_slow: false,
+                return_path_works: false,
+            });
         }
-        outcome
     }
 
-    fn start(&mut self, session: &Session, planner: &Planner, pair: Pair, due: Instant) -> Result<()> {
-        let (probe, from) = Probe::new(session, planner.sender.inventory, pair.sender)?;
-        let mtu = planner.addresses(pair).map_or(SMALLEST_MTU, |(ours, theirs)| ours.mtu.min(theirs.mtu));
-        self.launched += 1;
-        let (number, revisions) = (self.launched, planner.revisions(pair));
-        session.send(SessionMsg::Probe { number, nic: pair.receiver, mtu, class: self.class, from });
-        self.running.push(Running {
-            probe,
-            number,
-            pair,
-            revisions,
-            mtu,
-            due,
-            target: None,
-            way_back_works: false,
-        });
+    /// Ignores an event that is about none of its probes.
+    pub fn handle(&mut self, machine: &mut Machine, event: Event, paths: &mut PathTable) -> Result<()> {
+        let number = number_in(&event);
+        let Some(index) = self.running.iter().position(|probe| Some(probe.number) == number) else {
+            return Ok(());
+        };
+        let (probe, class) = (&mut self.running[index], self.class);
+        let Probe { number, mtu, .. } = *probe;
+        let mut failure = None;
+        match event {
+            Event::ProbeQpCreated { qp: Ok(from), .. } => {
+                self.has_created_qp = true;
+                machine.send(SessionMsg::Probe { number, nic: probe.pair.receiver, mtu, class, from });
+            }
+            Event::ProbeQpCreated { qp: Err(error), .. } => {
+                // If a session cannot make its very first QP, the fault is this host's and not the path's.
+                if !self.has_created_qp {
+                    machine.check_retriable(&error)?;
+                }
+                failure = Some(error.to_string());
+            }
+            Event::Message(SessionMsg::ProbeReady { answer: Ok((remote, target)), .. })
+                if probe.target.is_none() =>
+            {
+                (probe.target, probe.due) = (Some(target), machine.now + PROBE_WRITES_DUE);
+                paths.set_probe_due(probe.pair, Some(probe.due));
+                machine.act(Action::ConnectProbeQp { number, remote, mtu, class });
+            }
+            Event::Message(SessionMsg::ProbeReady { answer: Err(reason), .. }) => {
+                failure = Some(format!("at the peer, {}", printable(&reason)));
+            }
+            Event::ProbeQpConnected { answer, .. } => {
+                failure = answer.clone().err();
+                machine.send(SessionMsg::ProbeReady { number, answer });
+                if let (None, Some(target)) = (&failure, probe.target) {
+                    machine.act(Action::WriteProbe { number, target, mtu });
+                }
+            }
+            Event::ProbeWritten { mtu, was_slow, .. } => {
+                (probe.passed, probe.was_slow, failure) = (mtu.clone().ok(), was_slow, mtu.err());
+            }
+            Event::Message(SessionMsg::ProbeDone { .. }) => probe.return_path_works = true,
+            // Without a result, the planner asks for the probe again.
+            Event::Message(SessionMsg::ProbeExpired { .. }) => {
+                self.finish(machine, index, None, paths);
+                return Ok(());
+            }
+            _ => {}
+        }
+        if let Some(result) = failure.map(Err).or(probe.passed.filter(|_| probe.return_path_works).map(Ok)) {
+            let result = self.confirm(index, result);
+            self.finish(machine, index, result, paths);
+        }
         Ok(())
     }
 
-    pub fn on_answer(
-        &mut self,
-        session: &Session,
-        number: u32,
-        answer: Result<(QpInfo, RemoteBlock), String>,
-    ) {
-        let Some(index) = self.running.iter().position(|running| running.number == number) else { return };
-        let (theirs, block) = match answer {
-            Ok(ready) => ready,
-            Err(reason) => {
-                return self.finish(
-                    session,
-                    index,
-                    Some(Err(format!("at the peer, {}", printable(&reason)))),
-                );
+    /// `None` the first time that a pair passes only packets under its ports' MTU.
+    fn confirm(&mut self, index: usize, result: Result<u32, String>) -> Option<Result<u32, String>> {
+        let Probe { pair, mtu, .. } = self.running[index];
+        let earlier = self.unconfirmed.extract_if(.., |(other, _)| *other == pair).next();
+        match result {
+            Ok(passed) if passed < mtu && earlier != Some((pair, passed)) => {
+                self.unconfirmed.push((pair, passed));
+                None
             }
+            result => Some(result),
+        }
+    }
+
+    /// A path has been found. Probes that are late count as failed, so that later connections do not wait for them.
+    pub fn cancel_for_path(&mut self, machine: &mut Machine, paths: &mut PathTable) {
+        while let Some(probe) = self.running.first() {
+            let result = (machine.now >= probe.due)
+                .then(|| Err("its probe was slower than another pair's".to_owned()));
+            self.finish(machine, 0, result, paths);
+        }
+    }
+
+    pub fn cancel(&mut self, machine: &mut Machine, paths: &mut PathTable) {
+        while !self.running.is_empty() {
+            self.finish(machine, 0, None, paths);
+        }
+    }
+
+    /// Leaves its pairs to other sessions, when this one has ended.
+    pub fn release(&mut self, paths: &mut PathTable) {
+        for probe in self.running.drain(..) {
+            paths.set_probe_due(probe.pair, None);
+        }
+    }
+
+    fn finish(
+        &mut self,
+        machine: &mut Machine,
+        index: usize,
+        result: Option<Result<u32, String>>,
+        paths: &mut PathTable,
+    ) {
+        let Probe { number, pair, revisions, was_slow, .. } = self.running.swap_remove(index);
+        machine.report(Report::Probed { pair, result: result.clone() });
+        machine.send(SessionMsg::ProbeDone { number });
+        machine.act(Action::DestroyProbeQp { number });
+        paths.set_probe_due(pair, None);
+        if let Some(result) = result {
+            paths.record(pair, revisions, result, machine.now).was_slow = was_slow;
+        }
+    }
+}
+
+/// The receiver's side of the sender's probes.
+#[derive(Default)]
+pub struct Answers {
+    running: Vec<Answer>,
+    /// How many the sender has asked for.
+    requests: u64,
+}
+
+struct Answer {
+    number: u32,
+    remote: QpInfo,
+    mtu: u32,
+    class: TrafficClass,
+    /// `None` while its QP is being connected.
+    expires: Option<Instant>,
+}
+
+impl Answers {
+    /// Ignores an event that is about none of its probes.
+    pub fn handle(&mut self, machine: &mut Machine, event: Event, local: &Inventory) -> Result<()> {
+        let Some(number) = number_in(&event) else { return Ok(()) };
+        let refuse = |machine: &mut Machine, error: Error| {
+            machine.send(SessionMsg::ProbeReady { number, answer: Err(error.to_string()) })
         };
-        let running = &mut self.running[index];
-        running.due = Instant::now() + WRITES_DUE;
-        self.peer.paths.lock().set_probe_due(running.pair, Some(running.due));
-        running.target = Some(block);
-        running.probe.connect(session, number, (theirs, running.mtu, self.class));
-    }
-
-    /// The receiver's write has been acknowledged.
-    pub fn on_over(&mut self, number: u32) {
-        let running = self.running.iter_mut().filter(|running| running.number == number);
-        running.for_each(|running| running.way_back_works = true);
-    }
-
-    /// Without a result, the planner asks for the probe again.
-    pub fn on_expired(&mut self, session: &Session, number: u32) {
-        let index = self.running.iter().position(|running| running.number == number);
-        index.into_iter().for_each(|index| self.finish(session, index, None));
-    }
-
-    /// Enters the results that are in. Returns when to look for more.
-    pub fn advance(&mut self, session: &Session, now: Instant) -> Option<Instant> {
-        self.abandoned.retain(|probe| !probe.try_free());
-        for index in (0..self.running.len()).rev() {
-            let Some(outcome) = self.running[index].outcome(now) else { continue };
-            let Running { pair, mtu, .. } = self.running[index];
-            let doubt = outcome.as_ref().ok().filter(|&&passed| passed < mtu).map(|&passed| (pair, passed));
-            let is_confirmed = doubt.is_none_or(|doubt| self.doubted.contains(&doubt));
-            self.doubted.retain(|&(doubted, _)| doubted != pair);
-            self.doubted.extend(doubt.filter(|_| !is_confirmed));
-            self.finish(session, index, is_confirmed.then_some(outcome));
+        match (self.running.iter().position(|answer| answer.number == number), event) {
+            (None, Event::Message(SessionMsg::Probe { nic, mtu, class, from, .. })) => {
+                self.requests += 1;
+                match local.address(nic) {
+                    _ if self.running.len() == MAX_ANSWERED_PROBES => refuse(
+                        machine,
+                        error!(ProbeFailed, "{MAX_ANSWERED_PROBES} probes are already running"),
+                    ),
+                    Err(error) => refuse(machine, error),
+                    Ok(address) => {
+                        // Its write stands for the credits, which may have a traffic class of their own.
+                        let class = class.for_credits(&machine.config);
+                        self.running.push(Answer { number, remote: from, mtu, class, expires: None });
+                        machine.act(Action::CreateProbeQp { number, nic, address });
+                    }
+                }
+            }
+            (Some(index), Event::ProbeQpCreated { qp: Ok(_), .. }) => {
+                let Answer { ref remote, mtu, class, .. } = self.running[index];
+                machine.act(Action::ConnectProbeQp { number, remote: remote.clone(), mtu, class });
+            }
+            (Some(index), Event::ProbeQpCreated { qp: Err(error), .. }) => {
+                if self.requests == 1 {
+                    machine.check_retriable(&error)?;
+                }
+                self.running.swap_remove(index);
+                refuse(machine, error);
+            }
+            (Some(index), Event::ProbeQpConnected { answer, .. }) => {
+                self.running[index].expires = Some(machine.now + PROBE_LIFETIME);
+                machine.send(SessionMsg::ProbeReady { number, answer });
+            }
+            (Some(index), Event::Message(SessionMsg::ProbeReady { answer: Ok((_, target)), .. }))
+                if self.running[index].expires.is_some() =>
+            {
+                machine.act(Action::WriteProbe { number, target, mtu: MIN_MTU });
+            }
+            (Some(_), Event::ProbeWritten { mtu, .. }) => machine.send(match mtu {
+                Ok(_) => SessionMsg::ProbeDone { number },
+                Err(reason) => SessionMsg::ProbeReady { number, answer: Err(reason) },
+            }),
+            (Some(index), Event::Message(SessionMsg::ProbeDone { .. })) => {
+                self.running.swap_remove(index);
+                machine.act(Action::DestroyProbeQp { number });
+            }
+            _ => {}
         }
-        self.running.iter().filter_map(|running| running.probe.next_poll(now)).min()
+        Ok(())
     }
 
-    /// A path has been found, or none is needed. Probes that are late are held against their pairs, so that
-    /// later connections need not wait for them again.
-    pub fn cancel(&mut self, session: &Session, blame_late: bool, now: Instant) {
-        while let Some(last) = self.running.last() {
-            let is_late = blame_late && now >= last.due;
-            let outcome = is_late.then(|| Err("its probe was slower than another pair's".to_owned()));
-            self.finish(session, self.running.len() - 1, outcome);
+    /// Frees the probes that the sender has not finished in time, and asks for a poll when the next is due.
+    pub fn expire(&mut self, machine: &mut Machine) {
+        let now = machine.now;
+        let has_expired = |answer: &mut Answer| answer.expires.is_some_and(|expires| now >= expires);
+        for Answer { number, .. } in self.running.extract_if(.., has_expired) {
+            machine.send(SessionMsg::ProbeExpired { number });
+            machine.act(Action::DestroyProbeQp { number });
         }
-    }
-
-    fn finish(&mut self, session: &Session, index: usize, outcome: Option<Result<u32, String>>) {
-        let Running { probe, number, pair, revisions, .. } = self.running.swap_remove(index);
-        log::debug!("{session}: probe of {pair:?}: {outcome:?}");
-        session.send(SessionMsg::ProbeDone { number });
-        let is_sluggish = probe.is_sluggish;
-        if !probe.try_free() {
-            self.abandoned.push(probe);
-        }
-        let mut book = self.peer.paths.lock();
-        book.set_probe_due(pair, None);
-        if let Some(outcome) = outcome {
-            book.record(pair, revisions, outcome, Instant::now());
-            book.set_sluggish(pair, is_sluggish);
+        if let Some(next) = self.running.iter().filter_map(|answer| answer.expires).min() {
+            machine.act(Action::PollAt(next));
         }
     }
 }
 
-impl Drop for Probing {
-    fn drop(&mut self) {
-        let mut book = self.peer.paths.lock();
-        self.running.iter().for_each(|running| book.set_probe_due(running.pair, None));
-        drop(book);
-        // Those that only queue go first, or each would be started and waited for in turn.
-        self.running.retain(|running| !running.probe.try_free());
-    }
-}
-
-impl Running {
-    fn outcome(&mut self, now: Instant) -> Option<Result<u32, String>> {
-        let outcome = self.probe.write(self.target?, self.mtu, now)?;
-        (outcome.is_err() || self.way_back_works).then_some(outcome)
+/// The number of the probe that an event is about.
+fn number_in(event: &Event) -> Option<u32> {
+    match event {
+        Event::ProbeQpCreated { number, .. }
+        | Event::ProbeQpConnected { number, .. }
+        | Event::ProbeWritten { number, .. }
+        | Event::Message(
+            SessionMsg::Probe { number, .. }
+            | SessionMsg::ProbeReady { number, .. }
+            | SessionMsg::ProbeDone { number }
+            | SessionMsg::ProbeExpired { number },
+        ) => Some(*number),
+        _ => None,
     }
 }

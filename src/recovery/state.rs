@@ -1,257 +1,420 @@
-//! What both ends keep about a session's way from epoch to epoch, and what they tell the log about it.
+//! A session's states, and every transition between them.
+//!
+//! ```text
+//!                               +-- the QPs cannot be made, or the peer gives them up --+
+//!                               v                                                       |
+//!   Running --> Suspect --> Fencing ------------> Probing ------------------> Rebuilding --> Running
+//!      ^           |                                 ^
+//!      +-- clears -+                Connecting ------+                        any state --> Ended
+//! ```
+//!
+//! An epoch is the life of one set of QPs. A failover ends one and begins the next, and the sender leads it:
+//!
+//! | | Sender | Message | Receiver |
+//! |---|---|---|---|
+//! | 1 | `suspect`: work fails, a port goes down, or a stall outlasts its probes | <- `Suspect` | `suspect`, and `fence` if it is certain |
+//! | 2 | `fence`: stops its QPs, and raises the epoch | `Recovering`, `Fenced` -> | fences, settles |
+//! | 3 | settles: what either end saw arrive is done | <- `Fenced` | |
+//! | 4 | probes until a path passes | `Probe` ... | answers |
+//! | 5 | `rebuild`: creates QPs | `Prepare`, `Qps` -> | `rebuild`: creates and connects QPs |
+//! | 6 | connects, and `resume`s: replays the rest | <- `Qps`, `Go` -> | `resume`s |
+//!
+//! A new connection starts at 4. A failback or a drill starts at 2. Whatever fails on the way, the sender goes back
+//! to 2 under a higher epoch; messages of another epoch, or that come twice, are ignored.
+//!
+//! `initiator.rs` and `responder.rs` decide when to take a transition, and `hold.rs` when to give up.
 
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
 
-use super::handshake::{EpochHandshake, EpochMsg, Phase};
+use super::interface::{Action, Health, Outcome, QpStatus, Report};
 use super::outage::{Outage, OutageKind};
-use crate::comm::Comm;
-use crate::control::message::{EpochParams, QpSetInfo, printable};
-use crate::control::peer::Liveness;
-use crate::error::{Error, Result, error};
-use crate::observe::counters::Counters;
-use crate::observe::event::Event;
+use super::timers::RELAPSE_WINDOW;
+use crate::config::Config;
+use crate::control::message::{EpochMsg, EpochParams, ErrorInfo, QpSetInfo, SessionMsg};
+use crate::error::{Cause, End, Error, Kind, Result, error};
+use crate::path::Rail;
+use crate::path::inventory::Inventory;
 use crate::rdma::fault::LinkFault;
-use crate::session::Session;
-use crate::session::Stage;
-use crate::session::epoch::EpochResources;
-use crate::transfer::Role;
+use crate::transfer::{Delivered, Role};
 
-/// A fault this soon after a recovery that moved nothing continues the same trouble, and its budget.
-const RELAPSE_WITHIN: Duration = Duration::from_secs(60);
-const NUDGE_AFTER: Duration = Duration::from_millis(500);
-/// Some drivers send no event for some changes, so sessions in trouble also look at the NICs, this often.
-const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(500);
-/// Sessions that fail together need only one of them to look.
-const LOOK_IS_FRESH_FOR: Duration = Duration::from_millis(20);
-
-pub struct RecoveryState {
-    pub agreement: EpochHandshake,
-    pub works: EpochResources,
-    pub trouble: Option<Outage>,
-    /// The last one, and when it seemed over.
-    past_trouble: Option<(Outage, Instant)>,
-    /// The present trouble began with a change of one of this end's own NICs.
-    began_here: bool,
+#[derive(Default)]
+pub enum State {
+    /// The sender waits for its permit to begin the handshake, and the receiver for the first message.
+    #[default]
+    Connecting,
+    /// The QPs are up and work.
+    Running,
+    /// The QPs are still up, but acknowledgements are missing, or a fence is about to come.
+    Suspect(Outage),
+    /// The ends stop their QPs, and tell each other what was delivered.
+    Fencing(Outage, FenceStep),
+    /// Both ends know what was delivered. The sender looks for a path, and the receiver answers its probes.
+    Probing(Outage),
+    /// The ends create and connect QPs on the path that the sender chose.
+    Rebuilding(Outage, RebuildStep),
+    Ended,
 }
 
-impl RecoveryState {
-    pub fn new(role: Role) -> Self {
-        Self {
-            agreement: EpochHandshake::new(role),
-            works: EpochResources::default(),
-            trouble: None,
-            past_trouble: None,
-            began_here: false,
+#[derive(Clone, Copy)]
+pub enum FenceStep {
+    /// This end fences of its own accord. It `was_up` unless a recovery was already under way.
+    Leading {
+        was_up: bool,
+    },
+    /// The receiver fences because the sender has.
+    Following,
+    AwaitingPeer,
+}
+
+#[derive(Clone, Copy)]
+pub enum RebuildStep {
+    Creating,
+    AwaitingPeerQps,
+    Connecting,
+    /// The receiver may send no credit before the sender's QPs are connected.
+    AwaitingGo,
+}
+
+/// One end's state, and the actions that its transitions have queued.
+pub struct Machine {
+    pub role: Role,
+    pub config: Arc<Config>,
+    /// The time of the event that is being handled.
+    pub now: Instant,
+    state: State,
+    epoch: u32,
+    /// Of the epoch that runs, or ran last. Empty until one has.
+    rails: Vec<Rail>,
+    /// Of the latest rebuild, whether or not it ran. Each has the revision that this end's NIC had then.
+    attempt: Vec<(Rail, u32)>,
+    /// The outage that the present epoch ended, and when it did.
+    last_outage: Option<(Outage, Instant)>,
+    actions: VecDeque<Action>,
+}
+
+/// The transitions, in the order of a recovery.
+impl Machine {
+    /// `Connecting` to `Probing`. The first epoch has nothing to fence.
+    pub fn connect(&mut self) {
+        if let State::Connecting = self.state {
+            self.state = State::Probing(Outage::new(OutageKind::Connect, self.now));
         }
     }
 
-    pub fn is_running(&self) -> bool {
-        self.agreement.phase == Phase::Running
+    /// `Running` to `Suspect`. In a later state it adds `reason` to the outage that is under way.
+    pub fn suspect(&mut self, kind: OutageKind, reason: &Error) -> &mut Outage {
+        if self.outage().is_none() {
+            self.state = State::Suspect(Outage::new(kind, self.now));
+        }
+        let outage = self.state.outage_mut().expect("it was just begun");
+        outage.add(kind, reason, self.now);
+        if outage.kind != OutageKind::Connect {
+            self.actions
+                .push_back(Action::Report(Report::Outage { reason: reason.clone(), since: outage.began }));
+        }
+        outage
+    }
+
+    /// Reports the outage as a fault, once. Fails if the user has forbidden a recovery.
+    pub fn confirm_fault(&mut self, reason: &Error, health: &Health) -> Result<()> {
+        let is_unplanned =
+            |outage: &&mut Outage| matches!(outage.kind, OutageKind::Stall | OutageKind::Fault);
+        // A peer that refuses TCP is probably dead, which fails work too. `runtime/dead_peers.rs` decides that.
+        let (Some(outage), None) = (self.state.outage_mut().filter(is_unplanned), health.peer.refusal) else {
+            return Ok(());
+        };
+        if !self.config.recovery {
+            return Err(error!(
+                RecoveryDisabled,
+                "{reason}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"
+            ));
+        }
+        if !std::mem::replace(&mut outage.is_reported, true) {
+            self.report(Report::Fault(reason.clone()));
+        }
+        Ok(())
+    }
+
+    /// `Suspect` back to `Running`: the acknowledgements came after all.
+    pub fn clear_stall(&mut self) {
+        if let State::Suspect(outage) = &self.state {
+            self.report(Report::StallCleared { lasted: outage.age(self.now), was_fault: outage.is_reported });
+            self.state = State::Running;
+        }
+    }
+
+    /// To `Fencing`: this end gives the epoch up.
+    pub fn fence(&mut self) {
+        let was_up = self.qps_are_up();
+        self.enter(|outage| State::Fencing(outage, FenceStep::Leading { was_up }));
+        self.act(Action::Fence);
+    }
+
+    /// This end's QPs have stopped. True for a relapse: the epoch began a moment ago and moved nothing.
+    pub fn on_fenced(&mut self, delivered: Delivered, made_progress: bool) -> bool {
+        let State::Fencing(outage, step) = &mut self.state else { return false };
+        let FenceStep::Leading { was_up } = std::mem::replace(step, FenceStep::AwaitingPeer) else {
+            self.send_epoch_msg(EpochMsg::Fenced(delivered));
+            self.enter(State::Probing);
+            return false;
+        };
+        let is_relapse =
+            |&(_, ended): &(_, Instant)| was_up && !made_progress && outage.began < ended + RELAPSE_WINDOW;
+        let earlier = self.last_outage.take().filter(is_relapse);
+        if let Some((earlier, _)) = &earlier {
+            // Otherwise QPs that fail while their probes pass would renew the hold for ever.
+            outage.held = earlier.held;
+        }
+        // Only the sender begins an epoch. The receiver has asked it to.
+        if self.role == Role::Sender {
+            self.epoch += 1;
+            self.send_epoch_msg(EpochMsg::Fenced(delivered));
+        }
+        earlier.is_some()
+    }
+
+    /// The peer has taken a step of the epoch handshake. An error means that this end's QPs cannot be made.
+    pub fn on_epoch_msg(
+        &mut self,
+        epoch: u32,
+        message: EpochMsg,
+        local: &Inventory,
+    ) -> Result<(), LinkFault> {
+        match (self.role, &mut self.state, message) {
+            (Role::Receiver, _, EpochMsg::Fenced(theirs)) if epoch > self.epoch => {
+                self.epoch = epoch;
+                self.enter(|outage| State::Fencing(outage, FenceStep::Following));
+                self.actions.extend([Action::Fence, Action::Settle(theirs)]);
+            }
+            _ if epoch != self.epoch => {}
+            (Role::Sender, State::Fencing(_, FenceStep::AwaitingPeer), EpochMsg::Fenced(theirs)) => {
+                self.act(Action::Settle(theirs));
+                self.enter(State::Probing);
+            }
+            (Role::Receiver, State::Probing(_), EpochMsg::Prepare(params)) => {
+                return self.rebuild(params, local);
+            }
+            (_, State::Rebuilding(_, step @ RebuildStep::AwaitingPeerQps), EpochMsg::Qps(theirs)) => {
+                *step = RebuildStep::Connecting;
+                self.act(Action::ConnectQps(theirs));
+            }
+            (_, State::Rebuilding(_, RebuildStep::AwaitingGo), EpochMsg::Go) => self.resume(),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `Probing` to `Rebuilding`. An error means that one of this end's NICs is down.
+    pub fn rebuild(&mut self, params: EpochParams, local: &Inventory) -> Result<(), LinkFault> {
+        if self.role == Role::Sender {
+            // First, so that both ends create their QPs at the same time.
+            self.send_epoch_msg(EpochMsg::Prepare(params.clone()));
+        }
+        self.enter(|outage| State::Rebuilding(outage, RebuildStep::Creating));
+        self.attempt = params.rails.iter().map(|&rail| (rail, local.revision(self.own_nic(rail)))).collect();
+        let nics = params.rails.iter().enumerate().map(|(index, &rail)| {
+            let (nic, rail) = (self.own_nic(rail), Some(index as u8));
+            Ok((nic, local.address(nic).map_err(|error| LinkFault { rail, error })?))
+        });
+        let nics = nics.collect::<Result<_, _>>()?;
+        self.act(Action::CreateQps { params, nics });
+        Ok(())
+    }
+
+    pub fn on_qps_created(&mut self, ours: QpSetInfo) {
+        let State::Rebuilding(_, step) = &mut self.state else { return };
+        *step = RebuildStep::AwaitingPeerQps;
+        if self.role == Role::Sender {
+            self.send_epoch_msg(EpochMsg::Qps(ours));
+        }
+    }
+
+    pub fn on_qps_connected(&mut self, ours: QpSetInfo) {
+        let State::Rebuilding(_, step) = &mut self.state else { return };
+        if self.role == Role::Sender {
+            return self.resume();
+        }
+        *step = RebuildStep::AwaitingGo;
+        self.send_epoch_msg(EpochMsg::Qps(ours));
+    }
+
+    /// `Rebuilding` to `Running`.
+    fn resume(&mut self) {
+        let State::Rebuilding(outage, _) = std::mem::replace(&mut self.state, State::Running) else { return };
+        self.rails = self.attempted_rails().collect();
+        self.act(Action::Resume);
+        if self.role == Role::Sender {
+            self.send_epoch_msg(EpochMsg::Go);
+        }
+        let (epoch, rails) = (self.epoch, self.rails.clone());
+        self.report(Report::Resumed { epoch, rails, kind: outage.kind, lasted: outage.age(self.now) });
+        self.last_outage = Some((outage, self.now));
+    }
+
+    /// To `Ended`: the policy has given up.
+    pub fn fail(&mut self, error: Error) {
+        self.end(Outcome::Failed, error, None);
+    }
+
+    /// To `Ended`, from outside.
+    pub fn abort(&mut self, outcome: Outcome, error: Error) {
+        self.actions.clear();
+        self.end(outcome, error, None);
+    }
+
+    /// To `Ended`. What the peer saw delivered still counts, so a peer that finished and left costs nothing.
+    pub fn on_peer_close(&mut self, delivered: Delivered, failure: Option<ErrorInfo>) {
+        let (outcome, error) = match failure {
+            Some(failure) => (Outcome::Failed, peer_failure(&failure)),
+            None => (
+                Outcome::PeerClosed,
+                error!(PeerClosed, "the peer has closed its end. If that is early, look in its log"),
+            ),
+        };
+        self.end(outcome, error.secondary(), Some(delivered));
+    }
+
+    fn end(&mut self, outcome: Outcome, error: Error, peer_delivered: Option<Delivered>) {
+        self.state = State::Ended;
+        self.act(Action::End { outcome, error, peer_delivered });
+    }
+
+    /// Carries the outage into the next state.
+    fn enter(&mut self, next: impl FnOnce(Outage) -> State) {
+        self.state = next(match std::mem::take(&mut self.state) {
+            State::Suspect(outage)
+            | State::Fencing(outage, _)
+            | State::Probing(outage)
+            | State::Rebuilding(outage, _) => outage,
+            State::Connecting | State::Running | State::Ended => Outage::new(OutageKind::Planned, self.now),
+        });
+    }
+}
+
+/// What the policies read, and their way to the queue of actions.
+impl Machine {
+    pub fn new(role: Role, config: &Arc<Config>, now: Instant) -> Self {
+        Self {
+            role,
+            config: config.clone(),
+            now,
+            state: State::Connecting,
+            epoch: 0,
+            rails: Vec::new(),
+            attempt: Vec::new(),
+            last_outage: None,
+            actions: VecDeque::new(),
+        }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
+    pub fn rails(&self) -> &[Rail] {
+        &self.rails
+    }
+
+    pub fn attempted_rails(&self) -> impl Iterator<Item = Rail> {
+        self.attempt.iter().map(|&(rail, _)| rail)
     }
 
     pub fn has_run(&self) -> bool {
-        self.works.params.is_some()
+        !self.rails.is_empty()
     }
 
-    /// Something that rules out going on in this epoch.
-    pub fn certain_fault(&mut self, session: &Session) -> Result<Option<LinkFault>> {
-        if !self.is_running() {
-            return Ok(self.works.setback.take());
-        }
-        let failed_work = session.with_comm(|comm| comm.link_fault())?;
-        // Work can fail before the port's event is read, and the port's state makes the better cause.
-        if failed_work.is_some() && session.service.nics.is_time_to_look(Instant::now(), LOOK_IS_FRESH_FOR) {
-            session.service.refresh_nics(|_| true);
-        }
-        let change = self.works.changed_nic(session);
-        self.began_here = change.is_some() && self.trouble.is_none();
-        Ok(change.or(failed_work))
+    pub fn qps_are_up(&self) -> bool {
+        matches!(self.state, State::Running | State::Suspect(_))
     }
 
-    /// Nothing says that the network has failed the peer, which cannot help with a recovery until it runs again.
-    pub fn only_waits_for_stopped_peer(&self, liveness: Liveness) -> bool {
-        self.began_here && liveness == Liveness::Stopped
-    }
-
-    pub fn stall(&self, session: &Session) -> Result<Option<LinkFault>> {
-        let stalled = session.with_comm(|comm: &mut Comm| comm.stalled_rail())?;
-        Ok(stalled.map(|rail| {
-            let nic = session.registry.lock().rails().get(usize::from(rail)).map(|nic| nic.name.clone());
-            let (nic, stall) = (nic.unwrap_or_default(), session.service.config.stall.as_millis());
-            LinkFault {
-                rail: Some(rail),
-                error: error!(Stall, "nothing sent on {nic} was acknowledged for {stall} ms"),
-            }
-        }))
-    }
-
-    /// Begins a trouble, or makes the present one graver.
-    pub fn enter(&mut self, session: &Session, nature: OutageKind, cause: &str, now: Instant) -> &mut Outage {
-        let trouble = self.trouble.get_or_insert_with(|| Outage::new(nature, now));
-        if trouble.nature != OutageKind::Connecting {
-            trouble.nature = if trouble.nature == OutageKind::Fault { OutageKind::Fault } else { nature };
-            session.status.lock().trouble = Some((cause.to_owned(), trouble.began));
-        }
-        trouble.note(cause, now);
-        trouble
-    }
-
-    /// Fences this end. True if the epoch was a relapse: it began a moment ago and moved nothing.
-    pub fn abandon(&mut self, session: &Session, now: Instant) -> Result<bool> {
-        let was_running = self.is_running();
-        self.agreement.abandon(&mut self.works.at(session))?;
-        let began = self.trouble.as_ref().map_or(now, |trouble| trouble.began);
-        let past = self.past_trouble.take().filter(|(_, ended)| began < *ended + RELAPSE_WITHIN);
-        let (true, Some((past, _)), Some(trouble)) =
-            (was_running && !self.works.had_progress, past, &mut self.trouble)
-        else {
-            return Ok(false);
-        };
-        trouble.budget = past.budget;
-        Ok(true)
-    }
-
-    /// One line for a fault, however many steps its repair takes.
-    pub fn announce(&mut self, session: &Session, cause: &str) -> Result<()> {
-        let Some(trouble) = self.trouble.as_mut().filter(|trouble| trouble.nature != OutageKind::Connecting)
-        else {
-            return Ok(());
-        };
-        // The peer is probably dead, which fails work too. `liveness` gives the verdict.
-        if session.peer.refusal().is_some() {
-            return Ok(());
-        }
-        let config = &session.service.config;
-        if !config.recovery && trouble.nature != OutageKind::Planned {
-            return Err(error!(
-                RecoveryDisabled,
-                "{cause}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"
-            ));
-        }
-        if trouble.nature != OutageKind::Planned && !std::mem::replace(&mut trouble.announced, true) {
-            let (hold, path) = (config.hold.as_secs_f32(), session.status.lock().path.clone());
-            session.label(Event::fault("trouble", cause)).text("path", &path).record();
-            // Sessions on one path may meet the same fault under different names.
-            let topic = format!("fault on {path}");
-            let level = session.level_of(&topic);
-            log::log!(
-                level,
-                "{session}: fault: {cause}. No data is lost; looking for a path for up to {hold} s. Meanwhile \
-                 check the cables, switch ports and addresses of {path}"
-            );
-        }
-        Ok(())
-    }
-
-    /// The stall has ended by itself.
-    pub fn calm(&mut self, session: &Session, now: Instant) {
-        let Some(trouble) = self.trouble.take() else { return };
-        session.status.lock().trouble = None;
-        if trouble.announced {
-            session
-                .label(Event::fault("recovered", "the path works again"))
-                .lasted(trouble.age(now))
-                .record();
-            let level = session.level_of("calm");
-            log::log!(
-                level,
-                "{session}: recovered after {} ms: the path works again",
-                trouble.age(now).as_millis()
-            );
+    pub fn outage(&self) -> Option<&Outage> {
+        match &self.state {
+            State::Suspect(outage)
+            | State::Fencing(outage, _)
+            | State::Probing(outage)
+            | State::Rebuilding(outage, _) => Some(outage),
+            State::Connecting | State::Running | State::Ended => None,
         }
     }
 
-    pub fn prepare(&mut self, session: &Session, epoch: u32, params: EpochParams) -> Result<()> {
-        if (epoch, Phase::Agreed) == (self.agreement.epoch, self.agreement.phase) {
-            self.works.at(session).build(params)?;
-        }
-        Ok(())
+    pub fn outage_mut(&mut self) -> Option<&mut Outage> {
+        self.state.outage_mut()
     }
 
-    /// Returns the trouble that the step has ended, if it has.
-    pub fn take_step(&mut self, session: &Session, step: EpochMsg<QpSetInfo>) -> Result<Option<&Outage>> {
-        let was_running = self.is_running();
-        let nics_before = self.has_run().then(|| session.nics());
-        self.agreement.handle(step, &mut self.works.at(session))?;
-        let (Some(params), true) = (&self.works.params, self.is_running() && !was_running) else {
-            return Ok(None);
-        };
-        let (now, path) = (Instant::now(), printable(&params.path));
-        let trouble = self.trouble.take().unwrap_or_else(|| Outage::new(OutageKind::Planned, now));
-        let peer_nics = peer_nics(session, params);
-        if let Some(left) = nics_before.filter(|_| trouble.nature != OutageKind::Connecting) {
-            session.count_on(left, &Counters { recoveries: 1, ..Counters::default() });
-        }
-        let mut status = session.status.lock();
-        (status.epoch, status.path, status.peer_nics) = (self.agreement.epoch, path.clone(), peer_nics);
-        let cause = status.trouble.take().map(|(cause, _)| cause).unwrap_or_default();
-        status.recoveries += u32::from(trouble.nature != OutageKind::Connecting);
-        if status.stage == Stage::Connecting && session.role == Role::Sender {
-            status.stage = Stage::Ready;
-        }
-        drop(status);
-
-        let event = match trouble.nature {
-            OutageKind::Connecting => Event::lifecycle("session_running"),
-            OutageKind::Planned => Event::lifecycle("path_changed").text("text", &cause),
-            _ => Event::fault("recovered", format_args!("now on {path}")),
-        };
-        session
-            .label(event)
-            .text("path", &path)
-            .count("epoch", self.agreement.epoch)
-            .lasted(trouble.age(now))
-            .record();
-        let level = || session.level_of(&path);
-        let took = trouble.age(now).as_millis();
-        match trouble.nature {
-            OutageKind::Connecting => log::debug!("{session}: connected on {path}"),
-            OutageKind::Planned => log::log!(level(), "{session}: moved to {path} in {took} ms: {cause}"),
-            _ => log::log!(level(), "{session}: recovered after {took} ms, now on {path}"),
-        }
-        Ok(Some(&self.past_trouble.insert((trouble, now)).0))
+    /// A fault that rules out going on with the QPs that are up. A port's change explains more than failed work does.
+    pub fn certain_fault(&self, qps: &QpStatus, local: &Inventory) -> Option<LinkFault> {
+        let changed = self.attempt.iter().enumerate().find_map(|(index, &(rail, revision))| {
+            Some(LinkFault {
+                rail: Some(index as u8),
+                error: local.change_since(self.own_nic(rail), revision)?,
+            })
+        });
+        changed.or_else(|| qps.fault.clone()).filter(|_| self.qps_are_up())
     }
 
-    /// Keeps what a session in trouble knows up to date, and returns how the peer stands.
-    pub fn look_around(&self, session: &Session, now: Instant) -> Liveness {
-        if self.trouble.as_ref().is_some_and(|trouble| trouble.age(now) > NUDGE_AFTER) {
-            session.peer.ping();
-            if session.service.nics.is_time_to_look(now, LOOK_AGAIN_AFTER) {
-                session.service.refresh_nics(|_| true);
-            }
-        }
-        session.peer.liveness(now)
+    /// Missing acknowledgements, which may be congestion.
+    pub fn stall(&self, qps: &QpStatus, local: &Inventory) -> Option<LinkFault> {
+        let nic = local.name_at_host(self.own_nic(*self.rails.get(usize::from(qps.stalled_rail?))?));
+        let error =
+            error!(Stall, "nothing sent on {nic} was acknowledged for {} ms", self.config.stall.as_millis());
+        Some(LinkFault { rail: qps.stalled_rail, error })
     }
 
-    /// The error that ends a hold.
-    pub fn held_in_vain(&self, session: &Session, liveness: Liveness, tried: &str) -> Error {
-        let peer = match liveness {
-            Liveness::Responsive => String::new(),
-            Liveness::Stopped => {
-                " The peer's host takes connections, but its process does not answer.".to_owned()
-            }
-            Liveness::Unreachable => match session.peer.refusal() {
-                Some(refusal) => {
-                    format!(" A failover needs TCP to the peer, but {refusal}: check any firewall.")
-                }
-                None => format!(" The peer's host seems gone: {}.", session.peer.why_unreachable()),
-            },
-        };
-        let history = self.trouble.as_ref().map(Outage::history).unwrap_or_default();
-        let hold = session.service.config.hold.as_secs_f32();
-        error!(
-            HoldExpired,
-            "no path came back within {hold} s (NCCL_KEEL_HOLD_MSEC); check the cables, switch ports and the peer's \
-             host.{peer} History: {history}.{tried}"
-        )
+    /// A new connection fails on anything but the network. One that has run tries another path instead.
+    pub fn check_retriable(&self, error: &Error) -> Result<()> {
+        if error.kind() == Kind::Remote || self.has_run() { Ok(()) } else { Err(error.clone()) }
+    }
+
+    pub fn act(&mut self, action: Action) {
+        self.actions.push_back(action);
+    }
+
+    pub fn send(&mut self, message: SessionMsg) {
+        self.act(Action::Send(message));
+    }
+
+    pub fn report(&mut self, report: Report) {
+        self.act(Action::Report(report));
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action> {
+        // An idle session keeps no buffer.
+        self.actions.pop_front().or_else(|| std::mem::take(&mut self.actions).pop_front())
+    }
+
+    fn send_epoch_msg(&mut self, message: EpochMsg) {
+        self.send(SessionMsg::Epoch { epoch: self.epoch, message });
+    }
+
+    fn own_nic(&self, rail: Rail) -> u8 {
+        if self.role == Role::Sender { rail.pair.sender } else { rail.pair.receiver }
     }
 }
 
-fn peer_nics(session: &Session, params: &EpochParams) -> Vec<String> {
-    let inventory = session.peer.inventory.lock().clone();
-    let nics = params.rails.iter().map(|rail| match session.role {
-        Role::Sender => rail.pair.receiver,
-        Role::Receiver => rail.pair.sender,
-    });
-    nics.map(|nic| inventory.as_ref().map(|known| printable(known.name(nic))).unwrap_or_default()).collect()
+impl State {
+    fn outage_mut(&mut self) -> Option<&mut Outage> {
+        match self {
+            Self::Suspect(outage)
+            | Self::Fencing(outage, _)
+            | Self::Probing(outage)
+            | Self::Rebuilding(outage, _) => Some(outage),
+            Self::Connecting | Self::Running | Self::Ended => None,
+        }
+    }
+}
+
+/// This end's error for a failure of the peer. It keeps the peer's cause, and lies at the peer or on the path.
+fn peer_failure(failure: &ErrorInfo) -> Error {
+    let theirs = failure.to_error("the peer failed: ");
+    match theirs.cause() {
+        Cause::PeerDied | Cause::PeerClosed => error!(PeerFailed, "{theirs}"),
+        _ if theirs.end() == End::Local => theirs.at(End::Peer),
+        _ => theirs,
+    }
 }

@@ -8,13 +8,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::comm::{Comm, ProgressMark};
+use crate::config::Config;
 use crate::control::ProcessKey;
 use crate::control::peer::{Liveness, Peer, PriorContact};
+use crate::control::peer_table::PeerTable;
 use crate::control::refusal::{AddressOwner, Answer, Refusal};
 use crate::error::{Error, error};
-use crate::plugin::service::Service;
-use crate::session::Session;
-use crate::session::Stage;
+use crate::session::log::LogDedup;
+use crate::session::table::SessionTable;
+use crate::session::{Handover, Session};
 
 /// The times below are counted in these, so a process that was stopped itself charges nobody for that time.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(100);
@@ -36,10 +38,18 @@ pub enum Verdict {
 }
 
 /// The peers that refuse TCP now.
-#[derive(Default)]
 pub struct DeadPeerDetector {
+    tables: Tables,
     suspects: HashMap<ProcessKey, Suspect>,
     next_round: Option<Instant>,
+}
+
+/// What a verdict is drawn from.
+struct Tables {
+    stall: Duration,
+    peers: Arc<PeerTable>,
+    sessions: Arc<SessionTable>,
+    log_dedup: Arc<LogDedup>,
 }
 
 #[derive(Default)]
@@ -51,13 +61,28 @@ struct Suspect {
     /// For how long RDMA has been acknowledged in spite of refusals.
     acknowledged: Duration,
     /// At the first refusal a connection was already failing to get acknowledgements, so their lack proves little.
-    had_trouble: bool,
+    had_outage: bool,
 }
 
 impl DeadPeerDetector {
-    pub fn suspect(&mut self, service: &Service, peer: ProcessKey, now: Instant) {
-        let had_trouble = service.sessions.with_peer(peer).iter().any(|session| is_in_trouble(session));
-        self.suspects.insert(peer, Suspect { had_trouble, ..Suspect::default() });
+    pub fn new(
+        config: &Config,
+        peers: &Arc<PeerTable>,
+        sessions: &Arc<SessionTable>,
+        log_dedup: &Arc<LogDedup>,
+    ) -> Self {
+        let tables = Tables {
+            stall: config.stall,
+            peers: peers.clone(),
+            sessions: sessions.clone(),
+            log_dedup: log_dedup.clone(),
+        };
+        Self { tables, suspects: HashMap::new(), next_round: None }
+    }
+
+    pub fn suspect(&mut self, peer: ProcessKey, now: Instant) {
+        let had_outage = self.tables.sessions.with_peer(peer).iter().any(|session| has_outage(session));
+        self.suspects.insert(peer, Suspect { had_outage, ..Suspect::default() });
         self.next_round.get_or_insert(now);
     }
 
@@ -66,15 +91,16 @@ impl DeadPeerDetector {
     }
 
     /// Runs a round if one is due.
-    pub fn advance(&mut self, service: &Service, now: Instant) -> Vec<(Arc<Peer>, Verdict)> {
+    pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, Verdict)> {
+        let tables = &self.tables;
         let mut verdicts = Vec::new();
         if self.next_round.is_none_or(|due| now < due) {
             return verdicts;
         }
         self.suspects.retain(|&key, suspect| {
-            let Some(peer) = service.peers.get(key) else { return false };
+            let Some(peer) = tables.peers.get(key) else { return false };
             let Some(refusal) = peer.refusal() else { return false };
-            let Some(verdict) = suspect.check(service, &peer, refusal, now) else { return true };
+            let Some(verdict) = suspect.check(tables, &peer, refusal, now) else { return true };
             verdicts.push((peer, verdict));
             false
         });
@@ -84,14 +110,14 @@ impl DeadPeerDetector {
 }
 
 impl Suspect {
-    fn check(&mut self, service: &Service, peer: &Peer, refusal: Refusal, now: Instant) -> Option<Verdict> {
-        let mut sessions = service.sessions.with_peer(peer.key);
+    fn check(&mut self, tables: &Tables, peer: &Peer, refusal: Refusal, now: Instant) -> Option<Verdict> {
+        let mut sessions = tables.sessions.with_peer(peer.key);
         sessions.retain(|session| session.status.lock().end.is_none());
-        let is_connected = sessions.iter().any(|session| session.status.lock().stage != Stage::Connecting);
+        let is_connected = sessions.iter().any(|session| session.status.lock().handover != Handover::NotYet);
         // Then its NIC is no witness: a child that ran no fork handler keeps a dead process's queue pairs alive.
         let has_closed_link = peer.has_closed_link();
         if !has_closed_link && self.send_keepalives(&sessions) {
-            self.note_acknowledgement(service, peer, refusal);
+            self.note_acknowledgement(tables, peer, refusal);
         } else if !is_connected && peer.liveness(now) != Liveness::Unreachable {
             // Its kernel takes connections again.
             self.silence = Duration::ZERO;
@@ -104,8 +130,8 @@ impl Suspect {
         }
         let (timeout, error) = match is_connected {
             _ if has_closed_link => (REDIAL_TIMEOUT, death(peer, refusal, "")),
-            true => self.for_connection(service, peer, refusal),
-            false => Self::for_handshake(service, peer, refusal)?,
+            true => self.for_connection(tables, peer, refusal),
+            false => Self::for_handshake(tables, peer, refusal)?,
         };
         (silence >= timeout).then_some(Verdict::Lost(error))
     }
@@ -120,10 +146,10 @@ impl Suspect {
         })
     }
 
-    fn note_acknowledgement(&mut self, service: &Service, peer: &Peer, refusal: Refusal) {
+    fn note_acknowledgement(&mut self, tables: &Tables, peer: &Peer, refusal: Refusal) {
         let had_firewall = self.has_firewall();
         self.acknowledged += std::mem::take(&mut self.silence);
-        if self.has_firewall() && !had_firewall && service.mentions.is_first(peer.key, "firewall") {
+        if self.has_firewall() && !had_firewall && tables.log_dedup.is_first(peer.key, "firewall") {
             log::warn!(
                 "{} acknowledges RDMA, but {refusal}. A firewall is likely: traffic goes on, but new connections and \
                  failovers wait for TCP, so open the ephemeral ports between the hosts. If that process has died, a \
@@ -138,20 +164,20 @@ impl Suspect {
     }
 
     /// How long a peer with an open connection may be silent, and the error after that.
-    fn for_connection(&self, service: &Service, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
-        if !self.has_firewall() && !self.had_trouble {
+    fn for_connection(&self, tables: &Tables, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
+        if !self.has_firewall() && !self.had_outage {
             return (KEEPALIVE_TIMEOUT, death(peer, refusal, ""));
         }
-        let timeout = service.config.stall.saturating_mul(FIREWALL_TIMEOUT_STALLS).max(KEEPALIVE_TIMEOUT);
+        let timeout = tables.stall.saturating_mul(FIREWALL_TIMEOUT_STALLS).max(KEEPALIVE_TIMEOUT);
         let doubt = ". If it still runs, its RDMA path failed while a firewall rejected the TCP that a failover needs: \
                      open the ephemeral ports between the hosts";
         (timeout, death(peer, refusal, doubt))
     }
 
     /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
-    fn for_handshake(service: &Service, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
+    fn for_handshake(tables: &Tables, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
         let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
-        let owner = refusal.address_owner(&service.peers, &peer.host);
+        let owner = refusal.address_owner(&tables.peers, &peer.host);
         match (peer.contact(), refusal.answer) {
             (PriorContact::Lost, _) if peer.has_had_link() => {
                 Some((REDIAL_TIMEOUT, death(peer, refusal, doubt)))
@@ -167,9 +193,9 @@ impl Suspect {
 }
 
 /// A stall, a recovery or a move. A session has one whenever it is between epochs, and so can send no keepalive.
-fn is_in_trouble(session: &Session) -> bool {
+fn has_outage(session: &Session) -> bool {
     let status = session.status.lock();
-    status.trouble.is_some() && status.stage != Stage::Connecting
+    status.outage.is_some() && status.handover != Handover::NotYet
 }
 
 fn death(peer: &Peer, refusal: Refusal, doubt: &str) -> Error {

@@ -1,242 +1,197 @@
-//! The service thread. It never blocks on a peer or in a slow verbs call: those go to the workers.
+//! The event loop: control links, device events, and a tick for comms that get no calls. It never waits for a peer.
 
 use std::collections::HashMap;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Token};
+use mio::{Events, Interest, Poll, Registry, Token};
 
 use super::dead_peers::{DeadPeerDetector, Verdict};
+use super::port_monitor::PortMonitor;
 use crate::comm::poison_on_panic;
 use crate::config::Config;
 use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
-use crate::control::peer_table::PeerTable;
-use crate::control::plane::{ControlEvent, ControlPlane};
+use crate::control::plane::{ControlEvent, ControlPlane, FIRST_TOKEN};
 use crate::device::Devices;
 use crate::error::{Result, error};
-use crate::monitor::dynolog::Dynolog;
-use crate::monitor::queries::{self, Queries};
 use crate::observe::event::Event;
-use crate::path::inventory::Inventory;
-use crate::plugin::service::{COMMS, Service};
-use crate::session::{CommSlot, Session, table, task};
+use crate::recovery;
+use crate::session::log::LogDedup;
+use crate::session::table::SessionTable;
+use crate::session::{COMMS, CommSlot, Session};
 use crate::sys::thread::contain;
 use crate::transfer::Role;
-use crate::verbs::{self, Context};
+
+/// For the [`Handler`]'s sockets. Lower tokens are the devices', and higher ones the control plane's.
+pub const HANDLER_TOKEN: Token = Token(FIRST_TOKEN - 1);
 
 const TICK: Duration = Duration::from_millis(100);
 /// After a longer one this process was stopped, which is no wait to count.
-const LONGEST_TICK: Duration = Duration::from_secs(1);
-const DIALLING_TICK: Duration = Duration::from_millis(10);
+const MAX_TICK: Duration = Duration::from_secs(1);
+const TICK_WHILE_DIALLING: Duration = Duration::from_millis(10);
 /// For comms whose backlog nobody else advances.
-const HELPING_TICK: Duration = Duration::from_millis(1);
+const TICK_WITH_BACKLOG: Duration = Duration::from_millis(1);
+
+/// What the layers above do on the event loop's thread. None of it may block.
+pub trait Handler {
+    /// A peer opens a session for the listener with this token.
+    fn on_open(&mut self, peer: &Arc<Peer>, number: u64, token: u128);
+    /// A session's comm has recorded requests for a trace.
+    fn on_trace_records(&mut self, session: &Session);
+    /// A socket with [`HANDLER_TOKEN`] is ready.
+    fn on_ready(&mut self);
+    fn tick(&mut self, now: Instant);
+    /// When [`Self::advance`] next has work, if that is known.
+    fn due_at(&self) -> Option<Instant>;
+    /// Follows each batch of events.
+    fn advance(&mut self, registry: &Registry, now: Instant);
+}
 
 pub struct EventLoop {
-    poll: Poll,
-    control: ControlPlane,
-    dead_peers: DeadPeerDetector,
-    queries: Option<Queries>,
-    dynolog: Option<Dynolog>,
-    /// Each with the time at which it last moved.
-    helped: HashMap<u64, (Arc<Session>, Instant)>,
-    next_tick: Instant,
+    pub config: Arc<Config>,
+    pub devices: Arc<Devices>,
+    pub poll: Poll,
+    pub control: ControlPlane,
+    pub ports: Arc<PortMonitor>,
+    pub sessions: Arc<SessionTable>,
+    pub log_dedup: Arc<LogDedup>,
+    pub dead_peers: DeadPeerDetector,
+    pub handler: Box<dyn Handler + Send>,
+}
+
+/// The sessions whose backlog the loop drives, each with the time at which it last moved.
+type Backlogs = HashMap<u64, (Arc<Session>, Instant)>;
+
+/// A poller that watches the devices' asynchronous events.
+pub fn open_poll(devices: &Devices) -> Result<Poll> {
+    let refused = |cause: io::Error| error!(System, "cannot watch for events: {cause}; check `ulimit -n`");
+    let poll = Poll::new().map_err(refused)?;
+    for (index, context) in devices.contexts().iter().enumerate() {
+        let source = &mut SourceFd(&context.async_fd());
+        poll.registry().register(source, Token(index), Interest::READABLE).map_err(refused)?;
+    }
+    Ok(poll)
 }
 
 impl EventLoop {
-    pub fn open(
-        config: &Arc<Config>,
-        devices: &Devices,
-        addresses: Vec<SocketAddr>,
-        inventory: Inventory,
-    ) -> Result<Self> {
-        let refused =
-            |cause: io::Error| error!(System, "cannot watch for events: {cause}; check `ulimit -n`");
-        let poll = Poll::new().map_err(refused)?;
-        for (index, context) in devices.contexts().iter().enumerate() {
-            poll.registry()
-                .register(&mut SourceFd(&context.async_fd()), Token(index), Interest::READABLE)
-                .map_err(refused)?;
-        }
-        let control = ControlPlane::open(poll.registry(), config, addresses, inventory)?;
-        Ok(Self {
-            poll,
-            control,
-            dead_peers: DeadPeerDetector::default(),
-            queries: None,
-            dynolog: Dynolog::new(config),
-            helped: HashMap::new(),
-            next_tick: Instant::now() + TICK,
-        })
-    }
-
-    pub fn open_queries(&mut self, service: &Service) {
-        self.queries = Queries::open(service, self.poll.registry());
-    }
-
-    pub fn peers(&self) -> Arc<PeerTable> {
-        self.control.peers.clone()
-    }
-
-    pub fn run(mut self, service: &Arc<Service>) {
-        let mut events = Events::with_capacity(256);
-        while !service.stopping.load(Ordering::Acquire) {
-            if let Err(error) = contain(|| self.turn(service, &mut events)) {
+    pub fn run(mut self, stopping: &AtomicBool) {
+        let (mut events, mut backlogs) = (Events::with_capacity(256), Backlogs::new());
+        let mut next_tick = Instant::now() + TICK;
+        while !stopping.load(Ordering::Acquire) {
+            if let Err(error) = contain(|| self.run_once(&mut events, &mut backlogs, &mut next_tick)) {
                 error.log_once();
                 std::thread::sleep(TICK);
             }
         }
     }
 
-    fn turn(&mut self, service: &Arc<Service>, events: &mut Events) -> Result<()> {
-        let longest_sleep = match self.helped.is_empty() {
-            false => HELPING_TICK,
-            true if self.control.is_busy() => DIALLING_TICK,
+    fn run_once(
+        &mut self,
+        events: &mut Events,
+        backlogs: &mut Backlogs,
+        next_tick: &mut Instant,
+    ) -> Result<()> {
+        let max_sleep = match backlogs.is_empty() {
+            false => TICK_WITH_BACKLOG,
+            true if self.control.is_busy() => TICK_WHILE_DIALLING,
             true => TICK,
         };
-        let timers = [self.queries.as_ref().and_then(Queries::due_at), self.dead_peers.due_at()];
-        let due = timers.into_iter().flatten().fold(self.next_tick, Instant::min);
-        let sleep = longest_sleep.min(due.saturating_duration_since(Instant::now()));
-        match self.poll.poll(events, Some(sleep)) {
+        let due = [self.handler.due_at(), self.dead_peers.due_at()]
+            .into_iter()
+            .flatten()
+            .fold(*next_tick, Instant::min);
+        match self.poll.poll(events, Some(max_sleep.min(due.saturating_duration_since(Instant::now())))) {
             // This process was stopped and continued. What came meanwhile is read before any deadline is judged.
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => return Ok(()),
             polled => polled.map_err(|cause| error!(System, "cannot wait for events: {cause}"))?,
         }
         let now = Instant::now();
         for token in events.iter().map(|event| event.token()) {
-            match service.devices.contexts().get(token.0) {
-                Some(context) => take_device_events(service, context),
-                None if token == queries::TOKEN => self.queries.iter_mut().for_each(Queries::on_ready),
+            match self.devices.contexts().get(token.0) {
+                Some(context) => self.ports.on_events(context, self.config.return_async_events),
+                None if token == HANDLER_TOKEN => self.handler.on_ready(),
                 None => self.control.on_ready(token, now),
             }
         }
-        if now >= self.next_tick {
-            let elapsed = (TICK + (now - self.next_tick)).min(LONGEST_TICK);
-            self.next_tick = now + TICK;
-            self.tick(service, now, elapsed);
+        if now >= *next_tick {
+            let elapsed = (TICK + (now - *next_tick)).min(MAX_TICK);
+            *next_tick = now + TICK;
+            self.tick(backlogs, now, elapsed);
         }
-        for (peer, verdict) in self.dead_peers.advance(service, now) {
+        for (peer, verdict) in self.dead_peers.advance(now) {
             let death = match verdict {
                 Verdict::Unneeded => None,
                 Verdict::Lost(error) => Some(error),
             };
             self.control.retire(&peer, death, now);
         }
-        for (peer, news) in self.control.advance(now) {
-            route(service, &mut self.dead_peers, &peer, news, now);
+        for (peer, event) in self.control.advance(now) {
+            self.on_control_event(&peer, event, now);
         }
-        self.helped.retain(|_, (session, moved_at)| {
+        backlogs.retain(|_, (session, moved_at)| {
             let Some(has_moved) = session.drive_backlog() else { return false };
             *moved_at = if has_moved { now } else { *moved_at };
             now < *moved_at + TICK
         });
-        if let Some(queries) = &mut self.queries {
-            queries.advance(service, self.poll.registry(), now);
-        }
+        self.handler.advance(self.poll.registry(), now);
         Ok(())
     }
 
-    fn tick(&mut self, service: &Service, now: Instant, elapsed: Duration) {
+    fn tick(&mut self, backlogs: &mut Backlogs, now: Instant, elapsed: Duration) {
         self.control.tick(now);
-        self.queries.iter_mut().for_each(Queries::tick);
-        service.tick_trace(now);
-        self.dynolog.iter_mut().for_each(|dynolog| dynolog.tick(service, now));
-        service.connects.expire(service.config.connect_idle, now);
+        self.handler.tick(now);
         let mut traced = Vec::new();
         COMMS.visit_active(|CommSlot { comm, session, .. }| {
-            let attention = poison_on_panic(comm, |comm| comm.tick(now, elapsed, service.config.stall));
+            let result = poison_on_panic(comm, |comm| comm.tick(now, elapsed, self.config.stall));
             if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
             }
-            if attention.wake {
+            if result.wake {
                 session.wake();
             }
-            if attention.drive_backlog {
-                self.helped.entry(session.id).or_insert_with(|| (session.clone(), now));
+            if result.drive_backlog {
+                backlogs.entry(session.id).or_insert_with(|| (session.clone(), now));
             }
-            attention.is_at_rest
+            result.is_at_rest
         });
         for session in traced {
-            if let Some(records) = session.drain_log(|comm| comm.observers.trace_log.as_deref_mut()) {
-                session.record_requests(&records);
-            }
+            self.handler.on_trace_records(&session);
         }
     }
-}
 
-fn route(
-    service: &Arc<Service>,
-    dead_peers: &mut DeadPeerDetector,
-    peer: &Arc<Peer>,
-    news: ControlEvent,
-    now: Instant,
-) {
-    let wake_all = || service.sessions.with_peer(peer.key).iter().for_each(Session::wake);
-    match news {
-        ControlEvent::Message(Message::Ping) => {}
-        ControlEvent::Message(Message::Inventory(inventory)) => {
-            *peer.inventory.lock() = Some(Arc::new(inventory));
-            wake_all();
-        }
-        ControlEvent::Message(Message::Session { id, to, signal }) => {
-            match (service.sessions.get(table::key(peer.key, to, id)), signal) {
-                (Some(session), signal) => session.post(task::Event::SessionMsg(signal)),
-                (None, SessionMsg::Open { token }) if to == Role::Receiver => service.admit(peer, id, token),
-                // The session has ended here, and the peer will hear of it.
-                (None, _) => {}
-            }
-        }
-        ControlEvent::Refused => dead_peers.suspect(service, peer.key, now),
-        ControlEvent::Retired(death) => {
-            let is_missed = !service.sessions.with_peer(peer.key).is_empty();
-            let event = match death.filter(|_| is_missed) {
-                Some(death) => Event::fault("peer_died", death),
-                None => Event::lifecycle("peer_left"),
-            };
-            event.text("peer", &peer.name).record();
-            service.mentions.forget(peer.key);
-            wake_all();
-        }
-    }
-}
-
-fn take_device_events(service: &Service, context: &Arc<Context>) {
-    let mut has_changed = false;
-    while let Some(event) = context.next_event() {
-        let name = &context.name;
-        has_changed |= event.port().is_some();
-        record_device_event(name, &event);
+    fn on_control_event(&mut self, peer: &Arc<Peer>, event: ControlEvent, now: Instant) {
+        let wake_all = || self.sessions.with_peer(peer.key).iter().for_each(Session::wake);
         match event {
-            verbs::Event::DeviceFatal if service.config.return_async_events => {
-                log::warn!("{name} had a fatal error and is not used any more; look in dmesg");
-                service.nics.lose(context);
-                has_changed = true;
+            ControlEvent::Message(Message::Ping) => {}
+            ControlEvent::Message(Message::Inventory(inventory)) => {
+                *peer.inventory.lock() = Some(Arc::new(inventory));
+                wake_all();
             }
-            verbs::Event::DeviceFatal | verbs::Event::CqError => {
-                log::warn!("{name} reports {event:?}; look in dmesg")
+            ControlEvent::Message(Message::Session { id, to, message }) => {
+                match (self.sessions.get(peer.key, to, id), message) {
+                    (Some(session), message) => session.post(recovery::Event::Message(message)),
+                    (None, SessionMsg::Open { token }) if to == Role::Receiver => {
+                        self.handler.on_open(peer, id, token)
+                    }
+                    // The session has ended here, and the peer will hear of it.
+                    (None, _) => {}
+                }
             }
-            // Its completions carry the error to the session.
-            verbs::Event::QpError { qp_num, what } => log::warn!("{name} reports on QP {qp_num}: {what}"),
-            _ => log::debug!("{name} reports {event:?}"),
+            ControlEvent::Refused => self.dead_peers.suspect(peer.key, now),
+            ControlEvent::Retired(death) => {
+                let is_missed = !self.sessions.with_peer(peer.key).is_empty();
+                let event = match death.filter(|_| is_missed) {
+                    Some(death) => Event::error("peer_died", &death),
+                    None => Event::lifecycle("peer_left"),
+                };
+                event.text("peer", &peer.name).record();
+                self.log_dedup.forget(peer.key);
+                wake_all();
+            }
         }
     }
-    if has_changed {
-        service.refresh_nics(|nic| Arc::ptr_eq(&nic.context, context));
-    }
-}
-
-fn record_device_event(device: &str, event: &verbs::Event) {
-    let text = format!("{device} reports {event:?}");
-    let record = match event {
-        verbs::Event::DeviceFatal | verbs::Event::CqError | verbs::Event::QpError { .. } => {
-            Event::fault("device_error", text)
-        }
-        _ if event.port().is_some() => Event::lifecycle("port_event").text("text", text),
-        _ => return,
-    };
-    record.text("device", device).record();
 }

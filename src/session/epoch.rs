@@ -1,241 +1,175 @@
-//! Carries out the steps of the agreement on epochs with real queue pairs.
+//! A session's data QPs from one epoch to the next: it creates, connects, hands over, fences and destroys them.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Session;
-use super::Stage;
+use super::nics::Nics;
 use super::pool::Share;
+use super::{Session, memory};
 use crate::comm::{Comm, Loopback, ProgressMark};
-use crate::control::message::{EpochParams, QpSetInfo, SessionMsg};
+use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Error, Result, error};
+use crate::observe::counters::Counters;
 use crate::observe::incidents;
-use crate::path::Rail;
-use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::LinkFault;
 use crate::rdma::qp_set::QpSet;
 use crate::rdma::setup::RetiredQps;
-use crate::recovery::handshake::{End, EpochMsg, EpochMsgKind};
-use crate::transfer::Delivered;
-use crate::transfer::Role;
+use crate::recovery::Event;
+use crate::transfer::{Delivered, Role};
 use crate::verbs::Address;
 
-#[derive(Default)]
 pub struct EpochResources {
-    /// Lanes of earlier epochs that another thread is to destroy.
-    spent: Vec<Arc<Mutex<Option<RetiredQps>>>>,
-    /// The next epoch's wire, until it runs.
-    built: Option<Built>,
+    factory: QpFactory,
+    nics: Arc<Nics>,
+    /// The next epoch's QPs, until they run.
+    next: Option<NextEpoch>,
+    /// QPs of earlier epochs that another thread is to destroy.
+    retired: Vec<Arc<Mutex<Option<RetiredQps>>>>,
     /// Of the epoch that runs, or ran last. `None` until one has.
-    pub params: Option<EpochParams>,
-    /// The rails of the epoch that was built last, whether or not it ran.
-    pub attempted: Vec<Rail>,
-    /// This end's NIC on each of them, and its revision then.
-    revisions: Vec<(u8, u32)>,
-    /// Why the last attempt to build failed.
-    pub setback: Option<LinkFault>,
-    pulse_at_resume: ProgressMark,
-    /// Whether the epoch that was fenced last had moved anything.
-    pub had_progress: bool,
+    progress_at_resume: Option<ProgressMark>,
 }
 
-struct Built {
-    wire: QpSet,
+struct NextEpoch {
+    qps: QpSet,
     ours: QpSetInfo,
+    /// This end's NIC on each rail.
     rails: Vec<(Arc<Nic>, Address)>,
 }
 
 impl EpochResources {
-    pub fn at<'a>(&'a mut self, session: &'a Session) -> AtWork<'a> {
-        AtWork { works: self, session }
+    pub fn new(factory: QpFactory, nics: &Arc<Nics>) -> Self {
+        Self { factory, nics: nics.clone(), next: None, retired: Vec::new(), progress_at_resume: None }
     }
 
-    pub fn rails(&self) -> &[Rail] {
-        self.params.as_ref().map_or(&[], |params| &params.rails)
-    }
-
-    /// When this returns, the lanes of earlier epochs are gone. That can take seconds on a dead link.
-    pub fn destroy_spent_lanes(&mut self) {
-        self.spent.drain(..).for_each(|spent| drop(spent.lock().take()));
-    }
-
-    /// A NIC under the wire that has gone down or changed its address.
-    pub fn changed_nic(&self, session: &Session) -> Option<LinkFault> {
-        let inventory = session.service.nics.inventory();
-        self.revisions.iter().enumerate().find_map(|(rail, &(nic, revision))| {
-            let state = inventory.get(nic).filter(|state| state.revision != revision)?;
-            let error = match &state.address {
-                Ok(address) => {
-                    error!(AddressChanged, "the address of {} changed, and is now {address}", state.name)
-                }
-                Err(reason) => error!(PortDown, "{reason}"),
-            };
-            Some(LinkFault { rail: Some(rail as u8), error })
-        })
-    }
-}
-
-pub struct AtWork<'a> {
-    works: &'a mut EpochResources,
-    session: &'a Session,
-}
-
-impl AtWork<'_> {
-    /// Makes this end's queue pairs and registers its memory for them. `None` leaves a setback.
-    pub fn build(&mut self, params: EpochParams) -> Result<Option<QpSetInfo>> {
+    pub fn create(
+        &mut self,
+        session: &Session,
+        params: EpochParams,
+        nics: Vec<(u8, Address)>,
+    ) -> Result<Event> {
         if !params.layout.is_valid() || params.rails.len() != usize::from(params.layout.rails) {
-            return Err(misfit());
+            return Err(mismatch());
         }
-        self.works.attempted = params.rails.clone();
-        let built = self.try_build(params);
-        self.works.built = self.unless_setback(built)?;
-        Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
+        let rails: Vec<_> =
+            nics.into_iter().map(|(nic, address)| (self.nics.get(nic).clone(), address)).collect();
+        let created = QpSet::build(&self.factory, session.role, &rails, params)
+            .map_err(|error| LinkFault { rail: None, error })
+            .and_then(|(qps, ours)| {
+                memory::move_to(session, rails.iter().map(|(nic, _)| nic.clone()).collect())?;
+                Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
+            });
+        Ok(Event::QpsCreated(created))
     }
 
-    fn try_build(&mut self, params: EpochParams) -> Result<Built, (Option<u8>, Error)> {
-        let session = self.session;
-        let inventory = session.service.nics.inventory();
-        let own =
-            |rail: &Rail| if session.role == Role::Sender { rail.pair.sender } else { rail.pair.receiver };
-        let mut rails = Vec::new();
-        for (rail, nic) in params.rails.iter().map(own).enumerate() {
-            rails.push(
-                session.service.nics.usable(&inventory, nic).map_err(|error| (Some(rail as u8), error))?,
-            );
+    pub fn connect(&mut self, session: &Session, theirs: &QpSetInfo) -> Result<Event> {
+        let fits = |next: &&mut NextEpoch| {
+            next.ours.params == theirs.params && next.ours.qps.len() == theirs.qps.len()
+        };
+        let NextEpoch { qps, ours, .. } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
+        Ok(Event::QpsConnected(match qps.connect(&self.factory, session.role, ours, theirs) {
+            Ok(()) => Ok(ours.clone()),
+            Err((rail, error)) => Err(LinkFault { rail: Some(rail), error }),
+        }))
+    }
+
+    pub fn resume(&mut self, session: &Session) {
+        let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
+        let flushes = session.role == Role::Receiver && !self.factory.config.gdr_flush_disable;
+        let flushes_itself = flushes && rails.iter().any(|(nic, _)| !memory::is_near(session, nic));
+        let loopback = flushes.then(|| Loopback::new(self.factory.clone(), rails));
+        session.collect_counters();
+        if self.progress_at_resume.is_some() {
+            // Against the NICs that it leaves.
+            session.count(session.nics(), &Counters { recoveries: 1, ..Counters::default() });
         }
-        let revision = |nic| Some((nic, inventory.get(nic)?.revision));
-        self.works.revisions = params.rails.iter().map(own).filter_map(revision).collect();
-
-        let (wire, ours) =
-            QpSet::build(&session.factory(), session.role, &rails, params).map_err(|error| (None, error))?;
-        let mut registry = session.registry.lock();
-        let too_far = rails.iter().position(|(nic, _)| !session.may_hold_gpu_memory_on(nic));
-        if let Some(rail) = too_far.filter(|_| registry.has_gpu_memory()) {
-            return Err((Some(rail as u8), error!(GpuTooFar, "{TOO_FAR_FOR_GPU}")));
-        }
-        let nics = rails.iter().map(|(nic, _)| nic.clone()).collect();
-        let keys =
-            registry.move_to(nics, &session.device.members).map_err(|(rail, error)| (Some(rail), error))?;
-        let rekey =
-            |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
-        session.with_comm(rekey).map_err(|error| (None, error))?;
-        Ok(Built { wire, ours, rails })
-    }
-
-    /// A new connection fails on anything but the network. One that has run tries another path instead.
-    fn unless_setback<T>(&mut self, attempt: Result<T, (Option<u8>, Error)>) -> Result<Option<T>> {
-        match attempt {
-            Err((_, error)) if error.kind() != Kind::Remote && self.works.params.is_none() => Err(error),
-            Err((rail, error)) => {
-                self.works.setback = Some(LinkFault { rail, error });
-                Ok(None)
-            }
-            Ok(done) => Ok(Some(done)),
-        }
-    }
-
-    /// Fences the lanes and destroys them. Flushes go on working.
-    pub fn destroy_lanes(&mut self) -> Result<Delivered> {
-        self.stop_lanes(false)
-    }
-
-    /// Destroying a queue pair can take seconds on a dead link, so a recovery leaves that to another thread.
-    fn stop_lanes(&mut self, is_recovery: bool) -> Result<Delivered> {
-        let session = self.session;
-        (self.works.built, self.works.setback) = (None, None);
-        let (progress_mark, wire) = session.with_comm(|comm| (comm.progress_mark(), comm.take_qps()))?;
-        let Some(wire) = wire else { return session.with_comm(|comm| comm.delivered()) };
-        self.works.had_progress = progress_mark != self.works.pulse_at_resume;
-        let (unseen, mut stopped) = wire.stop();
-        // Replaying would hide it. A session that ends has its cause already.
-        let fatal = stopped.fatal.take().filter(|_| is_recovery);
-        let mut fenced = Ok(());
-        if is_recovery && stopped.is_drained {
-            let spent = Arc::new(Mutex::new(Some(stopped)));
-            self.works.spent.retain(|earlier| Arc::strong_count(earlier) > 1);
-            self.works.spent.push(spent.clone());
-            let me = session.me.clone();
-            let charge = move |leaks: &_| me.upgrade().iter().for_each(|session| session.count(leaks));
-            session
-                .service
-                .probers
-                .submit(Share::RetiredQps, || incidents::during(move || *spent.lock() = None, charge));
-        } else {
-            fenced = stopped.destroy(|nic| session.service.nics.is_lost(nic));
-            if let Err(error) = &fenced {
-                session.status.lock().failed_fence = Some(error.clone());
-            }
-        }
-        let delivered = session.with_comm(|comm| {
-            comm.absorb(&unseen);
-            comm.delivered()
-        });
-        fenced.and(fatal.map_or(delivered, Err))
-    }
-}
-
-impl End for AtWork<'_> {
-    type QpSetInfo = QpSetInfo;
-
-    fn fence(&mut self) -> Result<Delivered> {
-        let delivered = self.stop_lanes(true)?;
-        // Held so that no buffer is deregistered while it is read.
-        let _registry = self.session.registry.lock();
-        let (loopback, samples) =
-            self.session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?;
-        loopback
-            .into_iter()
-            .for_each(|loopback| loopback.final_flush(&samples, &self.session.service.flush_backoff));
-        self.session.with_comm(Comm::settle_flushes)?;
-        Ok(delivered)
-    }
-
-    fn settle(&mut self, theirs: &Delivered) -> Result<()> {
-        self.session.with_comm(|comm| comm.settle(theirs))?
-    }
-
-    fn connect(&mut self, theirs: QpSetInfo) -> Result<Option<QpSetInfo>> {
-        // A setback has left nothing to connect.
-        let Some(mut built) = self.works.built.take() else { return Ok(None) };
-        if built.ours.params != theirs.params || built.ours.qps.len() != theirs.qps.len() {
-            return Err(misfit());
-        }
-        let connected =
-            built.wire.connect(&self.session.factory(), self.session.role, &mut built.ours, &theirs);
-        self.works.built =
-            self.unless_setback(connected.map_err(|(rail, error)| (Some(rail), error)))?.map(|()| built);
-        Ok(self.works.built.as_ref().map(|built| built.ours.clone()))
-    }
-
-    fn resume(&mut self) {
-        let Some(Built { wire, ours, rails }) = self.works.built.take() else { return };
-        let session = self.session;
-        let flushes = session.role == Role::Receiver && !session.service.config.gdr_flush_disable;
-        let flushes_itself = flushes && rails.iter().any(|(nic, _)| !session.is_near(nic));
-        let loopback = flushes.then(|| Loopback::new(session.factory(), rails));
-        session.book_comm();
-        let resumed = session.with_comm(|comm| {
+        let progress = session.with_comm(|comm| {
             let arrived = comm.progress_mark().arrived;
-            comm.resume(wire, ours.params.layout, loopback, flushes_itself);
+            comm.resume(qps, ours.params.layout, loopback, flushes_itself);
             ProgressMark { acknowledged: 0, arrived }
         });
-        (self.works.pulse_at_resume, self.works.params) = (resumed.unwrap_or_default(), Some(ours.params));
+        self.progress_at_resume = Some(progress.unwrap_or_default());
     }
 
-    fn send(&mut self, step: EpochMsg<QpSetInfo>) {
-        // A new connection's claim follows at once, and the receiver can do nothing before it.
-        if step.kind == EpochMsgKind::Go && self.session.status.lock().stage != Stage::Open {
-            return self.session.send_with_next(SessionMsg::Epoch(step));
+    /// Stops the QPs for a recovery, and flushes what their NICs wrote to the GPU.
+    pub fn fence(&mut self, session: &Session) -> Result<Event> {
+        let (progress, qps) = self.take_qps(session)?;
+        let made_progress = qps.is_some() && Some(progress) != self.progress_at_resume;
+        if let Some(qps) = qps {
+            let (unseen, mut retired) = qps.stop();
+            // Replaying would hide it.
+            let fatal = retired.fatal.take();
+            let stopped = if retired.is_drained {
+                self.destroy_later(session, retired);
+                Ok(())
+            } else {
+                self.destroy_now(session, retired)
+            };
+            session.with_comm(|comm| comm.absorb(&unseen))?;
+            stopped.and(fatal.map_or(Ok(()), Err))?;
         }
-        self.session.send(SessionMsg::Epoch(step));
+        let delivered = session.with_comm(|comm| comm.delivered())?;
+        // Held so that no buffer is deregistered while it is read.
+        let _registrations = session.memory.registrations.lock();
+        if let (Some(loopback), samples) =
+            session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?
+        {
+            loopback.final_flush(&samples, &self.nics.flush_backoff);
+        }
+        session.with_comm(Comm::settle_flushes)?;
+        Ok(Event::Fenced { delivered, made_progress })
+    }
+
+    /// Stops the QPs of a session that ends, and destroys them. Flushes go on working.
+    pub fn destroy_qps(&mut self, session: &Session) -> Result<Delivered> {
+        if let (_, Some(qps)) = self.take_qps(session)? {
+            let (unseen, retired) = qps.stop();
+            let destroyed = self.destroy_now(session, retired);
+            session.with_comm(|comm| comm.absorb(&unseen))?;
+            destroyed?;
+        }
+        session.with_comm(|comm| comm.delivered())
+    }
+
+    /// When this returns, the QPs of earlier epochs are gone.
+    pub fn destroy_retired_qps(&mut self) {
+        for retired in self.retired.drain(..) {
+            *retired.lock() = None;
+        }
+    }
+
+    fn take_qps(&mut self, session: &Session) -> Result<(ProgressMark, Option<QpSet>)> {
+        self.next = None;
+        session.with_comm(|comm| (comm.progress_mark(), comm.take_qps()))
+    }
+
+    fn destroy_now(&self, session: &Session, retired: RetiredQps) -> Result<()> {
+        let destroyed = retired.destroy(|nic| self.nics.ports.is_lost(nic));
+        destroyed.inspect_err(|error| session.status.lock().failed_fence = Some(error.clone()))
+    }
+
+    /// Destroying a QP can take seconds on a dead link, so a recovery leaves drained ones to another thread.
+    fn destroy_later(&mut self, session: &Session, retired: RetiredQps) {
+        let (retired, me) = (Arc::new(Mutex::new(Some(retired))), session.me.clone());
+        self.retired.retain(|earlier| Arc::strong_count(earlier) > 1);
+        self.retired.push(retired.clone());
+        let count = move |leaks: &_| {
+            if let Some(session) = me.upgrade() {
+                session.count(session.nics(), leaks);
+            }
+        };
+        self.nics
+            .probers
+            .submit(Share::RetiredQps, || incidents::during(move || *retired.lock() = None, count));
     }
 }
 
-fn misfit() -> Error {
+fn mismatch() -> Error {
     error!(
         ProtocolViolation,
-        "the peer broke the protocol with queue pairs that do not fit its terms; check that both ends run the same release of Keel"
+        "the peer broke the protocol with QPs that do not fit the epoch's parameters; check that both ends run the \
+         same release of Keel"
     )
 }

@@ -13,6 +13,7 @@ use crate::error::{Result, error};
 use crate::observe::event::Event;
 use crate::observe::incidents;
 use crate::observe::status::Usage;
+use crate::rdma::factory::QpQuota;
 
 pub struct Limits {
     pub sessions: Arc<Limit>,
@@ -111,6 +112,12 @@ impl Limit {
         let accounts = self.accounts.lock();
         let used = accounts.used.get(&None).copied().unwrap_or(0);
         Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: accounts.refusals }
+    }
+}
+
+impl QpQuota for Limit {
+    fn reserve(self: Arc<Self>, owner: ProcessKey, qps: u64) -> Result<Box<dyn Send + Sync>> {
+        Ok(Box::new(self.take(owner, qps)?))
     }
 }
 

@@ -1,48 +1,53 @@
-//! One connection: who is at each end, where it stands, and the locks around its parts.
+//! Sessions: one end of a connection, with all that it holds. Users read "connection".
 //!
-//! Locks are taken in this order: driver, registry, comm, then the small ones. `docs/dev/architecture.md` lists them.
+//! `recovery/` decides what a session does, and `task.rs` carries that out on a worker. Locks are taken in this
+//! order: task, registrations, comm, then the small ones.
 #![forbid(unsafe_code)]
 
-pub mod allowed_nics;
-pub mod epoch;
+mod epoch;
+pub mod factory;
 pub mod limits;
-pub mod log_dedup;
+pub mod log;
 pub mod memory;
+pub mod nics;
 pub mod pool;
-pub mod probe;
-pub mod registrations;
+mod probe;
+mod reaper;
+mod registrations;
 pub mod schedule;
 pub mod semaphore;
 pub mod table;
-pub mod task;
+mod task;
 pub mod totals;
 
-use std::sync::atomic::AtomicBool;
+use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use self::pool::Share;
-use self::registrations::Registrations;
+use self::memory::Memory;
+use self::pool::{Pool, Share};
 use self::schedule::Schedule;
-use self::task::{Duty, Event, SessionTask};
-use crate::comm::{Comm, poison_on_panic};
+use self::semaphore::Permit;
+pub use self::task::Input;
+use self::task::SessionTask;
+use self::totals::Totals;
+use crate::comm::{Comm, CounterDelta, poison_on_panic};
 use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
-use crate::device::Device;
+use crate::control::peer_table::PeerTable;
+use crate::device::{Device, Devices};
 use crate::error::{Error, Result, error};
-use crate::handle::table::Lease;
-use crate::handle::{Handle, Kind};
-use crate::monitor::snapshot;
+use crate::handle::Handle;
+use crate::handle::table::{CommTable, Lease};
 use crate::observe::counters::Counters;
-use crate::observe::event;
-use crate::observe::recorder;
-use crate::plugin::service::{COMMS, Service};
-use crate::rdma::factory::QpFactory;
+use crate::observe::event::Event;
+use crate::observe::incidents;
+use crate::recovery::Outcome;
 use crate::transfer::Role;
-use crate::verbs::Mr;
+
+pub static COMMS: CommTable<CommSlot> = CommTable::empty();
 
 /// What a comm's handle leads to.
 pub struct CommSlot {
@@ -66,66 +71,51 @@ impl AsMut<Comm> for CommSlot {
     }
 }
 
+/// Hears of each session's life. `monitor/` implements it.
+pub trait SessionObserver: Send + Sync {
+    /// Whether comms are to record their requests for the step journal.
+    fn keeps_step_logs(&self) -> bool;
+    fn on_open(&self, session: &Session);
+    /// Returns what is to be done once no lock is held.
+    fn on_end(&self, session: &Session, outcome: Outcome, error: &Error) -> Notification;
+    /// Its comm is about to go.
+    fn on_reap(&self, session: &Session);
+    /// It has its final status, and leaves the table or has just left it.
+    fn on_remove(&self, session: &Session);
+}
+
+pub type Notification = Box<dyn FnOnce() + Send>;
+
 pub struct Session {
     pub id: u64,
     /// The sender's id, which both ends use in messages.
-    pub(crate) number: u64,
+    pub number: u64,
     pub role: Role,
-    pub(crate) handle: Handle,
-    pub(crate) context: Handle,
-    pub(crate) peer: Arc<Peer>,
-    pub(crate) device: Arc<Device>,
-    pub(crate) service: Arc<Service>,
-    pub(crate) created: Instant,
-    pub(crate) registry: Mutex<Registrations>,
-    pub(crate) has_gpu_memory: AtomicBool,
-    pub(crate) status: Mutex<Status>,
-    pub(crate) counters: Mutex<Counters>,
+    pub handle: Handle,
+    /// NCCL's context, whose `finalize` reaps it.
+    pub context: Handle,
+    pub peer: Arc<Peer>,
+    /// The one that NCCL chose.
+    pub device: Arc<Device>,
+    pub devices: Arc<Devices>,
+    pub created: Instant,
+    pub status: Mutex<Status>,
+    pub counters: Mutex<Counters>,
+    peers: Arc<PeerTable>,
+    memory: Memory,
+    totals: &'static Totals,
     lease: Lease<CommSlot>,
-    driver: Mutex<SessionTask>,
-    inbox: Mutex<Vec<Event>>,
+    task: Mutex<SessionTask>,
+    inbox: Mutex<Vec<Input>>,
     schedule: Schedule,
-    pub(crate) me: Weak<Self>,
+    workers: Arc<Pool>,
+    me: Weak<Self>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    #[default]
-    Connecting,
-    /// The next `connect` returns it.
-    Ready,
-    /// NCCL has the sender's comm, and may have the receiver's.
-    Open,
-    /// It ended before it was open, or has been closed.
-    Over,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Closed,
-    PeerClosed,
-    Failed,
-    /// NCCL stopped polling its `connect`.
-    Expired,
-    Cancelled,
-    Finalized,
-}
-
-impl Outcome {
-    pub(crate) fn event(self, cause: &Error) -> event::Event {
-        let event = match self {
-            Self::Failed | Self::Cancelled => event::Event::fault("session_failed", cause),
-            _ => event::Event::lifecycle("session_ended"),
-        };
-        event.text("outcome", snapshot::to_json(&self).trim_matches('"'))
-    }
-}
-
+/// What other threads may know of a session without waiting for its task.
 #[derive(Clone, Default)]
 pub struct Status {
-    pub stage: Stage,
+    pub handover: Handover,
     pub end: Option<(Outcome, Error)>,
     /// Not for an end that this process meant.
     pub ended_ns: Option<u64>,
@@ -134,166 +124,175 @@ pub struct Status {
     /// By rail.
     pub peer_nics: Vec<String>,
     pub recoveries: u32,
-    /// Why a queue pair could be neither stopped nor destroyed.
+    /// Why a QP could be neither stopped nor destroyed.
     pub failed_fence: Option<Error>,
     /// What it is recovering from, and since when.
-    pub trouble: Option<(String, Instant)>,
+    pub outage: Option<(Error, Instant)>,
+}
+
+/// Whether NCCL has been given the session's comm.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Handover {
+    #[default]
+    NotYet,
+    /// The next `connect` returns it.
+    Ready,
+    /// NCCL has the sender's comm, and may have the receiver's.
+    Done,
+    /// It ended before that, or has been closed. It holds nothing.
+    Reaped,
 }
 
 impl Session {
-    /// Takes the limits, enters the table, and creates no verbs object yet.
-    pub(crate) fn create(
-        service: &Arc<Service>,
-        (peer, number): (&Arc<Peer>, Option<u64>),
-        (context, device): (Handle, &Arc<Device>),
-        duty: Duty,
-    ) -> Result<Arc<Self>> {
-        let claim = service.charging(peer, device, || service.limits.sessions.take(peer.key, 1))?;
-        let lease = COMMS.lease(&service.shared.free_slots)?;
-        let (id, role) = (service.sessions.next_id(), duty.role());
-        let session = Arc::new_cyclic(|me| Self {
-            id,
-            number: number.unwrap_or(id),
-            role,
-            handle: Handle::first(Kind::Comm, lease.number),
-            context,
-            peer: peer.clone(),
-            device: device.clone(),
-            service: service.clone(),
-            created: Instant::now(),
-            registry: Mutex::new(Registrations::new(if role == Role::Sender { Mr::lkey } else { Mr::rkey })),
-            has_gpu_memory: AtomicBool::new(false),
-            status: Mutex::default(),
-            counters: Mutex::default(),
-            lease,
-            driver: Mutex::new(SessionTask::new(duty, claim)),
-            inbox: Mutex::default(),
-            schedule: Schedule::default(),
-            me: me.clone(),
-        });
-        let (label, error_delay) = (session.to_string(), service.config.error_delay);
-        let comm = Comm::new(role, session.lease.number, label, service.journal.is_some(), error_delay);
-        *session.lease.slot.lock() =
-            Some(Box::new(CommSlot { handle: session.handle, comm, session: session.clone() }));
-        session.label(event::Event::lifecycle("session_opened")).record();
-        service.sessions.insert(&session);
-        // A connect shows that this process has gone on. A peer's does not.
-        if role == Role::Sender {
-            service.shared.last_error.clear();
-        }
-        // A trace that starts or ends at this moment may miss the session.
-        let mut is_traced = false;
-        while recorder::get().is_tracing() != is_traced {
-            is_traced = !is_traced;
-            session.trace_requests(is_traced);
-        }
-        Ok(session)
+    pub fn send(&self, message: SessionMsg) {
+        self.peer.send(self.address(message));
     }
 
-    pub(crate) fn key(&self) -> table::Key {
-        table::key(self.peer.key, self.role, self.number)
-    }
-
-    pub(crate) fn factory(&self) -> QpFactory {
-        let Service { config, limits, .. } = &*self.service;
-        QpFactory { config: config.clone(), queue_pairs: limits.queue_pairs.clone(), owner: self.peer.key }
-    }
-
-    /// Adds what names this session, so that each event can be understood without the others.
-    pub(crate) fn label(&self, event: event::Event) -> event::Event {
-        let event = event.session(self.id).count("number", self.number).text("role", self.role.name());
-        event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
-    }
-
-    pub fn send(&self, signal: SessionMsg) {
-        self.peer.send(Message::Session { id: self.number, to: self.role.opposite(), signal });
-    }
-
-    pub(crate) fn send_with_next(&self, signal: SessionMsg) {
-        self.peer.send_with_next(Message::Session { id: self.number, to: self.role.opposite(), signal });
+    fn address(&self, message: SessionMsg) -> Message {
+        Message::Session { id: self.number, to: self.role.opposite(), message }
     }
 
     /// Fails once the session has been reaped.
-    pub(crate) fn with_comm<T>(&self, action: impl FnOnce(&mut Comm) -> T) -> Result<T> {
+    pub fn with_comm<T>(&self, action: impl FnOnce(&mut Comm) -> T) -> Result<T> {
         let closed = || error!(InvalidArgument, "{self}: it was closed during this call");
         Ok(poison_on_panic(&mut self.lease.slot.lock().as_mut().ok_or_else(closed)?.comm, action))
     }
 
-    pub(crate) fn take_seat(&self) -> Option<Box<CommSlot>> {
-        self.lease.slot.lock().take()
+    /// Advances a backlog. Returns whether anything moved, or `None` when there is no backlog any more.
+    pub fn drive_backlog(&self) -> Option<bool> {
+        let Some(mut slot) = self.lease.slot.try_lock() else { return Some(false) };
+        let comm = &mut slot.as_mut()?.comm;
+        let before = comm.progress_mark();
+        poison_on_panic(comm, Comm::progress);
+        comm.has_backlog().then(|| comm.progress_mark() != before)
     }
 
-    pub(crate) fn post(self: &Arc<Self>, event: Event) {
-        self.inbox.lock().push(event);
+    /// Lets a new session begin its handshake. Gives the permit back if it has ended meanwhile.
+    pub fn start(self: &Arc<Self>, permit: Permit) -> Option<Permit> {
+        if self.status.lock().handover != Handover::NotYet {
+            return Some(permit);
+        }
+        self.post(Input::Permit(permit));
+        None
+    }
+
+    /// Hands a ready sender over to NCCL, and lets the peer's `accept` return. A null handle means not yet.
+    pub fn hand_over(&self) -> Result<Handle> {
+        let mut status = self.status.lock();
+        match (&status.end, status.handover) {
+            (Some((_, error)), _) => return Err(error.clone()),
+            (None, Handover::Ready) => status.handover = Handover::Done,
+            _ => return Ok(Handle::NULL),
+        }
+        drop(status);
+        self.send(SessionMsg::Accept);
+        Ok(self.handle)
+    }
+
+    /// Gives the session's task an input. Never blocks.
+    pub fn post(self: &Arc<Self>, input: impl Into<Input>) {
+        self.inbox.lock().push(input.into());
         self.wake();
     }
 
-    pub(crate) fn take_events(&self) -> Vec<Event> {
-        std::mem::take(&mut self.inbox.lock())
-    }
-
-    /// Has a worker look at the session. Never blocks.
+    /// Has a worker run the session's task. Never blocks.
     pub fn wake(self: &Arc<Self>) {
         if self.schedule.wake() {
             self.submit();
         }
     }
 
+    fn wake_at(&self, time: Instant) {
+        let me = self.me.clone();
+        self.workers.at(time, move || {
+            if let Some(session) = me.upgrade() {
+                session.wake();
+            }
+        });
+    }
+
     fn submit(self: &Arc<Self>) {
         let session = self.clone();
-        self.service.workers.submit(Share::Peer(self.peer.key), move || {
-            if session.schedule.run(|| _ = session.drive(|driver| driver.step(&session))) {
+        self.workers.submit(Share::Peer(self.peer.key), move || {
+            if session.schedule.run(|| _ = session.with_task(|task| task.run(&session))) {
                 session.submit();
             }
         });
     }
 
-    pub(crate) fn wake_at(&self, time: Instant) {
-        let me = self.me.clone();
-        self.service.workers.at(time, move || me.upgrade().iter().for_each(Self::wake));
-    }
-
     /// Tells the application, with no lock held, if `action` ended the session. True if it did.
-    fn drive(&self, action: impl FnOnce(&mut SessionTask)) -> bool {
-        let mut driver = self.driver.lock();
-        self.charging(|| action(&mut driver));
-        let report = driver.take_report();
-        drop(driver);
-        let sink = report.as_ref().and_then(|_| self.service.shared.on_session_end.lock().clone());
-        sink.zip(report.as_ref()).into_iter().for_each(|(sink, report)| sink(&snapshot::to_json(report)));
-        report.is_some()
+    fn with_task(&self, action: impl FnOnce(&mut SessionTask)) -> bool {
+        let mut task = self.task.lock();
+        self.count_incidents(|| action(&mut task));
+        let notification = task.take_notification();
+        drop(task);
+        notification.map(|notify| notify()).is_some()
     }
 
     /// Fences the session and fails its open requests. False if it had ended before.
-    pub(crate) fn abort(&self, outcome: Outcome, cause: Error) -> bool {
-        self.drive(|driver| driver.end(self, outcome, cause))
+    pub fn abort(&self, outcome: Outcome, error: Error) -> bool {
+        self.with_task(|task| task.end(self, outcome, error))
     }
 
     /// When this returns, the session holds nothing.
     pub fn close(&self, outcome: Outcome) {
         if outcome == Outcome::Closed {
-            self.linger(Comm::has_undelivered_sends);
+            memory::linger(self, Comm::has_undelivered_sends);
         }
-        self.drive(|driver| {
-            driver.end(self, outcome, error!(InvalidUsage, "it was closed"));
-            driver.reap(self);
+        self.with_task(|task| {
+            task.end(self, outcome, error!(Closed, "it was closed"));
+            task.reap(self);
         });
     }
 
-    /// Advances a backlog. Returns whether anything moved, or `None` when there is no backlog any more.
-    pub(crate) fn drive_backlog(&self) -> Option<bool> {
-        let Some(mut seat) = self.lease.slot.try_lock() else { return Some(false) };
-        let comm = &mut seat.as_mut()?.comm;
-        let before = comm.progress_mark();
-        poison_on_panic(comm, Comm::progress);
-        comm.has_backlog().then(|| comm.progress_mark() != before)
+    /// Adds what names this session, so that each event can be understood without the others.
+    pub fn label(&self, event: Event) -> Event {
+        let event = event.session(self.id).count("number", self.number).text("role", self.role.name());
+        event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
+    }
+
+    /// Takes over what the comm has counted. It must be done before the comm changes its NICs, or goes.
+    pub fn collect_counters(&self) {
+        // Under the comm's lock, so that whoever drains it next finds the session's own count complete.
+        let drained = self.with_comm(|comm| {
+            let delta = comm.drain_counters();
+            *self.counters.lock() += &delta.all;
+            delta
+        });
+        if let Ok(delta) = drained {
+            self.totals.add(&self.peer, &self.devices, &delta);
+        }
+    }
+
+    /// The indices of the NICs that it is on, or else of those that NCCL chose.
+    fn nics(&self) -> Vec<usize> {
+        let used = self.with_comm(|comm| comm.stats.rails.iter().map(|rail| rail.nic).collect::<Vec<_>>());
+        let chosen = || self.device.members.iter().map(|nic| nic.index).collect();
+        used.ok().filter(|nics| !nics.is_empty()).unwrap_or_else(chosen)
+    }
+
+    fn count(&self, nics: Vec<usize>, counters: &Counters) {
+        *self.counters.lock() += counters;
+        self.totals.add(&self.peer, &self.devices, &on_each(nics, counters));
+    }
+
+    /// Counts the refusals and leaks that `work` meets.
+    fn count_incidents<T>(&self, work: impl FnOnce() -> T) -> T {
+        incidents::during(work, |counters| self.count(self.nics(), counters))
     }
 }
 
-impl std::fmt::Display for Session {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (me, device) = (&self.service.peers.me, self.device.name.to_string_lossy());
+impl fmt::Display for Session {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let (me, device) = (&self.peers.me, self.device.name.to_string_lossy());
         let direction = if self.role == Role::Sender { "to" } else { "from" };
         write!(formatter, "connection {} on {device} of {me} {direction} {}", self.id, self.peer.name)
+    }
+}
+
+fn on_each(nics: impl IntoIterator<Item = usize>, counters: &Counters) -> CounterDelta {
+    CounterDelta {
+        all: counters.clone(),
+        rails: nics.into_iter().map(|nic| (nic, counters.clone())).collect(),
     }
 }

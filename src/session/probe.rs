@@ -1,158 +1,164 @@
-//! A probe's queue pair, which one of the probing threads connects while its session does other things.
-//!
-//! Each end sends `ProbeReady` once its queue pair is connected, the receiver first, and `ProbeDone` when its
-//! part is done. Both ends write, since data and credits may be lost apart.
+//! The QPs of a session's probes. A probing thread connects each, since that blocks on an address that is not there.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::Mutex;
 
 use super::Session;
+use super::nics::Nics;
 use super::pool::Share;
-use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
-use crate::error::Result;
-use crate::path::inventory::Inventory;
+use crate::control::message::{QpInfo, RemoteBlock, TrafficClass};
+use crate::path::MIN_MTU;
 use crate::rdma::aux_qp::AuxQp;
-use crate::rdma::factory::QpAttrs;
+use crate::rdma::factory::{QpAttrs, QpFactory};
 use crate::rdma::fault::Fault;
+use crate::recovery::Event;
+use crate::recovery::timers::{
+    self, PROBE_QP_RETRY_CNT, PROBE_QP_TIMEOUT, PROBE_SLOW_AFTER, PROBE_WRITES_TIMEOUT,
+};
 use crate::sys::interface::Interface;
-use crate::verbs::{Access, Verb};
+use crate::verbs::{Access, Address, Verb};
 
-pub const SMALLEST_MTU: u32 = 256;
-/// 134 ms a try, so that a lost path shows in a second. A count of 7 would be for ever on some devices.
-const TIMEOUT: u8 = 15;
-const RETRY_COUNT: u8 = 6;
-/// A little over those retries, for devices that round them up.
-const WRITES_LIMIT: Duration = Duration::from_millis(1200);
-const PROMPT: Duration = Duration::from_millis(60);
 /// One write for each MTU.
 const DEPTH: u32 = 5;
-const SILENT: &str = "RDMA writes get no acknowledgement, although the address resolves; check that both NICs are on \
-    one fabric, and that nothing drops RoCE (UDP 4791)";
+const NO_ACKNOWLEDGEMENT: &str = "RDMA writes get no acknowledgement, although the address resolves; check that \
+    both NICs are on one fabric, and that nothing drops RoCE (UDP 4791)";
 
-pub struct Probe {
+/// Locked for as long as it is being connected, and empty once it has been destroyed.
+type SharedQp = Arc<Mutex<Option<AuxQp>>>;
+
+pub struct ProbeQps {
+    factory: QpFactory,
+    nics: Arc<Nics>,
+    probes: Vec<Probe>,
+    /// Destroyed while a thread was connecting them. That thread wakes the session when it is done.
+    doomed: Vec<SharedQp>,
+}
+
+struct Probe {
+    number: u32,
     nic: u8,
-    state: Arc<Mutex<Option<State>>>,
-    writes: Writes,
-    /// Its writes had to queue, or to be sent again.
-    pub is_sluggish: bool,
+    qp: SharedQp,
+    /// When its writes were posted, until they have a result.
+    posted_at: Option<Instant>,
+    is_slow: bool,
 }
 
-struct State {
-    lone: AuxQp,
-    /// `None` until the queue pair has been connected, or has failed to.
-    connected: Option<Result<()>>,
-}
-
-enum Writes {
-    NotPosted,
-    PostedAt(Instant),
-    Over(Result<u32, String>),
-}
-
-impl Probe {
-    pub fn new(session: &Session, inventory: &Inventory, nic: u8) -> Result<(Self, QpInfo)> {
-        let (device, address) = session.service.nics.usable(inventory, nic)?;
-        let lone = AuxQp::new(&session.factory(), &device, &address, DEPTH, Access::REMOTE_WRITE)?;
-        let contact = lone.contact.clone();
-        let state = Arc::new(Mutex::new(Some(State { lone, connected: None })));
-        Ok((Self { nic, state, writes: Writes::NotPosted, is_sluggish: false }, contact))
+impl ProbeQps {
+    pub fn new(factory: QpFactory, nics: &Arc<Nics>) -> Self {
+        Self { factory, nics: nics.clone(), probes: Vec::new(), doomed: Vec::new() }
     }
 
-    /// Connects in the background, tells the peer what came of it, and wakes the session.
-    pub fn connect(&self, session: &Session, number: u32, (theirs, mtu, class): (QpInfo, u32, TrafficClass)) {
-        let (state, me, route) = (self.state.clone(), session.me.clone(), (self.nic, theirs.address.gid));
-        let share = if session.service.nics.has_never_resolved(route) {
+    pub fn create(&mut self, number: u32, nic: u8, address: &Address) -> Event {
+        let qp =
+            AuxQp::new(&self.factory, self.nics.get(nic), address, DEPTH, Access::REMOTE_WRITE).map(|qp| {
+                let (info, qp) = (qp.contact.clone(), Arc::new(Mutex::new(Some(qp))));
+                self.probes.push(Probe { number, nic, qp, posted_at: None, is_slow: false });
+                info
+            });
+        Event::ProbeQpCreated { number, qp }
+    }
+
+    /// Connects in the background, and posts the result to the session.
+    pub fn connect(&self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
+        let Some(probe) = self.probes.iter().find(|probe| probe.number == number) else { return };
+        let (qp, route) = (probe.qp.clone(), (probe.nic, remote.address.gid));
+        let (me, factory, nics) = (session.me.clone(), self.factory.clone(), self.nics.clone());
+        let share = if nics.has_never_resolved(route) {
             Share::UnresolvedProbes
         } else {
             Share::Peer(session.peer.key)
         };
-        session.service.probers.submit(share, move || {
+        self.nics.probers.submit(share, move || {
             let Some(session) = me.upgrade() else { return };
-            if let Some(State { lone, connected }) = &mut *state.lock() {
-                let attrs = QpAttrs { mtu, class, timeout: TIMEOUT, retry_cnt: RETRY_COUNT };
-                if let Some((interface, remote)) = lone
-                    .contact
-                    .address
-                    .ip()
-                    .and_then(|ip| Interface::with(ip).ok()?)
-                    .zip(theirs.address.ip())
-                {
+            let answer = qp.lock().as_ref().map(|qp| {
+                let interface = qp.contact.address.ip().and_then(|ip| Interface::with(ip).ok()?);
+                if let Some((interface, remote)) = interface.zip(remote.address.ip()) {
                     interface.resolve(remote);
                 }
-                let outcome = lone.connect(&session.factory(), &theirs, attrs);
-                session.service.nics.note_resolution(route, outcome.is_ok());
-                let answer = outcome.as_ref().map(|()| (lone.contact.clone(), lone.block()));
-                session.send(SessionMsg::ProbeReady { number, answer: answer.map_err(ToString::to_string) });
-                *connected = Some(outcome);
+                let attrs = QpAttrs { mtu, class, timeout: PROBE_QP_TIMEOUT, retry_cnt: PROBE_QP_RETRY_CNT };
+                let connected = qp.connect(&factory, &remote, attrs);
+                nics.note_resolution(route, connected.is_ok());
+                connected.map(|()| (qp.contact.clone(), qp.block())).map_err(|error| error.to_string())
+            });
+            if let Some(answer) = answer {
+                session.post(Event::ProbeQpConnected { number, answer });
             }
-            session.wake();
         });
     }
 
-    /// Whether the peer has been told how the connecting went.
-    pub fn has_answered(&self) -> bool {
-        self.try_state().is_some_and(|state| state.connected.is_some())
+    /// Posts one packet of every MTU up to `mtu`, smallest first. The result comes here or from [`Self::poll`].
+    pub fn write(&mut self, number: u32, target: RemoteBlock, mtu: u32, now: Instant) -> Option<Event> {
+        let probe = self.probes.iter_mut().find(|probe| probe.number == number)?;
+        let mut sizes = packet_sizes().take_while(|&size| size <= mtu.max(MIN_MTU));
+        let mut guard = probe.qp.lock();
+        let qp = guard.as_mut().filter(|qp| qp.is_idle() && qp.completed() == 0)?;
+        if let Err(fault) = sizes.try_for_each(|size| qp.post(Verb::Write, target, size)) {
+            return Some(Event::ProbeWritten {
+                number,
+                mtu: Err(fault.into_error().to_string()),
+                was_slow: false,
+            });
+        }
+        drop(guard);
+        probe.posted_at = Some(now);
+        probe.poll(now)
     }
 
-    /// Once connected, writes one packet of every MTU up to `mtu`, smallest first. Call it until it gives the
-    /// largest that was acknowledged.
-    pub fn write(&mut self, target: RemoteBlock, mtu: u32, now: Instant) -> Option<Result<u32, String>> {
-        if !matches!(self.writes, Writes::Over(_)) {
-            self.writes = self.advance(target, mtu, now)?;
-        }
-        if let Writes::PostedAt(since) = self.writes {
-            self.is_sluggish = now > since + PROMPT;
-        }
-        if let Writes::Over(outcome) = &self.writes { Some(outcome.clone()) } else { None }
+    /// The results of the writes that have ended.
+    pub fn poll(&mut self, now: Instant) -> Vec<Event> {
+        self.doomed.retain(|qp| !try_destroy(qp));
+        self.probes.iter_mut().filter_map(|probe| probe.poll(now)).collect()
     }
 
-    fn advance(&self, target: RemoteBlock, mtu: u32, now: Instant) -> Option<Writes> {
-        let State { lone, connected } = &mut *self.try_state()?;
-        if let Err(error) = connected.as_ref()? {
-            return Some(Writes::Over(Err(error.to_string())));
-        }
-        let sizes =
-            (0..DEPTH).map(|step| SMALLEST_MTU << step).take_while(|&size| size <= mtu.max(SMALLEST_MTU));
-        let since = match self.writes {
-            Writes::PostedAt(since) => since,
-            _ => match sizes.clone().try_for_each(|size| lone.post(Verb::Write, target, size)) {
-                Ok(()) => now,
-                Err(fault) => return Some(Writes::Over(Err(fault.into_error().to_string()))),
-            },
-        };
-        let polled = lone.poll();
-        if polled.is_ok() && !lone.is_idle() && now < since + WRITES_LIMIT {
-            return Some(Writes::PostedAt(since));
-        }
-        Some(Writes::Over(match (sizes.take(lone.completed() as usize).last(), polled) {
-            (_, Err(Fault::Fatal(error))) => Err(error.to_string()),
-            (Some(largest), _) => Ok(largest),
-            (None, _) => Err(SILENT.to_owned()),
-        }))
-    }
-
-    /// When to call [`Self::write`] again, if no wake-up will say so.
     pub fn next_poll(&self, now: Instant) -> Option<Instant> {
-        let Writes::PostedAt(since) = self.writes else { return None };
-        let pause = now.saturating_duration_since(since) / 4;
-        Some(now + pause.clamp(Duration::from_micros(200), Duration::from_millis(40)))
+        let newest = self.probes.iter().filter_map(|probe| probe.posted_at).max()?;
+        Some(now + timers::probe_poll_interval(now.saturating_duration_since(newest)))
     }
 
-    /// `None` while it is being connected.
-    fn try_state(&self) -> Option<MappedMutexGuard<'_, State>> {
-        MutexGuard::try_map(self.state.try_lock()?, Option::as_mut).ok()
+    pub fn destroy(&mut self, number: u32) {
+        let probes = self.probes.extract_if(.., |probe| probe.number == number);
+        self.doomed.extend(probes.map(|probe| probe.qp).filter(|qp| !try_destroy(qp)));
     }
 
-    /// Frees it if that takes no waiting. The session is woken when it would not any more.
-    pub fn try_free(&self) -> bool {
-        self.state.try_lock().map(|mut state| state.take()).is_some()
+    /// Waits for any that a thread is connecting.
+    pub fn destroy_all(&mut self) {
+        self.doomed.extend(self.probes.drain(..).map(|probe| probe.qp));
+        // Those that only queue go first, or each would be started and waited for in turn.
+        self.doomed.retain(|qp| !try_destroy(qp));
+        for qp in self.doomed.drain(..) {
+            *qp.lock() = None;
+        }
     }
 }
 
-impl Drop for Probe {
-    fn drop(&mut self) {
-        self.state.lock().take();
+impl Probe {
+    fn poll(&mut self, now: Instant) -> Option<Event> {
+        let age = now.saturating_duration_since(self.posted_at?);
+        let mut guard = self.qp.lock();
+        let qp = guard.as_mut()?;
+        let polled = qp.poll();
+        if polled.is_ok() && !qp.is_idle() && age < PROBE_WRITES_TIMEOUT {
+            // Only writes that were seen to be late count: this thread may have been held up instead.
+            self.is_slow = age > PROBE_SLOW_AFTER;
+            return None;
+        }
+        self.posted_at = None;
+        let mtu = match (packet_sizes().take(qp.completed() as usize).last(), polled) {
+            (_, Err(Fault::Fatal(error))) => Err(error.to_string()),
+            (Some(largest), _) => Ok(largest),
+            (None, _) => Err(NO_ACKNOWLEDGEMENT.to_owned()),
+        };
+        Some(Event::ProbeWritten { number: self.number, mtu, was_slow: self.is_slow })
     }
+}
+
+fn packet_sizes() -> impl Iterator<Item = u32> {
+    (0..DEPTH).map(|step| MIN_MTU << step)
+}
+
+/// False if that would have to wait.
+fn try_destroy(qp: &SharedQp) -> bool {
+    qp.try_lock().map(|mut qp| qp.take()).is_some()
 }

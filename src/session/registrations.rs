@@ -7,8 +7,9 @@ use smallvec::SmallVec;
 
 use super::limits::Reservation;
 use crate::device::{Nic, Registration};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::handle::Handle;
+use crate::rdma::fault::LinkFault;
 use crate::transfer::memory::Keys;
 use crate::verbs::Mr;
 
@@ -16,7 +17,7 @@ pub struct Registrations {
     /// This end's NIC on each rail.
     rails: Vec<Arc<Nic>>,
     key: fn(&Mr) -> u32,
-    held: FxHashMap<Handle, Entry>,
+    entries: FxHashMap<Handle, Entry>,
     on_gpu: usize,
 }
 
@@ -26,21 +27,24 @@ pub struct Entry {
     mrs: SmallVec<[(usize, Arc<Mr>); 1]>,
     registration: Registration,
     on_gpu: bool,
-    _claim: Reservation,
+    _reservation: Reservation,
 }
 
 impl Entry {
-    pub fn new(registration: Registration, on_gpu: bool, claim: Reservation) -> Self {
-        Self { mrs: SmallVec::new(), registration, on_gpu, _claim: claim }
+    pub fn new(registration: Registration, on_gpu: bool, reservation: Reservation) -> Self {
+        Self { mrs: SmallVec::new(), registration, on_gpu, _reservation: reservation }
     }
 
-    /// Registers on the NICs where it is not yet. An error comes with its rail.
-    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, (u8, Error)> {
+    /// Registers on the NICs where it is not yet.
+    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, LinkFault> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
             let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
             if known.is_none() {
-                self.mrs.push((nic.index, self.registration.on(nic).map_err(|error| (rail as u8, error))?));
+                self.mrs.push((
+                    nic.index,
+                    self.registration.on(nic).map_err(|error| LinkFault { rail: Some(rail as u8), error })?,
+                ));
             }
             keys[rail] = key(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1);
         }
@@ -51,7 +55,7 @@ impl Entry {
 impl Registrations {
     /// `key` picks the key that this end's data path needs.
     pub fn new(key: fn(&Mr) -> u32) -> Self {
-        Self { rails: Vec::new(), key, held: FxHashMap::default(), on_gpu: 0 }
+        Self { rails: Vec::new(), key, entries: FxHashMap::default(), on_gpu: 0 }
     }
 
     pub fn rails(&self) -> &[Arc<Nic>] {
@@ -63,36 +67,36 @@ impl Registrations {
     }
 
     /// `publish` makes the keys known to the data path.
-    pub fn add(&mut self, mut held: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
-        let handle = publish(held.keys(&self.rails, self.key).map_err(|(_, error)| error)?)?;
-        self.on_gpu += usize::from(held.on_gpu);
-        self.held.insert(handle, held);
+    pub fn add(&mut self, mut entry: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
+        let handle = publish(entry.keys(&self.rails, self.key).map_err(|fault| fault.error)?)?;
+        self.on_gpu += usize::from(entry.on_gpu);
+        self.entries.insert(handle, entry);
         Ok(handle)
     }
 
     pub fn remove(&mut self, handle: Handle) -> Option<Entry> {
-        self.held.remove(&handle).inspect(|held| self.on_gpu -= usize::from(held.on_gpu))
+        self.entries.remove(&handle).inspect(|entry| self.on_gpu -= usize::from(entry.on_gpu))
     }
 
     pub fn clear(&mut self) {
-        (self.held, self.on_gpu) = (FxHashMap::default(), 0);
+        (self.entries, self.on_gpu) = (FxHashMap::default(), 0);
     }
 
-    /// Registers everything on new rails, and returns the new keys. An error comes with its rail.
+    /// Registers everything on new rails, and returns the new keys.
     ///
     /// What is registered on `primary` stays, so that going back is quick. Other NICs keep nothing.
     pub fn move_to(
         &mut self,
         rails: Vec<Arc<Nic>>,
         primary: &[Arc<Nic>],
-    ) -> Result<Vec<(Handle, Keys)>, (u8, Error)> {
-        let rekey = |(&handle, held): (&Handle, &mut Entry)| Ok((handle, held.keys(&rails, self.key)?));
-        let keys = self.held.iter_mut().map(rekey).collect::<Result<_, _>>();
+    ) -> Result<Vec<(Handle, Keys)>, LinkFault> {
+        let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, self.key)?));
+        let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>();
         if keys.is_ok() {
             self.rails = rails;
         }
         let is_wanted = |index: usize| self.rails.iter().chain(primary).any(|nic| nic.index == index);
-        self.held.values_mut().for_each(|held| held.mrs.retain(|(index, _)| is_wanted(*index)));
+        self.entries.values_mut().for_each(|entry| entry.mrs.retain(|(index, _)| is_wanted(*index)));
         keys
     }
 }

@@ -1,98 +1,87 @@
-//! Runs a session on a worker, from its first step to the one path by which every session ends.
+//! The executor: it feeds a session's state machine with events, and carries out its actions.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::Stage;
-use super::limits::Reservation;
-use super::memory::DEREGISTERED_IN_USE;
+use super::epoch::EpochResources;
+use super::log::SessionLog;
+use super::nics::Ports;
+use super::probe::ProbeQps;
+use super::reaper::Reaper;
 use super::semaphore::Permit;
-use super::{Outcome, Session};
+use super::{Handover, Notification, Session, memory};
 use crate::comm::Comm;
-use crate::control::message::{SessionMsg, printable};
-use crate::error::{Error, Result, error};
-use crate::monitor::snapshot::SessionEnd;
-use crate::observe::clock;
-use crate::recovery::handshake::End;
-use crate::recovery::initiator::Initiator;
-use crate::recovery::responder::Responder;
-use crate::recovery::state::RecoveryState;
+use crate::control::message::{EpochMsg, SessionMsg};
+use crate::control::peer::Liveness;
+use crate::error::{Cause, Error, Result};
+use crate::recovery::state::State;
+use crate::recovery::timers::{HEALTH_REFRESH_INTERVAL, PORT_QUERY_FRESH_FOR};
+use crate::recovery::{Action, Event, Health, Outcome, PeerStatus, QpStatus, Recovery};
 use crate::sys::thread::contain;
-use crate::transfer::Delivered;
-use crate::transfer::Role;
+use crate::transfer::{Delivered, Role};
 
-pub enum Event {
-    SessionMsg(SessionMsg),
-    /// The handshake may begin.
+/// What other threads give a session's task.
+pub enum Input {
+    Event(Event),
     Permit(Permit),
-    Drill,
-    /// NCCL has stopped polling the connect.
-    Abandoned,
 }
 
-pub enum Duty {
-    Initiator(Box<Initiator>),
-    Responder(Responder),
-}
-
-impl Duty {
-    pub fn role(&self) -> Role {
-        match self {
-            Self::Initiator(_) => Role::Sender,
-            Self::Responder(_) => Role::Receiver,
-        }
+impl From<Event> for Input {
+    fn from(event: Event) -> Self {
+        Self::Event(event)
     }
 }
 
 pub struct SessionTask {
-    /// `None` once the session has ended.
-    duty: Option<Duty>,
-    course: RecoveryState,
-    /// `None` once it has been reaped.
-    claim: Option<Reservation>,
+    recovery: Recovery,
+    epoch: EpochResources,
+    probes: ProbeQps,
+    log: SessionLog,
+    reaper: Reaper,
+    ports: Arc<dyn Ports>,
+    permit: Option<Permit>,
+    /// When a wake-up is due.
     timer: Option<Instant>,
-    report: Option<SessionEnd>,
+    has_ended: bool,
+    notification: Option<Notification>,
 }
 
 impl SessionTask {
-    pub fn new(duty: Duty, claim: Reservation) -> Self {
-        Self {
-            course: RecoveryState::new(duty.role()),
-            duty: Some(duty),
-            claim: Some(claim),
-            timer: None,
-            report: None,
+    pub(super) fn new(
+        recovery: Recovery,
+        epoch: EpochResources,
+        probes: ProbeQps,
+        log: SessionLog,
+        reaper: Reaper,
+        ports: Arc<dyn Ports>,
+    ) -> Self {
+        let (permit, timer, notification) = (None, None, None);
+        Self { recovery, epoch, probes, log, reaper, ports, permit, timer, has_ended: false, notification }
+    }
+
+    /// Runs after every wake-up.
+    pub fn run(&mut self, session: &Session) {
+        self.timer.take_if(|timer| *timer <= Instant::now());
+        if let Err(error) = session.count_incidents(|| contain(|| self.try_run(session))) {
+            self.end(session, Outcome::Failed, error);
         }
     }
 
-    pub fn step(&mut self, session: &Session) {
-        let now = Instant::now();
-        self.timer = self.timer.filter(|&timer| timer > now);
-        match session.charging(|| contain(|| self.try_step(session))) {
-            Ok(Some(next)) if self.timer.is_none_or(|timer| next < timer) => {
-                session.wake_at(*self.timer.insert(next))
-            }
-            Ok(_) => {}
-            Err(cause) => self.end(session, Outcome::Failed, cause),
-        }
-    }
-
-    /// Returns when to look again.
-    fn try_step(&mut self, session: &Session) -> Result<Option<Instant>> {
+    fn try_run(&mut self, session: &Session) -> Result<()> {
         // Read first, so that what the peer said before it died is in the inbox.
         let death = session.peer.death();
-        let death =
-            death.map(|death| if self.course.has_run() { death } else { death.context("cannot connect") });
-        for event in session.take_events() {
-            match (event, &mut self.duty) {
-                (_, None) => {}
-                (Event::SessionMsg(SessionMsg::Close { delivered, failure }), _) => {
-                    self.follow_peer_out(session, &delivered, failure)
+        let inputs = std::mem::take(&mut *session.inbox.lock());
+        for input in inputs {
+            match input {
+                _ if self.has_ended => {}
+                Input::Permit(permit) => {
+                    self.permit = Some(permit);
+                    self.dispatch(session, Event::Start)?;
                 }
-                (Event::Abandoned, _) => {
-                    self.end(session, Outcome::Expired, error!(InvalidUsage, "it was abandoned"))
+                Input::Event(Event::Message(SessionMsg::Accept)) if session.role == Role::Receiver => {
+                    session.status.lock().handover = Handover::Done
                 }
-                (event, Some(Duty::Initiator(lead))) => lead.handle(session, &mut self.course, event)?,
-                (event, Some(Duty::Responder(follow))) => follow.handle(session, &mut self.course, event)?,
+                Input::Event(event) => self.dispatch(session, event)?,
             }
         }
         // Also after the end: what a peer sent before it left must still be flushed.
@@ -100,114 +89,166 @@ impl SessionTask {
             let opened = loopback.open();
             drop(session.with_comm(|comm| comm.install_loopback(opened)));
         }
-        let Some(duty) = &mut self.duty else { return Ok(None) };
+        if self.has_ended {
+            return Ok(());
+        }
+        let has_run = self.recovery.machine().has_run();
+        let death = death.map(|death| if has_run { death } else { death.context("cannot connect") });
         if let Some(failure) = session.with_comm(|comm| comm.failure().cloned())?.or(death) {
             return Err(failure);
         }
-        match duty {
-            Duty::Initiator(lead) => lead.step(session, &mut self.course, Instant::now()),
-            Duty::Responder(follow) => follow.step(session, &mut self.course, Instant::now()),
+        for event in self.probes.poll(Instant::now()) {
+            self.dispatch(session, event)?;
         }
+        let qps = self.qp_status(session)?;
+        self.dispatch(session, Event::Poll(qps))?;
+        if let Some(time) = self.probes.next_poll(Instant::now()) {
+            self.wake_at(session, time);
+        }
+        Ok(())
     }
 
-    /// What the peer saw delivered still counts, so a peer that finished and left loses us nothing.
-    fn follow_peer_out(&mut self, session: &Session, theirs: &Delivered, failure: Option<String>) {
-        let mut works = self.course.works.at(session);
-        let settled = works.destroy_lanes().and_then(|_| works.settle(theirs));
-        let (outcome, cause) = match (settled, failure) {
-            (Err(cause), _) => (Outcome::Failed, cause),
-            (_, Some(text)) => {
-                if text.contains(DEREGISTERED_IN_USE) {
-                    drop(session.with_comm(|comm| comm.accept_late_sends(session.handle.slot())));
-                }
-                (Outcome::Failed, error!(PeerFailed, "the peer failed: {}", printable(&text)).secondary())
+    fn qp_status(&self, session: &Session) -> Result<QpStatus> {
+        if !self.recovery.machine().qps_are_up() {
+            return Ok(QpStatus::default());
+        }
+        let status = session
+            .with_comm(|comm| QpStatus { fault: comm.link_fault(), stalled_rail: comm.stalled_rail() })?;
+        // Work can fail before the port's event is read, and the port's state makes the better cause.
+        if status.fault.is_some() {
+            self.ports.refresh_if_older_than(PORT_QUERY_FRESH_FOR);
+        }
+        Ok(status)
+    }
+
+    /// Handles an event, and carries out all that follows from it.
+    fn dispatch(&mut self, session: &Session, event: Event) -> Result<()> {
+        self.handle(session, event);
+        while let Some(action) = self.recovery.poll_action() {
+            // Counted at once, since the next action may report the session's end.
+            if let Some(result) = session.count_incidents(|| self.execute(session, action))? {
+                self.handle(session, result);
             }
-            (_, None) => (
-                Outcome::PeerClosed,
-                error!(PeerClosed, "the peer has closed its end. If that is early, look in its log")
-                    .secondary(),
-            ),
+        }
+        Ok(())
+    }
+
+    fn handle(&mut self, session: &Session, event: Event) {
+        let (peer, now) = (&session.peer, Instant::now());
+        let liveness = peer.liveness(now);
+        let status = PeerStatus {
+            liveness,
+            refusal: peer
+                .refusal()
+                .map(|refusal| (refusal, refusal.address_owner(&session.peers, &peer.host))),
+            dial_failure: if liveness == Liveness::Unreachable {
+                peer.why_unreachable()
+            } else {
+                String::new()
+            },
         };
-        self.end(session, outcome, cause);
+        let (local, remote) = (self.ports.inventory(), peer.inventory.lock().clone());
+        let (allowed_nics, paths) = (memory::allowed_nics(session), &mut *peer.paths.lock());
+        self.recovery.handle(event, now, &mut Health { local, remote, allowed_nics, paths, peer: status });
     }
 
-    /// Fences, fails what is still open, and tells the peer. Only the first call has any effect.
-    pub fn end(&mut self, session: &Session, outcome: Outcome, cause: Error) {
-        let Some(duty) = self.duty.take() else { return };
-        let delivered =
-            session.charging(|| self.course.works.at(session).destroy_lanes()).unwrap_or_default();
-        // Before NCCL can see the error, so that the dump has it.
-        session.label(outcome.event(&cause)).record();
-        let failure = fail_comm(session, outcome, cause);
+    /// Returns the action's result, if it has one at once. An error ends the session.
+    fn execute(&mut self, session: &Session, action: Action) -> Result<Option<Event>> {
+        match action {
+            Action::Send(message) => send(session, message),
+            Action::Fence => return self.epoch.fence(session).map(Some),
+            Action::Settle(theirs) => session.with_comm(|comm| comm.settle(&theirs))??,
+            Action::CreateQps { params, nics } => return self.epoch.create(session, params, nics).map(Some),
+            Action::ConnectQps(theirs) => return self.epoch.connect(session, &theirs).map(Some),
+            Action::Resume => self.epoch.resume(session),
+            Action::CreateProbeQp { number, nic, address } => {
+                return Ok(Some(self.probes.create(number, nic, &address)));
+            }
+            Action::ConnectProbeQp { number, remote, mtu, class } => {
+                self.probes.connect(session, number, remote, mtu, class)
+            }
+            Action::WriteProbe { number, target, mtu } => {
+                return Ok(self.probes.write(number, target, mtu, Instant::now()));
+            }
+            Action::DestroyProbeQp { number } => self.probes.destroy(number),
+            Action::PollAt(time) => self.wake_at(session, time),
+            Action::RefreshHealth => {
+                session.peer.ping();
+                self.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
+            }
+            Action::ReleasePermit => self.permit = None,
+            Action::Report(report) => self.log.report(session, report, &self.ports.inventory()),
+            Action::End { outcome, error, peer_delivered } => {
+                self.shut_down(session, outcome, error, peer_delivered)
+            }
+        }
+        Ok(None)
+    }
+
+    fn wake_at(&mut self, session: &Session, time: Instant) {
+        if self.timer.is_none_or(|timer| time < timer) {
+            session.wake_at(*self.timer.insert(time));
+        }
+    }
+
+    /// Ends the session from outside, or after an action has failed. Only the first call has any effect.
+    pub fn end(&mut self, session: &Session, outcome: Outcome, error: Error) {
+        if !matches!(self.recovery.machine().state(), State::Ended) {
+            self.handle(session, Event::End(outcome, error.clone()));
+        }
+        // The machine may have ended just before the failure, and the other actions are void either way.
+        while self.recovery.poll_action().is_some() {}
+        self.shut_down(session, outcome, error, None);
+    }
+
+    /// The one way in which every session ends: it fences, fails what is still open, and tells the peer.
+    fn shut_down(
+        &mut self,
+        session: &Session,
+        mut outcome: Outcome,
+        mut error: Error,
+        theirs: Option<Delivered>,
+    ) {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return;
+        }
+        let mut fenced = session.count_incidents(|| self.epoch.destroy_qps(session));
+        if let Some(theirs) = theirs {
+            let settle = |comm: &mut Comm| comm.settle(&theirs).map(|()| comm.delivered());
+            fenced = fenced.and_then(|_| session.with_comm(settle)?);
+            if let Err(failure) = &fenced {
+                (outcome, error) = (Outcome::Failed, failure.clone());
+            } else if error.cause() == Cause::BufferDeregistered {
+                drop(session.with_comm(|comm| comm.accept_late_sends(session.handle.slot())));
+            }
+        }
+        let failure = self.log.fail_comm(session, outcome, error);
         if outcome != Outcome::PeerClosed {
-            let has_failed = matches!(outcome, Outcome::Failed | Outcome::Cancelled);
-            session.send(SessionMsg::Close { delivered, failure: has_failed.then(|| failure.to_string()) });
+            let failure = outcome.is_failure().then(|| (&failure).into());
+            session.send(SessionMsg::Close { delivered: fenced.unwrap_or_default(), failure });
         }
-        // Waits for any probe that a worker is connecting.
-        drop(duty);
-        if outcome == Outcome::Failed {
-            log::info!("{failure}");
-        }
-        self.report = Some(SessionEnd::of(session, outcome, &failure));
-
-        let mut status = session.status.lock();
-        let is_held = status.stage == Stage::Open;
-        // Neither open nor ready, while it is reaped. Its error shows only afterwards, when it holds nothing.
-        status.stage = if is_held { Stage::Open } else { Stage::Connecting };
-        drop(status);
-        if !is_held {
-            self.reap(session);
-        }
-        let mut status = session.status.lock();
-        (status.end, status.trouble) = (Some((outcome, failure)), None);
-        status.ended_ns =
-            matches!(outcome, Outcome::Failed | Outcome::Cancelled | Outcome::PeerClosed).then(clock::now_ns);
-        drop(status);
-        if !is_held {
-            session.service.sessions.remember_if_failed(session);
-        }
+        self.permit = None;
+        self.probes.destroy_all();
+        self.notification = Some(self.reaper.finish(session, outcome, failure, &mut self.epoch));
     }
 
-    /// Gives back all that an ended session holds: queue pairs and their queues, then registrations, then memory.
+    /// Gives back all that an ended session holds.
     pub fn reap(&mut self, session: &Session) {
-        let Some(claim) = self.claim.take() else { return };
-        self.course.works.destroy_spent_lanes();
-        session.service.sessions.remember_if_failed(session);
-        drop(session.with_comm(Comm::take_loopback));
-        session.service.journal_step_of(session);
-        session.trace_requests(false);
-        session.book_comm();
-        let mut registry = session.registry.lock();
-        registry.clear();
-        let seat = session.take_seat();
-        drop(registry);
-        drop((seat, session.service.sessions.remove(session.key()), claim));
-        session.status.lock().stage = Stage::Over;
+        self.reaper.reap(session, &mut self.epoch);
     }
 
     /// Once, after the session has ended.
-    pub fn take_report(&mut self) -> Option<SessionEnd> {
-        self.report.take()
+    pub fn take_notification(&mut self) -> Option<Notification> {
+        self.notification.take()
     }
 }
 
-/// Returns the error that stands. If NCCL is to get it later, the log hears of it now, whether or not a call is
-/// waiting, and from one of the connections that share its cause.
-fn fail_comm(session: &Session, outcome: Outcome, cause: Error) -> Error {
-    let may_be_delayed = !session.service.config.error_delay.is_zero();
-    let announces = may_be_delayed && outcome == Outcome::Failed && !cause.is_secondary();
-    let is_old_news = announces && session.level_of(&cause.to_string()) != log::Level::Warn;
-    let fail = |comm: &mut Comm| {
-        let failure = comm.fail(&cause);
-        // Under the comm's lock, or NCCL's next call would announce it.
-        if is_old_news {
-            failure.mark_announced();
-        }
-        failure
+fn send(session: &Session, message: SessionMsg) {
+    // The receiver can do nothing with these before the message that follows, so it is not woken for them.
+    let can_wait = match message {
+        SessionMsg::Open { .. } => true,
+        SessionMsg::Epoch { message: EpochMsg::Go, .. } => session.status.lock().handover != Handover::Done,
+        _ => false,
     };
-    let failure = session.with_comm(fail).unwrap_or(cause);
-    if announces {
-        session.service.shared.announce_delayed(&failure);
-    }
-    failure
+    if can_wait { session.peer.send_with_next(session.address(message)) } else { session.send(message) }
 }

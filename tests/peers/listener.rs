@@ -12,7 +12,7 @@ use socket2::SockRef;
 use crate::relay::{address_in, filter};
 
 pub const DEFAULT_MAX_PENDING: usize = 256;
-pub const PREAMBLE: &[u8] = b"KEELnk\x01\0";
+pub const PREAMBLE: &[u8] = b"KEELnk\x02\0";
 /// Offsets in a handle.
 const VERSION: usize = 8;
 const PROCESS_KEY: usize = 16;
@@ -69,7 +69,7 @@ fn each_kind_of_unknown_peer_is_dropped_counted_and_named() {
     let too_long = u32::MAX.to_le_bytes();
     let bad_links = [
         (b"GET /health HTTP/1.1\r\n\r\n".to_vec(), "does not speak Keel's protocol"),
-        (b"KEELnk\x63\0".to_vec(), "protocol version 99"),
+        (b"KEELnk\x01\0".to_vec(), "protocol version 1 and this Keel 2"),
         (greeting(key ^ 1), "wrong token"),
         ([PREAMBLE, &[1, 0, 0, 0, 0x7f]].concat(), "malformed"),
         ([PREAMBLE, &too_long].concat(), "4294967295 bytes, and the limit is 1024"),
@@ -206,7 +206,7 @@ fn a_damaged_handle_fails_its_connect_and_spares_the_listener() {
     let [sender, receiver] = cluster.pair(&[]);
     let (recv, handle) = receiver.listen(20);
     for (at, code, cause) in [
-        (VERSION, Code::INVALID_USAGE, "protocol version 3"),
+        (VERSION, Code::INVALID_USAGE, "protocol version 0 and this one 2"),
         (PROCESS_KEY, Code::REMOTE_ERROR, "the handle's token is wrong"),
         (LISTENER_TOKEN, Code::REMOTE_ERROR, "no listener with the handle's token"),
     ] {

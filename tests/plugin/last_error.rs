@@ -72,7 +72,7 @@ fn a_connect_and_an_accept_with_no_path_end_in_the_cause() {
             let listener = net.listen(1)?;
             assert!(net.connect(0, listener.handle()).is_err() && (!accepts || listener.accept().is_err()));
             last_warning(&["no pair of NICs", "Check the cabling", "soft0 -> soft1", "UDP 4791"]);
-            warned(&["no pair of NICs", "soft7 is not usable"]);
+            warned(&["no pair of NICs", &format!("{} is not usable", with_hosts("soft7"))]);
             Ok(())
         });
     }

@@ -47,7 +47,10 @@ fn registrations_groups_and_flushes_survive_a_move() {
                 finish(&pair.recv.iflush(&targets(at).collect::<Vec<_>>())?)?;
                 (0..3).try_for_each(|kind| held[kind].1.verify(slot(at), (kind * 2 + at) as u64))?;
             }
-            assert!(count_warnings(&["fault:", cable]) > 0 && count_warnings(&["recovered", path]) > 0);
+            assert!(
+                count_warnings(&["fault:", &with_hosts(cable)]) > 0
+                    && count_warnings(&["recovered", &with_hosts(path)]) > 0
+            );
             Ok(())
         });
     }

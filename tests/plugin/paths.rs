@@ -29,8 +29,12 @@ fn nics_that_cannot_talk_give_way_to_the_nearest_pair_that_can() {
             assert_eq!(rig.verbs.calls(Verb::CreateQp) - created, 2, "the search was repeated");
             let path = text(&sessions()[0]["path"]).to_owned();
             assert!(path.starts_with("soft0 -> soft2") || path.starts_with("soft1 -> soft3"), "{path}");
+            let chosen = format!("{}, which NCCL chose", with_hosts("soft0 -> soft3"));
             assert_eq!(
-                (count_warnings(&["soft0 -> soft3, which NCCL chose", &path]), count_warnings(&[])),
+                (
+                    count_warnings(&[&chosen, &with_hosts(path.split(" (").next().unwrap())]),
+                    count_warnings(&[])
+                ),
                 (1, 1)
             );
             first.transfer(10_000, 1).and(second.transfer(10_000, 2))
@@ -61,7 +65,7 @@ fn infiniband_pairs_with_infiniband_and_ethernet_with_ethernet() {
         let mixed = net.pair(0, 3)?;
         let in_use = rig.devices_in_use();
         assert!(in_use == ["soft0", "soft2"] || in_use == ["soft1", "soft3"], "{in_use:?}");
-        warned(&["soft0 -> soft3", "one is InfiniBand and the other Ethernet"]);
+        warned(&[&with_hosts("soft0 -> soft3"), "one is InfiniBand and the other Ethernet"]);
         mixed.transfer(4096, 3)
     });
 }

@@ -22,7 +22,7 @@ use serde_json::Value;
 pub use softverbs_control::{Fabric, LiveObjects, Opcode, Softverbs, Topology, Verb, WorkRecord};
 
 pub use self::caller::Caller;
-pub use self::warnings::{count_warnings, refused, rejected, warned};
+pub use self::warnings::{count_warnings, refused, rejected, warned, with_hosts};
 
 /// Tells a hang from a slow machine. It is no speed target.
 pub const TIMEOUT: Duration = Duration::from_secs(20);

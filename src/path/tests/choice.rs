@@ -6,7 +6,7 @@ use crate::path::{NicSet, Rail};
 use crate::verbs::LinkLayer;
 
 #[test]
-fn a_working_home_is_all_that_is_probed() {
+fn a_working_primary_is_all_that_is_probed() {
     let mut search = Search::new(4, &[2], &[1]);
     assert_eq!(search.settle(|_| true), [(2, 1)]);
     assert_eq!(search.probed, [(2, 1)]);
@@ -51,7 +51,7 @@ fn pairs_on_one_subnet_go_before_nearer_ones_behind_a_router() {
 }
 
 #[test]
-fn subnet_aware_routing_chooses_the_home_pair_by_prefix() {
+fn subnet_aware_routing_chooses_the_primary_pair_by_prefix() {
     let mut search = Search::new(4, &[0], &[0]);
     search.sender.set_subnets(&[1, 7, 7, 3]);
     search.receiver.set_subnets(&[7]);
@@ -82,7 +82,12 @@ fn unlike_link_layers_are_never_probed() {
     assert_eq!(search.settle(|_| false), []);
     search.probed.sort();
     assert_eq!(search.probed, [(0, 1), (1, 1)]);
-    assert!(search.planner().explain(&search.table).starts_with("[a0 -> b0, a1 -> b0: one is InfiniBand"));
+    assert!(
+        search
+            .planner()
+            .explain(&search.table)
+            .starts_with("from a to b, [a0 -> b0, a1 -> b0: one is InfiniBand")
+    );
 }
 
 #[test]
@@ -105,20 +110,27 @@ fn a_nic_set_holds_only_what_fits() {
 }
 
 #[test]
-fn a_home_that_the_peer_does_not_have_is_explained_and_passed_over() {
+fn a_primary_that_the_peer_does_not_have_is_explained_and_passed_over() {
     let mut search = Search::new(1, &[0], &[200]);
     assert_eq!(search.settle(|_| true), [(0, 0)]);
-    assert!(search.planner().explain(&search.table).starts_with("[a0 -> an unknown NIC: the handle names"));
+    assert!(
+        search
+            .planner()
+            .explain(&search.table)
+            .starts_with("from a to b, [a0 -> an unknown NIC: the handle names")
+    );
 }
 
 #[test]
-fn the_explanation_starts_at_home_and_groups_like_failures() {
+fn the_explanation_starts_at_primary_and_groups_like_failures() {
     let mut search = Search::new(2, &[1], &[1]);
     search.sender.unplug(0);
     search.finish((1, 1), false);
     assert_eq!(
         search.planner().explain(&search.table),
-        format!("[a1 -> b1: {NO_ANSWER}] [a1 -> b0: no result yet] [a0 -> b0, a0 -> b1: a0 is down]")
+        format!(
+            "from a to b, [a1 -> b1: {NO_ANSWER}] [a1 -> b0: no result yet] [a0 -> b0, a0 -> b1: a0 is down]"
+        )
     );
 }
 

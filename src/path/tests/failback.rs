@@ -2,37 +2,37 @@
 
 use std::time::{Duration, Instant};
 
-use super::{MTU, NO_ANSWER};
+use super::{MTU, NO_ANSWER, TIMING};
 use crate::path::Pair;
 use crate::path::table::{Failback, PathTable, Revisions};
 
-const HOME: Pair = Pair { sender: 0, receiver: 0 };
+const PRIMARY: Pair = Pair { sender: 0, receiver: 0 };
 const SECOND: Duration = Duration::from_secs(1);
 const DELAY: Duration = Duration::from_secs(2);
 
-struct Away {
+struct OnStandby {
     table: PathTable,
     revisions: Revisions,
     now: Instant,
 }
 
-impl Away {
+impl OnStandby {
     fn new() -> Self {
         Self { table: PathTable::default(), revisions: (0, 0), now: Instant::now() }
     }
 
     fn advice(&self) -> Failback {
-        self.table.failback(HOME, self.revisions, DELAY, self.now)
+        self.table.failback(PRIMARY, self.revisions, DELAY, &TIMING, self.now)
     }
 
     fn probe(&mut self, passes: bool) {
         let outcome = if passes { Ok(MTU) } else { Err(NO_ANSWER.to_owned()) };
-        self.table.record(HOME, self.revisions, outcome, self.now);
+        self.table.record(PRIMARY, self.revisions, outcome, self.now);
     }
 
     fn fault(&mut self) {
         self.now += SECOND;
-        self.table.note_fault(HOME, self.now, self.now);
+        self.table.note_fault(PRIMARY, self.now, &TIMING, self.now);
     }
 
     /// Waits as told until the next probe, and returns how long that was.
@@ -46,9 +46,9 @@ impl Away {
     }
 
     /// The seconds until it may go back, if every probe passes.
-    fn come_home(&mut self) -> u64 {
+    fn fail_back(&mut self) -> u64 {
         let began = self.now;
-        while self.advice() != Failback::GoBack {
+        while self.advice() != Failback::Ready {
             self.wait();
             self.probe(true);
             assert!(self.now < began + 1000 * SECOND, "it never goes back");
@@ -67,70 +67,70 @@ impl Away {
 
 #[test]
 fn one_good_probe_is_not_enough_and_neither_is_waiting() {
-    let mut away = Away::new();
-    assert_eq!(away.advice(), Failback::Probe);
-    away.probe(true);
-    assert_eq!(away.wait(), DELAY);
-    away.probe(true);
-    assert_eq!(away.advice(), Failback::GoBack);
-    away.now += 60 * SECOND;
-    assert_eq!(away.advice(), Failback::Probe, "an old proof is checked again");
+    let mut session = OnStandby::new();
+    assert_eq!(session.advice(), Failback::Probe);
+    session.probe(true);
+    assert_eq!(session.wait(), DELAY);
+    session.probe(true);
+    assert_eq!(session.advice(), Failback::Ready);
+    session.now += 60 * SECOND;
+    assert_eq!(session.advice(), Failback::Probe, "an old proof is checked again");
 }
 
 #[test]
 fn a_failed_probe_or_a_port_event_starts_the_proof_again() {
     for port_event in [false, true] {
-        let mut away = Away::new();
-        away.probe(true);
-        away.now += SECOND;
+        let mut session = OnStandby::new();
+        session.probe(true);
+        session.now += SECOND;
         if port_event {
-            away.revisions.1 += 1;
+            session.revisions.1 += 1;
         } else {
-            away.probe(false);
+            session.probe(false);
         }
-        away.probe(true);
-        assert_eq!(away.come_home(), DELAY.as_secs());
+        session.probe(true);
+        assert_eq!(session.fail_back(), DELAY.as_secs());
     }
 }
 
 #[test]
 fn each_flap_doubles_the_delay_up_to_a_limit_and_is_forgiven_in_time() {
-    let mut away = Away::new();
+    let mut session = OnStandby::new();
     let delays = [(); 8].map(|()| {
-        away.fault();
-        away.come_home()
+        session.fault();
+        session.fail_back()
     });
     assert_eq!(delays, [2, 4, 8, 16, 32, 64, 128, 128]);
-    away.now += 600 * SECOND;
-    away.fault();
-    assert_eq!(away.come_home(), 2);
+    session.now += 600 * SECOND;
+    session.fault();
+    assert_eq!(session.fail_back(), 2);
 }
 
 #[test]
 fn sessions_that_leave_for_one_fault_count_once() {
-    let mut away = Away::new();
-    let began = away.now;
+    let mut session = OnStandby::new();
+    let began = session.now;
     for _ in 0..100 {
-        away.now += Duration::from_millis(1);
-        away.table.note_fault(HOME, began, away.now);
+        session.now += Duration::from_millis(1);
+        session.table.note_fault(PRIMARY, began, &TIMING, session.now);
     }
-    assert_eq!(away.come_home(), DELAY.as_secs());
+    assert_eq!(session.fail_back(), DELAY.as_secs());
 }
 
 #[test]
 fn a_broken_pair_is_checked_for_ever_and_at_once_after_a_port_event() {
-    let mut away = Away::new();
-    away.probe(true);
-    let pauses = away.pauses::<100>();
+    let mut session = OnStandby::new();
+    session.probe(true);
+    let pauses = session.pauses::<100>();
     assert_eq!((&pauses[..6], pauses[99]), (&[500, 1000, 2000, 4000, 8000, 8000][..], 8000));
-    away.probe(false);
-    away.revisions.0 += 1;
-    assert_eq!(away.advice(), Failback::Probe);
-    assert_eq!(away.pauses(), [500]);
+    session.probe(false);
+    session.revisions.0 += 1;
+    assert_eq!(session.advice(), Failback::Probe);
+    assert_eq!(session.pauses(), [500]);
 }
 
 #[test]
 fn a_pair_that_never_worked_is_checked_seldom() {
-    let pauses = Away::new().pauses::<100>();
+    let pauses = OnStandby::new().pauses::<100>();
     assert_eq!((pauses[0], pauses[99]), (8500, 308_000));
 }

@@ -20,11 +20,11 @@ fn a_remembered_result_costs_later_sessions_no_probe() {
 fn a_change_of_either_nic_voids_a_result() {
     let mut search = Search::new(2, &[0], &[0]);
     search.settle(|_| true);
-    search.sender.inventory.0[0].revision += 1;
+    search.sender.inventory.nics[0].revision += 1;
     search.settle(|_| true);
-    search.receiver.inventory.0[0].revision += 1;
+    search.receiver.inventory.nics[0].revision += 1;
     search.settle(|_| true);
-    search.receiver.inventory.0[1].revision += 1;
+    search.receiver.inventory.nics[1].revision += 1;
     search.settle(|_| true);
     assert_eq!(search.probed, [(0, 0); 3]);
 }
@@ -40,7 +40,7 @@ fn a_result_from_before_the_fault_proves_nothing() {
 }
 
 #[test]
-fn standbys_start_only_once_home_is_late_and_then_in_growing_batches() {
+fn standbys_start_only_once_primary_is_late_and_then_in_growing_batches() {
     let mut search = Search::new(8, &[0], &[0]);
     let mut batches = Vec::new();
     for _ in 0..8 {
@@ -52,8 +52,8 @@ fn standbys_start_only_once_home_is_late_and_then_in_growing_batches() {
 }
 
 #[test]
-fn a_standby_that_passed_waits_for_the_verdict_on_home() {
-    for home_passes in [true, false] {
+fn a_standby_that_passed_waits_for_the_verdict_on_primary() {
+    for primary_passes in [true, false] {
         let mut search = Search::new(2, &[0], &[0]);
         search.launch();
         search.now += DUE_AFTER;
@@ -61,8 +61,8 @@ fn a_standby_that_passed_waits_for_the_verdict_on_home() {
         search.finish(standby, true);
         search.now += DUE_AFTER;
         assert_eq!(search.rails(), []);
-        search.finish((0, 0), home_passes);
-        assert_eq!(search.rails(), [if home_passes { (0, 0) } else { standby }]);
+        search.finish((0, 0), primary_passes);
+        assert_eq!(search.rails(), [if primary_passes { (0, 0) } else { standby }]);
     }
 }
 
@@ -78,14 +78,14 @@ fn a_lesser_standby_waits_for_a_better_one_only_until_that_is_late() {
 }
 
 #[test]
-fn the_present_path_is_probed_at_once_beside_home() {
+fn the_present_path_is_probed_at_once_beside_primary() {
     let mut search = Search::new(4, &[0], &[0]);
     search.current = vec![Rail { pair: pair((3, 3)), mtu: MTU }];
     assert_eq!(search.launch(), [(0, 0), (3, 3)]);
 }
 
 #[test]
-fn with_no_path_home_is_retried_often_and_the_others_seldom() {
+fn with_no_path_primary_is_retried_often_and_the_others_seldom() {
     let mut search = Search::new(2, &[0], &[0]);
     search.settle(|_| false);
     search.probed.clear();
@@ -119,7 +119,7 @@ fn retries_are_bounded_and_reach_every_pair_in_turn() {
 fn only_a_new_connection_waits_for_a_late_pair_before_it_leaves_the_pcie_switch() {
     for has_run in [false, true] {
         let mut search = Search::new(4, &[0], &[0]);
-        search.sender.inventory.0[2].distances[0] += BEYOND_SWITCH;
+        search.sender.inventory.nics[2].distances[0] += BEYOND_SWITCH;
         search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
         search.sender.unplug(0);
         search.sender.unplug(3);

@@ -1,52 +1,61 @@
-//! The service's part in a run: faults, and a control link that delays, repeats and reorders.
+//! The sessions' part in a run: faults, the real epoch handshake, and a control link that delays, repeats and reorders.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
 
 use super::fabric::Link;
 use super::scenario::{EpochParams, Fault};
 use super::world::World;
-use crate::error::Result;
-use crate::recovery::handshake::{End, EpochHandshake, EpochMsg, Phase};
-use crate::transfer::Role;
-use crate::transfer::{Delivered, QpLayout};
+use crate::config::Config;
+use crate::control::message::{self, EpochMsg, QpSetInfo, SessionMsg};
+use crate::path::inventory::Inventory;
+use crate::recovery::Action;
+use crate::recovery::state::{Machine, State};
+use crate::transfer::{Delivered, QpLayout, Role};
 
-/// The endpoints of a step are the seed of the link that they belong to.
+static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| Arc::new(Config::from_vars([("", ""); 0]).unwrap()));
+
 #[derive(Clone)]
-enum SessionMsg {
-    Epoch(Role, EpochMsg<u64>),
+enum Message {
+    Epoch { to: Role, epoch: u32, message: EpochMsg },
     Suspect { epoch: u32 },
 }
 
 pub struct Control {
     /// By role.
-    agreements: [EpochHandshake; 2],
-    on_the_way: Vec<SessionMsg>,
-    history: Vec<SessionMsg>,
+    machines: [Machine; 2],
+    on_the_way: Vec<Message>,
+    history: Vec<Message>,
     cannot_connect: Option<Role>,
     /// The end whose connect has failed, until it begins a new epoch.
-    setback: Option<Role>,
+    failed_to_connect: Option<Role>,
 }
 
 impl Control {
     pub fn new() -> Self {
+        let mut machines =
+            [Role::Sender, Role::Receiver].map(|role| Machine::new(role, &CONFIG, Instant::now()));
+        machines.iter_mut().for_each(Machine::connect);
         Self {
-            agreements: [Role::Sender, Role::Receiver].map(EpochHandshake::new),
+            machines,
             on_the_way: Vec::new(),
             history: Vec::new(),
             cannot_connect: None,
-            setback: None,
+            failed_to_connect: None,
         }
     }
 
-    fn of(&self, role: Role) -> EpochHandshake {
-        self.agreements[role as usize]
+    fn of(&mut self, role: Role) -> &mut Machine {
+        &mut self.machines[role as usize]
     }
 
     pub fn is_running(&self, role: Role) -> bool {
-        self.of(role).phase == Phase::Running
+        self.machines[role as usize].qps_are_up()
     }
 
-    fn send(&mut self, signal: SessionMsg) {
-        self.history.push(signal.clone());
-        self.on_the_way.push(signal);
+    fn send(&mut self, message: Message) {
+        self.history.push(message.clone());
+        self.on_the_way.push(message);
     }
 }
 
@@ -74,16 +83,22 @@ impl World<'_> {
         if self.control.on_the_way.is_empty() {
             return false;
         }
-        let signal = self.dice.take(&mut self.control.on_the_way);
+        let message = self.dice.take(&mut self.control.on_the_way);
         if self.dice.one_in(6) {
-            self.control.on_the_way.push(signal.clone());
+            self.control.on_the_way.push(message.clone());
         }
-        match signal {
-            SessionMsg::Epoch(to, step) => self.at(to, |agreement, end| agreement.handle(step, end).unwrap()),
-            SessionMsg::Suspect { epoch } if epoch == self.control.of(Role::Sender).epoch => {
+        match message {
+            Message::Epoch { to, epoch, message } => {
+                // The real link is ordered, and the receiver counts on that only here.
+                if let EpochMsg::Qps(theirs) = &message {
+                    self.receive(to, epoch, EpochMsg::Prepare(theirs.params.clone()));
+                }
+                self.receive(to, epoch, message);
+            }
+            Message::Suspect { epoch } if epoch == self.control.of(Role::Sender).epoch() => {
                 self.suspect(Role::Sender)
             }
-            SessionMsg::Suspect { .. } => {}
+            Message::Suspect { .. } => {}
         }
         true
     }
@@ -91,9 +106,9 @@ impl World<'_> {
     /// Offers a path, gives up an epoch that could not connect, or notices after a while that one is damaged.
     pub fn serve(&mut self) -> bool {
         let watcher = self.either_end();
-        if let Some(role) = self.control.setback.take() {
+        if let Some(role) = self.control.failed_to_connect.take() {
             self.suspect(role);
-        } else if self.control.of(Role::Sender).phase == Phase::Agreed {
+        } else if matches!(self.control.of(Role::Sender).state(), State::Probing(_)) {
             self.offer();
         } else if self.control.is_running(watcher) && self.fabric.link.is_damaged() && self.dice.one_in(8) {
             self.suspect(watcher);
@@ -107,99 +122,109 @@ impl World<'_> {
         if self.dice.one_in(2) { Role::Sender } else { Role::Receiver }
     }
 
+    fn receive(&mut self, role: Role, epoch: u32, message: EpochMsg) {
+        self.control.of(role).on_epoch_msg(epoch, message, &Inventory::default()).unwrap();
+        self.execute(role);
+    }
+
     fn suspect(&mut self, role: Role) {
+        let epoch = self.control.of(role).epoch();
         if role == Role::Receiver {
-            self.control.send(SessionMsg::Suspect { epoch: self.control.of(role).epoch });
+            self.control.send(Message::Suspect { epoch });
         }
-        self.at(role, |agreement, end| agreement.abandon(end).unwrap());
+        self.control.of(role).fence();
+        self.execute(role);
     }
 
     fn offer(&mut self) {
-        let (old, epoch) = (&self.fabric.link, self.control.of(Role::Sender).epoch);
+        let (old, epoch) = (&self.fabric.link, self.control.of(Role::Sender).epoch());
         assert!(
             !old.sender_is_open && !old.receiver_is_open,
             "epoch {epoch} began before both ends had fenced"
         );
-        let (terms, seed) = (self.terms[epoch as usize % self.terms.len()], self.dice.roll());
-        self.fabric.link = Link::new(EpochParams { layout: QpLayout { seed, ..terms.layout }, ..terms });
+        let terms = self.terms[epoch as usize % self.terms.len()];
+        let layout = QpLayout { seed: self.dice.roll(), ..terms.layout };
+        self.fabric.link = Link::new(EpochParams { layout, ..terms });
         self.sources.register(epoch);
-        self.at(Role::Sender, |agreement, end| agreement.offer(seed, end));
+        let params = message::EpochParams { rails: Vec::new(), layout, class: Default::default() };
+        self.control.of(Role::Sender).rebuild(params, &Inventory::default()).unwrap();
+        self.execute(Role::Sender);
     }
 
-    fn at(&mut self, role: Role, act: impl FnOnce(&mut EpochHandshake, &mut At)) {
-        let mut agreement = self.control.of(role);
-        act(&mut agreement, &mut At { world: self, role });
-        self.control.agreements[role as usize] = agreement;
-    }
-}
-
-struct At<'a, 'w> {
-    world: &'a mut World<'w>,
-    role: Role,
-}
-
-impl At<'_, '_> {
-    fn is_open(&mut self) -> &mut bool {
-        let link = &mut self.world.fabric.link;
-        if self.role == Role::Sender { &mut link.sender_is_open } else { &mut link.receiver_is_open }
-    }
-}
-
-impl End for At<'_, '_> {
-    type QpSetInfo = u64;
-
-    /// Finds all, some or none of the completions that nobody had seen.
-    fn fence(&mut self) -> Result<Delivered> {
-        let drains = std::mem::take(self.is_open()) && !self.world.dice.one_in(3);
-        if self.role == Role::Sender {
-            while drains && self.world.take_receipts() && !self.world.dice.one_in(4) {}
-            Ok(self.world.sender.delivered())
-        } else {
-            while drains && self.world.take_notices() && !self.world.dice.one_in(4) {}
-            Ok(self.world.receiver.delivered())
+    fn execute(&mut self, role: Role) {
+        while let Some(action) = self.control.of(role).poll_action() {
+            match action {
+                Action::Send(SessionMsg::Epoch { epoch, message }) => {
+                    self.control.send(Message::Epoch { to: role.opposite(), epoch, message })
+                }
+                Action::Fence => {
+                    let delivered = self.fence(role);
+                    self.control.of(role).on_fenced(delivered, true);
+                }
+                Action::Settle(theirs) => self.settle(role, &theirs),
+                Action::CreateQps { params, .. } => {
+                    let ours =
+                        QpSetInfo { params, qps: Vec::new(), ring: Default::default(), longest_write: 0 };
+                    self.control.of(role).on_qps_created(ours);
+                }
+                Action::ConnectQps(theirs) => self.connect(role, theirs),
+                Action::Resume => self.resume(role),
+                _ => {}
+            }
         }
     }
 
-    fn settle(&mut self, theirs: &Delivered) -> Result<()> {
-        assert!(!*self.is_open(), "an end settled before it fenced");
-        let World { sender, receiver, tally, .. } = self.world;
+    fn is_open(&mut self, role: Role) -> &mut bool {
+        let link = &mut self.fabric.link;
+        if role == Role::Sender { &mut link.sender_is_open } else { &mut link.receiver_is_open }
+    }
+
+    /// Finds all, some or none of the completions that nobody had seen.
+    fn fence(&mut self, role: Role) -> Delivered {
+        let drains = std::mem::take(self.is_open(role)) && !self.dice.one_in(3);
+        if role == Role::Sender {
+            while drains && self.take_receipts() && !self.dice.one_in(4) {}
+            self.sender.delivered()
+        } else {
+            while drains && self.take_notices() && !self.dice.one_in(4) {}
+            self.receiver.delivered()
+        }
+    }
+
+    fn settle(&mut self, role: Role, theirs: &Delivered) {
+        assert!(!*self.is_open(role), "an end settled before it fenced");
+        let World { sender, receiver, tally, .. } = self;
         let (undelivered, arrived) = (sender.undelivered(), receiver.arrived());
-        match self.role {
+        match role {
             Role::Sender => sender.settle(theirs),
-            Role::Receiver => receiver.settle(theirs)?,
+            Role::Receiver => receiver.settle(theirs).unwrap(),
         }
         tally.sends_settled += undelivered - sender.undelivered();
         tally.receives_settled += (receiver.arrived() - arrived) as usize;
-        Ok(())
     }
 
-    fn connect(&mut self, theirs: u64) -> Result<Option<u64>> {
-        assert_eq!(theirs, self.world.fabric.link.terms.layout.seed, "endpoints of another epoch");
-        let control = &mut self.world.control;
-        if control.cannot_connect == Some(self.role) {
-            control.setback = control.cannot_connect.take();
-            return Ok(None);
+    fn connect(&mut self, role: Role, theirs: QpSetInfo) {
+        assert_eq!(theirs.params.layout.seed, self.fabric.link.terms.layout.seed, "QPs of another epoch");
+        if self.control.cannot_connect == Some(role) {
+            self.control.failed_to_connect = self.control.cannot_connect.take();
+            return;
         }
-        if self.role == Role::Receiver {
-            self.world.targets.register(control.of(self.role).epoch);
+        if role == Role::Receiver {
+            self.targets.register(self.control.of(role).epoch());
         }
-        assert!(!std::mem::replace(self.is_open(), true), "an end connected twice in one epoch");
-        Ok(Some(theirs))
+        assert!(!std::mem::replace(self.is_open(role), true), "an end connected twice in one epoch");
+        self.control.of(role).on_qps_connected(theirs);
     }
 
-    fn resume(&mut self) {
-        assert!(*self.is_open(), "an end resumed on lanes that are fenced");
-        let World { sender, receiver, fabric, tally, .. } = self.world;
+    fn resume(&mut self, role: Role) {
+        assert!(*self.is_open(role), "an end resumed on QPs that are fenced");
+        let World { sender, receiver, fabric, tally, .. } = self;
         let terms = fabric.link.terms;
-        if self.role == Role::Sender {
+        if role == Role::Sender {
             tally.replays += sender.undelivered();
             sender.resume(terms.layout, terms.cuts());
         } else {
             receiver.resume(terms.layout, terms.window);
         }
-    }
-
-    fn send(&mut self, step: EpochMsg<u64>) {
-        self.world.control.send(SessionMsg::Epoch(self.role.opposite(), step));
     }
 }

@@ -141,9 +141,14 @@ impl Scenario {
         self.cluster.name(nic)
     }
 
+    /// As the log names a NIC.
+    pub fn name_at_host(&self, nic: Nic) -> String {
+        format!("{}@{}", self.name(nic), nix::unistd::gethostname().unwrap_or_default().display())
+    }
+
     /// As the log names a path.
     pub fn path(&self, from: Nic, to: Nic) -> String {
-        format!("{} -> {}", self.name(from), self.name(to))
+        format!("{} -> {}", self.name_at_host(from), self.name_at_host(to))
     }
 
     pub fn init_order(&self) -> Order {

@@ -36,3 +36,9 @@ pub fn rejected((found, output): (Code, Raw), code: Code, cause: &[&str]) {
     refused(found.check("the call"), code, cause);
     assert_eq!(output, Raw::NULL);
 }
+
+/// A NIC or a pair of NICs as the log names it, with this host beside each.
+pub fn with_hosts(nics: &str) -> String {
+    let host = keel::observe::origin::Origin::here().host;
+    nics.split(" -> ").map(|nic| format!("{nic}@{host}")).collect::<Vec<_>>().join(" -> ")
+}

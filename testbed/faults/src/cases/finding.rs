@@ -67,8 +67,9 @@ fn no_path(job: &mut Scenario) {
     job.open();
     let start = Instant::now();
     job.begin_connect(Side::A);
-    let unplugged = format!("{} is not usable", job.name(A1));
-    let tried = [job.path(A0, B0), job.path(A0, B1), job.path(A1, B1)];
+    let unplugged = format!("{} is not usable", job.name_at_host(A1));
+    let tried =
+        [(A0, B0), (A0, B1), (A1, B1)].map(|(from, to)| format!("{} -> {}", job.name(from), job.name(to)));
     job.expect_failure(&["no pair of NICs", "UDP 4791", &unplugged, &tried[0], &tried[1], &tried[2]]);
     job.figures.push(Figure::Pause(pauses::NO_PATH, start.elapsed()));
     job.expect_warnings(&[])

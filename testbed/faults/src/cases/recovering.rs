@@ -66,8 +66,8 @@ pub fn expect_recovery(job: &mut Scenario, through: &[Nic]) {
     job.await_warning(RECOVERED);
     job.await_traffic();
     let place = |&nic: &Nic| match nic.side {
-        Side::A => format!("now on {} -> ", job.name(nic)),
-        Side::B => format!(" -> {} (MTU", job.name(nic)),
+        Side::A => format!("now on {} -> ", job.name_at_host(nic)),
+        Side::B => format!(" -> {} (MTU", job.name_at_host(nic)),
     };
     let places: Vec<_> = through.iter().map(place).collect();
     let recovered: Vec<_> = places.iter().map(String::as_str).chain([RECOVERED]).collect();

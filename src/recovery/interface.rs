@@ -1,0 +1,168 @@
+//! What the state machine is told, and what it asks for.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::outage::OutageKind;
+use crate::control::message::{EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg, TrafficClass};
+use crate::control::peer::Liveness;
+use crate::control::refusal::{AddressOwner, Refusal};
+use crate::error::{Error, Result};
+use crate::path::inventory::Inventory;
+use crate::path::table::PathTable;
+use crate::path::{NicSet, Pair, Rail};
+use crate::rdma::fault::LinkFault;
+use crate::transfer::Delivered;
+use crate::verbs::Address;
+
+/// What the process knows at this moment of both ends' NICs, the paths between them, and the peer.
+pub struct Health<'a> {
+    pub local: Arc<Inventory>,
+    /// `None` until the peer has sent it.
+    pub remote: Option<Arc<Inventory>>,
+    /// The local NICs that the session's GPU memory lets it use.
+    pub allowed_nics: NicSet,
+    /// Shared by all sessions with the peer, so that no two probe one pair.
+    pub paths: &'a mut PathTable,
+    pub peer: PeerStatus,
+}
+
+/// The peer as its control link shows it.
+pub struct PeerStatus {
+    pub liveness: Liveness,
+    pub refusal: Option<(Refusal, AddressOwner)>,
+    /// Why it cannot be dialled, if it is unreachable.
+    pub dial_failure: String,
+}
+
+/// What the data path has noticed about the QPs that are up.
+#[derive(Default)]
+pub struct QpStatus {
+    pub fault: Option<LinkFault>,
+    /// A rail on which nothing has been acknowledged for `NCCL_KEEL_STALL_MSEC`.
+    pub stalled_rail: Option<u8>,
+}
+
+pub enum Event {
+    /// A new connection has its permit to begin the handshake.
+    Start,
+    /// A timer has fired, or the QPs or the [`Health`] may have changed. One follows each batch of other events.
+    Poll(QpStatus),
+    Message(SessionMsg),
+    Drill,
+    /// A close, a dead peer, an error that no path cures, or an action that failed. Actions not yet polled are dropped.
+    End(Outcome, Error),
+
+    /// The result of [`Action::Fence`]. It `made_progress` if the epoch moved anything.
+    Fenced {
+        delivered: Delivered,
+        made_progress: bool,
+    },
+    QpsCreated(Result<QpSetInfo, LinkFault>),
+    QpsConnected(Result<QpSetInfo, LinkFault>),
+    ProbeQpCreated {
+        number: u32,
+        qp: Result<QpInfo>,
+    },
+    /// Comes some time after [`Action::ConnectProbeQp`], with what the peer needs to write to this end.
+    ProbeQpConnected {
+        number: u32,
+        answer: Result<(QpInfo, RemoteBlock), String>,
+    },
+    /// Comes some time after [`Action::WriteProbe`], with the largest packet that was acknowledged.
+    ProbeWritten {
+        number: u32,
+        mtu: Result<u32, String>,
+        was_slow: bool,
+    },
+}
+
+pub enum Action {
+    Send(SessionMsg),
+    /// Stop the QPs for good, so that the NIC touches no buffer of the session. There may be none.
+    Fence,
+    /// Complete the requests that the peer saw delivered. The others are replayed.
+    Settle(Delivered),
+    /// Create the next epoch's QPs, and register the session's memory. `nics` has this end's for each rail.
+    CreateQps {
+        params: EpochParams,
+        nics: Vec<(u8, Address)>,
+    },
+    ConnectQps(QpSetInfo),
+    /// Hand the new QPs to the data path, which replays what is open.
+    Resume,
+
+    CreateProbeQp {
+        number: u32,
+        nic: u8,
+        address: Address,
+    },
+    ConnectProbeQp {
+        number: u32,
+        remote: QpInfo,
+        mtu: u32,
+        class: TrafficClass,
+    },
+    /// Write one packet of each MTU up to `mtu`.
+    WriteProbe {
+        number: u32,
+        target: RemoteBlock,
+        mtu: u32,
+    },
+    DestroyProbeQp {
+        number: u32,
+    },
+
+    /// Send [`Event::Poll`] at this time at the latest.
+    PollAt(Instant),
+    /// Bring the [`Health`] up to date: ping the peer, and query the local ports.
+    RefreshHealth,
+    /// Let the next new connection begin its handshake.
+    ReleasePermit,
+    Report(Report),
+    /// Destroy all QPs, settle what the peer saw delivered if it has said, and fail what is open. The last action.
+    End {
+        outcome: Outcome,
+        error: Error,
+        peer_delivered: Option<Delivered>,
+    },
+}
+
+/// For the log, the events and the status.
+pub enum Report {
+    /// An outage has begun, or has a new reason.
+    Outage { reason: Error, since: Instant },
+    /// An outage has proved to be a fault. Once for each outage.
+    Fault(Error),
+    /// A stall has ended by itself. It `was_fault` if it had been reported as one.
+    StallCleared { lasted: Duration, was_fault: bool },
+    /// An epoch has begun, and ended an outage of this kind.
+    Resumed { epoch: u32, rails: Vec<Rail>, kind: OutageKind, lasted: Duration },
+    /// Only NICs that are too far from the GPU still work.
+    HeldNearGpu,
+    /// Something is amiss with the path in use. It is said once for each peer and topic.
+    PathWarning { topic: String, text: String },
+    /// The result is `None` if the probe proved nothing.
+    Probed { pair: Pair, result: Option<Result<u32, String>> },
+}
+
+/// How a session ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Closed,
+    PeerClosed,
+    Failed,
+    /// NCCL stopped polling its `connect`.
+    Expired,
+    Cancelled,
+    Finalized,
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::Cancelled)
+    }
+}

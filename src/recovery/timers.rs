@@ -1,0 +1,94 @@
+//! Every time that the recovery policy uses. Those that users can set are fields of `Config`: `stall`, `hold`,
+//! `probe_deadline` and `failback`.
+
+use std::time::Duration;
+
+use crate::config::Config;
+use crate::path::Timing;
+
+const fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+// Connecting.
+
+/// A handshake that takes longer gives its permit to the next one.
+pub const PERMIT_TIMEOUT: Duration = ms(1000);
+
+/// For a peer that cannot be dialled: as long as NCCL's own sockets try, whose nth pause is n times the first.
+pub fn dial_timeout(config: &Config) -> Duration {
+    let pauses = u64::from(config.socket_retry_cnt) * (u64::from(config.socket_retry_cnt) + 1) / 2;
+    config.socket_retry_sleep.saturating_mul(pauses.try_into().unwrap_or(u32::MAX)).max(ms(1000))
+}
+
+// Probes.
+
+/// How long lesser pairs wait for the answer to a probe.
+pub const PROBE_ANSWER_DUE: Duration = ms(300);
+/// The same while traffic waits, when a lesser pair soon is worth more than a better one late.
+pub const PROBE_ANSWER_DUE_IN_FAILOVER: Duration = ms(100);
+/// How long they then wait for its writes.
+pub const PROBE_WRITES_DUE: Duration = ms(100);
+/// Writes that take longer had to queue, or were retransmitted.
+pub const PROBE_SLOW_AFTER: Duration = ms(60);
+/// The probe QP's `timeout` and `retry_cnt`: 134 ms a try. A count of 7 would be for ever on some devices.
+pub const PROBE_QP_TIMEOUT: u8 = 15;
+pub const PROBE_QP_RETRY_CNT: u8 = 6;
+/// A little over those retries, for devices that round them up.
+pub const PROBE_WRITES_TIMEOUT: Duration = ms(1200);
+/// The receiver frees a probe this long after it has answered, however long that waited for a thread.
+pub const PROBE_LIFETIME: Duration = ms(10_000);
+
+/// The pause between polls of a probe's CQ.
+pub fn probe_poll_interval(since_post: Duration) -> Duration {
+    (since_post / 4).clamp(Duration::from_micros(200), ms(40))
+}
+
+/// When pairs that have failed are probed again.
+pub const PATHS: Timing = Timing {
+    retry_preferred: ms(100),
+    retry_other: ms(1500),
+    first_recheck: ms(250),
+    max_recheck: ms(8000),
+    max_recheck_never_worked: ms(300_000),
+    flap_window: ms(600_000),
+};
+
+// Stalls.
+
+/// A queue that has just drained lets a probe through before a tick has seen the data go.
+pub const PROGRESS_GRACE: Duration = ms(150);
+/// A stall that probes cannot explain is borne twice as long each time, up to this often.
+pub const MAX_STALL_DOUBLINGS: u32 = 6;
+/// The doubling begins anew after this long without such a stall.
+pub const STALL_BACKOFF_RESET: Duration = ms(60_000);
+
+// The hold.
+
+/// Time for a probe to show whether a stall is a fault, however short the hold.
+pub const MIN_STALL_HOLD: Duration = ms(2000);
+/// The receiver's hold is this much longer: the sender knows what was tried, so its error should come first.
+pub const RESPONDER_EXTRA_HOLD: Duration = ms(1000);
+pub const RESPONDER_POLL_INTERVAL: Duration = ms(250);
+/// A fault this soon after a recovery that moved nothing continues that recovery's hold.
+pub const RELAPSE_WINDOW: Duration = ms(60_000);
+/// A longer gap between two polls means that this process was stopped itself, and counts as `GAP_WHILE_STOPPED`.
+pub const MAX_POLL_GAP: Duration = ms(3000);
+pub const GAP_WHILE_STOPPED: Duration = ms(250);
+
+/// The sender's pause between polls: short at first, then long enough for thousands of sessions to wait together.
+pub fn poll_interval(outage_age: Duration) -> Duration {
+    (outage_age / 8).clamp(ms(10), ms(200))
+}
+
+// Health.
+
+/// An older outage pings the peer, and queries the ports this often: some drivers send no event for some changes.
+pub const HEALTH_REFRESH_INTERVAL: Duration = ms(500);
+/// After failed work the ports are queried first, unless another session has done so this recently.
+pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
+
+// Failback.
+
+/// The pause between polls while a primary pair is being probed.
+pub const FAILBACK_POLL_INTERVAL: Duration = ms(200);
