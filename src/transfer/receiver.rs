@@ -187,6 +187,8 @@ impl Receiver {
             self.advertised += 1;
             wire.send_credits(self.format.narrow().bytes(sequence, 1), expected as usize);
         } else {
+            // The sender can fetch it even if `advance` finds no room to send it.
+            wire.expect_notices(expected as usize);
             self.note_staged(sequence);
             self.advance(wire, regions);
         }
