@@ -33,6 +33,13 @@ pub fn says_down(session: &Session, nic: &str) -> bool {
     text.is_some_and(|text| text.contains(&format!("{nic} is not usable")))
 }
 
+/// Why `nic` cannot reach itself, if the error lists that pair. Otherwise the whole error.
+pub fn reason_of_pair<'a>(error: &'a str, nic: &str) -> &'a str {
+    let reason =
+        error.rsplit_once(&format!("[{nic} -> {nic}: ")).and_then(|(_, rest)| rest.split(']').next());
+    reason.map_or(error, |reason| reason.trim_start_matches("at the peer, "))
+}
+
 pub fn log_line(Line { level, text, .. }: Line) {
     if let Some((version, _)) = text.strip_prefix("NET/Keel: version ").and_then(|rest| rest.split_once(','))
     {

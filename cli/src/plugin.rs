@@ -11,6 +11,8 @@ use keel_driver::{Library, Net, Raw, Table};
 use crate::legacy;
 use crate::logger::{self, Warnings};
 
+type Snapshot = unsafe extern "C" fn(*mut c_char, usize) -> usize;
+
 unsafe extern "C" {
     static ncclNetPlugin_v12: u8;
     fn keel_snapshot(buffer: *mut c_char, size: usize) -> usize;
@@ -28,12 +30,15 @@ fn built_in() -> Table {
     unsafe { Table::at(Raw((&raw const ncclNetPlugin_v12).cast_mut().cast()), 12) }
 }
 
-/// What the built-in plugin says of itself.
-pub fn status() -> Status {
+/// The status of the plugin in `file`, or of the built-in one.
+pub fn status(file: Option<&Path>) -> Status {
+    // SAFETY: the signature is that of the built-in function.
+    let exported = |file| unsafe { Library::open(file)?.function("keel_snapshot") };
+    let Ok(snapshot) = file.map_or(Ok(keel_snapshot as Snapshot), exported) else { return Status::default() };
     let mut json = vec![0u8; 64 << 10];
     loop {
         // SAFETY: the buffer has that size.
-        let length = unsafe { keel_snapshot(json.as_mut_ptr().cast(), json.len()) };
+        let length = unsafe { snapshot(json.as_mut_ptr().cast(), json.len()) };
         if length < json.len() {
             return serde_json::from_slice(&json[..length]).unwrap_or_default();
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::interface::{Action, Health, PeerStatus};
+use super::interface::{Action, Health, PeerStatus, Report};
 use super::outage::{Outage, OutageKind};
 use super::state::{Machine, State};
 use super::timers::{
@@ -47,6 +47,11 @@ pub fn check_initiator(machine: &mut Machine, planner: Option<&Planner>, health:
         && is_searching
         && planner.best_have_failed(health.paths)
     {
+        for pair in planner.primary_pairs() {
+            if let Some(reason) = planner.failure_reason(health.paths, pair) {
+                machine.act(Action::Report(Report::PairFailed { name: planner.name(pair), reason }));
+            }
+        }
         return Err(error!(
             NoPath,
             "no pair of NICs can carry RDMA to the peer. Check the cabling, or allow more NICs in NCCL_IB_HCA. Tried: {}",

@@ -140,6 +140,8 @@ pub enum Report {
     StallCleared { lasted: Duration, was_fault: bool },
     /// An epoch has begun, and ended an outage of this kind.
     Resumed { epoch: u32, rails: Vec<Rail>, kind: OutageKind, lasted: Duration },
+    /// A connect ends for want of a path, and this is why the pair that NCCL chose does not work.
+    PairFailed { name: String, reason: String },
     /// Only NICs that are too far from the GPU still work.
     HeldNearGpu,
     /// Something is amiss with the path in use. It is said once for each peer and topic.

@@ -11,7 +11,7 @@ use super::{Handover, Session};
 use crate::comm::Comm;
 use crate::config::Config;
 use crate::control::ProcessKey;
-use crate::error::Error;
+use crate::error::{Error, error};
 use crate::observe::event::Event;
 use crate::observe::last_error::LastError;
 use crate::path::inventory::Inventory;
@@ -64,6 +64,9 @@ impl SessionLog {
                 let reason = self.set_path(session, epoch, &rails, kind, local);
                 self.log_resumed(session, epoch, kind, lasted, reason);
             }
+            Report::PairFailed { name, reason } => session
+                .label(Event::error("pair_failed", &error!(ProbeFailed, "{reason}")).text("path", name))
+                .record(),
             Report::HeldNearGpu => log::log!(
                 self.level(session, TOO_FAR_FOR_GPU),
                 "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}"

@@ -141,7 +141,7 @@ fn connect(
 
 /// Fails if the connection left the intended rail: after a failover, the figures would be another rail's.
 fn check_rail([ours, theirs]: &[String; 2], warnings: &Warnings) -> Result<(), LinkFailure> {
-    let Status { sessions, recent_faults, .. } = plugin::status();
+    let Status { sessions, recent_faults, .. } = plugin::status(None);
     let senders = sessions.into_iter().filter(is_sender);
     let session = senders.max_by_key(|session| session.id).unwrap_or_default().inner;
     // The plugin masks control characters in what a peer tells it.

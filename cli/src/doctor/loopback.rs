@@ -4,6 +4,7 @@ use std::path::Path;
 use std::thread;
 
 use anyhow::{Result, ensure};
+use keel::error::Cause;
 use keel_driver::Plan;
 use serde::{Deserialize, Serialize};
 
@@ -13,8 +14,8 @@ use super::finding::{Check, Finding, Level};
 use crate::child::{ChildRunner, EnvChange};
 use crate::logger::Warnings;
 use crate::nccl::Environment;
-use crate::plugin;
 use crate::units::bytes;
+use crate::{legacy, plugin};
 
 const MAX_PARALLEL: usize = 8;
 const OWN_VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -72,11 +73,7 @@ pub fn check(
     }
 }
 
-/// A connection that fails names both its ends, and then what became of each pair of NICs. Here only that matters.
 fn failure(nic: &str, through: &str, cause: &str) -> Finding {
-    let of_pair =
-        cause.rsplit_once(&format!("[{nic} -> {nic}: ")).and_then(|(_, rest)| rest.split(']').next());
-    let cause = of_pair.map_or(cause, |cause| cause.trim_start_matches("at the peer, "));
     let message = format!("{nic} moves no data through {through}: {cause}");
     let mut finding = Check::Loopback.split_message(Level::Failure, &message, TEST_IT);
     finding.remedy = finding.remedy.map(|remedy| format!("{remedy}; or leave {nic} out with NCCL_IB_HCA"));
@@ -103,9 +100,18 @@ fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
 /// In a child: runs the transfer on one NIC.
 pub fn transfer(file: Option<&str>, nic: &str) -> TransferResult {
     let warnings = Warnings::collect();
-    let outcome = stream(file.map(Path::new), nic, &warnings).map_err(|cause| format!("{cause:#}"));
+    let file = file.map(Path::new);
+    let outcome = stream(file, nic, &warnings).map_err(|error| {
+        // The error lists every pair of NICs that was tried. Why this one failed says more.
+        let fault =
+            plugin::status(file).recent_faults.into_iter().rfind(|it| it.cause == Some(Cause::ProbeFailed));
+        fault.map_or_else(
+            || legacy::reason_of_pair(&format!("{error:#}"), nic).into(),
+            |fault| fault.inner.text,
+        )
+    });
     let warnings = Some(warnings.take()).filter(|_| outcome.is_ok()).unwrap_or_default();
-    TransferResult { outcome, warnings, version: file.and_then(|file| plugin::version(file.as_ref())) }
+    TransferResult { outcome, warnings, version: file.and_then(plugin::version) }
 }
 
 fn stream(file: Option<&Path>, nic: &str, warnings: &Warnings) -> Result<u64> {

@@ -49,13 +49,18 @@ impl<'a> Link<'a> {
     /// The rail that best explains why a connection has no path.
     pub fn of_edge(index: &ProcessIndex, edge: &WaitEdge<'a>) -> Self {
         let &WaitEdge { waiter, peer, session, other_end, .. } = edge;
-
-        let is_port_down = session.cause == Some(Cause::PortDown);
+        // The error that ends a hold has a cause of its own, so the fault that began it is looked up.
+        let mut faults = index[waiter].status.iter().flat_map(|it| &it.recent_faults);
+        let fault = faults
+            .rfind(|it| session.error.is_some() && it.session == Some(session.id) && it.kind == "trouble");
+        let (cause, at) = fault.map_or((session.cause, session.end), |fault| (fault.cause, fault.end));
+        // A cause does not say which of several rails it is on.
+        let down_at = at.filter(|_| cause == Some(Cause::PortDown) && session.rails.len() <= 1);
         let examine = |link: Self| {
             let is_down = |end: usize| match index[link.processes[end]].nic(link.ports[end].nic) {
                 Some(nic) => !nic.is_up,
                 None if session.cause.is_none() => legacy::says_down(session, link.ports[end].nic),
-                None => session.end == Some([End::Local, End::Peer][end]) && is_port_down,
+                None => down_at == Some([End::Local, End::Peer][end]),
             };
             Self { down: (0..2).find(|&end| is_down(end)).map(|end| link.ports[end]), ..link }
         };

@@ -33,7 +33,23 @@ fn roots(run: &Run) -> Value {
     run.json()["roots"].as_array().unwrap().iter().map(brief).collect()
 }
 
-/// Saves each rank's status to a file of its own, as if each had its own host.
+/// Replaces the text of every error and fault.
+fn reword(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(reword),
+        Value::Object(fields) => {
+            for (name, field) in fields {
+                if field.is_string() && ["error", "trouble", "text"].contains(&name.as_str()) {
+                    *field = "other words".into();
+                }
+                reword(field);
+            }
+        }
+        _ => {}
+    }
+}
+
+/// Saves each rank's status to a file of its own, as if each had its own host. No verdict may depend on words.
 fn save(job: &Job) -> Vec<(Value, String)> {
     let all = job.keel(&["status", "--json"]).json();
     let mut files = Vec::new();
@@ -42,6 +58,7 @@ fn save(job: &Job) -> Vec<(Value, String)> {
             let mut own = all.clone();
             (own["processes"], own["stopped"]) = (json!([]), json!([]));
             own[list] = json!([process]);
+            reword(&mut own);
             let file = job.cluster.path(&format!("{}.json", process["rank"]));
             fs::write(&file, own.to_string()).unwrap();
             files.push((process["rank"].clone(), file.to_str().unwrap().to_owned()));
@@ -191,6 +208,8 @@ fn a_pulled_cable_is_named_while_the_job_holds_and_after_it_has_failed() {
     assert_eq!(streams[1].recv.await_error(), Code::REMOTE_ERROR);
     assert_eq!(streams[2].recv.await_error(), Code::REMOTE_ERROR);
     assert!(expect(&job, expected)["remedy"].to_string().contains("restart"));
+    let without_it = roots(&from_files(&job, Some(2)));
+    assert_eq!(without_it, json!([["path_down", [2], [0, 1, 3]]]));
 }
 
 #[test]
