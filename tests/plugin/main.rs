@@ -4,6 +4,7 @@
 #[cfg(not(sanitized))]
 mod allocation;
 mod bad_input;
+mod causes;
 mod counters;
 mod credits;
 mod devices;
