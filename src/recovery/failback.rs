@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::timers::{FAILBACK_POLL_INTERVAL, PATHS};
 use crate::error::{End, Error, error};
 use crate::path::Pair;
-use crate::path::planner::Planner;
+use crate::path::planner::{Planner, Side};
 use crate::path::table::{Failback, PathTable};
 
 /// What a running session should do about the primary pairs that it is not on.
@@ -36,7 +36,11 @@ pub fn plan(planner: &Planner, paths: &PathTable, delay: Duration, now: Instant)
 /// Why a pair that a session is going back to has failed again, if it has.
 pub fn failure(pair: Pair, planner: &Planner, paths: &PathTable) -> Option<Error> {
     let reason = planner.failure_reason(paths, pair)?;
-    let own_port = planner.sender.inventory.address(pair.sender).err();
-    let peer_port = || Some(planner.receiver.inventory.address(pair.receiver).err()?.at(End::Peer));
-    own_port.or_else(peer_port).or_else(|| Some(error!(ProbeFailed, "{reason}")))
+    let at = |end, side: &Side, nic| match side.inventory.address(nic) {
+        Err(error) => Some(error.at(end)),
+        Ok(_) => (!side.allowed.contains(nic)).then(|| error!(GpuTooFar, "{reason}").at(end)),
+    };
+    let of_ends = at(End::Local, &planner.sender, pair.sender)
+        .or_else(|| at(End::Peer, &planner.receiver, pair.receiver));
+    Some(of_ends.unwrap_or_else(|| error!(ProbeFailed, "{reason}")))
 }

@@ -11,7 +11,7 @@ use super::timers::{PATHS, PERMIT_TIMEOUT};
 use super::{failback, hold};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
-use crate::error::{Error, Result, error};
+use crate::error::{End, Error, Result, error};
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Rail, warnings};
@@ -89,8 +89,10 @@ impl Initiator {
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
                 machine.on_epoch_msg(epoch, message, &health.local).map_err(|fault| fault.error)?;
             }
-            Event::Message(SessionMsg::Drill { epoch }) if epoch == machine.epoch() => self.drill(machine),
-            Event::Drill if machine.qps_are_up() => self.drill(machine),
+            Event::Message(SessionMsg::Drill { epoch }) if epoch == machine.epoch() => {
+                self.drill(machine, End::Peer)
+            }
+            Event::Drill if machine.qps_are_up() => self.drill(machine, End::Local),
             Event::Fenced { delivered, made_progress } => {
                 self.on_fenced(machine, delivered, made_progress, health)?
             }
@@ -188,8 +190,8 @@ impl Initiator {
         }
     }
 
-    fn drill(&mut self, machine: &mut Machine) {
-        let (reason, now) = (outage::drill(), machine.now);
+    fn drill(&mut self, machine: &mut Machine, started_at: End) {
+        let (reason, now) = (outage::drill().at(started_at), machine.now);
         machine.suspect(OutageKind::Planned, &reason).trust_from = Some(now);
         self.begin_epoch(machine, &reason);
     }

@@ -99,6 +99,7 @@ pub enum Action {
         nic: u8,
         address: Address,
     },
+    /// Connect it in the background, and then send the peer `ProbeReady`.
     ConnectProbeQp {
         number: u32,
         remote: QpInfo,

@@ -102,7 +102,8 @@ impl Prober {
         match event {
             Event::ProbeQpCreated { qp: Ok(from), .. } => {
                 self.has_created_qp = true;
-                machine.send(SessionMsg::Probe { number, nic: probe.pair.receiver, mtu, class, from });
+                // It is already due, and must not wait for the QPs of lesser pairs.
+                machine.send_first(SessionMsg::Probe { number, nic: probe.pair.receiver, mtu, class, from });
             }
             Event::ProbeQpCreated { qp: Err(error), .. } => {
                 // If a session cannot make its very first QP, the fault is this host's and not the path's.
@@ -122,8 +123,7 @@ impl Prober {
                 failure = Some(format!("at the peer, {}", printable(&reason)));
             }
             Event::ProbeQpConnected { answer, .. } => {
-                failure = answer.clone().err();
-                machine.send(SessionMsg::ProbeReady { number, answer });
+                failure = answer.err();
                 if let (None, Some(target)) = (&failure, probe.target) {
                     machine.act(Action::WriteProbe { number, target, mtu });
                 }
@@ -251,9 +251,8 @@ impl Answers {
                 self.running.swap_remove(index);
                 refuse(machine, error);
             }
-            (Some(index), Event::ProbeQpConnected { answer, .. }) => {
+            (Some(index), Event::ProbeQpConnected { .. }) => {
                 self.running[index].expires = Some(machine.now + PROBE_LIFETIME);
-                machine.send(SessionMsg::ProbeReady { number, answer });
             }
             (Some(index), Event::Message(SessionMsg::ProbeReady { answer: Ok((_, target)), .. }))
                 if self.running[index].expires.is_some() =>

@@ -33,7 +33,7 @@ use super::outage::{Outage, OutageKind};
 use super::timers::RELAPSE_WINDOW;
 use crate::config::Config;
 use crate::control::message::{EpochMsg, EpochParams, ErrorInfo, QpSetInfo, SessionMsg};
-use crate::error::{Cause, End, Error, Kind, Result, error};
+use crate::error::{Cause, Error, Kind, Result, error};
 use crate::path::Rail;
 use crate::path::inventory::Inventory;
 use crate::rdma::fault::LinkFault;
@@ -126,10 +126,9 @@ impl Machine {
             return Ok(());
         };
         if !self.config.recovery {
-            return Err(error!(
-                RecoveryDisabled,
-                "{reason}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it"
-            ));
+            let error =
+                error!(RecoveryDisabled, "{reason}. NCCL_KEEL_RECOVERY=0 forbids a recovery: unset it");
+            return Err(error.at(reason.end()));
         }
         if !std::mem::replace(&mut outage.is_reported, true) {
             self.report(Report::Fault(reason.clone()));
@@ -379,6 +378,11 @@ impl Machine {
         self.act(Action::Send(message));
     }
 
+    /// Sends before all that is queued.
+    pub fn send_first(&mut self, message: SessionMsg) {
+        self.actions.push_front(Action::Send(message));
+    }
+
     pub fn report(&mut self, report: Report) {
         self.act(Action::Report(report));
     }
@@ -409,12 +413,11 @@ impl State {
     }
 }
 
-/// This end's error for a failure of the peer. It keeps the peer's cause, and lies at the peer or on the path.
+/// This end's error for a failure of the peer. It keeps the peer's cause, unless that was the loss of this process.
 fn peer_failure(failure: &ErrorInfo) -> Error {
     let theirs = failure.to_error("the peer failed: ");
     match theirs.cause() {
-        Cause::PeerDied | Cause::PeerClosed => error!(PeerFailed, "{theirs}"),
-        _ if theirs.end() == End::Local => theirs.at(End::Peer),
+        Cause::PeerDied | Cause::PeerClosed | Cause::PeerFailed => error!(PeerFailed, "{theirs}"),
         _ => theirs,
     }
 }

@@ -80,14 +80,15 @@ impl SessionFactory {
         let role = recovery.machine().role;
         let qp_factory =
             QpFactory { config: config.clone(), quota: limits.queue_pairs.clone(), owner: peer.key };
-        let task = SessionTask::new(
+        let task = SessionTask {
             recovery,
-            EpochResources::new(qp_factory.clone(), nics),
-            ProbeQps::new(qp_factory, nics),
-            SessionLog::new(config, &self.log_dedup, self.last_error),
-            Reaper::new(reservation, &self.sessions, observer),
-            nics.ports.clone(),
-        );
+            epoch: EpochResources::new(qp_factory.clone(), nics),
+            probes: ProbeQps::new(qp_factory, nics),
+            log: SessionLog::new(config, &self.log_dedup, self.last_error),
+            reaper: Reaper::new(reservation, &self.sessions, observer),
+            ports: nics.ports.clone(),
+            pending: Default::default(),
+        };
         let session = Arc::new_cyclic(|me| Session {
             id,
             number,

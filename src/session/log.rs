@@ -41,12 +41,12 @@ impl SessionLog {
         match report {
             Report::Outage { reason, since } => session.status.lock().outage = Some((reason, since)),
             Report::Fault(reason) => {
-                let event = Event::error("trouble", &reason).text("path", &session.status.lock().path);
-                session.label(event).record();
+                let topic = session.status.lock().path.clone();
+                session.label(Event::error("trouble", &reason).text("path", &topic)).record();
                 let (hold, path) = (self.config.hold.as_secs_f32(), &self.path);
                 log::log!(
-                    // Sessions on one path may meet the same fault under different names.
-                    self.level(session, &format!("fault on {path}")),
+                    // Sessions on one path, in either direction, may meet the same fault under different names.
+                    self.level(session, &format!("fault on {topic}")),
                     "{session}: fault: {reason}. No data is lost; looking for a path for up to {hold} s. Meanwhile \
                      check the cables, switch ports and addresses of {path}"
                 );
@@ -129,15 +129,16 @@ impl SessionLog {
         if let Some(reason) = &reason {
             event = event.caused_by(reason);
         }
-        event = event.text("path", &session.status.lock().path).count("epoch", epoch).lasted(lasted);
+        let topic = session.status.lock().path.clone();
+        event = event.text("path", &topic).count("epoch", epoch).lasted(lasted);
         session.label(event).record();
         match kind {
             OutageKind::Connect => log::debug!("{session}: connected on {path}"),
             OutageKind::Planned => {
-                log::log!(self.level(session, path), "{session}: moved to {path} in {took} ms: {text}")
+                log::log!(self.level(session, &topic), "{session}: moved to {path} in {took} ms: {text}")
             }
             OutageKind::Stall | OutageKind::Fault => {
-                log::log!(self.level(session, path), "{session}: recovered after {took} ms, now on {path}")
+                log::log!(self.level(session, &topic), "{session}: recovered after {took} ms, now on {path}")
             }
         }
     }

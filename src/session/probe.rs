@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::Session;
 use super::nics::Nics;
 use super::pool::Share;
-use crate::control::message::{QpInfo, RemoteBlock, TrafficClass};
+use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
 use crate::path::MIN_MTU;
 use crate::rdma::aux_qp::AuxQp;
 use crate::rdma::factory::{QpAttrs, QpFactory};
@@ -60,7 +60,7 @@ impl ProbeQps {
         Event::ProbeQpCreated { number, qp }
     }
 
-    /// Connects in the background, and posts the result to the session.
+    /// Connects in the background, and tells the session and the peer, which need not wait for a worker.
     pub fn connect(&self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
         let Some(probe) = self.probes.iter().find(|probe| probe.number == number) else { return };
         let (qp, route) = (probe.qp.clone(), (probe.nic, remote.address.gid));
@@ -83,7 +83,9 @@ impl ProbeQps {
                 connected.map(|()| (qp.contact.clone(), qp.block())).map_err(|error| error.to_string())
             });
             if let Some(answer) = answer {
-                session.post(Event::ProbeQpConnected { number, answer });
+                // The event first, so that it is in the inbox before the peer's reply.
+                session.post(Event::ProbeQpConnected { number, answer: answer.clone() });
+                session.send(SessionMsg::ProbeReady { number, answer });
             }
         });
     }

@@ -32,36 +32,33 @@ impl From<Event> for Input {
     }
 }
 
-pub struct SessionTask {
-    recovery: Recovery,
-    epoch: EpochResources,
-    probes: ProbeQps,
-    log: SessionLog,
-    reaper: Reaper,
-    ports: Arc<dyn Ports>,
+pub(super) struct SessionTask {
+    pub recovery: Recovery,
+    pub epoch: EpochResources,
+    pub probes: ProbeQps,
+    pub log: SessionLog,
+    pub reaper: Reaper,
+    pub ports: Arc<dyn Ports>,
+    pub pending: Pending,
+}
+
+/// What a task holds or owes for a while.
+#[derive(Default)]
+pub(super) struct Pending {
     permit: Option<Permit>,
     /// When a wake-up is due.
     timer: Option<Instant>,
-    has_ended: bool,
+    /// What the state machine has asked for in this run.
+    next_poll: Option<Instant>,
+    needs_health_refresh: bool,
     notification: Option<Notification>,
+    has_ended: bool,
 }
 
 impl SessionTask {
-    pub(super) fn new(
-        recovery: Recovery,
-        epoch: EpochResources,
-        probes: ProbeQps,
-        log: SessionLog,
-        reaper: Reaper,
-        ports: Arc<dyn Ports>,
-    ) -> Self {
-        let (permit, timer, notification) = (None, None, None);
-        Self { recovery, epoch, probes, log, reaper, ports, permit, timer, has_ended: false, notification }
-    }
-
     /// Runs after every wake-up.
     pub fn run(&mut self, session: &Session) {
-        self.timer.take_if(|timer| *timer <= Instant::now());
+        self.pending.timer.take_if(|timer| *timer <= Instant::now());
         if let Err(error) = session.count_incidents(|| contain(|| self.try_run(session))) {
             self.end(session, Outcome::Failed, error);
         }
@@ -73,9 +70,9 @@ impl SessionTask {
         let inputs = std::mem::take(&mut *session.inbox.lock());
         for input in inputs {
             match input {
-                _ if self.has_ended => {}
+                _ if self.pending.has_ended => {}
                 Input::Permit(permit) => {
-                    self.permit = Some(permit);
+                    self.pending.permit = Some(permit);
                     self.dispatch(session, Event::Start)?;
                 }
                 Input::Event(Event::Message(SessionMsg::Accept)) if session.role == Role::Receiver => {
@@ -89,7 +86,7 @@ impl SessionTask {
             let opened = loopback.open();
             drop(session.with_comm(|comm| comm.install_loopback(opened)));
         }
-        if self.has_ended {
+        if self.pending.has_ended {
             return Ok(());
         }
         let has_run = self.recovery.machine().has_run();
@@ -102,8 +99,15 @@ impl SessionTask {
         }
         let qps = self.qp_status(session)?;
         self.dispatch(session, Event::Poll(qps))?;
-        if let Some(time) = self.probes.next_poll(Instant::now()) {
-            self.wake_at(session, time);
+        // Last, since a port query can take long, and the peer waits for what was to be sent.
+        if std::mem::take(&mut self.pending.needs_health_refresh) {
+            session.peer.ping();
+            self.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
+        }
+        let next_poll =
+            self.pending.next_poll.take().into_iter().chain(self.probes.next_poll(Instant::now())).min();
+        if let Some(time) = next_poll.filter(|&time| self.pending.timer.is_none_or(|timer| time < timer)) {
+            session.wake_at(*self.pending.timer.insert(time));
         }
         Ok(())
     }
@@ -171,24 +175,18 @@ impl SessionTask {
                 return Ok(self.probes.write(number, target, mtu, Instant::now()));
             }
             Action::DestroyProbeQp { number } => self.probes.destroy(number),
-            Action::PollAt(time) => self.wake_at(session, time),
-            Action::RefreshHealth => {
-                session.peer.ping();
-                self.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
+            Action::PollAt(time) => {
+                self.pending.next_poll =
+                    Some(self.pending.next_poll.map_or(time, |earlier| earlier.min(time)))
             }
-            Action::ReleasePermit => self.permit = None,
+            Action::RefreshHealth => self.pending.needs_health_refresh = true,
+            Action::ReleasePermit => self.pending.permit = None,
             Action::Report(report) => self.log.report(session, report, &self.ports.inventory()),
             Action::End { outcome, error, peer_delivered } => {
                 self.shut_down(session, outcome, error, peer_delivered)
             }
         }
         Ok(None)
-    }
-
-    fn wake_at(&mut self, session: &Session, time: Instant) {
-        if self.timer.is_none_or(|timer| time < timer) {
-            session.wake_at(*self.timer.insert(time));
-        }
     }
 
     /// Ends the session from outside, or after an action has failed. Only the first call has any effect.
@@ -209,7 +207,7 @@ impl SessionTask {
         mut error: Error,
         theirs: Option<Delivered>,
     ) {
-        if std::mem::replace(&mut self.has_ended, true) {
+        if std::mem::replace(&mut self.pending.has_ended, true) {
             return;
         }
         let mut fenced = session.count_incidents(|| self.epoch.destroy_qps(session));
@@ -227,9 +225,9 @@ impl SessionTask {
             let failure = outcome.is_failure().then(|| (&failure).into());
             session.send(SessionMsg::Close { delivered: fenced.unwrap_or_default(), failure });
         }
-        self.permit = None;
+        self.pending.permit = None;
         self.probes.destroy_all();
-        self.notification = Some(self.reaper.finish(session, outcome, failure, &mut self.epoch));
+        self.pending.notification = Some(self.reaper.finish(session, outcome, failure, &mut self.epoch));
     }
 
     /// Gives back all that an ended session holds.
@@ -239,7 +237,7 @@ impl SessionTask {
 
     /// Once, after the session has ended.
     pub fn take_notification(&mut self) -> Option<Notification> {
-        self.notification.take()
+        self.pending.notification.take()
     }
 }
 

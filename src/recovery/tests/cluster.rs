@@ -342,6 +342,10 @@ impl Cluster {
                 return self.wake_all(host);
             }
             Task::Event(number, event) => {
+                if let Event::ProbeQpConnected { number: probe, answer } = &event {
+                    let ready = SessionMsg::ProbeReady { number: *probe, answer: answer.clone() };
+                    self.queue(self.now + MS, 1 - host, Task::Event(number, Event::Message(ready)));
+                }
                 self.dispatch(host, number, event);
                 number
             }
@@ -358,6 +362,7 @@ impl Cluster {
 
     fn dispatch(&mut self, host: usize, number: usize, event: Event) {
         self.handle(host, number, event);
+        let mut owes_probe = false;
         while let Some(action) = self.hosts[host].ends[number].recovery.poll_action() {
             let steps = self.steps;
             for (_, fault) in self.scheduled.extract_if(.., |(step, _)| *step == steps).collect::<Vec<_>>() {
@@ -365,8 +370,12 @@ impl Cluster {
                 self.strike(fault);
             }
             self.steps += 1;
+            let is_probe = matches!(action, Action::Send(SessionMsg::Probe { .. }));
+            assert_eq!(std::mem::take(&mut owes_probe), is_probe, "a probe waits for something else");
             if let Some(result) = self.execute(host, number, action) {
+                owes_probe = host == SENDER && matches!(result, Event::ProbeQpCreated { qp: Ok(_), .. });
                 self.handle(host, number, result);
+                owes_probe &= self.hosts[host].ends[number].states.last() != Some(&"Ended");
             }
         }
     }

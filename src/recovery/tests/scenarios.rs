@@ -253,11 +253,10 @@ fn a_connect_fails_with_its_true_cause() {
 #[test]
 fn with_recovery_off_a_fault_is_an_error_at_both_ends() {
     let mut cluster = Cluster::running(&[("NCCL_KEEL_RECOVERY", "0")]);
-    cluster.strike(Fault::QpsFail(RECEIVER));
+    cluster.strike(Fault::PortDown(RECEIVER, 0));
     cluster.run_until(10 * MS, both_have_ended).unwrap();
-    assert!(
-        [SENDER, RECEIVER].iter().all(|&host| cluster.end(host).error().cause() == Cause::RecoveryDisabled)
-    );
+    assert_eq!(typed(cluster.end(RECEIVER).error()), (Cause::RecoveryDisabled, End::Local));
+    assert_eq!(typed(cluster.end(SENDER).error()), (Cause::RecoveryDisabled, End::Peer));
 }
 
 #[test]
@@ -266,4 +265,20 @@ fn a_peer_that_took_this_end_for_dead_is_not_taken_for_dead_in_turn() {
     cluster.post(SENDER, 0, Event::End(Outcome::Failed, error!(PeerDied, "b has exited")));
     cluster.run_until(10 * MS, both_have_ended).unwrap();
     assert_eq!(typed(cluster.end(RECEIVER).error()), (Cause::PeerFailed, End::Peer));
+}
+
+#[test]
+fn a_drill_is_no_fault_and_both_ends_know_who_began_it() {
+    for host in [SENDER, RECEIVER] {
+        let mut cluster = Cluster::running(&[]);
+        cluster.strike(Fault::Drill(host));
+        cluster.run_for(SECOND);
+        for (end, began_at) in [(cluster.end(host), End::Local), (cluster.end(1 - host), End::Peer)] {
+            let reason = end.reports.iter().rev().find_map(|(_, report)| match report {
+                Report::Outage { reason, .. } => Some(typed(reason)),
+                _ => None,
+            });
+            assert_eq!((reason, end.epoch(), end.faults().len()), (Some((Cause::Drill, began_at)), 1, 0));
+        }
+    }
 }
