@@ -114,8 +114,8 @@ impl Acceptor {
         let first_frame = self.pending.get_mut(&token)?.link.receive().transpose()?;
         let PendingConn { mut link, from, .. } = self.pending.remove(&token)?;
         match first_frame {
-            Ok(Frame::Hello { to, from: identity, generation }) if to == peers.me.key => {
-                return Some(NewLink { link, identity, generation });
+            Ok(Frame::Hello { to, from: header }) if to == peers.me.key => {
+                return Some(NewLink { link, header });
             }
             Ok(Frame::Hello { .. }) => {
                 link.send(&Frame::UnknownPeer.encode());

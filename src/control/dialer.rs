@@ -1,6 +1,6 @@
 //! Dials each peer whose link is missing or silent, at all of its addresses, in rounds with a growing pause.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -37,8 +37,8 @@ pub enum DialEvent {
 
 #[derive(Default)]
 pub struct Dialer {
-    targets: HashMap<ProcessKey, Target>,
-    peer_of_dial: HashMap<Token, ProcessKey>,
+    targets: BTreeMap<ProcessKey, Target>,
+    peer_of_dial: BTreeMap<Token, ProcessKey>,
 }
 
 /// A peer that is being dialled.
@@ -136,8 +136,8 @@ impl Dialer {
         let Dial { link, address, .. } = target.dials.swap_remove(position);
         self.peer_of_dial.remove(&token);
         match answer {
-            Ok(Frame::Welcome { from, generation }) if from.key == target.peer.key => {
-                return Some((target.peer.clone(), NewLink { link, identity: from, generation }));
+            Ok(Frame::Welcome(header)) if header.identity.key == target.peer.key => {
+                return Some((target.peer.clone(), NewLink { link, header }));
             }
             Ok(_) | Err(LinkError::Violation(Violation::NotKeel)) => {
                 target.refused(address, Answer::OtherProcess)
@@ -170,7 +170,7 @@ impl Target {
         self.dials.iter().filter(|dial| !dial.is_connected).count()
     }
 
-    fn expire_dials(&mut self, peer_of_dial: &mut HashMap<Token, ProcessKey>, now: Instant) {
+    fn expire_dials(&mut self, peer_of_dial: &mut BTreeMap<Token, ProcessKey>, now: Instant) {
         let is_late = |dial: &mut Dial| !dial.is_connected && now >= dial.began + CONNECT_TIMEOUT;
         for late in self.dials.extract_if(.., is_late).collect::<Vec<_>>() {
             peer_of_dial.remove(&late.link.token);
@@ -181,7 +181,7 @@ impl Target {
     fn dial_round(
         &mut self,
         sockets: &mut Sockets,
-        peer_of_dial: &mut HashMap<Token, ProcessKey>,
+        peer_of_dial: &mut BTreeMap<Token, ProcessKey>,
         max_addresses: usize,
         now: Instant,
     ) {
@@ -238,9 +238,7 @@ impl Dial {
                 return Ok(None);
             }
             self.is_connected = true;
-            self.link.send(
-                &Frame::Hello { to: peer.key, from: me.clone(), generation: peer.generation() }.encode(),
-            );
+            self.link.send(&Frame::Hello { to: peer.key, from: peer.header(me, peer.generation()) }.encode());
         }
         self.link.flush();
         self.link.receive()

@@ -13,18 +13,25 @@ const LENGTH_LEN: usize = 4;
 const MAX_FIRST_FRAME: usize = 1024;
 const MAX_FRAME: usize = 256 * 1024;
 
+/// What each end says of itself when a link begins.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LinkHeader {
+    pub identity: Identity,
+    /// Counts the links that the two have had, so that a late `Hello` cannot replace a newer link.
+    pub generation: u64,
+    /// Numbers the sender's end of the channel. A higher one shows that it has forgotten the other end.
+    pub incarnation: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Frame {
-    /// `generation` counts the links that the two have had, so that a late `Hello` cannot replace a newer link.
+    /// The dialler's first frame.
     Hello {
         to: ProcessKey,
-        from: Identity,
-        generation: u64,
+        from: LinkHeader,
     },
-    Welcome {
-        from: Identity,
-        generation: u64,
-    },
+    /// The answer: this link stands, in place of any earlier one.
+    Welcome(LinkHeader),
     /// The process that was asked for is not here.
     UnknownPeer,
     Message {
@@ -59,8 +66,8 @@ pub fn preamble() -> Vec<u8> {
 impl Frame {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = postcard::to_extend(self, vec![0; LENGTH_LEN]).expect("a vector takes any frame");
-        if let Self::Hello { from, .. } | Self::Welcome { from, .. } = self {
-            bytes.extend(from.rank.into_iter().flat_map(u32::to_le_bytes));
+        if let Self::Hello { from, .. } | Self::Welcome(from) = self {
+            bytes.extend(from.identity.rank.into_iter().flat_map(u32::to_le_bytes));
         }
         let len = (bytes.len() - LENGTH_LEN) as u32;
         bytes[..LENGTH_LEN].copy_from_slice(&len.to_le_bytes());
@@ -101,8 +108,8 @@ impl Decoder {
         }
         let Some(body) = rest.get(..len) else { return Ok(None) };
         let (mut frame, tail) = postcard::take_from_bytes(body).map_err(|_| Violation::Malformed)?;
-        if let Frame::Hello { from, .. } | Frame::Welcome { from, .. } = &mut frame {
-            from.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
+        if let Frame::Hello { from, .. } | Frame::Welcome(from) = &mut frame {
+            from.identity.rank = tail.first_chunk().copied().map(u32::from_le_bytes);
         }
         if let Frame::Message { message, .. } | Frame::Unnumbered(message) = &mut frame
             && let Message::Inventory(inventory) = message
@@ -141,10 +148,12 @@ mod tests {
     #[test]
     fn a_welcome_may_end_in_a_rank() {
         for rank in [None, Some(70_000)] {
-            let from = Identity { key: ProcessKey(1), host: "a".into(), pid: 2, addresses: vec![], rank };
-            let bytes = [preamble(), Frame::Welcome { from, generation: 3 }.encode()].concat();
+            let identity = Identity { key: ProcessKey(1), host: "a".into(), pid: 2, addresses: vec![], rank };
+            let bytes =
+                [preamble(), Frame::Welcome(LinkHeader { identity, generation: 3, incarnation: 4 }).encode()]
+                    .concat();
             let frames = decode(&bytes).unwrap();
-            assert!(matches!(&frames[..], [Frame::Welcome { from, generation: 3 }] if from.rank == rank));
+            assert!(matches!(&frames[..], [Frame::Welcome(from)] if from.identity.rank == rank));
         }
     }
 

@@ -9,8 +9,7 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry, Token};
 use socket2::{SockRef, TcpKeepalive};
 
-use super::frame::{self, Decoder, Frame, Violation};
-use super::message::Identity;
+use super::frame::{self, Decoder, Frame, LinkHeader, Violation};
 use crate::config::Config;
 use crate::sys::descriptors::lacks_descriptors;
 use crate::sys::fork::ParentOnly;
@@ -92,8 +91,7 @@ pub struct TcpLink {
 /// A link on which the peer's `Hello` or `Welcome` has come, with what that said.
 pub struct NewLink {
     pub link: TcpLink,
-    pub identity: Identity,
-    pub generation: u64,
+    pub header: LinkHeader,
 }
 
 impl TcpLink {

@@ -11,16 +11,17 @@ use parking_lot::Mutex;
 
 use super::ProcessKey;
 use super::channel::Channel;
-use super::frame::Frame;
+use super::frame::{Frame, LinkHeader};
 use super::interfaces::MAX_ADDRESSES;
-use super::link::{LinkError, TcpLink};
+use super::link::{LinkError, NewLink, TcpLink};
 use super::message::{Identity, Message};
 use super::refusal::{Answer, Refusal};
 use super::waker::Waker;
-use crate::error::Error;
+use crate::error::{Error, error};
 use crate::observe::counters::Counters;
 use crate::path::inventory::Inventory;
 use crate::path::table::PathTable;
+use crate::transfer::Role;
 
 /// How long a message may be unacknowledged before the peer is dialled again. An `Ack` is due within a tenth of it.
 const ACK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -54,6 +55,8 @@ pub struct Peer {
     pub paths: Mutex<PathTable>,
     pub inventory: Mutex<Option<Arc<Inventory>>>,
     pub counters: Mutex<Counters>,
+    /// See [`LinkHeader::incarnation`].
+    incarnation: u64,
     state: Mutex<State>,
     waker: Arc<Waker>,
 }
@@ -84,9 +87,10 @@ struct State {
 }
 
 impl Peer {
-    pub(super) fn new(identity: &Identity, is_self: bool, waker: Arc<Waker>) -> Self {
+    pub(super) fn new(identity: &Identity, me: ProcessKey, incarnation: u64, waker: Arc<Waker>) -> Self {
         let addresses = identity.addresses.iter().copied().take(MAX_ADDRESSES).collect();
-        let state = Mutex::new(State { addresses, to_self: is_self.then(Vec::new), ..State::default() });
+        let state =
+            Mutex::new(State { addresses, to_self: (identity.key == me).then(Vec::new), ..State::default() });
         let (key, name) = (identity.key, identity.to_string());
         Self {
             key,
@@ -95,6 +99,7 @@ impl Peer {
             paths: Mutex::default(),
             inventory: Mutex::default(),
             counters: Mutex::default(),
+            incarnation,
             state,
             waker,
         }
@@ -168,7 +173,22 @@ impl Peer {
         self.state.lock().rank
     }
 
-    pub fn death(&self) -> Option<Error> {
+    /// Why the session in which this end has `role` cannot go on: the peer has died, or has forgotten it.
+    pub fn failure(&self, role: Role, number: u64) -> Option<Error> {
+        let state = self.state.lock();
+        if !state.channel.has_lost(role, number) {
+            return state.death.clone();
+        }
+        let forgotten = error!(
+            PeerFailed,
+            "{} has ended this connection and forgotten it, since it could not reach this process over TCP. Look in \
+             its log, and check any firewall",
+            self.name
+        );
+        Some(forgotten.secondary())
+    }
+
+    pub(super) fn death(&self) -> Option<Error> {
         self.state.lock().death.clone()
     }
 
@@ -208,6 +228,16 @@ impl Peer {
         self.state.lock().generation
     }
 
+    /// What this end says of itself on a new link.
+    pub(super) fn header(&self, me: &Identity, generation: u64) -> LinkHeader {
+        LinkHeader { identity: me.clone(), generation, incarnation: self.incarnation }
+    }
+
+    /// Whether the peer sent `header` before it last forgot this process.
+    pub(super) fn is_stale(&self, header: &LinkHeader) -> bool {
+        self.state.lock().channel.is_stale(header.incarnation)
+    }
+
     pub(super) fn note_dials(&self, host_answers: bool, failure: Option<String>) {
         let mut state = self.state.lock();
         state.last_dial_failure = failure.or(state.last_dial_failure.take()).filter(|_| !host_answers);
@@ -228,12 +258,13 @@ impl Peer {
     }
 
     /// Takes `link` in place of any other, whose token it returns, and retransmits what is unacknowledged.
-    pub(super) fn adopt(&self, mut link: TcpLink, identity: Identity, generation: u64) -> Option<Token> {
+    pub(super) fn adopt(&self, NewLink { mut link, header }: NewLink) -> Option<Token> {
+        let LinkHeader { identity, generation, incarnation } = header;
         let mut state = self.state.lock();
         if let Some(inventory) = &state.own_inventory {
             link.queue(&inventory_frame(inventory));
         }
-        link.send(&state.channel.retransmit());
+        link.send(&state.channel.resume(incarnation));
         state.addresses = identity.addresses.into_iter().take(MAX_ADDRESSES).collect();
         (state.generation, state.rank) = (generation, identity.rank);
         state.unanswered_since = state.channel.has_unacked().then(Instant::now);
@@ -262,7 +293,7 @@ impl Peer {
 
     /// Stops all traffic with it. `death` is for its sessions. Returns the token of the link that it still had.
     ///
-    /// The sequence numbers and the outbox stay, so that the channel can go on if the peer turns out to live.
+    /// The channel stays, so that it can go on if the peer turns out to live.
     pub(super) fn retire(&self, death: Option<Error>) -> Option<Token> {
         let mut state = self.state.lock();
         if death.is_some() {

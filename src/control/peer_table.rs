@@ -1,11 +1,11 @@
 //! The peers that this process knows.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::Token;
 use parking_lot::Mutex;
@@ -14,12 +14,15 @@ use super::ProcessKey;
 use super::message::Identity;
 use super::peer::Peer;
 use super::waker::Waker;
-use crate::error::Error;
+use crate::error::{Cause, Error, Result};
 use crate::path::inventory::Inventory;
 use crate::sys::interface;
 
-/// Beyond this, the peer that was retired first is forgotten for good.
-const MAX_RETIRED: usize = 16_384;
+/// How long a retired peer is kept. One that was only behind a firewall then still hears how its sessions ended, and a
+/// `connect` to a dead one fails at once.
+const FORGET_AFTER: Duration = Duration::from_secs(300);
+/// The most retired peers that are kept, besides those that a session holds.
+const MAX_RETIRED: usize = 256;
 
 /// Every peer that this process knows, by key. Any thread may use it.
 pub struct PeerTable {
@@ -32,21 +35,27 @@ pub struct PeerTable {
     entries: Mutex<Entries>,
 }
 
+/// The maps are trees, which give their memory back as they shrink.
 struct Entries {
-    active: HashMap<ProcessKey, Arc<Peer>>,
-    /// Taken for gone, and since when. One that was only behind a firewall comes back.
-    retired: HashMap<ProcessKey, (Arc<Peer>, Instant)>,
-    /// Their channels' sequence numbers are forgotten, so they cannot come back.
-    dead: HashSet<ProcessKey>,
+    /// Each has a link, or is being dialled.
+    active: BTreeMap<ProcessKey, Arc<Peer>>,
+    retired: BTreeMap<ProcessKey, Retired>,
+    last_incarnation: u64,
     inventory: Arc<Inventory>,
+}
+
+/// A peer that is taken for gone.
+struct Retired {
+    peer: Arc<Peer>,
+    since: Instant,
 }
 
 impl PeerTable {
     pub(super) fn new(me: Identity, waker: Waker, inventory: Inventory) -> Self {
         let entries = Mutex::new(Entries {
-            active: HashMap::new(),
-            retired: HashMap::new(),
-            dead: HashSet::new(),
+            active: BTreeMap::new(),
+            retired: BTreeMap::new(),
+            last_incarnation: 0,
             inventory: Arc::new(inventory),
         });
         Self {
@@ -58,21 +67,23 @@ impl PeerTable {
         }
     }
 
-    /// The active peer with this identity, which is added or reinstated if need be. `None` if it is dead for good.
-    pub fn meet(&self, identity: &Identity) -> Option<Arc<Peer>> {
+    /// The active peer with this identity, which is added or reinstated if need be. Fails if it has been cut off.
+    pub fn meet(&self, identity: &Identity) -> Result<Arc<Peer>> {
         let mut entries = self.entries.lock();
-        entries.reinstate(identity.key);
-        let Entries { active, dead, inventory, .. } = &mut *entries;
-        if dead.contains(&identity.key) {
-            return None;
+        let death = entries.retired.get(&identity.key).and_then(|retired| retired.peer.death());
+        if let Some(violation) = death.filter(|death| death.cause() == Cause::ProtocolViolation) {
+            return Err(violation);
         }
+        entries.reinstate(identity.key);
+        let Entries { active, last_incarnation, inventory, .. } = &mut *entries;
         let peer = active.entry(identity.key).or_insert_with(|| {
-            let peer = Peer::new(identity, identity.key == self.me.key, self.bell.clone());
+            *last_incarnation += 1;
+            let peer = Peer::new(identity, self.me.key, *last_incarnation, self.bell.clone());
             peer.publish(inventory);
             self.bell.wake_for(peer.key);
             Arc::new(peer)
         });
-        Some(peer.clone())
+        Ok(peer.clone())
     }
 
     /// Tells every peer that the NICs have changed.
@@ -98,7 +109,7 @@ impl PeerTable {
         if entries
             .retired
             .get(&key)
-            .is_some_and(|(peer, _)| peer.death().is_none() && peer.has_unacked_session_messages())
+            .is_some_and(|Retired { peer, .. }| peer.death().is_none() && peer.has_unacked_session_messages())
         {
             entries.reinstate(key);
         }
@@ -108,15 +119,27 @@ impl PeerTable {
     /// Takes a peer off the active list. Returns the token of the link that it still had.
     pub(super) fn retire(&self, peer: &Arc<Peer>, death: Option<Error>, now: Instant) -> Option<Token> {
         let mut entries = self.entries.lock();
-        if entries.retired.len() == MAX_RETIRED
-            && let Some(&oldest) =
-                entries.retired.iter().min_by_key(|(_, (_, since))| *since).map(|(key, _)| key)
-        {
-            entries.mark_dead(oldest);
-        }
         entries.active.remove(&peer.key);
-        entries.retired.insert(peer.key, (peer.clone(), now));
+        entries.retired.insert(peer.key, Retired { peer: peer.clone(), since: now });
         peer.retire(death)
+    }
+
+    /// Removes and returns the retired peers that are too old or too many. Those that are owed no message go first.
+    pub(super) fn forget_retired(&self, now: Instant) -> Vec<Arc<Peer>> {
+        let retired = &mut self.entries.lock().retired;
+        // Only this table hands a peer out, so under its lock one that nobody else holds stays so.
+        let unused = retired.values().filter(|retired| Arc::strong_count(&retired.peer) == 1);
+        let (mut gone, mut kept): (Vec<_>, Vec<_>) =
+            unused.partition(|retired| now >= retired.since + FORGET_AFTER);
+        if let Some(excess @ 1..) = kept.len().checked_sub(MAX_RETIRED) {
+            kept.sort_by_cached_key(|Retired { peer, since }| (peer.has_unacked_session_messages(), *since));
+            gone.extend(&kept[..excess]);
+        }
+        let gone: Vec<_> = gone.into_iter().map(|retired| retired.peer.clone()).collect();
+        for peer in &gone {
+            retired.remove(&peer.key);
+        }
+        gone
     }
 
     /// Counts and logs a link that was dropped for what it sent, or failed to send.
@@ -127,25 +150,15 @@ impl PeerTable {
             log::info!("dropped a control link from {from}: {why} ({count} dropped so far)");
         }
     }
-
-    pub(super) fn mark_dead(&self, peer: ProcessKey) {
-        self.entries.lock().mark_dead(peer);
-    }
 }
 
 impl Entries {
     fn reinstate(&mut self, key: ProcessKey) {
-        if let Some((peer, _)) = self.retired.remove(&key) {
+        if let Some(Retired { peer, .. }) = self.retired.remove(&key) {
             peer.reinstate();
             // It may have changed meanwhile.
             peer.publish(&self.inventory);
             self.active.insert(key, peer);
-        }
-    }
-
-    fn mark_dead(&mut self, key: ProcessKey) {
-        if self.retired.remove(&key).is_some_and(|(peer, _)| peer.has_had_link()) {
-            self.dead.insert(key);
         }
     }
 }

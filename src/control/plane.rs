@@ -1,6 +1,6 @@
 //! The event loop's side of the control plane: it ties the acceptor, the dialer and the peers' links together.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -35,13 +35,15 @@ pub enum ControlEvent {
     Refused,
     /// It is off the active list, with the error for its sessions if it has any.
     Retired(Option<Error>),
+    /// It has left the peer table, and whatever else is kept about it must go too.
+    Forgotten,
 }
 
 pub struct ControlPlane {
     pub peers: Arc<PeerTable>,
     acceptor: Acceptor,
     dialer: Dialer,
-    links: HashMap<Token, Arc<Peer>>,
+    links: BTreeMap<Token, Arc<Peer>>,
     sockets: Sockets,
     events: Vec<(Arc<Peer>, ControlEvent)>,
 }
@@ -72,7 +74,7 @@ impl ControlPlane {
             peers,
             acceptor,
             dialer: Dialer::default(),
-            links: HashMap::new(),
+            links: BTreeMap::new(),
             sockets,
             events: Vec::new(),
         })
@@ -117,6 +119,8 @@ impl ControlPlane {
         for peer in self.links.values().filter(|peer| !peer.tick(now)) {
             self.dialer.start(peer, now);
         }
+        self.events
+            .extend(self.peers.forget_retired(now).into_iter().map(|peer| (peer, ControlEvent::Forgotten)));
     }
 
     /// Whether [`Self::advance`] has work sooner than the next tick.
@@ -127,25 +131,28 @@ impl ControlPlane {
     /// Answers a `Hello`.
     fn answer(&mut self, mut new: NewLink, now: Instant) {
         let me = &self.peers.me;
-        let Some(peer) = self.peers.meet(&new.identity).filter(|peer| peer.key != me.key) else {
+        let Some(peer) = self.peers.meet(&new.header.identity).ok().filter(|peer| peer.key != me.key) else {
             return new.link.send(&Frame::UnknownPeer.encode());
         };
         // When both dial at once, the lower key's link stands.
         if me.key < peer.key && self.dialer.has_hello_in_flight(peer.key, now) {
             return;
         }
-        if new.generation < peer.generation() && peer.liveness(now) == Liveness::Responsive {
+        if new.header.generation < peer.generation() && peer.liveness(now) == Liveness::Responsive {
             // Either a late `Hello`, or our link is dead and we have not noticed. A ping tells which.
             return peer.ping();
         }
-        new.generation = new.generation.max(peer.generation()).saturating_add(1);
-        new.link.send(&Frame::Welcome { from: me.clone(), generation: new.generation }.encode());
+        new.header.generation = new.header.generation.max(peer.generation()).saturating_add(1);
+        new.link.send(&Frame::Welcome(peer.header(me, new.header.generation)).encode());
         self.adopt(&peer, new, now);
     }
 
     fn adopt(&mut self, peer: &Arc<Peer>, new: NewLink, now: Instant) {
+        if peer.is_stale(&new.header) {
+            return;
+        }
         let token = new.link.token;
-        if let Some(replaced) = peer.adopt(new.link, new.identity, new.generation) {
+        if let Some(replaced) = peer.adopt(new) {
             self.links.remove(&replaced);
         }
         self.links.insert(token, peer.clone());
@@ -176,7 +183,6 @@ impl ControlPlane {
                     Some(error!(ProtocolViolation, "{} was cut off: {violation}. {remedy}", peer.name)),
                     now,
                 );
-                self.peers.mark_dead(peer.key);
             }
             _ => {
                 log::debug!("the control link to {} is down ({error}); dialling it again", peer.name);

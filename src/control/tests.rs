@@ -1,7 +1,7 @@
 //! Whole control planes on loopback, each with a clock that the test moves.
 
 use std::net::{Ipv4Addr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
@@ -12,6 +12,7 @@ use super::message::{Identity, Message, SessionMsg};
 use super::peer::Peer;
 use super::plane::{ControlEvent, ControlPlane};
 use crate::config::Config;
+use crate::error::{Cause, error};
 use crate::path::inventory::{Inventory, NicState};
 use crate::transfer::Role;
 
@@ -32,6 +33,7 @@ struct Process {
     plane: ControlPlane,
     clock_ahead: Duration,
     received: Vec<Received>,
+    forgotten: usize,
 }
 
 impl Process {
@@ -39,7 +41,7 @@ impl Process {
         let (poll, addresses) = (Poll::new().unwrap(), vec![(Ipv4Addr::LOCALHOST, 0).into()]);
         let config = Arc::new(Config::default());
         let plane = ControlPlane::open(poll.registry(), &config, addresses, inventory(0)).unwrap();
-        Self { poll, plane, clock_ahead: Duration::ZERO, received: Vec::new() }
+        Self { poll, plane, clock_ahead: Duration::ZERO, received: Vec::new(), forgotten: 0 }
     }
 
     fn now(&self) -> Instant {
@@ -60,6 +62,7 @@ impl Process {
         events.iter().for_each(|event| self.plane.on_ready(event.token(), now));
         self.plane.tick(now);
         for (_, event) in self.plane.advance(now) {
+            self.forgotten += usize::from(matches!(event, ControlEvent::Forgotten));
             let ControlEvent::Message(message) = event else { continue };
             self.received.push(match message {
                 Message::Inventory(inventory) => Received::Inventory(inventory.nics[0].revision),
@@ -154,4 +157,79 @@ fn a_stopped_peer_is_kept_until_it_has_heard_how_its_session_ended() {
     near.turn();
     (0..3).for_each(|_| near.pass(HOUR));
     run_until([&mut near, &mut far], |[_, far]| far.received.contains(&Received::Session(1)));
+}
+
+#[test]
+fn dead_and_vanished_peers_are_forgotten_unless_a_session_holds_them() {
+    let (mut near, mut far, hole) = (Process::new(), Process::new(), black_hole());
+    let dead = near.peer(&far.identity());
+    run_until([&mut near, &mut far], |_| dead.has_had_link());
+    drop(far);
+    near.plane.retire(&dead, Some(error!(PeerDied, "it has died")), near.now());
+    let vanished = Arc::downgrade(&near.peer(&identity_at(&hole, 1)));
+    (0..2).for_each(|_| near.pass(HOUR));
+    assert_eq!((vanished.strong_count(), Arc::strong_count(&dead)), (0, 2));
+    let dead = Arc::downgrade(&{ dead });
+    near.turn();
+    assert_eq!((dead.strong_count(), near.forgotten), (0, 2));
+}
+
+#[test]
+fn few_retired_peers_are_kept_and_those_that_are_owed_a_message_longest() {
+    let (mut near, hole) = (Process::new(), black_hole());
+    let retire = |key| {
+        let peer = near.peer(&identity_at(&hole, key));
+        if key == 0 {
+            peer.send(message(1, Role::Receiver));
+        }
+        near.plane.retire(&peer, Some(error!(PeerDied, "it has died")), near.now());
+        Arc::downgrade(&peer)
+    };
+    let peers: Vec<Weak<Peer>> = (0..1000).map(retire).collect();
+    near.pass(Duration::ZERO);
+    let kept: Vec<_> = (0..1000).filter(|&key| peers[key].strong_count() > 0).collect();
+    assert_eq!(kept, [0].into_iter().chain(745..1000).collect::<Vec<_>>());
+}
+
+/// `near` has a session each way with `far`, both numbered 1, and has then forgotten it. `far` has noticed nothing.
+fn forget_a_living_peer(near: &mut Process, far: &mut Process) -> Arc<Peer> {
+    let (at_near, at_far) = (near.peer(&far.identity()), far.peer(&near.identity()));
+    at_near.send(message(1, Role::Receiver));
+    at_far.send(message(1, Role::Receiver));
+    run_until([near, far], |_| [&at_near, &at_far].iter().all(|peer| !peer.has_unacked_session_messages()));
+    near.plane.retire(&at_near, None, near.now());
+    let forgotten = Arc::downgrade(&{ at_near });
+    near.pass(HOUR);
+    assert_eq!(forgotten.strong_count(), 0);
+    (near.received, far.received) = Default::default();
+    at_far
+}
+
+#[test]
+fn a_forgotten_peer_connects_again_either_way_and_only_its_old_sessions_fail() {
+    for near_dials in [true, false] {
+        let (mut near, mut far) = (Process::new(), Process::new());
+        let at_far = forget_a_living_peer(&mut near, &mut far);
+        // These go into the dead link first.
+        (2..5).for_each(|id| at_far.send(message(id, Role::Receiver)));
+        if !near_dials {
+            run_until([&mut near, &mut far], |[near, _]| near.received.contains(&Received::Session(4)));
+        }
+        let at_near = near.peer(&far.identity());
+        (2..5).for_each(|id| at_near.send(message(id, Role::Receiver)));
+        (0..3).for_each(|_| near.turn());
+        run_until([&mut near, &mut far], |_| {
+            [&at_near, &at_far].iter().all(|peer| !peer.has_unacked_session_messages())
+        });
+        for process in [&mut near, &mut far] {
+            assert_eq!(process.received[0], Received::Inventory(0));
+            process.received.retain(|received| matches!(received, Received::Session(_)));
+            assert_eq!(process.received, [2, 3, 4].map(Received::Session));
+        }
+        for role in [Role::Sender, Role::Receiver] {
+            let cause = |peer: &Peer, number| peer.failure(role, number).map(|error| error.cause());
+            assert_eq!([1, 2, 5].map(|number| cause(&at_far, number)), [Some(Cause::PeerFailed), None, None]);
+            assert_eq!(cause(&at_near, 2), None);
+        }
+    }
 }

@@ -1,9 +1,11 @@
-//! The bytes on a link, and what the planner makes of an inventory among them. The first byte of the input
+//! The bytes on a control link, what a channel makes of them, and the planner of an inventory among them.
+//! The first byte of the input
 //! chooses how the rest is framed and cut.
 
 use std::time::Instant;
 
 use super::{assert_printable, script};
+use crate::control::channel::Channel;
 use crate::control::frame::{self, Decoder, Frame, Violation};
 use crate::control::message::Message;
 use crate::path::NicSet;
@@ -27,12 +29,22 @@ pub fn frames(input: &[u8]) {
     let (again, same_violation) = decode(&stream, usize::from(choice / 4) + 1);
     assert!(frames.iter().map(Frame::encode).eq(again.iter().map(Frame::encode)), "the cuts changed a frame");
     assert_eq!(violation, same_violation);
+    let mut channel = Channel::default();
     for frame in frames {
-        match frame {
-            Frame::Hello { from, .. } | Frame::Welcome { from, .. } => assert_printable(&from.to_string()),
-            Frame::Message { sequence, message: Message::Inventory(theirs) } => plan(&theirs, sequence),
-            Frame::Unnumbered(Message::Inventory(theirs)) => plan(&theirs, choice.into()),
+        let choices = if let Frame::Message { sequence, .. } = frame { sequence } else { choice.into() };
+        match &frame {
+            Frame::Hello { from, .. } | Frame::Welcome(from) => {
+                assert_printable(&from.identity.to_string());
+                let resent = [frame::preamble(), channel.resume(from.incarnation)].concat();
+                assert!(matches!(decode(&resent, usize::MAX).0[..], [Frame::Ack { .. }, ..]));
+            }
+            Frame::Message { message: Message::Inventory(theirs), .. }
+            | Frame::Unnumbered(Message::Inventory(theirs)) => plan(theirs, choices),
             _ => {}
+        }
+        // The echo gives later acknowledgements something to take.
+        if let Ok(Some(message)) = channel.receive(frame) {
+            channel.send(message);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::control::ProcessKey;
 use crate::control::connect_handle::ConnectHandle;
 use crate::control::message::{Identity, TrafficClass};
 use crate::device::Device;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::recovery::{ConnectParams, Event, Outcome};
 use crate::session::Session;
@@ -80,13 +80,8 @@ impl Connects {
         let identity =
             Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
         let me = &peers.me;
-        let dead = || {
-            error!(
-                PeerDied,
-                "{me} cannot connect to {identity}: it has exited or was killed. Look in its log"
-            )
-        };
-        let peer = peers.meet(&identity).ok_or_else(dead)?;
+        let cannot_connect = |error: Error| error.context(format_args!("{me} cannot connect to {identity}"));
+        let peer = peers.meet(&identity).map_err(cannot_connect)?;
         let params = ConnectParams {
             token: handle.token,
             local_nics: device.members.iter().map(|nic| nic.index as u8).collect(),
@@ -98,8 +93,8 @@ impl Connects {
             },
             seed: random::nonce(),
         };
-        let session = (self.factory.create(Origin::Connect(params), &peer, *context, device))
-            .map_err(|error| error.context(format_args!("{me} cannot connect to {identity}")))?;
+        let session =
+            self.factory.create(Origin::Connect(params), &peer, *context, device).map_err(cannot_connect)?;
         // A connect shows that this process has gone on. A peer's does not.
         last_error.clear();
         let waiter = Arc::downgrade(&session);

@@ -181,6 +181,8 @@ impl EventLoop {
                     (None, _) => {}
                 }
             }
+            // Its sessions may have logged their ends after it was retired.
+            ControlEvent::Forgotten => self.log_dedup.forget(peer.key),
             ControlEvent::Refused => self.dead_peers.suspect(peer.key, now),
             ControlEvent::Retired(death) => {
                 let is_missed = !self.sessions.with_peer(peer.key).is_empty();

@@ -66,7 +66,7 @@ impl SessionTask {
 
     fn try_run(&mut self, session: &Session) -> Result<()> {
         // Read first, so that what the peer said before it died is in the inbox.
-        let death = session.peer.death();
+        let death = session.peer.failure(session.role, session.number);
         let inputs = std::mem::take(&mut *session.inbox.lock());
         for input in inputs {
             match input {

@@ -1,15 +1,15 @@
 //! What else may reach a rank's listener, and handles that are not right.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use keel_driver::{Code, DEFAULT_TIMEOUT};
 use keel_rig::{Cluster, Order, Rank, Side, wait_until};
 use nix::sys::signal::Signal;
-use socket2::SockRef;
+use socket2::{Domain, SockRef, Socket, Type};
 
-use crate::relay::{address_in, filter};
+use crate::relay::{Relay, address_in, filter};
 
 pub const DEFAULT_MAX_PENDING: usize = 256;
 pub const PREAMBLE: &[u8] = b"KEELnk\x02\0";
@@ -44,8 +44,8 @@ fn frame(fields: impl serde::Serialize) -> Vec<u8> {
 }
 
 fn greeting_from(own_key: u128, addresses: &[SocketAddr], key: u128) -> Vec<u8> {
-    let (hello, generation) = (0u32, 0u64);
-    [PREAMBLE, &frame((hello, key, (own_key, "visitor", 1u32, addresses), generation))].concat()
+    let (hello, generation, incarnation) = (0u32, 0u64, 1u64);
+    [PREAMBLE, &frame((hello, key, (own_key, "visitor", 1u32, addresses), generation, incarnation))].concat()
 }
 
 /// From a process that has no address, so that the rank has nowhere to dial.
@@ -198,6 +198,48 @@ fn losing_many_idle_peers_costs_few_sockets_and_not_for_long() {
     assert!(most <= MAX_DIALS + PEERS as usize, "{most} sockets");
     sender.deliver(&receiver, 20);
     [sender, receiver].iter().for_each(Rank::shut_down);
+}
+
+#[test]
+fn a_peer_that_was_forgotten_fails_its_old_connections_and_makes_new_ones() {
+    /// More than the retired peers that a rank keeps.
+    const LATER_PEERS: u128 = 300;
+    let cluster = Cluster::new();
+    let ranks @ [rank, forgotten] = &cluster.pair(&[]);
+    let relay = Relay::between([rank, forgotten]);
+    let old = [relay.connect_to(rank, forgotten, 1), relay.connect_to(forgotten, rank, 1)];
+    old.iter().for_each(|stream| stream.await_messages(1));
+    let all_are_retired = || rank.each("peers", "name").is_empty();
+    forgotten.signal(Signal::SIGSTOP);
+    relay.set_firewall(true);
+    rank.order(Order::CloseAll);
+    wait_until("the stopped peer to be retired", all_are_retired);
+
+    // Each of these is owed a message too, and its address refuses.
+    let handle: Vec<u8> = rank.ask(Order::Address);
+    let closed_port = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    closed_port.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into()).unwrap();
+    let addresses = [closed_port.local_addr().unwrap().as_socket().unwrap()];
+    for key in 0..LATER_PEERS {
+        let bytes = [greeting_from(key, &addresses, key_in(&handle)), forged_messages(0)].concat();
+        let link = send_raw(&handle, &bytes);
+        link.shutdown(Shutdown::Write).unwrap();
+        read_until_dropped(link);
+    }
+    wait_until("the later peers to be retired", all_are_retired);
+    // The rank forgets at its next tick.
+    std::thread::sleep(Duration::from_millis(300));
+
+    relay.set_firewall(false);
+    forgotten.signal(Signal::SIGCONT);
+    relay.connect_to(forgotten, rank, 20).await_messages(20);
+    relay.connect_to(rank, forgotten, 20).await_messages(20);
+    for (flow, direction) in [(old[0].recv, "from"), (old[1].send, "to")] {
+        flow.set_limit(2);
+        assert_eq!(flow.await_error(), Code::REMOTE_ERROR);
+        forgotten.warning(&[&format!("{direction} {}:", rank.name()), "forgotten it"]);
+    }
+    ranks.iter().for_each(Rank::shut_down);
 }
 
 #[test]
