@@ -11,8 +11,10 @@ use mio::Token;
 use parking_lot::Mutex;
 
 use super::ProcessKey;
+use super::connect_handle::is_same_host;
 use super::message::Identity;
 use super::peer::Peer;
+use super::refusal::AddressOwner;
 use super::waker::Waker;
 use crate::error::{Cause, Error, Result};
 use crate::path::inventory::Inventory;
@@ -28,7 +30,7 @@ const MAX_RETIRED: usize = 256;
 pub struct PeerTable {
     pub me: Identity,
     /// All of this host's addresses. They are listed once, since the event loop must not wait for `getifaddrs`.
-    pub(super) local_addresses: Vec<IpAddr>,
+    local_addresses: Vec<IpAddr>,
     pub bell: Arc<Waker>,
     /// The number of links that were dropped because they showed no key, or broke the protocol.
     pub links_dropped: AtomicU64,
@@ -101,6 +103,15 @@ impl PeerTable {
 
     pub fn get(&self, key: ProcessKey) -> Option<Arc<Peer>> {
         self.entries.lock().active.get(&key).cloned()
+    }
+
+    /// Which host `ip` belongs to, which a peer on `peer_host` gave as its own.
+    pub fn owner_of(&self, ip: IpAddr, peer_host: &str) -> AddressOwner {
+        match self.local_addresses.contains(&ip) {
+            true if is_same_host(&self.me.host, peer_host) => AddressOwner::ThisHostMaybeShared,
+            true => AddressOwner::ThisHostOnly,
+            false => AddressOwner::OtherHost,
+        }
     }
 
     /// The peer for which the event loop was woken. It is reinstated if a session began just as it was retired.

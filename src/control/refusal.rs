@@ -5,8 +5,6 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use super::connect_handle::is_same_host;
-use super::peer_table::PeerTable;
 use crate::error::{Error, error};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,14 +35,6 @@ pub enum AddressOwner {
 }
 
 impl Refusal {
-    pub fn address_owner(&self, peers: &PeerTable, peer_host: &str) -> AddressOwner {
-        match peers.local_addresses.contains(&self.address.ip()) {
-            true if is_same_host(&peers.me.host, peer_host) => AddressOwner::ThisHostMaybeShared,
-            true => AddressOwner::ThisHostOnly,
-            false => AddressOwner::OtherHost,
-        }
-    }
-
     /// The error of a `connect` whose dials all got this refusal.
     pub fn connect_error(&self, owner: AddressOwner) -> Error {
         const FIREWALL: &str = "A firewall rejects the connection, or the peer is gone: open the ephemeral TCP ports \

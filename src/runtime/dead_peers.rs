@@ -177,7 +177,7 @@ impl Suspect {
     /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
     fn for_handshake(tables: &Tables, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
         let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
-        let owner = refusal.address_owner(&tables.peers, &peer.host);
+        let owner = tables.peers.owner_of(refusal.address.ip(), &peer.host);
         match (peer.contact(), refusal.answer) {
             (PriorContact::Lost, _) if peer.has_had_link() => {
                 Some((REDIAL_TIMEOUT, death(peer, refusal, doubt)))

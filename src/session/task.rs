@@ -144,7 +144,7 @@ impl SessionTask {
             liveness,
             refusal: peer
                 .refusal()
-                .map(|refusal| (refusal, refusal.address_owner(&session.peers, &peer.host))),
+                .map(|refusal| (refusal, session.peers.owner_of(refusal.address.ip(), &peer.host))),
             dial_failure: if liveness == Liveness::Unreachable {
                 peer.why_unreachable()
             } else {
