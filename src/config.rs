@@ -74,7 +74,7 @@ macro_rules! settings {
 
 const INT_MAX: i64 = i32::MAX as i64;
 /// The most connections that a comm's handle can number.
-pub(crate) const MOST_SESSIONS: i64 = 1 << 18;
+pub(crate) const MAX_SESSIONS: i64 = 1 << 18;
 
 settings! {
     /// The ports that Keel may use, for recovery too. `^` excludes, and `=` asks for exact names instead of
@@ -166,7 +166,7 @@ settings! {
     proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;
 
     /// The most connections in a process.
-    max_sessions: u64 = "NCCL_KEEL_MAX_SESSIONS", "262144", Int(1, MOST_SESSIONS);
+    max_sessions: u64 = "NCCL_KEEL_MAX_SESSIONS", "262144", Int(1, MAX_SESSIONS);
     /// The most connections with one peer process.
     max_sessions_per_peer: u64 = "NCCL_KEEL_MAX_SESSIONS_PER_PEER", "65536", Int(1, i64::MAX);
     /// The most queue pairs in a process.

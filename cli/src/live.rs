@@ -13,7 +13,7 @@ use anyhow::{Context, Result, bail};
 use clap::Args;
 use keel::config::Config;
 use keel::observe::query::Request;
-use keel::observe::sockets::{Folder, Name};
+use keel::observe::sockets::{Name, SocketDir};
 use keel::observe::status::Status;
 use serde::de::DeserializeOwned;
 
@@ -41,7 +41,7 @@ pub struct Replies<T> {
 }
 
 struct Target<'a> {
-    dir: &'a Folder,
+    dir: &'a SocketDir,
     name: Name,
     origin: Origin,
 }
@@ -111,10 +111,10 @@ impl Selection {
         vec![Config::from_vars(set).unwrap_or_default().query_dir]
     }
 
-    fn dirs(&self) -> Result<Vec<Folder>> {
+    fn dirs(&self) -> Result<Vec<SocketDir>> {
         let mut dirs = Vec::new();
         for parent in self.parents() {
-            match parent.canonicalize().and_then(|parent| Folder::all_in(&parent)) {
+            match parent.canonicalize().and_then(|parent| SocketDir::all_in(&parent)) {
                 // The first process makes it.
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {}
                 found => dirs.extend(found.with_context(|| format!("cannot look in {}", parent.display()))?),
@@ -125,7 +125,7 @@ impl Selection {
         Ok(dirs)
     }
 
-    fn targets<'a>(&self, dirs: &'a [Folder], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
+    fn targets<'a>(&self, dirs: &'a [SocketDir], forbidden: &mut Vec<Forbidden>) -> Result<Vec<Target<'a>>> {
         let (mut targets, pids) = (Vec::new(), procfs::Pids::default());
         for dir in dirs {
             let names = match dir.living() {
@@ -155,7 +155,7 @@ impl Selection {
 
 impl Target<'_> {
     fn silent(self, state: &str, detail: String) -> Silent {
-        let card = self.dir.card(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
+        let card = self.dir.saved_status(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
         let Status { host, name, id, rank, command, .. } = card.unwrap_or_default();
         let (origin, pid) = (self.origin, self.name.pid);
         Silent { origin, state: state.into(), detail, host, pid, name, id, rank, command }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use keel::observe::reader::{self, Unreadable};
-use keel::observe::trace::{Action, LONGEST, Span};
+use keel::observe::trace::{Action, MAX_DURATION, Span};
 use serde_json::json;
 
 use self::timeline::Timeline;
@@ -103,7 +103,7 @@ impl Arguments {
     /// What to ask for, and when to stop waiting for it.
     fn span(&self) -> Result<(Span, Duration)> {
         let time = self.seconds.unwrap_or(self.steps.map_or(DEFAULT_TIME, |_| DEFAULT_TIME_FOR_STEPS));
-        ensure!(time <= LONGEST, "a trace takes {} seconds at most", LONGEST.as_secs());
+        ensure!(time <= MAX_DURATION, "a trace takes {} seconds at most", MAX_DURATION.as_secs());
         let by_time = Span::Time { from: 0, length: time.as_millis() as u64 };
         Ok((self.steps.map_or(by_time, |count| Span::Steps { from: 0, multiple_of: 1, count }), time))
     }

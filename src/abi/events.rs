@@ -6,7 +6,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use super::streams;
 use crate::observe::event::{Class, Event, Value};
 use crate::observe::recorder::{self, Drained};
-use crate::observe::stamps::MOST_WAITING;
+use crate::observe::stream_timestamps::MAX_WAITING;
 use crate::sys::thread::contain;
 
 const MAX_FIELDS: usize = 64;
@@ -77,7 +77,7 @@ pub unsafe extern "C" fn keel_record_event_on_stream(
         let driver = platform.driver().map_err(|text| Failure { code: Code::NoDriver, text })?;
         let full = || Failure {
             code: Code::Full,
-            text: format!("{MOST_WAITING} events wait for their streams; this one is dropped"),
+            text: format!("{MAX_WAITING} events wait for their streams; this one is dropped"),
         };
         let ticket = recorder::get().reserve(event).ok_or_else(full)?;
         // SAFETY: the function's contract.

@@ -5,7 +5,7 @@ use std::ptr::without_provenance_mut;
 
 use libloading::os::unix::{Library, RTLD_NOW};
 
-use crate::observe::stamps::Ticket;
+use crate::observe::stream_timestamps::Ticket;
 use crate::sys::fork::PerProcess;
 
 type HostFunction = extern "C" fn(*mut c_void);

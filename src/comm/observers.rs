@@ -1,20 +1,20 @@
 //! Whoever wants to hear of every request. While there is one, the comm's calls take the long way.
 
 use crate::handle::Handle;
-use crate::observe::journal::{MOST_OPEN_REQUESTS, StepLog};
+use crate::observe::request_log::{MAX_OPEN_REQUESTS, RequestLog};
 use crate::transfer::{MAX_GROUP, MAX_REQUESTS};
 
 /// Requests in a row that NCCL's profiler may pass over before it is asked only about samples again.
 const PROFILER_INTEREST: u32 = 1024;
-const _: () = assert!(MAX_REQUESTS <= MOST_OPEN_REQUESTS);
+const _: () = assert!(MAX_REQUESTS <= MAX_OPEN_REQUESTS);
 
 /// The profiler's events for a request's buffers; 0 where it keeps none.
 pub type ProfilerEvents = [usize; MAX_GROUP];
 
 #[derive(Default)]
 pub struct RequestObservers {
-    pub step_log: Option<Box<StepLog>>,
-    pub trace_log: Option<Box<StepLog>>,
+    pub step_log: Option<Box<RequestLog>>,
+    pub trace_log: Option<Box<RequestLog>>,
     profiled: Vec<(Handle, ProfilerEvents)>,
     profiler_interest: u32,
 }
@@ -52,7 +52,7 @@ impl RequestObservers {
         Some(self.profiled.swap_remove(position).1)
     }
 
-    fn logs(&mut self) -> impl Iterator<Item = &mut Box<StepLog>> {
+    fn logs(&mut self) -> impl Iterator<Item = &mut Box<RequestLog>> {
         self.step_log.iter_mut().chain(&mut self.trace_log)
     }
 }

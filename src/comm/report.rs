@@ -6,7 +6,7 @@ use super::observers::ProfilerEvents;
 use super::stats::{CounterDelta, Wait, Waits};
 use super::{Comm, Endpoint};
 use crate::handle::Handle;
-use crate::observe::journal::StepLog;
+use crate::observe::request_log::RequestLog;
 use crate::observe::status::Objects;
 use crate::transfer::Role;
 
@@ -54,7 +54,7 @@ impl Comm {
     }
 
     /// Returns the log that it had.
-    pub fn set_trace_log(&mut self, log: Option<Box<StepLog>>) -> Option<Box<StepLog>> {
+    pub fn set_trace_log(&mut self, log: Option<Box<RequestLog>>) -> Option<Box<RequestLog>> {
         let earlier = std::mem::replace(&mut self.observers.trace_log, log);
         self.choose_way();
         earlier

@@ -105,7 +105,7 @@ impl Acceptor {
             }
         }
         self.has_more = true;
-        peers.bell.wake();
+        peers.waker.wake();
         links
     }
 

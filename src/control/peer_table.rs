@@ -31,7 +31,7 @@ pub struct PeerTable {
     pub me: Identity,
     /// All of this host's addresses. They are listed once, since the event loop must not wait for `getifaddrs`.
     local_addresses: Vec<IpAddr>,
-    pub bell: Arc<Waker>,
+    pub waker: Arc<Waker>,
     /// The number of links that were dropped because they showed no key, or broke the protocol.
     pub links_dropped: AtomicU64,
     entries: Mutex<Entries>,
@@ -63,14 +63,14 @@ impl PeerTable {
         Self {
             me,
             local_addresses: interface::local_addresses(),
-            bell: Arc::new(waker),
+            waker: Arc::new(waker),
             links_dropped: AtomicU64::new(0),
             entries,
         }
     }
 
     /// The active peer with this identity, which is added or reinstated if need be. Fails if it has been cut off.
-    pub fn meet(&self, identity: &Identity) -> Result<Arc<Peer>> {
+    pub fn get_or_add(&self, identity: &Identity) -> Result<Arc<Peer>> {
         let mut entries = self.entries.lock();
         let death = entries.retired.get(&identity.key).and_then(|retired| retired.peer.death());
         if let Some(violation) = death.filter(|death| death.cause() == Cause::ProtocolViolation) {
@@ -80,9 +80,9 @@ impl PeerTable {
         let Entries { active, last_incarnation, inventory, .. } = &mut *entries;
         let peer = active.entry(identity.key).or_insert_with(|| {
             *last_incarnation += 1;
-            let peer = Peer::new(identity, self.me.key, *last_incarnation, self.bell.clone());
+            let peer = Peer::new(identity, self.me.key, *last_incarnation, self.waker.clone());
             peer.publish(inventory);
-            self.bell.wake_for(peer.key);
+            self.waker.wake_for(peer.key);
             Arc::new(peer)
         });
         Ok(peer.clone())

@@ -96,7 +96,7 @@ impl ControlPlane {
 
     /// Dials, and returns what has happened since the last call, in order. It must follow each batch of poll events.
     pub fn advance(&mut self, now: Instant) -> Vec<(Arc<Peer>, ControlEvent)> {
-        for key in self.peers.bell.take_peers() {
+        for key in self.peers.waker.take_peers() {
             match self.peers.get_for_sending(key) {
                 Some(me) if key == self.peers.me.key => self.receive(&me, None, now),
                 Some(peer) if peer.liveness(now) != Liveness::Responsive => self.dialer.start(&peer, now),
@@ -131,7 +131,8 @@ impl ControlPlane {
     /// Answers a `Hello`.
     fn answer(&mut self, mut new: NewLink, now: Instant) {
         let me = &self.peers.me;
-        let Some(peer) = self.peers.meet(&new.header.identity).ok().filter(|peer| peer.key != me.key) else {
+        let Some(peer) = self.peers.get_or_add(&new.header.identity).ok().filter(|peer| peer.key != me.key)
+        else {
             return new.link.send(&Frame::UnknownPeer.encode());
         };
         // When both dial at once, the lower key's link stands.

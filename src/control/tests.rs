@@ -53,7 +53,7 @@ impl Process {
     }
 
     fn peer(&self, identity: &Identity) -> Arc<Peer> {
-        self.plane.peers.meet(identity).unwrap()
+        self.plane.peers.get_or_add(identity).unwrap()
     }
 
     fn turn(&mut self) {

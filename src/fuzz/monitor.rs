@@ -3,7 +3,7 @@
 use super::assert_printable;
 use crate::observe::dynolog::{self, Reply};
 use crate::observe::query::Request;
-use crate::observe::trace::{Action, LONGEST, Span};
+use crate::observe::trace::{Action, MAX_DURATION, Span};
 
 pub fn monitor(input: &[u8]) {
     // The right size is hard to keep under mutation.
@@ -30,6 +30,6 @@ pub fn monitor(input: &[u8]) {
 
 fn check_span(span: Span) {
     const NEXT_STEP: u64 = 7;
-    assert!(span.longest() <= LONGEST);
+    assert!(span.longest() <= MAX_DURATION);
     assert!(span.settle(NEXT_STEP).steps().is_none_or(|(first, end)| NEXT_STEP <= first && first <= end));
 }

@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Monitor, snapshot};
 use crate::config::Config;
-use crate::observe::query::{self, LONGEST_REQUEST, Request};
+use crate::observe::query::{self, MAX_REQUEST_LEN, Request};
 use crate::observe::sockets::{Name, Published};
 use crate::runtime::event_loop::HANDLER_TOKEN;
 use crate::sys::fork::ParentOnly;
@@ -177,15 +177,15 @@ impl Client {
         let Stage::Asking(heard) = &mut self.stage else { return Ok(None) };
         // Fails if the client gave up, as while this process was stopped. Its request must not take effect now.
         self.socket.send_with_flags(&[], libc::MSG_NOSIGNAL)?;
-        let room = (LONGEST_REQUEST - heard.len()) as u64;
+        let room = (MAX_REQUEST_LEN - heard.len()) as u64;
         let has_ended = match (&*self.socket).take(room).read_to_end(heard) {
             Err(cause) if cause.kind() != ErrorKind::WouldBlock => return Err(cause),
             read => read.is_ok(),
         };
         Ok(match heard.iter().position(|&byte| byte == b'\n') {
             Some(end) => Some(Request::decode(&heard[..end])),
-            None if heard.len() == LONGEST_REQUEST => {
-                Some(Err(format!("a request may have {LONGEST_REQUEST} bytes")))
+            None if heard.len() == MAX_REQUEST_LEN => {
+                Some(Err(format!("a request may have {MAX_REQUEST_LEN} bytes")))
             }
             None => has_ended.then(|| Request::decode(heard)),
         })

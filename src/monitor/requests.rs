@@ -3,8 +3,8 @@
 use parking_lot::Mutex;
 
 use crate::comm::Comm;
-use crate::observe::journal::{Record, Records, StepLog};
 use crate::observe::recorder;
+use crate::observe::request_log::{Record, Records, RequestLog};
 use crate::session::Session;
 
 /// What all comms together may keep for a trace between two ticks, and the bounds for one.
@@ -19,7 +19,7 @@ pub struct SpareRecords(Mutex<Vec<Record>>);
 /// Switches a comm, which is one of `sessions`. After `false`, the recorder has all that it had kept.
 pub(super) fn set_tracing(session: &Session, on: bool, sessions: usize) {
     let room = (ALL_RECORDS / sessions.max(1)).clamp(MIN_RECORDS, MAX_RECORDS);
-    let log = on.then(|| Box::new(StepLog::with_room(room)));
+    let log = on.then(|| Box::new(RequestLog::with_room(room)));
     if let Ok(Some(earlier)) = session.with_comm(|comm| comm.set_trace_log(log)) {
         record(session, &earlier.records);
     }
@@ -40,9 +40,9 @@ pub(super) fn take_step_records(session: &Session, spare: &SpareRecords) -> Opti
 fn drain(
     session: &Session,
     spare: &SpareRecords,
-    select: fn(&mut Comm) -> Option<&mut StepLog>,
+    select: fn(&mut Comm) -> Option<&mut RequestLog>,
 ) -> Option<Records> {
-    let room = |log: &mut StepLog| (!log.records.kept.is_empty()).then(|| log.room());
+    let room = |log: &mut RequestLog| (!log.records.kept.is_empty()).then(|| log.room());
     let room = session.with_comm(|comm| select(comm).and_then(room)).ok()??;
     let mut empty = std::mem::take(&mut *spare.0.lock());
     if empty.capacity() != room {

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use crate::config::Config;
 use crate::control::message::Identity;
 use crate::error::Result;
-use crate::observe::journal::Records;
 use crate::observe::journal_file::{Entry, JournalFile};
+use crate::observe::request_log::Records;
 use crate::session::Session;
 use crate::sys::thread;
 

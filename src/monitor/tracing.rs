@@ -13,11 +13,11 @@ use crate::config::Config;
 use crate::control::message::Identity;
 use crate::observe::clock::now_ns;
 use crate::observe::dump::Dump;
+use crate::observe::dump_writer::DumpWriter;
 use crate::observe::dynolog::{Activity, Status};
 use crate::observe::event::Event;
 use crate::observe::last_error::ERROR_TARGET;
 use crate::observe::recorder;
-use crate::observe::scribe::Scribe;
 use crate::observe::trace::{Action, LEASE, Progress, Span};
 use crate::session::Session;
 use crate::session::table::SessionTable;
@@ -30,7 +30,7 @@ pub struct Tracer {
     dump_path: PathBuf,
     /// Taken before any lock of a session.
     trace: Mutex<Option<Trace>>,
-    scribe: Scribe,
+    dump_writer: DumpWriter,
     has_dumped: AtomicBool,
 }
 
@@ -74,7 +74,7 @@ impl Tracer {
             steps,
             dump_path: config.dump_dir.as_ref().unwrap_or(&config.query_dir).join(name),
             trace: Mutex::default(),
-            scribe: Default::default(),
+            dump_writer: Default::default(),
             has_dumped: AtomicBool::new(false),
         }
     }
@@ -196,7 +196,7 @@ impl Tracer {
             (None, _) => {}
             (Some(dump), Owner::File(path)) => {
                 log::info!("the trace has ended, and goes to {path:?}");
-                self.scribe.write(path.clone(), log::Level::Warn, || dump);
+                self.dump_writer.write(path.clone(), log::Level::Warn, || dump);
             }
             (Some(dump), Owner::Client { .. }) => {
                 trace.stage = Stage::Ended(dump);
@@ -232,7 +232,7 @@ impl Tracer {
     /// Ends a trace that is on, and gives the files that are due a moment to reach the disk.
     pub fn finish(&self) {
         self.end_trace(&mut self.trace.lock());
-        self.scribe.finish();
+        self.dump_writer.finish();
     }
 
     /// Each fatal error brings the process's one file up to date. Returns its path.
@@ -249,7 +249,7 @@ impl Tracer {
             );
         }
         // A later warning would take the place of the error that NCCL shows the application.
-        self.scribe.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
+        self.dump_writer.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
         Some(path)
     }
 }

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::event_ring::Line;
-use super::journal::Record;
 use super::origin::Origin;
+use super::request_log::Record;
 
 pub const FORMAT: &str = "keel-events";
 pub const FORMAT_VERSION: u32 = 1;

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::json;
 
-use super::journal::Record;
+use super::request_log::Record;
 
 pub const FORMAT: &str = "keel-step-journal";
 pub const FORMAT_VERSION: u32 = 1;

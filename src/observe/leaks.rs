@@ -21,7 +21,7 @@ static LEAKED: [AtomicU64; KINDS] = [const { AtomicU64::new(0) }; KINDS];
 
 pub fn record(kind: Kind) {
     LEAKED[kind as usize].fetch_add(1, Relaxed);
-    super::incidents::note_leak();
+    super::thread_counters::note_leak();
     Event::error("leak", &error!(System, "an object ({kind:?}) is leaked on purpose; look in dmesg"))
         .record();
 }

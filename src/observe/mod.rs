@@ -4,11 +4,10 @@
 pub mod clock;
 pub mod counters;
 pub mod dump;
+pub mod dump_writer;
 pub mod dynolog;
 pub mod event;
 mod event_ring;
-pub mod incidents;
-pub mod journal;
 pub mod journal_file;
 pub(crate) mod last_error;
 pub mod leaks;
@@ -17,8 +16,31 @@ pub mod origin;
 pub mod query;
 pub mod reader;
 pub mod recorder;
-pub mod scribe;
+pub mod request_log;
 pub mod sockets;
-pub mod stamps;
 pub mod status;
+pub mod stream_timestamps;
+pub mod thread_counters;
 pub mod trace;
+
+#[deprecated(note = "use `thread_counters`")]
+pub mod incidents {
+    pub use super::thread_counters::{during, note_leak, note_refusal};
+}
+
+#[deprecated(note = "use `request_log`")]
+pub mod journal {
+    pub use super::request_log::{
+        MAX_OPEN_REQUESTS as MOST_OPEN_REQUESTS, Record, Records, RequestLog as StepLog,
+    };
+}
+
+#[deprecated(note = "use `dump_writer`")]
+pub mod scribe {
+    pub use super::dump_writer::DumpWriter as Scribe;
+}
+
+#[deprecated(note = "use `stream_timestamps`")]
+pub mod stamps {
+    pub use super::stream_timestamps::{MAX_WAITING as MOST_WAITING, Ticket};
+}

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
-pub const LONGEST_REQUEST: usize = 16 * 1024;
+pub const MAX_REQUEST_LEN: usize = 16 * 1024;
+#[deprecated(note = "use `MAX_REQUEST_LEN`")]
+pub const LONGEST_REQUEST: usize = MAX_REQUEST_LEN;
 
 /// A request from the tool. They are only ever added, and a process refuses one that it does not know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

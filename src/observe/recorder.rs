@@ -8,10 +8,10 @@ use super::clock::now_ns;
 use super::dump::{Dump, Requests};
 use super::event::{Class, Event};
 use super::event_ring::{EventRing, Line};
-use super::journal::Record;
 use super::origin::Origin;
-use super::stamps::{StreamTimestamps, Ticket};
+use super::request_log::Record;
 use super::status::{Fault, WithCause};
+use super::stream_timestamps::{StreamTimestamps, Ticket};
 use crate::sys::fork::{self, PerProcess};
 
 #[cfg(test)]
@@ -54,7 +54,7 @@ struct State {
     dropped: u64,
     dropped_since_drain: u64,
     trace: Option<Trace>,
-    stamps: StreamTimestamps,
+    stream_timestamps: StreamTimestamps,
 }
 
 struct Trace {
@@ -83,19 +83,19 @@ impl Recorder {
     /// Holds the event back until its ticket is stamped. `None`, and a drop, if too many wait.
     pub fn reserve(&self, event: Event) -> Option<Ticket> {
         let mut state = self.lock_with_reached_events();
-        let ticket = state.stamps.reserve(event);
+        let ticket = state.stream_timestamps.reserve(event);
         state.count_drops(ticket.is_none().into());
         ticket
     }
 
     pub fn cancel(&self, ticket: Ticket) {
-        self.state.lock().stamps.cancel(ticket);
+        self.state.lock().stream_timestamps.cancel(ticket);
     }
 
     /// Locks the state, and adds the events that their GPU streams have reached.
     fn lock_with_reached_events(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        for event in state.stamps.take_reached() {
+        for event in state.stream_timestamps.take_reached() {
             state.insert(&event);
         }
         state

@@ -21,7 +21,7 @@ const MAX_SAVED_STATUS: u64 = 1 << 20;
 const FILE_MODE: u32 = 0o1600;
 
 /// One user's sockets on this host.
-pub struct Folder {
+pub struct SocketDir {
     pub path: PathBuf,
     pub owner: u32,
     handle: File,
@@ -45,7 +45,7 @@ impl Name {
         self.with("sock")
     }
 
-    fn card(&self) -> String {
+    fn status_file(&self) -> String {
         self.with("json")
     }
 
@@ -80,7 +80,7 @@ fn open_nofollow(path: &Path, flags: i32) -> io::Result<File> {
     File::options().read(true).custom_flags(flags | libc::O_NOFOLLOW).open(path)
 }
 
-impl Folder {
+impl SocketDir {
     /// Every user's directory for this host.
     pub fn all_in(parent: &Path) -> io::Result<Vec<Self>> {
         let suffix = format!("-{}", boot_id()?);
@@ -130,7 +130,7 @@ impl Folder {
         // A held socket rejects the wrong type of connection, without its process noticing.
         names.retain(|name| match self.dial(name, Type::DGRAM).map_err(|cause| cause.kind()) {
             Err(ErrorKind::ConnectionRefused) => {
-                let _ = [name.card(), name.socket()].map(|file| fs::remove_file(self.file(file)));
+                let _ = [name.status_file(), name.socket()].map(|file| fs::remove_file(self.file(file)));
                 false
             }
             Err(ErrorKind::NotFound) => false,
@@ -161,13 +161,21 @@ impl Folder {
     }
 
     /// The status that the process saved beside its socket.
+    pub fn saved_status(&self, name: &Name) -> io::Result<Vec<u8>> {
+        let mut status = Vec::new();
+        let file = open_nofollow(&self.file(name.status_file()), libc::O_NONBLOCK)?;
+        file.take(MAX_SAVED_STATUS).read_to_end(&mut status)?;
+        Ok(status)
+    }
+
+    #[deprecated(note = "use `saved_status`")]
     pub fn card(&self, name: &Name) -> io::Result<Vec<u8>> {
-        let mut card = Vec::new();
-        let file = open_nofollow(&self.file(name.card()), libc::O_NONBLOCK)?;
-        file.take(MAX_SAVED_STATUS).read_to_end(&mut card)?;
-        Ok(card)
+        self.saved_status(name)
     }
 }
+
+#[deprecated(note = "use `SocketDir`")]
+pub type Folder = SocketDir;
 
 /// A process's socket and saved status. Dropping it removes them.
 pub struct Published {
@@ -176,12 +184,12 @@ pub struct Published {
 }
 
 impl Published {
-    /// Binds `socket` and makes it listen. `card` is the status to save beside it.
-    pub fn new(parent: &Path, name: Name, socket: &Socket, backlog: i32, card: &[u8]) -> io::Result<Self> {
+    /// Binds `socket` and makes it listen. `status` is the status to save beside it.
+    pub fn new(parent: &Path, name: Name, socket: &Socket, backlog: i32, status: &[u8]) -> io::Result<Self> {
         // The program may change its working directory.
         let parent = std::path::absolute(parent)?;
         let attempt = || {
-            let dir = Folder::own(&parent)?;
+            let dir = SocketDir::own(&parent)?;
             dir.living()?;
             let published = Self { dir: dir.path.clone(), name };
             // Under its own name it would look stale until it is bound.
@@ -191,9 +199,12 @@ impl Published {
             fs::set_permissions(&temporary, Permissions::from_mode(FILE_MODE))?;
             fs::rename(&temporary, dir.file(name.socket()))?;
             // On a full disk the socket is still worth having.
-            let file =
-                File::options().write(true).create_new(true).mode(FILE_MODE).open(dir.file(name.card()));
-            let _ = file.and_then(|mut file| io::Write::write_all(&mut file, card));
+            let file = File::options()
+                .write(true)
+                .create_new(true)
+                .mode(FILE_MODE)
+                .open(dir.file(name.status_file()));
+            let _ = file.and_then(|mut file| io::Write::write_all(&mut file, status));
             Ok(published)
         };
         // Others remove the directory whenever it is empty.
@@ -207,7 +218,7 @@ impl Published {
     }
 
     pub fn remove(&self) {
-        for file in [self.name.card(), self.name.socket(), self.name.with("new")] {
+        for file in [self.name.status_file(), self.name.socket(), self.name.with("new")] {
             let _ = fs::remove_file(self.dir.join(file));
         }
         let _ = fs::remove_dir(&self.dir);
@@ -228,7 +239,8 @@ mod tests {
 
     fn publish(parent: &Path, nonce: u32) -> io::Result<(Socket, Published)> {
         let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
-        Published::new(parent, Name::of_this_process(nonce), &socket, 1, b"card").map(|files| (socket, files))
+        Published::new(parent, Name::of_this_process(nonce), &socket, 1, b"status")
+            .map(|files| (socket, files))
     }
 
     #[test]
@@ -236,9 +248,9 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let parent = root.path().join("deep".repeat(50));
         let published = publish(&parent, 1).unwrap();
-        let [dir] = &Folder::all_in(&parent).unwrap()[..] else { panic!("not one directory") };
+        let [dir] = &SocketDir::all_in(&parent).unwrap()[..] else { panic!("not one directory") };
         let [name] = dir.living().unwrap()[..] else { panic!("not one socket") };
-        assert_eq!((name, dir.card(&name).unwrap()), (Name::of_this_process(1), b"card".into()));
+        assert_eq!((name, dir.saved_status(&name).unwrap()), (Name::of_this_process(1), b"status".into()));
         dir.connect(&name).unwrap();
         assert_eq!(fs::metadata(published.1.socket()).unwrap().mode() & 0o777, 0o600);
         drop(published);
@@ -256,14 +268,14 @@ mod tests {
         let _new = publish(parent.path(), 3).unwrap();
         assert!(living.socket().exists() && !stale.socket().exists());
         assert_eq!(fs::read_dir(&living.dir).unwrap().count(), 4);
-        assert_eq!(Folder::all_in(parent.path()).unwrap().len(), 1);
+        assert_eq!(SocketDir::all_in(parent.path()).unwrap().len(), 1);
         assert_eq!(fs::read_dir(elsewhere).unwrap().count(), 1);
     }
 
     #[test]
     fn a_prepared_directory_is_refused() {
         let [parent, target] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let path = Folder::own(parent.path()).unwrap().path;
+        let path = SocketDir::own(parent.path()).unwrap().path;
         let is_refused =
             || publish(parent.path(), 1).err().is_some_and(|cause| cause.to_string().contains("alone"));
         fs::set_permissions(&path, Permissions::from_mode(0o777)).unwrap();
@@ -271,7 +283,7 @@ mod tests {
         fs::remove_dir(&path).unwrap();
         fs::set_permissions(target.path(), Permissions::from_mode(0o700)).unwrap();
         symlink(target.path(), &path).unwrap();
-        assert!(is_refused() && Folder::all_in(parent.path()).unwrap().is_empty());
+        assert!(is_refused() && SocketDir::all_in(parent.path()).unwrap().is_empty());
         assert_eq!(fs::read_dir(target.path()).unwrap().count(), 0);
     }
 
@@ -279,7 +291,7 @@ mod tests {
     fn a_symbolic_link_to_a_socket_is_not_followed() {
         let parent = tempfile::tempdir().unwrap();
         let (_socket, published) = publish(parent.path(), 1).unwrap();
-        let (dir, link) = (Folder::own(parent.path()).unwrap(), Name::of_this_process(2));
+        let (dir, link) = (SocketDir::own(parent.path()).unwrap(), Name::of_this_process(2));
         symlink(published.socket(), dir.path.join(link.socket())).unwrap();
         assert_eq!(dir.living().unwrap(), [published.name]);
         assert!(dir.connect(&link).is_err());

@@ -5,7 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// The longest trace. It also ends one whose last training step never comes.
-pub const LONGEST: Duration = Duration::from_secs(600);
+pub const MAX_DURATION: Duration = Duration::from_secs(600);
+#[deprecated(note = "use `MAX_DURATION`")]
+pub const LONGEST: Duration = MAX_DURATION;
 /// A client that has not asked for this long has gone, and its trace is thrown away.
 pub const LEASE: Duration = Duration::from_secs(5);
 
@@ -35,8 +37,8 @@ impl Span {
 
     pub fn longest(self) -> Duration {
         match self {
-            Self::Time { length, .. } => Duration::from_millis(length).min(LONGEST),
-            Self::Steps { .. } => LONGEST,
+            Self::Time { length, .. } => Duration::from_millis(length).min(MAX_DURATION),
+            Self::Steps { .. } => MAX_DURATION,
         }
     }
 }

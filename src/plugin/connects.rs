@@ -81,7 +81,7 @@ impl Connects {
             Identity { key: *key, host: host.clone(), pid: *pid, addresses: vec![*address], rank: None };
         let me = &peers.me;
         let cannot_connect = |error: Error| error.context(format_args!("{me} cannot connect to {identity}"));
-        let peer = peers.meet(&identity).map_err(cannot_connect)?;
+        let peer = peers.get_or_add(&identity).map_err(cannot_connect)?;
         let params = ConnectParams {
             token: handle.token,
             local_nics: device.members.iter().map(|nic| nic.index as u8).collect(),

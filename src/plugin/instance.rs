@@ -165,7 +165,7 @@ impl Instance {
     /// When this returns, no thread, socket or verbs object of the instance is left.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
-        self.peers.bell.wake();
+        self.peers.waker.wake();
         if let Some(thread) = self.thread.lock().take() {
             thread::join(thread);
         }

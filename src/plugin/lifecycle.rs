@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use super::instance::Instance;
 use super::process;
-use crate::config::{Config, MOST_SESSIONS};
+use crate::config::{Config, MAX_SESSIONS};
 use crate::control::interfaces::allowed_addresses;
 use crate::device::{AcrossNuma, Conventions, Device, Devices, MixedCards, Survey};
 use crate::error::{Result, error};
 use crate::handle::{Handle, Kind, SLOT_BITS};
 
-const _: () = assert!(MOST_SESSIONS == 1 << SLOT_BITS);
+const _: () = assert!(MAX_SESSIONS == 1 << SLOT_BITS);
 
 #[derive(Default)]
 pub(super) struct Lifecycle {

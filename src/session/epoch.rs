@@ -12,7 +12,7 @@ use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
-use crate::observe::incidents;
+use crate::observe::thread_counters;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::LinkFault;
 use crate::rdma::qp_set::QpSet;
@@ -162,7 +162,7 @@ impl EpochResources {
         };
         self.nics
             .probers
-            .submit(Share::RetiredQps, || incidents::during(move || *retired.lock() = None, count));
+            .submit(Share::RetiredQps, || thread_counters::during(move || *retired.lock() = None, count));
     }
 }
 

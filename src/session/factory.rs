@@ -26,8 +26,8 @@ use crate::error::Result;
 use crate::handle::table::FreeSlots;
 use crate::handle::{Handle, Kind};
 use crate::observe::event::Event;
-use crate::observe::incidents;
 use crate::observe::last_error::LastError;
+use crate::observe::thread_counters;
 use crate::rdma::factory::QpFactory;
 use crate::recovery::{ConnectParams, Recovery};
 
@@ -70,7 +70,7 @@ impl SessionFactory {
                 &on_each(device.members.iter().map(|nic| nic.index), counters),
             )
         };
-        let reservation = incidents::during(|| limits.sessions.take(peer.key, 1), count)?;
+        let reservation = thread_counters::during(|| limits.sessions.take(peer.key, 1), count)?;
         let lease = COMMS.lease(self.free_slots)?;
         let (id, now) = (self.sessions.next_id(), Instant::now());
         let (recovery, number) = match origin {

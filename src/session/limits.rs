@@ -11,8 +11,8 @@ use crate::config::Config;
 use crate::control::ProcessKey;
 use crate::error::{Result, error};
 use crate::observe::event::Event;
-use crate::observe::incidents;
 use crate::observe::status::Usage;
+use crate::observe::thread_counters;
 use crate::rdma::factory::QpQuota;
 
 pub struct Limits {
@@ -87,7 +87,7 @@ impl Limit {
             let used = accounts.used.get(&scope).copied().unwrap_or(0);
             if used.saturating_add(share.amount) > limit {
                 accounts.refusals += 1;
-                incidents::note_refusal();
+                thread_counters::note_refusal();
                 let (noun, setting, amount) = (self.noun, self.setting, share.amount);
                 let refusal = error!(
                     LimitReached,

@@ -43,7 +43,7 @@ use crate::handle::Handle;
 use crate::handle::table::{CommTable, Lease};
 use crate::observe::counters::Counters;
 use crate::observe::event::Event;
-use crate::observe::incidents;
+use crate::observe::thread_counters;
 use crate::recovery::Outcome;
 use crate::transfer::Role;
 
@@ -278,7 +278,7 @@ impl Session {
 
     /// Counts the refusals and leaks that `work` meets.
     fn count_incidents<T>(&self, work: impl FnOnce() -> T) -> T {
-        incidents::during(work, |counters| self.count(self.nics(), counters))
+        thread_counters::during(work, |counters| self.count(self.nics(), counters))
     }
 }
 

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::io::{self, Write};
 
 use keel::observe::event::{Class, DURATION_FIELD, Event, Value};
-use keel::observe::journal::Record;
+use keel::observe::request_log::Record;
 use serde_json::json;
 
 use super::timeline::{Process, Session, Timeline};

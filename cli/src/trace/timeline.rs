@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use keel::observe::event::Event;
-use keel::observe::journal::Record;
 use keel::observe::origin::Origin;
 use keel::observe::reader::Part;
+use keel::observe::request_log::Record;
 
 #[derive(Default)]
 pub struct Timeline {

@@ -5,12 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use super::clock::now_ns;
 use super::event::Event;
 
-pub const MOST_WAITING: usize = 4096;
+pub const MAX_WAITING: usize = 4096;
 /// A bit that is set in a ticket, and in no time before the year 2262.
 const IS_TICKET: u64 = 1 << 63;
 
 /// For each waiting event its ticket, and then the time at which the stream reached it.
-static SLOTS: [AtomicU64; MOST_WAITING] = [const { AtomicU64::new(0) }; MOST_WAITING];
+static SLOTS: [AtomicU64; MAX_WAITING] = [const { AtomicU64::new(0) }; MAX_WAITING];
 
 /// Names a waiting event. It never repeats, so a callback that a captured graph runs again cannot stamp another event.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ impl Ticket {
     }
 
     fn slot(self) -> &'static AtomicU64 {
-        &SLOTS[self.0 as usize % MOST_WAITING]
+        &SLOTS[self.0 as usize % MAX_WAITING]
     }
 }
 
@@ -39,8 +39,8 @@ impl StreamTimestamps {
         // The clock's first reading allocates, so it must not be the callback's.
         now_ns();
         let ticket = match self.used.pop() {
-            Some(Ticket(used)) => Ticket(used + MOST_WAITING as u64),
-            None if self.waiting.len() < MOST_WAITING => Ticket(IS_TICKET | self.waiting.len() as u64),
+            Some(Ticket(used)) => Ticket(used + MAX_WAITING as u64),
+            None if self.waiting.len() < MAX_WAITING => Ticket(IS_TICKET | self.waiting.len() as u64),
             None => return None,
         };
         ticket.slot().store(ticket.0, Relaxed);

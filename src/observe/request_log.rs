@@ -6,7 +6,7 @@ use super::clock::now_ns;
 
 /// The most records for one comm and training step. Further messages are only counted.
 const MAX_RECORDS: usize = 4096;
-pub const MOST_OPEN_REQUESTS: usize = 256;
+pub const MAX_OPEN_REQUESTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -23,23 +23,23 @@ pub struct Records {
     pub dropped: u64,
 }
 
-pub struct StepLog {
+pub struct RequestLog {
     /// When each open request was posted, by its index.
-    posted_ns: [u64; MOST_OPEN_REQUESTS],
+    posted_ns: [u64; MAX_OPEN_REQUESTS],
     pub records: Records,
 }
 
-impl Default for StepLog {
+impl Default for RequestLog {
     fn default() -> Self {
         Self::with_room(MAX_RECORDS)
     }
 }
 
-impl StepLog {
+impl RequestLog {
     /// A log for this many records. Requests that are open now count as posted now.
     pub fn with_room(records: usize) -> Self {
         let records = Records { kept: Vec::with_capacity(records), dropped: 0 };
-        Self { posted_ns: [now_ns(); MOST_OPEN_REQUESTS], records }
+        Self { posted_ns: [now_ns(); MAX_OPEN_REQUESTS], records }
     }
 
     /// Empties the log, which keeps its room.
@@ -60,7 +60,7 @@ impl StepLog {
     }
 
     pub fn posted(&mut self, request: usize) {
-        self.posted_ns[request % MOST_OPEN_REQUESTS] = now_ns();
+        self.posted_ns[request % MAX_OPEN_REQUESTS] = now_ns();
     }
 
     #[inline(never)]
@@ -69,7 +69,7 @@ impl StepLog {
             self.records.dropped += 1;
             return;
         }
-        let posted_ns = self.posted_ns[request % MOST_OPEN_REQUESTS];
+        let posted_ns = self.posted_ns[request % MAX_OPEN_REQUESTS];
         self.records.kept.push(Record { sequence, size, tag, posted_ns, done_ns: now_ns().max(posted_ns) });
     }
 }
@@ -80,7 +80,7 @@ mod tests {
 
     #[test]
     fn an_exchange_hands_over_the_records_where_they_lie() {
-        let mut log = StepLog::with_room(2);
+        let mut log = RequestLog::with_room(2);
         let address = log.records.kept.as_ptr();
         (0..3).for_each(|sequence| log.done(0, sequence, 8, 0));
         let Records { kept, dropped } = log.exchange(Vec::with_capacity(2));

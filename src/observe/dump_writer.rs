@@ -25,7 +25,7 @@ struct Job {
 }
 
 #[derive(Default)]
-pub struct Scribe(Arc<Mutex<Queue>>);
+pub struct DumpWriter(Arc<Mutex<Queue>>);
 
 #[derive(Default)]
 struct Queue {
@@ -35,7 +35,7 @@ struct Queue {
     failed: Option<PathBuf>,
 }
 
-impl Scribe {
+impl DumpWriter {
     /// Queues a dump, in place of one that still waits for the same file. Never blocks. A failure is logged at `level`.
     pub fn write(&self, path: PathBuf, level: Level, dump: impl FnOnce() -> Dump + Send + 'static) {
         let mut queue = self.0.lock();
