@@ -53,14 +53,14 @@ pub unsafe extern "C" fn keel_on_session_end(
     user: *mut c_void,
 ) {
     let user = user.expose_provenance();
-    let sink = callback.map(|callback| {
+    let callback = callback.map(|callback| {
         Arc::new(move |json: &str| {
             let json = CString::new(json).unwrap_or_default();
             // SAFETY: the function's contract.
             unsafe { callback(json.as_ptr(), std::ptr::with_exposed_provenance_mut(user)) };
         }) as _
     });
-    guarded(|| extras::on_session_end(sink));
+    guarded(|| extras::on_session_end(callback));
 }
 
 #[unsafe(no_mangle)]

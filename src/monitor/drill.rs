@@ -8,7 +8,7 @@ use crate::recovery::Event;
 use crate::session::table::SessionTable;
 use crate::session::{Handover, Session};
 
-/// Sends that are still in flight after this are replayed, like any others.
+/// The wait for sends in flight. Those that remain are replayed, like any others.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -17,31 +17,31 @@ use crate::sys::fork::ParentOnly;
 use crate::sys::{exit, random};
 
 /// An unanswered request is repeated after this many polls. The daemon's queue is short, and PyTorch needs it too.
-const PATIENCE_IN_POLLS: u32 = 10;
-const LONGEST_REPLY: usize = 64 << 10;
-const MOST_REPLIES_PER_TICK: usize = 8;
-/// The kernel keeps fewer datagrams than this for a socket.
-const LONGEST_QUEUE: usize = 4096;
-const MOST_LINEAGE: usize = 8;
-const MOST_WARNINGS: u32 = 8;
+const REPLY_TIMEOUT_POLLS: u32 = 10;
+const MAX_REPLY_LEN: usize = 64 << 10;
+const MAX_REPLIES_PER_TICK: usize = 8;
+/// More datagrams than the kernel keeps for a socket.
+const MAX_QUEUED_DATAGRAMS: usize = 4096;
+const MAX_ANCESTRY: usize = 8;
+const MAX_WARNINGS: u32 = 8;
 
 pub struct Dynolog {
     config: Arc<Config>,
-    /// Opened at the first poll that can, since the daemon may make its folder later.
-    link: Option<Link>,
-    lineage: Vec<i32>,
+    /// The socket. It is opened at the first poll that can, since the daemon may make its directory later.
+    daemon: Option<DaemonSocket>,
+    ancestry: Vec<i32>,
     next_poll: Instant,
     /// Whether the daemon could be reached when the log last heard of it.
     was_reached: Option<bool>,
     warnings: u32,
 }
 
-struct Link {
+struct DaemonSocket {
     socket: ParentOnly<Socket>,
-    /// `None` for an abstract socket.
+    /// Its path, or `None` if it is abstract.
     file: Option<PathBuf>,
     buffer: Vec<u8>,
-    /// A connected socket takes datagrams from the daemon alone.
+    /// Whether it is connected, and so takes datagrams from the daemon alone.
     is_connected: bool,
     unanswered_polls: Option<u32>,
     reported: Option<Status>,
@@ -51,8 +51,8 @@ impl Dynolog {
     pub fn new(config: &Arc<Config>) -> Option<Self> {
         config.dynolog.then(|| Self {
             config: config.clone(),
-            link: None,
-            lineage: lineage(),
+            daemon: None,
+            ancestry: ancestry(),
             next_poll: Instant::now(),
             was_reached: None,
             warnings: 0,
@@ -60,10 +60,10 @@ impl Dynolog {
     }
 
     pub fn tick(&mut self, tracer: &Tracer, now: Instant) {
-        for _ in 0..MOST_REPLIES_PER_TICK {
-            let Some(reply) = self.link.as_mut().and_then(Link::receive) else { break };
-            if let Err(flaw) = reply.and_then(|reply| self.obey(tracer, reply)) {
-                self.warn(format_args!("dynolog's reply {flaw}, and is passed over"));
+        for _ in 0..MAX_REPLIES_PER_TICK {
+            let Some(reply) = self.daemon.as_mut().and_then(DaemonSocket::receive) else { break };
+            if let Err(error) = reply.and_then(|reply| self.handle_reply(tracer, reply)) {
+                self.warn(format_args!("dynolog's reply {error}, and is passed over"));
             }
         }
         if now < self.next_poll {
@@ -83,30 +83,27 @@ impl Dynolog {
         }
     }
 
-    fn obey(&self, tracer: &Tracer, reply: Reply) -> Result<(), String> {
+    fn handle_reply(&self, tracer: &Tracer, reply: Reply) -> Result<(), String> {
         let Reply::Trace(asked) = reply else { return Ok(()) };
-        let started = tracer.trace_to_file(asked.span, asked.path(self.lineage[0]));
+        let started = tracer.trace_to_file(asked.span, asked.path(self.ancestry[0]));
         started.map_err(|refusal| format!("asks for a trace while {refusal}"))
     }
 
     fn poll(&mut self, tracer: &Tracer) -> io::Result<()> {
-        let link = match &mut self.link {
-            Some(link) => link,
-            None => self.link.insert(Link::open(&self.config)?),
+        let daemon = match &mut self.daemon {
+            Some(daemon) => daemon,
+            None => self.daemon.insert(DaemonSocket::open(&self.config)?),
         };
-        link.poll(&self.config, tracer, &self.lineage).inspect_err(|_| link.is_connected = false)
+        daemon.poll(&self.config, tracer, &self.ancestry).inspect_err(|_| daemon.is_connected = false)
     }
 
     fn warn(&mut self, text: std::fmt::Arguments) {
         self.warnings = self.warnings.saturating_add(1);
-        log::log!(
-            if self.warnings <= MOST_WARNINGS { log::Level::Warn } else { log::Level::Debug },
-            "{text}"
-        );
+        log::log!(if self.warnings <= MAX_WARNINGS { log::Level::Warn } else { log::Level::Debug }, "{text}");
     }
 }
 
-impl Link {
+impl DaemonSocket {
     fn open(config: &Config) -> io::Result<Self> {
         let socket = ParentOnly::open(|| Socket::new(Domain::UNIX, Type::DGRAM.nonblocking(), None))?;
         let own = address(config, &format!("keel-{:016x}", random::nonce()))?;
@@ -117,15 +114,15 @@ impl Link {
             let _ = fs::set_permissions(&file, Permissions::from_mode(0o666));
             exit::before_exit(move || drop(fs::remove_file(file)));
         }
-        let buffer = vec![0; LONGEST_REPLY];
+        let buffer = vec![0; MAX_REPLY_LEN];
         Ok(Self { socket, file, buffer, is_connected: false, unanswered_polls: None, reported: None })
     }
 
-    fn poll(&mut self, config: &Config, tracer: &Tracer, lineage: &[i32]) -> io::Result<()> {
-        let pid = lineage[0];
+    fn poll(&mut self, config: &Config, tracer: &Tracer, ancestry: &[i32]) -> io::Result<()> {
+        let pid = ancestry[0];
         if let Some(polls) = &mut self.unanswered_polls {
             *polls += 1;
-            if *polls < PATIENCE_IN_POLLS {
+            if *polls < REPLY_TIMEOUT_POLLS {
                 return Ok(());
             }
             (self.is_connected, self.unanswered_polls) = (false, None);
@@ -134,7 +131,7 @@ impl Link {
             let was_open_to_all = self.socket.peer_addr().is_err();
             self.socket.connect(&address(config, &config.dynolog_socket)?)?;
             if was_open_to_all {
-                (0..LONGEST_QUEUE).find(|_| self.receive().is_none());
+                (0..MAX_QUEUED_DATAGRAMS).find(|_| self.receive().is_none());
             }
             (self.is_connected, self.reported) = (true, None);
             self.send(&dynolog::registration(config.dynolog_job, pid))?;
@@ -143,7 +140,7 @@ impl Link {
         if config.dynolog_status && self.reported.replace(status) != Some(status) {
             status.datagrams(config.dynolog_job, pid).iter().try_for_each(|datagram| self.send(datagram))?;
         }
-        self.send(&dynolog::request(config.dynolog_job, lineage))?;
+        self.send(&dynolog::request(config.dynolog_job, ancestry))?;
         self.unanswered_polls = Some(0);
         Ok(())
     }
@@ -152,7 +149,8 @@ impl Link {
         self.socket.send(datagram).map(drop)
     }
 
-    /// A datagram longer than the buffer is cut, and then does not have the size that it states.
+    /// The next reply, if one has come. A datagram longer than the buffer is cut, and then does not have the size that
+    /// it states.
     fn receive(&mut self) -> Option<Result<Reply, String>> {
         self.socket.peer_addr().ok()?;
         let len = (&*self.socket).read(&mut self.buffer).ok()?;
@@ -162,27 +160,30 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for DaemonSocket {
     fn drop(&mut self) {
-        self.file.iter().for_each(|file| drop(fs::remove_file(file)));
+        if let Some(file) = &self.file {
+            let _ = fs::remove_file(file);
+        }
     }
 }
 
-/// Spelled exactly as the daemon spells it: it ends itself on hearing from a name that begins otherwise.
+/// A socket's address, spelled exactly as the daemon spells it: the daemon exits on hearing from a name that begins
+/// otherwise.
 fn address(config: &Config, name: &str) -> io::Result<SockAddr> {
     let text = match &config.dynolog_dir {
-        Some(folder) => format!("{folder}/{name}"),
+        Some(dir) => format!("{dir}/{name}"),
         None => format!("\0{name}\0"),
     };
     SockAddr::unix(OsStr::new(&text))
 }
 
 /// This process and its ancestors, so that `dyno gputrace --pids` can name a launcher.
-fn lineage() -> Vec<i32> {
+fn ancestry() -> Vec<i32> {
     let parent_of = |pid: &i32| {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
         parent.trim().parse().ok().filter(|&parent| parent > 1)
     };
-    std::iter::successors(Some(std::process::id() as i32), parent_of).take(MOST_LINEAGE).collect()
+    std::iter::successors(Some(std::process::id() as i32), parent_of).take(MAX_ANCESTRY).collect()
 }

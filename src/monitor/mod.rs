@@ -26,15 +26,15 @@ use crate::session::totals::Totals;
 use crate::session::{Notification, Session, SessionObserver};
 use crate::sys::exit;
 
-/// Takes the JSON that describes a session's end.
-pub type Sink = Arc<dyn Fn(&str) + Send + Sync>;
+/// The application's callback, which takes the JSON that describes a session's end.
+pub type SessionEndCallback = Arc<dyn Fn(&str) + Send + Sync>;
 
 /// What is kept for the life of the process.
 #[derive(Default)]
 pub struct Globals {
     pub totals: Totals,
     pub steps: StepCounter,
-    pub on_session_end: Mutex<Option<Sink>>,
+    pub on_session_end: Mutex<Option<SessionEndCallback>>,
 }
 
 pub struct Monitor {
@@ -135,9 +135,9 @@ impl SessionObserver for Monitor {
     fn on_end(&self, session: &Session, outcome: Outcome, error: &Error) -> Notification {
         let (end, globals) = (SessionEnd::of(session, outcome, error), self.globals);
         Box::new(move || {
-            let sink = globals.on_session_end.lock().clone();
-            if let Some(sink) = sink {
-                sink(&snapshot::to_json(&end));
+            let callback = globals.on_session_end.lock().clone();
+            if let Some(callback) = callback {
+                callback(&snapshot::to_json(&end));
             }
         })
     }

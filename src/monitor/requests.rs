@@ -16,7 +16,8 @@ const MAX_RECORDS: usize = 1 << 14;
 #[derive(Default)]
 pub struct SpareRecords(Mutex<Vec<Record>>);
 
-/// Switches a comm, which is one of `sessions`. After `false`, the recorder has all that it had kept.
+/// Turns a comm's trace log on or off. `sessions` comms share the room. After off, the recorder has all that it had
+/// kept.
 pub(super) fn set_tracing(session: &Session, on: bool, sessions: usize) {
     let room = (ALL_RECORDS / sessions.max(1)).clamp(MIN_RECORDS, MAX_RECORDS);
     let log = on.then(|| Box::new(RequestLog::with_room(room)));

@@ -70,7 +70,7 @@ pub(super) fn of_instance(sources: &Sources, totals: &Totals) -> Status {
     let mut sessions = Vec::new();
     for session in sources.sessions.all() {
         let described = of_session(&session);
-        // The peer table forgets a dead peer before NCCL closes its comms.
+        // A dead peer is retired before NCCL closes its comms.
         peers.entry(session.peer.key).or_insert_with(|| (session.peer.clone(), Objects::default())).1 +=
             described.objects;
         sessions.push(described);
@@ -147,7 +147,7 @@ fn of_session(session: &Session) -> WithCause<status::Session> {
         None => (of_comm.waiting_for.clone(), of_comm.waiting_ms),
     };
     let mut counters = session.counters.lock().clone();
-    // The one that agrees with the state.
+    // Read under the same lock as the state, so the two agree.
     counters.recoveries = status.recoveries.into();
     let reason =
         status.end.as_ref().map(|(_, error)| error).or(status.outage.as_ref().map(|(reason, _)| reason));
@@ -203,7 +203,7 @@ fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::
     }
 }
 
-/// The terminal notification.
+/// The document for `keel_on_session_end`.
 #[derive(Serialize)]
 pub struct SessionEnd {
     version: u32,

@@ -1,4 +1,4 @@
-//! Training steps: their numbers, and the journal that is swapped at each.
+//! Training steps: their numbers, and the step journal, which gets each step's requests.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,11 +15,11 @@ use crate::observe::request_log::Records;
 use crate::session::Session;
 use crate::sys::thread;
 
-/// Records that wait for a slow disk. Beyond this they are dropped and counted.
-const MOST_QUEUED_RECORDS: u64 = 1 << 20;
-const MOST_QUEUED_ENTRIES: usize = 1 << 14;
+/// The most records that wait for a slow disk. Further ones are dropped and counted.
+const MAX_QUEUED_RECORDS: u64 = 1 << 20;
+const MAX_QUEUED_ENTRIES: usize = 1 << 14;
 
-/// Counts the calls of the hook.
+/// Counts the calls of `minibatch_begin_hook`.
 #[derive(Default)]
 pub struct StepCounter(AtomicU64);
 
@@ -34,19 +34,25 @@ impl StepCounter {
     }
 }
 
+/// The step journal: a bounded queue, and a thread that writes it to a file.
 pub struct Journal {
-    writer: Mutex<Option<(SyncSender<Entry>, JoinHandle<()>)>>,
+    writer: Mutex<Option<Writer>>,
     queued: Arc<AtomicU64>,
     /// Records that never reached the writer.
     dropped: AtomicU64,
 }
 
+struct Writer {
+    sender: SyncSender<Entry>,
+    thread: JoinHandle<()>,
+}
+
 impl Journal {
-    /// `None` if the user set no folder.
+    /// Starts the writer. `None` unless `NCCL_KEEL_JOURNAL_DIR` is set.
     pub fn start(config: &Config, me: &Identity) -> Result<Option<Self>> {
-        let Some(folder) = &config.journal_dir else { return Ok(None) };
-        let mut file = JournalFile::new(folder, &me.host, me.pid, config.journal_max_bytes);
-        let (sender, entries) = sync_channel::<Entry>(MOST_QUEUED_ENTRIES);
+        let Some(dir) = &config.journal_dir else { return Ok(None) };
+        let mut file = JournalFile::new(dir, &me.host, me.pid, config.journal_max_bytes);
+        let (sender, entries) = sync_channel::<Entry>(MAX_QUEUED_ENTRIES);
         let queued = Arc::new(AtomicU64::new(0));
         let unwritten = queued.clone();
         let writer = thread::spawn("keel-journal", move || {
@@ -63,7 +69,11 @@ impl Journal {
                 is_failing = written.is_err();
             }
         })?;
-        Ok(Some(Self { writer: Mutex::new(Some((sender, writer))), queued, dropped: AtomicU64::new(0) }))
+        Ok(Some(Self {
+            writer: Mutex::new(Some(Writer { sender, thread: writer })),
+            queued,
+            dropped: AtomicU64::new(0),
+        }))
     }
 
     pub fn dropped(&self) -> u64 {
@@ -75,9 +85,9 @@ impl Journal {
         let (role, peer) = (session.role.name(), session.peer.name.clone());
         let entry = Entry { step, session: session.id, role, peer, dropped, records: kept };
         let count = entry.records.len() as u64;
-        let has_room = self.queued.fetch_add(count, Relaxed) < MOST_QUEUED_RECORDS;
+        let has_room = self.queued.fetch_add(count, Relaxed) < MAX_QUEUED_RECORDS;
         if !(has_room
-            && self.writer.lock().as_ref().is_some_and(|(sender, _)| sender.try_send(entry).is_ok()))
+            && self.writer.lock().as_ref().is_some_and(|writer| writer.sender.try_send(entry).is_ok()))
         {
             self.queued.fetch_sub(count, Relaxed);
             self.dropped.fetch_add(count, Relaxed);
@@ -86,7 +96,7 @@ impl Journal {
 
     /// Waits until all that was submitted is written.
     pub fn stop(&self) {
-        let Some((sender, writer)) = self.writer.lock().take() else { return };
+        let Some(Writer { sender, thread: writer }) = self.writer.lock().take() else { return };
         drop(sender);
         thread::join(writer);
     }

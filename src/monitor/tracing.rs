@@ -28,7 +28,7 @@ pub struct Tracer {
     steps: &'static StepCounter,
     /// Where the events go after a fatal error.
     dump_path: PathBuf,
-    /// Taken before any lock of a session.
+    /// The trace that is on or due. Its lock comes before any of a session's.
     trace: Mutex<Option<Trace>>,
     dump_writer: DumpWriter,
     has_dumped: AtomicBool,
@@ -44,7 +44,7 @@ struct Trace {
 enum Owner {
     Client {
         id: u64,
-        heard: Instant,
+        last_poll: Instant,
     },
     /// dynolog asked for it.
     File(PathBuf),
@@ -83,18 +83,19 @@ impl Tracer {
     pub fn answer(&self, id: u64, action: Action) -> Progress {
         let (mut slot, now) = (self.trace.lock(), Instant::now());
         if let Action::Start { span, history } = action
-            && let Err(refusal) = self.arm(&mut slot, Owner::Client { id, heard: now }, span, history)
+            && let Err(refusal) =
+                self.schedule(&mut slot, Owner::Client { id, last_poll: now }, span, history)
         {
             return Progress::Refused(refusal.to_owned());
         }
         match slot.as_mut().map(|trace| &mut trace.owner) {
-            Some(Owner::Client { id: owner, heard }) if *owner == id => *heard = now,
+            Some(Owner::Client { id: owner, last_poll }) if *owner == id => *last_poll = now,
             _ => return Progress::Refused("it gave the trace up, as it was not asked for it in time".into()),
         }
         if action == Action::Stop {
             self.end_trace(&mut slot);
         }
-        self.judge_time(&mut slot, now);
+        self.check_timers(&mut slot, now);
         match slot.as_mut().map(|trace| &mut trace.stage) {
             Some(Stage::Waiting) => Progress::Waiting,
             Some(Stage::Running { .. }) => Progress::Running,
@@ -110,13 +111,13 @@ impl Tracer {
 
     pub fn trace_to_file(&self, span: Span, path: PathBuf) -> Result<(), &'static str> {
         let mut slot = self.trace.lock();
-        self.arm(&mut slot, Owner::File(path), span, false)?;
-        self.judge_time(&mut slot, Instant::now());
+        self.schedule(&mut slot, Owner::File(path), span, false)?;
+        self.check_timers(&mut slot, Instant::now());
         Ok(())
     }
 
-    /// One of dynolog's that has not begun gives way, since its time or step may never come.
-    fn arm(
+    /// Sets a trace up. One of dynolog's that has not begun gives way, since its time or step may never come.
+    fn schedule(
         &self,
         slot: &mut Option<Trace>,
         owner: Owner,
@@ -137,16 +138,16 @@ impl Tracer {
     }
 
     pub fn tick(&self, now: Instant) {
-        // The hook may hold it, and the next tick will do.
+        // `mark_step` may hold the lock, and the next tick will do.
         if let Some(mut slot) = self.trace.try_lock() {
-            self.judge_time(&mut slot, now);
+            self.check_timers(&mut slot, now);
         }
     }
 
-    fn judge_time(&self, slot: &mut Option<Trace>, now: Instant) {
+    fn check_timers(&self, slot: &mut Option<Trace>, now: Instant) {
         let Some(trace) = slot else { return };
         match (&trace.owner, &trace.stage, trace.span) {
-            (Owner::Client { heard, .. }, ..) if now > *heard + LEASE => {
+            (Owner::Client { last_poll, .. }, ..) if now > *last_poll + LEASE => {
                 self.end_trace(slot);
                 *slot = None;
             }
@@ -189,7 +190,7 @@ impl Tracer {
         let Some(mut trace) = slot.take() else { return };
         let dump = match trace.stage {
             Stage::Waiting => None,
-            Stage::Running { since_ns, .. } => recorder::get().stop_trace(|| self.wind_up(since_ns)),
+            Stage::Running { since_ns, .. } => recorder::get().stop_trace(|| self.finish_trace(since_ns)),
             Stage::Ended(dump) => Some(dump),
         };
         match (dump, &trace.owner) {
@@ -205,8 +206,8 @@ impl Tracer {
         }
     }
 
-    /// Returns an event for each session that was opened before the trace.
-    fn wind_up(&self, since_ns: u64) -> Vec<Event> {
+    /// Collects the last requests, and returns an event for each session that was opened before the trace.
+    fn finish_trace(&self, since_ns: u64) -> Vec<Event> {
         self.trace_requests(false);
         Event::lifecycle("trace_ended").record();
         let present = |session: &Session| Event {
@@ -235,7 +236,7 @@ impl Tracer {
         self.dump_writer.finish();
     }
 
-    /// Each fatal error brings the process's one file up to date. Returns its path.
+    /// Rewrites the process's one dump after a fatal error, and returns its path.
     pub fn dump_events(&self) -> Option<PathBuf> {
         if !self.config.dump {
             return None;

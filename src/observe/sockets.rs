@@ -184,7 +184,7 @@ pub struct Published {
 }
 
 impl Published {
-    /// Binds `socket` and makes it listen. `status` is the status to save beside it.
+    /// Binds `socket` and makes it listen. `status` is saved beside it.
     pub fn new(parent: &Path, name: Name, socket: &Socket, backlog: i32, status: &[u8]) -> io::Result<Self> {
         // The program may change its working directory.
         let parent = std::path::absolute(parent)?;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::connects::ConnectArgs;
 use super::data::{stale_comm, with_slot};
 use super::instance::Instance;
+use super::lifecycle::{self, Resolved};
 use super::report::{report_tolerable, unless_delayed};
-use super::{HANDLE_LEN, RegMrArgs, lifecycle};
+use super::{HANDLE_LEN, RegMrArgs};
 use crate::control::connect_handle::ConnectHandle;
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
@@ -16,21 +17,23 @@ use crate::session::{Session, memory};
 use crate::transfer::Role;
 
 pub fn listen(context: Handle, dev: i32) -> Result<(Handle, [u8; HANDLE_LEN])> {
-    let (instance, device, _) = lifecycle::enter(context, dev).map_err(in_this_process("listen"))?;
+    let Resolved { instance, device, .. } =
+        lifecycle::resolve(context, dev).map_err(in_this_process("listen"))?;
     instance.listeners.listen(context, device).map(|(listener, handle)| (listener, handle.encode()))
 }
 
-/// A null handle means not yet. `traffic_class` overrides the context's.
+/// Begins or polls a connect, and returns a null handle until it is done. `traffic_class` overrides the context's.
 pub fn connect(
     context: Handle,
     dev: i32,
     traffic_class: Option<u8>,
     handle: &[u8; HANDLE_LEN],
 ) -> Result<Handle> {
-    let (instance, device, inherited) = lifecycle::enter(context, dev).map_err(in_this_process("connect"))?;
+    let Resolved { instance, device, traffic_class: inherited } =
+        lifecycle::resolve(context, dev).map_err(in_this_process("connect"))?;
     let handle = ConnectHandle::decode(handle).map_err(in_this_process("connect"))?;
     let args = ConnectArgs { context, dev, device, traffic_class: traffic_class.or(inherited), handle };
-    unless_delayed(instance.connects.connect(&args), Handle::NULL).inspect(give_way)
+    unless_delayed(instance.connects.connect(&args), Handle::NULL).inspect(yield_if_pending)
 }
 
 /// Names this end, in an error that comes before there is a session to name both.
@@ -41,13 +44,13 @@ fn in_this_process(call: &str) -> impl FnOnce(Error) -> Error {
     }
 }
 
-/// A null handle means not yet.
+/// Returns the next connection, or a null handle if none is ready.
 pub fn accept(listener: Handle) -> Result<Handle> {
-    unless_delayed(instance_of(listener)?.listeners.accept(listener), Handle::NULL).inspect(give_way)
+    unless_delayed(instance_of(listener)?.listeners.accept(listener), Handle::NULL).inspect(yield_if_pending)
 }
 
-/// NCCL retries in a busy loop, perhaps on the core that the workers need.
-fn give_way(comm: &Handle) {
+/// Yields the CPU: NCCL retries in a busy loop, perhaps on the core that the workers need.
+fn yield_if_pending(comm: &Handle) {
     if comm.is_null() {
         std::thread::yield_now();
     }
@@ -92,7 +95,7 @@ pub fn register(comm: Handle, request: RegMrArgs) -> Result<Handle> {
     memory::register(&session, request).inspect_err(report_tolerable)
 }
 
-/// After a failed set-up, NCCL passes a null handle, perhaps with a null comm.
+/// Drops a registration. After a failed set-up NCCL passes a null handle, perhaps with a null comm.
 pub fn deregister(comm: Handle, memory: Handle) -> Result<()> {
     if memory.is_null() { Ok(()) } else { memory::deregister(&*session_of(comm)?, memory) }
 }

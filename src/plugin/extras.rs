@@ -1,7 +1,7 @@
 //! What `keel.h` offers the application, beside NCCL's tables.
 
 use super::{lifecycle, process};
-use crate::monitor::{Sink, drill, snapshot};
+use crate::monitor::{SessionEndCallback, drill, snapshot};
 use crate::observe::event::Event;
 
 pub fn snapshot() -> String {
@@ -9,8 +9,8 @@ pub fn snapshot() -> String {
     snapshot::to_json(&running.unwrap_or_else(|| process().globals.monitor.status()))
 }
 
-pub fn on_session_end(sink: Option<Sink>) {
-    *process().globals.monitor.on_session_end.lock() = sink;
+pub fn on_session_end(callback: Option<SessionEndCallback>) {
+    *process().globals.monitor.on_session_end.lock() = callback;
 }
 
 pub fn cancel_all() -> usize {

@@ -18,21 +18,22 @@ const _: () = assert!(MAX_SESSIONS == 1 << SLOT_BITS);
 #[derive(Default)]
 pub(super) struct Lifecycle {
     setup: Option<Setup>,
-    /// Each with its traffic class. Tables before v11 have no `finalize`, and share the null one for good.
+    /// The contexts, each with its traffic class. Tables before v11 have no `finalize`, and share the null one for
+    /// good.
     contexts: HashMap<Handle, Option<u8>>,
 }
 
-/// Lives from the first `init` to the last `finalize`. Fused devices must go with it: NCCL counts whatever it finds
-/// after that as physical.
+/// What lives from the first `init` to the last `finalize`. Fused devices must go with it: NCCL counts whatever it
+/// finds after that as physical.
 struct Setup {
     config: Arc<Config>,
     devices: Arc<Devices>,
     addresses: Vec<SocketAddr>,
-    /// Started on first use: NCCL also initialises plugins that it then does not use.
+    /// The threads and sockets. They start on first use, since NCCL also initialises plugins that it then does not use.
     instance: Option<Arc<Instance>>,
 }
 
-/// For the tables without contexts. It may be repeated.
+/// `init` for the tables without contexts. It may be repeated.
 pub fn init(conventions: Conventions) -> Result<()> {
     process().lifecycle.lock().open(Handle::NULL, None, conventions)
 }
@@ -42,7 +43,7 @@ pub fn init_context(traffic_class: Option<u8>, conventions: Conventions) -> Resu
     process().lifecycle.lock().open(context, traffic_class, conventions).map(|()| context)
 }
 
-/// Some releases of NCCL call it with null after a failed `init`.
+/// Ends a context, and with the last one the plugin. Some releases of NCCL pass null after a failed `init`.
 pub fn finalize(context: Handle) -> Result<()> {
     if context.is_null() {
         return Ok(());
@@ -107,7 +108,7 @@ pub fn card_count(mixed: MixedCards) -> Result<usize> {
     Ok(devices()?.cards(mixed).len())
 }
 
-/// The device that stands for one of those.
+/// The number of the device that stands for one of those cards.
 pub fn device_of_card(card: i32, mixed: MixedCards) -> Result<i32> {
     let devices = devices()?;
     let cards = devices.cards(mixed);
@@ -129,8 +130,15 @@ pub(super) fn config() -> Option<Arc<Config>> {
     Some(process().lifecycle.lock().setup.as_ref()?.config.clone())
 }
 
-/// All that a new connection needs: the instance, the device, and the context's traffic class.
-pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Instance>, Arc<Device>, Option<u8>)> {
+pub(super) struct Resolved {
+    pub instance: Arc<Instance>,
+    pub device: Arc<Device>,
+    /// The context's traffic class.
+    pub traffic_class: Option<u8>,
+}
+
+/// Looks up what a `listen` or `connect` needs. The first call starts the instance.
+pub(super) fn resolve(context: Handle, dev: i32) -> Result<Resolved> {
     let mut lifecycle = process().lifecycle.lock();
     let traffic_class = lifecycle.contexts.get(&context).copied();
     let Setup { config, devices, addresses, instance } = lifecycle.setup()?;
@@ -141,7 +149,7 @@ pub(super) fn enter(context: Handle, dev: i32) -> Result<(Arc<Instance>, Arc<Dev
         Some(instance) => instance,
         None => instance.insert(Instance::start(config, devices, addresses.clone(), &process().globals)?),
     };
-    Ok((instance.clone(), device, traffic_class))
+    Ok(Resolved { instance: instance.clone(), device, traffic_class })
 }
 
 impl Lifecycle {

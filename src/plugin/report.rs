@@ -12,12 +12,13 @@ use crate::observe::event::Event;
 use crate::observe::last_error::Precedence;
 use crate::sys::exit;
 
-/// Ranks that abort together see each other's closes a moment before they make their own.
-const TIME_TO_CLOSE: Duration = Duration::from_secs(5);
+/// The time for NCCL to close a comm whose peer has closed. Ranks that abort together see each other's closes a moment
+/// before they make their own.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 const EXIT_ADVICE: &str =
     ". NCCL 2.26 and 2.27 drop a transport's errors, and then hang: set NCCL_KEEL_EXIT_ON_ERROR=1";
 
-/// The releases that choose table v10 are exactly those that drop a transport's errors.
+/// Notes that the caller uses table v10, whose releases are exactly those that drop a transport's errors.
 pub fn note_errors_are_dropped() {
     process().drops_errors.store(true, Relaxed);
 }
@@ -37,8 +38,8 @@ fn is_held_back(error: &Error) -> bool {
     is_delayed
 }
 
-/// For an error that NCCL is about to get. A session that fails unnoticed is no fatal error: at the end of many a
-/// job, ranks exit without closing anything.
+/// Logs and dumps an error that NCCL is about to get. A session that fails unnoticed never comes here: at the end of
+/// many a job, ranks exit without closing anything.
 pub fn report(error: &Error) {
     if !error.mark_logged() {
         return;
@@ -63,7 +64,7 @@ pub fn report(error: &Error) {
     }
 }
 
-/// For an error that NCCL may well survive, so it gets no dump and no exit.
+/// Logs an error that NCCL may well survive, with no dump and no exit.
 pub fn report_tolerable(error: &Error) {
     if error.mark_logged() {
         Event::error("error", error).record();
@@ -71,10 +72,11 @@ pub fn report_tolerable(error: &Error) {
     }
 }
 
-/// After a failed `connect` or `accept` nothing is left to close, and every release of NCCL passes that error on.
+/// Exits later, if NCCL still holds the failed comm then. A failed `connect` or `accept` leaves none, and every release
+/// of NCCL passes that error on.
 fn exit_unless_closed(instance: &Arc<Instance>, error: Error, dump: Option<PathBuf>) {
     let weak = Arc::downgrade(instance);
-    instance.workers.at(Instant::now() + TIME_TO_CLOSE, move || {
+    instance.workers.at(Instant::now() + CLOSE_TIMEOUT, move || {
         if weak.upgrade().is_some_and(|instance| instance.has_comm_that_failed_with(&error)) {
             exit_with(&error, dump);
         }

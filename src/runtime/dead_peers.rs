@@ -1,6 +1,6 @@
 //! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall.
 //!
-//! One that also closed its link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
+//! One that also closed its TCP link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
 //! and it lives for as long as one is acknowledged. `docs/dev/protocol.md` has the table.
 
 use std::collections::HashMap;
@@ -18,26 +18,31 @@ use crate::session::log::LogDedup;
 use crate::session::table::SessionTable;
 use crate::session::{Handover, Session};
 
-/// The times below are counted in these, so a process that was stopped itself charges nobody for that time.
+/// The time between rounds. The timeouts below are counted in rounds, so time in which this process was stopped does
+/// not count.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_millis(100);
-/// Time for a living peer to answer at another address, or to dial us.
+/// The time for a living peer to answer at another address, or to dial us.
 const REDIAL_TIMEOUT: Duration = Duration::from_millis(200);
+/// The time for a keepalive to be acknowledged, while nothing points to a firewall.
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_millis(400);
-/// A dying process loses its sockets and its queue pairs at nearly the same time. One that outlasts this has a firewall.
+/// How long RDMA must outlast TCP to show a firewall. A dying process loses its sockets and its QPs at nearly the same
+/// time.
 const FIREWALL_PROVEN_AFTER: Duration = Duration::from_secs(1);
-/// Behind a firewall a refusal says nothing, and silence may be congestion. In units of `NCCL_KEEL_STALL_MSEC`.
+/// The keepalive timeout behind a firewall, in units of `NCCL_KEEL_STALL_MSEC`. There a refusal says nothing, and
+/// silence may be congestion.
 const FIREWALL_TIMEOUT_STALLS: u32 = 3;
-/// For a handshake, which has no queue pair to ask, when all else points to a peer that will never answer.
+/// The timeout for a handshake, which has no QP for keepalives, when all else points to a peer that will never answer.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Why a peer is to be retired.
 pub enum Verdict {
     /// No session needs it, so whether it lives does not matter.
-    Unneeded,
+    Unused,
     /// Its sessions fail with this error.
     Lost(Error),
 }
 
-/// The peers that refuse TCP now.
+/// Watches the peers that refuse TCP.
 pub struct DeadPeerDetector {
     tables: Tables,
     suspects: HashMap<ProcessKey, Suspect>,
@@ -56,7 +61,7 @@ struct Tables {
 struct Suspect {
     /// The sessions that sent a keepalive in the last round, each with its progress at that time.
     progress: HashMap<u64, ProgressMark>,
-    /// Since the first refusal or the last acknowledgement.
+    /// The time since the first refusal or the last acknowledgement.
     silence: Duration,
     /// For how long RDMA has been acknowledged in spite of refusals.
     acknowledged: Duration,
@@ -80,6 +85,7 @@ impl DeadPeerDetector {
         Self { tables, suspects: HashMap::new(), next_round: None }
     }
 
+    /// Begins to watch a peer whose first address has refused a dial.
     pub fn suspect(&mut self, peer: ProcessKey, now: Instant) {
         let had_outage = self.tables.sessions.with_peer(peer).iter().any(|session| has_outage(session));
         self.suspects.insert(peer, Suspect { had_outage, ..Suspect::default() });
@@ -114,7 +120,7 @@ impl Suspect {
         let mut sessions = tables.sessions.with_peer(peer.key);
         sessions.retain(|session| session.status.lock().end.is_none());
         let is_connected = sessions.iter().any(|session| session.status.lock().handover != Handover::NotYet);
-        // Then its NIC is no witness: a child that ran no fork handler keeps a dead process's queue pairs alive.
+        // After a FIN its NIC's acknowledgements prove nothing: a child that ran no fork handler keeps a dead process's queue pairs alive.
         let has_closed_link = peer.has_closed_link();
         if !has_closed_link && self.send_keepalives(&sessions) {
             self.note_acknowledgement(tables, peer, refusal);
@@ -126,17 +132,18 @@ impl Suspect {
         self.silence += KEEPALIVE_INTERVAL;
 
         if sessions.is_empty() {
-            return (silence >= REDIAL_TIMEOUT).then_some(Verdict::Unneeded);
+            return (silence >= REDIAL_TIMEOUT).then_some(Verdict::Unused);
         }
         let (timeout, error) = match is_connected {
-            _ if has_closed_link => (REDIAL_TIMEOUT, death(peer, refusal, "")),
-            true => self.for_connection(tables, peer, refusal),
-            false => Self::for_handshake(tables, peer, refusal)?,
+            _ if has_closed_link => (REDIAL_TIMEOUT, death_error(peer, refusal, "")),
+            true => self.timeout_with_connection(tables, peer, refusal),
+            false => Self::timeout_with_handshakes(tables, peer, refusal)?,
         };
         (silence >= timeout).then_some(Verdict::Lost(error))
     }
 
-    /// True if a session has made progress since the last round. One is enough, so the rest are left idle.
+    /// Sends keepalives, and returns whether a session has made progress since the last round. One is enough, so the
+    /// rest are left idle.
     fn send_keepalives(&mut self, sessions: &[Arc<Session>]) -> bool {
         let before = std::mem::take(&mut self.progress);
         sessions.iter().any(|session| {
@@ -164,40 +171,42 @@ impl Suspect {
     }
 
     /// How long a peer with an open connection may be silent, and the error after that.
-    fn for_connection(&self, tables: &Tables, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
+    fn timeout_with_connection(&self, tables: &Tables, peer: &Peer, refusal: Refusal) -> (Duration, Error) {
         if !self.has_firewall() && !self.had_outage {
-            return (KEEPALIVE_TIMEOUT, death(peer, refusal, ""));
+            return (KEEPALIVE_TIMEOUT, death_error(peer, refusal, ""));
         }
         let timeout = tables.stall.saturating_mul(FIREWALL_TIMEOUT_STALLS).max(KEEPALIVE_TIMEOUT);
-        let doubt = ". If it still runs, its RDMA path failed while a firewall rejected the TCP that a failover needs: \
+        let caveat = ". If it still runs, its RDMA path failed while a firewall rejected the TCP that a failover needs: \
                      open the ephemeral ports between the hosts";
-        (timeout, death(peer, refusal, doubt))
+        (timeout, death_error(peer, refusal, caveat))
     }
 
     /// The same with nothing but handshakes. `None` leaves each connect to its own deadline, which is NCCL's.
-    fn for_handshake(tables: &Tables, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
-        let doubt = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
+    fn timeout_with_handshakes(tables: &Tables, peer: &Peer, refusal: Refusal) -> Option<(Duration, Error)> {
+        let caveat = ". If it still runs, a firewall rejects TCP: open the ephemeral ports between the hosts";
         let owner = tables.peers.owner_of(refusal.address.ip(), &peer.host);
         match (peer.contact(), refusal.answer) {
             (PriorContact::Lost, _) if peer.has_had_link() => {
-                Some((REDIAL_TIMEOUT, death(peer, refusal, doubt)))
+                Some((REDIAL_TIMEOUT, death_error(peer, refusal, caveat)))
             }
             (_, Answer::OtherProcess | Answer::OtherVersion(_)) => {
                 Some((REDIAL_TIMEOUT, refusal.connect_error(owner)))
             }
-            (PriorContact::Made, Answer::Reset) => Some((HANDSHAKE_TIMEOUT, death(peer, refusal, doubt))),
+            (PriorContact::Made, Answer::Reset) => {
+                Some((HANDSHAKE_TIMEOUT, death_error(peer, refusal, caveat)))
+            }
             (PriorContact::None | PriorContact::Lost, Answer::Reset) => (owner == AddressOwner::ThisHostOnly)
                 .then(|| (HANDSHAKE_TIMEOUT, refusal.connect_error(AddressOwner::ThisHostOnly))),
         }
     }
 }
 
-/// A stall, a recovery or a move. A session has one whenever it is between epochs, and so can send no keepalive.
+/// Whether a session is in a stall, a recovery or a move. It always is between epochs, when it can send no keepalive.
 fn has_outage(session: &Session) -> bool {
     let status = session.status.lock();
     status.outage.is_some() && status.handover != Handover::NotYet
 }
 
-fn death(peer: &Peer, refusal: Refusal, doubt: &str) -> Error {
-    error!(PeerDied, "{} has exited or was killed: {refusal}. Look in its log{doubt}", peer.name)
+fn death_error(peer: &Peer, refusal: Refusal, caveat: &str) -> Error {
+    error!(PeerDied, "{} has exited or was killed: {refusal}. Look in its log{caveat}", peer.name)
 }

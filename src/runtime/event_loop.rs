@@ -124,7 +124,7 @@ impl EventLoop {
         }
         for (peer, verdict) in self.dead_peers.advance(now) {
             let death = match verdict {
-                Verdict::Unneeded => None,
+                Verdict::Unused => None,
                 Verdict::Lost(error) => Some(error),
             };
             self.control.retire(&peer, death, now);

@@ -1,4 +1,4 @@
-//! Limits in total and per peer. A [`Reservation`] is taken before the thing is made, and gives itself back.
+//! Limits in total and per peer. A [`Reservation`] is taken before the object is made, and gives itself back.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
@@ -24,7 +24,12 @@ pub struct Limits {
 impl Limits {
     pub fn new(config: &Config) -> Self {
         Self {
-            sessions: Limit::new("sessions", "SESSIONS", config.max_sessions, config.max_sessions_per_peer),
+            sessions: Limit::new(
+                "connections",
+                "SESSIONS",
+                config.max_sessions,
+                config.max_sessions_per_peer,
+            ),
             queue_pairs: Limit::new("queue pairs", "QPS", config.max_qps, config.max_qps_per_peer),
             registered_bytes: Limit::new(
                 "registered bytes",
@@ -41,57 +46,59 @@ pub struct Limit {
     setting: &'static str,
     total: u64,
     per_peer: u64,
-    accounts: Mutex<Accounts>,
+    counts: Mutex<Counts>,
 }
 
-/// `None` stands for the whole process.
+/// A peer, or `None` for the whole process.
 type Scope = Option<ProcessKey>;
 
 #[derive(Default)]
-struct Accounts {
+struct Counts {
     used: FxHashMap<Scope, u64>,
-    /// An owner's claims on a thing.
-    claims: FxHashMap<(ProcessKey, u64), u64>,
-    /// How many owners claim a thing.
+    /// The number of each peer's reservations of each shared object.
+    reservations: FxHashMap<(ProcessKey, u64), u64>,
+    /// The number of peers that reserve each shared object.
     owners: FxHashMap<u64, u64>,
     refusals: u64,
 }
 
 impl Limit {
     fn new(noun: &'static str, setting: &'static str, total: u64, per_peer: u64) -> Arc<Self> {
-        Arc::new(Self { noun, setting, total, per_peer, accounts: Mutex::default() })
+        Arc::new(Self { noun, setting, total, per_peer, counts: Mutex::default() })
     }
 
     pub fn take(self: &Arc<Self>, owner: ProcessKey, amount: u64) -> Result<Reservation> {
-        self.claim(Share { owner, amount, thing: None })
+        self.charge(Charge { owner, amount, object: None })
     }
 
-    /// Claims that name the same `thing` count once.
-    pub fn take_shared(self: &Arc<Self>, owner: ProcessKey, amount: u64, thing: u64) -> Result<Reservation> {
-        self.claim(Share { owner, amount, thing: Some(thing) })
+    /// Reserves an object, such as a region, that counts once however many reserve it.
+    pub fn take_shared(self: &Arc<Self>, owner: ProcessKey, amount: u64, object: u64) -> Result<Reservation> {
+        self.charge(Charge { owner, amount, object: Some(object) })
     }
 
-    fn claim(self: &Arc<Self>, share: Share) -> Result<Reservation> {
-        let mut accounts = self.accounts.lock();
-        if let Some(claims) = share.thing.and_then(|thing| accounts.claims.get_mut(&(share.owner, thing))) {
-            *claims += 1;
-            return Ok(Reservation { limit: self.clone(), share });
+    fn charge(self: &Arc<Self>, charge: Charge) -> Result<Reservation> {
+        let mut counts = self.counts.lock();
+        if let Some(reservations) =
+            charge.object.and_then(|object| counts.reservations.get_mut(&(charge.owner, object)))
+        {
+            *reservations += 1;
+            return Ok(Reservation { limit: self.clone(), charge });
         }
-        let is_in_total = share.thing.is_some_and(|thing| accounts.owners.contains_key(&thing));
+        let is_counted_in_total = charge.object.is_some_and(|object| counts.owners.contains_key(&object));
         let bounds = [
             (None, self.total, "in this process", ""),
-            (Some(share.owner), self.per_peer, "per peer", "_PER_PEER"),
+            (Some(charge.owner), self.per_peer, "per peer", "_PER_PEER"),
         ];
-        let bounds = &bounds[usize::from(is_in_total)..];
-        for &(scope, limit, whose, suffix) in bounds {
-            let used = accounts.used.get(&scope).copied().unwrap_or(0);
-            if used.saturating_add(share.amount) > limit {
-                accounts.refusals += 1;
+        let bounds = &bounds[usize::from(is_counted_in_total)..];
+        for &(scope, limit, scope_text, suffix) in bounds {
+            let used = counts.used.get(&scope).copied().unwrap_or(0);
+            if used.saturating_add(charge.amount) > limit {
+                counts.refusals += 1;
                 thread_counters::note_refusal();
-                let (noun, setting, amount) = (self.noun, self.setting, share.amount);
+                let (noun, setting, amount) = (self.noun, self.setting, charge.amount);
                 let refusal = error!(
                     LimitReached,
-                    "the limit of {limit} {noun} {whose} is reached ({used} in use, {amount} more wanted); \
+                    "the limit of {limit} {noun} {scope_text} is reached ({used} in use, {amount} more wanted); \
                      raise NCCL_KEEL_MAX_{setting}{suffix}"
                 );
                 Event::error("refusal", &refusal).record();
@@ -99,19 +106,19 @@ impl Limit {
             }
         }
         for &(scope, ..) in bounds {
-            add(&mut accounts.used, scope, share.amount);
+            add(&mut counts.used, scope, charge.amount);
         }
-        if let Some(thing) = share.thing {
-            add(&mut accounts.claims, (share.owner, thing), 1);
-            add(&mut accounts.owners, thing, 1);
+        if let Some(object) = charge.object {
+            add(&mut counts.reservations, (charge.owner, object), 1);
+            add(&mut counts.owners, object, 1);
         }
-        Ok(Reservation { limit: self.clone(), share })
+        Ok(Reservation { limit: self.clone(), charge })
     }
 
     pub fn usage(&self) -> Usage {
-        let accounts = self.accounts.lock();
-        let used = accounts.used.get(&None).copied().unwrap_or(0);
-        Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: accounts.refusals }
+        let counts = self.counts.lock();
+        let used = counts.used.get(&None).copied().unwrap_or(0);
+        Usage { used, limit: self.total, limit_per_peer: self.per_peer, refusals: counts.refusals }
     }
 }
 
@@ -122,27 +129,27 @@ impl QpQuota for Limit {
 }
 
 #[derive(Clone, Copy)]
-struct Share {
+struct Charge {
     owner: ProcessKey,
     amount: u64,
-    thing: Option<u64>,
+    object: Option<u64>,
 }
 
 #[must_use]
 pub struct Reservation {
     limit: Arc<Limit>,
-    share: Share,
+    charge: Charge,
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (mut accounts, Share { owner, amount, thing }) = (self.limit.accounts.lock(), self.share);
-        if thing.is_some_and(|thing| subtract(&mut accounts.claims, (owner, thing), 1) > 0) {
+        let (mut counts, Charge { owner, amount, object }) = (self.limit.counts.lock(), self.charge);
+        if object.is_some_and(|object| subtract(&mut counts.reservations, (owner, object), 1) > 0) {
             return;
         }
-        subtract(&mut accounts.used, Some(owner), amount);
-        if thing.is_none_or(|thing| subtract(&mut accounts.owners, thing, 1) == 0) {
-            subtract(&mut accounts.used, None, amount);
+        subtract(&mut counts.used, Some(owner), amount);
+        if object.is_none_or(|object| subtract(&mut counts.owners, object, 1) == 0) {
+            subtract(&mut counts.used, None, amount);
         }
     }
 }
@@ -168,8 +175,8 @@ mod tests {
     const ONE_PEER: ProcessKey = ProcessKey(1);
     const OTHER_PEER: ProcessKey = ProcessKey(2);
 
-    fn refusal(claim: Result<Reservation>) -> String {
-        claim.err().expect("over the limit").to_string()
+    fn refusal(reservation: Result<Reservation>) -> String {
+        reservation.err().expect("over the limit").to_string()
     }
 
     #[test]
@@ -181,18 +188,18 @@ mod tests {
         assert_eq!((limit.usage().used, limit.usage().refusals), (2, 2));
         drop(first);
         assert!(limit.take(OTHER_PEER, 2).is_ok());
-        assert!(limit.accounts.lock().used.is_empty());
+        assert!(limit.counts.lock().used.is_empty());
     }
 
     #[test]
-    fn a_shared_thing_counts_once_until_its_last_claim_goes() {
+    fn a_shared_object_counts_once_until_its_last_reservation_goes() {
         let limit = Limit::new("registered bytes", "REGISTERED_BYTES", 100, 100);
-        let mut claims =
+        let mut reservations =
             Vec::from([ONE_PEER, ONE_PEER, OTHER_PEER].map(|owner| limit.take_shared(owner, 80, 7).unwrap()));
         assert!(limit.take_shared(OTHER_PEER, 80, 8).is_err());
-        while !claims.is_empty() {
+        while !reservations.is_empty() {
             assert_eq!(limit.usage().used, 80);
-            drop(claims.remove(0));
+            drop(reservations.remove(0));
         }
         assert_eq!(limit.usage().used, 0);
     }

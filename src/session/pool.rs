@@ -10,16 +10,18 @@ use crate::control::ProcessKey;
 use crate::error::Result;
 use crate::sys::thread;
 
-const LONGEST_JOB: Duration = Duration::from_secs(3);
+/// How long a job is expected to block at most: `ibv_modify_qp` takes about this when an address does not resolve.
+const MAX_JOB_TIME: Duration = Duration::from_secs(3);
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// Jobs that together get only some of the threads.
+/// A group of jobs that together get only some of the threads.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Share {
     Peer(ProcessKey),
     /// Probes of addresses that have never resolved.
     UnresolvedProbes,
+    /// Destroying the QPs of past epochs.
     RetiredQps,
 }
 
@@ -28,34 +30,34 @@ pub struct Pool {
     threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
 }
 
-/// The standard primitives are bare futexes. parking_lot keeps sleepers in a process-wide table, which a forked
-/// child would inherit with entries for threads that it does not have.
+/// What the threads share. The standard primitives are bare futexes; parking_lot keeps sleepers in a process-wide
+/// table, which a forked child would inherit with entries for threads that it does not have.
 struct Shared {
     queues: Mutex<Queues>,
     changed: Condvar,
-    most_per_share: usize,
+    max_per_share: usize,
 }
 
 #[derive(Default)]
 struct Queues {
     ready: VecDeque<(Share, Job)>,
-    shares: HashMap<Share, Admission>,
-    /// The number only keeps equal times apart.
+    shares: HashMap<Share, ShareQueue>,
+    /// The timers by time, and by a number that only keeps equal times apart.
     timers: BTreeMap<(Instant, u64), Job>,
     timers_set: u64,
     stopped: bool,
 }
 
 #[derive(Default)]
-struct Admission {
-    /// Ready or running.
-    admitted: usize,
+struct ShareQueue {
+    /// Its jobs that are ready or running.
+    active: usize,
     waiting: VecDeque<Job>,
 }
 
 impl Pool {
-    pub fn start(name: &str, threads: usize, most_per_share: usize) -> Result<Self> {
-        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), most_per_share });
+    pub fn start(name: &str, threads: usize, max_per_share: usize) -> Result<Self> {
+        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), max_per_share });
         let pool = Self { shared, threads: Default::default() };
         for _ in 0..threads {
             let shared = pool.shared.clone();
@@ -69,17 +71,17 @@ impl Pool {
         if queues.stopped {
             return;
         }
-        let admission = queues.shares.entry(share).or_default();
-        if admission.admitted == self.shared.most_per_share {
-            return admission.waiting.push_back(Box::new(job));
+        let share_queue = queues.shares.entry(share).or_default();
+        if share_queue.active == self.shared.max_per_share {
+            return share_queue.waiting.push_back(Box::new(job));
         }
-        admission.admitted += 1;
+        share_queue.active += 1;
         queues.ready.push_back((share, Box::new(job)));
         drop(queues);
         self.shared.changed.notify_one();
     }
 
-    /// `job` must not block.
+    /// Runs `job` at `time`. It must not block.
     pub fn at(&self, time: Instant, job: impl FnOnce() + Send + 'static) {
         let mut queues = self.shared.queues();
         queues.timers_set += 1;
@@ -126,7 +128,7 @@ impl Shared {
             } else if let Some((share, job)) = queues.ready.pop_front() {
                 drop(queues);
                 // This job may block, and this thread may be the only one that knows when the next timer is due.
-                if until_timer.is_some_and(|wait| wait < LONGEST_JOB) {
+                if until_timer.is_some_and(|wait| wait < MAX_JOB_TIME) {
                     self.changed.notify_one();
                 }
                 run(job);
@@ -142,11 +144,11 @@ impl Shared {
 
 impl Queues {
     fn finish(&mut self, share: Share) {
-        let Entry::Occupied(mut admission) = self.shares.entry(share) else { return };
-        match admission.get_mut().waiting.pop_front() {
+        let Entry::Occupied(mut share_queue) = self.shares.entry(share) else { return };
+        match share_queue.get_mut().waiting.pop_front() {
             Some(job) => self.ready.push_back((share, job)),
-            None if admission.get().admitted == 1 => drop(admission.remove()),
-            None => admission.get_mut().admitted -= 1,
+            None if share_queue.get().active == 1 => drop(share_queue.remove()),
+            None => share_queue.get_mut().active -= 1,
         }
     }
 }

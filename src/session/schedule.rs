@@ -3,22 +3,23 @@
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
-/// The job waits for a thread, or runs.
+/// Set while the job waits for a thread, or runs.
 const SCHEDULED: u8 = 1;
-/// Since the job last began.
+/// Set if there was a wake-up since the job last began.
 const WOKEN: u8 = 2;
 
 #[derive(Default)]
 pub struct Schedule(AtomicU8);
 
 impl Schedule {
-    /// True if the caller must see to a call of [`Self::run`].
+    /// Notes a wake-up. True if the caller must arrange a call of [`Self::run`].
     #[must_use]
     pub fn wake(&self) -> bool {
         self.0.fetch_or(SCHEDULED | WOKEN, AcqRel) & SCHEDULED == 0
     }
 
-    /// `job` sees all that was done before the wake-ups so far. True if the caller must see to another call.
+    /// Runs `job`, which sees all that was done before the wake-ups so far. True if the caller must arrange another
+    /// call.
     #[must_use]
     pub fn run(&self, job: impl FnOnce()) -> bool {
         self.0.swap(SCHEDULED, AcqRel);

@@ -1,33 +1,34 @@
-//! Bounds how many handshakes run at once. The rest wait in line, and are woken when their turn comes.
+//! Bounds how many handshakes run at once. The rest are queued, and are called back with a permit in order.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-/// Hands over the turn, or hands it back if the waiter no longer wants it.
+/// Takes a permit, or returns it if it is no longer wanted.
 type Waiter = Box<dyn FnOnce(Permit) -> Option<Permit> + Send>;
 
-pub struct Semaphore(Mutex<Line>);
+pub struct Semaphore(Mutex<State>);
 
-struct Line {
+struct State {
     free: u64,
     waiting: VecDeque<Waiter>,
 }
 
 impl Semaphore {
-    pub fn new(turns: u64) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Line { free: turns, waiting: VecDeque::new() })))
+    pub fn new(permits: u64) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State { free: permits, waiting: VecDeque::new() })))
     }
 
-    pub fn enter(self: &Arc<Self>, waiter: impl FnOnce(Permit) -> Option<Permit> + Send + 'static) {
-        let mut line = self.0.lock();
-        if line.free == 0 {
-            line.waiting.push_back(Box::new(waiter));
+    /// Calls `waiter` with a permit, at once or when one is free. Never blocks.
+    pub fn acquire(self: &Arc<Self>, waiter: impl FnOnce(Permit) -> Option<Permit> + Send + 'static) {
+        let mut state = self.0.lock();
+        if state.free == 0 {
+            state.waiting.push_back(Box::new(waiter));
             return;
         }
-        line.free -= 1;
-        drop(line);
+        state.free -= 1;
+        drop(state);
         waiter(Permit(Some(self.clone())));
     }
 
@@ -36,13 +37,14 @@ impl Semaphore {
     }
 
     fn next_waiter(&self) -> Option<Waiter> {
-        let mut line = self.0.lock();
-        let waiter = line.waiting.pop_front();
-        line.free += u64::from(waiter.is_none());
+        let mut state = self.0.lock();
+        let waiter = state.waiting.pop_front();
+        state.free += u64::from(waiter.is_none());
         waiter
     }
 }
 
+/// Goes to the next waiter when it is dropped.
 pub struct Permit(Option<Arc<Semaphore>>);
 
 impl Drop for Permit {
@@ -60,19 +62,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn turns_go_in_order_and_past_those_who_left() {
+    fn permits_go_in_order_and_skip_cancelled_waiters() {
         let semaphore = Semaphore::new(1);
         let (grant, granted) = std::sync::mpsc::channel();
         for number in 0..100_000 {
             let grant = grant.clone();
-            semaphore.enter(move |turn| match number {
-                0 | 99_999 => grant.send((number, turn)).err().map(|unsent| unsent.0.1),
-                _ => Some(turn),
+            semaphore.acquire(move |permit| match number {
+                0 | 99_999 => grant.send((number, permit)).err().map(|unsent| unsent.0.1),
+                _ => Some(permit),
             });
         }
-        let (first, turn) = granted.try_recv().unwrap();
+        let (first, permit) = granted.try_recv().unwrap();
         assert!(first == 0 && granted.try_recv().is_err());
-        drop(turn);
+        drop(permit);
         assert_eq!(granted.try_recv().unwrap().0, 99_999);
         assert_eq!((semaphore.waiting(), semaphore.0.lock().free), (0, 1));
     }
