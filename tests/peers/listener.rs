@@ -102,11 +102,11 @@ fn each_kind_of_unknown_peer_is_dropped_counted_and_named() {
 
 /// Closes the first sessions at both ends, and then opens one with `token`.
 fn forged_messages(token: u128) -> Vec<u8> {
-    let (message, session, to_receiver, open, close) = (3u32, 2u32, 1u32, 0u32, 13u32);
+    let (message, session, to_receiver, open, close) = (3u32, 2u32, 1u32, 0u32, 12u32);
     let nothing_delivered = (0u64, &[0u8; 0][..]);
     let closes = (0..8u64).map(|sequence| {
         let (id, to) = (sequence / 2, sequence as u32 % 2);
-        frame((message, sequence, session, id, to, close, nothing_delivered, Some("forged")))
+        frame((message, sequence, session, id, to, close, nothing_delivered, None::<()>))
     });
     closes.chain([frame((message, 8u64, session, 1u64, to_receiver, open, token))]).flatten().collect()
 }
@@ -212,6 +212,7 @@ fn a_peer_that_was_forgotten_fails_its_old_connections_and_makes_new_ones() {
     let all_are_retired = || rank.each("peers", "name").is_empty();
     forgotten.signal(Signal::SIGSTOP);
     relay.set_firewall(true);
+    wait_until("the link to break", || rank.each("peers", "standing") != ["responsive"]);
     rank.order(Order::CloseAll);
     wait_until("the stopped peer to be retired", all_are_retired);
 
