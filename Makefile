@@ -163,5 +163,5 @@ lint:
 	@testbed/install build mpi lint wheels
 	cargo fmt --all --check
 	cargo clippy --release --workspace --all-targets -- -D warnings
-	git grep -lzE --untracked '^#(!/.*[ /](ba)?sh$$| shellcheck shell=)' -- ':!*.md' | xargs -0 shellcheck -x
+	git grep -lzE --untracked '^#(!/.*[ /](ba)?sh$$| shellcheck shell=)' -- ':!*.md' | xargs -0 shellcheck -x --source-path=SCRIPTDIR
 	gpu-tests/lint
