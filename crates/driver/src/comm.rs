@@ -172,7 +172,7 @@ impl SendComm {
     pub fn isend(&self, slice: Slice<'_>, tag: c_int) -> Result<Option<Request>> {
         // SAFETY: the slice is registered, and its memory stays until it is deregistered.
         let outcome =
-            unsafe { self.0.0.table.isend(self.raw(), slice.data(), slice.size, tag, slice.handle()) };
+            unsafe { self.0.0.table.isend(self.raw(), slice.data.0.cast(), slice.size, tag, *slice.handle) };
         self.request("isend", 1, outcome)
     }
 
@@ -288,9 +288,9 @@ impl Columns {
             handles: [Raw::NULL; MAX_RECVS],
         };
         for (index, slice) in slices.enumerate() {
-            columns.data[index] = slice.data();
+            columns.data[index] = slice.data.0.cast();
             columns.sizes[index] = slice.size;
-            columns.handles[index] = slice.handle();
+            columns.handles[index] = *slice.handle;
         }
         columns
     }
@@ -310,7 +310,7 @@ impl Registration {
 
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Slice<'_> {
-        Slice { registration: self, data: Raw(self.buffer.start_of(&range).cast()), size: range.len() }
+        Slice { handle: &self.handle, data: Raw(self.buffer.start_of(&range).cast()), size: range.len() }
     }
 
     #[inline]
@@ -349,21 +349,10 @@ impl Drop for Registration {
 /// A range of a registration.
 #[derive(Clone, Copy)]
 pub struct Slice<'a> {
-    registration: &'a Registration,
+    /// The registration's, which it borrows.
+    handle: &'a Raw,
     data: Raw,
     size: usize,
-}
-
-impl Slice<'_> {
-    #[inline]
-    fn data(&self) -> *mut u8 {
-        self.data.0.cast()
-    }
-
-    #[inline]
-    fn handle(&self) -> Raw {
-        self.registration.handle
-    }
 }
 
 /// An open send, receive or flush. Do not test it once it was reported done, or once its comm is closed.

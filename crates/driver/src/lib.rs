@@ -35,7 +35,7 @@ pub use comm::{Comm, End, Listener, RecvComm, Registration, Request, SendComm, S
 pub use error::{Error, Result};
 pub use load::{Library, build_dir};
 pub use memory::Buffer;
-pub use nccl::{Communicator, Nccl, newest_table_of};
+pub use nccl::{Nccl, newest_table_of};
 pub use net::{Net, Pair};
 pub use properties::Properties;
 pub use stream::Plan;

@@ -64,13 +64,6 @@ impl Library {
     }
 }
 
-impl Table {
-    /// The library that holds the table's name, which NCCL's adapters take from the plugin.
-    pub fn file(&self) -> String {
-        Raw(self.name().as_ptr().cast_mut().cast()).file().expect("no library has the name")
-    }
-}
-
 impl Raw {
     /// The library that holds this address.
     pub fn file(self) -> Option<String> {

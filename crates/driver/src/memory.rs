@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::Arc;
-use std::{io, ptr, slice};
+use std::{ptr, slice};
+
+use memmap2::MmapMut;
 
 use crate::abi::{PTR_CUDA, PTR_HOST, Raw};
 use crate::{Result, pattern};
@@ -22,19 +24,13 @@ pub struct Buffer {
     _owner: Arc<dyn Send + Sync>,
 }
 
-struct Mapping(Raw, usize);
-
 impl Buffer {
     /// Zeroed, page-aligned host memory. It is unmapped when dropped, so a late access by the CPU faults.
     pub fn new(size: usize) -> Self {
-        let (length, access) = (size.max(1), libc::PROT_READ | libc::PROT_WRITE);
-        // SAFETY: a new anonymous mapping overlaps nothing.
-        let data = unsafe {
-            libc::mmap(ptr::null_mut(), length, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0)
-        };
-        assert_ne!(data, libc::MAP_FAILED, "cannot map {size} bytes: {}", io::Error::last_os_error());
-        let data = Raw(data);
-        Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(Mapping(data, length)) }
+        let mut mapping =
+            MmapMut::map_anon(size.max(1)).unwrap_or_else(|error| panic!("cannot map {size} bytes: {error}"));
+        let data = Raw(mapping.as_mut_ptr().cast());
+        Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(mapping) }
     }
 
     /// GPU memory at `data`, which the CPU reaches at `host_view`.
@@ -96,12 +92,5 @@ impl Buffer {
     pub(crate) fn start_of(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.size, "the range is outside the buffer");
         self.as_ptr().wrapping_add(range.start)
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is the mapping that `Buffer::new` made, and its last user has gone.
-        unsafe { libc::munmap(self.0.0, self.1) };
     }
 }

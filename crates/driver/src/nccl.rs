@@ -52,20 +52,15 @@ impl Nccl {
         format!("{}.{}.{}", self.release / 10000, self.release / 100 % 100, self.release % 100)
     }
 
-    /// The version of the tables inside this release.
-    pub fn table_version(&self) -> u32 {
-        newest_table_of(self.release)
-    }
-
     /// NVIDIA's own verbs transport. With several devices that are not PCI, 2.21.5 needs `NCCL_IB_MERGE_NICS=0`.
     pub fn verbs_table(&self) -> Result<Table> {
         // SAFETY: the built-in table has the release's newest version.
-        Ok(unsafe { Table::at(self.symbol(VERBS_TABLE)?, self.table_version()) })
+        Ok(unsafe { Table::at(self.symbol(VERBS_TABLE)?, newest_table_of(self.release)) })
     }
 
-    /// Runs NVIDIA's loader as a new communicator would.
+    /// Runs NVIDIA's loader as a new communicator would, and gives `work` the table that it chose and initialised.
     /// The loader reads `NCCL_NET_PLUGIN`, and searches `LD_LIBRARY_PATH`.
-    pub fn communicator(&self) -> Result<Communicator<'_>> {
+    pub fn with_communicator(&self, work: impl FnOnce(Table) -> Result<()>) -> Result<()> {
         if let Ok(open_plugin) = self.symbol(OPEN_PLUGIN) {
             // SAFETY: the mangled name states the signature.
             unsafe { mem::transmute::<Raw, extern "C" fn() -> Code>(open_plugin)() }
@@ -78,8 +73,10 @@ impl Nccl {
         let address = communicator.iter().find(|&&word| word != 0 && is_table(&memory, word));
         let address = address.ok_or(Error::Contract("the loader left no table in the communicator"))?;
         // SAFETY: the loader adapts whatever it chose to the release's newest version.
-        let table = unsafe { Table::at(Raw(*address as *mut c_void), self.table_version()) };
-        Ok(Communicator { nccl: self, memory: communicator, table })
+        work(unsafe { Table::at(Raw(*address as *mut c_void), newest_table_of(self.release)) })?;
+        // The loader's part of `ncclCommDestroy`, which in some releases unloads the plugin.
+        self.call_if_present(FINALIZE_NET, communicator)?;
+        self.call_if_present(UNLOAD_PLUGIN, communicator)
     }
 
     /// Each release has only some of the loader's steps.
@@ -92,26 +89,6 @@ impl Nccl {
 
     fn symbol(&self, name: &str) -> Result<Raw> {
         self.symbols.get(name).copied().ok_or_else(|| Error::setup(name, "this NCCL has no such symbol"))
-    }
-}
-
-/// As much of a communicator as the loader makes.
-pub struct Communicator<'a> {
-    nccl: &'a Nccl,
-    memory: &'static mut [u64],
-    table: Table,
-}
-
-impl Communicator<'_> {
-    /// The table that the loader chose and initialised.
-    pub fn table(&self) -> Table {
-        self.table
-    }
-
-    /// The loader's part of `ncclCommDestroy`, which in some releases unloads the plugin.
-    pub fn destroy(self) -> Result<()> {
-        self.nccl.call_if_present(FINALIZE_NET, self.memory)?;
-        self.nccl.call_if_present(UNLOAD_PLUGIN, self.memory)
     }
 }
 

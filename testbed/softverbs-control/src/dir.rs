@@ -10,8 +10,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use crate::mapping::Mapping;
-use crate::shared::{LAYOUT_VERSION, SharedState};
+use memmap2::MmapRaw;
+
+use crate::shared::{LAYOUT_VERSION, SharedState, map_file};
 use crate::sysfs;
 use crate::topology::Topology;
 
@@ -19,7 +20,7 @@ pub struct FabricDir {
     pub topology: Topology,
     path: PathBuf,
     folder: File,
-    shared: Mapping,
+    shared: MmapRaw,
     opened_by: u32,
 }
 
@@ -34,7 +35,7 @@ impl FabricDir {
             File::options().read(true).write(true).create(true).truncate(false).open(path.join("board"))?;
         lock(&file, libc::LOCK_EX)?;
         file.set_len(size_of::<SharedState>() as u64)?;
-        let shared = Mapping::read_write(&file, size_of::<SharedState>())?;
+        let shared = map_file(&file, size_of::<SharedState>())?;
         let dir = Self { topology, path, folder, shared, opened_by: std::process::id() };
         let prepared = dir.prepare();
         // The mapping keeps the file open, so closing it would not unlock it.
@@ -54,7 +55,7 @@ impl FabricDir {
     #[inline]
     pub fn shared(&self) -> &SharedState {
         // SAFETY: the mapping has a shared state's size and page alignment, and all zeros is a valid shared state.
-        unsafe { &*(self.shared.address() as *const SharedState) }
+        unsafe { &*self.shared.as_ptr().cast() }
     }
 
     pub fn sysfs(&self) -> PathBuf {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use crate::dir::FabricDir;
 use crate::instance::{Softverbs, library_dir, library_path};
 use crate::protocol::{Command, Verb};
-use crate::shared::{Costs, Event, LOSE_ACKS, LOSE_DATA, PortState, SharedState};
+use crate::shared::{Costs, Event, PortState, SharedState};
 use crate::sysfs;
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
@@ -33,13 +33,12 @@ pub struct Link<'a> {
 
 /// What silently becomes of work requests in one direction.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(u8)]
 pub enum Loss {
     None = 0,
     /// Nothing lands.
-    Data = LOSE_DATA,
+    Data = 1,
     /// Writes land and the receiver gets its completions, but the sender never hears of it.
-    Acks = LOSE_ACKS,
+    Acks = 2,
 }
 
 /// The order in which the bytes of one write land.

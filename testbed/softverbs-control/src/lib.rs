@@ -10,8 +10,6 @@ mod fabric;
 mod gpu;
 mod instance;
 mod machines;
-#[doc(hidden)]
-pub mod mapping;
 mod protocol;
 #[doc(hidden)]
 pub mod shared;

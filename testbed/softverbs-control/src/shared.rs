@@ -3,11 +3,14 @@
 //! Nothing here is ever waited for, since any process may be stopped or killed at any instruction.
 
 use std::cell::UnsafeCell;
+use std::fs::File;
 use std::net::Ipv6Addr;
-use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
 use std::time::Duration;
+use std::{io, ptr};
+
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::protocol::Verb;
 pub use crate::topology::GID_TABLE_LEN;
@@ -19,8 +22,13 @@ pub const LAYOUT_VERSION: u32 = 2;
 pub const MAX_MEMBERS: usize = 256;
 const EVENT_RING_LEN: usize = 4096;
 
-pub const LOSE_DATA: u8 = 1;
-pub const LOSE_ACKS: u8 = 2;
+/// A shared, writable mapping of the start of a file.
+pub fn map_file(file: &File, len: usize) -> io::Result<MmapRaw> {
+    let mapping = MmapOptions::new().len(len).map_raw(file)?;
+    // A core dump would allocate every page of these sparse files.
+    mapping.advise(Advice::DontDump).ok();
+    Ok(mapping)
+}
 
 #[repr(C)]
 pub struct SharedState {

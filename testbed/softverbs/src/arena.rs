@@ -177,23 +177,23 @@ impl MrSlot {
     }
 }
 
-/// Hands out the indices of a table.
-pub struct Indices {
-    unused: std::ops::Range<u32>,
+/// Hands out the indices of a table of `LEN` entries.
+#[derive(Default)]
+pub struct Indices<const LEN: usize> {
+    used: u32,
     freed: VecDeque<u32>,
 }
 
-impl Indices {
+impl<const LEN: usize> Indices<LEN> {
     /// A freed index rests behind this many others, so that a stale number rarely names a new object.
     const REUSE_DELAY: usize = 64;
 
-    pub fn new(len: usize) -> Self {
-        Self { unused: 0..len as u32, freed: VecDeque::new() }
-    }
-
     pub fn take(&mut self) -> Result<u32> {
-        let fresh = if self.freed.len() > Self::REUSE_DELAY { None } else { self.unused.next() };
-        fresh.or_else(|| self.freed.pop_front()).ok_or(libc::ENOMEM)
+        if self.freed.len() > Self::REUSE_DELAY || self.used as usize == LEN {
+            return self.freed.pop_front().ok_or(libc::ENOMEM);
+        }
+        self.used += 1;
+        Ok(self.used - 1)
     }
 
     pub fn release(&mut self, index: u32) {

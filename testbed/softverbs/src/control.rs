@@ -1,11 +1,12 @@
 //! Answers `softverbs-control`.
 
+use std::error::Error;
 use std::ffi::{CStr, CString, c_char};
+use std::io;
 use std::os::fd::IntoRawFd;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use softverbs_control::{Command, LiveObjects};
 
 use crate::lock;
@@ -17,74 +18,49 @@ use crate::node::process::Process;
 unsafe extern "C" fn softverbs_control(command: *const c_char) -> *mut c_char {
     // SAFETY: the caller passes a C string.
     let command = serde_json::from_slice(unsafe { CStr::from_ptr(command) }.to_bytes());
-    let answer = command.map_err(|error| error.to_string()).and_then(execute);
+    let answer = command.map_err(Box::from).and_then(execute).map_err(|error| error.to_string());
     let answer = CString::new(serde_json::to_vec(&answer).unwrap_or_default()).unwrap_or_default();
     // SAFETY: the answer is a C string.
     unsafe { libc::strdup(answer.as_ptr()) }
 }
 
-fn execute(command: Command) -> Result<Value, String> {
+fn execute(command: Command) -> Result<Value, Box<dyn Error>> {
     let process = Process::get();
     let faults = &process.faults;
     let nodes = lock(&process.nodes).clone();
-    match command {
+    Ok(match command {
         Command::Enter(topology) => {
             *lock(&process.entered) = Some(topology);
-            Ok(Value::Null)
+            Value::Null
         }
-        Command::InjectCall(fault) => {
-            faults.edit(|plan| plan.calls.push(fault));
-            Ok(Value::Null)
-        }
-        Command::InjectWork(fault) => {
-            faults.edit(|plan| plan.work.push(fault));
-            Ok(Value::Null)
-        }
+        Command::InjectCall(fault) => json!(faults.edit(|plan| plan.calls.push(fault))),
+        Command::InjectWork(fault) => json!(faults.edit(|plan| plan.work.push(fault))),
         Command::ClearFaults => {
-            faults.edit(|plan| plan.calls.drain(..).len() + plan.work.drain(..).len()).answer()
+            json!(faults.edit(|plan| plan.calls.drain(..).len() + plan.work.drain(..).len()))
         }
-        Command::Calls(verb) => faults.calls(verb).answer(),
-        Command::SlowCalls => faults.slow_calls().answer(),
-        Command::Live => live(&nodes).answer(),
+        Command::Calls(verb) => json!(faults.calls(verb)),
+        Command::SlowCalls => json!(faults.slow_calls()),
+        Command::Live => json!(live(&nodes)),
         Command::Mrs => {
             let of =
-                |node: &Node| lock(&node.objects).mrs.values().map(|mr| mr.info.clone()).collect::<Vec<_>>();
-            nodes.into_iter().flat_map(of).collect::<Vec<_>>().answer()
+                |node: &Node| lock(&node.objects).mrs.values().map(|mr| json!(mr.info)).collect::<Vec<_>>();
+            nodes.into_iter().flat_map(of).collect()
         }
-        Command::Qps => {
-            nodes.into_iter().flat_map(Node::qps).map(|qp| qp.info()).collect::<Vec<_>>().answer()
-        }
-        Command::LogWork(on) => {
-            faults.edit(|plan| plan.logging = on);
-            Ok(Value::Null)
-        }
-        Command::TakeWorkLog => faults.edit(|plan| std::mem::take(&mut plan.log)).answer(),
+        Command::Qps => nodes.into_iter().flat_map(Node::qps).map(|qp| json!(qp.info())).collect(),
+        Command::LogWork(on) => json!(faults.edit(|plan| plan.logging = on)),
+        Command::TakeWorkLog => json!(faults.edit(|plan| std::mem::take(&mut plan.log))),
         Command::BytesWritten(device) => {
-            let node = process.node().map_err(|errno| format!("no fabric: errno {errno}"))?;
+            let node = process.node().map_err(io::Error::from_raw_os_error)?;
             let nic = node.nics().iter().find(|nic| nic.spec.name == device);
-            nic.ok_or(format!("no device {device}"))?.bytes_written.load(Relaxed).answer()
+            json!(nic.ok_or(format!("no device {device}"))?.bytes_written.load(Relaxed))
         }
-        Command::AllocateGpu { len, needs_flush } => {
-            process.gpu.allocate(len, needs_flush).map_err(|error| error.to_string())?.answer()
-        }
+        Command::AllocateGpu { len, needs_flush } => json!(process.gpu.allocate(len, needs_flush)?),
         Command::ExportDmaBuf { address, len } => {
-            let dma_buf = process.gpu.export_dma_buf(address as u64, len as u64);
-            dma_buf.map_err(|error| error.to_string())?.into_raw_fd().answer()
+            json!(process.gpu.export_dma_buf(address as u64, len as u64)?.into_raw_fd())
         }
-        Command::FreeGpu(address) => {
-            process.gpu.free(address as u64);
-            Ok(Value::Null)
-        }
-    }
+        Command::FreeGpu(address) => json!(process.gpu.free(address as u64)),
+    })
 }
-
-trait Answer: Serialize {
-    fn answer(&self) -> Result<Value, String> {
-        serde_json::to_value(self).map_err(|error| error.to_string())
-    }
-}
-
-impl<T: Serialize> Answer for T {}
 
 fn live(nodes: &[&Node]) -> LiveObjects {
     let mut live = LiveObjects::default();

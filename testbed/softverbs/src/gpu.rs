@@ -13,8 +13,9 @@ use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::{Arc, Mutex};
 
+use memmap2::MmapRaw;
 use softverbs_control::GpuAllocation;
-use softverbs_control::mapping::Mapping;
+use softverbs_control::shared::map_file;
 
 use crate::arena::{MrSlot, anonymous_file};
 use crate::{Result, errno_of, lock, require};
@@ -25,8 +26,8 @@ pub const PAGE: u64 = 4096;
 pub struct GpuHeap(Mutex<BTreeMap<u64, (File, Arc<GpuMemory>)>>);
 
 pub struct GpuMemory {
-    view: Mapping,
-    planes: Mapping,
+    _view: MmapRaw,
+    planes: MmapRaw,
     inode: (u64, u64),
     pub len: u64,
     pub needs_flush: bool,
@@ -48,21 +49,17 @@ impl GpuHeap {
         let len = len.max(1).next_multiple_of(PAGE as usize);
         let size = if needs_flush { 3 * len } else { len };
         let file = anonymous_file(c"softverbs-gpu", size)?;
-        let memory = GpuMemory {
-            // The extra page keeps neighbours apart.
-            view: Mapping::untouchable(&file, len + PAGE as usize)?,
-            planes: Mapping::read_write(&file, size)?,
-            inode: inode_of(file.as_raw_fd()).map_err(io::Error::from_raw_os_error)?,
-            len: len as u64,
-            needs_flush,
-        };
-        let allocation = GpuAllocation {
-            address: memory.view.address(),
-            backdoor: memory.planes.address(),
-            fd: file.as_raw_fd(),
-        };
-        lock(&self.0).insert(allocation.address as u64, (file, Arc::new(memory)));
-        Ok(allocation)
+        // The extra page keeps neighbours apart.
+        let (view, planes) = (map_file(&file, len + PAGE as usize)?, map_file(&file, size)?);
+        // SAFETY: nothing reads or writes through the view, which only lends its addresses.
+        if unsafe { libc::mprotect(view.as_mut_ptr().cast(), view.len(), libc::PROT_NONE) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let (address, backdoor, fd) = (view.as_ptr() as usize, planes.as_ptr() as usize, file.as_raw_fd());
+        let inode = inode_of(fd).map_err(io::Error::from_raw_os_error)?;
+        let memory = GpuMemory { _view: view, planes, inode, len: len as u64, needs_flush };
+        lock(&self.0).insert(address as u64, (file, Arc::new(memory)));
+        Ok(GpuAllocation { address, backdoor, fd })
     }
 
     /// The memory itself lasts until its MRs are gone.
@@ -114,7 +111,7 @@ pub fn is_within(offset: u64, len: u64, size: u64) -> bool {
 
 impl GpuMemory {
     pub fn base(&self) -> u64 {
-        self.planes.address() as u64
+        self.planes.as_ptr() as u64
     }
 }
 

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::sync::Once;
 
-use softverbs_control::mapping::Mapping;
-use softverbs_control::shared::{Identity, Member};
+use memmap2::MmapRaw;
+use softverbs_control::shared::{Identity, Member, map_file};
 
 use crate::arena::Arena;
 
@@ -13,7 +13,7 @@ pub struct Peer {
     pub member: &'static Member,
     pub is_local: bool,
     identity: Identity,
-    arena: Mapping,
+    arena: MmapRaw,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +23,7 @@ pub enum Direction {
 }
 
 impl Peer {
-    pub fn local(member: &'static Member, identity: Identity, arena: Mapping) -> Self {
+    pub fn local(member: &'static Member, identity: Identity, arena: MmapRaw) -> Self {
         Self { member, is_local: true, identity, arena }
     }
 
@@ -31,7 +31,7 @@ impl Peer {
         let identity = member.identity()?;
         let path = format!("/proc/{}/fd/{}", identity.pid, identity.arena_fd);
         let file = File::options().read(true).write(true).open(path);
-        let arena = file.and_then(|file| Mapping::read_write(&file, size_of::<Arena>()));
+        let arena = file.and_then(|file| map_file(&file, size_of::<Arena>()));
         // Only a process that still lives is sure to have owned that pid throughout.
         if member.identity() != Some(identity) {
             return None;
@@ -45,7 +45,7 @@ impl Peer {
 
     pub fn arena(&self) -> &Arena {
         // SAFETY: the mapping has an arena's size and page alignment, and all zeros is a valid arena.
-        unsafe { &*(self.arena.address() as *const Arena) }
+        unsafe { &*self.arena.as_ptr().cast() }
     }
 
     /// Copies between `local` and the `announced` range. Returns the bytes copied: 0 if a fence came first.

@@ -4,7 +4,8 @@
 
 use std::process::ExitCode;
 
-use keel_driver::{Error, Nccl, Plan, Result, Table};
+use keel_driver::abi::Slot;
+use keel_driver::{Error, Nccl, Plan, Raw, Result, Table};
 
 fn main() -> ExitCode {
     let outcome = match &std::env::args().collect::<Vec<_>>()[1..] {
@@ -22,19 +23,13 @@ fn main() -> ExitCode {
 fn run(library: &str, streams: bool, communicators: usize) -> Result<()> {
     let nccl = Nccl::open(library)?;
     for _ in 0..communicators {
-        let communicator = nccl.communicator()?;
-        let table = communicator.table();
-        println!(
-            "NCCL {} chose {} (v{}) from {}",
-            nccl.release(),
-            table.name(),
-            table.version(),
-            table.file()
-        );
-        if streams {
-            stream(table)?;
-        }
-        communicator.destroy()?;
+        nccl.with_communicator(|table| {
+            let (name, version) = (table.name(), table.version());
+            // NCCL's adapters have tables of their own, but take the name from the plugin.
+            let file = table.slot(Slot::Name).and_then(Raw::file).expect("no library has the name");
+            println!("NCCL {} chose {name} (v{version}) from {file}", nccl.release());
+            if streams { stream(table) } else { Ok(()) }
+        })?;
     }
     Ok(())
 }

@@ -39,27 +39,22 @@ extern "C" fn ibv_is_fork_initialized() -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut ibv_device {
     let process = Process::get();
-    pointer(
-        process
-            .faults
-            .call(Verb::GetDeviceList, "", Duration::default)
-            .and_then(|()| process.node())
-            .and_then(|node| {
-                let listed = node.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
-                let devices: Vec<_> = listed.map(|nic| nic.raw.get()).collect();
-                // SAFETY: the new list has room for the devices and a null.
-                let list = unsafe {
-                    let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
-                    require(!list.is_null(), ENOMEM)?;
-                    list.copy_from(devices.as_ptr(), devices.len());
-                    list
-                };
-                if let Some(count) = count {
-                    *count = devices.len() as c_int;
-                }
-                Ok(list)
-            }),
-    )
+    pointer(|| {
+        process.faults.call(Verb::GetDeviceList, "", Duration::default)?;
+        let listed = process.node()?.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
+        let devices: Vec<_> = listed.map(|nic| nic.raw.get()).collect();
+        // SAFETY: the new list has room for the devices and a null.
+        let list = unsafe {
+            let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
+            require(!list.is_null(), ENOMEM)?;
+            list.copy_from(devices.as_ptr(), devices.len());
+            list
+        };
+        if let Some(count) = count {
+            *count = devices.len() as c_int;
+        }
+        Ok(list)
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -76,7 +71,7 @@ extern "C" fn ibv_get_device_name(device: &ibv_device) -> *const c_char {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_open_device(device: *mut ibv_device) -> *mut ibv_context {
     // SAFETY: a device is the C struct of a `Nic`, which is never freed.
-    pointer(Context::open(unsafe { &*device.cast::<Nic>() }, super::install_operations))
+    pointer(|| Context::open(unsafe { &*device.cast::<Nic>() }, super::install_operations))
 }
 
 #[unsafe(no_mangle)]
@@ -169,25 +164,20 @@ unsafe extern "C" fn _ibv_query_gid_table(
     entry_size: usize,
 ) -> isize {
     // SAFETY: the context is live.
-    let table = unsafe { begin(context, Verb::QueryGidTable) }.and_then(|nic| {
+    let count = unsafe { begin(context, Verb::QueryGidTable) }.and_then(|nic| {
         let ports = 1..=nic.spec.ports.len() as u32;
         let slots = ports.flat_map(|port| (0..GID_TABLE_LEN as u32).map(move |index| (port, index)));
         let entry = |(port, index)| Some(gid_entry(port, index, nic.gid(port, index).ok()??));
         let table: Vec<_> = slots.filter_map(entry).collect();
         require(flags == 0 && entry_size >= size_of::<ibv_gid_entry>() && table.len() <= room, EINVAL)?;
-        Ok(table)
+        let count = table.len();
+        for (at, entry) in table.into_iter().enumerate() {
+            // SAFETY: the output has `room` entries of `entry_size` bytes, and both were checked.
+            unsafe { out.byte_add(at * entry_size).write_unaligned(entry) };
+        }
+        Ok(count as isize)
     });
-    table.map_or_else(
-        |errno| -errno as isize,
-        |table| {
-            let count = table.len();
-            for (at, entry) in table.into_iter().enumerate() {
-                // SAFETY: the output has `room` entries of `entry_size` bytes, and both were checked.
-                unsafe { out.byte_add(at * entry_size).write_unaligned(entry) };
-            }
-            count as isize
-        },
-    )
+    count.unwrap_or_else(|errno| -errno as isize)
 }
 
 fn gid_entry(port_num: u32, gid_index: u32, entry: Gid) -> ibv_gid_entry {

@@ -52,6 +52,7 @@ fn minus_one(body: impl FnOnce() -> Result<()>) -> c_int {
     -c_int::from(code(body) != 0)
 }
 
-fn pointer<T>(result: Result<*mut T>) -> *mut T {
-    result.map_err(set_errno).unwrap_or(std::ptr::null_mut())
+/// For verbs that return NULL.
+fn pointer<T>(body: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    body().map_err(set_errno).unwrap_or(std::ptr::null_mut())
 }

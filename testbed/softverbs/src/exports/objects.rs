@@ -21,7 +21,7 @@ unsafe fn destroy<T>(object: *const T, release: fn(&T) -> Result<()>) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
     // SAFETY: the context is live.
-    pointer(Pd::allocate(unsafe { context_of(context) }))
+    pointer(|| Pd::allocate(unsafe { context_of(context) }))
 }
 
 #[unsafe(no_mangle)]
@@ -45,7 +45,7 @@ unsafe extern "C" fn ibv_reg_mr_iova2(
     access: u32,
 ) -> *mut ibv_mr {
     // SAFETY: the PD is live.
-    pointer(unsafe { share::<Pd, _>(pd) }.register(address, len, iova, access))
+    pointer(|| unsafe { share::<Pd, _>(pd) }.register(address, len, iova, access))
 }
 
 #[unsafe(no_mangle)]
@@ -58,7 +58,7 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
     access: u32,
 ) -> *mut ibv_mr {
     // SAFETY: the PD is live.
-    pointer(unsafe { share::<Pd, _>(pd) }.register_dma_buf(fd, offset, len, iova, access))
+    pointer(|| unsafe { share::<Pd, _>(pd) }.register_dma_buf(fd, offset, len, iova, access))
 }
 
 #[unsafe(no_mangle)]
@@ -77,7 +77,7 @@ unsafe extern "C" fn ibv_create_cq(
 ) -> *mut ibv_cq {
     // SAFETY: the context is live.
     let context = unsafe { context_of(context) };
-    pointer(require(channel.is_null(), EOPNOTSUPP).and_then(|()| Cq::create(context, entries, cq_context)))
+    pointer(|| require(channel.is_null(), EOPNOTSUPP).and_then(|()| Cq::create(context, entries, cq_context)))
 }
 
 #[unsafe(no_mangle)]
@@ -88,12 +88,11 @@ unsafe extern "C" fn ibv_destroy_cq(cq: *const Cq) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_create_qp(pd: *mut ibv_pd, init: &ibv_qp_init_attr) -> *mut ibv_qp {
-    let has_cqs = require(!init.send_cq.is_null() && !init.recv_cq.is_null(), EINVAL);
-    // SAFETY: the PD and both CQs are live.
-    pointer(
-        has_cqs
-            .and_then(|()| unsafe { Qp::create(share(pd), share(init.send_cq), share(init.recv_cq), init) }),
-    )
+    pointer(|| {
+        require(!init.send_cq.is_null() && !init.recv_cq.is_null(), EINVAL)?;
+        // SAFETY: the PD and both CQs are live.
+        unsafe { Qp::create(share(pd), share(init.send_cq), share(init.recv_cq), init) }
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -17,8 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use softverbs_control::dir::FabricDir;
-use softverbs_control::mapping::Mapping;
-use softverbs_control::shared::{MAX_MEMBERS, SharedState};
+use softverbs_control::shared::{MAX_MEMBERS, SharedState, map_file};
 use softverbs_control::{Port, Topology};
 
 use self::device::{Context, Nic};
@@ -46,15 +45,16 @@ pub struct Node {
 }
 
 /// The live objects, by handle, and the free parts of the arena.
+#[derive(Default)]
 pub struct Objects {
     pub contexts: Vec<Arc<Context>>,
     pub qps: BTreeMap<u32, Arc<Qp>>,
     pub mrs: BTreeMap<u32, Arc<Mr>>,
     /// Those of `mrs` whose writes wait for a flush.
     pub mrs_needing_flush: BTreeMap<u32, Arc<Mr>>,
-    pub qp_indices: Indices,
-    pub cq_indices: Indices,
-    pub mr_indices: Indices,
+    pub qp_indices: Indices<MAX_QPS>,
+    pub cq_indices: Indices<MAX_CQS>,
+    pub mr_indices: Indices<MAX_MRS>,
     pub rings: Rings,
 }
 
@@ -62,7 +62,7 @@ impl Node {
     pub fn join(process: &'static Process, topology: Topology) -> io::Result<&'static Self> {
         let dir: &'static FabricDir = Box::leak(Box::new(FabricDir::open(topology)?));
         let file = anonymous_file(c"softverbs-arena", size_of::<Arena>())?;
-        let arena = Mapping::read_write(&file, size_of::<Arena>())?;
+        let arena = map_file(&file, size_of::<Arena>())?;
         // Peers open the arena through this descriptor, so it is never closed.
         let arena_fd = file.into_raw_fd() as u32;
         // Yama lets only ancestors write to a process unless it asks. Without Yama this fails harmlessly.
@@ -92,16 +92,7 @@ impl Node {
             number,
             peers: Mutex::new(HashMap::from([(number, local.clone())])),
             local,
-            objects: Mutex::new(Objects {
-                contexts: Vec::new(),
-                qps: BTreeMap::new(),
-                mrs: BTreeMap::new(),
-                mrs_needing_flush: BTreeMap::new(),
-                qp_indices: Indices::new(MAX_QPS),
-                cq_indices: Indices::new(MAX_CQS),
-                mr_indices: Indices::new(MAX_MRS),
-                rings: Rings::default(),
-            }),
+            objects: Mutex::default(),
             held: Mutex::default(),
             nics: OnceLock::new(),
             handles: AtomicU32::new(1),

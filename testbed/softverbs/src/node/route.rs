@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use libc::{EINVAL, ENODATA, ETIMEDOUT};
 use rdma_sys::ibv_ah_attr;
-use softverbs_control::shared::{GID_TABLE_LEN, LOSE_ACKS, LOSE_DATA, SharedState};
-use softverbs_control::{Gid, LinkLayer};
+use softverbs_control::shared::{GID_TABLE_LEN, SharedState};
+use softverbs_control::{Gid, LinkLayer, Loss};
 
 use crate::node::Node;
 use crate::node::device::Nic;
@@ -129,22 +129,20 @@ impl Route {
         let loss = shared.loss[address.port][to].load(Relaxed);
         let [mtu_here, mtu_there] =
             ends.map(|id| node.ports[id].mtu.min(shared.ports[id].switch_mtu.load(Relaxed)));
-        let [delay_here, delay_there] = ends.map(|id| shared.ports[id].delay_ns.load(Relaxed));
+        let cables = if to == address.port { &ends[..1] } else { &ends };
+        let delay_ns =
+            cables.iter().map(|&id| shared.ports[id].delay_ns.load(Relaxed)).fold(0, u64::saturating_add);
         let limits = ends.into_iter().enumerate().map(|(direction, port)| Bottleneck {
             bytes_per_second: shared.ports[port].bytes_per_second.load(Relaxed),
             direction,
             port,
         });
         Self {
-            destination: (loss != LOSE_DATA).then_some(to),
-            acks_lost: loss == LOSE_ACKS,
+            destination: (loss != Loss::Data as u8).then_some(to),
+            acks_lost: loss == Loss::Acks as u8,
             mtu: mtu_here.min(mtu_there),
             shaping: Shaping {
-                delay_ns: if to == address.port {
-                    delay_here
-                } else {
-                    delay_here.saturating_add(delay_there)
-                },
+                delay_ns,
                 bottleneck: limits.filter(|limit| limit.bytes_per_second != 0).min(),
             },
             ..clear

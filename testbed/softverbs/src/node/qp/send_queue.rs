@@ -41,6 +41,7 @@ pub struct Work {
     due_ns: Option<u64>,
 }
 
+#[derive(Default)]
 pub struct SendQueue {
     pub psn: u32,
     posted: u32,
@@ -103,17 +104,8 @@ impl Qp {
 
 impl SendQueue {
     pub fn new() -> Self {
-        Self {
-            psn: 0,
-            posted: 0,
-            // Room for the usual case, so that an unhindered post never allocates.
-            pending: VecDeque::with_capacity(1),
-            landed: 0,
-            route: Route::default(),
-            peer: None,
-            silent_since_ns: None,
-            refused_since_ns: None,
-        }
+        // Room for the usual case, so that an unhindered post never allocates.
+        Self { pending: VecDeque::with_capacity(1), ..Self::default() }
     }
 
     pub fn flush(&mut self, qp: &Qp) {
