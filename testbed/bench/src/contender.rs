@@ -20,7 +20,7 @@ pub struct Transport {
 impl Transport {
     pub fn find(name: &str, cache: &Path) -> Result<Self> {
         let library = match name {
-            KEEL => keel_driver::build_dir().join("libnccl-net-keel.so"),
+            KEEL => keel_rig::Keel::path(),
             _ if name.starts_with("nccl-") => cache.join(name).join(NCCL_FILE),
             _ => name.into(),
         };

@@ -95,12 +95,8 @@ impl Comparison<'_> {
     fn run_on_one_rail(&self, bench: &Bench, out: &mut Measurement) -> Result<()> {
         let cluster = bench.single_rail()?;
         let size = if let Traffic::Stream { size } = self.traffic { size } else { SMALL };
-        self.run(
-            bench,
-            out,
-            &mut WorkerPair::of_each(bench, &cluster, size),
-            bench.has_perftest.then_some(&cluster),
-        )
+        let mut pairs = WorkerPair::of_each(bench, &cluster, size);
+        self.run(bench, out, &mut pairs, bench.has_perftest.then_some(&cluster))
     }
 
     /// perftest takes turns too, if it is given a cluster.
@@ -117,17 +113,13 @@ impl Comparison<'_> {
             messages = messages.max(pair.attempt(out, |pair| pair.calibrate(self.traffic, self.turn))?);
         }
         for turn in bench.options.turns(self.rounds, pairs.len() + usize::from(perftest.is_some())) {
-            let (name, seconds) = match (pairs.get_mut(turn), perftest) {
-                (Some(pair), _) => (
-                    &*pair.transport.name,
-                    pair.attempt(out, |pair| pair.run_traffic(self.traffic, messages))?,
-                ),
-                (None, Some(cluster)) => {
-                    (PERFTEST, perftest::run_traffic(bench, cluster, self.traffic, messages)?)
-                }
-                (None, None) => unreachable!("perftest has no turn"),
-            };
-            out.record(self.figure.clone(), name, (self.convert)(seconds));
+            if let Some(pair) = pairs.get_mut(turn) {
+                let seconds = pair.attempt(out, |pair| pair.run_traffic(self.traffic, messages))?;
+                out.record(self.figure.clone(), &pair.transport.name, (self.convert)(seconds));
+            } else if let Some(cluster) = perftest {
+                let seconds = perftest::run_traffic(bench, cluster, self.traffic, messages)?;
+                out.record(self.figure.clone(), PERFTEST, (self.convert)(seconds));
+            }
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use crate::orders::{Load, SMALL, STEPS};
 const FIRST_LAP: usize = 256;
 const WARM_UP: usize = 4 * FIRST_LAP;
 
+#[derive(Default)]
 pub struct Loops {
     loops: Vec<Loop>,
     /// A page for each thread, shared by its connections so that buffers add nothing to their cost.
@@ -41,10 +42,6 @@ fn on_threads<T: Send>(threads: usize, work: impl Fn(usize) -> Result<T> + Sync)
 }
 
 impl Loops {
-    pub fn new() -> Self {
-        Self { loops: Vec::new(), pages: Vec::new() }
-    }
-
     /// Connection `n` belongs to thread `n % threads`.
     pub fn grow(&mut self, device: &Device, total: usize, threads: usize) -> Result<f64> {
         self.pages.resize_with(threads, || Buffer::new(2 * SMALL * STEPS));

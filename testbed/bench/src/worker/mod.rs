@@ -26,47 +26,18 @@ struct Device {
     index: c_int,
 }
 
-struct State<'a> {
-    library: &'a Path,
-    device: Device,
-    local: local::Loops,
-    remote: remote::Ends,
-    cache: cache::Regions,
-}
-
 pub fn serve(library: &Path) -> Result<()> {
-    let outcome = Device::open(library).and_then(|device| {
-        let (local, remote, cache) = (local::Loops::new(), remote::Ends::new(0), cache::Regions::default());
-        // Exiting frees thousands of connections faster than closing them does.
-        let mut state = ManuallyDrop::new(State { library, device, local, remote, cache });
-        while let Some(order) = next_order() {
-            reply(&state.execute(order)?);
-        }
-        Ok(())
-    });
-    outcome.inspect_err(|_| log::warnings().iter().for_each(|warning| eprintln!("WARN {warning}")))
+    take_orders(library)
+        .inspect_err(|_| log::warnings().iter().for_each(|warning| eprintln!("WARN {warning}")))
 }
 
-impl Device {
-    /// The one that `NCCL_IB_HCA` leaves, or the fusion of several.
-    fn open(library: &Path) -> Result<Self> {
-        let table = match library.ends_with(NCCL_FILE) {
-            true => Nccl::open(library)?.verbs_table()?,
-            false => Library::open(library)?.table(12)?,
-        };
-        keel_driver::profiler::offer();
-        let net = table.open()?;
-        let members: Vec<_> = (0..net.devices()?).collect();
-        anyhow::ensure!(!members.is_empty(), "{} found no device", library.display());
-        let index = if members.len() == 1 { 0 } else { net.fuse(&members)? };
-        Ok(Self { net, index })
-    }
-}
-
-impl State<'_> {
-    fn execute(&mut self, order: Order) -> Result<Value> {
-        let Self { library, device, local, remote, cache } = self;
-        Ok(match order {
+fn take_orders(library: &Path) -> Result<()> {
+    let state =
+        (Device::open(library)?, local::Loops::default(), remote::Ends::new(0), cache::Regions::default());
+    // Exiting frees thousands of connections faster than closing them does.
+    let (device, local, remote, cache) = &mut *ManuallyDrop::new(state);
+    while let Some(order) = next_order() {
+        reply(&match order {
             Order::Grow { total, threads } => json!(local.grow(device, total, threads)?),
             Order::Count { load, repeats } => json!(local.count(load, repeats)?),
             Order::Time { load, repeats, threads, span } => {
@@ -88,6 +59,23 @@ impl State<'_> {
             Order::Resident => json!(machine::kibibytes("/proc/self/smaps_rollup", "Rss")?),
             Order::Objects => json!(census::objects()?),
             Order::Packets => json!(census::packets(std::env::var("NCCL_IB_HCA")?.trim_start_matches('='))?),
-        })
+        });
+    }
+    Ok(())
+}
+
+impl Device {
+    /// The one that `NCCL_IB_HCA` leaves, or the fusion of several.
+    fn open(library: &Path) -> Result<Self> {
+        let table = match library.ends_with(NCCL_FILE) {
+            true => Nccl::open(library)?.verbs_table()?,
+            false => Library::open(library)?.table(12)?,
+        };
+        keel_driver::profiler::offer();
+        let net = table.open()?;
+        let members: Vec<_> = (0..net.devices()?).collect();
+        anyhow::ensure!(!members.is_empty(), "{} found no device", library.display());
+        let index = if members.len() == 1 { 0 } else { net.fuse(&members)? };
+        Ok(Self { net, index })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use keel_driver::{Buffer, Handle, Listener, RecvComm, Registration, Request, SendComm, poll_until};
+use keel_driver::{Buffer, End, Handle, Listener, Registration, Request, poll_until};
 
 use super::Device;
 use crate::orders::{Outcome, SMALL, STEPS, Traffic};
@@ -18,29 +18,22 @@ pub struct Ends {
     /// Every step of every connection uses it, as perftest uses one buffer.
     buffer: Buffer,
     listeners: Vec<Listener>,
-    senders: Vec<(SendComm, Registration)>,
-    receivers: Vec<(RecvComm, Registration)>,
+    ends: Vec<(End, Registration)>,
 }
 
 /// One end of a stream.
 struct Window<'a> {
-    end: End<'a>,
+    end: &'a End,
+    memory: &'a Registration,
     size: usize,
     unposted: usize,
     open: VecDeque<Request>,
     wrong_sizes: u64,
 }
 
-#[derive(Clone, Copy)]
-enum End<'a> {
-    Sender(&'a (SendComm, Registration)),
-    Receiver(&'a (RecvComm, Registration)),
-}
-
 impl Ends {
     pub fn new(bytes: usize) -> Self {
-        let buffer = Buffer::new(bytes.max(MIN_RECEIVE));
-        Self { buffer, listeners: Vec::new(), senders: Vec::new(), receivers: Vec::new() }
+        Self { buffer: Buffer::new(bytes.max(MIN_RECEIVE)), listeners: Vec::new(), ends: Vec::new() }
     }
 
     pub fn listen(&mut self, device: &Device, count: usize) -> Result<(Vec<Vec<u8>>, f64)> {
@@ -56,13 +49,9 @@ impl Ends {
         timed(|| {
             let mut wrong_sizes = 0;
             for batch in handles.chunks_mut(width) {
-                let known = self.senders.len();
-                for comm in poll_all("connect", batch, |handle| device.net.try_connect(device.index, handle))?
-                {
-                    let memory = comm.register(&self.buffer)?;
-                    self.senders.push((comm, memory));
-                }
-                wrong_sizes += first_messages(self.senders[known..].iter().map(End::Sender))?;
+                let comms =
+                    poll_all("connect", batch, |handle| device.net.try_connect(device.index, handle))?;
+                wrong_sizes += self.add(comms.into_iter().map(End::Send))?;
             }
             Ok(wrong_sizes)
         })
@@ -73,21 +62,27 @@ impl Ends {
             let mut wrong_sizes = 0;
             while !self.listeners.is_empty() {
                 let mut batch: Vec<_> = self.listeners.drain(..width.min(self.listeners.len())).collect();
-                let known = self.receivers.len();
-                for comm in poll_all("accept", &mut batch, |listener| listener.try_accept())? {
-                    let memory = comm.register(&self.buffer)?;
-                    self.receivers.push((comm, memory));
-                }
+                let comms = poll_all("accept", &mut batch, |listener| listener.try_accept())?;
                 drop(batch);
-                wrong_sizes += first_messages(self.receivers[known..].iter().map(End::Receiver))?;
+                wrong_sizes += self.add(comms.into_iter().map(End::Recv))?;
             }
             Ok(wrong_sizes)
         })
     }
 
+    /// Each new end moves a first message, so that nothing put off until then escapes the count.
+    fn add(&mut self, ends: impl Iterator<Item = End>) -> Result<u64> {
+        let known = self.ends.len();
+        for end in ends {
+            let memory = end.register(&self.buffer)?;
+            self.ends.push((end, memory));
+        }
+        drain(&mut self.ends[known..].iter().map(|end| Window::new(end, SMALL, 1)).collect::<Vec<_>>())
+    }
+
     pub fn run_traffic(&self, traffic: Traffic, messages: usize, is_sender: bool) -> Result<Outcome> {
-        let (sender, receiver) = self.senders.first().zip(self.receivers.first()).context("no connection")?;
-        let (sender, receiver) = (End::Sender(sender), End::Receiver(receiver));
+        let first = |sends| self.ends.iter().find(|(end, _)| matches!(end, End::Send(_)) == sends);
+        let (sender, receiver) = first(true).zip(first(false)).context("no connection")?;
         match traffic {
             Traffic::Stream { size } => {
                 let window = Window::new(if is_sender { sender } else { receiver }, size, messages);
@@ -121,11 +116,6 @@ fn poll_all<S, T>(
         Ok(values.iter().all(Option::is_some).then_some(()))
     })?;
     Ok(values.into_iter().flatten().collect())
-}
-
-/// A first message on each, so that nothing put off until then escapes the count.
-fn first_messages<'a>(ends: impl Iterator<Item = End<'a>>) -> Result<u64> {
-    drain(&mut ends.map(|end| Window::new(end, SMALL, 1)).collect::<Vec<_>>())
 }
 
 fn drain(windows: &mut [Window]) -> Result<u64> {
@@ -162,8 +152,8 @@ fn advance(windows: &mut [Window]) -> Result<()> {
 }
 
 impl<'a> Window<'a> {
-    fn new(end: End<'a>, size: usize, messages: usize) -> Self {
-        Self { end, size, unposted: messages, open: VecDeque::with_capacity(STEPS), wrong_sizes: 0 }
+    fn new((end, memory): &'a (End, Registration), size: usize, messages: usize) -> Self {
+        Self { end, memory, size, unposted: messages, open: VecDeque::with_capacity(STEPS), wrong_sizes: 0 }
     }
 
     fn remaining(&self) -> usize {
@@ -176,10 +166,8 @@ impl<'a> Window<'a> {
             return Ok(false);
         }
         let request = match self.end {
-            End::Sender((comm, memory)) => comm.isend(memory.slice(0..self.size), 0)?,
-            End::Receiver((comm, memory)) => {
-                comm.irecv(&[(memory.slice(0..self.size.max(MIN_RECEIVE)), 0)])?
-            }
+            End::Send(comm) => comm.isend(self.memory.slice(0..self.size), 0)?,
+            End::Recv(comm) => comm.irecv(&[(self.memory.slice(0..self.size.max(MIN_RECEIVE)), 0)])?,
         };
         let Some(request) = request else { return Ok(false) };
         self.open.push_back(request);
@@ -193,7 +181,7 @@ impl<'a> Window<'a> {
             return Ok(false);
         };
         self.open.pop_front();
-        self.wrong_sizes += u64::from(matches!(self.end, End::Receiver(_)) && sizes[0] != self.size);
+        self.wrong_sizes += u64::from(matches!(self.end, End::Recv(_)) && sizes[0] != self.size);
         Ok(true)
     }
 }
