@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use keel_rig::{Cluster, ENDLESS, Order, Rank, Settings, Side, Stream};
+use keel_rig::{Cluster, ENDLESS, Rank, Settings, Side, Stream};
 use nix::sys::signal::Signal;
 
 const SHORT_DEADLINES: Settings = &[
@@ -51,7 +51,7 @@ fn a_stop_at_any_point_of_a_handshake_is_no_error_on_softverbs() {
     const TRANSITION: Duration = Duration::from_millis(10);
     let cluster = Cluster::new();
     let pairs: Vec<_> = (0..16).map(|_| cluster.pair(SHORT_DEADLINES)).collect();
-    pairs.iter().flatten().for_each(|rank| rank.order(Order::SlowHandshakes(TRANSITION)));
+    cluster.softverbs().unwrap().set_cost(softverbs_control::Verb::ModifyQp, TRANSITION);
     let mut streams = Vec::new();
     for (index, pair) in pairs.iter().enumerate() {
         streams.push(pair[0].connect_to(&pair[1], 20));

@@ -8,7 +8,6 @@ mod soak;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use keel_rig::fabric::Backend;
 
 use crate::runner::Runner;
 
@@ -17,12 +16,8 @@ use crate::runner::Runner;
 struct Arguments {
     #[command(subcommand)]
     mode: Mode,
-    /// Cases that run side by side. In the guest each needs two rails of its own.
-    #[arg(long, global = true, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
-    jobs: u8,
-    /// Print both ends' logs for cases that pass, too.
-    #[arg(long, global = true)]
-    verbose: bool,
+    #[command(flatten)]
+    runner: Runner,
 }
 
 #[derive(Subcommand)]
@@ -46,8 +41,7 @@ enum Mode {
 
 fn main() -> Result<()> {
     keel_rig::serve_if_rank();
-    let Arguments { mode, jobs, verbose } = Arguments::parse();
-    let runner = Runner { backend: Backend::at_hand(), jobs: jobs.into(), verbose };
+    let Arguments { mode, runner } = Arguments::parse();
     match mode {
         Mode::Test { filters } => runner.run(&cases::matching(&filters)).map(drop),
         Mode::Bench { filters, repeats } => {

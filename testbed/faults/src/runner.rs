@@ -17,10 +17,16 @@ use crate::scenario::Scenario;
 /// The first version that can fuse devices.
 const FUSION_SINCE: u32 = 9;
 
+#[derive(clap::Args)]
 pub struct Runner {
+    #[arg(skip = Backend::at_hand())]
     pub backend: Backend,
-    pub jobs: usize,
-    pub verbose: bool,
+    /// Cases that run side by side. In the guest each needs two rails of its own.
+    #[arg(long, global = true, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
+    pub jobs: u8,
+    /// Print both ends' logs for cases that pass, too.
+    #[arg(long, global = true)]
+    verbose: bool,
 }
 
 impl Runner {
@@ -36,7 +42,7 @@ impl Runner {
             queue.map(|case| self.report(job, case)).collect::<Vec<_>>()
         };
         let outcomes: Vec<_> = thread::scope(|scope| {
-            let jobs: Vec<_> = (0..self.jobs).map(|job| scope.spawn(move || work(job))).collect();
+            let jobs: Vec<_> = (0..self.jobs.into()).map(|job| scope.spawn(move || work(job))).collect();
             jobs.into_iter().flat_map(|job| job.join().unwrap_or(vec![None])).collect()
         });
         drop(panic::take_hook());

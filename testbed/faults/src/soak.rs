@@ -50,7 +50,7 @@ impl Rng {
 
 /// Job `n` draws its set-up and faults from `seed + n`, so `--jobs 1` with that seed repeats it alone.
 pub fn run(runner: &Runner, faults: u64, seed: u64) -> Result<()> {
-    let jobs = runner.jobs as u64;
+    let jobs = u64::from(runner.jobs);
     let share = |job| faults / jobs + u64::from(job < faults % jobs);
     let cases: Vec<_> = (0..jobs).map(|job| case(runner.backend, seed + job, share(job))).collect();
     let mut total = (0, 0, 0);

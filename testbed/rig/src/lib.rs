@@ -20,13 +20,18 @@ mod server;
 mod wait;
 
 pub use cluster::{Cluster, RemoteHost, Settings};
-pub use fabric::{Side, in_guest};
+pub use fabric::Side;
 pub use keel::Keel;
 pub use memory::{Memory, gpu_buffer};
 pub use orders::{DEPTH, ENDLESS, LogLine, Order, Progress, Reduction, Status, TAG, Traffic};
 pub use rank::{Flow, Rank, Stream};
 pub use server::serve_if_rank;
 pub use wait::{print_time, wait_for, wait_until};
+
+/// Whether this is the Soft-RoCE guest, whose network a test may rewire.
+pub fn in_guest() -> bool {
+    std::path::Path::new("/run/keel-guest").exists()
+}
 
 /// Declares `rank::serve`, where a test program's ranks start. It belongs at the program's top level.
 #[macro_export]

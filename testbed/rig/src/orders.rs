@@ -64,8 +64,6 @@ pub enum Order {
     QpsCreated,
     /// On softverbs: ends the next work request with this status.
     FailWork(u32),
-    /// On softverbs: makes each `ibv_modify_qp` take this long.
-    SlowHandshakes(Duration),
     /// The child closes the comms that it inherited, and then takes orders on this socket as a new rank.
     Fork(PathBuf),
     /// Takes this host name, and makes the next forked child pid 1 of a new namespace. It needs root.

@@ -15,15 +15,14 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
 use nix::unistd::{ForkResult, dup2_stdin, dup2_stdout, fork, sethostname};
 use serde_json::{Value, json};
-use softverbs_control::{CallFault, Softverbs, Verb};
+use softverbs_control::{Softverbs, Verb};
 
 use self::flow::{Flow, Stage, code_of};
 use crate::census::{Baseline, Usage, VerbsObjects, check_leaks};
-use crate::fabric::in_guest;
 use crate::keel::Keel;
 use crate::orders::{LogLine, Order, RANK_VARIABLE, Status, Traffic};
 use crate::process::{next_order, reply};
-use crate::sanitizer;
+use crate::{in_guest, sanitizer};
 
 /// A joined thread stays listed for a moment, and a background thread may have a file open.
 const SETTLING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -167,11 +166,6 @@ impl Server {
                 return Ok(json!(Softverbs::loaded().map(|verbs| verbs.calls(Verb::CreateQp))));
             }
             Order::FailWork(status) => Softverbs::load().fail_work(1, status),
-            Order::SlowHandshakes(delay) => Softverbs::load().inject_call(CallFault {
-                times: u64::MAX,
-                delay,
-                ..CallFault::next(Verb::ModifyQp)
-            }),
             Order::Fork(socket) => self.fork(&socket),
             Order::Contain(host) => enter_namespace(CloneFlags::CLONE_NEWPID, &host),
             Order::Isolate { host, address } => isolate(&host, &address),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use keel_driver::DEFAULT_TIMEOUT;
 
-use crate::fabric::in_guest;
+use crate::in_guest;
 
 pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();

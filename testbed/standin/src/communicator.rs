@@ -12,6 +12,7 @@ use crate::nccl::*;
 const BUFFER_BYTES: usize = 256 << 20;
 const POLL: Duration = Duration::from_micros(200);
 
+#[derive(Default)]
 pub struct Communicator {
     pub handle: Handle,
     pub rank: usize,
@@ -35,19 +36,8 @@ impl Communicator {
         cudaStreamCreateWithFlags(&mut stream)?;
         cudaMalloc(&mut input, BUFFER_BYTES)?;
         cudaMalloc(&mut output, BUFFER_BYTES)?;
-        let (rank, ranks, registrations) = (rank as usize, ranks as usize, Vec::new());
-        Ok(Self {
-            handle,
-            rank,
-            ranks,
-            stream,
-            input,
-            output,
-            registrations,
-            round: 0,
-            open_all_reduce: None,
-            timeout,
-        })
+        let (rank, ranks) = (rank as usize, ranks as usize);
+        Ok(Self { handle, rank, ranks, stream, input, output, timeout, ..Self::default() })
     }
 
     /// `end` is `ncclCommDestroy` or `ncclCommAbort`.

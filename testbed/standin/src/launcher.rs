@@ -80,28 +80,23 @@ fn library(options: &Options) -> Result<PathBuf> {
 
 /// In the guest it only describes the GPUs and their PCI tree.
 fn fabric(options: &Options) -> Result<Fabric> {
-    let fabric = if options.machine.is_none() && env::var_os(FABRIC_VARIABLE).is_some() {
-        Fabric::join(Topology::from_environment().map_err(|error| anyhow!(error))?)
-    } else {
-        let topology = match options.machine.as_deref().unwrap_or("hgx") {
-            "default" => Topology::default(),
-            name => Topology::named(name).with_context(|| {
-                format!(
-                    "{name} is none of softverbs' machines: default, or {}",
-                    Topology::MACHINES.join(", ")
-                )
-            })?,
-        };
-        let fabric =
-            topology.peer_memory(if options.rccl { PeerMemory::Amd } else { PeerMemory::Nvidia }).start();
-        // A CPU's copy may store a line's flag before its data, which LL128 forbids. Keeping the order is slow.
-        let is_without_ll128 =
-            ["Simple", "LL", "^LL128"].contains(&env::var("NCCL_PROTO").as_deref().unwrap_or(""));
-        if !is_without_ll128 && !options.rccl {
-            fabric.set_placement(Placement::FlagsLast, 0);
-        }
-        fabric
+    if options.machine.is_none() && env::var_os(FABRIC_VARIABLE).is_some() {
+        return Topology::from_environment().map(Fabric::join).map_err(|error| anyhow!(error));
+    }
+    let topology = match options.machine.as_deref().unwrap_or("hgx") {
+        "default" => Topology::default(),
+        name => Topology::named(name).with_context(|| {
+            format!("{name} is none of softverbs' machines: default, or {}", Topology::MACHINES.join(", "))
+        })?,
     };
+    let fabric =
+        topology.peer_memory(if options.rccl { PeerMemory::Amd } else { PeerMemory::Nvidia }).start();
+    // A CPU's copy may store a line's flag before its data, which LL128 forbids. Keeping the order is slow.
+    let is_without_ll128 =
+        ["Simple", "LL", "^LL128"].contains(&env::var("NCCL_PROTO").as_deref().unwrap_or(""));
+    if !is_without_ll128 && !options.rccl {
+        fabric.set_placement(Placement::FlagsLast, 0);
+    }
     Ok(fabric)
 }
 

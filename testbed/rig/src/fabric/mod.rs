@@ -3,15 +3,11 @@
 mod rxe;
 mod soft;
 
-use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
 
-/// Whether this is the Soft-RoCE guest, whose network a test may rewire.
-pub fn in_guest() -> bool {
-    Path::new("/run/keel-guest").exists()
-}
+use crate::in_guest;
 
 /// One of the two hosts that a fabric stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,16 +1,15 @@
 //! The fabric in the guest: some of the rails that `rxe-fabric` made, left as they were found.
 
 use std::cell::RefCell;
+use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use keel_driver::DEFAULT_TIMEOUT;
 
 use super::{Fabric, Fault, Layout, Nic, Wiring};
+use crate::wait::wait_until;
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 /// The opcode is the first byte after the IP and UDP headers.
@@ -38,6 +37,7 @@ impl Rxe {
         let _slot = SLOTS[slot].lock().unwrap_or_else(PoisonError::into_inner);
         let fabric = Self { first_rail: 2 * slot, layout, present: RefCell::default(), _slot };
         fabric.wire(true)?;
+        layout.nics().for_each(|nic| await_port(&fabric.name(nic)));
         Ok(fabric)
     }
 
@@ -71,23 +71,7 @@ impl Rxe {
                 script.ip.push(format!("link set {link} mtu {}", mtu(apply)));
             }
         }
-        script.run()?;
-        if apply { self.await_ports() } else { Ok(()) }
-    }
-
-    fn await_ports(&self) -> Result<()> {
-        let start = Instant::now();
-        for name in self.layout.nics().map(|nic| self.name(nic)) {
-            let read = |file| fs::read_to_string(format!("/sys/class/infiniband/{name}/ports/1/{file}"));
-            let lacking = || format!("{name} is missing: each job needs two rails (rxe-fabric --rails)");
-            while !read("state").with_context(lacking)?.contains("ACTIVE")
-                || !read("gids/1")?.contains(":ffff:")
-            {
-                ensure!(start.elapsed() < DEFAULT_TIMEOUT, "{name} did not come up");
-                thread::sleep(Duration::from_millis(20));
-            }
-        }
-        Ok(())
+        script.run()
     }
 
     fn add(&self, script: &mut Script, nic: Nic, fault: Fault, present: bool) {
@@ -174,6 +158,15 @@ impl Script {
         }
         Ok(())
     }
+}
+
+fn await_port(device: &str) {
+    let read = |file| {
+        fs::read_to_string(format!("/sys/class/infiniband/{device}/ports/1/{file}")).unwrap_or_else(|error| {
+            panic!("{device}: {error}; each job needs two rails (rxe-fabric --rails)")
+        })
+    };
+    wait_until(device, || read("state").contains("ACTIVE") && read("gids/1").contains(":ffff:"));
 }
 
 fn mtu(small: bool) -> u32 {
