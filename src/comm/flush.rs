@@ -142,7 +142,7 @@ enum State {
     /// Everything written so far has been flushed, and nothing is being written.
     Settled,
     /// `first` is the number of the loopback's first flush.
-    CounterDelta { loopback: Loopback, first: u64 },
+    Reading { loopback: Loopback, first: u64 },
     /// The service has the loopback, or it has failed.
     Waiting,
 }
@@ -191,13 +191,13 @@ impl Flusher {
     }
 
     pub fn readers(&self) -> usize {
-        if let State::CounterDelta { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
+        if let State::Reading { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
     }
 
     /// The loopback, if a flush waits for the service to open it.
     pub fn unopened(&self) -> Option<&Loopback> {
         match &self.state {
-            State::CounterDelta { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
+            State::Reading { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
                 Some(loopback)
             }
             _ => None,
@@ -207,8 +207,8 @@ impl Flusher {
     /// Hands `opened` back if no flush waits for it any more.
     pub fn install(&mut self, opened: Result<Loopback, Fault>) -> Result<Option<Loopback>, Fault> {
         match (opened, &mut self.state) {
-            (Ok(opened), State::CounterDelta { loopback, .. }) => *loopback = opened,
-            (Err(fault), State::CounterDelta { .. }) => {
+            (Ok(opened), State::Reading { loopback, .. }) => *loopback = opened,
+            (Err(fault), State::Reading { .. }) => {
                 self.broken = self.take_loopback();
                 return Err(fault);
             }
@@ -222,7 +222,7 @@ impl Flusher {
     }
 
     fn read(&mut self, regions: &Regions) -> Result<(), Fault> {
-        let State::CounterDelta { loopback: Loopback { readers, .. }, first } = &mut self.state else {
+        let State::Reading { loopback: Loopback { readers, .. }, first } = &mut self.state else {
             return Ok(());
         };
         readers.iter_mut().try_for_each(AuxQp::poll)?;
@@ -252,7 +252,7 @@ impl Flusher {
 
     /// Whether open flushes can finish without a new epoch.
     pub fn is_reading(&self) -> bool {
-        matches!(self.state, State::CounterDelta { .. })
+        matches!(self.state, State::Reading { .. })
     }
 
     pub fn may_read(&self, region: usize) -> bool {
@@ -264,7 +264,7 @@ impl Flusher {
     /// Flushes wait from now until [`Self::settle`].
     pub fn take_loopback(&mut self) -> Option<Loopback> {
         match std::mem::replace(&mut self.state, State::Waiting) {
-            State::CounterDelta { loopback, .. } => Some(loopback),
+            State::Reading { loopback, .. } => Some(loopback),
             _ => self.broken.take(),
         }
     }
@@ -275,6 +275,6 @@ impl Flusher {
     }
 
     pub fn resume(&mut self, loopback: Loopback) {
-        self.state = State::CounterDelta { loopback, first: self.begun };
+        self.state = State::Reading { loopback, first: self.begun };
     }
 }

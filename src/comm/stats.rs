@@ -7,11 +7,11 @@ use crate::observe::counters::Counters;
 use crate::transfer::Role;
 
 /// Requests between two samples. One more is a prime, so that no pattern of NCCL's falls in step with it.
-const LONGEST_STRIDE: u32 = 250;
+const MAX_SAMPLE_STRIDE: u32 = 250;
 /// How fast a rail's rate and share forget.
 const MEMORY: Duration = Duration::from_secs(1);
 /// With less work than this, a rail's rate is mostly sampling error.
-const LEAST_BUSY: Duration = Duration::from_millis(400);
+const MIN_BUSY: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Copy, Default)]
 pub struct Traffic {
@@ -85,7 +85,7 @@ impl CommStats {
     pub fn is_sample(&mut self) -> bool {
         let is_sample = self.until_sample == 0;
         if is_sample {
-            self.stride = (2 * self.stride + 1).min(LONGEST_STRIDE);
+            self.stride = (2 * self.stride + 1).min(MAX_SAMPLE_STRIDE);
         }
         self.until_sample = if is_sample { self.stride } else { self.until_sample - 1 };
         is_sample
@@ -200,7 +200,7 @@ impl RailStats {
     }
 
     pub fn busy_bytes_per_s(&self) -> Option<u64> {
-        (self.recent_busy >= LEAST_BUSY).then(|| (self.recent_bytes / self.recent_busy.as_secs_f32()) as u64)
+        (self.recent_busy >= MIN_BUSY).then(|| (self.recent_bytes / self.recent_busy.as_secs_f32()) as u64)
     }
 }
 

@@ -10,10 +10,10 @@ use serde::Deserialize;
 use super::script;
 use crate::handle::Handle;
 use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
-use crate::transfer::notice::ImmData;
-use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
-use crate::transfer::sender::{ChunkLimits, SendCookie, SendWire, Sender, Write};
+use crate::transfer::receiver::{Receiver, RecvQueues, Target};
+use crate::transfer::sender::{ChunkLimits, SendCookie, SendQueues, Sender, Write};
 use crate::transfer::{Delivered, MAX_GROUP, QpLayout, WINDOW};
 
 const MEMORY: Range<u64> = 1 << 32..(1 << 32) + (1 << 18);
@@ -71,7 +71,7 @@ struct Wire {
     unacknowledged: VecDeque<(usize, Option<SendCookie>)>,
 }
 
-impl SendWire for Wire {
+impl SendQueues for Wire {
     fn ring(&self) -> &Ring {
         &self.ring
     }
@@ -92,7 +92,7 @@ impl SendWire for Wire {
     }
 }
 
-impl ReceiveWire for Wire {
+impl RecvQueues for Wire {
     fn staging(&self) -> &Ring {
         &self.ring
     }

@@ -3,7 +3,7 @@
 use crate::comm::stats::Traffic;
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::transfer::notice::ImmData;
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::{SendCookie, Sender};
 use crate::verbs::{Completion, opcode, status};

@@ -4,6 +4,6 @@ pub mod aux_qp;
 pub mod completion;
 pub mod factory;
 pub mod fault;
+pub mod non_empty;
 pub mod qp_set;
 pub mod setup;
-pub mod several;

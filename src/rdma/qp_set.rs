@@ -9,14 +9,14 @@ use std::sync::Arc;
 use super::completion::{Completes, WrId};
 use super::factory::ControlMem;
 use super::fault::Fault;
-use super::several::Several;
+use super::non_empty::NonEmpty;
 use crate::comm::stats::RailStats;
 use crate::control::message::RemoteBlock;
 use crate::device::{ControlBlock, Nic};
 use crate::transfer::Role;
 use crate::transfer::credit::{FETCHED_AT, Ring};
-use crate::transfer::receiver::ReceiveWire;
-use crate::transfer::sender::{ChunkLimits, SendCookie, SendWire, Write};
+use crate::transfer::receiver::RecvQueues;
+use crate::transfer::sender::{ChunkLimits, SendCookie, SendQueues, Write};
 use crate::transfer::watchdog::Watchdog;
 use crate::verbs::{Completion, Cq, Operation, Qp, ReceiveBatch, SendRequest, Verb, opcode, status};
 
@@ -36,9 +36,9 @@ impl Default for Batch {
 }
 
 pub struct QpSet {
-    pub(crate) lanes: Several<DataQp>,
+    pub(crate) lanes: NonEmpty<DataQp>,
     /// One for each rail.
-    pub(crate) cqs: Several<Arc<Cq>>,
+    pub(crate) cqs: NonEmpty<Arc<Cq>>,
     pub(crate) nics: Vec<Arc<Nic>>,
     /// The sender's credit ring, or the receiver's staging ring: its address and local key.
     ring: (u64, u32),
@@ -118,8 +118,8 @@ impl QpSet {
         Self {
             is_plain: false,
             signal_mask: (1 << lanes[0].depth.div_ceil(2).ilog2()) - 1,
-            lanes: Several::new(lanes),
-            cqs: Several::new(cqs),
+            lanes: NonEmpty::new(lanes),
+            cqs: NonEmpty::new(cqs),
             nics,
             ring: (anchor.block.addr(), anchor.block.lkey()),
             _anchor: anchor,
@@ -305,7 +305,7 @@ impl QpSet {
     }
 }
 
-impl SendWire for QpSet {
+impl SendQueues for QpSet {
     #[inline(always)]
     fn ring(&self) -> &Ring {
         self.shared_ring()
@@ -348,7 +348,7 @@ impl SendWire for QpSet {
     }
 }
 
-impl ReceiveWire for QpSet {
+impl RecvQueues for QpSet {
     #[inline(always)]
     fn staging(&self) -> &Ring {
         self.shared_ring()

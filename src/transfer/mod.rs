@@ -5,9 +5,9 @@
 #![forbid(unsafe_code)]
 
 pub mod credit;
-mod hunger;
+mod credit_fetch;
+pub mod imm_data;
 pub mod memory;
-pub mod notice;
 pub mod receiver;
 pub mod sender;
 #[cfg(test)]

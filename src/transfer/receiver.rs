@@ -6,8 +6,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::credit::{Credit, Format, Ring};
+use super::imm_data::ImmData;
 use super::memory::{Buffer, Keys, Regions};
-use super::notice::ImmData;
 use super::{MAX_GROUP, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
@@ -15,7 +15,7 @@ use crate::handle::{Handle, Kind};
 
 const NOT_STREAMING: u32 = u32::MAX;
 
-pub trait ReceiveWire {
+pub trait RecvQueues {
     /// Where credits are laid out before they are sent.
     fn staging(&self) -> &Ring;
     fn has_room(&self) -> bool;
@@ -162,7 +162,7 @@ impl Receiver {
     #[inline(always)]
     pub fn receive_plain(
         &mut self,
-        wire: &mut impl ReceiveWire,
+        wire: &mut impl RecvQueues,
         regions: &Regions,
         keys: &Keys,
         target: Target,
@@ -226,7 +226,7 @@ impl Receiver {
 
     /// [`Self::advance`], unless the credits that wait can go on waiting for company.
     #[inline(always)]
-    pub fn advance_if_due(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
+    pub fn advance_if_due(&mut self, wire: &mut impl RecvQueues, regions: &Regions) {
         if self.has_backlog() && (self.are_credits_due() || !self.can_all_be_fetched()) {
             self.advance(wire, regions);
         }
@@ -240,7 +240,7 @@ impl Receiver {
 
     /// Sends the credits that the window and the wire have room for.
     #[inline(never)]
-    pub fn advance(&mut self, wire: &mut impl ReceiveWire, regions: &Regions) {
+    pub fn advance(&mut self, wire: &mut impl RecvQueues, regions: &Regions) {
         if self.admitted != self.posted {
             self.admit_waiting();
         }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 
 use self::backlog::Part;
 use super::credit::{Credit, Format, Ring};
-use super::hunger::CreditFetchTimer;
+use super::credit_fetch::CreditFetchTimer;
+use super::imm_data::ImmData;
 use super::memory::{Buffer, Region, Regions};
-use super::notice::ImmData;
 use super::stripes::Stripes;
 use super::{LINE, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
 use crate::handle::slab::Slab;
@@ -20,7 +20,7 @@ use crate::handle::{Handle, Kind};
 /// As many as NCCL has steps in flight.
 const MOST_FETCHED: usize = 8;
 
-pub trait SendWire {
+pub trait SendQueues {
     fn ring(&self) -> &Ring;
     fn has_room(&self, lane: usize) -> bool;
     /// A failure shows later, as a fault of the wire.
@@ -143,7 +143,7 @@ impl Sender {
     /// Returns the request and the bytes that fit the receive. `None` declines, with no effect.
     pub fn send(
         &mut self,
-        wire: &mut impl SendWire,
+        wire: &mut impl SendQueues,
         regions: &Regions,
         mut buffer: Buffer,
         tag: i32,
@@ -178,7 +178,7 @@ impl Sender {
     #[inline(always)]
     pub fn send_plain(
         &mut self,
-        wire: &mut impl SendWire,
+        wire: &mut impl SendQueues,
         region: &Region,
         buffer: Buffer,
         tag: i32,
@@ -200,7 +200,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn is_one_write(&self, wire: &impl SendWire, len: u32) -> bool {
+    fn is_one_write(&self, wire: &impl SendQueues, len: u32) -> bool {
         len < self.direct_below && self.backlog == 0 && wire.has_room(0)
     }
 
@@ -233,7 +233,7 @@ impl Sender {
     /// Follows a send that found no credit. True if one has been fetched; otherwise it fetches when that is due.
     pub fn forage(
         &mut self,
-        wire: &mut impl SendWire,
+        wire: &mut impl SendQueues,
         latency: Duration,
         clock: impl Fn() -> Instant,
     ) -> bool {
@@ -255,7 +255,7 @@ impl Sender {
 
     /// Posts what had to wait for room or for a credit. Follows every poll of the completions.
     #[inline(always)]
-    pub fn advance(&mut self, wire: &mut impl SendWire, regions: &Regions) {
+    pub fn advance(&mut self, wire: &mut impl SendQueues, regions: &Regions) {
         self.poll = self.poll.wrapping_add(2);
         if self.backlog > 0 {
             self.post_backlog(wire, regions);
@@ -319,7 +319,7 @@ impl Sender {
     }
 
     /// Whether the last send was declined for want of a credit, and that still holds.
-    pub fn is_starved(&self, wire: &impl SendWire) -> bool {
+    pub fn is_starved(&self, wire: &impl SendQueues) -> bool {
         self.starved_at == self.posted()
             && (self.starved || self.credit(wire.ring(), self.group.first).is_none())
     }

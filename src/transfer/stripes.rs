@@ -6,9 +6,9 @@
 use super::{LINE, MAX_RAILS, QpLayout};
 
 /// Below this, a second write and completion cost more than the second rail saves.
-const SMALLEST_PART: u32 = 8192;
+const MIN_PART: u32 = 8192;
 const FULL_WEIGHT: u64 = 1 << 12;
-const LEAST_WEIGHT: u64 = FULL_WEIGHT / 64;
+const MIN_WEIGHT: u64 = FULL_WEIGHT / 64;
 
 pub struct Stripes {
     layout: QpLayout,
@@ -30,7 +30,7 @@ impl Stripes {
 
     pub fn is_striped(&self, len: u32) -> bool {
         let parts = u32::from(self.layout.parts_per_stripe());
-        parts > 1 && len >= parts * SMALLEST_PART
+        parts > 1 && len >= parts * MIN_PART
     }
 
     /// Calls `part` with a lane and a length, in the order of the message's bytes.
@@ -82,7 +82,7 @@ impl Stripes {
 
     pub fn on_finished_last(&mut self, laggard: usize) {
         let rails = &mut self.rails[..self.layout.rails.into()];
-        rails[laggard].weight = (rails[laggard].weight * 31 / 32).max(LEAST_WEIGHT);
+        rails[laggard].weight = (rails[laggard].weight * 31 / 32).max(MIN_WEIGHT);
         let heaviest = rails.iter().map(|rail| rail.weight).max().unwrap_or(FULL_WEIGHT);
         rails.iter_mut().for_each(|rail| rail.weight = rail.weight * FULL_WEIGHT / heaviest);
     }

@@ -18,7 +18,7 @@ pub struct Reading {
 pub enum Finding {
     Fine,
     /// Post a signalled empty write. The NIC of a slow or stopped peer still acknowledges it.
-    Ping,
+    KeepaliveDue,
     Stalled,
 }
 
@@ -45,7 +45,7 @@ impl Watchdog {
             return Finding::Fine;
         }
         self.unchanged = Some(((lane.acknowledged, true), now));
-        Finding::Ping
+        Finding::KeepaliveDue
     }
 }
 
@@ -84,6 +84,9 @@ mod tests {
             (3000, confirmed),
             (3300, confirmed),
         ]);
-        assert_eq!(seen, [Finding::Fine, Finding::Ping, Finding::Fine, Finding::Fine, Finding::Ping]);
+        assert_eq!(
+            seen,
+            [Finding::Fine, Finding::KeepaliveDue, Finding::Fine, Finding::Fine, Finding::KeepaliveDue]
+        );
     }
 }

@@ -43,7 +43,7 @@ impl QpSet {
             match lane.watchdog.check(reading, now, stall) {
                 Finding::Fine => {}
                 // An empty write names no memory, so it needs no key.
-                Finding::Ping => self.write_ring(index, 0..0, true),
+                Finding::KeepaliveDue => self.write_ring(index, 0..0, true),
                 Finding::Stalled => stalled = Some((index % self.cqs.count()) as u8),
             }
         }

@@ -1,10 +1,10 @@
 //! Sends that are not one write, or must wait: their parts queue by lane, and are cut into writes as room comes.
 
-use super::{ChunkLimits, Send, SendCookie, SendWire, Sender, Write};
+use super::{ChunkLimits, Send, SendCookie, SendQueues, Sender, Write};
 use crate::transfer::LINE;
 use crate::transfer::credit::{Credit, Ring};
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::Regions;
-use crate::transfer::notice::ImmData;
 
 /// What is left to post of a send's share on one lane.
 pub(super) struct Part {
@@ -45,7 +45,7 @@ impl Sender {
     }
 
     #[inline(never)]
-    pub(super) fn post_backlog(&mut self, wire: &mut impl SendWire, regions: &Regions) {
+    pub(super) fn post_backlog(&mut self, wire: &mut impl SendQueues, regions: &Regions) {
         while let Some(&index) = self.replays.front() {
             let Some(credit) = self.format.read(wire.ring(), self.sends[index.into()].sequence) else {
                 break;

@@ -10,7 +10,7 @@ use super::fabric::{byte, empty_ring, set_byte};
 use super::for_all;
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
-use crate::transfer::receiver::{ReceiveWire, Receiver, Target};
+use crate::transfer::receiver::{Receiver, RecvQueues, Target};
 use crate::transfer::{MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
@@ -90,7 +90,7 @@ struct NarrowWire {
     room: usize,
 }
 
-impl ReceiveWire for NarrowWire {
+impl RecvQueues for NarrowWire {
     fn staging(&self) -> &Ring {
         &self.staging
     }

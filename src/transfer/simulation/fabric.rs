@@ -10,9 +10,9 @@ use super::buffers::{Buffers, offset_of, pieces};
 use super::dice::Dice;
 use super::scenario::{EpochParams, Workload};
 use crate::transfer::credit::{FETCHED_AT, Ring};
-use crate::transfer::notice::ImmData;
-use crate::transfer::receiver::ReceiveWire;
-use crate::transfer::sender::{SendCookie, SendWire, Write};
+use crate::transfer::imm_data::ImmData;
+use crate::transfer::receiver::RecvQueues;
+use crate::transfer::sender::{SendCookie, SendQueues, Write};
 
 /// A write that has left the sender. It can land after the sender's fence, until the receiver's.
 struct Packet {
@@ -201,7 +201,7 @@ impl Fabric {
     }
 }
 
-impl SendWire for Fabric {
+impl SendQueues for Fabric {
     fn ring(&self) -> &Ring {
         &self.ring
     }
@@ -211,14 +211,14 @@ impl SendWire for Fabric {
     }
 
     fn write(&mut self, lane: usize, write: &Write) {
-        assert!(SendWire::has_room(self, lane), "a write on a full lane");
+        assert!(SendQueues::has_room(self, lane), "a write on a full lane");
         assert!(write.len <= self.link.terms.longest_write, "a write longer than the NIC takes");
         self.link.lanes[lane].places_taken += 1;
         self.link.lanes[lane].posted.push_back(*write);
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
-        assert!(SendWire::has_room(self, 0), "a fetch on a full lane");
+        assert!(SendQueues::has_room(self, 0), "a fetch on a full lane");
         if self.link.receiver_is_open && self.link.fetched.is_empty() {
             let staged = bytes.map(|at| (FETCHED_AT + at, byte(&self.staging, at)));
             self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
@@ -226,7 +226,7 @@ impl SendWire for Fabric {
     }
 }
 
-impl ReceiveWire for Fabric {
+impl RecvQueues for Fabric {
     fn staging(&self) -> &Ring {
         &self.staging
     }
@@ -242,7 +242,7 @@ impl ReceiveWire for Fabric {
     }
 
     fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
-        assert!(ReceiveWire::has_room(self), "credits on a full lane");
+        assert!(RecvQueues::has_room(self), "credits on a full lane");
         self.expect_notices(expected);
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());

@@ -7,8 +7,8 @@ use super::for_all;
 use super::scenario::EpochParams;
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::Buffer;
-use crate::transfer::notice::ImmData;
 use crate::transfer::receiver::{Receiver, Target};
 use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, QpLayout, WINDOW, slot_of};
 

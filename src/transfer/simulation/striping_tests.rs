@@ -11,7 +11,7 @@ use super::for_all;
 use super::scenario::{EpochParams, shapes};
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
-use crate::transfer::sender::{SendCookie, SendWire, Sender, Write};
+use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
 use crate::transfer::stripes::Stripes;
 use crate::transfer::{LINE, MAX_MESSAGE, QpLayout, WINDOW};
 
@@ -74,7 +74,7 @@ struct TimedWire {
     now: u64,
 }
 
-impl SendWire for TimedWire {
+impl SendQueues for TimedWire {
     fn ring(&self) -> &Ring {
         &self.ring
     }

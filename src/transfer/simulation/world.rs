@@ -15,7 +15,7 @@ use crate::transfer::sender::Sender;
 
 /// Turns in a row in which nothing happens, before a run counts as hung.
 const HUNG_AFTER: usize = 20_000;
-const MOST_STEPS: usize = 1_000_000;
+const MAX_STEPS: usize = 1_000_000;
 
 /// What happened in a run, so that tests can tell that their faults struck where it matters.
 #[derive(Clone, Copy, Debug, Default)]
@@ -93,7 +93,7 @@ pub fn run(workload: &Workload, terms: &[EpochParams], seed: u64, faults: &[(usi
         } else {
             idle += 1;
         }
-        assert!(idle < HUNG_AFTER && world.tally.steps < MOST_STEPS, "the run never ends: {:?}", world.tally);
+        assert!(idle < HUNG_AFTER && world.tally.steps < MAX_STEPS, "the run never ends: {:?}", world.tally);
     }
     world.check_that_nothing_is_left();
     world.tally

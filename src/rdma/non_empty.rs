@@ -2,12 +2,12 @@
 
 use std::ops::{Index, IndexMut};
 
-pub struct Several<T> {
+pub struct NonEmpty<T> {
     first: T,
     rest: Vec<T>,
 }
 
-impl<T> Several<T> {
+impl<T> NonEmpty<T> {
     /// # Panics
     /// If there is no item.
     pub fn new(mut items: Vec<T>) -> Self {
@@ -29,7 +29,7 @@ impl<T> Several<T> {
     }
 }
 
-impl<T> Index<usize> for Several<T> {
+impl<T> Index<usize> for NonEmpty<T> {
     type Output = T;
 
     #[inline(always)]
@@ -38,7 +38,7 @@ impl<T> Index<usize> for Several<T> {
     }
 }
 
-impl<T> IndexMut<usize> for Several<T> {
+impl<T> IndexMut<usize> for NonEmpty<T> {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut T {
         if index == 0 { &mut self.first } else { &mut self.rest[index - 1] }
