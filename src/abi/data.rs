@@ -6,38 +6,13 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use super::guard::{Size, guard, handle, null_argument, pointer, produce, produce_unguarded, required};
+use super::guard::{Size, guard, handle, null_argument, produce, required};
 use super::nccl::ncclResult_t;
 use super::profiler;
 use crate::error::Result;
-use crate::handle::Handle;
 use crate::plugin::{BufferDesc, MAX_GROUP, Tested, data};
 
 type Pointers = *mut *mut c_void;
-
-/// Stores the request that the short way returns, or else takes the long way.
-#[inline(always)]
-unsafe fn post(
-    request: Pointers,
-    short: impl FnOnce() -> Option<Handle>,
-    long: impl FnOnce() -> Result<Handle>,
-) -> ncclResult_t {
-    // SAFETY: the module's promise.
-    guard(|| unsafe {
-        match (!request.is_null()).then(short).flatten() {
-            Some(handle) => request.write(pointer(handle)),
-            None => aside(move || produce_unguarded(request, "request", long))?,
-        }
-        Ok(())
-    })
-}
-
-/// Keeps the long way's code and registers out of the short one.
-#[cold]
-#[inline(never)]
-fn aside(long: impl FnOnce() -> Result<()>) -> Result<()> {
-    long()
-}
 
 pub unsafe extern "C" fn isend_v6<S: Size>(
     comm: *mut c_void,
@@ -62,7 +37,7 @@ pub unsafe extern "C" fn isend_v10<S: Size, const V: u8>(
     parent_event: *mut c_void,
     request: Pointers,
 ) -> ncclResult_t {
-    let posting = BufferDesc {
+    let desc = BufferDesc {
         address: buffer.expose_provenance() as u64,
         len: size.widen(),
         tag,
@@ -70,12 +45,16 @@ pub unsafe extern "C" fn isend_v10<S: Size, const V: u8>(
     };
     // SAFETY: the module's promise.
     unsafe {
-        post(
+        produce(
             request,
-            move || data::send_plain(handle(comm), posting),
+            "request",
+            #[inline(always)]
             move || {
-                let posted = data::send(handle(comm), posting)?;
-                Ok(profiler::start(posted, [(parent_event, posting.len)].into_iter()))
+                let posted = data::isend(handle(comm), desc)?;
+                if let Some(qp) = posted.for_profiler {
+                    profiler::start(posted.request, qp, 1, move |_| (parent_event, desc.len));
+                }
+                Ok(posted.request)
             },
         )
     }
@@ -118,14 +97,21 @@ impl<S: Size> Arrays<S> {
 
     /// # Safety
     /// The result is called only with positions below `n`, and only if `n` is a valid count.
+    #[inline(always)]
     unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> BufferDesc> {
-        match self.missing() {
-            // A wrong count is the graver mistake, and is reported by the caller.
-            Some(name) if (1..=MAX_GROUP).contains(&n.widen()) => Err(null_argument(name)),
-            // SAFETY: the caller's promise and the module's.
-            _ => Ok(move |at| unsafe { self.read(at) }),
+        if let Some(name) = self.missing() {
+            refuse_missing(name, n)?;
         }
+        // SAFETY: the caller's promise and the module's.
+        Ok(move |at| unsafe { self.read(at) })
     }
+}
+
+/// A wrong count is the graver mistake, and is left for the comm to report.
+#[cold]
+#[inline(never)]
+fn refuse_missing(name: &str, n: c_int) -> Result<()> {
+    if (1..=MAX_GROUP).contains(&n.widen()) { Err(null_argument(name)) } else { Ok(()) }
 }
 
 pub unsafe extern "C" fn irecv_v6<S: Size>(
@@ -154,24 +140,21 @@ pub unsafe extern "C" fn irecv_v10<S: Size, const V: u8>(
     request: Pointers,
 ) -> ncclResult_t {
     let arrays = Arrays { buffers, sizes, tags: Some(tags), memories };
-    // SAFETY: the module's promise. `receive` asks only for positions below a valid count, and fails on any other.
+    // SAFETY: the module's promise. `irecv` asks only for positions below a valid count, and fails on any other.
     unsafe {
-        post(
+        produce(
             request,
+            "request",
+            #[inline(always)]
             move || {
-                if n == 1 && arrays.missing().is_none() {
-                    data::receive_plain(handle(comm), arrays.read(0))
-                } else {
-                    None
+                let posted = data::irecv(handle(comm), n.widen(), arrays.reader(n)?)?;
+                if let Some(qp) = posted.for_profiler
+                    && !parent_events.is_null()
+                {
+                    let buffer = move |at| (parent_events.add(at).read(), sizes.add(at).read().widen());
+                    profiler::start(posted.request, qp, n.widen(), buffer);
                 }
-            },
-            move || {
-                let posted = data::receive(handle(comm), n.widen(), arrays.reader(n)?)?;
-                let count = if parent_events.is_null() { 0 } else { n.widen() };
-                Ok(profiler::start(
-                    posted,
-                    (0..count).map(|at| (parent_events.add(at).read(), arrays.read(at).len)),
-                ))
+                Ok(posted.request)
             },
         )
     }
@@ -186,13 +169,13 @@ pub unsafe extern "C" fn iflush(
     request: Pointers,
 ) -> ncclResult_t {
     let arrays = Arrays { buffers, sizes, tags: None, memories };
-    // SAFETY: the module's promise. `flush` asks only for positions below a valid count.
-    unsafe { produce(request, "request", || data::flush(handle(comm), n.widen(), arrays.reader(n)?)) }
+    // SAFETY: the module's promise. `iflush` asks only for positions below a valid count.
+    unsafe { produce(request, "request", || data::iflush(handle(comm), n.widen(), arrays.reader(n)?)) }
 }
 
 pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mut c_int) -> ncclResult_t {
     // SAFETY: the module's promise. Positions are those of the request's own buffers.
-    let report = move |at: usize, size: u32| unsafe {
+    let set_size = move |at: usize, size: u32| unsafe {
         if !sizes.is_null() {
             sizes.add(at).write(size as c_int);
         }
@@ -202,13 +185,12 @@ pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mu
         // SAFETY: the module's promise.
         let set_done = move |is_done: bool| unsafe { done.write(is_done.into()) };
         set_done(false);
-        match data::test_plain(handle(request)) {
-            Some(Tested::Pending) => {}
-            Some(Tested::Done(size)) => {
-                report(0, size);
-                set_done(true);
-            }
-            None => aside(move || data::test(handle(request), report, profiler::stop).map(set_done))?,
+        let tested = data::test(handle(request), set_size)?;
+        if tested.is_done() {
+            set_done(true);
+        }
+        if tested == Tested::Profiled {
+            profiler::stop(handle(request));
         }
         Ok(())
     })

@@ -11,7 +11,7 @@ use rdma_sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
 
 use super::nccl::{self, ncclProfilerCallback_t};
 use crate::handle::Handle;
-use crate::plugin::{Posted, ProfilerEvents, data};
+use crate::plugin::{ProfiledQp, ProfilerEvents, data};
 
 static CALLBACK: AtomicPtr<()> = AtomicPtr::new(null_mut());
 
@@ -24,42 +24,53 @@ fn installed() -> ncclProfilerCallback_t {
     unsafe { std::mem::transmute::<*mut (), ncclProfilerCallback_t>(CALLBACK.load(Ordering::Acquire)) }
 }
 
-/// Starts an event for each buffer, given as its parent event and its length. Returns the request.
+/// Starts an event for each of a request's `count` buffers, given as its parent event and its length.
 ///
 /// # Safety
 /// Each parent is null, or what NCCL passed to this call.
-pub unsafe fn start(posted: Posted, buffers: impl Iterator<Item = (*mut c_void, usize)>) -> Handle {
-    let (Some(place), Some(callback)) = (posted.for_profiler, installed()) else { return posted.request };
-    let mut events = ProfilerEvents::default();
-    for (event, (parent, length)) in
-        events.iter_mut().zip(buffers).filter(|(_, (parent, _))| !parent.is_null())
-    {
+#[cold]
+#[inline(never)]
+pub unsafe fn start(
+    request: Handle,
+    qp: ProfiledQp,
+    count: usize,
+    buffer: impl Fn(usize) -> (*mut c_void, usize),
+) {
+    let Some(callback) = installed() else { return };
+    let (mut events, mut started) = (ProfilerEvents::default(), 0);
+    for (parent, length) in (0..count).map(buffer).filter(|(parent, _)| !parent.is_null()) {
         let mut details = nccl::ncclProfilerNetIbDescr_v1_t {
             kind: nccl::NCCL_PROFILER_QP as u8,
             qp: nccl::ncclProfilerQp_t {
-                device: place.nic as _,
-                request: posted.request.0,
+                device: qp.nic().into(),
+                request: request.0,
                 opcode: IBV_WR_RDMA_WRITE_WITH_IMM as _,
-                number: place.qp as _,
+                number: qp.number() as _,
                 length,
             },
         };
-        let (mut started, plugin) = (null_mut(), nccl::NCCL_PROFILER_VERBS_V1.into());
+        let (mut event, plugin) = (null_mut(), nccl::NCCL_PROFILER_VERBS_V1.into());
         // SAFETY: the caller's promise. The profiler copies the details.
         unsafe {
-            callback(&mut started, nccl::NCCL_PROFILER_START as _, parent, plugin, (&raw mut details).cast())
+            callback(&mut event, nccl::NCCL_PROFILER_START as _, parent, plugin, (&raw mut details).cast())
         };
-        *event = started.expose_provenance();
+        if !event.is_null() {
+            events[started] = event.expose_provenance();
+            started += 1;
+        }
     }
-    if events != ProfilerEvents::default() {
-        data::keep_profiler_events(posted.request, events);
+    if started > 0 {
+        data::keep_profiler_events(request, &events);
     }
-    posted.request
 }
 
-pub fn stop(events: ProfilerEvents) {
-    let Some(callback) = installed() else { return };
-    for mut event in events.into_iter().filter(|&event| event != 0).map(with_exposed_provenance_mut) {
+/// Stops the events of a request that is done.
+#[cold]
+#[inline(never)]
+pub fn stop(request: Handle) {
+    let (Some(events), Some(callback)) = (data::take_profiler_events(request), installed()) else { return };
+    for &event in events.iter().take_while(|&&event| event != 0) {
+        let mut event = with_exposed_provenance_mut(event);
         // SAFETY: the callback started this event, which is stopped only here.
         unsafe { callback(&mut event, nccl::NCCL_PROFILER_STOP as _, null_mut(), 0, null_mut()) };
     }

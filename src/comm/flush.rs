@@ -1,136 +1,19 @@
-//! Makes received bytes visible to the GPU, by reading one of them back through every NIC that writes.
+//! `iflush`: makes received bytes visible to the GPU, by reading one of them back through every NIC that writes.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::collections::VecDeque;
 
-use parking_lot::Mutex;
-
-use crate::control::message::{RemoteBlock, TrafficClass};
-use crate::device::Nic;
-use crate::error::{Error, Kind as ErrorKind, Result, error};
+use super::faults::Faults;
+use super::request::{BufferDesc, Tested, bad_count, bad_size, stale_request};
+use crate::error::{Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
-use crate::rdma::aux_qp::AuxQp;
-use crate::rdma::factory::QpFactory;
-use crate::rdma::fault::{Fault, LinkFault};
-use crate::transfer::memory::{Buffer, Keys, Regions};
-use crate::verbs::{Access, Address, Verb};
+use crate::rdma::fault::Fault;
+use crate::rdma::loopback::Loopback;
+use crate::transfer::memory::{Buffer, Region, Regions};
+use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
-const DEPTH: u32 = 16;
 /// `NCCL_NET_MAX_REQUESTS`. A flush cannot be declined, so more than these do allocate.
 const RESERVED_FLUSHES: usize = 32;
-/// A NIC whose port is down may never answer its own read.
-const PARTING_LIMIT: Duration = Duration::from_millis(50);
-const MUTE_FOR: Duration = Duration::from_secs(5);
-
-/// NICs that have just failed a parting flush. The other sessions that leave them do not each wait again.
-#[derive(Default)]
-pub struct FlushBackoff(Mutex<HashMap<usize, Instant>>);
-
-impl FlushBackoff {
-    fn contains(&self, nic: &Nic) -> bool {
-        self.0.lock().get(&nic.index).is_some_and(|since| since.elapsed() < MUTE_FOR)
-    }
-}
-
-/// Self-connected queue pairs on an epoch's NICs, made on first use.
-pub struct Loopback {
-    factory: QpFactory,
-    rails: Vec<(Arc<Nic>, Address)>,
-    readers: Vec<AuxQp>,
-}
-
-impl Loopback {
-    pub fn new(factory: QpFactory, rails: Vec<(Arc<Nic>, Address)>) -> Self {
-        Self { factory, rails, readers: Vec::new() }
-    }
-
-    fn reader(&self, rail: usize) -> Result<AuxQp> {
-        let (nic, address) = &self.rails[rail];
-        let address = &nic.loopback_address(address);
-        let mut reader = AuxQp::new(&self.factory, nic, address, DEPTH, Access::REMOTE_READ)?;
-        reader.rail = rail as u8;
-        let attrs = self.factory.attrs(address.mtu, TrafficClass::default());
-        reader.connect(&self.factory, &reader.contact, attrs)?;
-        Ok(reader)
-    }
-
-    /// The first rail on each NIC.
-    fn distinct_rails(&self) -> impl Iterator<Item = usize> {
-        let nic = |rail: usize| self.rails[rail].0.index;
-        (0..self.rails.len()).filter(move |&rail| (0..rail).all(|earlier| nic(earlier) != nic(rail)))
-    }
-
-    pub(super) fn blueprint(&self) -> Self {
-        Self::new(self.factory.clone(), self.rails.clone())
-    }
-
-    /// Makes the readers, which can block. It is a link fault if a NIC is no longer at its address.
-    pub fn open(mut self) -> Result<Self, Fault> {
-        let open = |rail: usize| {
-            let (nic, address) = &self.rails[rail];
-            // The port may have been down for just that moment.
-            let again =
-                |error: Error| if error.kind() == ErrorKind::Remote { self.reader(rail) } else { Err(error) };
-            match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
-                Ok(reader) => Ok(reader),
-                Err(error) if has_moved(nic, address) => {
-                    Err(Fault::Link(LinkFault { rail: Some(rail as u8), error }))
-                }
-                Err(error) => Err(Fault::Fatal(error)),
-            }
-        };
-        self.readers = self.distinct_rails().map(open).collect::<Result<_, _>>()?;
-        Ok(self)
-    }
-
-    /// Flushes all that the old NICs wrote before a session leaves them, since no later flush can.
-    ///
-    /// Where a NIC cannot do it any more, its lanes have at least been drained, and a recovery takes
-    /// far longer than a write stays in flight on PCIe.
-    pub fn final_flush(mut self, samples: &[(u64, Keys)], mute: &FlushBackoff) {
-        // They may be what failed.
-        self.readers.clear();
-        for rail in
-            self.distinct_rails().filter(|&rail| !samples.is_empty() && !mute.contains(&self.rails[rail].0))
-        {
-            let flushed = self.reader(rail).and_then(|mut reader| {
-                let deadline = Instant::now() + PARTING_LIMIT;
-                let mut unread =
-                    samples.iter().map(|&(address, keys)| RemoteBlock { address, key: keys[rail] });
-                loop {
-                    // Judged before the poll, so that a thread that was held up does not blame the NIC.
-                    let (is_late, completed) = (Instant::now() > deadline, reader.completed());
-                    match reader.has_room().then(|| unread.next()) {
-                        Some(Some(byte)) => reader.post(Verb::Read, byte, 1).map_err(Fault::into_error)?,
-                        Some(None) if reader.is_idle() => return Ok(()),
-                        _ => {
-                            reader.poll().map_err(Fault::into_error)?;
-                            if reader.completed() > completed {
-                                continue;
-                            }
-                            if is_late {
-                                return Err(error!(System, "it did not answer"));
-                            }
-                            std::thread::yield_now();
-                        }
-                    }
-                }
-            });
-            if let Err(cause) = flushed {
-                mute.0.lock().insert(self.rails[rail].0.index, Instant::now());
-                log::info!("no last flush through {}: {cause}", self.rails[rail].0);
-            }
-        }
-    }
-}
-
-/// Asks the device itself: the event may not have come yet. The service learns of the change by its own refresh.
-fn has_moved(nic: &Nic, address: &Address) -> bool {
-    nic.refresh();
-    nic.address().ok().as_ref() != Some(address)
-}
 
 #[derive(Default)]
 struct Flush {
@@ -143,19 +26,19 @@ enum State {
     Settled,
     /// `first` is the number of the loopback's first flush.
     Reading { loopback: Loopback, first: u64 },
-    /// The service has the loopback, or it has failed.
+    /// The session has the loopback, or it has failed.
     Waiting,
 }
 
-/// Flushes finish in the order in which they began.
+/// A comm's flushes. They finish in the order in which they began.
 pub struct Flusher {
     requests: Slab<Flush>,
     unposted: VecDeque<Buffer>,
     begun: u64,
     finished: u64,
     state: State,
-    /// A failed loopback, kept so that the service can part with its NICs.
-    broken: Option<Loopback>,
+    /// A failed loopback, kept so that the session can make its final flush.
+    broken: Option<Box<Loopback>>,
 }
 
 impl Flusher {
@@ -177,8 +60,55 @@ impl Flusher {
         self.unposted.reserve_exact(RESERVED_FLUSHES.saturating_sub(self.unposted.len()));
     }
 
+    /// Flushes the last buffer that is on the GPU and not empty. A null handle means that there is nothing to wait for.
+    #[inline(always)]
+    pub fn iflush(
+        &mut self,
+        regions: &Regions,
+        faults: &mut Faults,
+        count: usize,
+        desc: impl Fn(usize) -> BufferDesc,
+    ) -> Result<Handle> {
+        // One byte is read. NCCL 2.20 to 2.23 pass a size that may run past the registration's end.
+        let single = (count == 1).then(|| desc(0)).filter(|only| (1..=MAX_MESSAGE).contains(&only.len));
+        match single.and_then(|only| regions.find(only.memory, only.address, 1)) {
+            Some(found) if found.1.on_gpu => self.begin(regions, faults, found),
+            _ => self.iflush_any(regions, faults, count, desc),
+        }
+    }
+
+    #[inline(never)]
+    fn iflush_any(
+        &mut self,
+        regions: &Regions,
+        faults: &mut Faults,
+        count: usize,
+        desc: impl Fn(usize) -> BufferDesc,
+    ) -> Result<Handle> {
+        if count > MAX_GROUP {
+            return Err(bad_count("iflush", count));
+        }
+        let mut last_on_gpu = None;
+        for BufferDesc { address, len, memory, .. } in (0..count).map(desc) {
+            if len > MAX_MESSAGE {
+                return Err(bad_size(len));
+            }
+            let (buffer, region) = regions.check(memory, address, len.min(1) as u32)?;
+            if region.on_gpu && len > 0 {
+                last_on_gpu = Some((buffer, region));
+            }
+        }
+        last_on_gpu.map_or(Ok(Handle::NULL), |found| self.begin(regions, faults, found))
+    }
+
     /// A null handle means that there is nothing to wait for.
-    pub fn begin(&mut self, buffer: Buffer) -> Result<Handle> {
+    #[inline(always)]
+    pub fn begin(
+        &mut self,
+        regions: &Regions,
+        faults: &mut Faults,
+        (buffer, region): (Buffer, &Region),
+    ) -> Result<Handle> {
         if matches!(self.state, State::Settled) {
             return Ok(Handle::NULL);
         }
@@ -186,73 +116,100 @@ impl Flusher {
             self.requests.claim().ok_or_else(|| error!(Internal, "a million flushes are open"))?;
         *flush = Flush { number: self.begun, region: buffer.region };
         self.begun += 1;
-        self.unposted.push_back(buffer);
+        match &mut self.state {
+            State::Reading { loopback, .. } if self.unposted.is_empty() && loopback.has_room() => {
+                if let Err(fault) = loopback.read(buffer.address, &region.keys) {
+                    self.on_fault(faults, fault);
+                }
+            }
+            _ => self.enqueue(regions, faults, buffer.address, buffer.region),
+        }
         Ok(handle)
     }
 
-    pub fn readers(&self) -> usize {
-        if let State::Reading { loopback, .. } = &self.state { loopback.readers.len() } else { 0 }
+    #[cold]
+    #[inline(never)]
+    fn enqueue(&mut self, regions: &Regions, faults: &mut Faults, address: u64, region: u32) {
+        self.unposted.push_back(Buffer { address, len: 1, region });
+        self.advance(regions, faults);
     }
 
-    /// The loopback, if a flush waits for the service to open it.
+    /// Releases the flush if it has finished.
+    #[inline(never)]
+    pub fn test(&mut self, regions: &Regions, faults: &mut Faults, handle: Handle) -> Result<Tested> {
+        let number = self.requests.get(handle).ok_or_else(|| stale_request(handle))?.number;
+        if number >= self.finished {
+            self.advance(regions, faults);
+        }
+        if number < self.finished {
+            self.requests.release(handle);
+            return Ok(Tested::Done);
+        }
+        // What a peer sent before it left can still be flushed.
+        if !matches!(self.state, State::Reading { .. }) {
+            faults.check()?;
+        }
+        Ok(if faults.wakes_session { Tested::Blocked } else { Tested::Pending })
+    }
+
+    /// Takes in completions, and posts what waited for room.
+    #[inline(always)]
+    pub fn advance(&mut self, regions: &Regions, faults: &mut Faults) {
+        let State::Reading { loopback, first } = &mut self.state else { return };
+        match loopback.poll() {
+            Ok(finished) => self.finished = *first + finished,
+            Err(fault) => return self.on_fault(faults, fault),
+        }
+        if !self.unposted.is_empty() {
+            self.post_queued(regions, faults);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_queued(&mut self, regions: &Regions, faults: &mut Faults) {
+        faults.wakes_session |= self.unopened().is_some();
+        while let State::Reading { loopback, .. } = &mut self.state
+            && loopback.has_room()
+            && let Some(buffer) = self.unposted.pop_front()
+        {
+            if let Err(fault) = loopback.read(buffer.address, &regions.of(&buffer).keys) {
+                self.on_fault(faults, fault);
+            }
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_fault(&mut self, faults: &mut Faults, fault: Fault) {
+        self.broken = self.take_loopback().map(Box::new);
+        faults.note(fault);
+    }
+
+    pub fn qp_count(&self) -> usize {
+        if let State::Reading { loopback, .. } = &self.state { loopback.qp_count() } else { 0 }
+    }
+
+    /// The loopback, if a flush waits for the session to open it.
     pub fn unopened(&self) -> Option<&Loopback> {
         match &self.state {
-            State::Reading { loopback, .. } if self.is_busy() && loopback.readers.is_empty() => {
-                Some(loopback)
-            }
+            State::Reading { loopback, .. } if self.is_busy() && loopback.qp_count() == 0 => Some(loopback),
             _ => None,
         }
     }
 
-    /// Hands `opened` back if no flush waits for it any more.
-    pub fn install(&mut self, opened: Result<Loopback, Fault>) -> Result<Option<Loopback>, Fault> {
+    /// Takes the outcome of opening the loopback. Hands it back if no flush waits for it any more.
+    pub fn install(&mut self, faults: &mut Faults, opened: Result<Loopback, Fault>) -> Option<Loopback> {
         match (opened, &mut self.state) {
             (Ok(opened), State::Reading { loopback, .. }) => *loopback = opened,
-            (Err(fault), State::Reading { .. }) => {
-                self.broken = self.take_loopback();
-                return Err(fault);
-            }
-            (opened, _) => return Ok(opened.ok()),
+            (Err(fault), State::Reading { .. }) => self.on_fault(faults, fault),
+            (opened, _) => return opened.ok(),
         }
-        Ok(None)
-    }
-
-    pub fn advance(&mut self, regions: &Regions) -> Result<(), Fault> {
-        self.read(regions).inspect_err(|_| self.broken = self.take_loopback())
-    }
-
-    fn read(&mut self, regions: &Regions) -> Result<(), Fault> {
-        let State::Reading { loopback: Loopback { readers, .. }, first } = &mut self.state else {
-            return Ok(());
-        };
-        readers.iter_mut().try_for_each(AuxQp::poll)?;
-        self.finished = *first + readers.iter().map(AuxQp::completed).min().unwrap_or(0);
-        while !readers.is_empty() && readers.iter().all(AuxQp::has_room) {
-            let Some(buffer) = self.unposted.pop_front() else { break };
-            for reader in readers.iter_mut() {
-                let byte = RemoteBlock {
-                    address: buffer.address,
-                    key: regions.of(&buffer).keys[usize::from(reader.rail)],
-                };
-                reader.post(Verb::Read, byte, 1)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// `None` for a stale handle. A finished flush is released.
-    pub fn take_if_finished(&mut self, handle: Handle) -> Option<bool> {
-        let is_finished = self.requests.get(handle)?.number < self.finished;
-        Some(is_finished && self.requests.release(handle))
+        None
     }
 
     pub fn is_busy(&self) -> bool {
         self.finished < self.begun
-    }
-
-    /// Whether open flushes can finish without a new epoch.
-    pub fn is_reading(&self) -> bool {
-        matches!(self.state, State::Reading { .. })
     }
 
     pub fn may_read(&self, region: usize) -> bool {
@@ -261,14 +218,15 @@ impl Flusher {
             .any(|(_, flush)| flush.number >= self.finished && flush.region as usize == region)
     }
 
-    /// Flushes wait from now until [`Self::settle`].
+    /// Gives up the loopback. Flushes wait from now until [`Self::settle`].
     pub fn take_loopback(&mut self) -> Option<Loopback> {
         match std::mem::replace(&mut self.state, State::Waiting) {
             State::Reading { loopback, .. } => Some(loopback),
-            _ => self.broken.take(),
+            _ => self.broken.take().map(|loopback| *loopback),
         }
     }
 
+    /// Finishes every open flush, once the final flush has covered them.
     pub fn settle(&mut self) {
         self.unposted.clear();
         (self.finished, self.state) = (self.begun, State::Settled);

@@ -1,98 +1,406 @@
-//! What lives under a comm's own lock: the transfer machines, joined to verbs.
+//! What lives under a comm's own lock: a sender or a receiver, joined to its QPs.
 //!
-//! The data path here allocates nothing and formats nothing until something goes wrong. It never repairs
-//! anything either: it notes the fault and raises [`Comm::fault_pending`], and the service does the rest.
+//! The data path allocates nothing and formats nothing until something goes wrong. It never repairs anything either:
+//! it notes the fault, and the session does the rest. The session holds the lock only for moments, and makes its slow
+//! verbs calls on parts that it has taken out.
 
-mod data;
-mod fast_path;
+mod faults;
 mod flush;
-mod late_sends;
 mod observers;
 mod poison;
 mod progress;
-mod report;
-pub mod stats;
+mod recv;
+mod request;
+mod send;
+mod stats;
+mod test;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-pub use self::data::{BufferDesc, Posted, stale_request};
-pub use self::fast_path::Tested;
+use self::faults::Faults;
 use self::flush::Flusher;
-pub use self::flush::{FlushBackoff, Loopback};
-use self::late_sends::LateSends;
 pub use self::observers::ProfilerEvents;
 use self::observers::RequestObservers;
 pub use self::poison::poison_on_panic;
-pub use self::progress::{ProgressMark, Use};
-use self::stats::CommStats;
+use self::progress::Endpoint;
+pub use self::progress::{ProgressMark, TickResult, Use};
+use self::recv::RecvComm;
+pub use self::request::{BufferDesc, Posted, ProfiledQp, Tested, stale_request};
+use self::send::SendComm;
+use self::stats::{CommStats, Waits};
 pub use self::stats::{CounterDelta, Wait};
-use crate::error::Error;
-use crate::rdma::fault::LinkFault;
+use self::test::Reporter;
+use crate::error::{Error, Result, error};
+use crate::handle::Handle;
+use crate::observe::request_log::RequestLog;
+use crate::observe::status::Objects;
+use crate::rdma::fault::{Fault, LinkFault};
+pub use crate::rdma::loopback::{FlushBackoff, Loopback};
 use crate::rdma::qp_set::QpSet;
-use crate::transfer::Role;
-use crate::transfer::memory::Regions;
-use crate::transfer::receiver::Receiver;
-use crate::transfer::sender::Sender;
-
-/// With a tag of its own, which is quicker to test than a niche.
-#[repr(u8)]
-enum Endpoint {
-    Sender(Sender),
-    Receiver(Receiver),
-}
+use crate::transfer::memory::{Keys, Regions};
+use crate::transfer::{Delivered, QpLayout, Role};
+use crate::verbs::Completion;
 
 pub struct Comm {
-    machine: Endpoint,
-    /// `None` between epochs. Sends are then declined, and receives wait in the journal.
-    wire: Option<QpSet>,
+    endpoint: Endpoint,
+    /// `None` between epochs. Sends are then declined, and receives wait.
+    qps: Option<Box<QpSet>>,
     pub regions: Regions,
+    faults: Faults,
     flusher: Flusher,
-    /// Sticky. Requests that were delivered before it are still reported done.
-    failure: Option<Error>,
-    /// A panic has passed through it. Only its fence and its reaping still touch it.
-    is_poisoned: bool,
-    /// For how long a failure of the peer or the network is kept from NCCL.
-    error_delay: Duration,
-    /// `Some` if the peer deregistered a buffer under an open receive.
-    late_sends: Option<LateSends>,
-    link_fault: Option<LinkFault>,
-    stalled_rail: Option<u8>,
-    /// There is a fault that the service has not been told of.
-    pub fault_pending: bool,
-    /// Declines sends, for a drill.
-    paused: bool,
-    /// NCCL would not ask for the flush that this epoch's NICs need.
-    flushes_itself: bool,
-    warned_of_truncation: bool,
-    /// Both ends, for messages.
-    label: String,
     pub observers: RequestObservers,
     pub stats: CommStats,
 }
 
+/// NCCL's calls. Each inlines what it does for one buffer on one QP, and keeps the general case out of line.
+impl Comm {
+    #[inline(always)]
+    pub fn isend(&mut self, desc: BufferDesc) -> Result<Posted> {
+        if let (Endpoint::Send(comm), Some(qps), None) =
+            (&mut self.endpoint, &mut self.qps, self.faults.failure())
+            && let Some(request) = comm.isend_single(qps, &self.regions, desc)
+        {
+            return Ok(request.map_or(Posted::DECLINED, |request| self.posted(request)));
+        }
+        let request = self.isend_any(desc.address, desc.len, desc.tag, desc.memory)?;
+        Ok(if request.is_null() { Posted::DECLINED } else { self.posted(request) })
+    }
+
+    /// The buffer comes in pieces, which stay in registers.
+    #[inline(never)]
+    fn isend_any(&mut self, address: u64, len: usize, tag: i32, memory: Handle) -> Result<Handle> {
+        let Endpoint::Send(comm) = &mut self.endpoint else { return Err(self.wrong_end("isend", "receive")) };
+        let desc = BufferDesc { address, len, tag, memory };
+        let request = comm.isend(self.qps.as_deref_mut(), &self.regions, &self.faults, &self.stats, desc);
+        request.map_err(|error| self.faults.label_error(error))
+    }
+
+    /// `desc` is asked for each position below `count`, if that is valid.
+    #[inline(always)]
+    pub fn irecv(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
+        if let (1, Endpoint::Recv(comm), Some(qps), None) =
+            (count, &mut self.endpoint, &mut self.qps, self.faults.failure())
+            && let Some(request) = comm.irecv_single::<true>(qps, &self.regions, desc(0))
+        {
+            return Ok(self.posted(request));
+        }
+        let request = self.irecv_any(count, desc)?;
+        Ok(self.posted(request))
+    }
+
+    #[inline(never)]
+    fn irecv_any(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
+        let Endpoint::Recv(comm) = &mut self.endpoint else { return Err(self.wrong_end("irecv", "send")) };
+        let request = comm.irecv(self.qps.as_deref_mut(), &self.regions, &self.faults, count, desc);
+        request.map_err(|error| self.faults.label_error(error))
+    }
+
+    /// A null handle means that no flush is needed.
+    #[inline(always)]
+    pub fn iflush(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
+        let Endpoint::Recv(_) = self.endpoint else { return Err(self.wrong_end("iflush", "send")) };
+        let request = self.flusher.iflush(&self.regions, &mut self.faults, count, desc);
+        request.map_err(|error| self.faults.label_error(error))
+    }
+
+    /// Once the request is done, calls `set_size` with each buffer's position and size, and releases it.
+    #[inline(always)]
+    pub fn test(&mut self, request: Handle, set_size: impl FnMut(usize, u32)) -> Result<Tested> {
+        let Self { endpoint, qps, regions, faults, flusher, observers, stats } = self;
+        let reporter = Reporter { stats, observers, set_size };
+        match endpoint {
+            Endpoint::Send(comm) => comm.test(qps, regions, faults, request, reporter),
+            Endpoint::Recv(comm) => comm.test(qps, regions, faults, flusher, request, reporter),
+            Endpoint::Poisoned => faults.check().map(|()| Tested::Pending),
+        }
+    }
+
+    #[inline(always)]
+    fn posted(&mut self, request: Handle) -> Posted {
+        let for_profiler = if self.observers.watch_post() { self.observe_post(request) } else { None };
+        Posted { request, for_profiler }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn observe_post(&mut self, request: Handle) -> Option<ProfiledQp> {
+        let nic = || self.stats.rails.first().map_or(0, |rail| rail.nic as u16);
+        let number = || self.qps.as_deref().map_or(0, QpSet::first_qp_number);
+        self.observers.posted(request).then(|| ProfiledQp::new(nic(), number()))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wrong_end(&self, call: &str, end: &str) -> Error {
+        match (&self.endpoint, self.faults.failure()) {
+            (Endpoint::Poisoned, Some(failure)) => failure.clone(),
+            _ => self.faults.label_error(error!(InvalidArgument, "{call} was called on a {end} comm")),
+        }
+    }
+
+    /// Whether something has happened that the session must be woken for. It says so once.
+    #[inline(always)]
+    pub fn take_wake(&mut self) -> bool {
+        self.faults.wakes_session && std::mem::take(&mut self.faults.wakes_session)
+    }
+}
+
+/// Progress without NCCL's calls, and the comm's state.
 impl Comm {
     pub fn new(role: Role, slot: usize, label: String, keeps_step_log: bool, error_delay: Duration) -> Self {
         Self {
-            machine: match role {
-                Role::Sender => Endpoint::Sender(Sender::new(slot)),
-                Role::Receiver => Endpoint::Receiver(Receiver::new(slot)),
+            endpoint: match role {
+                Role::Sender => Endpoint::Send(SendComm::new(slot)),
+                Role::Receiver => Endpoint::Recv(RecvComm::new(slot)),
             },
-            wire: None,
+            qps: None,
             regions: Regions::new(slot),
+            faults: Faults::new(label, error_delay),
             flusher: Flusher::new(slot),
-            failure: None,
-            is_poisoned: false,
-            error_delay,
-            late_sends: None,
-            link_fault: None,
-            stalled_rail: None,
-            fault_pending: false,
-            paused: false,
-            flushes_itself: false,
-            warned_of_truncation: false,
-            label,
             observers: RequestObservers::new(keeps_step_log),
-            stats: CommStats::new(),
+            stats: CommStats::new(role),
         }
+    }
+
+    /// Takes in completions, and posts what was waiting for them.
+    pub fn progress(&mut self) {
+        if let Some(qps) = &mut self.qps {
+            self.endpoint.progress(qps, &self.regions);
+            self.faults.take_from(qps);
+        }
+        if self.flusher.is_busy() && !self.is_poisoned() {
+            self.flusher.advance(&self.regions, &mut self.faults);
+        }
+    }
+
+    /// Keeps a comm moving that gets no calls, watches its QPs, and samples its waits.
+    pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> TickResult {
+        if self.is_poisoned() {
+            return TickResult { wake: self.take_wake(), drive_backlog: false, is_at_rest: true };
+        }
+        let before = self.progress_mark();
+        // A receiver that has gone quiet may have coalesced credits.
+        if let (Endpoint::Recv(comm), Some(qps)) = (&mut self.endpoint, &mut self.qps) {
+            comm.receiver.advance(&mut **qps, &self.regions);
+        }
+        if self.endpoint.waits_for_data() || self.awaits_completion() || self.has_backlog() {
+            self.progress();
+        }
+        let waits = self.waits();
+        self.stats.tick(waits, self.qps.as_deref(), self.endpoint.has_undelivered_sends(), now, elapsed);
+        let was_starved =
+            if let Endpoint::Send(comm) = &mut self.endpoint { comm.sender.take_starved() } else { false };
+        let waits_for_peer = was_starved || self.endpoint.waits_for_data() || self.has_backlog();
+        let was_stalled = self.faults.stalled_rail.take().is_some();
+        if let Some(qps) = &mut self.qps {
+            self.faults.stalled_rail = qps.watch(waits_for_peer, now, stall);
+            self.faults.take_from(qps);
+        }
+        TickResult {
+            wake: self.take_wake() | (was_stalled != self.faults.stalled_rail.is_some()),
+            drive_backlog: self.has_backlog() && self.progress_mark() != before,
+            is_at_rest: waits == Waits::default()
+                && (self.qps.is_none() || !waits_for_peer && !self.awaits_completion()),
+        }
+    }
+
+    /// Takes in completions, and gives the peer's NIC something new to acknowledge. Returns `None` between epochs.
+    pub fn send_keepalive(&mut self) -> Option<ProgressMark> {
+        self.progress();
+        self.qps.as_mut()?.send_keepalive();
+        Some(self.progress_mark())
+    }
+
+    pub fn progress_mark(&self) -> ProgressMark {
+        ProgressMark {
+            acknowledged: self.qps.as_deref().map_or(0, QpSet::acknowledged),
+            arrived: self.endpoint.arrived(),
+        }
+    }
+
+    fn awaits_completion(&self) -> bool {
+        self.qps.as_deref().is_some_and(QpSet::awaits_completion)
+    }
+
+    /// Whether work waits in software.
+    pub fn has_backlog(&self) -> bool {
+        self.endpoint.has_backlog()
+    }
+
+    pub fn has_undelivered_sends(&self) -> bool {
+        self.endpoint.has_undelivered_sends()
+    }
+
+    pub fn open_requests(&self) -> usize {
+        self.endpoint.open_requests()
+    }
+
+    pub fn use_of(&self, memory: Handle) -> Use {
+        match self.endpoint.use_of(memory.index()) {
+            Use::None if self.flusher.may_read(memory.index()) => Use::Read,
+            used => used,
+        }
+    }
+
+    fn waits(&self) -> Waits {
+        if self.failure().is_some() { Waits::default() } else { self.endpoint.waits(self.qps.as_deref()) }
+    }
+
+    /// The gravest thing that it waits for, and for how long that has not moved.
+    pub fn waiting(&self, now: Instant) -> Option<(Wait, Duration)> {
+        self.stats.waiting(self.waits(), now)
+    }
+
+    pub fn drain_counters(&mut self) -> CounterDelta {
+        self.stats.read_rails(self.qps.as_deref());
+        self.stats.drain(self.endpoint.reported())
+    }
+
+    /// Its verbs objects. A region that several comms share counts for each.
+    pub fn objects(&self) -> Objects {
+        let (qps, rails) = self.qps.as_deref().map_or((0, 0), |qps| (qps.qp_count(), qps.nics().count()));
+        let (readers, mrs) = (self.flusher.qp_count(), self.regions.count() * self.stats.rails.len());
+        Objects { qps: (qps + readers) as u64, cqs: (rails + readers) as u64, mrs: mrs as u64 }
+    }
+
+    /// Returns the log that it had.
+    pub fn set_trace_log(&mut self, log: Option<Box<RequestLog>>) -> Option<Box<RequestLog>> {
+        self.observers.set_trace_log(log)
+    }
+}
+
+/// Faults, and the steps from one epoch to the next.
+impl Comm {
+    pub fn failure(&self) -> Option<&Error> {
+        self.faults.failure()
+    }
+
+    /// Fails the comm for good. Returns the error that stands, which names both ends.
+    pub fn fail(&mut self, cause: &Error) -> Error {
+        self.faults.fail(cause)
+    }
+
+    /// Fails even the requests that seem delivered. The next tick has the session fence the comm and end.
+    #[cold]
+    #[inline(never)]
+    fn poison(&mut self) {
+        self.endpoint = Endpoint::Poisoned;
+        self.faults.note(Fault::Fatal(error!(
+            Internal,
+            "a bug in Keel, please report it: a panic left it unusable"
+        )));
+    }
+
+    fn is_poisoned(&self) -> bool {
+        matches!(self.endpoint, Endpoint::Poisoned)
+    }
+
+    /// Has the coming failure show in `test`, and not in `isend`.
+    pub fn accept_late_sends(&mut self, slot: usize) {
+        if let (Endpoint::Send(comm), None) = (&mut self.endpoint, self.faults.failure()) {
+            comm.accept_late_sends(slot);
+        }
+    }
+
+    pub fn pause_sends(&mut self, is_paused: bool) {
+        if let Endpoint::Send(comm) = &mut self.endpoint {
+            comm.is_paused = is_paused;
+        }
+    }
+
+    pub fn link_fault(&self) -> Option<LinkFault> {
+        self.faults.link.clone()
+    }
+
+    pub fn stalled_rail(&self) -> Option<u8> {
+        self.faults.stalled_rail
+    }
+
+    /// The first half of a fence. Nothing is posted or completed after it.
+    pub fn take_qps(&mut self) -> Option<QpSet> {
+        self.faults.stalled_rail = None;
+        self.stats.read_rails(self.qps.as_deref());
+        let mut qps = *self.qps.take()?;
+        self.faults.take_from(&mut qps);
+        Some(qps)
+    }
+
+    /// The second half of a fence, with what [`QpSet::stop`] found.
+    pub fn absorb(&mut self, completions: &[Completion]) {
+        if let Err(violation) = self.endpoint.absorb(completions) {
+            self.faults.note(Fault::Fatal(violation));
+        }
+    }
+
+    /// This end's report after a fence.
+    pub fn delivered(&self) -> Delivered {
+        self.endpoint.delivered()
+    }
+
+    /// Takes in the peer's report, on a fenced comm.
+    pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
+        match &mut self.endpoint {
+            Endpoint::Send(comm) => comm.sender.settle(theirs),
+            Endpoint::Recv(comm) => comm.receiver.settle(theirs)?,
+            Endpoint::Poisoned => self.faults.check()?,
+        }
+        Ok(())
+    }
+
+    /// Starts an epoch, and replays what was not delivered.
+    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, loopback: Option<Loopback>, flushes_itself: bool) {
+        self.endpoint.resume(&qps, layout, flushes_itself);
+        self.stats.begin_epoch(&qps);
+        if let Some(loopback) = loopback {
+            self.flusher.resume(loopback);
+        }
+        (self.qps, self.faults.link) = (Some(Box::new(qps)), None);
+        if self.has_backlog() {
+            self.progress();
+        }
+    }
+}
+
+/// The session's part in flushes.
+impl Comm {
+    pub fn reserve_flushes(&mut self) {
+        self.flusher.reserve();
+    }
+
+    pub fn is_flushing(&self) -> bool {
+        self.flusher.is_busy()
+    }
+
+    /// If a flush waits for its QPs, a loopback to open.
+    pub fn unopened_loopback(&self) -> Option<Loopback> {
+        self.flusher.unopened().map(Loopback::unopened_copy)
+    }
+
+    /// Takes what came of opening it. Returns it if it is no longer wanted, so that it is destroyed outside the lock.
+    pub fn install_loopback(&mut self, opened: Result<Loopback, Fault>) -> Option<Loopback> {
+        let unwanted = self.flusher.install(&mut self.faults, opened);
+        self.progress();
+        unwanted
+    }
+
+    /// Gives up the loopback. Flushes wait from now until [`Self::settle_flushes`].
+    pub fn take_loopback(&mut self) -> Option<Loopback> {
+        self.flusher.take_loopback()
+    }
+
+    /// An address in each GPU registration, with its keys.
+    pub fn gpu_samples(&self) -> Vec<(u64, Keys)> {
+        self.regions.on_gpu().map(|region| (region.address, region.keys)).collect()
+    }
+
+    pub fn settle_flushes(&mut self) {
+        self.flusher.settle();
+    }
+}
+
+impl AsMut<Comm> for Comm {
+    #[inline(always)]
+    fn as_mut(&mut self) -> &mut Comm {
+        self
     }
 }

@@ -1,8 +1,6 @@
 //! A panic may leave a comm half changed, so the comm is never used again.
 
 use super::Comm;
-use crate::error::{Result, error};
-use crate::rdma::fault::Fault;
 
 /// Runs `action` on a comm or its holder, and poisons the comm if that panics. Only unwinding pays for this.
 #[inline(always)]
@@ -19,38 +17,13 @@ pub fn poison_on_panic<H: AsMut<Comm>, T>(holder: &mut H, action: impl FnOnce(&m
     result
 }
 
-impl AsMut<Comm> for Comm {
-    #[inline(always)]
-    fn as_mut(&mut self) -> &mut Comm {
-        self
-    }
-}
-
-impl Comm {
-    /// The next tick has the session fence the comm and end.
-    #[cold]
-    #[inline(never)]
-    fn poison(&mut self) {
-        self.is_poisoned = true;
-        self.note(Fault::Fatal(error!(
-            Internal,
-            "a bug in Keel, please report it: a panic left it unusable"
-        )));
-    }
-
-    /// Unlike other failures, this one also fails requests that seem delivered.
-    #[inline(always)]
-    pub fn unless_poisoned(&self) -> Result<()> {
-        if self.is_poisoned { self.unless_failed(()) } else { Ok(()) }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::time::{Duration, Instant};
 
     use super::*;
     use crate::error::Kind;
+    use crate::handle::Handle;
     use crate::sys::thread::contain;
     use crate::transfer::Role;
 
@@ -59,10 +32,10 @@ mod tests {
         let mut comm = Comm::new(Role::Sender, 0, "connection 1".into(), false, Duration::ZERO);
         let wakes = |comm: &mut Comm| comm.tick(Instant::now(), Duration::ZERO, Duration::MAX).wake;
         poison_on_panic(&mut comm, Comm::progress);
-        assert!(comm.unless_poisoned().is_ok() && !wakes(&mut comm));
+        assert!(comm.failure().is_none() && !wakes(&mut comm));
 
         assert!(contain::<()>(|| poison_on_panic(&mut comm, |_| panic!("on purpose"))).is_err());
-        assert_eq!(comm.unless_poisoned().unwrap_err().kind(), Kind::Internal);
+        assert_eq!(comm.test(Handle::NULL, |_, _| {}).err().unwrap().kind(), Kind::Internal);
         assert!(wakes(&mut comm));
     }
 }

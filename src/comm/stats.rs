@@ -1,25 +1,18 @@
-//! A comm's counters. The data path only adds up bytes and times a few sends; the service's tick samples the waits.
+//! A comm's counters. The data path only adds up bytes; the tick samples the waits.
 
 use std::time::{Duration, Instant};
 
-use crate::handle::Handle;
 use crate::observe::counters::Counters;
+use crate::rdma::completion::Traffic;
+use crate::rdma::qp_set::QpSet;
 use crate::transfer::Role;
 
-/// Requests between two samples. One more is a prime, so that no pattern of NCCL's falls in step with it.
-const MAX_SAMPLE_STRIDE: u32 = 250;
-/// How fast a rail's rate and share forget.
-const MEMORY: Duration = Duration::from_secs(1);
+/// The time constant with which a rail's rate and share forget.
+const DECAY_TIME: Duration = Duration::from_secs(1);
 /// With less work than this, a rail's rate is mostly sampling error.
 const MIN_BUSY: Duration = Duration::from_millis(400);
 
-#[derive(Clone, Copy, Default)]
-pub struct Traffic {
-    pub messages: u64,
-    pub bytes: u64,
-}
-
-/// Gravest first.
+/// What a comm can wait for, gravest first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
     Wire,
@@ -27,35 +20,52 @@ pub enum Wait {
     Data,
 }
 
-/// One look at what a comm waits for. Each wait comes with a number that changes when it moves.
-pub type Waits = [(Wait, Option<u64>); 3];
+/// What a comm waits for at one moment. Each wait that holds has a number that changes when it moves.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Waits {
+    pub acknowledgement: Option<u64>,
+    pub credit: Option<u64>,
+    pub data: Option<u64>,
+}
+
+/// A wait, and how far it has moved.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct WaitMark(Wait, u64);
+
+impl Waits {
+    fn gravest(self) -> Option<WaitMark> {
+        let mark = |wait, mark: Option<u64>| Some(WaitMark(wait, mark?));
+        mark(Wait::Wire, self.acknowledgement)
+            .or(mark(Wait::Credit, self.credit))
+            .or(mark(Wait::Data, self.data))
+    }
+}
 
 pub struct CommStats {
+    role: Role,
     bytes_done: u64,
-    /// Posts that may take the short way before the next sample.
-    pub until_sample: u32,
-    stride: u32,
-    /// The send that is being timed.
-    sampled: Handle,
-    sampled_at: Instant,
-    pub latest_latency: Duration,
+    latest_latency: Duration,
     /// Of the epoch that runs, or ran last.
     pub rails: Vec<RailStats>,
-    waiting: Option<((Wait, u64), Instant)>,
+    /// The gravest wait, and since when it has not moved.
+    waiting: Option<(WaitMark, Instant)>,
     /// What has not been drained, apart from traffic.
-    fresh: Box<Counters>,
+    undrained: Box<Counters>,
     drained: Traffic,
 }
 
 pub struct RailStats {
+    /// The index of this end's NIC.
     pub nic: usize,
-    /// Parts of messages. Kept only beside other rails: a lone one carries all.
-    pub carried: Traffic,
+    /// Counted only beside other rails: a single one carries all.
+    carried: Traffic,
     drained: Traffic,
     bytes_at_tick: Option<u64>,
     recent_bytes: f32,
     recent_busy: Duration,
-    share: (f32, Instant),
+    /// The share of recent time in which it was busy, as of `share_at`.
+    share: f32,
+    share_at: Instant,
 }
 
 /// What a comm has counted since it was last asked.
@@ -66,79 +76,78 @@ pub struct CounterDelta {
 }
 
 impl CommStats {
-    pub fn new() -> Self {
+    pub fn new(role: Role) -> Self {
         Self {
+            role,
             bytes_done: 0,
-            until_sample: 0,
-            stride: 0,
-            sampled: Handle::NULL,
-            sampled_at: Instant::now(),
             latest_latency: Duration::ZERO,
             rails: Vec::new(),
             waiting: None,
-            fresh: Box::default(),
+            undrained: Box::default(),
             drained: Traffic::default(),
         }
     }
 
-    /// Counts a post. True if it is a sample; those are dense at first, so that a quiet comm has some too.
-    pub fn is_sample(&mut self) -> bool {
-        let is_sample = self.until_sample == 0;
-        if is_sample {
-            self.stride = (2 * self.stride + 1).min(MAX_SAMPLE_STRIDE);
-        }
-        self.until_sample = if is_sample { self.stride } else { self.until_sample - 1 };
-        is_sample
-    }
-
-    pub fn begin_timing(&mut self, send: Handle) {
-        if self.sampled.is_null() {
-            (self.sampled, self.sampled_at) = (send, Instant::now());
-        }
+    pub fn begin_epoch(&mut self, qps: &QpSet) {
+        self.rails = qps.nics().map(|nic| RailStats::new(nic.index)).collect();
     }
 
     #[inline(always)]
-    pub fn count_done(&mut self, request: Handle, size: u32) {
+    pub fn count_done(&mut self, size: u32) {
         self.bytes_done += u64::from(size);
-        if request == self.sampled {
-            self.end_timing();
+    }
+
+    pub fn record_latency(&mut self, latency: Duration) {
+        self.latest_latency = latency;
+        self.undrained.latency.record(latency);
+    }
+
+    pub fn latest_latency(&self) -> Duration {
+        self.latest_latency
+    }
+
+    /// Copies what each rail has carried.
+    pub fn read_rails(&mut self, qps: Option<&QpSet>) {
+        for (rail, carried) in self.rails.iter_mut().zip(qps.into_iter().flat_map(QpSet::traffic)) {
+            rail.carried = carried;
         }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn end_timing(&mut self) {
-        (self.sampled, self.latest_latency) = (Handle::NULL, self.sampled_at.elapsed());
-        self.fresh.latency.record(self.latest_latency);
-    }
-
-    /// Each wait that holds now is taken to have held for all of `elapsed`.
-    pub fn tick(&mut self, waits: Waits, is_busy: impl Fn(usize) -> bool, now: Instant, elapsed: Duration) {
-        let holding = waits.into_iter().filter_map(|(wait, mark)| Some((wait, mark?)));
-        for (wait, _) in holding.clone() {
-            *match wait {
-                Wait::Wire => &mut self.fresh.wire_wait_ms,
-                Wait::Credit => &mut self.fresh.credit_wait_ms,
-                Wait::Data => &mut self.fresh.data_wait_ms,
-            } += elapsed.as_millis() as u64;
-        }
-        let unchanged = |look| self.waiting.filter(|&(before, _)| before == look);
-        self.waiting = holding.map(|look| unchanged(look).unwrap_or((look, now))).next();
-        let alone = (self.rails.len() == 1).then_some(self.bytes_done);
+    /// Takes a sample. What holds now is taken to have held for all of `elapsed`.
+    pub fn tick(
+        &mut self,
+        waits: Waits,
+        qps: Option<&QpSet>,
+        is_sending: bool,
+        now: Instant,
+        elapsed: Duration,
+    ) {
+        let waited_ms = |wait: Option<u64>| wait.map_or(0, |_| elapsed.as_millis() as u64);
+        self.undrained.wire_wait_ms += waited_ms(waits.acknowledgement);
+        self.undrained.credit_wait_ms += waited_ms(waits.credit);
+        self.undrained.data_wait_ms += waited_ms(waits.data);
+        self.waiting = waits.gravest().map(|mark| (mark, self.unmoved_since(mark).unwrap_or(now)));
+        self.read_rails(qps);
+        let of_only_rail = (self.rails.len() == 1).then_some(self.bytes_done);
         for (index, rail) in self.rails.iter_mut().enumerate() {
-            rail.tick(alone.unwrap_or(rail.carried.bytes), is_busy(index), now, elapsed);
+            let is_busy = is_sending && qps.is_some_and(|qps| qps.is_busy(index));
+            rail.tick(of_only_rail.unwrap_or(rail.carried.bytes), is_busy, now, elapsed);
         }
     }
 
-    /// The gravest of `waits`, and for how long nothing has moved.
-    pub fn waiting(&self, waits: Waits, now: Instant) -> Option<(Wait, Duration)> {
-        let look = waits.into_iter().find_map(|(wait, mark)| Some((wait, mark?)))?;
-        let since = self.waiting.filter(|&(before, _)| before == look).map_or(now, |(_, since)| since);
-        Some((look.0, now.saturating_duration_since(since)))
+    fn unmoved_since(&self, mark: WaitMark) -> Option<Instant> {
+        self.waiting.filter(|&(before, _)| before == mark).map(|(_, since)| since)
     }
 
-    pub fn drain(&mut self, role: Role, messages_done: u64) -> CounterDelta {
-        let fresh = std::mem::take(&mut *self.fresh);
+    /// The gravest of `waits`, and for how long it has not moved.
+    pub fn waiting(&self, waits: Waits, now: Instant) -> Option<(Wait, Duration)> {
+        let mark = waits.gravest()?;
+        Some((mark.0, now.saturating_duration_since(self.unmoved_since(mark).unwrap_or(now))))
+    }
+
+    /// What was counted since the last call. `messages_done` is the comm's total, if it is known.
+    pub fn drain(&mut self, messages_done: Option<u64>) -> CounterDelta {
+        let (undrained, role) = (std::mem::take(&mut *self.undrained), self.role);
         let with = |traffic: Traffic| {
             let sent = if role == Role::Sender { traffic } else { Traffic::default() };
             let Traffic { messages, bytes } = traffic;
@@ -147,32 +156,27 @@ impl CommStats {
                 bytes,
                 messages_sent: sent.messages,
                 bytes_sent: sent.bytes,
-                ..fresh.clone()
+                ..undrained.clone()
             }
         };
-        let all = self.drained.catch_up(Traffic { messages: messages_done, bytes: self.bytes_done });
-        let is_alone = self.rails.len() == 1;
+        let total =
+            Traffic { messages: messages_done.unwrap_or(self.drained.messages), bytes: self.bytes_done };
+        let (all, has_one_rail) = (catch_up(&mut self.drained, total), self.rails.len() == 1);
         let of_rail = |rail: &mut RailStats| {
-            (rail.nic, with(if is_alone { all } else { rail.drained.catch_up(rail.carried) }))
+            (rail.nic, with(if has_one_rail { all } else { catch_up(&mut rail.drained, rail.carried) }))
         };
         CounterDelta { all: with(all), rails: self.rails.iter_mut().map(of_rail).collect() }
     }
 }
 
-impl Traffic {
-    pub fn add(&mut self, more: Self) {
-        *self = Self { messages: self.messages + more.messages, bytes: self.bytes + more.bytes };
-    }
-
-    /// Returns what was missing.
-    fn catch_up(&mut self, total: Self) -> Self {
-        let before = std::mem::replace(self, total);
-        Self { messages: total.messages - before.messages, bytes: total.bytes - before.bytes }
-    }
+/// Raises `drained` to `total`, and returns the difference.
+fn catch_up(drained: &mut Traffic, total: Traffic) -> Traffic {
+    let before = std::mem::replace(drained, total);
+    Traffic { messages: total.messages - before.messages, bytes: total.bytes - before.bytes }
 }
 
 impl RailStats {
-    pub fn new(nic: usize) -> Self {
+    fn new(nic: usize) -> Self {
         Self {
             nic,
             carried: Traffic::default(),
@@ -180,13 +184,14 @@ impl RailStats {
             bytes_at_tick: None,
             recent_bytes: 0.0,
             recent_busy: Duration::ZERO,
-            share: (0.0, Instant::now()),
+            share: 0.0,
+            share_at: Instant::now(),
         }
     }
 
     fn tick(&mut self, bytes: u64, is_busy: bool, now: Instant, elapsed: Duration) {
         let kept = remembered_after(elapsed);
-        self.share = (self.busy_share(now) + if is_busy { 1.0 - kept } else { 0.0 }, now);
+        (self.share, self.share_at) = (self.busy_share(now) + if is_busy { 1.0 - kept } else { 0.0 }, now);
         let Some(before) = self.bytes_at_tick.replace(bytes) else { return };
         if is_busy {
             self.recent_bytes *= kept;
@@ -196,7 +201,7 @@ impl RailStats {
     }
 
     pub fn busy_share(&self, now: Instant) -> f32 {
-        (self.share.0 * remembered_after(now.saturating_duration_since(self.share.1))).min(1.0)
+        (self.share * remembered_after(now.saturating_duration_since(self.share_at))).min(1.0)
     }
 
     pub fn busy_bytes_per_s(&self) -> Option<u64> {
@@ -206,7 +211,7 @@ impl RailStats {
 
 fn remembered_after(time: Duration) -> f32 {
     // Close to an exponential, without needing libm.
-    (1.0 + time.div_duration_f32(MEMORY) / 16.0).powi(-16)
+    (1.0 + time.div_duration_f32(DECAY_TIME) / 16.0).powi(-16)
 }
 
 #[cfg(test)]
@@ -215,24 +220,24 @@ mod tests {
 
     const TICK: Duration = Duration::from_millis(100);
 
-    fn waits(wire: Option<u64>, credit: Option<u64>) -> Waits {
-        [(Wait::Wire, wire), (Wait::Credit, credit), (Wait::Data, None)]
+    fn waits(acknowledgement: Option<u64>, credit: Option<u64>) -> Waits {
+        Waits { acknowledgement, credit, data: None }
     }
 
     #[test]
     fn waits_add_up_apart_and_the_gravest_is_timed_from_its_last_move() {
-        let (mut stats, start) = (CommStats::new(), Instant::now());
+        let (mut stats, start) = (CommStats::new(Role::Sender), Instant::now());
         let looks = [waits(Some(1), None), waits(Some(2), Some(9)), waits(Some(2), Some(9))];
         for (tick, look) in (0..).zip(looks) {
-            stats.tick(look, |_| false, start + TICK * tick, TICK);
+            stats.tick(look, None, false, start + TICK * tick, TICK);
         }
         assert!(stats.waiting(looks[2], start + TICK * 5) == Some((Wait::Wire, TICK * 4)));
         assert!(
             stats.waiting(waits(None, Some(9)), start + TICK * 5) == Some((Wait::Credit, Duration::ZERO))
         );
-        let counted = stats.drain(Role::Sender, 0).all;
+        let counted = stats.drain(None).all;
         assert_eq!((counted.wire_wait_ms, counted.credit_wait_ms, counted.data_wait_ms), (300, 200, 0));
-        assert_eq!(stats.drain(Role::Sender, 0).all, Counters::default());
+        assert_eq!(stats.drain(None).all, Counters::default());
     }
 
     #[test]

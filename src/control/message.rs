@@ -185,6 +185,8 @@ pub struct QpSetInfo {
     pub qps: Vec<QpInfo>,
     /// Where credits go at the sender, and where they are staged at the receiver.
     pub ring: RemoteBlock,
+    /// By rail, what the peer's empty writes are to name.
+    pub empty_targets: Vec<RemoteBlock>,
     /// The longest write that every NIC of this end takes.
     pub longest_write: u32,
 }

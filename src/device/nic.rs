@@ -62,6 +62,7 @@ pub struct Nic {
     pkey_index: AtomicU16,
     pd: Mutex<Weak<Pd>>,
     control: Pools,
+    empty_write_target: Mutex<Weak<ControlBlock>>,
 }
 
 impl Nic {
@@ -99,6 +100,7 @@ impl Nic {
             last_gid: Mutex::default(),
             pkey_index: config.pkey.into(),
             pd: Mutex::default(),
+            empty_write_target: Mutex::default(),
             control: Pools::default(),
         };
         nic.refresh();
@@ -303,6 +305,18 @@ impl Nic {
 
     pub fn control_block(&self, exposure: Exposure) -> Result<ControlBlock> {
         self.control.take(exposure, || self.pd())
+    }
+
+    /// The block that peers name in their empty writes, as some adapters check the key even of those. Connections
+    /// share it, and it goes with the last of them.
+    pub(crate) fn empty_write_target(&self) -> Result<Arc<ControlBlock>> {
+        if let Some(shared) = self.empty_write_target.lock().upgrade() {
+            return Ok(shared);
+        }
+        // Registering can block, so the lock is not held. A race only makes a second block.
+        let block = Arc::new(self.control_block(Exposure::PeerWrites)?);
+        *self.empty_write_target.lock() = Arc::downgrade(&block);
+        Ok(block)
     }
 
     /// The access flag that a flush needs on GPU memory.

@@ -1,4 +1,4 @@
-//! Each transfer machine with an honest caller, and a peer that sends any credits, notices and reports.
+//! A sender and a receiver with an honest caller, and a peer that sends any credits, immediates and reports.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -12,12 +12,12 @@ use crate::handle::Handle;
 use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
-use crate::transfer::receiver::{Receiver, RecvQueues, Target};
-use crate::transfer::sender::{ChunkLimits, SendCookie, SendQueues, Sender, Write};
+use crate::transfer::receiver::{Receive, Receiver, RecvQueues};
+use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
 use crate::transfer::{Delivered, MAX_GROUP, QpLayout, WINDOW};
 
 const MEMORY: Range<u64> = 1 << 32..(1 << 32) + (1 << 18);
-const CUTS: ChunkLimits = ChunkLimits { longest_write: 1 << 15, longest_with_notice: 8192 };
+const MAX_WRITE: u32 = 1 << 15;
 
 #[derive(Deserialize)]
 enum Act {
@@ -47,7 +47,7 @@ enum Act {
         len: u32,
         count: u8,
     },
-    Notices {
+    Immediates {
         first: u32,
         len: u32,
         count: u8,
@@ -59,31 +59,28 @@ enum Act {
         window: u8,
     },
     Fetch,
-    /// The short way of `test`, which polls this notice.
-    TestOldest {
-        notice: u32,
-        len: u32,
-    },
 }
 
-struct Wire {
+struct Queues {
     ring: Ring,
-    unacknowledged: VecDeque<(usize, Option<SendCookie>)>,
+    unacknowledged: VecDeque<(usize, SendCookie)>,
 }
 
-impl SendQueues for Wire {
+impl SendQueues for Queues {
     fn ring(&self) -> &Ring {
         &self.ring
     }
 
-    fn has_room(&self, _: usize) -> bool {
-        self.unacknowledged.len() < WINDOW
+    fn room(&self, _: usize) -> usize {
+        WINDOW - self.unacknowledged.len()
     }
 
-    fn write(&mut self, lane: usize, write: &Write) {
-        let is_inside = write.source >= MEMORY.start && write.source + u64::from(write.len) <= MEMORY.end;
-        assert!(write.len == 0 || is_inside, "a write from outside the send's memory");
-        self.unacknowledged.push_back((lane, write.receipt));
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
+        for write in writes {
+            let is_inside = write.source >= MEMORY.start && write.source + u64::from(write.len) <= MEMORY.end;
+            assert!(write.len == 0 || is_inside, "a write from outside the send's memory");
+            self.unacknowledged.push_back((qp, write.cookie()));
+        }
     }
 
     fn fetch_credits(&mut self, _: Range<usize>) {
@@ -92,7 +89,7 @@ impl SendQueues for Wire {
     }
 }
 
-impl RecvQueues for Wire {
+impl RecvQueues for Queues {
     fn staging(&self) -> &Ring {
         &self.ring
     }
@@ -101,12 +98,9 @@ impl RecvQueues for Wire {
         true
     }
 
-    fn expect_notices(&mut self, expected: usize) {
-        assert!(expected <= WINDOW);
-    }
+    fn replenish_recvs(&mut self) {}
 
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
-        self.expect_notices(expected);
+    fn send_credits(&mut self, bytes: Range<usize>) {
         assert!(bytes.end <= size_of::<Ring>());
     }
 }
@@ -116,12 +110,12 @@ struct Ends {
     memory: Handle,
     layout: QpLayout,
     sender: Sender,
-    outward: Wire,
+    outward: Queues,
     sends: Vec<Handle>,
     /// The numbers that sends have taken.
     numbers: Vec<u64>,
     receiver: Receiver,
-    inward: Wire,
+    inward: Queues,
     receives: Vec<Handle>,
 }
 
@@ -137,21 +131,23 @@ pub fn credits(input: &[u8]) {
 
 impl Ends {
     fn new() -> Self {
-        let wire =
-            || Wire { ring: std::array::from_fn(|_| AtomicU64::new(0)), unacknowledged: VecDeque::new() };
+        let queues =
+            || Queues { ring: std::array::from_fn(|_| AtomicU64::new(0)), unacknowledged: VecDeque::new() };
         let (mut regions, mut sender) = (Regions::new(0), Sender::new(0));
         let region = Region { address: MEMORY.start, len: MEMORY.end - MEMORY.start, ..Region::default() };
-        sender.resume(QpLayout::SINGLE_LANE, CUTS);
+        sender.resume(QpLayout::SINGLE_LANE, MAX_WRITE);
+        let mut receiver = Receiver::new(0);
+        receiver.resume(QpLayout::SINGLE_LANE, WINDOW);
         Self {
             memory: regions.insert(region).unwrap(),
             regions,
             layout: QpLayout::SINGLE_LANE,
             sender,
-            outward: wire(),
+            outward: queues(),
             sends: Vec::new(),
             numbers: Vec::new(),
-            receiver: Receiver::new(0),
-            inward: wire(),
+            receiver,
+            inward: queues(),
             receives: Vec::new(),
         }
     }
@@ -165,25 +161,27 @@ impl Ends {
                 }
             }
             Act::Scribble { word, value } => {
-                self.outward
-                    .ring
-                    .get(usize::from(word))
-                    .into_iter()
-                    .for_each(|word| word.store(value, Relaxed));
+                if let Some(word) = self.outward.ring.get(usize::from(word)) {
+                    word.store(value, Relaxed);
+                }
             }
             Act::Send { tag, len, count } => drop((0..count).try_for_each(|_| self.send(tag, len))),
             Act::Acknowledge { count } => {
-                for (lane, receipt) in (0..count).map_while(|_| self.outward.unacknowledged.pop_front()) {
-                    receipt.into_iter().for_each(|receipt| self.sender.on_acknowledged(lane, receipt));
+                self.sender.begin_poll();
+                for (qp, cookie) in (0..count).map_while(|_| self.outward.unacknowledged.pop_front()) {
+                    if self.layout.rails > 1 {
+                        self.sender.weigh_rail(qp % usize::from(self.layout.rails), cookie);
+                    }
+                    self.sender.on_acknowledged(cookie);
                 }
                 self.sender.advance(&mut self.outward, &self.regions);
             }
             Act::Receive { group_len, len, count } => {
                 (0..count).try_for_each(|_| self.receive(usize::from(group_len) % MAX_GROUP + 1, len))?
             }
-            Act::Notices { first, len, count } => {
-                let mut notices = (0..count).map(|later| ImmData(first.wrapping_add(later.into())));
-                notices.try_for_each(|notice| self.receiver.on_notice(notice, len))?;
+            Act::Immediates { first, len, count } => {
+                let mut immediates = (0..count).map(|later| ImmData(first.wrapping_add(later.into())));
+                immediates.try_for_each(|imm| self.receiver.on_imm(imm, len))?;
                 self.receiver.advance_if_due(&mut self.inward, &self.regions);
             }
             Act::Test => self.test(),
@@ -191,22 +189,12 @@ impl Ends {
                 self.outward.unacknowledged.clear();
                 self.layout = layout;
                 self.sender.settle(&theirs);
-                self.sender.resume(layout, CUTS);
+                self.sender.resume(layout, MAX_WRITE);
                 self.receiver.settle(&theirs)?;
                 self.receiver.resume(layout, window.into());
                 self.receiver.advance(&mut self.inward, &self.regions);
             }
             Act::Epoch { .. } => {}
-            Act::TestOldest { notice, len } => {
-                let Some(&oldest) = self.receives.first() else { return Ok(()) };
-                let capacity = self.receiver.request(oldest).unwrap().targets()[0].buffer.len;
-                if let Some(size) =
-                    self.receiver.finish_plain(oldest, || Some((ImmData(notice), len))).flatten()
-                {
-                    assert!(size <= capacity);
-                    self.receives.remove(0);
-                }
-            }
             Act::Fetch => self.outward.fetch_credits(0..FETCHED_AT),
         }
         Ok(())
@@ -215,14 +203,17 @@ impl Ends {
     /// It ends where the memory does, so that one byte too many shows.
     fn buffer(&self, len: u32) -> Buffer {
         let len = len.min((MEMORY.end - MEMORY.start) as u32);
-        self.regions.check(self.memory, MEMORY.end - u64::from(len), len).unwrap()
+        self.regions.check(self.memory, MEMORY.end - u64::from(len), len).unwrap().0
     }
 
     fn send(&mut self, tag: i32, len: u32) -> Option<()> {
         let buffer = self.buffer(len);
-        let (handle, sent) = self.sender.send(&mut self.outward, &self.regions, buffer, tag)?;
-        let number = self.sender.request(handle).unwrap().sequence;
-        assert!(sent <= buffer.len);
+        let checked = (buffer, self.regions.of(&buffer));
+        let single = self.sender.send_single(&mut self.outward, checked, tag);
+        let handle = single.or_else(|| self.sender.send(&mut self.outward, checked, tag, |_, _| {}))?;
+        let send = self.sender.request(handle).unwrap();
+        let number = send.sequence;
+        assert!(send.buffer.len <= buffer.len);
         assert!(!self.numbers.contains(&number), "two sends took one credit");
         self.numbers.push(number);
         self.sends.push(handle);
@@ -230,31 +221,21 @@ impl Ends {
     }
 
     fn receive(&mut self, group_len: usize, len: u32) -> crate::error::Result<()> {
-        let target = Target { buffer: self.buffer(len), tag: 0, size: 0 };
-        let is_plain = group_len == 1 && self.layout.qps() == 1;
-        let plain = is_plain
-            .then(|| self.receiver.receive_plain(&mut self.inward, &self.regions, &Keys::default(), target));
-        if let Some(handle) = plain.flatten() {
-            self.receives.push(handle);
-        } else {
-            self.receives.push(self.receiver.receive(group_len, |_| Ok(target))?);
-            self.receiver.advance(&mut self.inward, &self.regions);
-        }
+        let (buffer, qps) = (self.buffer(len), &mut self.inward);
+        let checked = (buffer, self.regions.of(&buffer));
+        let handle = match (group_len == 1).then(|| self.receiver.receive_single::<false>(qps, checked, 0)) {
+            Some(Some(handle)) => handle,
+            _ => self.receiver.receive(Some(qps), &self.regions, group_len, |_| Ok((buffer, 0)))?,
+        };
+        self.receives.push(handle);
         Ok(())
     }
 
     fn test(&mut self) {
-        self.sends.retain(|&handle| self.sender.finish(handle).unwrap().is_none());
-        self.receives.retain(|&handle| {
-            let receive = self.receiver.request(handle).unwrap();
-            if !receive.is_delivered() {
-                return true;
-            }
-            assert!(receive.targets().iter().all(|target| target.size <= target.buffer.len));
-            if self.receiver.finish_plain(handle, || None).is_none() {
-                self.receiver.release(handle);
-            }
-            false
-        });
+        let check = |receive: &Receive| {
+            assert!(receive.targets().iter().all(|target| target.size <= target.buffer.len))
+        };
+        self.sends.retain(|&handle| self.sender.finish(handle, |_| ()).is_none());
+        self.receives.retain(|&handle| self.receiver.finish(handle, check).is_none());
     }
 }

@@ -75,20 +75,27 @@ pub fn signals(input: &[u8]) {
                 let lanes = vec![lane; params.layout.qps().min(256)];
                 step(EpochMsg::Fenced(Delivered::default()));
                 step(EpochMsg::Prepare(params.clone()));
-                step(EpochMsg::Qps(QpSetInfo { params, qps: lanes, ring, longest_write }));
+                step(EpochMsg::Qps(QpSetInfo {
+                    params,
+                    qps: lanes,
+                    ring,
+                    empty_targets: vec![ring],
+                    longest_write,
+                }));
                 step(EpochMsg::Go);
             }
             Act::Traffic { len } => {
                 let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };
                 let posted =
-                    [data::receive(receiver.comm, 1, |_| receiver.posting), data::send(sender.comm, posting)];
+                    [data::irecv(receiver.comm, 1, |_| receiver.posting), data::isend(sender.comm, posting)];
                 let posted = posted.into_iter().filter_map(judge).map(|posted| posted.request);
                 requests.extend(posted.filter(|request| !request.is_null()));
             }
             Act::Pause => std::thread::sleep(Duration::from_micros(200)),
         }
         requests.retain(|&request| {
-            judge(data::test(request, |_, size| assert!(size as usize <= LEN), drop)) == Some(false)
+            judge(data::test(request, |_, size| assert!(size as usize <= LEN)))
+                .is_some_and(|tested| !tested.is_done())
         });
     }
     // Signals are taken in order, so an end that has failed on this one has seen all the others.

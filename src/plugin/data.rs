@@ -1,105 +1,102 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 
 use super::report::unless_delayed;
-use super::{BufferDesc, Posted, ProfilerEvents};
-use crate::comm::{Comm, Tested, poison_on_panic, stale_request};
+use super::{BufferDesc, Posted, ProfilerEvents, Tested};
+use crate::comm::{poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
-use crate::handle::{Handle, Kind};
+use crate::handle::Handle;
 use crate::session::{COMMS, CommSlot};
 
-/// The short way. `None` has no effect, and leaves the call to [`send`].
 #[inline(always)]
-pub fn send_plain(comm: Handle, posting: BufferDesc) -> Option<Handle> {
-    poison_on_panic(
-        COMMS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
+pub fn isend(comm: Handle, desc: BufferDesc) -> Result<Posted> {
+    let posted = with_slot(
+        comm,
+        stale_comm,
         #[inline(always)]
-        |comm| comm.send_plain(posting),
-    )
-}
-
-#[inline(always)]
-pub fn receive_plain(comm: Handle, posting: BufferDesc) -> Option<Handle> {
-    poison_on_panic(
-        COMMS.of(comm).try_lock()?.as_deref_mut()?.comm_of(comm)?,
-        #[inline(always)]
-        |comm| comm.receive_plain(posting),
-    )
+        |slot| slot.comm_of(comm).ok_or_else(|| stale_comm(comm))?.isend(desc),
+    );
+    unless_delayed(posted, Posted::DECLINED)
 }
 
 #[inline(always)]
-pub fn test_plain(request: Handle) -> Option<Tested> {
-    poison_on_panic(
-        &mut COMMS.of(request).try_lock()?.as_deref_mut()?.comm,
+pub fn irecv(comm: Handle, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
+    with_slot(
+        comm,
+        stale_comm,
         #[inline(always)]
-        |comm| comm.test_plain(request),
+        |slot| slot.comm_of(comm).ok_or_else(|| stale_comm(comm))?.irecv(count, desc),
     )
-}
-
-pub fn send(comm: Handle, posting: BufferDesc) -> Result<Posted> {
-    unless_delayed(with_comm(comm, |comm| comm.send(posting)), Posted::DECLINED)
-}
-
-pub fn receive(comm: Handle, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
-    with_comm(comm, |comm| comm.receive(count, posting))
 }
 
 /// A null handle means that there is nothing to wait for.
-pub fn flush(comm: Handle, count: usize, posting: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
-    with_comm(comm, |comm| comm.flush(count, posting))
+#[inline(always)]
+pub fn iflush(comm: Handle, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
+    with_slot(
+        comm,
+        stale_comm,
+        #[inline(always)]
+        |slot| {
+            let request = slot.comm_of(comm).ok_or_else(|| stale_comm(comm))?.iflush(count, desc);
+            wake_if_asked(slot);
+            request
+        },
+    )
 }
 
-/// Once the request is done, calls `report` with each position and size, and releases it. Then, with no lock held,
-/// `stop` gets any events that the profiler keeps for it.
-pub fn test(request: Handle, mut report: impl FnMut(usize, u32), stop: fn(ProfilerEvents)) -> Result<bool> {
-    let tested = with_slot(request, stale_request, |CommSlot { comm, .. }| {
-        comm.unless_poisoned()?;
-        let is_done = if request.is(Kind::Receive) {
-            comm.test_receive(request, report)?
-        } else if request.is(Kind::Send) {
-            comm.test_send(request)?.map(|size| report(0, size)).is_some()
-        } else {
-            comm.test_flush(request)?
-        };
-        Ok((is_done, is_done.then(|| comm.take_profiler_events(request)).flatten()))
-    });
-    let (is_done, events) = unless_delayed(tested, (false, None))?;
-    events.into_iter().for_each(stop);
-    Ok(is_done)
-}
-
-pub fn keep_profiler_events(request: Handle, events: ProfilerEvents) {
-    COMMS.of(request).lock().iter_mut().for_each(|seat| seat.comm.keep_profiler_events(request, events));
+/// Once the request is done, calls `set_size` with each buffer's position and size, and releases it.
+#[inline(always)]
+pub fn test(request: Handle, set_size: impl FnMut(usize, u32)) -> Result<Tested> {
+    let tested = with_slot(
+        request,
+        stale_request,
+        #[inline(always)]
+        |slot| {
+            let tested = slot.comm.test(request, set_size);
+            if matches!(tested, Ok(Tested::Blocked) | Err(_)) {
+                wake_if_asked(slot);
+            }
+            tested
+        },
+    );
+    unless_delayed(tested, Tested::Pending)
 }
 
 #[inline(always)]
-fn with_comm<T>(comm: Handle, action: impl FnOnce(&mut Comm) -> Result<T>) -> Result<T> {
-    with_slot(comm, stale_comm, |seat| {
-        let comm = seat.comm_of(comm).ok_or_else(|| stale_comm(comm))?;
-        comm.unless_poisoned()?;
-        action(comm).map_err(|error| comm.label_error(error))
-    })
+pub fn keep_profiler_events(request: Handle, events: &ProfilerEvents) {
+    if let Some(slot) = COMMS.of(request).lock().as_deref_mut() {
+        slot.comm.observers.keep_events(request, events);
+    }
 }
 
-/// Runs `action` on whatever sits in the handle's slot now, which may not be what the handle was made for.
+#[inline(always)]
+pub fn take_profiler_events(request: Handle) -> Option<ProfilerEvents> {
+    COMMS.of(request).lock().as_deref_mut()?.comm.observers.take_events(request)
+}
+
+/// Runs `action` on whatever is in the handle's slot now, which may not be what the handle was made for.
 #[inline(always)]
 pub(super) fn with_slot<T>(
     handle: Handle,
     stale: fn(Handle) -> Error,
     action: impl FnOnce(&mut CommSlot) -> Result<T>,
 ) -> Result<T> {
-    let mut seat = COMMS.of(handle).lock();
-    let Some(seat) = seat.as_deref_mut() else { return Err(stale(handle)) };
-    let outcome = poison_on_panic(seat, action);
-    if seat.comm.fault_pending {
-        wake_for_fault(seat);
+    let mut slot = COMMS.of(handle).lock();
+    let Some(slot) = slot.as_deref_mut() else { return Err(stale(handle)) };
+    poison_on_panic(slot, action)
+}
+
+/// A fault that another call meets is left to the next `test` that has to wait, or to the tick.
+#[inline(always)]
+fn wake_if_asked(slot: &mut CommSlot) {
+    if slot.comm.take_wake() {
+        wake(slot);
     }
-    outcome
 }
 
 #[cold]
-fn wake_for_fault(seat: &mut CommSlot) {
-    seat.comm.fault_pending = false;
-    seat.session.wake();
+#[inline(never)]
+fn wake(slot: &CommSlot) {
+    slot.session.wake();
 }
 
 #[cold]

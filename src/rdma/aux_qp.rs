@@ -1,22 +1,24 @@
-//! A queue pair with a completion queue and a page of its own: a probe, or a flush's reader.
+//! A QP with a CQ and a control page of its own: a probe, or a flush's reader.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
 
+use super::completion::WrId;
 use super::factory::{ControlMem, Depths, QpAttrs, QpFactory};
-use super::fault::Fault;
+use super::fault::{Fault, QpLabel};
 use crate::control::message::{QpInfo, RemoteBlock};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
-use crate::verbs::{Access, Address, Cq, Operation, Qp, SendRequest, Verb, status};
+use crate::verbs::{Access, Address, Cq, Operation, Qp, SendChain, Verb, status};
 
 pub struct AuxQp {
     qp: Qp,
     cq: Arc<Cq>,
-    anchor: Arc<ControlMem>,
-    nic: Arc<Nic>,
-    /// The rail that its faults are held against.
-    pub rail: u8,
+    memory: Arc<ControlMem>,
+    /// The address and local key of `memory`.
+    local: (u64, u32),
+    label: QpLabel,
+    /// What its peer must know of it.
     pub contact: QpInfo,
     depth: u32,
     posted: u64,
@@ -33,58 +35,78 @@ impl AuxQp {
     ) -> Result<Self> {
         let depth = depth.min(nic.caps.max_qp_wr).min(nic.caps.max_cqe);
         let exposure = if access == Access::REMOTE_WRITE { Exposure::PeerWrites } else { Exposure::Private };
-        let anchor = factory.anchor(nic, 1, exposure)?;
+        let memory = factory.control_mem(nic, 1, exposure)?;
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
-        let (qp, contact) = factory.queue_pair((nic, address), &cq, &anchor, depths, access)?;
-        Ok(Self { qp, cq, anchor, nic: nic.clone(), rail: 0, contact, depth, posted: 0, completed: 0 })
+        let (qp, contact) = factory.queue_pair((nic, address), &cq, &memory, depths, access)?;
+        let (local, label) = ((memory.block.addr(), memory.block.lkey()), QpLabel::new(nic, 0, &contact));
+        Ok(Self { qp, cq, memory, local, label, contact, depth, posted: 0, completed: 0 })
+    }
+
+    /// Has its faults held against this rail.
+    pub fn on_rail(mut self, rail: u8) -> Self {
+        self.label.rail = rail;
+        self
+    }
+
+    #[inline(always)]
+    pub fn rail(&self) -> usize {
+        self.label.rail.into()
     }
 
     pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
+        self.label.set_remote(theirs);
         factory.connect(&self.qp, &self.contact, theirs, attrs)
     }
 
+    /// Its control page, as its peer names it.
     pub fn block(&self) -> RemoteBlock {
-        self.anchor.remote_block()
+        self.memory.remote_block()
     }
 
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
         self.posted - self.completed < self.depth.into()
     }
 
-    /// Moves `len` bytes between its own page and `remote`.
+    /// Moves `len` bytes between its control page and `remote`.
+    #[inline(always)]
     pub fn post(&mut self, verb: Verb, remote: RemoteBlock, len: u32) -> Result<(), Fault> {
-        let operation = Operation {
-            id: self.posted,
+        let mut space = [MaybeUninit::uninit()];
+        let mut chain = SendChain::new(&mut space);
+        chain.push(&Operation {
+            id: WrId::new(verb, 0, 0).0,
             verb,
-            local: (self.anchor.block.addr(), self.anchor.block.lkey()),
+            local: self.local,
             remote: (remote.address, remote.key),
             len: len.min(ControlBlock::LEN as u32),
             signalled: true,
             inline: false,
-        };
-        // SAFETY: the only local memory is the page that the queue pair is anchored to.
-        match unsafe { self.qp.post(&mut SendRequest::default(), &operation) } {
+        });
+        // SAFETY: the only local memory is the control page, which the QP holds.
+        match unsafe { self.qp.post_chain(chain) } {
             0 => self.posted += 1,
-            code => return Err(Fault::of_call("ibv_post_send", code, self.rail, &self.nic.name)),
+            code => return Err(self.label.refusal("ibv_post_send", code)),
         }
         Ok(())
     }
 
     /// Counts what has completed, up to the first failure.
+    #[inline(always)]
     pub fn poll(&mut self) -> Result<(), Fault> {
         while self.completed < self.posted {
             let mut completion = [MaybeUninit::uninit()];
             match self.cq.poll(&mut completion) {
                 Ok([]) => break,
                 Ok([done, ..]) if done.status == status::SUCCESS => self.completed += 1,
-                Ok([failed, ..]) => return Err(Fault::of_completion(failed, self.rail, &self.nic.name)),
-                Err(code) => return Err(Fault::of_call("ibv_poll_cq", code, self.rail, &self.nic.name)),
+                Ok([failed, ..]) => return Err(self.label.failure(failed)),
+                Err(code) => return Err(self.label.refusal("ibv_poll_cq", code)),
             }
         }
         Ok(())
     }
 
+    #[inline(always)]
     pub fn completed(&self) -> u64 {
         self.completed
     }

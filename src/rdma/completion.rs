@@ -1,122 +1,152 @@
-//! What a successful completion means to each end.
+//! The ids of work requests, and what a successful completion means to each end.
 
-use crate::comm::stats::Traffic;
 use crate::error::Result;
-use crate::handle::Handle;
+use crate::transfer::Role;
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::{SendCookie, Sender};
-use crate::verbs::{Completion, opcode, status};
+use crate::verbs::{Completion, Verb, opcode};
 
-/// A work request's id. From the top: the lane's count of posts (16 bits), the lane (8), and the receipt.
+const WRITE: u8 = 0;
+const WRITE_WITH_IMM: u8 = 1;
+const READ: u8 = 2;
+const RECV: u8 = 3;
+
+/// A `wr_id`. From the low end: the opcode (8 bits), the send's index (8), the QP's count of posts (16), the QP's
+/// index (8), and the bytes that the completion acknowledges (24).
+///
+/// It carries the opcode because that field of a failed completion is undefined.
 #[derive(Clone, Copy)]
-pub(crate) struct WrId(pub u64);
+pub struct WrId(pub u64);
 
 impl WrId {
-    pub const NO_RECEIPT: SendCookie = SendCookie { send: 0, bytes: 0, ends_part: false };
-
     #[inline(always)]
-    pub fn new(posted: u16, lane: usize, receipt: SendCookie) -> Self {
-        let receipt =
-            u64::from(receipt.send) << 32 | u64::from(receipt.ends_part) << 31 | u64::from(receipt.bytes);
-        Self(u64::from(posted) << 48 | (lane as u64) << 40 | receipt)
+    pub fn new(verb: Verb, qp: usize, posted: u16) -> Self {
+        let opcode = match verb {
+            Verb::Write => WRITE,
+            Verb::WriteWithImmediate(_) => WRITE_WITH_IMM,
+            Verb::Read => READ,
+        };
+        Self(u64::from(opcode) | u64::from(posted) << 16 | (qp as u64) << 32)
     }
 
-    /// A failed completion has no opcode, so a receive is marked by a receipt that a receiver never writes.
-    pub fn of_receive(lane: usize) -> Self {
-        Self::new(0, lane, SendCookie { ends_part: true, ..Self::NO_RECEIPT })
+    pub fn of_recv(qp: usize) -> Self {
+        Self(u64::from(RECV) | (qp as u64) << 32)
     }
 
-    /// Only at a receiver.
-    pub fn is_receive(self) -> bool {
-        self.receipt().ends_part
+    /// Adds what the opcode does not say of `cookie`.
+    #[inline(always)]
+    pub fn with(self, cookie: SendCookie) -> Self {
+        Self(self.0 | u64::from(cookie.send) << 8 | u64::from(cookie.len) << 40)
+    }
+
+    pub fn is_recv(self) -> bool {
+        self.0 as u8 == RECV
+    }
+
+    pub fn opcode_name(self) -> &'static str {
+        match self.0 as u8 {
+            WRITE => "IBV_WR_RDMA_WRITE",
+            WRITE_WITH_IMM => "IBV_WR_RDMA_WRITE_WITH_IMM",
+            READ => "IBV_WR_RDMA_READ",
+            _ => "IBV_WC_RECV_RDMA_WITH_IMM",
+        }
     }
 
     #[inline(always)]
     pub fn posted(self) -> u16 {
-        (self.0 >> 48) as u16
+        (self.0 >> 16) as u16
     }
 
     #[inline(always)]
-    pub fn lane(self) -> usize {
-        usize::from((self.0 >> 40) as u8)
+    pub fn qp(self) -> usize {
+        usize::from((self.0 >> 32) as u8)
     }
 
     #[inline(always)]
-    fn receipt(self) -> SendCookie {
+    fn cookie(self) -> SendCookie {
         SendCookie {
-            send: (self.0 >> 32) as u8,
-            bytes: self.0 as u32 & !(1 << 31),
-            ends_part: self.0 >> 31 & 1 != 0,
+            send: (self.0 >> 8) as u8,
+            len: (self.0 >> 40) as u32,
+            ends_part: self.0 as u8 == WRITE_WITH_IMM,
         }
     }
 }
 
-/// Only on one lane, where a send has one part.
-#[inline(always)]
-pub(crate) fn ends_send(completion: &Completion, send: Handle) -> bool {
-    let receipt = WrId(completion.wr_id).receipt();
-    completion.status == status::SUCCESS && receipt.ends_part && receipt.send == send.index() as u8
+/// What a comm or a rail has carried. On a rail, each part of a message counts as one.
+#[derive(Clone, Copy, Default)]
+pub struct Traffic {
+    pub messages: u64,
+    pub bytes: u64,
 }
 
-/// With the length of the write that carried it.
-#[inline(always)]
-pub(crate) fn notice_in(completion: &Completion) -> Option<(ImmData, u32)> {
-    (completion.status == status::SUCCESS && completion.opcode == opcode::RECV_WITH_IMM)
-        .then(|| (notice_of(completion), completion.byte_len))
-}
-
-#[inline(always)]
-fn notice_of(completion: &Completion) -> ImmData {
-    ImmData(u32::from_be(completion.imm_data))
-}
-
-pub(crate) trait Completes: Sized {
-    /// A receiver cares only for notices, and a sender only for its own writes.
-    const TAKES_NOTICES: bool;
+/// The end of a connection that successful completions go to.
+pub trait CompletionSink {
+    /// A receiver takes only immediates, and a sender all completions.
+    const ROLE: Role;
 
     /// An error means that the peer broke the protocol.
-    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()>;
+    fn complete(&mut self, id: WrId, completion: &Completion) -> Result<()>;
 
-    /// What the completion adds to its rail's traffic, on a wire of several lanes.
-    fn carried(completion: &Completion) -> Traffic;
+    /// Begins a poll of several rails.
+    fn begin_poll(&mut self) {}
 
-    /// Takes what a fence found.
-    fn absorb(&mut self, unseen: &[Completion]) -> Result<()> {
+    /// On several rails, precedes [`Self::complete`], and adds to the rail's traffic.
+    fn count(&mut self, rail: usize, id: WrId, completion: &Completion, traffic: &mut Traffic);
+
+    /// Takes the successful completions that a fence found.
+    fn absorb(&mut self, completions: &[Completion]) -> Result<()> {
         let mut own =
-            unseen.iter().filter(|seen| (seen.opcode == opcode::RECV_WITH_IMM) == Self::TAKES_NOTICES);
-        own.try_for_each(|completion| self.complete::<false>(completion))
+            completions.iter().filter(|completion| has_imm(completion) == (Self::ROLE == Role::Receiver));
+        own.try_for_each(|completion| self.complete(WrId(completion.wr_id), completion))
     }
 }
 
-impl Completes for Sender {
-    const TAKES_NOTICES: bool = false;
+impl CompletionSink for Sender {
+    const ROLE: Role = Role::Sender;
 
     #[inline(always)]
-    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
-        let id = WrId(completion.wr_id);
-        match ONE_LANE {
-            true => self.on_acknowledged_plain(id.receipt()),
-            false => self.on_acknowledged(id.lane(), id.receipt()),
-        }
+    fn complete(&mut self, id: WrId, _: &Completion) -> Result<()> {
+        self.on_acknowledged(id.cookie());
         Ok(())
     }
 
-    fn carried(completion: &Completion) -> Traffic {
-        let receipt = WrId(completion.wr_id).receipt();
-        Traffic { messages: receipt.ends_part.into(), bytes: receipt.bytes.into() }
+    #[inline(always)]
+    fn begin_poll(&mut self) {
+        Sender::begin_poll(self);
+    }
+
+    #[inline(always)]
+    fn count(&mut self, rail: usize, id: WrId, _: &Completion, traffic: &mut Traffic) {
+        let cookie = id.cookie();
+        self.weigh_rail(rail, cookie);
+        traffic.messages += u64::from(cookie.ends_part);
+        traffic.bytes += u64::from(cookie.len);
     }
 }
 
-impl Completes for Receiver {
-    const TAKES_NOTICES: bool = true;
+impl CompletionSink for Receiver {
+    const ROLE: Role = Role::Receiver;
 
     #[inline(always)]
-    fn complete<const ONE_LANE: bool>(&mut self, completion: &Completion) -> Result<()> {
-        self.on_notice(notice_of(completion), completion.byte_len)
+    fn complete(&mut self, _: WrId, completion: &Completion) -> Result<()> {
+        self.on_imm(imm_of(completion), completion.byte_len)
     }
 
-    fn carried(completion: &Completion) -> Traffic {
-        Traffic { messages: 1, bytes: notice_of(completion).part_size(completion.byte_len) }
+    #[inline(always)]
+    fn count(&mut self, _: usize, _: WrId, completion: &Completion, traffic: &mut Traffic) {
+        traffic.messages += 1;
+        traffic.bytes += u64::from(imm_of(completion).part_size(completion.byte_len));
     }
+}
+
+/// Whether a successful completion is that of a receive.
+#[inline(always)]
+pub fn has_imm(completion: &Completion) -> bool {
+    completion.opcode == opcode::RECV_WITH_IMM
+}
+
+#[inline(always)]
+fn imm_of(completion: &Completion) -> ImmData {
+    ImmData(u32::from_be(completion.imm_data))
 }

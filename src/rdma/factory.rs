@@ -1,4 +1,4 @@
-//! Making and connecting queue pairs, the same way for lanes, probes and flushes.
+//! Making and connecting QPs, the same way for data, probes and flushes.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,10 +11,10 @@ use crate::error::Result;
 use crate::sys::random::nonce;
 use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
 
-/// A wide credit. More would make every send queue entry larger.
-const INLINE: u32 = 64;
-/// Retrying for longer is the path search's job, which also tries other NICs meanwhile.
-const RETRY_CONNECT_FOR: Duration = Duration::from_millis(900);
+/// The bytes that may go inline: a credit on several rails. More would make every send queue entry larger.
+const MAX_INLINE: u32 = 64;
+/// How long `ibv_modify_qp` is retried. Retrying for longer is the path search's job, which also tries other NICs meanwhile.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// Counts QPs against the process's limits.
 pub trait QpQuota: Send + Sync {
@@ -29,7 +29,7 @@ pub struct QpFactory {
     pub owner: ProcessKey,
 }
 
-/// What a set of queue pairs holds until the last of them is gone.
+/// The control page of a set of QPs, and their share of the QP limit. Both are held until the last of them is gone.
 pub struct ControlMem {
     pub block: ControlBlock,
     _claim: Box<dyn Send + Sync>,
@@ -41,12 +41,13 @@ impl ControlMem {
     }
 }
 
+/// The sizes of a QP's two queues.
 pub struct Depths {
     pub sends: u32,
     pub receives: u32,
 }
 
-/// How a queue pair talks, apart from to whom.
+/// The attributes of a connected QP, apart from its peer.
 #[derive(Clone, Copy)]
 pub struct QpAttrs {
     pub mtu: u32,
@@ -56,7 +57,7 @@ pub struct QpAttrs {
 }
 
 impl QpFactory {
-    pub fn anchor(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<ControlMem>> {
+    pub fn control_mem(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<ControlMem>> {
         let _claim = self.quota.clone().reserve(self.owner, queue_pairs as u64)?;
         Ok(Arc::new(ControlMem { block: nic.control_block(exposure)?, _claim }))
     }
@@ -65,7 +66,7 @@ impl QpFactory {
         &self,
         (nic, address): (&Nic, &Address),
         cq: &Arc<Cq>,
-        anchor: &Arc<ControlMem>,
+        memory: &Arc<ControlMem>,
         depths: Depths,
         access: Access,
     ) -> Result<(Qp, QpInfo)> {
@@ -74,19 +75,19 @@ impl QpFactory {
             pkey_index: nic.pkey_index(),
             send_depth: depths.sends,
             recv_depth: depths.receives,
-            inline: if self.config.use_inline { INLINE } else { 0 },
+            inline: if self.config.use_inline { MAX_INLINE } else { 0 },
             access,
         };
-        let qp = Qp::new(&nic.pd()?, cq, spec)?.anchored_to(anchor.clone());
-        let contact = QpInfo { address: address.clone(), qpn: qp.number(), psn: nonce() as u32, ece: None };
-        Ok((qp, contact))
+        let qp = Qp::new(&nic.pd()?, cq, spec)?.anchored_to(memory.clone());
+        let info = QpInfo { address: address.clone(), qpn: qp.number(), psn: nonce() as u32, ece: None };
+        Ok((qp, info))
     }
 
     pub fn attrs(&self, mtu: u32, class: TrafficClass) -> QpAttrs {
         QpAttrs { mtu, class, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
     }
 
-    /// May block for a second or two while the peer's MAC address is resolved.
+    /// Takes a QP to RTS. It may block for a second or two while the peer's MAC address is resolved.
     pub fn connect(&self, qp: &Qp, ours: &QpInfo, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
         let route = Route {
             local: &ours.address,
@@ -104,7 +105,7 @@ impl QpFactory {
             count: self.config.mqp_retry_cnt,
             sleep: self.config.mqp_retry_sleep,
             all_errors: self.config.mqp_retry_all,
-            deadline: Instant::now() + RETRY_CONNECT_FOR,
+            deadline: Instant::now() + CONNECT_TIMEOUT,
         };
         qp.connect(&route, &retry)
     }

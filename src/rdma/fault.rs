@@ -1,8 +1,14 @@
 //! Tells a failing network, which is repaired, from a bug, which is not.
 
 use std::io;
+use std::net::Ipv6Addr;
+use std::sync::{Arc, OnceLock};
 
+use super::completion::WrId;
+use crate::control::message::QpInfo;
+use crate::device::Nic;
 use crate::error::{End, Error, error};
+use crate::observe::origin::at_this_host;
 use crate::verbs::{Completion, status};
 
 /// A fault that new QPs, perhaps on another path, may cure.
@@ -19,46 +25,104 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// A post or a poll that verbs refused. New QPs may well work where these did not.
     #[cold]
-    pub fn of_completion(completion: &Completion, rail: u8, nic: &str) -> Self {
-        let Completion { status, vendor_err, .. } = *completion;
-        let cause = format!(
-            "{nic} reported {} (status {status}, vendor error {vendor_err:#x})",
-            status::name(status)
-        );
-        let link = |error| Self::Link(LinkFault { rail: Some(rail), error });
-        let access = || {
-            error!(
-                MemoryAccess,
-                "{cause}. This is not a link fault and is not retried. With GPU memory, turn PCIe ACS off and \
-                 set the IOMMU to passthrough on both hosts; otherwise a buffer was freed while in use"
-            )
-        };
-        match status {
-            status::RETRY_EXCEEDED | status::RESPONSE_TIMEOUT => link(error!(RetryExceeded, "{cause}")),
-            status::RNR_RETRY_EXCEEDED => link(error!(RnrRetryExceeded, "{cause}")),
-            status::FLUSHED => link(error!(QpFailed, "{cause}")),
-            status::LOCAL_PROTECTION | status::LOCAL_ACCESS => Self::Fatal(access()),
-            status::REMOTE_ACCESS | status::REMOTE_OPERATION => Self::Fatal(access().at(End::Peer)),
-            _ => Self::Fatal(error!(
-                DeviceError,
-                "{cause}. This is not a link fault and is not retried; look in dmesg on both hosts"
-            )),
-        }
-    }
-
-    /// New queue pairs may well work where these did not.
-    #[cold]
-    pub fn of_call(call: &str, code: i32, rail: u8, nic: &str) -> Self {
-        let cause =
-            format!("{call} failed on {nic}: {}", io::Error::from_raw_os_error(code.saturating_abs()));
-        Self::Link(LinkFault { rail: Some(rail), error: error!(QpFailed, "{cause}") })
+    pub fn of_call(call: &str, code: i32, rail: u8, nic: &Nic) -> Self {
+        let cause = io::Error::from_raw_os_error(code.saturating_abs());
+        let error = error!(QpFailed, "{call} failed on {}: {cause}", at_this_host(&nic.name));
+        Self::Link(LinkFault { rail: Some(rail), error })
     }
 
     pub fn into_error(self) -> Error {
         match self {
             Self::Link(fault) => fault.error,
             Self::Fatal(error) => error,
+        }
+    }
+}
+
+/// What names a QP in its faults.
+pub struct QpLabel {
+    pub nic: Arc<Nic>,
+    /// The rail that its faults are held against.
+    pub rail: u8,
+    local: QpAddress,
+    remote: OnceLock<QpAddress>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct QpAddress {
+    gid: [u8; 16],
+    qpn: u32,
+}
+
+impl QpAddress {
+    fn of(info: &QpInfo) -> Self {
+        Self { gid: info.address.gid, qpn: info.qpn }
+    }
+}
+
+impl QpLabel {
+    pub fn new(nic: &Arc<Nic>, rail: u8, info: &QpInfo) -> Self {
+        Self { nic: nic.clone(), rail, local: QpAddress::of(info), remote: OnceLock::new() }
+    }
+
+    pub fn set_remote(&self, info: &QpInfo) {
+        self.remote.get_or_init(|| QpAddress::of(info));
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn refusal(&self, call: &str, code: i32) -> Fault {
+        Fault::of_call(call, code, self.rail, &self.nic)
+    }
+
+    /// What a failed completion of this QP means.
+    #[cold]
+    #[inline(never)]
+    pub fn failure(&self, completion: &Completion) -> Fault {
+        let Completion { status, vendor_err, wr_id, .. } = *completion;
+        let remote = self.remote.get().copied().unwrap_or_default();
+        let what = format!(
+            "{} reported {} ({}, status {status}, vendor error {vendor_err:#x}) for {} on QP {}, local GID {}, remote \
+             GID {}",
+            at_this_host(&self.nic.name),
+            status::symbol(status),
+            status::name(status),
+            WrId(wr_id).opcode_name(),
+            self.local.qpn,
+            Ipv6Addr::from(self.local.gid),
+            Ipv6Addr::from(remote.gid),
+        );
+        // A QP that is connected to itself has neither a path nor a peer.
+        let at = |end| if remote == self.local { End::Local } else { end };
+        let link =
+            |error: Error, end| Fault::Link(LinkFault { rail: Some(self.rail), error: error.at(at(end)) });
+        let access = |end| {
+            let error = error!(
+                MemoryAccess,
+                "{what}. This is not a link fault and is not retried. With GPU memory, turn PCIe ACS off and \
+                 set the IOMMU to passthrough on both hosts; otherwise a buffer was freed while in use"
+            );
+            Fault::Fatal(error.at(at(end)))
+        };
+        let device = |end| {
+            let error = error!(
+                DeviceError,
+                "{what}. This is not a link fault and is not retried; look in dmesg on both hosts"
+            );
+            Fault::Fatal(error.at(at(end)))
+        };
+        match status {
+            status::RETRY_EXCEEDED | status::RESPONSE_TIMEOUT => {
+                link(error!(RetryExceeded, "{what}"), End::Path)
+            }
+            status::RNR_RETRY_EXCEEDED => link(error!(RnrRetryExceeded, "{what}"), End::Peer),
+            status::FLUSHED => link(error!(QpFailed, "{what}"), End::Local),
+            status::LOCAL_PROTECTION | status::LOCAL_ACCESS => access(End::Local),
+            status::REMOTE_ACCESS | status::REMOTE_OPERATION => access(End::Peer),
+            status::REMOTE_INVALID_REQUEST | status::REMOTE_ABORT | status::BAD_RESPONSE => device(End::Peer),
+            _ => device(End::Local),
         }
     }
 }

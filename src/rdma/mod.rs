@@ -2,8 +2,10 @@
 
 pub mod aux_qp;
 pub mod completion;
+mod data_qp;
 pub mod factory;
 pub mod fault;
-pub mod non_empty;
+pub mod loopback;
+mod non_empty;
 pub mod qp_set;
 pub mod setup;

@@ -1,10 +1,11 @@
-//! A list whose first item needs no look-up, since most wires have one lane.
+//! A list whose first item needs no look-up, since most connections have one QP on one rail.
 
 use std::ops::{Index, IndexMut};
 
+#[repr(C)]
 pub struct NonEmpty<T> {
-    first: T,
     rest: Vec<T>,
+    first: T,
 }
 
 impl<T> NonEmpty<T> {
@@ -16,12 +17,17 @@ impl<T> NonEmpty<T> {
         Self { first, rest: items }
     }
 
+    #[inline(always)]
     pub fn count(&self) -> usize {
         1 + self.rest.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &T> {
         std::iter::once(&self.first).chain(&self.rest)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        std::iter::once(&mut self.first).chain(&mut self.rest)
     }
 
     pub fn into_items(self) -> impl Iterator<Item = T> {
@@ -34,13 +40,24 @@ impl<T> Index<usize> for NonEmpty<T> {
 
     #[inline(always)]
     fn index(&self, index: usize) -> &T {
-        if index == 0 { &self.first } else { &self.rest[index - 1] }
+        if index == 0 { &self.first } else { self.rest.get(index - 1).unwrap_or_else(|| out_of_range()) }
     }
 }
 
 impl<T> IndexMut<usize> for NonEmpty<T> {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut T {
-        if index == 0 { &mut self.first } else { &mut self.rest[index - 1] }
+        if index == 0 {
+            &mut self.first
+        } else {
+            self.rest.get_mut(index - 1).unwrap_or_else(|| out_of_range())
+        }
     }
+}
+
+/// Unlike a slice's own check, it takes no arguments that the caller would have to keep at hand.
+#[cold]
+#[inline(never)]
+fn out_of_range() -> ! {
+    panic!("no such QP or rail")
 }

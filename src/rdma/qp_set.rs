@@ -1,307 +1,293 @@
-//! The lanes of one epoch: posts the transfer machines' work, and keeps count of what each queue holds.
-
-mod watch;
+//! The QPs of one epoch: posts a sender's or a receiver's work, hands it its completions, and keeps the first fault.
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::completion::{Completes, WrId};
-use super::factory::ControlMem;
+use super::completion::{CompletionSink, Traffic, WrId, has_imm};
+use super::data_qp::{DataQp, Refused};
+use super::factory::QpFactory;
 use super::fault::Fault;
-use super::non_empty::NonEmpty;
-use crate::comm::stats::RailStats;
-use crate::control::message::RemoteBlock;
+use super::setup::{Queues, RetiredQps};
+use crate::control::message::{EpochParams, QpSetInfo, RemoteBlock};
 use crate::device::{ControlBlock, Nic};
-use crate::transfer::Role;
+use crate::error::{Error, Result};
 use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::receiver::RecvQueues;
-use crate::transfer::sender::{ChunkLimits, SendCookie, SendQueues, Write};
-use crate::transfer::watchdog::Watchdog;
-use crate::verbs::{Completion, Cq, Operation, Qp, ReceiveBatch, SendRequest, Verb, opcode, status};
+use crate::transfer::sender::{SendQueues, Write};
+use crate::transfer::watchdog::Finding;
+use crate::transfer::{LINE, Role};
+use crate::verbs::{Address, Completion, Operation, Verb, status};
 
+/// The completions that one `ibv_poll_cq` may return.
 const POLL_BATCH: usize = 16;
-/// Receives are posted again this many at a time.
-const RESTOCK_BATCH: usize = 16;
 const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
 
-/// Room for what one poll finds.
-pub(crate) struct Batch([MaybeUninit<Completion>; POLL_BATCH]);
-
-impl Default for Batch {
-    #[inline(always)]
-    fn default() -> Self {
-        Self([const { MaybeUninit::uninit() }; POLL_BATCH])
-    }
-}
-
+#[repr(C)]
 pub struct QpSet {
-    pub(crate) lanes: NonEmpty<DataQp>,
-    /// One for each rail.
-    pub(crate) cqs: NonEmpty<Arc<Cq>>,
-    pub(crate) nics: Vec<Arc<Nic>>,
-    /// The sender's credit ring, or the receiver's staging ring: its address and local key.
-    ring: (u64, u32),
-    _anchor: Arc<ControlMem>,
-    pub(crate) remote_ring: RemoteBlock,
-    pub(crate) cuts: ChunkLimits,
-    /// The receives that each lane holds when it is fully stocked.
-    pub(crate) notices: usize,
-    /// Receives used up and not posted again, over all lanes.
-    consumed: usize,
+    /// The first thing that went wrong, until the comm takes it.
+    fault: Option<Box<Fault>>,
+    /// The sender's credit ring, or the receiver's staging ring.
+    ring_address: u64,
+    ring_lkey: u32,
     /// Credits are signalled about twice in each round of their queue.
     signal_mask: u16,
-    scratch: SendRequest,
-    /// The first thing that went wrong, until the comm takes it.
-    pub(crate) fault: Option<Fault>,
-    /// One lane, and nothing amiss or unusual: calls may take the short way.
-    pub(crate) is_plain: bool,
+    remote_ring: RemoteBlock,
+    queues: Queues,
+    max_write: u32,
 }
 
-pub(crate) struct DataQp {
-    pub qp: Qp,
-    /// Counts of work requests, which wrap. `signalled` is `posted` as of the last signalled one.
-    posted: u16,
-    signalled: u16,
-    acknowledged: u16,
-    depth: u16,
-    consumed: usize,
-    receives: ReceiveBatch,
-    watchdog: Watchdog,
-    role: Role,
-    /// The queue that touches this end's buffers has given a failed completion, so it has stopped.
-    has_stopped: bool,
-}
-
-impl DataQp {
-    pub fn new(qp: Qp, index: usize, depth: u32, role: Role) -> Self {
-        let batch = if role == Role::Receiver { RESTOCK_BATCH } else { 1 };
-        let receives = ReceiveBatch::new(WrId::of_receive(index).0, batch);
-        let (depth, watchdog) = (depth as u16, Watchdog::default());
-        Self {
-            qp,
-            posted: 0,
-            signalled: 0,
-            acknowledged: 0,
-            depth,
-            consumed: 0,
-            receives,
-            watchdog,
-            role,
-            has_stopped: false,
-        }
-    }
-
-    #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.posted.wrapping_sub(self.acknowledged) < self.depth
-    }
-
-    /// For a lane in the error state.
-    pub fn is_drained(&self) -> bool {
-        self.has_stopped || self.role == Role::Sender && self.posted == self.acknowledged
-    }
-
-    fn awaits_completion(&self) -> bool {
-        self.signalled != self.acknowledged
-    }
+/// What a poll found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Polled {
+    Nothing,
+    All,
+    /// As much as one poll takes. More may have completed.
+    Batch,
 }
 
 impl QpSet {
-    pub(crate) fn new(
-        lanes: Vec<DataQp>,
-        cqs: Vec<Arc<Cq>>,
-        nics: Vec<Arc<Nic>>,
-        anchor: Arc<ControlMem>,
-        notices: usize,
-    ) -> Self {
-        Self {
-            is_plain: false,
-            signal_mask: (1 << lanes[0].depth.div_ceil(2).ilog2()) - 1,
-            lanes: NonEmpty::new(lanes),
-            cqs: NonEmpty::new(cqs),
-            nics,
-            ring: (anchor.block.addr(), anchor.block.lkey()),
-            _anchor: anchor,
-            remote_ring: RemoteBlock::default(),
-            cuts: ChunkLimits::NARROWEST,
-            notices,
-            consumed: 0,
-            scratch: SendRequest::default(),
+    /// Creates the QPs. `nics` has this end's NIC and address for each rail of `params`.
+    pub fn build(
+        factory: &QpFactory,
+        role: Role,
+        nics: &[(Arc<Nic>, Address)],
+        params: EpochParams,
+    ) -> Result<(Self, QpSetInfo)> {
+        let (queues, info) = Queues::create(factory, role, nics, params)?;
+        let qps = Self {
             fault: None,
-        }
+            ring_address: queues.memory.block.addr(),
+            ring_lkey: queues.memory.block.lkey(),
+            signal_mask: (1 << queues.depths.sends.div_ceil(2).ilog2()) - 1,
+            remote_ring: RemoteBlock::default(),
+            queues,
+            max_write: LINE,
+        };
+        Ok((qps, info))
     }
 
-    /// Hands what has completed to `machine`.
-    pub(crate) fn poll<M: Completes>(&mut self, machine: &mut M, meters: &mut [RailStats]) {
-        for (rail, stats) in meters.iter_mut().enumerate() {
-            loop {
-                let mut space = Batch::default();
-                let batch = self.poll_rail(rail, &mut space);
-                self.take::<false, M>(rail, batch, machine, |completion| {
-                    stats.carried.add(M::carried(completion))
-                });
-                if batch.len() < POLL_BATCH {
-                    break;
-                }
-            }
-        }
-    }
-
-    /// The caller must count or take in all that this returns.
-    #[inline(always)]
-    pub(crate) fn poll_plain<'a>(&mut self, space: &'a mut Batch) -> &'a [Completion] {
-        self.poll_rail(0, space)
-    }
-
-    #[inline(always)]
-    pub(crate) fn take_plain(&mut self, batch: &[Completion], machine: &mut impl Completes) {
-        self.take::<true, _>(0, batch, machine, |_| {});
-    }
-
-    #[inline(always)]
-    fn poll_rail<'a>(&mut self, rail: usize, space: &'a mut Batch) -> &'a [Completion] {
-        self.cqs[rail].poll(&mut space.0).unwrap_or_else(|code| {
-            self.note_refusal("ibv_poll_cq", code, rail);
-            &[]
-        })
-    }
-
-    #[inline(always)]
-    fn take<const ONE_LANE: bool, M: Completes>(
+    /// Connects them. An error comes with its rail. `ours` is left with the ECE options that were agreed.
+    pub fn connect(
         &mut self,
-        rail: usize,
-        batch: &[Completion],
-        machine: &mut M,
-        mut count: impl FnMut(&Completion),
-    ) {
+        factory: &QpFactory,
+        role: Role,
+        ours: &mut QpSetInfo,
+        theirs: &QpSetInfo,
+    ) -> Result<(), (u8, Error)> {
+        self.max_write = (ours.longest_write.min(theirs.longest_write) / LINE).max(1) * LINE;
+        self.remote_ring = theirs.ring;
+        self.queues.connect(factory, role, ours, theirs)
+    }
+
+    /// Fences them. Returns the successful completions that nobody had seen.
+    pub fn stop(self) -> (Vec<Completion>, RetiredQps) {
+        self.queues.stop()
+    }
+
+    /// The longest write that both ends take, in whole lines.
+    pub fn max_write(&self) -> u32 {
+        self.max_write
+    }
+
+    pub fn recv_depth(&self) -> usize {
+        self.queues.depths.receives as usize
+    }
+
+    pub fn qp_count(&self) -> usize {
+        self.queues.qps.count()
+    }
+
+    pub fn first_qp_number(&self) -> u32 {
+        self.queues.qps[0].qp.number()
+    }
+
+    /// This end's NIC on each rail.
+    pub fn nics(&self) -> impl Iterator<Item = &Nic> {
+        self.queues.rails.iter().map(|rail| &*rail.nic)
+    }
+
+    /// What each rail has carried, if there are several.
+    pub fn traffic(&self) -> impl Iterator<Item = Traffic> {
+        self.queues.rails.iter().map(|rail| rail.traffic)
+    }
+
+    /// Hands what has completed to `sink`.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl CompletionSink) -> Polled {
+        if self.queues.rails.count() == 1 {
+            self.poll_rail::<true, _>(0, sink)
+        } else {
+            self.poll_rails(sink)
+        }
+    }
+
+    /// Empties each CQ, or a rail would seem slow for having had more completions than one batch.
+    #[inline(never)]
+    fn poll_rails(&mut self, sink: &mut impl CompletionSink) -> Polled {
+        sink.begin_poll();
+        let (mut rail, mut found) = (0, Polled::Nothing);
+        while rail < self.queues.rails.count() {
+            let polled = self.poll_rail::<false, _>(rail, sink);
+            if polled != Polled::Nothing {
+                found = Polled::All;
+            }
+            rail += usize::from(polled != Polled::Batch);
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn poll_rail<const ONE_RAIL: bool, S: CompletionSink>(&mut self, rail: usize, sink: &mut S) -> Polled {
+        let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
+        let batch = match self.queues.rails[rail].cq.poll(&mut space) {
+            Ok([]) => return Polled::Nothing,
+            Ok(batch) => batch,
+            Err(code) => {
+                self.note_refusal("ibv_poll_cq", rail, code);
+                return Polled::Nothing;
+            }
+        };
+        let mut traffic = Traffic::default();
         for completion in batch {
             if completion.status != status::SUCCESS {
-                self.note_failure(completion, rail);
+                self.note_failure(completion);
                 continue;
             }
-            let lane = if ONE_LANE { 0 } else { WrId(completion.wr_id).lane() };
-            if M::TAKES_NOTICES && completion.opcode == opcode::RECV_WITH_IMM {
-                self.count_notice(lane);
+            let id = WrId(completion.wr_id);
+            let qp = &mut self.queues.qps[id.qp()];
+            if S::ROLE == Role::Sender {
+                qp.count_acknowledgement(id);
+            } else if has_imm(completion) {
+                qp.count_recv();
             } else {
-                self.count_acknowledgement(lane, completion);
-                if M::TAKES_NOTICES {
-                    continue;
-                }
+                qp.count_acknowledgement(id);
+                continue;
             }
-            count(completion);
-            if let Err(violation) = machine.complete::<ONE_LANE>(completion) {
+            if !ONE_RAIL {
+                sink.count(rail, id, completion, &mut traffic);
+            }
+            if let Err(violation) = sink.complete(id, completion) {
                 self.note(Fault::Fatal(violation));
             }
         }
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_notice(&mut self, lane: usize) {
-        self.lanes[lane].consumed += 1;
-        self.consumed += 1;
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_acknowledgement(&mut self, lane: usize, completion: &Completion) {
-        self.lanes[lane].acknowledged = WrId(completion.wr_id).posted();
-    }
-
-    /// Posts `operation`, after filling in its id. It is signalled if it has a receipt.
-    #[inline(always)]
-    fn post(&mut self, index: usize, mut operation: Operation, receipt: Option<SendCookie>) {
-        let lane = &mut self.lanes[index];
-        lane.posted = lane.posted.wrapping_add(1);
-        if receipt.is_some() {
-            lane.signalled = lane.posted;
+        if !ONE_RAIL {
+            let total = &mut self.queues.rails[rail].traffic;
+            (total.messages, total.bytes) = (total.messages + traffic.messages, total.bytes + traffic.bytes);
         }
-        operation.id = WrId::new(lane.posted, index, receipt.unwrap_or(WrId::NO_RECEIPT)).0;
-        operation.signalled = receipt.is_some();
-        operation.inline &= operation.len.wrapping_sub(1) < lane.qp.inline_limit();
-        // SAFETY: the local bytes are the ring, to which the lanes are anchored, or a send's buffer, which was
-        // checked against a registration that is not released until the send is delivered or the wire is fenced.
-        let code = unsafe { lane.qp.post(&mut self.scratch, &operation) };
-        if code != 0 {
-            // Nothing may follow it: a later notice would vouch for these bytes too.
-            lane.depth = 0;
-            self.note_refusal("ibv_post_send", code, index);
-        }
+        if batch.len() < POLL_BATCH { Polled::All } else { Polled::Batch }
     }
 
-    #[inline(always)]
-    fn write_ring(&mut self, lane: usize, bytes: Range<usize>, signalled: bool) {
-        let offset = bytes.start as u64;
-        let operation = Operation {
-            id: 0,
-            verb: Verb::Write,
-            local: (self.ring.0 + offset, self.ring.1),
-            remote: (self.remote_ring.address.wrapping_add(offset), self.remote_ring.key),
-            len: bytes.len() as u32,
-            signalled,
-            inline: true,
-        };
-        self.post(lane, operation, signalled.then_some(WrId::NO_RECEIPT));
+    /// Whether any signalled work has not completed.
+    pub fn awaits_completion(&self) -> bool {
+        self.queues.qps.iter().any(DataQp::awaits_completion)
     }
 
-    /// Fills a new receiver's lanes with receives.
-    pub(crate) fn stock(&mut self) -> Result<(), Fault> {
-        (0..self.lanes.count()).for_each(|index| self.lanes[index].consumed = self.notices);
-        self.restock();
-        self.fault.take().map_or(Ok(()), Err)
+    /// [`Self::awaits_completion`] on one rail.
+    pub fn is_busy(&self, rail: usize) -> bool {
+        self.queues.qps.iter().any(|qp| usize::from(qp.label.rail) == rail && qp.awaits_completion())
     }
 
-    #[inline(never)]
-    fn restock(&mut self) {
-        self.consumed = 0;
-        for index in 0..self.lanes.count() {
-            let lane = &mut self.lanes[index];
-            let code = lane.qp.post_receives(&mut lane.receives, std::mem::take(&mut lane.consumed));
-            if code != 0 {
-                self.note_refusal("ibv_post_recv", code, index);
+    /// A number that changes whenever work is acknowledged.
+    pub fn acknowledged(&self) -> u64 {
+        self.queues.qps.iter().map(|qp| u64::from(qp.acknowledged())).sum()
+    }
+
+    /// Posts a keepalive on each QP that has room, also behind unacknowledged work: a later packet shows the peer's
+    /// NIC that one was lost, long before the retransmit timer would.
+    pub fn send_keepalive(&mut self) {
+        for index in 0..self.qp_count() {
+            if self.queues.qps[index].has_room() {
+                self.post_keepalive(index);
             }
         }
     }
 
-    #[cold]
-    fn note_refusal(&mut self, call: &str, code: i32, lane: usize) {
-        let rail = lane % self.nics.len();
-        self.note(Fault::of_call(call, code, rail as u8, &self.nics[rail].name));
+    /// Posts the keepalives that are due. Returns a rail that has stalled.
+    pub fn watch(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Option<u8> {
+        let mut stalled = None;
+        for index in 0..self.qp_count() {
+            match self.queues.qps[index].check_watchdog(waits_for_peer, now, stall) {
+                Finding::Fine => {}
+                Finding::KeepaliveDue => self.post_keepalive(index),
+                Finding::Stalled => stalled = Some(self.queues.qps[index].label.rail),
+            }
+        }
+        stalled
     }
 
-    /// Keeps track of how far a failing lane has drained.
-    pub(crate) fn note_last_words(&mut self, completion: &Completion) {
-        let id = WrId(completion.wr_id);
-        let lane = &mut self.lanes[id.lane()];
-        if completion.status != status::SUCCESS {
-            lane.has_stopped |= lane.role == Role::Sender || id.is_receive();
-        } else if completion.opcode != opcode::RECV_WITH_IMM {
-            lane.acknowledged = id.posted();
+    fn post_keepalive(&mut self, index: usize) {
+        let posted = self.queues.qps[index].post_keepalive(index);
+        self.check_post(index, posted);
+    }
+
+    /// Writes or reads `len` bytes of the rings on QP 0.
+    #[inline(always)]
+    fn post_on_ring(&mut self, verb: Verb, local_offset: usize, remote: Range<usize>, signalled: bool) {
+        let operation = Operation {
+            id: 0,
+            verb,
+            local: (self.ring_address + local_offset as u64, self.ring_lkey),
+            remote: (self.remote_ring.address.wrapping_add(remote.start as u64), self.remote_ring.key),
+            len: remote.len() as u32,
+            signalled,
+            inline: matches!(verb, Verb::Write),
+        };
+        // SAFETY: the local bytes are in the ring, which is in the control page.
+        let posted = unsafe { self.queues.qps[0].post_control(0, operation) };
+        self.check_post(0, posted);
+    }
+
+    #[inline(always)]
+    fn check_post(&mut self, qp: usize, posted: Result<(), Refused>) {
+        if let Err(Refused(code)) = posted {
+            self.note_refusal("ibv_post_send", qp, code);
         }
     }
 
+    /// QP `n` is also the first on rail `n`.
     #[cold]
-    fn note_failure(&mut self, completion: &Completion, rail: usize) {
-        self.note_last_words(completion);
+    #[inline(never)]
+    fn note_refusal(&mut self, call: &str, qp: usize, code: i32) {
+        self.note(self.queues.qps[qp].label.refusal(call, code));
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn note_failure(&mut self, completion: &Completion) {
+        let qp = &mut self.queues.qps[WrId(completion.wr_id).qp()];
+        qp.track_drain(completion);
         // What is flushed after a failure adds nothing.
         if self.fault.is_none() || completion.status != status::FLUSHED {
-            self.note(Fault::of_completion(completion, rail as u8, &self.nics[rail].name));
+            let fault = qp.label.failure(completion);
+            self.note(fault);
         }
     }
 
     /// The first fault stands, unless a fatal one follows it.
     #[cold]
+    #[inline(never)]
     fn note(&mut self, fault: Fault) {
-        self.is_plain = false;
-        if matches!((&self.fault, &fault), (None, _) | (Some(Fault::Link(_)), Fault::Fatal(_))) {
-            self.fault = Some(fault);
+        if matches!((self.fault.as_deref(), &fault), (None, _) | (Some(Fault::Link(_)), Fault::Fatal(_))) {
+            self.fault = Some(Box::new(fault));
         }
     }
 
     #[inline(always)]
+    pub fn has_fault(&self) -> bool {
+        self.fault.is_some()
+    }
+
+    pub fn take_fault(&mut self) -> Option<Fault> {
+        self.fault.take().map(|fault| *fault)
+    }
+
+    #[inline(always)]
     fn shared_ring(&self) -> &Ring {
-        // SAFETY: the anchor keeps the page alive. It is aligned and large enough, and it is only ever accessed
+        // SAFETY: `queues` keeps the page alive. It is aligned and large enough, and it is only ever accessed
         // through these atomics and by the NIC.
-        unsafe { &*(self.ring.0 as *const Ring) }
+        unsafe { &*(self.ring_address as *const Ring) }
     }
 }
 
@@ -312,39 +298,23 @@ impl SendQueues for QpSet {
     }
 
     #[inline(always)]
-    fn has_room(&self, lane: usize) -> bool {
-        self.lanes[lane].has_room()
+    fn room(&self, qp: usize) -> usize {
+        self.queues.qps[qp].room_for_writes()
     }
 
     #[inline(always)]
-    fn write(&mut self, lane: usize, write: &Write) {
-        let operation = Operation {
-            id: 0,
-            verb: write.notice.map_or(Verb::Write, |notice| Verb::WriteWithImmediate(notice.0)),
-            local: (write.source, write.source_key),
-            remote: (write.target, write.target_key),
-            len: write.len,
-            signalled: false,
-            inline: !write.on_gpu,
-        };
-        self.post(lane, operation, write.receipt);
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
+        // SAFETY: a send's buffer was checked against a registration, which is not released until the send is
+        // delivered or the QPs are fenced.
+        let posted = unsafe { self.queues.qps[qp].post_writes(qp, writes) };
+        self.check_post(qp, posted);
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
         // A receiver that lets nothing be fetched names no ring.
-        if self.remote_ring.address == 0 {
-            return;
+        if self.remote_ring.address != 0 {
+            self.post_on_ring(Verb::Read, FETCHED_AT + bytes.start, bytes, true);
         }
-        let operation = Operation {
-            id: 0,
-            verb: Verb::Read,
-            local: (self.ring.0 + (FETCHED_AT + bytes.start) as u64, self.ring.1),
-            remote: (self.remote_ring.address.wrapping_add(bytes.start as u64), self.remote_ring.key),
-            len: bytes.len() as u32,
-            signalled: true,
-            inline: false,
-        };
-        self.post(0, operation, Some(WrId::NO_RECEIPT));
     }
 }
 
@@ -356,23 +326,20 @@ impl RecvQueues for QpSet {
 
     #[inline(always)]
     fn has_room(&self) -> bool {
-        self.lanes[0].has_room()
+        self.queues.qps[0].has_room()
     }
 
     #[inline(always)]
-    fn expect_notices(&mut self, expected: usize) {
-        if self.consumed + expected > self.notices {
-            self.restock();
-        }
+    fn send_credits(&mut self, bytes: Range<usize>) {
+        let signalled = self.queues.qps[0].posted().wrapping_add(1) & self.signal_mask == 0;
+        self.post_on_ring(Verb::Write, bytes.start, bytes, signalled);
     }
 
-    #[inline(always)]
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
-        self.expect_notices(expected);
-        self.write_ring(0, bytes, self.lanes[0].posted & self.signal_mask == self.signal_mask);
-        // After the credit, which the sender may be waiting for.
-        if self.consumed >= RESTOCK_BATCH {
-            self.restock();
+    fn replenish_recvs(&mut self) {
+        for index in 0..self.qp_count() {
+            if let Err(fault) = self.queues.qps[index].replenish_recvs() {
+                self.note(fault);
+            }
         }
     }
 }

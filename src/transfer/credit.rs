@@ -1,5 +1,7 @@
-//! A credit advertises one buffer. The sender polls for it while the NIC may be writing it in any byte order,
-//! so it carries a checksum over its contents, its sequence number and the epoch's seed.
+//! A credit (NCCL's CTS) advertises one receive buffer.
+//!
+//! The sender polls for it while the NIC may be writing it in any byte order, so it carries a checksum over its
+//! contents, its sequence number and the epoch's seed.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
@@ -9,14 +11,16 @@ use super::memory::Keys;
 use super::{MAX_GROUP, QpLayout, WINDOW, slot_of};
 use crate::sys::barrier;
 
+/// The words of a credit on one rail.
 const NARROW: usize = 4;
-/// With a key for each rail.
+/// The words of a credit on several rails, with a key for each.
 const WIDE: usize = 8;
-const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+const SEED_MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
+/// Where credits land at the sender, and where they are staged at the receiver.
 pub type Ring = [AtomicU64; WINDOW * WIDE];
 
-/// On one rail the credits fill half the ring. The sender's other half takes a copy of the receiver's first.
+/// The offset at which fetched credits land in the sender's ring. On one rail, written ones fill only its first half.
 pub const FETCHED_AT: usize = WINDOW * NARROW * 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,17 +28,20 @@ pub struct Credit {
     pub address: u64,
     pub capacity: u32,
     pub tag: i32,
+    /// The remote key on rail 0.
     pub first_key: u32,
     /// Buffers in the receive that this one belongs to.
     pub group_len: u8,
 }
 
 impl Credit {
+    #[inline(always)]
     fn has_possible_group(&self) -> bool {
         (1..=MAX_GROUP).contains(&self.group_len.into())
     }
 }
 
+/// How one epoch's credits are laid out and checked.
 #[derive(Clone, Copy)]
 pub struct Format {
     seed: u64,
@@ -43,10 +50,15 @@ pub struct Format {
 
 impl Format {
     pub fn of(layout: &QpLayout) -> Self {
-        Self { seed: layout.seed ^ ODD, wide: layout.rails > 1 }
+        Self { seed: layout.seed ^ SEED_MIX, wide: layout.rails > 1 }
     }
 
-    /// For a caller that knows there is one rail, so that the compiler knows too.
+    #[inline(always)]
+    pub fn is_narrow(self) -> bool {
+        !self.wide
+    }
+
+    /// The same format, for a caller that knows there is one rail, so that the compiler knows too.
     #[inline(always)]
     pub fn narrow(self) -> Self {
         Self { wide: false, ..self }
@@ -82,7 +94,14 @@ impl Format {
         ring[at + 3].store(sum, Relaxed);
     }
 
-    /// `None` until the whole credit is there. It then stays as it is until its message has arrived.
+    /// False only if the credit has not come. It is quicker than [`Self::read`].
+    #[inline(always)]
+    pub fn may_have_come(self, ring: &Ring, sequence: u64) -> bool {
+        (ring[self.word_of(sequence) + 2].load(Relaxed) >> 32) as u16 == sequence as u16
+    }
+
+    /// The credit, once all of it is there. It then stays as it is until its message has arrived.
+    #[inline(always)]
     pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
         self.read_any_group(ring, sequence).filter(Credit::has_possible_group)
     }
@@ -93,7 +112,7 @@ impl Format {
         self.read_at(ring, at, sequence).filter(Credit::has_possible_group)
     }
 
-    /// For a caller that checks the group's length itself.
+    /// Like [`Self::read`], for a caller that checks the group's length itself.
     #[inline(always)]
     pub fn read_any_group(self, ring: &Ring, sequence: u64) -> Option<Credit> {
         self.read_at(ring, self.word_of(sequence), sequence)
@@ -122,6 +141,7 @@ impl Format {
     }
 
     /// The key on `rail` of a credit that [`Self::read`] has returned.
+    #[inline(always)]
     pub fn key(self, ring: &Ring, sequence: u64, rail: usize) -> u32 {
         let word = if self.wide { NARROW + rail / 2 } else { 2 };
         (ring[self.word_of(sequence) + word].load(Relaxed) >> (rail % 2 * 32)) as u32

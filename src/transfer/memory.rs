@@ -5,9 +5,10 @@ use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 
-/// By rail: local keys at the sender, remote keys at the receiver.
+/// A registration's keys, by rail: local keys at the sender, remote keys at the receiver.
 pub type Keys = [u32; MAX_RAILS];
 
+/// The memory behind one memory handle.
 #[derive(Clone, Copy, Default)]
 pub struct Region {
     pub address: u64,
@@ -24,6 +25,14 @@ pub struct Buffer {
     pub region: u32,
 }
 
+impl Buffer {
+    /// Whether any of its bytes lie in the region with this index.
+    pub fn uses(&self, region: usize) -> bool {
+        self.len > 0 && self.region as usize == region
+    }
+}
+
+/// A comm's regions, by memory handle.
 pub struct Regions(Slab<Region>);
 
 impl Regions {
@@ -76,17 +85,32 @@ impl Regions {
     }
 
     /// Like [`Self::find`], but an empty buffer needs no memory, and a refusal says why.
-    pub fn check(&self, handle: Handle, address: u64, len: u32) -> Result<Buffer> {
-        let region = self.0.get(handle);
-        if len == 0 && (handle.is_null() || region.is_some()) {
-            return Ok(Buffer::default());
+    #[inline(always)]
+    pub fn check(&self, handle: Handle, address: u64, len: u32) -> Result<(Buffer, &Region)> {
+        match self.find(handle, address, len) {
+            Some(found) => Ok(found),
+            None => Ok((Buffer::default(), self.check_outside(handle, address, len)?)),
         }
-        self.find(handle, address, len)
-            .map(|(buffer, _)| buffer)
-            .ok_or_else(|| misfit(handle, region, address, len))
     }
 
-    /// False too if the buffer's registration has been released.
+    #[cold]
+    #[inline(never)]
+    fn check_outside(&self, handle: Handle, address: u64, len: u32) -> Result<&Region> {
+        let region = self.0.get(handle);
+        Err(match region {
+            _ if len == 0 && (handle.is_null() || region.is_some()) => return Ok(&self.0[0]),
+            _ if address == 0 => error!(InvalidArgument, "the buffer is NULL but its size is {len} bytes"),
+            None => unknown_handle(handle),
+            Some(region) => error!(
+                InvalidArgument,
+                "the buffer of {len} bytes at {address:#x} lies outside its registration of {} bytes at {:#x}",
+                region.len,
+                region.address
+            ),
+        })
+    }
+
+    /// Whether the buffer is GPU memory that is still registered.
     pub fn is_on_gpu(&self, buffer: &Buffer) -> bool {
         let region = self.of(buffer);
         region.on_gpu && buffer.address.wrapping_sub(region.address) < region.len
@@ -102,18 +126,4 @@ pub fn unknown_handle(handle: Handle) -> Error {
         InvalidArgument,
         "memory handle {handle} is not registered on this connection, or was already released"
     )
-}
-
-#[cold]
-fn misfit(handle: Handle, region: Option<&Region>, address: u64, len: u32) -> Error {
-    match region {
-        _ if address == 0 => error!(InvalidArgument, "the buffer is NULL but its size is {len} bytes"),
-        None => unknown_handle(handle),
-        Some(region) => error!(
-            InvalidArgument,
-            "the buffer of {len} bytes at {address:#x} lies outside its registration of {} bytes at {:#x}",
-            region.len,
-            region.address
-        ),
-    }
 }

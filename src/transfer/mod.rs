@@ -1,7 +1,7 @@
-//! The data path and the agreement on epochs, as state machines that do no I/O. `docs/dev/protocol.md` has the formats.
+//! Credits, matching and striping, as state machines that do no I/O. `docs/dev/protocol.md` has the formats.
 //!
-//! A session's messages are numbered in the order in which their buffers were posted. Its *journal* is the
-//! requests not yet reported done. It runs on *lanes* (queue pairs) over one or more *rails* (NIC pairs).
+//! A connection's messages are numbered in the order in which their receive buffers were posted. A message travels
+//! as one *part*, or as one on each of several QPs if it is *striped*. A *rail* is a pair of NICs, one at each end.
 #![forbid(unsafe_code)]
 
 pub mod credit;
@@ -27,17 +27,19 @@ pub const MAX_RAILS: usize = 8;
 pub const MAX_QPS: usize = 128;
 /// `test` reports sizes as `int`.
 pub const MAX_MESSAGE: usize = i32::MAX as usize;
+/// A longer part goes as several writes, whose completions show that a slow rail is still moving.
+pub const MAX_WRITE: u32 = 1 << 20;
 /// A GPU polls lines of this size for their flag, so no write may begin or end inside one.
 pub const LINE: u32 = 128;
-/// After a message this small, a credit costs as many packets as the data, and is worth saving.
-const SMALL: u32 = 4096;
+/// The largest message after which credits are coalesced: up to here a credit costs as many packets as the data.
+const MAX_COALESCING_SIZE: u32 = 4096;
 
-/// What both ends know about the lanes of one epoch. Lane `n` runs on rail `n % rails`.
+/// What both ends know about the QPs of one epoch. QP `n` runs on rail `n % rails`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QpLayout {
     pub rails: u8,
     pub qps_per_rail: u8,
-    /// Whether a striped message has a part on every lane, or on one lane of each rail.
+    /// Whether a striped message has a part on every QP, or on one QP of each rail.
     pub split_on_every_qp: bool,
     /// New in each epoch, so that no old credit passes for a current one.
     pub seed: u64,
@@ -73,12 +75,13 @@ impl Delivered {
     }
 }
 
+/// A message's place in the credit ring and in the receiver's window.
 #[inline(always)]
 fn slot_of(sequence: u64) -> usize {
     sequence as usize % WINDOW
 }
 
-/// Connections are one-way. The sender connects, and leads every change of path.
+/// An end of a connection, which is one-way. The sender connects, and leads every change of path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {

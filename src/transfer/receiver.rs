@@ -1,66 +1,78 @@
 //! The receiving end: advertises buffers as credits, and adds up what arrives in them.
 
-mod epochs;
+mod window;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use self::window::Window;
 use super::credit::{Credit, Format, Ring};
 use super::imm_data::ImmData;
-use super::memory::{Buffer, Keys, Regions};
-use super::{MAX_GROUP, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
+use super::memory::{Buffer, Keys, Region, Regions};
+use super::{Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_REQUESTS, QpLayout, WINDOW, slot_of};
 use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 
-const NOT_STREAMING: u32 = u32::MAX;
+const NOTHING_REPORTED: u32 = u32::MAX;
 
+/// The QPs, as a receiver uses them. A refused post shows later, as a fault.
 pub trait RecvQueues {
     /// Where credits are laid out before they are sent.
     fn staging(&self) -> &Ring;
+    /// Whether [`Self::send_credits`] may be called.
     fn has_room(&self) -> bool;
-    /// Makes sure that every lane can take this many notices. A failure shows later, as a fault of the wire.
-    fn expect_notices(&mut self, expected: usize);
-    /// Expects notices, and writes these bytes of the staging ring to the same place in the sender's.
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize);
+    /// Writes these bytes of the staging ring to the same place in the sender's.
+    fn send_credits(&mut self, bytes: Range<usize>);
+    /// Posts again the receive work requests that immediates have used up.
+    fn replenish_recvs(&mut self);
 }
 
+/// One buffer of a receive.
 #[derive(Clone, Copy, Default)]
 pub struct Target {
     pub buffer: Buffer,
     pub tag: i32,
-    /// What arrived, once it has.
+    /// The size of its message, once that has arrived.
     pub size: u32,
 }
 
 impl Target {
     #[inline(always)]
-    fn credit(&self, keys: &Keys, group_len: u8) -> Credit {
-        Credit {
-            address: self.buffer.address,
-            capacity: self.buffer.len,
-            tag: self.tag,
-            first_key: keys[0],
-            group_len,
-        }
+    fn stage(&self, format: Format, ring: &Ring, sequence: u64, keys: &Keys, group_len: u8) {
+        let Buffer { address, len: capacity, .. } = self.buffer;
+        format.write(
+            ring,
+            sequence,
+            &Credit { address, capacity, tag: self.tag, first_key: keys[0], group_len },
+            keys,
+        );
     }
 }
 
+/// An open receive. With one buffer it uses only its first cache line.
 #[derive(Default)]
+#[repr(C)]
 pub struct Receive {
-    targets: [Target; MAX_GROUP],
     count: u8,
     /// A bit for each target whose message has not arrived.
     unfilled: u8,
     pub first_sequence: u64,
     /// The flush that must finish before this is reported done, if Keel started one.
     pub flush: Handle,
+    targets: [Target; MAX_GROUP],
 }
 
 impl Receive {
     #[inline(always)]
     pub fn targets(&self) -> &[Target] {
         &self.targets[..usize::from(self.count).min(MAX_GROUP)]
+    }
+
+    /// Its buffer, unless it is a group.
+    #[inline(always)]
+    pub fn only_target(&self) -> Option<&Target> {
+        (self.count == 1).then_some(&self.targets[0])
     }
 
     #[inline(always)]
@@ -75,306 +87,279 @@ impl Receive {
     }
 }
 
-/// A message inside the window.
-#[derive(Clone, Copy, Default)]
-#[repr(C, align(8))]
-struct Expected {
-    receive: u8,
-    position: u8,
-    /// Of a striped message, so far.
-    parts: u16,
-    size: u32,
-}
-
+/// A message is posted, enters the window, has its credit staged, and has that advertised. Each step has a sequence
+/// number below which it is done: `advertised <= staged <= window.end() <= posted`.
+#[repr(C)]
 pub struct Receiver {
     receives: Slab<Receive>,
-    /// Receives for which the window has no room yet.
-    waiting: VecDeque<u8>,
-    window: [Expected; WINDOW],
-    /// A bit for each slot whose message has arrived ahead of an older one.
-    early: u64,
-    /// Sequence numbers: `oldest <= advertised <= admitted <= posted`. Everything before `oldest` has arrived.
-    oldest: u64,
-    advertised: u64,
-    admitted: u64,
     posted: u64,
-    /// Credits that were staged to wait for company.
-    staged: Range<u64>,
-    window_len: u64,
-    parts_per_stripe: u16,
+    staged: u64,
+    advertised: u64,
+    /// Every QP holds a receive work request for each message below this, so their credits may be staged.
+    limit: u64,
+    replenish_at: u64,
+    /// The first message whose credit may be coalesced. None may on several QPs, as the sender could not fetch it.
+    coalesce_from: u64,
     format: Format,
     /// The size of the receive that was just reported, until the next is posted.
     just_reported: u32,
+    /// The credits that are not advertised were kept back on purpose.
+    is_coalescing: bool,
+    parts_per_stripe: u8,
+    /// The depth of each QP's receive queue.
+    recv_depth: u8,
+    window: Window,
+    /// The indices of the receives that have not entered the window.
+    waiting: VecDeque<u8>,
 }
 
 impl Receiver {
     pub fn new(slot: usize) -> Self {
         Self {
             receives: Slab::fixed(Handle::first(Kind::Receive, slot), MAX_REQUESTS),
-            waiting: VecDeque::with_capacity(MAX_REQUESTS),
-            window: [Expected::default(); WINDOW],
-            early: 0,
-            oldest: 0,
-            advertised: 0,
-            admitted: 0,
             posted: 0,
-            staged: 0..0,
-            window_len: WINDOW as u64,
-            parts_per_stripe: 1,
+            staged: 0,
+            advertised: 0,
+            limit: 0,
+            replenish_at: 0,
+            coalesce_from: u64::MAX,
             format: Format::of(&QpLayout::SINGLE_LANE),
-            just_reported: NOT_STREAMING,
+            just_reported: NOTHING_REPORTED,
+            is_coalescing: false,
+            parts_per_stripe: 1,
+            recv_depth: WINDOW as u8,
+            window: Window::new(),
+            waiting: VecDeque::with_capacity(MAX_REQUESTS),
         }
     }
 
-    /// Opens a receive of `count` buffers, 1 to [`MAX_GROUP`]. On an error it has no effect.
+    /// Whether a credit has one key only.
+    #[inline(always)]
+    pub fn is_on_one_rail(&self) -> bool {
+        self.format.is_narrow()
+    }
+
+    /// [`Self::receive`], specialised for one buffer whose credit can be staged at once. `None` has no effect.
+    #[inline(always)]
+    pub fn receive_single<const ONE_RAIL: bool>(
+        &mut self,
+        qps: &mut impl RecvQueues,
+        (buffer, region): (Buffer, &Region),
+        tag: i32,
+    ) -> Option<Handle> {
+        let sequence = self.posted;
+        if self.staged != sequence || sequence >= self.limit {
+            return None;
+        }
+        let (handle, receive) = self.receives.reclaim()?;
+        (receive.targets[0].buffer, receive.targets[0].tag) = (buffer, tag);
+        receive.open(1, sequence);
+        self.window.push(handle.index() as u8, 0);
+        let format = if ONE_RAIL { self.format.narrow() } else { self.format };
+        Target { buffer, tag, size: 0 }.stage(format, qps.staging(), sequence, &region.keys, 1);
+        (self.posted, self.staged) = (sequence + 1, sequence + 1);
+
+        // In a running stream of small messages, a credit is kept back while the sender holds more than are kept.
+        let follows_small =
+            std::mem::replace(&mut self.just_reported, NOTHING_REPORTED) <= MAX_COALESCING_SIZE;
+        if follows_small && sequence >= self.coalesce_from && !self.are_credits_due() {
+            self.is_coalescing = true;
+        } else if self.advertised == sequence && qps.has_room() {
+            self.advertised = sequence + 1;
+            qps.send_credits(format.bytes(sequence, 1));
+        } else {
+            self.advertise(qps);
+        }
+        self.replenish_if_due(qps);
+        Some(handle)
+    }
+
+    /// Opens a receive of `count` buffers, 1 to [`MAX_GROUP`], and advertises it if it can. An error has no effect.
+    ///
+    /// `qps` is `None` between epochs.
+    #[inline(always)]
     pub fn receive(
         &mut self,
+        qps: Option<&mut impl RecvQueues>,
+        regions: &Regions,
         count: usize,
-        mut target: impl FnMut(usize) -> Result<Target>,
+        mut buffer_and_tag: impl FnMut(usize) -> Result<(Buffer, i32)>,
     ) -> Result<Handle> {
-        let Some((handle, receive)) = self.receives.claim() else {
-            return Err(error!(Internal, "more than {MAX_REQUESTS} receives are open on one connection"));
-        };
-        for position in 0..count.min(MAX_GROUP) {
-            match target(position) {
-                Ok(checked) => receive.targets[position] = checked,
+        let (first, count) = (self.posted, count.min(MAX_GROUP));
+        let Some((handle, receive)) = self.receives.claim() else { return Err(too_many_receives()) };
+        for (position, target) in receive.targets[..count].iter_mut().enumerate() {
+            match buffer_and_tag(position) {
+                Ok(checked) => (target.buffer, target.tag) = checked,
                 Err(refusal) => {
                     self.receives.release(handle);
                     return Err(refusal);
                 }
             }
         }
-        receive.open(count as u8, self.posted);
-        let nothing_waits = self.admitted == self.posted;
-        self.posted += count as u64;
-        if !(nothing_waits && self.admit(handle.index() as u8, count as u8)) {
-            self.waiting.push_back(handle.index() as u8);
+        receive.open(count as u8, first);
+        (self.posted, self.just_reported) = (first + count as u64, NOTHING_REPORTED);
+        self.waiting.push_back(handle.index() as u8);
+        if let Some(qps) = qps {
+            self.advance(qps, regions);
+            self.replenish_if_due(qps);
         }
         Ok(handle)
     }
 
-    /// The usual case: one buffer, on a wire of one lane with room for its credit. `None` has no effect, and leaves
-    /// the receive to [`Self::receive`].
-    ///
-    /// In a running stream of small messages, the credit waits for company while the sender holds more than wait.
-    /// The first receives of a comm, and any that does not follow a report, never wait. One that does is staged, so
-    /// that the sender can fetch it if its poster goes quiet.
-    #[inline(always)]
-    pub fn receive_plain(
-        &mut self,
-        wire: &mut impl RecvQueues,
-        regions: &Regions,
-        keys: &Keys,
-        target: Target,
-    ) -> Option<Handle> {
-        let sequence = self.posted;
-        let expected = sequence + 1 - self.oldest;
-        if self.admitted != sequence || expected > self.window_len || !wire.has_room() {
-            return None;
-        }
-        let (handle, receive) = self.receives.reclaim()?;
-        (receive.targets[0].buffer, receive.targets[0].tag) = (target.buffer, target.tag);
-        receive.open(1, sequence);
-        self.expect(sequence, handle.index() as u8, 0);
-        (self.admitted, self.posted) = (sequence + 1, sequence + 1);
-
-        let follows_small = std::mem::replace(&mut self.just_reported, NOT_STREAMING) <= SMALL;
-        self.format.narrow().write(wire.staging(), sequence, &target.credit(keys, 1), keys);
-        if expected > 2 && follows_small && sequence >= WINDOW as u64 && !self.are_credits_due() {
-            wire.expect_notices(expected as usize);
-            self.note_staged(sequence);
-        } else if self.advertised == sequence {
-            self.advertised += 1;
-            wire.send_credits(self.format.narrow().bytes(sequence, 1), expected as usize);
-        } else {
-            // The sender can fetch it even if `advance` finds no room to send it.
-            wire.expect_notices(expected as usize);
-            self.note_staged(sequence);
-            self.advance(wire, regions);
-        }
-        Some(handle)
-    }
-
-    #[inline(always)]
-    fn note_staged(&mut self, sequence: u64) {
-        self.staged = if self.staged.end == sequence { self.staged.start } else { sequence }..sequence + 1;
-    }
-
-    /// Whether as many credits wait as the sender holds, or more wait than would in a stream.
+    /// Whether as many credits are kept back as the sender holds.
     #[inline(always)]
     fn are_credits_due(&self) -> bool {
-        self.posted - self.advertised >= self.advertised - self.oldest || self.admitted != self.posted
+        self.posted + self.window.oldest() >= 2 * self.advertised
     }
 
-    /// A group enters the window whole, or the sender could wait for a tag that is not advertised.
+    /// [`Self::advance`], unless the credits that are kept back can go on waiting. It follows a poll that found anything.
     #[inline(always)]
-    fn admit(&mut self, receive: u8, count: u8) -> bool {
-        if self.admitted + u64::from(count) > self.oldest + self.window_len {
-            return false;
-        }
-        for position in 0..count {
-            self.expect(self.admitted, receive, position);
-            self.admitted += 1;
-        }
-        true
-    }
-
-    #[inline(always)]
-    fn expect(&mut self, sequence: u64, receive: u8, position: u8) {
-        self.window[slot_of(sequence)] = Expected { receive, position, parts: 0, size: 0 };
-    }
-
-    /// [`Self::advance`], unless the credits that wait can go on waiting for company.
-    #[inline(always)]
-    pub fn advance_if_due(&mut self, wire: &mut impl RecvQueues, regions: &Regions) {
-        if self.has_backlog() && (self.are_credits_due() || !self.can_all_be_fetched()) {
-            self.advance(wire, regions);
+    pub fn advance_if_due(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
+        if self.has_backlog() && (!self.is_coalescing || self.are_credits_due()) {
+            self.advance(qps, regions);
         }
     }
 
-    /// A credit that found no room on the wire was not staged.
-    #[inline(always)]
-    fn can_all_be_fetched(&self) -> bool {
-        self.staged.start <= self.advertised && self.staged.end == self.posted
-    }
-
-    /// Sends the credits that the window and the wire have room for.
+    /// Sends all the credits that the window and the QPs have room for.
     #[inline(never)]
-    pub fn advance(&mut self, wire: &mut impl RecvQueues, regions: &Regions) {
-        if self.admitted != self.posted {
-            self.admit_waiting();
+    pub fn advance(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
+        if self.staged != self.posted {
+            self.stage_waiting(qps, regions);
         }
-        // A new epoch may have a smaller window than what was admitted before it.
-        let limit = self.admitted.min(self.oldest + self.window_len);
-        while self.advertised < limit && wire.has_room() {
-            let first = self.advertised;
-            let count = ((limit - first) as usize).min(WINDOW - slot_of(first));
-            let unstaged = if self.staged.contains(&first) { self.staged.end } else { first };
-            for sequence in unstaged..first + count as u64 {
-                self.stage(wire.staging(), regions, sequence);
-            }
-            self.advertised += count as u64;
-            wire.send_credits(self.format.bytes(first, count), (self.advertised - self.oldest) as usize);
-        }
+        self.advertise(qps);
     }
 
     #[inline(never)]
-    fn admit_waiting(&mut self) {
-        while let Some(&receive) = self.waiting.front() {
-            if !self.admit(receive, self.receives[receive.into()].count) {
-                break;
+    fn stage_waiting(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
+        if self.posted > self.limit && self.limit < self.window.oldest() + u64::from(self.recv_depth) {
+            self.replenish(qps);
+        }
+        if self.staged < self.window.end() {
+            self.stage_again(qps.staging(), regions);
+        }
+        // A group enters the window whole, or the sender could wait for a tag that is not advertised.
+        let (ring, format) = (qps.staging(), self.format);
+        while let Some(&index) = self.waiting.front()
+            && let receive = &self.receives[index.into()]
+            && self.window.end() + u64::from(receive.count) <= self.limit
+        {
+            for (position, target) in (0..).zip(receive.targets()) {
+                target.stage(
+                    format,
+                    ring,
+                    self.window.end(),
+                    &regions.of(&target.buffer).keys,
+                    receive.count,
+                );
+                self.window.push(index, position);
             }
+            self.staged = self.window.end();
             self.waiting.pop_front();
         }
     }
 
-    #[inline(always)]
-    fn stage(&self, ring: &Ring, regions: &Regions, sequence: u64) {
-        // After a change of epoch, the window has gaps where messages had already arrived.
-        if self.is_early(sequence) {
-            return;
+    /// Stages the credits of an earlier epoch. There are gaps where messages had arrived, and the new queues may be
+    /// too shallow for all.
+    #[cold]
+    fn stage_again(&mut self, ring: &Ring, regions: &Regions) {
+        let end = self.window.end().min(self.limit);
+        for sequence in self.staged.max(self.window.oldest())..end {
+            if let Some(slot) = self.window.awaited(slot_of(sequence)) {
+                let receive = &self.receives[slot.receive.into()];
+                let target = &receive.targets[usize::from(slot.position)];
+                target.stage(self.format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
+            }
         }
-        let expected = self.window[slot_of(sequence)];
-        let receive = &self.receives[expected.receive.into()];
-        let target = receive.targets[usize::from(expected.position) % MAX_GROUP];
-        let keys = &regions.of(&target.buffer).keys;
-        self.format.write(ring, sequence, &target.credit(keys, receive.count), keys);
+        self.staged = end;
     }
 
-    /// An error means that the peer broke the protocol.
-    #[inline(always)]
-    pub fn on_notice(&mut self, notice: ImmData, last_write: u32) -> Result<()> {
-        if notice != ImmData::new(self.oldest, false, 0) || self.oldest >= self.advertised || self.early != 0
-        {
-            return self.on_unusual_notice(notice, last_write);
-        }
-        self.fill(self.oldest, last_write.into())?;
-        self.oldest += 1;
-        Ok(())
-    }
-
+    /// Sends the staged credits, as far as there is room.
     #[inline(never)]
-    fn on_unusual_notice(&mut self, notice: ImmData, last_write: u32) -> Result<()> {
-        let sequence = self.oldest + slot_of((notice.slot() as u64).wrapping_sub(self.oldest)) as u64;
-        if sequence >= self.admitted || self.is_early(sequence) {
-            return Err(violation("a message for which no receive is open"));
+    fn advertise(&mut self, qps: &mut impl RecvQueues) {
+        self.is_coalescing = false;
+        // The sender may have fetched a credit and used it.
+        self.advertised = self.advertised.max(self.window.oldest().min(self.staged));
+        while self.advertised < self.staged && qps.has_room() {
+            let first = self.advertised;
+            let count = ((self.staged - first) as usize).min(WINDOW - slot_of(first));
+            self.advertised += count as u64;
+            qps.send_credits(self.format.bytes(first, count));
         }
-        let expected = &mut self.window[notice.slot()];
-        let size = u64::from(expected.size) + notice.part_size(last_write);
-        if notice.is_striped() && expected.parts + 1 < self.parts_per_stripe {
-            (expected.parts, expected.size) = (expected.parts + 1, size.min(u32::MAX.into()) as u32);
+    }
+
+    /// It follows the credits, which the sender may be waiting for.
+    #[inline(always)]
+    fn replenish_if_due(&mut self, qps: &mut impl RecvQueues) {
+        if self.staged >= self.replenish_at {
+            self.replenish(qps);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn replenish(&mut self, qps: &mut impl RecvQueues) {
+        qps.replenish_recvs();
+        self.note_full_queues();
+    }
+
+    /// A message takes at most one receive work request from each QP.
+    fn note_full_queues(&mut self) {
+        self.limit = self.window.oldest() + u64::from(self.recv_depth);
+        self.replenish_at = self.staged + u64::from(self.recv_depth / 2);
+    }
+
+    /// Takes the completion of a part. An error means that the peer broke the protocol.
+    #[inline(always)]
+    pub fn on_imm(&mut self, imm: ImmData, byte_len: u32) -> Result<()> {
+        let Some(slot) = self.window.awaited(imm.slot()) else {
+            return Err(violation("a message for which no receive is open"));
+        };
+        if let Some(size) = imm.message_size() {
+            return self.deliver(imm.slot(), size);
+        }
+        let size = imm.part_size(byte_len).saturating_add(if slot.parts == 0 { 0 } else { slot.size });
+        if imm.is_striped() && slot.parts + 1 < self.parts_per_stripe {
+            (slot.parts, slot.size) = (slot.parts + 1, size);
             return Ok(());
         }
-        self.deliver(sequence, size)
+        slot.parts = 0;
+        self.deliver(imm.slot(), size)
     }
 
-    fn deliver(&mut self, sequence: u64, size: u64) -> Result<()> {
-        self.fill(sequence, size)?;
-        self.window[slot_of(sequence)].size = size as u32;
-        self.early |= 1 << slot_of(sequence);
-        while self.is_early(self.oldest) {
-            self.early &= !(1 << slot_of(self.oldest));
-            self.oldest += 1;
-        }
-        // A message may be settled before its credit has gone again.
-        self.advertised = self.advertised.max(self.oldest);
-        Ok(())
-    }
-
+    /// Records that the message in this slot has arrived, unless it had before.
     #[inline(always)]
-    fn fill(&mut self, sequence: u64, size: u64) -> Result<()> {
-        let expected = self.window[slot_of(sequence)];
-        let receive = &mut self.receives[expected.receive.into()];
-        let position = usize::from(expected.position) % MAX_GROUP;
-        if size > receive.targets[position].buffer.len.into() {
+    fn deliver(&mut self, index: usize, size: u32) -> Result<()> {
+        let Some(slot) = self.window.awaited(index) else { return Ok(()) };
+        let (receive, position) =
+            (&mut self.receives[slot.receive.into()], usize::from(slot.position) % MAX_GROUP);
+        if size > receive.targets[position].buffer.len {
             return Err(violation("a message longer than its receive"));
         }
-        receive.targets[position].size = size as u32;
+        (slot.size, receive.targets[position].size) = (size, size);
         receive.unfilled ^= 1 << position;
+        self.window.mark_arrived(index);
         Ok(())
     }
 
-    #[inline(always)]
-    fn is_early(&self, sequence: u64) -> bool {
-        self.early & 1 << slot_of(sequence) != 0
-    }
-
-    /// Releases a receive of one buffer, and returns its size, if it is delivered or `poll` finds just the notice that
-    /// delivers it. Any other notice is left to the caller. `None` is for a stale handle, or a group that is delivered.
-    #[inline(always)]
-    pub fn finish_plain(
-        &mut self,
-        handle: Handle,
-        poll: impl FnOnce() -> Option<(ImmData, u32)>,
-    ) -> Option<Option<u32>> {
-        let mut is_delivered_group = false;
-        let size = self.receives.release_if(handle, |receive| {
-            if receive.is_delivered() {
-                is_delivered_group = receive.count != 1;
-                return (!is_delivered_group).then_some(receive.targets[0].size);
-            }
-            let ((notice, size), oldest) = (poll()?, self.oldest);
-            let is_next = receive.first_sequence == oldest && oldest < self.advertised && self.early == 0;
-            let fits = receive.count == 1 && size <= receive.targets[0].buffer.len;
-            (is_next && fits && notice == ImmData::new(oldest, false, 0)).then(|| {
-                self.oldest += 1;
-                size
-            })
-        })?;
-        if let Some(size) = size {
-            self.just_reported = size;
-        }
-        (!is_delivered_group).then_some(size)
-    }
-
+    /// The receive with this handle, unless that is stale.
     #[inline(always)]
     pub fn request(&mut self, handle: Handle) -> Option<&mut Receive> {
         self.receives.get_mut(handle)
     }
 
+    /// Releases the receive if it is delivered, and returns what `report` makes of it.
     #[inline(always)]
-    pub fn release(&mut self, handle: Handle) {
-        self.receives.release(handle);
+    pub fn finish<T>(&mut self, handle: Handle, report: impl FnOnce(&Receive) -> T) -> Option<T> {
+        let finish = |receive: &Receive| {
+            if !receive.is_delivered() {
+                return None;
+            }
+            if let Some(only) = receive.only_target() {
+                self.just_reported = only.size;
+            }
+            Some(report(receive))
+        };
+        self.receives.release_if(handle, finish).flatten()
     }
 
     pub fn open_requests(&self) -> usize {
@@ -386,14 +371,17 @@ impl Receiver {
         self.posted - self.receives.iter().map(|(_, receive)| u64::from(receive.count)).sum::<u64>()
     }
 
+    /// How many messages have arrived.
     pub fn arrived(&self) -> u64 {
-        self.oldest + u64::from(self.early.count_ones())
+        self.window.arrived()
     }
 
+    /// Whether a posted buffer still waits for its message.
     pub fn is_waiting(&self) -> bool {
-        self.oldest < self.posted
+        self.arrived() < self.posted
     }
 
+    /// Whether a posted buffer has not been advertised.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
         self.advertised < self.posted
@@ -401,11 +389,46 @@ impl Receiver {
 
     pub fn may_be_written(&self, region: usize) -> bool {
         self.receives.iter().any(|(_, receive)| {
-            let unfilled =
-                receive.targets().iter().enumerate().filter(|(at, _)| receive.unfilled & 1 << at != 0);
-            unfilled.into_iter().any(|(_, target)| target.buffer.region as usize == region)
+            let mut targets = receive.targets().iter().enumerate();
+            targets
+                .any(|(position, target)| receive.unfilled & 1 << position != 0 && target.buffer.uses(region))
         })
     }
+
+    /// This end's report after a fence.
+    pub fn delivered(&self) -> Delivered {
+        Delivered { all_below: self.window.oldest(), also: self.window.early().collect() }
+    }
+
+    /// Takes the sender's word for messages whose completion was lost in the fence. The QPs must be fenced.
+    pub fn settle(&mut self, theirs: &Delivered) -> Result<()> {
+        for &(sequence, size) in &theirs.also {
+            if sequence >= self.window.end() {
+                return Err(violation("word of a message that was never asked for"));
+            }
+            if sequence >= self.window.oldest() {
+                self.deliver(slot_of(sequence), size)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts an epoch whose QPs each hold `recv_depth` receive work requests. Parts that had come will come again.
+    pub fn resume(&mut self, layout: QpLayout, recv_depth: usize) {
+        self.window.forget_parts();
+        (self.advertised, self.staged, self.is_coalescing) =
+            (self.window.oldest(), self.window.oldest(), false);
+        // A comm's first messages are never coalesced: it may not be a stream at all.
+        self.coalesce_from = if layout.qps() == 1 { WINDOW as u64 } else { u64::MAX };
+        (self.parts_per_stripe, self.format) = (layout.parts_per_stripe(), Format::of(&layout));
+        self.recv_depth = recv_depth.clamp(MAX_GROUP, WINDOW) as u8;
+        self.note_full_queues();
+    }
+}
+
+#[cold]
+fn too_many_receives() -> Error {
+    error!(Internal, "more than {MAX_REQUESTS} receives are open on one connection")
 }
 
 #[cold]

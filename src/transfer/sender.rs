@@ -1,76 +1,74 @@
 //! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
 
 mod backlog;
-mod epochs;
+mod matcher;
 
-use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use self::backlog::Part;
-use super::credit::{Credit, Format, Ring};
-use super::credit_fetch::CreditFetchTimer;
-use super::imm_data::ImmData;
+use self::backlog::Backlog;
+use self::matcher::{Match, Matcher};
+use super::credit::Ring;
+use super::imm_data::{EXACT_BELOW, ImmData};
 use super::memory::{Buffer, Region, Regions};
-use super::stripes::Stripes;
-use super::{LINE, MAX_REQUESTS, QpLayout, SMALL, WINDOW, slot_of};
+use super::stripes::{Part, Stripes, Turn};
+use super::{Delivered, MAX_COALESCING_SIZE, MAX_RAILS, MAX_REQUESTS, MAX_WRITE, QpLayout, WINDOW, slot_of};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 
-/// As many as NCCL has steps in flight.
-const MOST_FETCHED: usize = 8;
+const _: () = assert!(MAX_WRITE < EXACT_BELOW);
 
+/// The QPs, as a sender uses them. A refused post shows later, as a fault.
 pub trait SendQueues {
     fn ring(&self) -> &Ring;
-    fn has_room(&self, lane: usize) -> bool;
-    /// A failure shows later, as a fault of the wire.
-    fn write(&mut self, lane: usize, write: &Write);
-    /// Reads these bytes of the receiver's ring, on lane 0, to [`super::credit::FETCHED_AT`] further on in this one.
+    /// How many writes the next [`Self::post`] on this QP may have.
+    fn room(&self, qp: usize) -> usize;
+    /// Posts the writes with one doorbell. Each comes back through [`Sender::on_acknowledged`].
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>);
+    /// Reads these bytes of the receiver's ring, on QP 0, to [`super::credit::FETCHED_AT`] further on in this one.
     fn fetch_credits(&mut self, bytes: Range<usize>);
 }
 
+/// An RDMA write of some of a send's bytes.
 #[derive(Clone, Copy)]
 pub struct Write {
     pub source: u64,
-    pub source_key: u32,
+    pub target: u64,
+    pub lkey: u32,
+    pub rkey: u32,
+    pub len: u32,
+    /// Only on the last write of a part.
+    pub imm: Option<ImmData>,
+    /// The send's index.
+    pub send: u8,
     /// The CPU must not read it, so it cannot go inline.
     pub on_gpu: bool,
-    pub target: u64,
-    pub target_key: u32,
-    pub len: u32,
-    pub notice: Option<ImmData>,
-    /// Comes back through [`Sender::on_acknowledged`].
-    pub receipt: Option<SendCookie>,
 }
 
+/// What a write's completion tells the sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SendCookie {
     pub send: u8,
-    /// What to take off the rail's backlog. A wire of one lane keeps none.
-    pub bytes: u32,
+    pub len: u32,
     pub ends_part: bool,
 }
 
-/// How a part is cut into writes.
-#[derive(Clone, Copy)]
-pub struct ChunkLimits {
-    /// A multiple of [`LINE`].
-    pub longest_write: u32,
-    /// The most that may travel with the notice. Adaptive routing spreads only plain writes.
-    pub longest_with_notice: u32,
+impl Write {
+    #[inline(always)]
+    pub fn cookie(&self) -> SendCookie {
+        SendCookie { send: self.send, len: self.len, ends_part: self.imm.is_some() }
+    }
 }
 
-impl ChunkLimits {
-    pub const NARROWEST: Self = Self { longest_write: LINE, longest_with_notice: 0 };
-}
-
+/// An accepted send.
 #[derive(Clone, Copy, Default)]
 pub struct Send {
+    /// Cut to the size of its receive.
     pub buffer: Buffer,
     pub tag: i32,
     pub sequence: u64,
     parts_left: u8,
-    /// The poll in which a part of it last finished; 0 for none.
+    /// On several rails, the poll in which a part of it last finished; 0 for none.
     last_poll: u32,
 }
 
@@ -81,41 +79,20 @@ impl Send {
     }
 }
 
-/// Why a send did not take the short way. Neither has any effect.
-pub enum Hindrance {
-    NoCredit,
-    Unusual,
-}
-
-/// The oldest receive that still has a buffer to fill. `len` is 0 until its first credit has come.
-#[derive(Default)]
-struct Group {
-    first: u64,
-    len: u8,
-    matched: u8,
-}
-
+/// What every message touches comes first, to share cache lines.
+#[repr(C)]
 pub struct Sender {
     sends: Slab<Send>,
-    group: Group,
+    /// A message shorter than this is one write on QP 0. It is 0 unless that is the only QP.
+    single_write_below: u32,
+    max_write: u32,
+    /// Numbers the polls of several rails. It is odd, and so never 0.
+    poll: u32,
+    matcher: Matcher,
+    backlog: Backlog,
     /// By slot, the size of the newest message.
     sizes: [u32; WINDOW],
-    /// Sends that wait for their credit to come again in this epoch.
-    replays: VecDeque<u8>,
-    lanes: Vec<VecDeque<Part>>,
-    /// Parts and replays not yet posted.
-    backlog: usize,
-    /// A message shorter than this is one write on lane 0, and skips the planning.
-    direct_below: u32,
-    layout: QpLayout,
-    format: Format,
-    cuts: ChunkLimits,
     stripes: Stripes,
-    poll: u32,
-    /// A send was declined for want of a credit since the last tick, and how many had been accepted before the last such.
-    starved: bool,
-    starved_at: u64,
-    hunger: CreditFetchTimer,
 }
 
 impl Sender {
@@ -123,167 +100,206 @@ impl Sender {
         let layout = QpLayout::SINGLE_LANE;
         Self {
             sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
-            group: Group::default(),
-            sizes: [0; WINDOW],
-            replays: VecDeque::new(),
-            lanes: Vec::new(),
-            backlog: 0,
-            direct_below: 0,
-            layout,
-            format: Format::of(&layout),
-            cuts: ChunkLimits::NARROWEST,
-            stripes: Stripes::new(layout),
+            single_write_below: 0,
+            max_write: MAX_WRITE,
             poll: 1,
-            starved: false,
-            starved_at: u64::MAX,
-            hunger: CreditFetchTimer::default(),
+            matcher: Matcher::new(&layout),
+            backlog: Backlog::default(),
+            sizes: [0; WINDOW],
+            stripes: Stripes::new(layout),
         }
     }
 
-    /// Returns the request and the bytes that fit the receive. `None` declines, with no effect.
-    pub fn send(
+    /// Whether a send of this size may be worth offering to [`Self::send_single`].
+    #[inline(always)]
+    pub fn is_single_write(&self, len: usize) -> bool {
+        len < self.single_write_below as usize && !self.matcher.is_in_group()
+    }
+
+    /// [`Self::send`], specialised for one write on the only QP into a receive of one buffer. `None` has no effect.
+    #[inline(always)]
+    pub fn send_single(
         &mut self,
-        wire: &mut impl SendQueues,
-        regions: &Regions,
-        mut buffer: Buffer,
+        qps: &mut impl SendQueues,
+        (buffer, region): (Buffer, &Region),
         tag: i32,
-    ) -> Option<(Handle, u32)> {
-        if let Ok(handle) = self.send_plain(wire, regions.of(&buffer), buffer, tag) {
-            return Some((handle, buffer.len));
-        }
-        if !self.replays.is_empty() {
+    ) -> Option<Handle> {
+        if !self.is_single_write(buffer.len as usize) || !self.backlog.is_empty() || qps.room(0) == 0 {
             return None;
         }
-        let found = self.find_credit(wire.ring(), tag);
-        if found.is_none() {
-            self.starve();
+        let Match { sequence, credit } = self.matcher.find_ungrouped(qps.ring(), tag)?;
+        if buffer.len > credit.capacity {
+            return None;
         }
-        let (position, credit) = found?;
-        let (handle, send) = self.sends.claim()?;
-        let sequence = self.group.first + u64::from(position);
-        buffer.len = buffer.len.min(credit.capacity);
-        *send = Send { buffer, tag, sequence, parts_left: 1, last_poll: 0 };
-        self.sizes[slot_of(sequence)] = buffer.len;
-        self.group.fill(position, credit.group_len);
-        if self.is_one_write(wire, buffer.len) {
-            wire.write(0, &whole(handle, sequence, regions.of(&buffer), buffer, &credit));
-        } else {
-            self.plan(wire.ring(), handle.index() as u8, &credit);
-            self.post_backlog(wire, regions);
-        }
-        Some((handle, buffer.len))
-    }
-
-    /// The usual case: one write, for a receive of one buffer that it fits. [`Self::send`] takes any other.
-    #[inline(always)]
-    pub fn send_plain(
-        &mut self,
-        wire: &mut impl SendQueues,
-        region: &Region,
-        buffer: Buffer,
-        tag: i32,
-    ) -> Result<Handle, Hindrance> {
-        if !self.is_one_write(wire, buffer.len) || self.group.len != 0 {
-            return Err(Hindrance::Unusual);
-        }
-        let sequence = self.group.first;
-        let credit = self.format.narrow().read_any_group(wire.ring(), sequence).ok_or(Hindrance::NoCredit)?;
-        if credit.group_len != 1 || credit.tag != tag || credit.capacity < buffer.len {
-            return Err(Hindrance::Unusual);
-        }
-        let (handle, send) = self.sends.reclaim().ok_or(Hindrance::Unusual)?;
+        let (handle, send) = self.sends.reclaim()?;
+        self.matcher.take_ungrouped();
         (send.buffer, send.tag, send.sequence, send.parts_left) = (buffer, tag, sequence, 1);
         self.sizes[slot_of(sequence)] = buffer.len;
-        self.group.first += 1;
-        wire.write(0, &whole(handle, sequence, region, buffer, &credit));
-        Ok(handle)
-    }
-
-    #[inline(always)]
-    fn is_one_write(&self, wire: &impl SendQueues, len: u32) -> bool {
-        len < self.direct_below && self.backlog == 0 && wire.has_room(0)
-    }
-
-    /// A tag only chooses among the unfilled buffers of the oldest receive.
-    #[inline(always)]
-    fn find_credit(&self, ring: &Ring, tag: i32) -> Option<(u8, Credit)> {
-        let (mut position, mut len) = (self.group.matched.trailing_ones() as u8, self.group.len);
-        loop {
-            let credit = self.credit(ring, self.group.first + u64::from(position))?;
-            len = if len == 0 { credit.group_len } else { len };
-            // Or a send could take a number of the next group, which a later send would take again.
-            if credit.group_len != len {
-                return None;
-            }
-            if credit.tag == tag {
-                return Some((position, credit));
-            }
-            position = (position + 1..credit.group_len).find(|next| self.group.matched & 1 << next == 0)?;
-        }
-    }
-
-    fn credit(&self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        self.format.read(ring, sequence).or_else(|| self.format.read_fetched(ring, sequence))
-    }
-
-    fn starve(&mut self) {
-        (self.starved, self.starved_at) = (true, self.posted());
-    }
-
-    /// Follows a send that found no credit. True if one has been fetched; otherwise it fetches when that is due.
-    pub fn forage(
-        &mut self,
-        wire: &mut impl SendQueues,
-        latency: Duration,
-        clock: impl Fn() -> Instant,
-    ) -> bool {
-        let sequence = self.group.first;
-        if self.format.read_fetched(wire.ring(), sequence).is_some() {
-            return true;
-        }
-        self.starve();
-        let may_wait = || {
-            self.layout.qps() == 1
-                && sequence >= WINDOW as u64
-                && self.sizes.iter().any(|&size| size <= SMALL)
+        let write = Write {
+            source: buffer.address,
+            target: credit.address,
+            lkey: region.keys[0],
+            rkey: credit.first_key,
+            len: buffer.len,
+            imm: Some(ImmData::exact(sequence, buffer.len)),
+            send: handle.index() as u8,
+            on_gpu: region.on_gpu,
         };
-        if self.hunger.is_time_to_look(sequence, latency, may_wait, clock) && wire.has_room(0) {
-            wire.fetch_credits(self.format.bytes(sequence, MOST_FETCHED.min(WINDOW - slot_of(sequence))));
-        }
-        false
+        qps.post(0, [write]);
+        Some(handle)
     }
 
-    /// Posts what had to wait for room or for a credit. Follows every poll of the completions.
+    /// Accepts a send, or declines it with no effect. `on_cut` gets both sizes if its receive is shorter.
     #[inline(always)]
-    pub fn advance(&mut self, wire: &mut impl SendQueues, regions: &Regions) {
-        self.poll = self.poll.wrapping_add(2);
-        if self.backlog > 0 {
-            self.post_backlog(wire, regions);
+    pub fn send(
+        &mut self,
+        qps: &mut impl SendQueues,
+        (mut buffer, region): (Buffer, &Region),
+        tag: i32,
+        on_cut: impl FnOnce(u32, u32),
+    ) -> Option<Handle> {
+        if self.backlog.has_replays() {
+            return None;
         }
+        let Some(found) = self.matcher.find(qps.ring(), tag) else {
+            self.matcher.note_no_credit();
+            return None;
+        };
+        let (handle, send) = self.sends.claim()?;
+        if buffer.len > found.credit.capacity {
+            on_cut(buffer.len, found.credit.capacity);
+            buffer.len = found.credit.capacity;
+        }
+        *send = Send { buffer, tag, sequence: found.sequence, parts_left: 1, last_poll: 0 };
+        self.sizes[slot_of(found.sequence)] = buffer.len;
+        self.matcher.take(&found);
+        let turn = if self.matcher.is_in_group() { Turn::Keep } else { Turn::Pass };
+        if turn == Turn::Keep {
+            self.backlog.hold_if_empty();
+        }
+        self.dispatch(qps, handle.index() as u8, (buffer, region), &found, turn);
+        if turn == Turn::Pass && !self.backlog.is_empty() {
+            self.backlog.post(qps, self.max_write);
+        }
+        Some(handle)
     }
 
+    /// Posts each part of a send, or queues it if it is long, has no room, or belongs behind or beside others.
     #[inline(always)]
-    pub fn on_acknowledged(&mut self, lane: usize, receipt: SendCookie) {
-        if self.layout.rails > 1 {
-            self.weigh(lane % usize::from(self.layout.rails), receipt);
+    fn dispatch(
+        &mut self,
+        qps: &mut impl SendQueues,
+        send: u8,
+        (buffer, region): (Buffer, &Region),
+        &Match { sequence, credit }: &Match,
+        turn: Turn,
+    ) {
+        let post_below = if turn == Turn::Pass && self.backlog.is_empty() { self.max_write + 1 } else { 0 };
+        let (backlog, format) = (&mut self.backlog, self.matcher.format);
+        let mut post = inlined(
+            #[inline(always)]
+            |Part { qp, rail, offset, len }: Part, imm: ImmData| {
+                let write = Write {
+                    source: buffer.address + u64::from(offset),
+                    target: credit.address.wrapping_add(offset.into()),
+                    lkey: region.keys[rail % MAX_RAILS],
+                    rkey: if rail == 0 { credit.first_key } else { format.key(qps.ring(), sequence, rail) },
+                    len,
+                    imm: Some(imm),
+                    send,
+                    on_gpu: region.on_gpu,
+                };
+                if len < post_below && qps.room(qp) > 0 {
+                    qps.post(qp, [write])
+                } else {
+                    backlog.push(qp, write)
+                }
+            },
+        );
+        if !self.stripes.is_striped(buffer.len) {
+            return post(self.stripes.assign(buffer.len, turn), ImmData::new(sequence, buffer.len));
         }
-        self.on_acknowledged_plain(receipt);
+        self.sends[send.into()].parts_left = self.stripes.parts();
+        self.stripes.split(
+            buffer.len,
+            turn,
+            #[inline(always)]
+            |part| post(part, ImmData::new(sequence, part.len).striped()),
+        );
     }
 
-    /// For a caller that knows there is one rail.
+    /// Whether a send may be declined at once, since the last one found no credit and none has come.
     #[inline(always)]
-    pub fn on_acknowledged_plain(&mut self, receipt: SendCookie) {
-        if receipt.ends_part {
-            self.sends[receipt.send.into()].parts_left -= 1;
+    pub fn is_still_starved(&mut self, qps: &impl SendQueues) -> bool {
+        self.matcher.skips_search(qps)
+    }
+
+    /// Follows a declined send: fetches the credits that the receiver may have coalesced, when that is due.
+    pub fn fetch_credits_if_due(
+        &mut self,
+        qps: &mut impl SendQueues,
+        latency: Duration,
+        clock: impl FnOnce() -> Instant,
+    ) {
+        let is_eligible = self.single_write_below > 0 && self.matcher.accepted() >= WINDOW as u64;
+        let may_be_coalesced =
+            || is_eligible && self.sizes.iter().fold(false, |any, &size| any | (size <= MAX_COALESCING_SIZE));
+        if let Some(bytes) = self.matcher.due_fetch(latency, may_be_coalesced, clock)
+            && qps.room(0) > 0
+        {
+            qps.fetch_credits(bytes);
         }
     }
 
+    /// Posts what had to wait for room, for a credit or for the rest of its group. It follows every poll.
+    #[inline(always)]
+    pub fn advance(&mut self, qps: &mut impl SendQueues, regions: &Regions) {
+        if self.has_backlog() {
+            self.post_backlog(qps, regions);
+        }
+    }
+
+    /// Has the next [`Self::advance`] post the sends of an unfinished group too.
+    pub fn end_hold(&mut self) {
+        self.backlog.end_hold();
+    }
+
+    #[cold]
     #[inline(never)]
-    fn weigh(&mut self, rail: usize, receipt: SendCookie) {
-        self.stripes.on_acknowledged(rail, receipt.bytes);
-        if receipt.ends_part {
-            let send = &mut self.sends[receipt.send.into()];
-            // Within one poll, the order of completions is only the order in which the rails are polled.
+    fn post_backlog(&mut self, qps: &mut impl SendQueues, regions: &Regions) {
+        if self.backlog.stays_held() {
+            return;
+        }
+        while let Some(index) = self.backlog.next_replay() {
+            let send = &mut self.sends[index.into()];
+            let Send { buffer, sequence, .. } = *send;
+            let Some(credit) = self.matcher.format.read(qps.ring(), sequence) else { break };
+            (send.parts_left, send.last_poll) = (1, 0);
+            self.dispatch(qps, index, (buffer, regions.of(&buffer)), &Match { sequence, credit }, Turn::Pass);
+            self.backlog.pop_replay();
+        }
+        self.backlog.post(qps, self.max_write);
+    }
+
+    #[inline(always)]
+    pub fn on_acknowledged(&mut self, cookie: SendCookie) {
+        if cookie.ends_part {
+            self.sends[cookie.send.into()].parts_left -= 1;
+        }
+    }
+
+    /// Begins a poll of several rails. Within one, completions come only in the order in which the rails are polled.
+    #[inline(always)]
+    pub fn begin_poll(&mut self) {
+        self.poll = self.poll.wrapping_add(2);
+    }
+
+    /// On several rails, learns from an acknowledgement how fast its rail is. It precedes [`Self::on_acknowledged`].
+    #[inline(always)]
+    pub fn weigh_rail(&mut self, rail: usize, cookie: SendCookie) {
+        self.stripes.on_acknowledged(rail, cookie.len);
+        if cookie.ends_part {
+            let send = &mut self.sends[cookie.send.into()];
             let previous = std::mem::replace(&mut send.last_poll, self.poll);
             if send.parts_left == 1 && previous != 0 && previous != self.poll {
                 self.stripes.on_finished_last(rail);
@@ -291,42 +307,31 @@ impl Sender {
         }
     }
 
-    #[cfg(any(test, fuzzing))]
+    /// The send with this handle, unless that is stale.
+    #[inline(always)]
     pub fn request(&self, handle: Handle) -> Option<&Send> {
         self.sends.get(handle)
     }
 
-    /// Releases the send if it is delivered. The outer `None` is for a stale handle.
+    /// Releases the send if it is delivered, and returns what `report` makes of it.
     #[inline(always)]
-    pub fn finish(&mut self, handle: Handle) -> Option<Option<Send>> {
-        self.sends.release_if(handle, |send| send.is_delivered().then_some(*send))
-    }
-
-    /// The same, if it is delivered or `has_just_ended`. Returns its size.
-    #[inline(always)]
-    pub fn finish_plain(
-        &mut self,
-        handle: Handle,
-        has_just_ended: impl FnOnce() -> bool,
-    ) -> Option<Option<u32>> {
-        self.sends
-            .release_if(handle, |send| (send.is_delivered() || has_just_ended()).then_some(send.buffer.len))
+    pub fn finish<T>(&mut self, handle: Handle, report: impl FnOnce(&Send) -> T) -> Option<T> {
+        self.sends.release_if(handle, |send| send.is_delivered().then(|| report(send))).flatten()
     }
 
     /// Whether a send has been declined for want of a credit since this was last asked.
     pub fn take_starved(&mut self) -> bool {
-        std::mem::take(&mut self.starved)
+        self.matcher.take_starved()
     }
 
     /// Whether the last send was declined for want of a credit, and that still holds.
-    pub fn is_starved(&self, wire: &impl SendQueues) -> bool {
-        self.starved_at == self.posted()
-            && (self.starved || self.credit(wire.ring(), self.group.first).is_none())
+    pub fn is_starved(&self, qps: &impl SendQueues) -> bool {
+        self.matcher.is_starved(qps.ring())
     }
 
     /// How many messages have been accepted.
-    pub fn posted(&self) -> u64 {
-        self.group.first + u64::from(self.group.matched.count_ones())
+    pub fn accepted(&self) -> u64 {
+        self.matcher.accepted()
     }
 
     pub fn open_requests(&self) -> usize {
@@ -335,46 +340,66 @@ impl Sender {
 
     /// How many messages have been reported done.
     pub fn reported(&self) -> u64 {
-        self.posted() - self.open_requests() as u64
+        self.accepted() - self.open_requests() as u64
     }
 
     pub fn undelivered(&self) -> usize {
-        self.sends.iter().filter(|(_, send)| !send.is_delivered()).count()
+        self.undelivered_sends().count()
     }
 
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
-        self.backlog > 0
+        !self.backlog.is_empty()
     }
 
     pub fn may_read(&self, region: usize) -> bool {
-        self.sends.iter().any(|(_, send)| !send.is_delivered() && send.buffer.region as usize == region)
+        self.undelivered_sends().any(|(_, send)| send.buffer.uses(region))
+    }
+
+    /// This end's report after a fence.
+    pub fn delivered(&self) -> Delivered {
+        let open: Vec<_> = self.undelivered_sends().map(|(_, send)| send.sequence).collect();
+        let delivered = self.matcher.recently_accepted().filter(|sequence| !open.contains(sequence));
+        Delivered {
+            all_below: 0,
+            also: delivered.map(|sequence| (sequence, self.sizes[slot_of(sequence)])).collect(),
+        }
+    }
+
+    /// Takes the receiver's word for sends whose acknowledgement was lost. The QPs must be fenced.
+    pub fn settle(&mut self, theirs: &Delivered) {
+        for index in self.undelivered_in_order() {
+            let send = &mut self.sends[index.into()];
+            if theirs.contains(send.sequence) {
+                send.parts_left = 0;
+            }
+        }
+    }
+
+    /// Starts an epoch whose writes carry at most `max_write` bytes, a multiple of [`super::LINE`]. Every undelivered
+    /// send goes again, whole, once its credit has.
+    pub fn resume(&mut self, layout: QpLayout, max_write: u32) {
+        self.max_write = max_write.min(MAX_WRITE);
+        self.single_write_below = if layout.qps() == 1 { self.max_write + 1 } else { 0 };
+        self.backlog = Backlog::new(layout.qps(), self.undelivered_in_order());
+        self.stripes = Stripes::new(layout);
+        self.matcher.resume(&layout);
+    }
+
+    fn undelivered_sends(&self) -> impl Iterator<Item = (Handle, &Send)> {
+        self.sends.iter().filter(|(_, send)| !send.is_delivered())
+    }
+
+    /// The indices of the undelivered sends, oldest first.
+    fn undelivered_in_order(&self) -> Vec<u8> {
+        let mut open: Vec<_> = self.undelivered_sends().collect();
+        open.sort_by_key(|(_, send)| send.sequence);
+        open.iter().map(|(handle, _)| handle.index() as u8).collect()
     }
 }
 
+/// Returns its closure, which as an argument may have an `inline` attribute.
 #[inline(always)]
-fn whole(handle: Handle, sequence: u64, region: &Region, buffer: Buffer, credit: &Credit) -> Write {
-    Write {
-        source: buffer.address,
-        source_key: region.keys[0],
-        on_gpu: region.on_gpu,
-        target: credit.address,
-        target_key: credit.first_key,
-        len: buffer.len,
-        notice: Some(ImmData::new(sequence, false, 0)),
-        receipt: Some(SendCookie { send: handle.index() as u8, bytes: 0, ends_part: true }),
-    }
-}
-
-impl Group {
-    #[inline(always)]
-    fn fill(&mut self, position: u8, len: u8) {
-        if self.len == 0 {
-            self.len = len;
-        }
-        self.matched |= 1 << position;
-        if self.matched.trailing_ones() >= self.len.into() {
-            *self = Self { first: self.first + u64::from(self.len), len: 0, matched: 0 };
-        }
-    }
+fn inlined<F>(closure: F) -> F {
+    closure
 }

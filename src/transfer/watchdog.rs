@@ -1,8 +1,8 @@
-//! Notices a lane whose work is not acknowledged. Waiting for the peer to post is never suspect.
+//! Notices a QP whose work is not acknowledged. Waiting for the peer to post is never suspect.
 
 use std::time::{Duration, Instant};
 
-/// One look at a lane's send queue.
+/// One look at a QP's send queue.
 #[derive(Clone, Copy)]
 pub struct Reading {
     /// Changes whenever work is acknowledged.
@@ -17,34 +17,40 @@ pub struct Reading {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finding {
     Fine,
-    /// Post a signalled empty write. The NIC of a slow or stopped peer still acknowledges it.
+    /// A signalled empty write is to be posted. The NIC of a slow or stopped peer still acknowledges it.
     KeepaliveDue,
     Stalled,
 }
 
 #[derive(Clone, Copy, Default)]
 pub struct Watchdog {
-    /// What the lane looked like, and since when.
-    unchanged: Option<((u16, bool), Instant)>,
+    /// How the QP looked, and since when.
+    unchanged: Option<(Look, Instant)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Look {
+    acknowledged: u16,
+    awaits_completion: bool,
 }
 
 impl Watchdog {
-    pub fn check(&mut self, lane: Reading, now: Instant, stall: Duration) -> Finding {
-        if !lane.awaits_completion && !lane.waits_for_peer {
+    pub fn check(&mut self, qp: Reading, now: Instant, stall: Duration) -> Finding {
+        if !qp.awaits_completion && !qp.waits_for_peer {
             self.unchanged = None;
             return Finding::Fine;
         }
-        let look = (lane.acknowledged, lane.awaits_completion);
+        let look = Look { acknowledged: qp.acknowledged, awaits_completion: qp.awaits_completion };
         let since = self.unchanged.filter(|&(before, _)| before == look).map_or(now, |(_, since)| since);
         self.unchanged = Some((look, since));
         let quiet = now.saturating_duration_since(since);
-        if lane.awaits_completion {
+        if qp.awaits_completion {
             return if quiet >= stall { Finding::Stalled } else { Finding::Fine };
         }
-        if quiet < if lane.has_unsignalled { stall / 8 } else { stall * 3 } {
+        if quiet < if qp.has_unsignalled { stall / 8 } else { stall * 3 } {
             return Finding::Fine;
         }
-        self.unchanged = Some(((lane.acknowledged, true), now));
+        self.unchanged = Some((Look { awaits_completion: true, ..look }, now));
         Finding::KeepaliveDue
     }
 }
@@ -61,7 +67,7 @@ mod tests {
         let (start, mut watchdog) = (Instant::now(), Watchdog::default());
         readings
             .iter()
-            .map(|&(at, lane)| watchdog.check(lane, start + Duration::from_millis(at), STALL))
+            .map(|&(at, qp)| watchdog.check(qp, start + Duration::from_millis(at), STALL))
             .collect()
     }
 
@@ -74,7 +80,7 @@ mod tests {
     }
 
     #[test]
-    fn a_waiting_end_pings_soon_after_a_credit_and_then_rarely() {
+    fn a_waiting_end_sends_a_keepalive_soon_after_a_credit_and_then_rarely() {
         let credited = Reading { waits_for_peer: true, has_unsignalled: true, ..IDLE };
         let confirmed = Reading { waits_for_peer: true, acknowledged: 2, ..IDLE };
         let seen = findings(&[

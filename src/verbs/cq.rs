@@ -47,6 +47,15 @@ pub mod status {
         ($($constant:ident = $verbs:ident, $name:literal;)+) => {
             $(pub const $constant: u32 = rdma_sys::ibv_wc_status::$verbs;)+
 
+            /// The name in `verbs.h`.
+            pub(crate) fn symbol(status: u32) -> &'static str {
+                match status {
+                    $($constant => stringify!($verbs),)+
+                    _ => "an unknown ibv_wc_status",
+                }
+            }
+
+            /// The status in words.
             pub fn name(status: u32) -> &'static str {
                 match status {
                     $($constant => $name,)+

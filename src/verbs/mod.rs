@@ -29,6 +29,7 @@ pub use self::memory::{Access, DmaBuf, Mr, Pd, PinnedPages};
 pub use self::port::{Gid, Port};
 pub use self::qp::{Qp, QpSpec};
 pub use self::route::{RetryPolicy, Route};
+pub(crate) use self::work::SendChain;
 pub use self::work::{Operation, ReceiveBatch, SendRequest, Verb};
 use crate::error::{Result, error};
 use crate::observe::leaks;

@@ -13,17 +13,19 @@ use rdma_sys::{
 };
 
 use super::{
-    Access, Context, Cq, Ece, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendRequest, check,
-    destroyed,
+    Access, Context, Cq, Ece, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendChain,
+    SendRequest, check, destroyed,
 };
 use crate::error::{Error, Result, error};
 use crate::observe::leaks::{self, Kind};
+use crate::observe::origin::at_this_host;
 
 const PSN_MASK: u32 = (1 << 24) - 1;
 /// 0.64 ms.
 const MIN_RNR_TIMER: u8 = 12;
 const RNR_RETRY_FOR_EVER: u8 = 7;
 
+/// What a new QP is to be like.
 #[derive(Clone, Copy, Debug)]
 pub struct QpSpec {
     pub port: u8,
@@ -47,7 +49,8 @@ pub struct Qp {
     released: bool,
     cq: Arc<Cq>,
     pd: Arc<Pd>,
-    anchor: Option<Arc<dyn Send + Sync>>,
+    /// Memory that the NIC may touch through it.
+    memory: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Qp {
@@ -78,7 +81,7 @@ impl Qp {
                 System,
                 "cannot initialise a QP on {} port {port}: {cause}. Check that the port's partition table has an \
                  entry at NCCL_IB_PKEY={pkey_index}",
-                pd.context.name
+                at_this_host(&pd.context.name)
             )
         })?;
         Ok(qp)
@@ -121,13 +124,13 @@ impl Qp {
             released: false,
             cq,
             pd,
-            anchor: None,
+            memory: None,
         })
     }
 
     /// Keeps memory that the NIC may touch through this QP until the QP is gone: for ever, if it cannot be destroyed.
     pub fn anchored_to(mut self, memory: Arc<dyn Send + Sync>) -> Self {
-        self.anchor = Some(memory);
+        self.memory = Some(memory);
         self
     }
 
@@ -182,7 +185,7 @@ impl Qp {
     }
 
     fn cannot_connect(&self, Route { local, remote, .. }: &Route, state: &str, cause: io::Error) -> Error {
-        let name = &self.context().name;
+        let name = at_this_host(&self.context().name);
         let failure =
             format!("cannot connect {name} at {local} to {remote} (ibv_modify_qp to {state}): {cause}");
         match cause.raw_os_error() {
@@ -219,7 +222,7 @@ impl Qp {
                 Err(error!(
                     System,
                     "{} refused the peer's ECE options {:#x}: {cause}. Set NCCL_IB_ECE_ENABLE=0",
-                    self.context().name,
+                    at_this_host(&self.context().name),
                     ece.options
                 ))
             }
@@ -230,7 +233,7 @@ impl Qp {
     /// Stops all traffic. Work that is still posted completes as flushed.
     pub fn set_error(&self) -> Result<()> {
         self.modify(in_state(IBV_QPS_ERR), Mask(0)).map_err(|cause| {
-            let name = &self.context().name;
+            let name = at_this_host(&self.context().name);
             error!(
                 System,
                 "cannot stop QP {} on {name}: {cause}. Look in dmesg for a driver fault", self.number
@@ -243,7 +246,7 @@ impl Qp {
         self.release()
     }
 
-    /// Returns 0 or an error number.
+    /// Posts one send work request. Returns 0 or an error number.
     ///
     /// # Safety
     /// The memory that `operation` names stays valid until the work has completed or the QP is gone.
@@ -251,7 +254,20 @@ impl Qp {
     pub unsafe fn post(&self, scratch: &mut SendRequest, operation: &Operation) -> c_int {
         let mut bad = MaybeUninit::uninit();
         // SAFETY: the QP is alive, the request is filled in, and the caller answers for the memory.
-        unsafe { (self.post_send)(self.raw.as_ptr(), scratch.fill(operation), bad.as_mut_ptr()) }
+        unsafe {
+            (self.post_send)(self.raw.as_ptr(), SendRequest::fill(scratch, operation), bad.as_mut_ptr())
+        }
+    }
+
+    /// Posts a chain with one doorbell. Returns 0 or an error number, after which a part of it may be posted.
+    ///
+    /// # Safety
+    /// As for [`Self::post`], for each of its requests.
+    #[inline(always)]
+    pub(crate) unsafe fn post_chain(&self, mut chain: SendChain) -> c_int {
+        let mut bad = MaybeUninit::uninit();
+        // SAFETY: the QP is alive, the requests are filled in and linked, and the caller answers for the memory.
+        unsafe { (self.post_send)(self.raw.as_ptr(), chain.head(), bad.as_mut_ptr()) }
     }
 
     /// Posts `count` receives that take only an immediate. Returns 0 or an error number.
@@ -282,9 +298,12 @@ impl Qp {
         }
         // SAFETY: this runs once, and only as the QP is dropped.
         let code = unsafe { (self.context().library.ibv_destroy_qp)(self.raw.as_ptr()) };
-        let parents = (self.pd.clone(), self.cq.clone(), self.anchor.clone());
-        destroyed(code, Kind::Qp, &self.context().name, parents)
-            .inspect_err(|_| self.anchor.iter().for_each(|_| leaks::record(Kind::Memory)))?;
+        let parents = (self.pd.clone(), self.cq.clone(), self.memory.clone());
+        destroyed(code, Kind::Qp, &self.context().name, parents).inspect_err(|_| {
+            if self.memory.is_some() {
+                leaks::record(Kind::Memory);
+            }
+        })?;
         self.context().held.qps.fetch_sub(1, Relaxed);
         Ok(())
     }

@@ -1,9 +1,12 @@
-//! Work requests that are built once and posted many times.
+//! Work requests.
 
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 
 use rdma_sys::{ibv_recv_wr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wr_opcode};
 
+/// The opcode of a send work request.
 #[derive(Clone, Copy)]
 pub enum Verb {
     Write,
@@ -11,6 +14,7 @@ pub enum Verb {
     Read,
 }
 
+/// What a send work request is to do.
 #[derive(Clone, Copy)]
 pub struct Operation {
     pub id: u64,
@@ -23,12 +27,14 @@ pub struct Operation {
     pub inline: bool,
 }
 
+/// Room for an `ibv_send_wr` and its one scatter/gather element.
+#[repr(C)]
 pub struct SendRequest {
     request: ibv_send_wr,
     element: ibv_sge,
 }
 
-// SAFETY: its one pointer is set anew before each use.
+// SAFETY: its pointers are set anew before each use.
 unsafe impl Send for SendRequest {}
 
 impl Default for SendRequest {
@@ -39,28 +45,71 @@ impl Default for SendRequest {
 }
 
 impl SendRequest {
+    /// Writes every field that verbs reads for these opcodes on a reliable connection, as the last of a list.
+    ///
+    /// # Safety
+    /// `this` is writable. It need not be initialised.
     #[inline(always)]
-    pub(super) fn fill(&mut self, operation: &Operation) -> *mut ibv_send_wr {
+    pub(super) unsafe fn fill(this: *mut Self, operation: &Operation) -> *mut ibv_send_wr {
         let flag = |wanted, flag: ibv_send_flags| if wanted { flag.0 } else { 0 };
-        self.element = ibv_sge { addr: operation.local.0, length: operation.len, lkey: operation.local.1 };
-        let request = &mut self.request;
-        request.wr_id = operation.id;
-        request.sg_list = &raw mut self.element;
-        // Some NICs take an element of length 0 for 2 GiB.
-        request.num_sge = (operation.len > 0).into();
-        request.send_flags = flag(operation.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
-            | flag(operation.inline, ibv_send_flags::IBV_SEND_INLINE);
-        request.wr.rdma.remote_addr = operation.remote.0;
-        request.wr.rdma.rkey = operation.remote.1;
-        request.opcode = match operation.verb {
-            Verb::Write => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-            Verb::Read => ibv_wr_opcode::IBV_WR_RDMA_READ,
-            Verb::WriteWithImmediate(immediate) => {
-                request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
-                ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM
-            }
+        let (opcode, immediate) = match operation.verb {
+            Verb::Write => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, 0),
+            Verb::Read => (ibv_wr_opcode::IBV_WR_RDMA_READ, 0),
+            Verb::WriteWithImmediate(immediate) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM, immediate),
         };
-        request
+        // SAFETY: the caller's promise. No field is read, and none has a destructor.
+        unsafe {
+            let (request, element) = (&raw mut (*this).request, &raw mut (*this).element);
+            *element = ibv_sge { addr: operation.local.0, length: operation.len, lkey: operation.local.1 };
+            (*request).wr_id = operation.id;
+            (*request).next = null_mut();
+            (*request).sg_list = element;
+            // Some NICs take an element of length 0 for 2 GiB.
+            (*request).num_sge = (operation.len > 0).into();
+            (*request).opcode = opcode;
+            (*request).send_flags = flag(operation.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+                | flag(operation.inline, ibv_send_flags::IBV_SEND_INLINE);
+            (*request).imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+            (*request).wr.rdma.remote_addr = operation.remote.0;
+            (*request).wr.rdma.rkey = operation.remote.1;
+            request
+        }
+    }
+}
+
+/// Send work requests for one `ibv_post_send`. They are built on the caller's stack, which is always in the cache.
+pub(crate) struct SendChain<'a> {
+    space: *mut SendRequest,
+    capacity: usize,
+    len: usize,
+    _space: PhantomData<&'a mut [MaybeUninit<SendRequest>]>,
+}
+
+impl<'a> SendChain<'a> {
+    #[inline(always)]
+    pub fn new(space: &'a mut [MaybeUninit<SendRequest>]) -> Self {
+        Self { space: space.as_mut_ptr().cast(), capacity: space.len(), len: 0, _space: PhantomData }
+    }
+
+    /// # Panics
+    /// If its space is full.
+    #[inline(always)]
+    pub fn push(&mut self, operation: &Operation) {
+        assert!(self.len < self.capacity);
+        // SAFETY: this entry and the one before it lie in the space, which is borrowed and so cannot move.
+        unsafe {
+            let request = SendRequest::fill(self.space.add(self.len), operation);
+            if let Some(previous) = self.len.checked_sub(1) {
+                (*self.space.add(previous)).request.next = request;
+            }
+        }
+        self.len += 1;
+    }
+
+    /// The head of the list; null if that is empty.
+    #[inline(always)]
+    pub(super) fn head(&mut self) -> *mut ibv_send_wr {
+        if self.len == 0 { null_mut() } else { self.space.cast() }
     }
 }
 

@@ -15,6 +15,10 @@ fn fail_on(rig: &Rig, device: &str, opcode: Opcode, nth: u64, status: u32) {
     rig.verbs.inject_work(WorkFault { nth, status, device: Some(device.into()), opcode: Some(opcode) });
 }
 
+fn host() -> String {
+    nix::unistd::gethostname().unwrap().into_string().unwrap()
+}
+
 fn recoveries() -> Vec<u64> {
     sessions().iter().map(|session| session["recoveries"].as_u64().unwrap()).collect()
 }
@@ -92,10 +96,35 @@ fn a_link_error_in_data_or_credits_is_recovered() {
                 fail_on(rig, device, opcode, 20, status);
                 pair.stream(Plan::mixed(300, 30_000))?;
                 assert_eq!((rig.verbs.clear_faults(), recoveries()), (0, vec![1, 1]));
-                warned(&["fault:", &format!("{device} reported"), &format!("status {status}")]);
+                warned(&["fault:", &format!("{device}@{} reported", host()), &format!("status {status}")]);
                 Ok(())
             });
         }
+    }
+}
+
+#[test]
+fn a_failed_completion_is_told_with_its_status_opcode_qp_and_gids() {
+    for (device, opcode, name, gids) in [
+        ("soft0", Opcode::Write, "IBV_WR_RDMA_WRITE", [1, 2]),
+        ("soft0", Opcode::WriteWithImmediate, "IBV_WR_RDMA_WRITE_WITH_IMM", [1, 2]),
+        ("soft1", Opcode::Write, "IBV_WR_RDMA_WRITE", [2, 1]),
+        ("soft1", Opcode::Read, "IBV_WR_RDMA_READ", [2, 2]),
+    ] {
+        case_on(Topology::roce(2)).set("NCCL_IB_ADAPTIVE_ROUTING", 1).run(|rig, net| {
+            let pair = net.pair(0, 1)?;
+            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 30_000)?;
+            let work = rig.work_of(|| deliver(&pair, &source, &target, 30_000, 1))?;
+            let is_like = |work: &&WorkRecord| work.device == device && work.opcode == opcode;
+            let (qp, [local, remote]) = (work.iter().rfind(is_like).unwrap().qp_num, gids);
+            fail_on(rig, device, opcode, 1, REMOTE_ACCESS);
+            let told = [
+                format!("{device}@{} reported IBV_WC_REM_ACCESS_ERR", host()),
+                format!("for {name} on QP {qp}, local GID ::ffff:10.0.0.{local}, remote GID ::ffff:10.0.0.{remote}."),
+            ];
+            refused(deliver(&pair, &source, &target, 30_000, 2), Code::REMOTE_ERROR, &[&told[0], &told[1]]);
+            Ok(())
+        });
     }
 }
 

@@ -30,3 +30,4 @@ mod rig;
 mod sessions;
 mod transfers;
 mod traps;
+mod verbs_calls;

@@ -423,6 +423,7 @@ impl Cluster {
             params: params.clone(),
             qps: Vec::new(),
             ring: Default::default(),
+            empty_targets: Vec::new(),
             longest_write: 0,
         };
         match action {

@@ -1,98 +1,97 @@
-//! Sends that are not one write, or must wait: their parts queue by lane, and are cut into writes as room comes.
+//! Writes that cannot be posted yet, queued by QP.
 
-use super::{ChunkLimits, Send, SendCookie, SendQueues, Sender, Write};
-use crate::transfer::LINE;
-use crate::transfer::credit::{Credit, Ring};
-use crate::transfer::imm_data::ImmData;
-use crate::transfer::memory::Regions;
+use std::collections::VecDeque;
 
-/// What is left to post of a send's share on one lane.
-pub(super) struct Part {
-    send: u8,
-    striped: bool,
-    offset: u32,
-    end: u32,
-    written: u32,
-    target: u64,
-    target_key: u32,
+use super::{SendQueues, Write};
+use crate::transfer::WINDOW;
+
+/// The polls for which an unfinished group's writes are held. NCCL's own transport holds them until the group is
+/// complete, but a caller may wait for one send before it makes the next.
+const HOLD_POLLS: u8 = 64;
+
+#[derive(Default)]
+pub struct Backlog {
+    /// Parts and replays that are not wholly posted.
+    len: usize,
+    /// Polls until what is queued is posted, although its group is unfinished.
+    hold: u8,
+    /// What is left of each part, which may be more than one write can carry.
+    queues: Vec<VecDeque<Write>>,
+    /// The indices of sends that wait for their credit to come again in this epoch, oldest first.
+    replays: VecDeque<u8>,
 }
 
-impl Sender {
-    pub(super) fn plan(&mut self, ring: &Ring, index: u8, credit: &Credit) {
-        let send = &mut self.sends[index.into()];
-        let striped = self.stripes.is_striped(send.buffer.len);
-        (send.parts_left, send.last_poll) = (0, 0);
-        let mut offset = 0;
-        self.stripes.split(send.buffer.len, |lane, len| {
-            let target_key = match lane % usize::from(self.layout.rails) {
-                0 => credit.first_key,
-                rail => self.format.key(ring, send.sequence, rail),
-            };
-            let end = offset + len;
-            self.lanes[lane].push_back(Part {
-                send: index,
-                striped,
-                offset,
-                end,
-                written: 0,
-                target: credit.address,
-                target_key,
-            });
-            offset = end;
-            send.parts_left += 1;
-        });
-        self.backlog += usize::from(send.parts_left);
+impl Backlog {
+    pub fn new(qps: usize, replays: Vec<u8>) -> Self {
+        let queues = (0..qps).map(|_| VecDeque::with_capacity(WINDOW)).collect();
+        Self { len: replays.len(), hold: 0, queues, replays: replays.into() }
     }
 
-    #[inline(never)]
-    pub(super) fn post_backlog(&mut self, wire: &mut impl SendQueues, regions: &Regions) {
-        while let Some(&index) = self.replays.front() {
-            let Some(credit) = self.format.read(wire.ring(), self.sends[index.into()].sequence) else {
-                break;
-            };
-            self.replays.pop_front();
-            self.backlog -= 1;
-            self.plan(wire.ring(), index, &credit);
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub fn has_replays(&self) -> bool {
+        !self.replays.is_empty()
+    }
+
+    pub fn next_replay(&self) -> Option<u8> {
+        self.replays.front().copied()
+    }
+
+    pub fn pop_replay(&mut self) {
+        self.len -= usize::from(self.replays.pop_front().is_some());
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, qp: usize, part: Write) {
+        self.queues[qp].push_back(part);
+        self.len += 1;
+    }
+
+    /// Holds what is pushed next, so that a group shares one doorbell. Older work is never held back.
+    #[inline(always)]
+    pub fn hold_if_empty(&mut self) {
+        if self.is_empty() {
+            self.hold = HOLD_POLLS;
         }
-        for (lane, parts) in self.lanes.iter_mut().enumerate() {
-            while let Some(part) = parts.front_mut().filter(|_| wire.has_room(lane)) {
-                let rail = lane % usize::from(self.layout.rails);
-                let write = part.cut(&self.sends[part.send.into()], regions, rail, self.cuts);
-                wire.write(lane, &write);
-                if write.notice.is_some() {
-                    parts.pop_front();
-                    self.backlog -= 1;
-                }
+    }
+
+    pub fn end_hold(&mut self) {
+        self.hold = 0;
+    }
+
+    /// Counts a poll against the hold, and returns whether it lasts.
+    pub fn stays_held(&mut self) -> bool {
+        self.hold = self.hold.saturating_sub(1);
+        self.hold > 0
+    }
+
+    /// Posts all that the QPs have room for, cut into writes of at most `max_write` bytes.
+    #[inline(never)]
+    pub fn post(&mut self, qps: &mut impl SendQueues, max_write: u32) {
+        self.hold = 0;
+        for (qp, queue) in self.queues.iter_mut().enumerate() {
+            while !queue.is_empty() && qps.room(qp) > 0 {
+                let (queued, room) = (queue.len(), qps.room(qp));
+                qps.post(qp, std::iter::from_fn(|| next_write(queue, max_write)).take(room));
+                self.len -= queued - queue.len();
             }
         }
     }
 }
 
-impl Part {
-    /// Takes the next write off the front. The last one carries the notice.
-    fn cut(&mut self, send: &Send, regions: &Regions, rail: usize, cuts: ChunkLimits) -> Write {
-        let left = self.end - self.offset;
-        let is_last = left < LINE || left <= cuts.longest_with_notice.min(cuts.longest_write);
-        let len = if is_last { left } else { cuts.longest_write.min(left / LINE * LINE) };
-        // Each full-length write is signalled, so that a long message shows progress.
-        let bytes = match (is_last, len == cuts.longest_write) {
-            (true, _) => Some(len + self.written % cuts.longest_write),
-            (false, true) => Some(len),
-            (false, false) => None,
-        };
-        let region = regions.of(&send.buffer);
-        let write = Write {
-            source: send.buffer.address + u64::from(self.offset),
-            source_key: region.keys[rail],
-            on_gpu: region.on_gpu,
-            target: self.target.wrapping_add(self.offset.into()),
-            target_key: self.target_key,
-            len,
-            notice: is_last.then(|| ImmData::new(send.sequence, self.striped, self.written)),
-            receipt: bytes.map(|bytes| SendCookie { send: self.send, bytes, ends_part: is_last }),
-        };
-        self.offset += len;
-        self.written += len;
-        write
+#[inline(always)]
+fn next_write(queue: &mut VecDeque<Write>, max_write: u32) -> Option<Write> {
+    let part = queue.front_mut()?;
+    if part.len <= max_write {
+        return queue.pop_front();
     }
+    let write = Write { len: max_write, imm: None, ..*part };
+    part.source += u64::from(max_write);
+    part.target = part.target.wrapping_add(max_write.into());
+    part.len -= max_write;
+    Some(write)
 }

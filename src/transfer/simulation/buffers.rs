@@ -48,7 +48,7 @@ impl Buffers {
             self.slots.len() - 1
         });
         self.slots[slot].message = Some(message);
-        (slot, self.regions.check(self.handles[slot % 2], FIRST + slot as u64 * STRIDE, len).unwrap())
+        (slot, self.regions.check(self.handles[slot % 2], FIRST + slot as u64 * STRIDE, len).unwrap().0)
     }
 
     pub fn clear(&mut self, slot: usize, capacity: u32) {

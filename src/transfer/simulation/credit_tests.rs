@@ -10,7 +10,7 @@ use super::fabric::{byte, empty_ring, set_byte};
 use super::for_all;
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
-use crate::transfer::receiver::{Receiver, RecvQueues, Target};
+use crate::transfer::receiver::{Receiver, RecvQueues};
 use crate::transfer::{MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
@@ -85,12 +85,12 @@ fn an_empty_ring_and_an_impossible_group_are_no_credit() {
     }
 }
 
-struct NarrowWire {
+struct ShallowQueue {
     staging: Box<Ring>,
     room: usize,
 }
 
-impl RecvQueues for NarrowWire {
+impl RecvQueues for ShallowQueue {
     fn staging(&self) -> &Ring {
         &self.staging
     }
@@ -99,9 +99,9 @@ impl RecvQueues for NarrowWire {
         self.room > 0
     }
 
-    fn expect_notices(&mut self, _: usize) {}
+    fn replenish_recvs(&mut self) {}
 
-    fn send_credits(&mut self, _: Range<usize>, _: usize) {
+    fn send_credits(&mut self, _: Range<usize>) {
         self.room -= 1;
     }
 }
@@ -109,12 +109,11 @@ impl RecvQueues for NarrowWire {
 #[test]
 fn a_credit_that_found_the_wire_full_goes_with_the_first_room() {
     let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
-    let mut wire = NarrowWire { staging: empty_ring(), room: 10 };
+    let mut wire = ShallowQueue { staging: empty_ring(), room: 10 };
     receiver.resume(QpLayout::SINGLE_LANE, WINDOW);
     for message in 0..=wire.room {
-        let target = Target { buffer: buffers.open(message, 8).1, ..Target::default() };
-        receiver.receive(1, |_| Ok(target)).unwrap();
-        receiver.advance(&mut wire, &buffers.regions);
+        let buffer = buffers.open(message, 8).1;
+        receiver.receive(Some(&mut wire), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
     }
     assert!(receiver.has_backlog());
     wire.room = 1;

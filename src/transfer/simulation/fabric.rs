@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::buffers::{Buffers, offset_of, pieces};
 use super::dice::Dice;
 use super::scenario::{EpochParams, Workload};
+use crate::transfer::MAX_GROUP;
 use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::RecvQueues;
@@ -25,12 +26,11 @@ struct Packet {
 struct Lane {
     posted: VecDeque<Write>,
     flying: VecDeque<Packet>,
-    /// One for each write that has landed. An unsignalled one keeps its place in the queue until a later receipt.
-    landed: VecDeque<Option<SendCookie>>,
+    landed: VecDeque<SendCookie>,
     places_taken: usize,
     notices: VecDeque<(ImmData, u32)>,
-    /// The receives that the receiver was promised, less the notices that it has taken.
-    stock: usize,
+    /// The receive work requests that the receiver has seen used up, and not posted again.
+    used_recvs: usize,
     is_cut: bool,
     is_delayed: bool,
 }
@@ -101,7 +101,7 @@ impl Link {
         for write in lane.posted.drain(..dice.some_of(lane.posted.len())) {
             let mut message = 0;
             if write.len > 0 {
-                message = sources.access(write.source, write.source_key, rail);
+                message = sources.access(write.source, write.lkey, rail);
                 assert_eq!(write.on_gpu, Buffers::is_on_gpu(write.source));
             }
             lane.flying.push_back(Packet { write, message, pieces: pieces(write.target, write.len) });
@@ -116,22 +116,23 @@ impl Link {
         }
         let (acknowledges, notifies) =
             (self.sender_is_open && !self.loses_acknowledgements, !self.loses_notices);
+        let window = self.terms.window;
         let Some((lane, rail)) = self.pick(dice, |lane| !lane.flying.is_empty() && !lane.is_cut) else {
             return false;
         };
         while let Some(Packet { write, message, pieces }) = lane.flying.front_mut() {
             for _ in 0..dice.some_of(pieces.len()) {
                 let piece = dice.take(pieces);
-                let expected = &workload.payloads[targets.access(write.target, write.target_key, rail)];
+                let expected = &workload.payloads[targets.access(write.target, write.rkey, rail)];
                 let bytes = &workload.payloads[*message][offset_of(write.source)..];
                 targets.land(write.target + piece.start as u64, &bytes[piece], expected);
             }
             if !pieces.is_empty() {
                 break;
             }
-            lane.notices.extend(write.notice.filter(|_| notifies).map(|notice| (notice, write.len)));
-            assert!(lane.notices.len() <= lane.stock, "a notice found no receive posted");
-            lane.landed.extend(acknowledges.then_some(write.receipt));
+            lane.notices.extend(write.imm.filter(|_| notifies).map(|imm| (imm, write.len)));
+            assert!(lane.notices.len() + lane.used_recvs <= window, "a notice found no receive posted");
+            lane.landed.extend(acknowledges.then_some(write.cookie()));
             lane.flying.pop_front();
             if dice.one_in(3) {
                 break;
@@ -140,22 +141,18 @@ impl Link {
         true
     }
 
-    /// Takes some of the completions of each of the sender's lanes.
+    /// Takes some of the completions of each of the sender's lanes, with their rails.
     pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, SendCookie)) -> bool {
         let mut any = false;
         for (index, lane) in self.lanes.iter_mut().enumerate() {
             let seen = if lane.is_delayed && !dice.one_in(16) { 0 } else { dice.some_of(lane.landed.len()) };
-            let Some(last) = lane.landed.range(..seen).rposition(Option::is_some) else { continue };
-            lane.places_taken -= last + 1;
-            lane.landed.drain(..=last).flatten().for_each(|receipt| take(index, receipt));
-            any = true;
+            lane.places_taken -= seen;
+            lane.landed
+                .drain(..seen)
+                .for_each(|cookie| take(index % usize::from(self.terms.layout.rails), cookie));
+            any |= seen > 0;
         }
         any
-    }
-
-    pub fn poll_one_notice(&mut self) -> Option<(ImmData, u32)> {
-        let lane = &mut self.lanes[0];
-        lane.notices.pop_front().inspect(|_| lane.stock -= 1)
     }
 
     /// Takes some of the completions of each of the receiver's lanes.
@@ -163,7 +160,7 @@ impl Link {
         let mut any = false;
         for lane in &mut self.lanes {
             let seen = dice.some_of(lane.notices.len());
-            lane.stock -= seen;
+            lane.used_recvs += seen;
             lane.notices.drain(..seen).for_each(|(notice, len)| take(notice, len));
             any |= seen > 0;
         }
@@ -206,19 +203,23 @@ impl SendQueues for Fabric {
         &self.ring
     }
 
-    fn has_room(&self, lane: usize) -> bool {
-        self.link.lanes[lane].places_taken < self.link.terms.send_depth
+    fn room(&self, lane: usize) -> usize {
+        (self.link.terms.send_depth - self.link.lanes[lane].places_taken).min(MAX_GROUP)
     }
 
-    fn write(&mut self, lane: usize, write: &Write) {
-        assert!(SendQueues::has_room(self, lane), "a write on a full lane");
-        assert!(write.len <= self.link.terms.longest_write, "a write longer than the NIC takes");
-        self.link.lanes[lane].places_taken += 1;
-        self.link.lanes[lane].posted.push_back(*write);
+    fn post(&mut self, lane: usize, writes: impl IntoIterator<Item = Write>) {
+        let writes: Vec<_> = writes.into_iter().collect();
+        assert!((1..=self.room(lane)).contains(&writes.len()), "an empty post, or one on a full lane");
+        assert!(
+            writes.iter().all(|write| write.len <= self.link.terms.max_write),
+            "a write that is too long"
+        );
+        self.link.lanes[lane].places_taken += writes.len();
+        self.link.lanes[lane].posted.extend(writes);
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
-        assert!(SendQueues::has_room(self, 0), "a fetch on a full lane");
+        assert!(self.room(0) > 0, "a fetch on a full lane");
         if self.link.receiver_is_open && self.link.fetched.is_empty() {
             let staged = bytes.map(|at| (FETCHED_AT + at, byte(&self.staging, at)));
             self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
@@ -235,15 +236,12 @@ impl RecvQueues for Fabric {
         self.link.credits_unacknowledged < self.link.terms.credit_depth
     }
 
-    fn expect_notices(&mut self, expected: usize) {
-        let window = self.link.terms.window;
-        assert!(expected <= window, "credits for {expected} notices, on lanes that hold {window}");
-        self.link.lanes.iter_mut().for_each(|lane| lane.stock = lane.stock.max(expected));
+    fn replenish_recvs(&mut self) {
+        self.link.lanes.iter_mut().for_each(|lane| lane.used_recvs = 0);
     }
 
-    fn send_credits(&mut self, bytes: Range<usize>, expected: usize) {
-        assert!(RecvQueues::has_room(self), "credits on a full lane");
-        self.expect_notices(expected);
+    fn send_credits(&mut self, bytes: Range<usize>) {
+        assert!(self.has_room(), "credits on a full lane");
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
     }

@@ -111,7 +111,7 @@ fn groups_outlive_two_faults_at_any_steps() {
         vec![message(2, 128, 512)],
         vec![message(0, 129, 129)],
     ];
-    let narrow = EpochParams { longest_write: LINE, longest_with_notice: 0, ..EpochParams::on_rails(2) };
+    let narrow = EpochParams { max_write: LINE, ..EpochParams::on_rails(2) };
     exhaust(&Workload::new(&receives, 2), &[EpochParams::PLAIN, narrow], 1, 2);
 }
 

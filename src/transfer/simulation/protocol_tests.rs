@@ -3,23 +3,26 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use super::fabric::Fabric;
 use super::for_all;
 use super::scenario::EpochParams;
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
-use crate::transfer::imm_data::ImmData;
-use crate::transfer::memory::Buffer;
-use crate::transfer::receiver::{Receiver, Target};
-use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, QpLayout, WINDOW, slot_of};
+use crate::transfer::imm_data::{EXACT_BELOW, ImmData};
+use crate::transfer::memory::{Buffer, Regions};
+use crate::transfer::receiver::{Receive, Receiver};
+use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, MAX_WRITE, QpLayout, WINDOW, slot_of};
 
 const CAPACITY: u32 = 1000;
 
 /// A receiver on two rails, with a receive of each of these counts.
 fn receiver_of(counts: &[usize]) -> (Receiver, Vec<Handle>) {
-    let mut receiver = Receiver::new(0);
-    receiver.resume(EpochParams::on_rails(2).layout, WINDOW);
-    let target = Target { buffer: Buffer { len: CAPACITY, ..Buffer::default() }, ..Target::default() };
-    let handles = counts.iter().map(|&count| receiver.receive(count, |_| Ok(target)).unwrap()).collect();
+    let (mut receiver, params) = (Receiver::new(0), EpochParams::on_rails(2));
+    let (mut fabric, regions, buffer) =
+        (Fabric::new(params), Regions::new(0), Buffer { len: CAPACITY, ..Buffer::default() });
+    receiver.resume(params.layout, WINDOW);
+    let receive = |&count| receiver.receive(Some(&mut fabric), &regions, count, |_| Ok((buffer, 0))).unwrap();
+    let handles = counts.iter().map(receive).collect();
     (receiver, handles)
 }
 
@@ -34,33 +37,47 @@ fn assert_violation(outcome: Result<()>, what: &str) {
 }
 
 #[test]
-fn a_notice_carries_its_slot_and_any_size() {
-    let most_lines = MAX_MESSAGE as u32 / LINE;
-    let lines = prop_oneof![Just(0), Just(most_lines), 0..most_lines];
-    for_all(500, (any::<(u64, bool, u32)>(), lines), |((sequence, striped, last_write), lines)| {
-        let notice = ImmData::new(sequence, striped, lines * LINE);
-        assert_eq!((notice.slot(), notice.is_striped()), (slot_of(sequence), striped));
-        assert_eq!(notice.part_size(last_write), u64::from(lines * LINE) + u64::from(last_write));
+fn an_immediate_carries_its_slot_and_any_size() {
+    let sizes = prop_oneof![0..EXACT_BELOW, EXACT_BELOW - 2..EXACT_BELOW + 2, 0..=MAX_MESSAGE as u32];
+    for_all(500, (any::<(u64, u32)>(), sizes), |((sequence, nonsense), size)| {
+        let imm = ImmData::new(sequence, size);
+        assert_eq!((imm.slot(), imm.is_striped()), (slot_of(sequence), false));
+        assert_eq!((imm.striped().slot(), imm.striped().is_striped()), (slot_of(sequence), true));
+        let byte_len = if size < EXACT_BELOW { nonsense } else { size % MAX_WRITE };
+        assert_eq!((imm.part_size(byte_len), imm.striped().part_size(byte_len)), (size, size));
+        assert!(size - imm.part_size(0) < LINE);
     });
 }
 
 #[test]
-fn a_notice_that_no_receive_awaits_is_an_error() {
+fn a_message_has_its_size_whatever_byte_len_says() {
+    for byte_len in [0, 1, u32::MAX] {
+        let (mut receiver, handles) = receiver_of(&[2]);
+        for imm in [ImmData::new(0, 77), ImmData::new(1, 256).striped(), ImmData::new(1, 5).striped()] {
+            receiver.on_imm(imm, byte_len).unwrap();
+        }
+        let sizes = |receive: &Receive| receive.targets().iter().map(|target| target.size).collect();
+        assert_eq!(receiver.finish(handles[0], sizes), Some(vec![77, 261]));
+    }
+}
+
+#[test]
+fn an_immediate_that_no_receive_awaits_is_an_error() {
     let (mut receiver, _) = receiver_of(&[1]);
-    receiver.on_notice(ImmData::new(0, false, 0), 1).unwrap();
-    for (sequence, striped) in [(0, false), (0, true), (1, false), (1, true)] {
-        assert_violation(receiver.on_notice(ImmData::new(sequence, striped, 0), 1), "no receive is open");
+    receiver.on_imm(ImmData::new(0, 1), 1).unwrap();
+    for imm in [0, 1].map(|sequence| ImmData::new(sequence, 1)) {
+        assert_violation(receiver.on_imm(imm, 1), "no receive is open");
+        assert_violation(receiver.on_imm(imm.striped(), 1), "no receive is open");
     }
 }
 
 #[test]
 fn a_message_longer_than_its_receive_is_an_error_however_it_is_told() {
     let (mut receiver, _) = receiver_of(&[4]);
-    assert_violation(receiver.on_notice(ImmData::new(0, false, 0), CAPACITY + 1), "longer");
-    assert_violation(receiver.on_notice(ImmData::new(1, false, 8 * LINE), 0), "longer");
-    // In 32 bits these parts would add up to 1.
-    receiver.on_notice(ImmData::new(2, true, LINE), u32::MAX - LINE + 1).unwrap();
-    assert_violation(receiver.on_notice(ImmData::new(2, true, 0), 1), "longer");
+    assert_violation(receiver.on_imm(ImmData::new(0, CAPACITY + 1), 0), "longer");
+    assert_violation(receiver.on_imm(ImmData::new(1, EXACT_BELOW), 0), "longer");
+    receiver.on_imm(ImmData::new(2, CAPACITY).striped(), 0).unwrap();
+    assert_violation(receiver.on_imm(ImmData::new(2, 1).striped(), 1), "longer");
     assert_violation(receiver.settle(&report(&[(3, CAPACITY + 1)])), "longer");
     assert_eq!(receiver.arrived(), 0);
 }
@@ -77,7 +94,7 @@ fn a_report_of_a_message_beyond_the_window_is_an_error() {
 #[test]
 fn a_report_does_not_change_what_has_arrived() {
     let (mut receiver, handles) = receiver_of(&[2]);
-    receiver.on_notice(ImmData::new(1, false, 0), 7).unwrap();
+    receiver.on_imm(ImmData::new(1, 7), 7).unwrap();
     receiver.settle(&report(&[(1, 9), (0, 5), (0, 6)])).unwrap();
     let sizes: Vec<_> =
         receiver.request(handles[0]).unwrap().targets().iter().map(|target| target.size).collect();
@@ -87,14 +104,14 @@ fn a_report_does_not_change_what_has_arrived() {
 #[test]
 fn any_notices_and_reports_give_an_error_or_a_size_that_fits() {
     let size = || prop_oneof![0..2 * CAPACITY, any::<u32>()];
-    let notice = (prop_oneof![3 => 0..2048u32, 1 => any::<u32>()], size());
+    let notice = (prop_oneof![3 => 0..(2 * CAPACITY) << 8, 1 => any::<u32>()], size());
     let seen = vec((prop_oneof![3 => 0..100u64, 1 => any::<u64>()], size()), 0..2);
     let cases = (vec(1..=MAX_GROUP, 0..20), vec((notice, any::<u64>(), seen), 0..100));
     for_all(500, cases, |(counts, nonsense)| {
         let (mut receiver, handles) = receiver_of(&counts);
         for ((notice, last_write), all_below, also) in nonsense {
             let outcomes = [
-                receiver.on_notice(ImmData(notice), last_write),
+                receiver.on_imm(ImmData(notice), last_write),
                 receiver.settle(&Delivered { all_below, also }),
             ];
             outcomes

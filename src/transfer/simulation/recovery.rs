@@ -163,8 +163,13 @@ impl World<'_> {
                 }
                 Action::Settle(theirs) => self.settle(role, &theirs),
                 Action::CreateQps { params, .. } => {
-                    let ours =
-                        QpSetInfo { params, qps: Vec::new(), ring: Default::default(), longest_write: 0 };
+                    let ours = QpSetInfo {
+                        params,
+                        qps: Vec::new(),
+                        ring: Default::default(),
+                        empty_targets: Vec::new(),
+                        longest_write: 0,
+                    };
                     self.control.of(role).on_qps_created(ours);
                 }
                 Action::ConnectQps(theirs) => self.connect(role, theirs),

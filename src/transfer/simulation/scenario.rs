@@ -6,7 +6,6 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use crate::transfer::sender::ChunkLimits;
 use crate::transfer::{LINE, MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 #[derive(Clone, Copy, Debug)]
@@ -57,8 +56,7 @@ fn payload(number: usize, len: u32) -> Vec<u8> {
 #[derive(Clone, Copy, Debug)]
 pub struct EpochParams {
     pub layout: QpLayout,
-    pub longest_write: u32,
-    pub longest_with_notice: u32,
+    pub max_write: u32,
     pub send_depth: usize,
     pub credit_depth: usize,
     /// The notices that each of the receiver's lanes holds.
@@ -68,8 +66,7 @@ pub struct EpochParams {
 impl EpochParams {
     pub const PLAIN: Self = Self {
         layout: QpLayout::SINGLE_LANE,
-        longest_write: 1 << 20,
-        longest_with_notice: 1 << 20,
+        max_write: 1 << 20,
         send_depth: WINDOW,
         credit_depth: 32,
         window: WINDOW,
@@ -79,8 +76,8 @@ impl EpochParams {
         Self { layout: QpLayout { rails, ..QpLayout::SINGLE_LANE }, ..Self::PLAIN }
     }
 
-    pub fn cuts(&self) -> ChunkLimits {
-        ChunkLimits { longest_write: self.longest_write, longest_with_notice: self.longest_with_notice }
+    pub fn cuts(&self) -> u32 {
+        self.max_write
     }
 }
 
@@ -126,13 +123,12 @@ pub fn shapes() -> impl Strategy<Value = QpLayout> {
 }
 
 pub fn terms() -> impl Strategy<Value = EpochParams> {
-    let cuts = (select(&[LINE, 8 * LINE, 8192, 1 << 20][..]), select(&[0, 200, 8192, u32::MAX][..]));
+    let max_writes = select(&[LINE, 8 * LINE, 8192, 1 << 20][..]);
     let depths = || select(&[MAX_GROUP, 13, WINDOW][..]);
-    (shapes(), cuts, depths(), select(&[1, 4, 32][..]), depths()).prop_map(
-        |(layout, (longest_write, longest_with_notice), send_depth, credit_depth, window)| EpochParams {
+    (shapes(), max_writes, depths(), select(&[1, 4, 32][..]), depths()).prop_map(
+        |(layout, max_write, send_depth, credit_depth, window)| EpochParams {
             layout,
-            longest_write,
-            longest_with_notice,
+            max_write,
             send_depth,
             credit_depth,
             window,

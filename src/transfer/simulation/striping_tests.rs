@@ -12,7 +12,7 @@ use super::scenario::{EpochParams, shapes};
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
 use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
-use crate::transfer::stripes::Stripes;
+use crate::transfer::stripes::{Part, Stripes, Turn};
 use crate::transfer::{LINE, MAX_MESSAGE, QpLayout, WINDOW};
 
 const POLL_EVERY_NS: u64 = 200;
@@ -26,16 +26,22 @@ fn parts_cover_the_message_and_meet_on_lines() {
         let mut stripes = Stripes::new(layout);
         for (len, (rail, acknowledged), times_last) in history {
             let (mut lanes, mut end) = (Vec::new(), 0);
-            stripes.split(len, |lane, part| {
-                assert!(end % LINE == 0 || end == len, "a part begins at byte {end} of {len}");
-                assert!(lane < layout.qps() && !lanes.contains(&lane), "lane {lane} after {lanes:?}");
-                lanes.push(lane);
+            let mut take = |Part { qp, rail, offset, len: part }| {
+                assert!(offset == end && end % LINE == 0, "a part begins at byte {offset} of {len}");
+                assert!(qp < layout.qps() && !lanes.contains(&qp), "QP {qp} after {lanes:?}");
+                assert_eq!(rail, qp % usize::from(layout.rails));
+                lanes.push(qp);
                 end += part;
-            });
-            assert_eq!(end, len);
+            };
+            let is_striped = stripes.is_striped(len);
+            if is_striped {
+                stripes.split(len, Turn::Pass, take)
+            } else {
+                take(stripes.assign(len, Turn::Pass))
+            }
             assert_eq!(
-                lanes.len(),
-                if stripes.is_striped(len) { layout.parts_per_stripe().into() } else { 1 }
+                (end, lanes.len()),
+                (len, if is_striped { layout.parts_per_stripe().into() } else { 1 })
             );
             let rail = usize::from(rail % layout.rails);
             stripes.on_acknowledged(rail, acknowledged);
@@ -49,7 +55,7 @@ fn a_lone_rail_still_stripes_over_its_lanes_after_petabytes() {
     let mut stripes =
         Stripes::new(QpLayout { qps_per_rail: 2, split_on_every_qp: true, ..QpLayout::SINGLE_LANE });
     for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
-        stripes.split(MAX_MESSAGE as u32, |_, part| assert!(part.abs_diff(1 << 30) <= LINE));
+        stripes.split(MAX_MESSAGE as u32, Turn::Pass, |part| assert!(part.len.abs_diff(1 << 30) <= LINE));
     }
 }
 
@@ -63,31 +69,34 @@ struct Rail {
 /// A sender on rails that each carry one write after another, with a receiver that is never late.
 struct Model {
     sender: Sender,
-    wire: TimedWire,
+    wire: TimedRails,
     format: Format,
     sent: u64,
 }
 
-struct TimedWire {
+struct TimedRails {
     ring: Box<Ring>,
     rails: Vec<Rail>,
     now: u64,
 }
 
-impl SendQueues for TimedWire {
+impl SendQueues for TimedRails {
     fn ring(&self) -> &Ring {
         &self.ring
     }
 
-    fn has_room(&self, lane: usize) -> bool {
-        self.rails[lane].receipts.len() < WINDOW
+    fn room(&self, lane: usize) -> usize {
+        WINDOW - self.rails[lane].receipts.len()
     }
 
-    fn write(&mut self, lane: usize, write: &Write) {
+    fn post(&mut self, lane: usize, writes: impl IntoIterator<Item = Write>) {
         let rail = &mut self.rails[lane];
-        rail.busy_until = rail.busy_until.max(self.now) + u64::from(write.len).div_ceil(rail.bytes_per_ns);
-        rail.carried += u64::from(write.len);
-        rail.receipts.extend(write.receipt.map(|receipt| (rail.busy_until, receipt)));
+        for write in writes {
+            rail.busy_until =
+                rail.busy_until.max(self.now) + u64::from(write.len).div_ceil(rail.bytes_per_ns);
+            rail.carried += u64::from(write.len);
+            rail.receipts.push_back((rail.busy_until, write.cookie()));
+        }
     }
 
     fn fetch_credits(&mut self, _: std::ops::Range<usize>) {
@@ -102,7 +111,7 @@ impl Model {
         sender.resume(terms.layout, terms.cuts());
         let rail =
             |&bytes_per_ns| Rail { bytes_per_ns, busy_until: 0, carried: 0, receipts: VecDeque::new() };
-        let wire = TimedWire { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
+        let wire = TimedRails { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
         Self { sender, wire, format: Format::of(&terms.layout), sent: 0 }
     }
 
@@ -116,20 +125,23 @@ impl Model {
             while *sent < last && open.len() < depth {
                 let credit = Credit { address: 1 << 40, capacity: size, tag: 0, first_key: 0, group_len: 1 };
                 format.write(&wire.ring, *sent, &credit, &Keys::default());
-                open.push_back(sender.send(wire, &sources.regions, buffer, 0).unwrap().0);
+                open.push_back(
+                    sender.send(wire, (buffer, sources.regions.of(&buffer)), 0, |_, _| {}).unwrap(),
+                );
                 *sent += 1;
             }
             let next = wire.rails.iter().filter_map(|rail| Some(rail.receipts.front()?.0)).min();
             wire.now = next.unwrap().next_multiple_of(POLL_EVERY_NS);
-            for (lane, rail) in wire.rails.iter_mut().enumerate() {
+            sender.begin_poll();
+            for (index, rail) in wire.rails.iter_mut().enumerate() {
                 let due = rail.receipts.partition_point(|&(at, _)| at <= wire.now);
-                rail.receipts.drain(..due).for_each(|(_, receipt)| sender.on_acknowledged(lane, receipt));
+                for (_, cookie) in rail.receipts.drain(..due) {
+                    sender.weigh_rail(index, cookie);
+                    sender.on_acknowledged(cookie);
+                }
             }
             sender.advance(wire, &sources.regions);
-            while let Some(&oldest) =
-                open.front().filter(|&&send| sender.request(send).unwrap().is_delivered())
-            {
-                sender.finish(oldest);
+            while open.front().is_some_and(|&oldest| sender.finish(oldest, |_| ()).is_some()) {
                 open.pop_front();
             }
         }

@@ -10,7 +10,7 @@ use super::scenario::{EpochParams, Fault, Workload};
 use crate::handle::Handle;
 use crate::transfer::MAX_GROUP;
 use crate::transfer::Role;
-use crate::transfer::receiver::{Receiver, Target};
+use crate::transfer::receiver::{Receive, Receiver};
 use crate::transfer::sender::Sender;
 
 /// Turns in a row in which nothing happens, before a run counts as hung.
@@ -154,22 +154,18 @@ impl<'a> World<'a> {
             let buffer;
             (*slot, buffer) = self.targets.open(number, message.capacity);
             self.targets.clear(*slot, message.capacity);
-            targets.push(Target { buffer, tag: message.tag, size: 0 });
+            targets.push((buffer, message.tag));
         }
-        let (regions, is_running) = (&self.targets.regions, self.control.is_running(Role::Receiver));
-        let plain = match targets[..] {
-            [only] if is_running && self.fabric.link.terms.layout.qps() == 1 => {
-                self.receiver.receive_plain(&mut self.fabric, regions, &regions.of(&only.buffer).keys, only)
+        let (regions, target) = (&self.targets.regions, |position: usize| Ok(targets[position]));
+        let mut qps = self.control.is_running(Role::Receiver).then_some(&mut self.fabric);
+        let single = match (&mut qps, &targets[..]) {
+            (Some(qps), &[(buffer, tag)]) => {
+                self.receiver.receive_single::<false>(*qps, (buffer, regions.of(&buffer)), tag)
             }
             _ => None,
         };
-        let handle = plain.unwrap_or_else(|| {
-            let handle = self.receiver.receive(targets.len(), |position| Ok(targets[position])).unwrap();
-            if is_running {
-                self.receiver.advance(&mut self.fabric, regions);
-            }
-            handle
-        });
+        let handle =
+            single.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
         self.receives.push(OpenReceive { handle, group, slots });
         self.groups_posted += 1;
     }
@@ -177,43 +173,23 @@ impl<'a> World<'a> {
     pub fn take_notices(&mut self) -> bool {
         self.fabric
             .link
-            .poll_notices(&mut self.dice, |notice, len| self.receiver.on_notice(notice, len).unwrap())
+            .poll_notices(&mut self.dice, |notice, len| self.receiver.on_imm(notice, len).unwrap())
     }
 
     fn test_receives(&mut self) -> bool {
         let (open, mut moved) = (self.receives.len(), false);
         if self.control.is_running(Role::Receiver) {
-            let is_plain = self.fabric.link.terms.layout.qps() == 1 && open > 0 && self.dice.one_in(2);
-            moved = if is_plain { self.test_one_receive() } else { self.take_notices() };
+            moved = self.take_notices();
             self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }
         for position in (0..self.receives.len()).rev() {
-            let handle = self.receives[position].handle;
-            let receive = self.receiver.request(handle).unwrap();
-            if receive.is_delivered() {
-                let sizes: Vec<_> = receive.targets().iter().map(|target| target.size).collect();
+            let sizes =
+                |receive: &Receive| receive.targets().iter().map(|target| target.size).collect::<Vec<_>>();
+            if let Some(sizes) = self.receiver.finish(self.receives[position].handle, sizes) {
                 self.check_receive(position, &sizes);
-                if self.receiver.finish_plain(handle, || None).is_none() {
-                    self.receiver.release(handle);
-                }
             }
         }
         moved || self.receives.len() < open
-    }
-
-    /// The short way, with a poll that finds one notice at most.
-    fn test_one_receive(&mut self) -> bool {
-        let (position, mut polled) = (self.dice.below(self.receives.len().min(2)), None);
-        let size = self.receiver.finish_plain(self.receives[position].handle, || {
-            polled = self.fabric.link.poll_one_notice();
-            polled
-        });
-        match (size.flatten(), polled) {
-            (Some(size), _) => self.check_receive(position, &[size]),
-            (None, Some((notice, len))) => self.receiver.on_notice(notice, len).unwrap(),
-            (None, None) => {}
-        }
-        polled.is_some()
     }
 
     fn check_receive(&mut self, position: usize, sizes: &[u32]) {
@@ -240,12 +216,18 @@ impl<'a> World<'a> {
         let tag = messages[self.unsent[self.dice.below(self.unsent.len().min(MAX_GROUP + 2))]].tag;
         let at = self.unsent.iter().position(|&number| messages[number].tag == tag).unwrap();
         let message = self.unsent[at];
+        if self.sender.is_still_starved(&self.fabric) {
+            return false;
+        }
         let (slot, buffer) = self.sources.open(message, messages[message].len);
-        let Some((handle, sent)) = self.sender.send(&mut self.fabric, &self.sources.regions, buffer, tag)
+        let (checked, mut sent) = ((buffer, self.sources.regions.of(&buffer)), buffer.len);
+        let single = self.sender.send_single(&mut self.fabric, checked, tag);
+        let Some(handle) =
+            single.or_else(|| self.sender.send(&mut self.fabric, checked, tag, |_, cut| sent = cut))
         else {
             self.sources.close(slot);
             self.now += Duration::from_micros(50);
-            self.sender.forage(&mut self.fabric, Duration::ZERO, || self.now);
+            self.sender.fetch_credits_if_due(&mut self.fabric, Duration::ZERO, || self.now);
             return false;
         };
         assert_eq!(sent, messages[message].size(), "the size of send {message}");
@@ -259,9 +241,14 @@ impl<'a> World<'a> {
     }
 
     pub fn take_receipts(&mut self) -> bool {
-        self.fabric
-            .link
-            .poll_receipts(&mut self.dice, |lane, receipt| self.sender.on_acknowledged(lane, receipt))
+        let has_several_rails = self.fabric.link.terms.layout.rails > 1;
+        self.sender.begin_poll();
+        self.fabric.link.poll_receipts(&mut self.dice, |rail, cookie| {
+            if has_several_rails {
+                self.sender.weigh_rail(rail, cookie);
+            }
+            self.sender.on_acknowledged(cookie);
+        })
     }
 
     fn test_sends(&mut self) -> bool {
@@ -272,15 +259,11 @@ impl<'a> World<'a> {
         }
         let open = self.sends.len();
         self.sends.retain(|&OpenSend { handle, message, slot }| {
-            let send = self.sender.request(handle).unwrap();
-            if !send.is_delivered() {
-                return true;
-            }
+            let Some(send) = self.sender.finish(handle, |send| *send) else { return true };
             assert_eq!(
                 (send.sequence, send.buffer.len),
                 (message as u64, self.workload.messages[message].size())
             );
-            self.sender.finish(handle);
             self.sources.close(slot);
             false
         });

@@ -193,6 +193,7 @@ pub struct WorkRecord {
     pub opcode: Opcode,
     pub len: u64,
     pub remote_address: u64,
+    pub rkey: u32,
     pub immediate: u32,
     pub inline: bool,
     pub signalled: bool,

@@ -282,6 +282,7 @@ impl Work {
             opcode: self.opcode,
             len: self.len,
             remote_address: self.remote_address,
+            rkey: self.rkey,
             immediate: self.immediate,
             inline: self.inline,
             signalled: self.signalled,

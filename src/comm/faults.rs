@@ -1,0 +1,72 @@
+//! What has gone wrong on a comm, until its session acts on it.
+
+use std::time::Duration;
+
+use crate::error::{Error, Kind, Result};
+use crate::rdma::fault::{Fault, LinkFault};
+use crate::rdma::qp_set::QpSet;
+
+#[repr(C)]
+pub struct Faults {
+    /// Sticky. Requests that were delivered before it are still reported done.
+    failure: Option<Error>,
+    /// There is something that the session has not been told of.
+    pub wakes_session: bool,
+    pub stalled_rail: Option<u8>,
+    /// The first of this epoch.
+    pub link: Option<LinkFault>,
+    /// For how long a failure of the peer or the network is kept from NCCL.
+    error_delay: Duration,
+    /// Both ends, for messages.
+    pub label: String,
+}
+
+impl Faults {
+    pub fn new(label: String, error_delay: Duration) -> Self {
+        Self { failure: None, wakes_session: false, stalled_rail: None, link: None, error_delay, label }
+    }
+
+    #[inline(always)]
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure.as_ref()
+    }
+
+    /// The failure as an error, if there is one.
+    pub fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// Fails the comm. Returns the error that stands, which names both ends.
+    pub fn fail(&mut self, cause: &Error) -> Error {
+        let is_delayed = cause.kind() == Kind::Remote && !self.error_delay.is_zero();
+        let failure = self.failure.get_or_insert_with(|| match cause.context(&self.label) {
+            error if is_delayed => error.delayed(self.error_delay),
+            error => error,
+        });
+        failure.clone()
+    }
+
+    /// Names both ends in the error of a call, as the comm's own failure does already.
+    #[cold]
+    pub fn label_error(&self, error: Error) -> Error {
+        if self.failure.as_ref() == Some(&error) { error } else { error.context(&self.label) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn note(&mut self, fault: Fault) {
+        match fault {
+            Fault::Link(fault) if self.link.is_none() => self.link = Some(fault),
+            Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
+            _ => return,
+        }
+        self.wakes_session = true;
+    }
+
+    /// Takes the fault that the QPs have met, if any.
+    pub fn take_from(&mut self, qps: &mut QpSet) {
+        if let Some(fault) = qps.take_fault() {
+            self.note(fault);
+        }
+    }
+}
