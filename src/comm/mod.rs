@@ -35,7 +35,7 @@ use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
 use crate::observe::status::Objects;
 use crate::rdma::fault::{Fault, LinkFault};
-pub use crate::rdma::loopback::{FlushBackoff, Loopback};
+use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::{Keys, Regions};
 use crate::transfer::{Delivered, QpLayout, Role};

@@ -15,7 +15,7 @@ const MIN_BUSY: Duration = Duration::from_millis(400);
 /// What a comm can wait for, gravest first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
-    Wire,
+    Acknowledgement,
     Credit,
     Data,
 }
@@ -35,7 +35,7 @@ struct WaitMark(Wait, u64);
 impl Waits {
     fn gravest(self) -> Option<WaitMark> {
         let mark = |wait, mark: Option<u64>| Some(WaitMark(wait, mark?));
-        mark(Wait::Wire, self.acknowledgement)
+        mark(Wait::Acknowledgement, self.acknowledgement)
             .or(mark(Wait::Credit, self.credit))
             .or(mark(Wait::Data, self.data))
     }
@@ -231,7 +231,7 @@ mod tests {
         for (tick, look) in (0..).zip(looks) {
             stats.tick(look, None, false, start + TICK * tick, TICK);
         }
-        assert!(stats.waiting(looks[2], start + TICK * 5) == Some((Wait::Wire, TICK * 4)));
+        assert!(stats.waiting(looks[2], start + TICK * 5) == Some((Wait::Acknowledgement, TICK * 4)));
         assert!(
             stats.waiting(waits(None, Some(9)), start + TICK * 5) == Some((Wait::Credit, Duration::ZERO))
         );

@@ -188,7 +188,7 @@ pub struct QpSetInfo {
     /// By rail, what the peer's empty writes are to name.
     pub empty_targets: Vec<RemoteBlock>,
     /// The longest write that every NIC of this end takes.
-    pub longest_write: u32,
+    pub max_write: u32,
 }
 
 /// Cuts a peer's inventory down to what is used. Its texts are repeated for every pair of NICs, and in many logs.

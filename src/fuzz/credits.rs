@@ -135,13 +135,13 @@ impl Ends {
             || Queues { ring: std::array::from_fn(|_| AtomicU64::new(0)), unacknowledged: VecDeque::new() };
         let (mut regions, mut sender) = (Regions::new(0), Sender::new(0));
         let region = Region { address: MEMORY.start, len: MEMORY.end - MEMORY.start, ..Region::default() };
-        sender.resume(QpLayout::SINGLE_LANE, MAX_WRITE);
+        sender.resume(QpLayout::SINGLE_QP, MAX_WRITE);
         let mut receiver = Receiver::new(0);
-        receiver.resume(QpLayout::SINGLE_LANE, WINDOW);
+        receiver.resume(QpLayout::SINGLE_QP, WINDOW);
         Self {
             memory: regions.insert(region).unwrap(),
             regions,
-            layout: QpLayout::SINGLE_LANE,
+            layout: QpLayout::SINGLE_QP,
             sender,
             outward: queues(),
             sends: Vec::new(),

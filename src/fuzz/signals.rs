@@ -40,7 +40,7 @@ enum Act {
         params: EpochParams,
         lane: QpInfo,
         ring: RemoteBlock,
-        longest_write: u32,
+        max_write: u32,
     },
     Traffic {
         len: u16,
@@ -70,7 +70,7 @@ pub fn signals(input: &[u8]) {
         match act {
             Act::FromSender(signal) => sender.session.send(signal),
             Act::FromReceiver(signal) => receiver.session.send(signal),
-            Act::Epoch { epoch, params, lane, ring, longest_write } => {
+            Act::Epoch { epoch, params, lane, ring, max_write } => {
                 let step = |message| sender.session.send(SessionMsg::Epoch { epoch, message });
                 let lanes = vec![lane; params.layout.qps().min(256)];
                 step(EpochMsg::Fenced(Delivered::default()));
@@ -80,7 +80,7 @@ pub fn signals(input: &[u8]) {
                     qps: lanes,
                     ring,
                     empty_targets: vec![ring],
-                    longest_write,
+                    max_write,
                 }));
                 step(EpochMsg::Go);
             }

@@ -193,7 +193,7 @@ fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::
         open_requests: comm.open_requests(),
         registrations: comm.regions.count(),
         waiting_for: waiting.map(|(wait, _)| match wait {
-            Wait::Wire => "wire".into(),
+            Wait::Acknowledgement => "wire".into(),
             Wait::Credit => "credit".into(),
             Wait::Data => "data".into(),
         }),

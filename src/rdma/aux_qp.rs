@@ -19,7 +19,7 @@ pub struct AuxQp {
     local: (u64, u32),
     label: QpLabel,
     /// What its peer must know of it.
-    pub contact: QpInfo,
+    pub info: QpInfo,
     depth: u32,
     posted: u64,
     completed: u64,
@@ -38,9 +38,9 @@ impl AuxQp {
         let memory = factory.control_mem(nic, 1, exposure)?;
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
-        let (qp, contact) = factory.queue_pair((nic, address), &cq, &memory, depths, access)?;
-        let (local, label) = ((memory.block.addr(), memory.block.lkey()), QpLabel::new(nic, 0, &contact));
-        Ok(Self { qp, cq, memory, local, label, contact, depth, posted: 0, completed: 0 })
+        let (qp, info) = factory.queue_pair((nic, address), &cq, &memory, depths, access)?;
+        let (local, label) = ((memory.block.addr(), memory.block.lkey()), QpLabel::new(nic, 0, &info));
+        Ok(Self { qp, cq, memory, local, label, info, depth, posted: 0, completed: 0 })
     }
 
     /// Has its faults held against this rail.
@@ -56,7 +56,7 @@ impl AuxQp {
 
     pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
         self.label.set_remote(theirs);
-        factory.connect(&self.qp, &self.contact, theirs, attrs)
+        factory.connect(&self.qp, &self.info, theirs, attrs)
     }
 
     /// Its control page, as its peer names it.

@@ -127,7 +127,7 @@ impl Loopback {
         let reader = AuxQp::new(&self.factory, nic, address, DEPTH, Access::REMOTE_READ)?.on_rail(rail as u8);
         reader.connect(
             &self.factory,
-            &reader.contact,
+            &reader.info,
             self.factory.attrs(address.mtu, TrafficClass::default()),
         )?;
         Ok(reader)

@@ -76,7 +76,7 @@ impl QpSet {
         ours: &mut QpSetInfo,
         theirs: &QpSetInfo,
     ) -> Result<(), (u8, Error)> {
-        self.max_write = (ours.longest_write.min(theirs.longest_write) / LINE).max(1) * LINE;
+        self.max_write = (ours.max_write.min(theirs.max_write) / LINE).max(1) * LINE;
         self.remote_ring = theirs.ring;
         self.queues.connect(factory, role, ours, theirs)
     }

@@ -104,9 +104,9 @@ impl Queues {
             if matches!(exposure, Exposure::Private) { Default::default() } else { memory.remote_block() };
         let remote = |block: &ControlBlock| RemoteBlock { address: block.addr(), key: block.rkey() };
         let empty_targets = rails.iter().map(|rail| remote(&rail.empty_target)).collect();
-        let longest_write = nics.iter().map(|(nic, _)| nic.max_message).fold(MAX_WRITE, u32::min);
+        let max_write = nics.iter().map(|(nic, _)| nic.max_message).fold(MAX_WRITE, u32::min);
         let queues = Self { rails: NonEmpty::new(rails), qps: NonEmpty::new(qps), memory, depths: depths(0) };
-        Ok((queues, QpSetInfo { params, qps: infos, ring, empty_targets, longest_write }))
+        Ok((queues, QpSetInfo { params, qps: infos, ring, empty_targets, max_write }))
     }
 
     /// Takes the QPs to RTS, and fills a receiver's with receives. An error comes with its rail.

@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::pool::Pool;
-use crate::comm::FlushBackoff;
 use crate::device::{Devices, Nic};
 use crate::error::Result;
 use crate::path::inventory::Inventory;
+use crate::rdma::loopback::FlushBackoff;
 
 const MAX_ROUTES: usize = 1 << 16;
 

@@ -53,7 +53,7 @@ impl ProbeQps {
     pub fn create(&mut self, number: u32, nic: u8, address: &Address) -> Event {
         let qp =
             AuxQp::new(&self.factory, self.nics.get(nic), address, DEPTH, Access::REMOTE_WRITE).map(|qp| {
-                let (info, qp) = (qp.contact.clone(), Arc::new(Mutex::new(Some(qp))));
+                let (info, qp) = (qp.info.clone(), Arc::new(Mutex::new(Some(qp))));
                 self.probes.push(Probe { number, nic, qp, posted_at: None, is_slow: false });
                 info
             });
@@ -73,14 +73,14 @@ impl ProbeQps {
         self.nics.probers.submit(share, move || {
             let Some(session) = me.upgrade() else { return };
             let answer = qp.lock().as_ref().map(|qp| {
-                let interface = qp.contact.address.ip().and_then(|ip| Interface::with(ip).ok()?);
+                let interface = qp.info.address.ip().and_then(|ip| Interface::with(ip).ok()?);
                 if let Some((interface, remote)) = interface.zip(remote.address.ip()) {
                     interface.resolve(remote);
                 }
                 let attrs = QpAttrs { mtu, class, timeout: PROBE_QP_TIMEOUT, retry_cnt: PROBE_QP_RETRY_CNT };
                 let connected = qp.connect(&factory, &remote, attrs);
                 nics.note_resolution(route, connected.is_ok());
-                connected.map(|()| (qp.contact.clone(), qp.block())).map_err(|error| error.to_string())
+                connected.map(|()| (qp.info.clone(), qp.block())).map_err(|error| error.to_string())
             });
             if let Some(answer) = answer {
                 // The event first, so that it is in the inbox before the peer's reply.

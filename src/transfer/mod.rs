@@ -46,7 +46,7 @@ pub struct QpLayout {
 }
 
 impl QpLayout {
-    pub const SINGLE_LANE: Self = Self { rails: 1, qps_per_rail: 1, split_on_every_qp: false, seed: 0 };
+    pub const SINGLE_QP: Self = Self { rails: 1, qps_per_rail: 1, split_on_every_qp: false, seed: 0 };
 
     pub fn qps(&self) -> usize {
         usize::from(self.rails) * usize::from(self.qps_per_rail)

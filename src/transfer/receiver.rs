@@ -123,7 +123,7 @@ impl Receiver {
             limit: 0,
             replenish_at: 0,
             coalesce_from: u64::MAX,
-            format: Format::of(&QpLayout::SINGLE_LANE),
+            format: Format::of(&QpLayout::SINGLE_QP),
             just_reported: NOTHING_REPORTED,
             is_coalescing: false,
             parts_per_stripe: 1,

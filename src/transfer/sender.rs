@@ -97,7 +97,7 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(slot: usize) -> Self {
-        let layout = QpLayout::SINGLE_LANE;
+        let layout = QpLayout::SINGLE_QP;
         Self {
             sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
             single_write_below: 0,

@@ -5,9 +5,9 @@
 //! finishes once the faults stop.
 
 mod buffers;
-mod dice;
 mod fabric;
 mod recovery;
+mod rng;
 mod scenario;
 mod world;
 

@@ -424,7 +424,7 @@ impl Cluster {
             qps: Vec::new(),
             ring: Default::default(),
             empty_targets: Vec::new(),
-            longest_write: 0,
+            max_write: 0,
         };
         match action {
             Action::Send(SessionMsg::Open { .. }) | Action::RefreshHealth => {}

@@ -5,16 +5,16 @@ use std::ops::Range;
 use proptest::prelude::*;
 
 use super::buffers::Buffers;
-use super::dice::Dice;
 use super::fabric::{byte, empty_ring, set_byte};
 use super::for_all;
+use super::rng::Rng;
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
 use crate::transfer::receiver::{Receiver, RecvQueues};
 use crate::transfer::{MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
-    Format::of(&QpLayout { rails, seed, ..QpLayout::SINGLE_LANE })
+    Format::of(&QpLayout { rails, seed, ..QpLayout::SINGLE_QP })
 }
 
 fn credits() -> impl Strategy<Value = (Credit, Keys)> {
@@ -46,10 +46,10 @@ fn a_credit_is_invisible_until_its_last_byte_has_landed() {
 
         let mut missing: Vec<_> =
             format_now.bytes(sequence, 1).filter(|&at| byte(&ring, at) != byte(&staging, at)).collect();
-        let mut dice = Dice(order);
+        let mut rng = Rng(order);
         while !missing.is_empty() {
             assert_eq!(format_now.read(&ring, sequence), None, "without the bytes {missing:?}");
-            let at = dice.take(&mut missing);
+            let at = rng.take(&mut missing);
             set_byte(&ring, at, byte(&staging, at));
         }
         assert_eq!(format_now.read(&ring, sequence), Some(credit));
@@ -107,16 +107,16 @@ impl RecvQueues for ShallowQueue {
 }
 
 #[test]
-fn a_credit_that_found_the_wire_full_goes_with_the_first_room() {
+fn a_credit_that_found_its_queue_full_goes_with_the_first_room() {
     let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
-    let mut wire = ShallowQueue { staging: empty_ring(), room: 10 };
-    receiver.resume(QpLayout::SINGLE_LANE, WINDOW);
-    for message in 0..=wire.room {
+    let mut queues = ShallowQueue { staging: empty_ring(), room: 10 };
+    receiver.resume(QpLayout::SINGLE_QP, WINDOW);
+    for message in 0..=queues.room {
         let buffer = buffers.open(message, 8).1;
-        receiver.receive(Some(&mut wire), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
+        receiver.receive(Some(&mut queues), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
     }
     assert!(receiver.has_backlog());
-    wire.room = 1;
-    receiver.advance_if_due(&mut wire, &buffers.regions);
+    queues.room = 1;
+    receiver.advance_if_due(&mut queues, &buffers.regions);
     assert!(!receiver.has_backlog());
 }

@@ -1,5 +1,5 @@
-//! The lanes of one epoch. They promise only what verbs does: one lane's writes take effect in order, and a
-//! notice or an acknowledgement follows its data. The bytes of one write land in any order.
+//! The QPs of one epoch. They promise only what verbs does: one QP's writes take effect in order, and an
+//! immediate or an acknowledgement follows its data. The bytes of one write land in any order.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::buffers::{Buffers, offset_of, pieces};
-use super::dice::Dice;
+use super::rng::Rng;
 use super::scenario::{EpochParams, Workload};
 use crate::transfer::MAX_GROUP;
 use crate::transfer::credit::{FETCHED_AT, Ring};
@@ -23,12 +23,12 @@ struct Packet {
 }
 
 #[derive(Default)]
-struct Lane {
+struct Qp {
     posted: VecDeque<Write>,
     flying: VecDeque<Packet>,
     landed: VecDeque<SendCookie>,
     places_taken: usize,
-    notices: VecDeque<(ImmData, u32)>,
+    immediates: VecDeque<(ImmData, u32)>,
     /// The receive work requests that the receiver has seen used up, and not posted again.
     used_recvs: usize,
     is_cut: bool,
@@ -43,12 +43,12 @@ pub struct Fabric {
 }
 
 pub struct Link {
-    pub terms: EpochParams,
+    pub params: EpochParams,
     pub sender_is_open: bool,
     pub receiver_is_open: bool,
     pub loses_acknowledgements: bool,
-    pub loses_notices: bool,
-    lanes: Vec<Lane>,
+    pub loses_immediates: bool,
+    qps: Vec<Qp>,
     /// For each write of credits, the bytes that have yet to land, with their places.
     credits: VecDeque<Vec<(usize, u8)>>,
     credits_unacknowledged: usize,
@@ -57,72 +57,72 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(terms: EpochParams) -> Self {
+    pub fn new(params: EpochParams) -> Self {
         Self {
-            terms,
+            params,
             sender_is_open: false,
             receiver_is_open: false,
             loses_acknowledgements: false,
-            loses_notices: false,
-            lanes: (0..terms.layout.qps()).map(|_| Lane::default()).collect(),
+            loses_immediates: false,
+            qps: (0..params.layout.qps()).map(|_| Qp::default()).collect(),
             credits: VecDeque::new(),
             credits_unacknowledged: 0,
             fetched: Vec::new(),
         }
     }
 
-    pub fn cut_a_lane(&mut self, dice: &mut Dice) {
-        let lane = dice.below(self.lanes.len());
-        self.lanes[lane].is_cut = true;
+    pub fn cut_a_qp(&mut self, rng: &mut Rng) {
+        let qp = rng.below(self.qps.len());
+        self.qps[qp].is_cut = true;
     }
 
-    pub fn delay_a_lane(&mut self, dice: &mut Dice) {
-        let lane = dice.below(self.lanes.len());
-        self.lanes[lane].is_delayed = true;
+    pub fn delay_a_qp(&mut self, rng: &mut Rng) {
+        let qp = rng.below(self.qps.len());
+        self.qps[qp].is_delayed = true;
     }
 
     pub fn is_damaged(&self) -> bool {
-        self.loses_acknowledgements || self.loses_notices || self.lanes.iter().any(|lane| lane.is_cut)
+        self.loses_acknowledgements || self.loses_immediates || self.qps.iter().any(|qp| qp.is_cut)
     }
 
-    /// A lane that passes `test`, and its rail.
-    fn pick(&mut self, dice: &mut Dice, test: impl Fn(&Lane) -> bool) -> Option<(&mut Lane, usize)> {
-        let (count, first) = (self.lanes.len(), dice.below(self.lanes.len()));
-        let index = (first..count).chain(0..first).find(|&index| test(&self.lanes[index]))?;
-        Some((&mut self.lanes[index], index % usize::from(self.terms.layout.rails)))
+    /// A QP that passes `test`, and its rail.
+    fn pick(&mut self, rng: &mut Rng, test: impl Fn(&Qp) -> bool) -> Option<(&mut Qp, usize)> {
+        let (count, first) = (self.qps.len(), rng.below(self.qps.len()));
+        let index = (first..count).chain(0..first).find(|&index| test(&self.qps[index]))?;
+        Some((&mut self.qps[index], index % usize::from(self.params.layout.rails)))
     }
 
     /// The sender's NIC reads some buffers.
-    pub fn fetch(&mut self, dice: &mut Dice, sources: &Buffers) -> bool {
+    pub fn fetch(&mut self, rng: &mut Rng, sources: &Buffers) -> bool {
         if !self.sender_is_open {
             return false;
         }
-        let Some((lane, rail)) = self.pick(dice, |lane| !lane.posted.is_empty()) else { return false };
-        for write in lane.posted.drain(..dice.some_of(lane.posted.len())) {
+        let Some((qp, rail)) = self.pick(rng, |qp| !qp.posted.is_empty()) else { return false };
+        for write in qp.posted.drain(..rng.some_of(qp.posted.len())) {
             let mut message = 0;
             if write.len > 0 {
                 message = sources.access(write.source, write.lkey, rail);
                 assert_eq!(write.on_gpu, Buffers::is_on_gpu(write.source));
             }
-            lane.flying.push_back(Packet { write, message, pieces: pieces(write.target, write.len) });
+            qp.flying.push_back(Packet { write, message, pieces: pieces(write.target, write.len) });
         }
         true
     }
 
     /// The receiver's NIC writes some lines.
-    pub fn land(&mut self, dice: &mut Dice, targets: &mut Buffers, workload: &Workload) -> bool {
+    pub fn land(&mut self, rng: &mut Rng, targets: &mut Buffers, workload: &Workload) -> bool {
         if !self.receiver_is_open {
             return false;
         }
-        let (acknowledges, notifies) =
-            (self.sender_is_open && !self.loses_acknowledgements, !self.loses_notices);
-        let window = self.terms.window;
-        let Some((lane, rail)) = self.pick(dice, |lane| !lane.flying.is_empty() && !lane.is_cut) else {
+        let (acknowledges, keeps_imm) =
+            (self.sender_is_open && !self.loses_acknowledgements, !self.loses_immediates);
+        let window = self.params.window;
+        let Some((qp, rail)) = self.pick(rng, |qp| !qp.flying.is_empty() && !qp.is_cut) else {
             return false;
         };
-        while let Some(Packet { write, message, pieces }) = lane.flying.front_mut() {
-            for _ in 0..dice.some_of(pieces.len()) {
-                let piece = dice.take(pieces);
+        while let Some(Packet { write, message, pieces }) = qp.flying.front_mut() {
+            for _ in 0..rng.some_of(pieces.len()) {
+                let piece = rng.take(pieces);
                 let expected = &workload.payloads[targets.access(write.target, write.rkey, rail)];
                 let bytes = &workload.payloads[*message][offset_of(write.source)..];
                 targets.land(write.target + piece.start as u64, &bytes[piece], expected);
@@ -130,38 +130,38 @@ impl Link {
             if !pieces.is_empty() {
                 break;
             }
-            lane.notices.extend(write.imm.filter(|_| notifies).map(|imm| (imm, write.len)));
-            assert!(lane.notices.len() + lane.used_recvs <= window, "a notice found no receive posted");
-            lane.landed.extend(acknowledges.then_some(write.cookie()));
-            lane.flying.pop_front();
-            if dice.one_in(3) {
+            qp.immediates.extend(write.imm.filter(|_| keeps_imm).map(|imm| (imm, write.len)));
+            assert!(qp.immediates.len() + qp.used_recvs <= window, "an immediate found no receive posted");
+            qp.landed.extend(acknowledges.then_some(write.cookie()));
+            qp.flying.pop_front();
+            if rng.one_in(3) {
                 break;
             }
         }
         true
     }
 
-    /// Takes some of the completions of each of the sender's lanes, with their rails.
-    pub fn poll_receipts(&mut self, dice: &mut Dice, mut take: impl FnMut(usize, SendCookie)) -> bool {
+    /// Takes some of the completions of each of the sender's QPs, with their rails.
+    pub fn poll_acknowledgements(&mut self, rng: &mut Rng, mut take: impl FnMut(usize, SendCookie)) -> bool {
         let mut any = false;
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
-            let seen = if lane.is_delayed && !dice.one_in(16) { 0 } else { dice.some_of(lane.landed.len()) };
-            lane.places_taken -= seen;
-            lane.landed
+        for (index, qp) in self.qps.iter_mut().enumerate() {
+            let seen = if qp.is_delayed && !rng.one_in(16) { 0 } else { rng.some_of(qp.landed.len()) };
+            qp.places_taken -= seen;
+            qp.landed
                 .drain(..seen)
-                .for_each(|cookie| take(index % usize::from(self.terms.layout.rails), cookie));
+                .for_each(|cookie| take(index % usize::from(self.params.layout.rails), cookie));
             any |= seen > 0;
         }
         any
     }
 
-    /// Takes some of the completions of each of the receiver's lanes.
-    pub fn poll_notices(&mut self, dice: &mut Dice, mut take: impl FnMut(ImmData, u32)) -> bool {
+    /// Takes some of the completions of each of the receiver's QPs.
+    pub fn poll_immediates(&mut self, rng: &mut Rng, mut take: impl FnMut(ImmData, u32)) -> bool {
         let mut any = false;
-        for lane in &mut self.lanes {
-            let seen = dice.some_of(lane.notices.len());
-            lane.used_recvs += seen;
-            lane.notices.drain(..seen).for_each(|(notice, len)| take(notice, len));
+        for qp in &mut self.qps {
+            let seen = rng.some_of(qp.immediates.len());
+            qp.used_recvs += seen;
+            qp.immediates.drain(..seen).for_each(|(immediate, len)| take(immediate, len));
             any |= seen > 0;
         }
         any
@@ -169,26 +169,26 @@ impl Link {
 }
 
 impl Fabric {
-    pub fn new(terms: EpochParams) -> Self {
-        Self { ring: empty_ring(), staging: empty_ring(), link: Link::new(terms) }
+    pub fn new(params: EpochParams) -> Self {
+        Self { ring: empty_ring(), staging: empty_ring(), link: Link::new(params) }
     }
 
     /// The sender's NIC writes some bytes of the oldest write of credits, or acknowledges one.
-    pub fn land_credits(&mut self, dice: &mut Dice) -> bool {
+    pub fn land_credits(&mut self, rng: &mut Rng) -> bool {
         let link = &mut self.link;
-        if !link.sender_is_open || link.lanes[0].is_cut {
+        if !link.sender_is_open || link.qps[0].is_cut {
             return false;
         }
-        let fetched = dice.some_of(link.fetched.len());
+        let fetched = rng.some_of(link.fetched.len());
         for _ in 0..fetched {
-            let (at, byte) = dice.take(&mut link.fetched);
+            let (at, byte) = rng.take(&mut link.fetched);
             set_byte(&self.ring, at, byte);
         }
         let Some(bytes) = link.credits.front_mut() else {
             return !link.loses_acknowledgements && std::mem::take(&mut link.credits_unacknowledged) > 0;
         };
-        for _ in 0..dice.some_of(bytes.len()) {
-            let (at, byte) = dice.take(bytes);
+        for _ in 0..rng.some_of(bytes.len()) {
+            let (at, byte) = rng.take(bytes);
             set_byte(&self.ring, at, byte);
         }
         if bytes.is_empty() {
@@ -203,23 +203,23 @@ impl SendQueues for Fabric {
         &self.ring
     }
 
-    fn room(&self, lane: usize) -> usize {
-        (self.link.terms.send_depth - self.link.lanes[lane].places_taken).min(MAX_GROUP)
+    fn room(&self, qp: usize) -> usize {
+        (self.link.params.send_depth - self.link.qps[qp].places_taken).min(MAX_GROUP)
     }
 
-    fn post(&mut self, lane: usize, writes: impl IntoIterator<Item = Write>) {
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
         let writes: Vec<_> = writes.into_iter().collect();
-        assert!((1..=self.room(lane)).contains(&writes.len()), "an empty post, or one on a full lane");
+        assert!((1..=self.room(qp)).contains(&writes.len()), "an empty post, or one on a full QP");
         assert!(
-            writes.iter().all(|write| write.len <= self.link.terms.max_write),
+            writes.iter().all(|write| write.len <= self.link.params.max_write),
             "a write that is too long"
         );
-        self.link.lanes[lane].places_taken += writes.len();
-        self.link.lanes[lane].posted.extend(writes);
+        self.link.qps[qp].places_taken += writes.len();
+        self.link.qps[qp].posted.extend(writes);
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
-        assert!(self.room(0) > 0, "a fetch on a full lane");
+        assert!(self.room(0) > 0, "a fetch on a full QP");
         if self.link.receiver_is_open && self.link.fetched.is_empty() {
             let staged = bytes.map(|at| (FETCHED_AT + at, byte(&self.staging, at)));
             self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
@@ -233,15 +233,15 @@ impl RecvQueues for Fabric {
     }
 
     fn has_room(&self) -> bool {
-        self.link.credits_unacknowledged < self.link.terms.credit_depth
+        self.link.credits_unacknowledged < self.link.params.credit_depth
     }
 
     fn replenish_recvs(&mut self) {
-        self.link.lanes.iter_mut().for_each(|lane| lane.used_recvs = 0);
+        self.link.qps.iter_mut().for_each(|qp| qp.used_recvs = 0);
     }
 
     fn send_credits(&mut self, bytes: Range<usize>) {
-        assert!(self.has_room(), "credits on a full lane");
+        assert!(self.has_room(), "credits on a full QP");
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
     }

@@ -8,14 +8,14 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use super::for_all;
-use super::scenario::{EpochParams, Fault, Message, Workload, faults, receives, terms};
-use super::world::{Tally, run};
+use super::scenario::{EpochParams, Fault, Message, Workload, faults, params, receives};
+use super::world::{RunStats, run};
 use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, QpLayout, WINDOW};
 
 /// A test whose faults never made recovery do anything would pass for nothing.
-fn assert_recovery_was_tried(runs: &[Tally]) {
+fn assert_recovery_was_tried(runs: &[RunStats]) {
     assert!(runs.iter().any(|run| run.sends_settled > 0), "no acknowledgement was lost");
-    assert!(runs.iter().any(|run| run.receives_settled > 0), "no notice was lost");
+    assert!(runs.iter().any(|run| run.receives_settled > 0), "no immediate was lost");
     assert!(runs.iter().any(|run| run.replays > 0), "nothing was replayed");
     assert!(runs.iter().any(|run| run.late_writes > 0), "no write landed late");
 }
@@ -30,16 +30,16 @@ fn random_runs(
     for_all(
         cases,
         (receives, depths, epochs, any::<u64>(), faults()),
-        |(receives, depth, terms, seed, faults)| {
+        |(receives, depth, params, seed, faults)| {
             let workload = Workload::new(&receives, depth);
-            runs.borrow_mut().extend((0..4).map(|order| run(&workload, &terms, seed ^ order, &faults)));
+            runs.borrow_mut().extend((0..4).map(|order| run(&workload, &params, seed ^ order, &faults)));
         },
     );
     assert_recovery_was_tried(&runs.borrow());
 }
 
 fn epochs_with_the_full_window() -> impl Strategy<Value = Vec<EpochParams>> {
-    vec(terms().prop_map(|terms| EpochParams { window: WINDOW, ..terms }), 1..5)
+    vec(params().prop_map(|params| EpochParams { window: WINDOW, ..params }), 1..5)
 }
 
 #[test]
@@ -61,12 +61,12 @@ fn backlogs_deeper_than_the_window_outlive_random_faults() {
 fn streams_whose_credits_go_in_batches_outlive_random_faults() {
     let singly =
         receives(300, 40..80).prop_map(|groups| groups.concat().into_iter().map(|only| vec![only]).collect());
-    random_runs(120, singly, Just(vec![EpochParams::PLAIN]));
+    random_runs(120, singly, Just(vec![EpochParams::SINGLE_QP]));
 }
 
 #[test]
 fn the_window_may_shrink_and_grow_between_epochs() {
-    random_runs(400, receives(1500, 10..60), vec(terms(), 2..5));
+    random_runs(400, receives(1500, 10..60), vec(params(), 2..5));
 }
 
 fn message(tag: i32, len: u32, capacity: u32) -> Message {
@@ -75,20 +75,20 @@ fn message(tag: i32, len: u32, capacity: u32) -> Message {
 
 /// Adds each fault at each later step to `earlier`, until there are `count`.
 fn strike_everywhere(
-    attempt: &impl Fn(&[(usize, Fault)]) -> Tally,
+    attempt: &impl Fn(&[(usize, Fault)]) -> RunStats,
     earlier: &[(usize, Fault)],
     count: usize,
-    runs: &mut Vec<Tally>,
+    runs: &mut Vec<RunStats>,
 ) {
     for fault in Fault::ALL {
         for gap in 0.. {
             let faults = [earlier, &[(gap, fault)]].concat();
-            let tally = catch_unwind(AssertUnwindSafe(|| attempt(&faults)))
+            let stats = catch_unwind(AssertUnwindSafe(|| attempt(&faults)))
                 .unwrap_or_else(|_| panic!("with the faults {faults:?}"));
-            if tally.faults < faults.len() {
+            if stats.faults < faults.len() {
                 break;
             }
-            runs.push(tally);
+            runs.push(stats);
             if faults.len() < count {
                 strike_everywhere(attempt, &faults, count, runs);
             }
@@ -96,10 +96,10 @@ fn strike_everywhere(
     }
 }
 
-fn exhaust(workload: &Workload, terms: &[EpochParams], seeds: u64, faults: usize) {
+fn exhaust(workload: &Workload, params: &[EpochParams], seeds: u64, faults: usize) {
     let mut runs = Vec::new();
     for seed in 0..seeds {
-        strike_everywhere(&|faults| run(workload, terms, seed, faults), &[], faults, &mut runs);
+        strike_everywhere(&|faults| run(workload, params, seed, faults), &[], faults, &mut runs);
     }
     assert_recovery_was_tried(&runs);
 }
@@ -112,7 +112,7 @@ fn groups_outlive_two_faults_at_any_steps() {
         vec![message(0, 129, 129)],
     ];
     let narrow = EpochParams { max_write: LINE, ..EpochParams::on_rails(2) };
-    exhaust(&Workload::new(&receives, 2), &[EpochParams::PLAIN, narrow], 1, 2);
+    exhaust(&Workload::new(&receives, 2), &[EpochParams::SINGLE_QP, narrow], 1, 2);
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn stripes_outlive_two_faults_at_any_steps() {
     let receives = [vec![message(0, 16_400, 16_500)], vec![message(0, 200, 200)]];
     exhaust(
         &Workload::new(&receives, 2),
-        &[EpochParams::on_rails(2), EpochParams::on_rails(2), EpochParams::PLAIN],
+        &[EpochParams::on_rails(2), EpochParams::on_rails(2), EpochParams::SINGLE_QP],
         3,
         2,
     );
@@ -131,18 +131,20 @@ fn a_ring_that_wraps_outlives_a_fault_at_any_step() {
     let group = |len| (0..len % MAX_GROUP + 1).map(|tag| message(tag as i32 % 3, 128, 128)).collect();
     let receives: Vec<_> = (0..WINDOW / 2).map(group).collect();
     let shallow = EpochParams { send_depth: MAX_GROUP, credit_depth: 4, ..EpochParams::on_rails(3) };
-    exhaust(&Workload::new(&receives, 20), &[EpochParams::PLAIN, shallow], 2, 1);
+    exhaust(&Workload::new(&receives, 20), &[EpochParams::SINGLE_QP, shallow], 2, 1);
 }
 
-/// On three lanes, two messages that share a slot do not share a lane.
+/// On three QPs, two messages that share a slot do not share a QP.
 #[test]
-fn an_acknowledgement_that_is_a_lap_late_hides_no_lost_notice() {
+fn an_acknowledgement_that_is_a_lap_late_hides_no_lost_immediate() {
     let workload = Workload::new(&vec![vec![message(0, 8, 8)]; 3 * WINDOW], MAX_REQUESTS);
-    let terms =
-        [EpochParams { layout: QpLayout { qps_per_rail: 3, ..QpLayout::SINGLE_LANE }, ..EpochParams::PLAIN }];
+    let params = [EpochParams {
+        layout: QpLayout { qps_per_rail: 3, ..QpLayout::SINGLE_QP },
+        ..EpochParams::SINGLE_QP
+    }];
     let attempt = |seed: usize| {
-        let faults = [(8, Fault::DelayAcknowledgements), (seed % 80, Fault::LoseNotices)];
-        run(&workload, &terms, seed as u64, &faults)
+        let faults = [(8, Fault::DelayAcknowledgements), (seed % 80, Fault::LoseImmediates)];
+        run(&workload, &params, seed as u64, &faults)
     };
     assert_recovery_was_tried(&(0..1000).map(attempt).collect::<Vec<_>>());
 }

@@ -1,4 +1,4 @@
-//! Notices, and what a receiver makes of notices and reports that no sound sender would send.
+//! Immediates, and what a receiver makes of immediates and reports that no sound sender would send.
 
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -102,16 +102,16 @@ fn a_report_does_not_change_what_has_arrived() {
 }
 
 #[test]
-fn any_notices_and_reports_give_an_error_or_a_size_that_fits() {
+fn any_immediates_and_reports_give_an_error_or_a_size_that_fits() {
     let size = || prop_oneof![0..2 * CAPACITY, any::<u32>()];
-    let notice = (prop_oneof![3 => 0..(2 * CAPACITY) << 8, 1 => any::<u32>()], size());
+    let immediate = (prop_oneof![3 => 0..(2 * CAPACITY) << 8, 1 => any::<u32>()], size());
     let seen = vec((prop_oneof![3 => 0..100u64, 1 => any::<u64>()], size()), 0..2);
-    let cases = (vec(1..=MAX_GROUP, 0..20), vec((notice, any::<u64>(), seen), 0..100));
+    let cases = (vec(1..=MAX_GROUP, 0..20), vec((immediate, any::<u64>(), seen), 0..100));
     for_all(500, cases, |(counts, nonsense)| {
         let (mut receiver, handles) = receiver_of(&counts);
-        for ((notice, last_write), all_below, also) in nonsense {
+        for ((immediate, last_write), all_below, also) in nonsense {
             let outcomes = [
-                receiver.on_imm(ImmData(notice), last_write),
+                receiver.on_imm(ImmData(immediate), last_write),
                 receiver.settle(&Delivered { all_below, also }),
             ];
             outcomes
@@ -127,9 +127,8 @@ fn any_notices_and_reports_give_an_error_or_a_size_that_fits() {
 }
 
 #[test]
-fn a_shape_without_lanes_or_with_too_many_is_invalid() {
-    let is_valid =
-        |(rails, qps_per_rail)| QpLayout { rails, qps_per_rail, ..QpLayout::SINGLE_LANE }.is_valid();
+fn a_layout_without_qps_or_with_too_many_is_invalid() {
+    let is_valid = |(rails, qps_per_rail)| QpLayout { rails, qps_per_rail, ..QpLayout::SINGLE_QP }.is_valid();
     assert!([(1, 1), (8, 16), (1, 128)].into_iter().all(is_valid));
     assert!(![(0, 1), (1, 0), (9, 1), (8, 17), (255, 255)].into_iter().any(is_valid));
 }

@@ -67,10 +67,10 @@ impl World<'_> {
             Fault::BothSuspect => {
                 [Role::Sender, Role::Receiver].into_iter().for_each(|role| self.suspect(role))
             }
-            Fault::CutLane => self.fabric.link.cut_a_lane(&mut self.dice),
-            Fault::DelayAcknowledgements => self.fabric.link.delay_a_lane(&mut self.dice),
+            Fault::CutQp => self.fabric.link.cut_a_qp(&mut self.rng),
+            Fault::DelayAcknowledgements => self.fabric.link.delay_a_qp(&mut self.rng),
             Fault::LoseAcknowledgements => self.fabric.link.loses_acknowledgements = true,
-            Fault::LoseNotices => self.fabric.link.loses_notices = true,
+            Fault::LoseImmediates => self.fabric.link.loses_immediates = true,
             Fault::FailConnect => {
                 self.control.cannot_connect = Some(self.either_end());
                 self.suspect(Role::Sender);
@@ -83,8 +83,8 @@ impl World<'_> {
         if self.control.on_the_way.is_empty() {
             return false;
         }
-        let message = self.dice.take(&mut self.control.on_the_way);
-        if self.dice.one_in(6) {
+        let message = self.rng.take(&mut self.control.on_the_way);
+        if self.rng.one_in(6) {
             self.control.on_the_way.push(message.clone());
         }
         match message {
@@ -110,7 +110,7 @@ impl World<'_> {
             self.suspect(role);
         } else if matches!(self.control.of(Role::Sender).state(), State::Probing(_)) {
             self.offer();
-        } else if self.control.is_running(watcher) && self.fabric.link.is_damaged() && self.dice.one_in(8) {
+        } else if self.control.is_running(watcher) && self.fabric.link.is_damaged() && self.rng.one_in(8) {
             self.suspect(watcher);
         } else {
             return false;
@@ -119,7 +119,7 @@ impl World<'_> {
     }
 
     fn either_end(&mut self) -> Role {
-        if self.dice.one_in(2) { Role::Sender } else { Role::Receiver }
+        if self.rng.one_in(2) { Role::Sender } else { Role::Receiver }
     }
 
     fn receive(&mut self, role: Role, epoch: u32, message: EpochMsg) {
@@ -142,9 +142,9 @@ impl World<'_> {
             !old.sender_is_open && !old.receiver_is_open,
             "epoch {epoch} began before both ends had fenced"
         );
-        let terms = self.terms[epoch as usize % self.terms.len()];
-        let layout = QpLayout { seed: self.dice.roll(), ..terms.layout };
-        self.fabric.link = Link::new(EpochParams { layout, ..terms });
+        let params = self.params[epoch as usize % self.params.len()];
+        let layout = QpLayout { seed: self.rng.next_u64(), ..params.layout };
+        self.fabric.link = Link::new(EpochParams { layout, ..params });
         self.sources.register(epoch);
         let params = message::EpochParams { rails: Vec::new(), layout, class: Default::default() };
         self.control.of(Role::Sender).rebuild(params, &Inventory::default()).unwrap();
@@ -168,7 +168,7 @@ impl World<'_> {
                         qps: Vec::new(),
                         ring: Default::default(),
                         empty_targets: Vec::new(),
-                        longest_write: 0,
+                        max_write: 0,
                     };
                     self.control.of(role).on_qps_created(ours);
                 }
@@ -186,30 +186,30 @@ impl World<'_> {
 
     /// Finds all, some or none of the completions that nobody had seen.
     fn fence(&mut self, role: Role) -> Delivered {
-        let drains = std::mem::take(self.is_open(role)) && !self.dice.one_in(3);
+        let drains = std::mem::take(self.is_open(role)) && !self.rng.one_in(3);
         if role == Role::Sender {
-            while drains && self.take_receipts() && !self.dice.one_in(4) {}
+            while drains && self.take_acknowledgements() && !self.rng.one_in(4) {}
             self.sender.delivered()
         } else {
-            while drains && self.take_notices() && !self.dice.one_in(4) {}
+            while drains && self.take_immediates() && !self.rng.one_in(4) {}
             self.receiver.delivered()
         }
     }
 
     fn settle(&mut self, role: Role, theirs: &Delivered) {
         assert!(!*self.is_open(role), "an end settled before it fenced");
-        let World { sender, receiver, tally, .. } = self;
+        let World { sender, receiver, stats, .. } = self;
         let (undelivered, arrived) = (sender.undelivered(), receiver.arrived());
         match role {
             Role::Sender => sender.settle(theirs),
             Role::Receiver => receiver.settle(theirs).unwrap(),
         }
-        tally.sends_settled += undelivered - sender.undelivered();
-        tally.receives_settled += (receiver.arrived() - arrived) as usize;
+        stats.sends_settled += undelivered - sender.undelivered();
+        stats.receives_settled += (receiver.arrived() - arrived) as usize;
     }
 
     fn connect(&mut self, role: Role, theirs: QpSetInfo) {
-        assert_eq!(theirs.params.layout.seed, self.fabric.link.terms.layout.seed, "QPs of another epoch");
+        assert_eq!(theirs.params.layout.seed, self.fabric.link.params.layout.seed, "QPs of another epoch");
         if self.control.cannot_connect == Some(role) {
             self.control.failed_to_connect = self.control.cannot_connect.take();
             return;
@@ -223,13 +223,13 @@ impl World<'_> {
 
     fn resume(&mut self, role: Role) {
         assert!(*self.is_open(role), "an end resumed on QPs that are fenced");
-        let World { sender, receiver, fabric, tally, .. } = self;
-        let terms = fabric.link.terms;
+        let World { sender, receiver, fabric, stats, .. } = self;
+        let params = fabric.link.params;
         if role == Role::Sender {
-            tally.replays += sender.undelivered();
-            sender.resume(terms.layout, terms.cuts());
+            stats.replays += sender.undelivered();
+            sender.resume(params.layout, params.max_write);
         } else {
-            receiver.resume(terms.layout, terms.window);
+            receiver.resume(params.layout, params.window);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What a run is given: the messages, the terms of its epochs, and its faults.
+//! What a run is given: the messages, the parameters of its epochs, and its faults.
 
 use std::ops::Range;
 
@@ -59,13 +59,13 @@ pub struct EpochParams {
     pub max_write: u32,
     pub send_depth: usize,
     pub credit_depth: usize,
-    /// The notices that each of the receiver's lanes holds.
+    /// The immediates that each of the receiver's QPs holds.
     pub window: usize,
 }
 
 impl EpochParams {
-    pub const PLAIN: Self = Self {
-        layout: QpLayout::SINGLE_LANE,
+    pub const SINGLE_QP: Self = Self {
+        layout: QpLayout::SINGLE_QP,
         max_write: 1 << 20,
         send_depth: WINDOW,
         credit_depth: 32,
@@ -73,11 +73,7 @@ impl EpochParams {
     };
 
     pub fn on_rails(rails: u8) -> Self {
-        Self { layout: QpLayout { rails, ..QpLayout::SINGLE_LANE }, ..Self::PLAIN }
-    }
-
-    pub fn cuts(&self) -> u32 {
-        self.max_write
+        Self { layout: QpLayout { rails, ..QpLayout::SINGLE_QP }, ..Self::SINGLE_QP }
     }
 }
 
@@ -86,14 +82,14 @@ pub enum Fault {
     SenderSuspects,
     ReceiverSuspects,
     BothSuspect,
-    /// One lane carries nothing more.
-    CutLane,
-    /// One lane's acknowledgements come long after the others'.
+    /// One QP carries nothing more.
+    CutQp,
+    /// One QP's acknowledgements come long after the others'.
     DelayAcknowledgements,
     /// Writes still land, and the sender never hears of it.
     LoseAcknowledgements,
     /// Writes still land and are acknowledged, and the receiver never hears of it.
-    LoseNotices,
+    LoseImmediates,
     /// A new epoch begins, and one end cannot connect in it.
     FailConnect,
     /// Every control message so far comes again.
@@ -105,27 +101,27 @@ impl Fault {
         Self::SenderSuspects,
         Self::ReceiverSuspects,
         Self::BothSuspect,
-        Self::CutLane,
+        Self::CutQp,
         Self::DelayAcknowledgements,
         Self::LoseAcknowledgements,
-        Self::LoseNotices,
+        Self::LoseImmediates,
         Self::FailConnect,
         Self::RepeatControl,
     ];
 }
 
-pub fn shapes() -> impl Strategy<Value = QpLayout> {
+pub fn layouts() -> impl Strategy<Value = QpLayout> {
     let rails = prop_oneof![6 => 1..=3u8, 1 => 4..=MAX_RAILS as u8];
-    let any_shape = (rails, 1..=3u8, any::<bool>()).prop_map(|(rails, qps_per_rail, split_on_every_qp)| {
+    let any_layout = (rails, 1..=3u8, any::<bool>()).prop_map(|(rails, qps_per_rail, split_on_every_qp)| {
         QpLayout { rails, qps_per_rail, split_on_every_qp, seed: 0 }
     });
-    prop_oneof![1 => Just(QpLayout::SINGLE_LANE), 2 => any_shape]
+    prop_oneof![1 => Just(QpLayout::SINGLE_QP), 2 => any_layout]
 }
 
-pub fn terms() -> impl Strategy<Value = EpochParams> {
+pub fn params() -> impl Strategy<Value = EpochParams> {
     let max_writes = select(&[LINE, 8 * LINE, 8192, 1 << 20][..]);
     let depths = || select(&[MAX_GROUP, 13, WINDOW][..]);
-    (shapes(), max_writes, depths(), select(&[1, 4, 32][..]), depths()).prop_map(
+    (layouts(), max_writes, depths(), select(&[1, 4, 32][..]), depths()).prop_map(
         |(layout, max_write, send_depth, credit_depth, window)| EpochParams {
             layout,
             max_write,

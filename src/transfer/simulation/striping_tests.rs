@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use super::buffers::Buffers;
 use super::fabric::empty_ring;
 use super::for_all;
-use super::scenario::{EpochParams, shapes};
+use super::scenario::{EpochParams, layouts};
 use crate::transfer::credit::{Credit, Format, Ring};
 use crate::transfer::memory::Keys;
 use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
@@ -22,15 +22,15 @@ const SIZES: [u32; 3] = [128 << 10, 1 << 20, 4 << 20];
 #[test]
 fn parts_cover_the_message_and_meet_on_lines() {
     let len = prop_oneof![0..100_000u32, 0..1u32 << 24, 0..=MAX_MESSAGE as u32, Just(MAX_MESSAGE as u32)];
-    for_all(500, (shapes(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(layout, history)| {
+    for_all(500, (layouts(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(layout, history)| {
         let mut stripes = Stripes::new(layout);
         for (len, (rail, acknowledged), times_last) in history {
-            let (mut lanes, mut end) = (Vec::new(), 0);
+            let (mut qps, mut end) = (Vec::new(), 0);
             let mut take = |Part { qp, rail, offset, len: part }| {
                 assert!(offset == end && end % LINE == 0, "a part begins at byte {offset} of {len}");
-                assert!(qp < layout.qps() && !lanes.contains(&qp), "QP {qp} after {lanes:?}");
+                assert!(qp < layout.qps() && !qps.contains(&qp), "QP {qp} after {qps:?}");
                 assert_eq!(rail, qp % usize::from(layout.rails));
-                lanes.push(qp);
+                qps.push(qp);
                 end += part;
             };
             let is_striped = stripes.is_striped(len);
@@ -40,7 +40,7 @@ fn parts_cover_the_message_and_meet_on_lines() {
                 take(stripes.assign(len, Turn::Pass))
             }
             assert_eq!(
-                (end, lanes.len()),
+                (end, qps.len()),
                 (len, if is_striped { layout.parts_per_stripe().into() } else { 1 })
             );
             let rail = usize::from(rail % layout.rails);
@@ -51,9 +51,9 @@ fn parts_cover_the_message_and_meet_on_lines() {
 }
 
 #[test]
-fn a_lone_rail_still_stripes_over_its_lanes_after_petabytes() {
+fn a_single_rail_still_stripes_over_its_qps_after_petabytes() {
     let mut stripes =
-        Stripes::new(QpLayout { qps_per_rail: 2, split_on_every_qp: true, ..QpLayout::SINGLE_LANE });
+        Stripes::new(QpLayout { qps_per_rail: 2, split_on_every_qp: true, ..QpLayout::SINGLE_QP });
     for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
         stripes.split(MAX_MESSAGE as u32, Turn::Pass, |part| assert!(part.len.abs_diff(1 << 30) <= LINE));
     }
@@ -63,13 +63,13 @@ struct Rail {
     bytes_per_ns: u64,
     busy_until: u64,
     carried: u64,
-    receipts: VecDeque<(u64, SendCookie)>,
+    completions: VecDeque<(u64, SendCookie)>,
 }
 
 /// A sender on rails that each carry one write after another, with a receiver that is never late.
 struct Model {
     sender: Sender,
-    wire: TimedRails,
+    queues: TimedRails,
     format: Format,
     sent: u64,
 }
@@ -85,17 +85,17 @@ impl SendQueues for TimedRails {
         &self.ring
     }
 
-    fn room(&self, lane: usize) -> usize {
-        WINDOW - self.rails[lane].receipts.len()
+    fn room(&self, qp: usize) -> usize {
+        WINDOW - self.rails[qp].completions.len()
     }
 
-    fn post(&mut self, lane: usize, writes: impl IntoIterator<Item = Write>) {
-        let rail = &mut self.rails[lane];
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
+        let rail = &mut self.rails[qp];
         for write in writes {
             rail.busy_until =
                 rail.busy_until.max(self.now) + u64::from(write.len).div_ceil(rail.bytes_per_ns);
             rail.carried += u64::from(write.len);
-            rail.receipts.push_back((rail.busy_until, write.cookie()));
+            rail.completions.push_back((rail.busy_until, write.cookie()));
         }
     }
 
@@ -106,46 +106,46 @@ impl SendQueues for TimedRails {
 
 impl Model {
     fn new(speeds: &[u64]) -> Self {
-        let (mut terms, mut sender) = (EpochParams::on_rails(speeds.len() as u8), Sender::new(0));
-        terms.layout.seed = 0x5eed;
-        sender.resume(terms.layout, terms.cuts());
+        let (mut params, mut sender) = (EpochParams::on_rails(speeds.len() as u8), Sender::new(0));
+        params.layout.seed = 0x5eed;
+        sender.resume(params.layout, params.max_write);
         let rail =
-            |&bytes_per_ns| Rail { bytes_per_ns, busy_until: 0, carried: 0, receipts: VecDeque::new() };
-        let wire = TimedRails { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
-        Self { sender, wire, format: Format::of(&terms.layout), sent: 0 }
+            |&bytes_per_ns| Rail { bytes_per_ns, busy_until: 0, carried: 0, completions: VecDeque::new() };
+        let queues = TimedRails { ring: empty_ring(), rails: speeds.iter().map(rail).collect(), now: 0 };
+        Self { sender, queues, format: Format::of(&params.layout), sent: 0 }
     }
 
     /// Returns the fraction of the rails' summed speed that a stream reaches, learning included.
     fn stream(&mut self, size: u32, depth: usize) -> f64 {
-        let Self { sender, wire, format, sent } = self;
-        let (began, last, mut open) = (wire.now, *sent + MESSAGES, VecDeque::new());
+        let Self { sender, queues, format, sent } = self;
+        let (began, last, mut open) = (queues.now, *sent + MESSAGES, VecDeque::new());
         let mut sources = Buffers::new();
         let (_, buffer) = sources.open(0, size);
         while *sent < last || !open.is_empty() {
             while *sent < last && open.len() < depth {
                 let credit = Credit { address: 1 << 40, capacity: size, tag: 0, first_key: 0, group_len: 1 };
-                format.write(&wire.ring, *sent, &credit, &Keys::default());
+                format.write(&queues.ring, *sent, &credit, &Keys::default());
                 open.push_back(
-                    sender.send(wire, (buffer, sources.regions.of(&buffer)), 0, |_, _| {}).unwrap(),
+                    sender.send(queues, (buffer, sources.regions.of(&buffer)), 0, |_, _| {}).unwrap(),
                 );
                 *sent += 1;
             }
-            let next = wire.rails.iter().filter_map(|rail| Some(rail.receipts.front()?.0)).min();
-            wire.now = next.unwrap().next_multiple_of(POLL_EVERY_NS);
+            let next = queues.rails.iter().filter_map(|rail| Some(rail.completions.front()?.0)).min();
+            queues.now = next.unwrap().next_multiple_of(POLL_EVERY_NS);
             sender.begin_poll();
-            for (index, rail) in wire.rails.iter_mut().enumerate() {
-                let due = rail.receipts.partition_point(|&(at, _)| at <= wire.now);
-                for (_, cookie) in rail.receipts.drain(..due) {
+            for (index, rail) in queues.rails.iter_mut().enumerate() {
+                let due = rail.completions.partition_point(|&(at, _)| at <= queues.now);
+                for (_, cookie) in rail.completions.drain(..due) {
                     sender.weigh_rail(index, cookie);
                     sender.on_acknowledged(cookie);
                 }
             }
-            sender.advance(wire, &sources.regions);
+            sender.advance(queues, &sources.regions);
             while open.front().is_some_and(|&oldest| sender.finish(oldest, |_| ()).is_some()) {
                 open.pop_front();
             }
         }
-        let possible = (wire.now - began) * wire.rails.iter().map(|rail| rail.bytes_per_ns).sum::<u64>();
+        let possible = (queues.now - began) * queues.rails.iter().map(|rail| rail.bytes_per_ns).sum::<u64>();
         (MESSAGES * u64::from(size)) as f64 / possible as f64
     }
 }
@@ -170,7 +170,7 @@ fn equal_rails_carry_equal_shares() {
         for (size, depth) in sizes_and_depths().chain([(4096, 1), (4096, 8)]) {
             let mut model = Model::new(&vec![12; rails]);
             model.stream(size, depth);
-            for rail in &model.wire.rails {
+            for rail in &model.queues.rails {
                 let share = (rail.carried * rails as u64) as f64 / (MESSAGES * u64::from(size)) as f64;
                 assert!(
                     (0.95..1.05).contains(&share),
@@ -186,7 +186,7 @@ fn a_rail_that_was_slow_wins_its_share_back() {
     for (size, depth) in sizes_and_depths() {
         let mut model = Model::new(&[12, 3]);
         model.stream(size, depth);
-        model.wire.rails[1].bytes_per_ns = 12;
+        model.queues.rails[1].bytes_per_ns = 12;
         let reached = model.stream(size, depth);
         assert!(reached > 0.9, "{reached:.3}, with {depth} x {size} bytes");
     }

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::buffers::Buffers;
-use super::dice::Dice;
 use super::fabric::Fabric;
 use super::recovery::Control;
+use super::rng::Rng;
 use super::scenario::{EpochParams, Fault, Workload};
 use crate::handle::Handle;
 use crate::transfer::MAX_GROUP;
@@ -19,7 +19,7 @@ const MAX_STEPS: usize = 1_000_000;
 
 /// What happened in a run, so that tests can tell that their faults struck where it matters.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct RunStats {
     pub steps: usize,
     pub faults: usize,
     pub sends_settled: usize,
@@ -43,15 +43,15 @@ struct OpenReceive {
 pub struct World<'a> {
     workload: &'a Workload,
     /// Epochs take these in turn.
-    pub terms: &'a [EpochParams],
-    pub dice: Dice,
+    pub params: &'a [EpochParams],
+    pub rng: Rng,
     pub fabric: Fabric,
     pub control: Control,
     pub sender: Sender,
     pub sources: Buffers,
     pub receiver: Receiver,
     pub targets: Buffers,
-    pub tally: Tally,
+    pub stats: RunStats,
     /// Passes only while a send is declined.
     now: Instant,
     unsent: Vec<usize>,
@@ -68,50 +68,50 @@ const ACTORS: [Actor; 9] = [
     |world| world.test_receives(),
     |world| world.post_sends(),
     |world| world.test_sends(),
-    |world| world.fabric.link.fetch(&mut world.dice, &world.sources),
+    |world| world.fabric.link.fetch(&mut world.rng, &world.sources),
     |world| world.land(),
-    |world| world.fabric.land_credits(&mut world.dice),
+    |world| world.fabric.land_credits(&mut world.rng),
     |world| world.deliver_control(),
     |world| world.serve(),
 ];
 
 /// Each fault comes with the steps between it and the one before. Panics if a rule is broken.
-pub fn run(workload: &Workload, terms: &[EpochParams], seed: u64, faults: &[(usize, Fault)]) -> Tally {
-    let mut world = World::new(workload, terms, seed);
+pub fn run(workload: &Workload, params: &[EpochParams], seed: u64, faults: &[(usize, Fault)]) -> RunStats {
+    let mut world = World::new(workload, params, seed);
     // Some actors are much slower than others, so that queues build up in front of them.
     let turns: Vec<Actor> =
-        ACTORS.iter().flat_map(|&actor| std::iter::repeat_n(actor, 1 << world.dice.below(4))).collect();
+        ACTORS.iter().flat_map(|&actor| std::iter::repeat_n(actor, 1 << world.rng.below(4))).collect();
     let (mut last_fault, mut idle) = (0, 0);
     while !world.is_finished() {
-        if let Some(&(gap, fault)) = faults.get(world.tally.faults)
-            && world.tally.steps == last_fault + gap
+        if let Some(&(gap, fault)) = faults.get(world.stats.faults)
+            && world.stats.steps == last_fault + gap
         {
             world.strike(fault);
-            (last_fault, world.tally.faults) = (world.tally.steps, world.tally.faults + 1);
-        } else if turns[world.dice.below(turns.len())](&mut world) {
-            (world.tally.steps, idle) = (world.tally.steps + 1, 0);
+            (last_fault, world.stats.faults) = (world.stats.steps, world.stats.faults + 1);
+        } else if turns[world.rng.below(turns.len())](&mut world) {
+            (world.stats.steps, idle) = (world.stats.steps + 1, 0);
         } else {
             idle += 1;
         }
-        assert!(idle < HUNG_AFTER && world.tally.steps < MAX_STEPS, "the run never ends: {:?}", world.tally);
+        assert!(idle < HUNG_AFTER && world.stats.steps < MAX_STEPS, "the run never ends: {:?}", world.stats);
     }
     world.check_that_nothing_is_left();
-    world.tally
+    world.stats
 }
 
 impl<'a> World<'a> {
-    fn new(workload: &'a Workload, terms: &'a [EpochParams], seed: u64) -> Self {
+    fn new(workload: &'a Workload, params: &'a [EpochParams], seed: u64) -> Self {
         Self {
             workload,
-            terms,
-            dice: Dice(seed),
-            fabric: Fabric::new(terms[0]),
+            params,
+            rng: Rng(seed),
+            fabric: Fabric::new(params[0]),
             control: Control::new(),
             sender: Sender::new(0),
             sources: Buffers::new(),
             receiver: Receiver::new(0),
             targets: Buffers::new(),
-            tally: Tally::default(),
+            stats: RunStats::default(),
             now: Instant::now(),
             unsent: (0..workload.messages.len()).collect(),
             sends: Vec::new(),
@@ -125,7 +125,7 @@ impl<'a> World<'a> {
     }
 
     fn check_that_nothing_is_left(&mut self) {
-        assert!(!self.fabric.link.fetch(&mut self.dice, &self.sources), "a write outlived its send");
+        assert!(!self.fabric.link.fetch(&mut self.rng, &self.sources), "a write outlived its send");
         assert!(!self.land(), "a write outlived its receive");
         assert_eq!(self.receiver.arrived(), self.workload.messages.len() as u64);
         assert_eq!((self.sender.open_requests(), self.sender.undelivered()), (0, 0));
@@ -133,14 +133,14 @@ impl<'a> World<'a> {
     }
 
     fn land(&mut self) -> bool {
-        let landed = self.fabric.link.land(&mut self.dice, &mut self.targets, self.workload);
-        self.tally.late_writes += usize::from(landed && !self.fabric.link.sender_is_open);
+        let landed = self.fabric.link.land(&mut self.rng, &mut self.targets, self.workload);
+        self.stats.late_writes += usize::from(landed && !self.fabric.link.sender_is_open);
         landed
     }
 
     fn post_receives(&mut self) -> bool {
         let room = self.workload.depth - self.receives.len();
-        let count = self.dice.some_of(room.min(self.workload.groups.len() - self.groups_posted));
+        let count = self.rng.some_of(room.min(self.workload.groups.len() - self.groups_posted));
         (0..count).for_each(|_| self.post_receive());
         count > 0
     }
@@ -170,16 +170,16 @@ impl<'a> World<'a> {
         self.groups_posted += 1;
     }
 
-    pub fn take_notices(&mut self) -> bool {
+    pub fn take_immediates(&mut self) -> bool {
         self.fabric
             .link
-            .poll_notices(&mut self.dice, |notice, len| self.receiver.on_imm(notice, len).unwrap())
+            .poll_immediates(&mut self.rng, |immediate, len| self.receiver.on_imm(immediate, len).unwrap())
     }
 
     fn test_receives(&mut self) -> bool {
         let (open, mut moved) = (self.receives.len(), false);
         if self.control.is_running(Role::Receiver) {
-            moved = self.take_notices();
+            moved = self.take_immediates();
             self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }
         for position in (0..self.receives.len()).rev() {
@@ -205,7 +205,7 @@ impl<'a> World<'a> {
     }
 
     fn post_sends(&mut self) -> bool {
-        let tries = if self.control.is_running(Role::Sender) { 1 << self.dice.below(5) } else { 0 };
+        let tries = if self.control.is_running(Role::Sender) { 1 << self.rng.below(5) } else { 0 };
         (0..tries).filter(|_| self.post_send()).count() > 0
     }
 
@@ -213,7 +213,7 @@ impl<'a> World<'a> {
     fn post_send(&mut self) -> bool {
         let Workload { messages, groups, .. } = self.workload;
         let Some(&oldest) = self.unsent.first() else { return false };
-        let tag = messages[self.unsent[self.dice.below(self.unsent.len().min(MAX_GROUP + 2))]].tag;
+        let tag = messages[self.unsent[self.rng.below(self.unsent.len().min(MAX_GROUP + 2))]].tag;
         let at = self.unsent.iter().position(|&number| messages[number].tag == tag).unwrap();
         let message = self.unsent[at];
         if self.sender.is_still_starved(&self.fabric) {
@@ -240,10 +240,10 @@ impl<'a> World<'a> {
         true
     }
 
-    pub fn take_receipts(&mut self) -> bool {
-        let has_several_rails = self.fabric.link.terms.layout.rails > 1;
+    pub fn take_acknowledgements(&mut self) -> bool {
+        let has_several_rails = self.fabric.link.params.layout.rails > 1;
         self.sender.begin_poll();
-        self.fabric.link.poll_receipts(&mut self.dice, |rail, cookie| {
+        self.fabric.link.poll_acknowledgements(&mut self.rng, |rail, cookie| {
             if has_several_rails {
                 self.sender.weigh_rail(rail, cookie);
             }
@@ -254,7 +254,7 @@ impl<'a> World<'a> {
     fn test_sends(&mut self) -> bool {
         let mut moved = false;
         if self.control.is_running(Role::Sender) {
-            moved = self.take_receipts();
+            moved = self.take_acknowledgements();
             self.sender.advance(&mut self.fabric, &self.sources.regions);
         }
         let open = self.sends.len();
