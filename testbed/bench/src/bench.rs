@@ -40,8 +40,14 @@ impl Fabric for Devices {
 
 /// A new softverbs fabric of one device.
 pub fn softverbs() -> Cluster {
-    let softverbs = Some(Topology::infiniband(1).start());
-    Cluster::on(Box::new(Devices { names: ["soft0"; 2].map(String::from), softverbs }), None)
+    softverbs_of(1)
+}
+
+/// A new softverbs fabric of this many devices, which a worker fuses.
+pub fn softverbs_of(devices: usize) -> Cluster {
+    let softverbs = Some(Topology::infiniband(devices).start());
+    let list = (0..devices).map(|index| format!("soft{index}")).collect::<Vec<_>>().join(",");
+    Cluster::on(Box::new(Devices { names: [list.clone(), list], softverbs }), None)
 }
 
 impl Bench<'_> {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use keel_rig::Memory;
 use serde::{Deserialize, Serialize};
 
 /// NCCL's proxy keeps this many steps of a connection in flight.
@@ -12,6 +13,8 @@ pub const SMALL: usize = 8;
 pub enum Order {
     /// Makes connections within the process until it has `total`. Answers the time for each new one.
     Grow { total: usize, threads: usize },
+    /// Gives the messages of the first of those another shape.
+    Reshape(Shape),
     /// Runs a load on the first of those, in the function that callgrind watches.
     Count { load: Load, repeats: usize },
     /// Visits those in turn, shared among the threads. Answers the transport's own time for one repeat.
@@ -40,15 +43,31 @@ pub enum Order {
     Packets,
 }
 
+/// What one receive takes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Shape {
+    pub size: usize,
+    /// Its buffers, each with a send of its own.
+    pub group: usize,
+    /// GPU memory is flushed.
+    pub memory: Memory,
+}
+
+impl Shape {
+    pub const SMALL: Self = Self { size: SMALL, group: 1, memory: Memory::Host };
+}
+
 /// Work for one thread that drives both ends of a connection.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Load {
-    /// `irecv`, `isend` and a `test` of each, for one small message.
+    /// `irecv`, `isend` and a `test` of each, for one receive.
     Single,
     /// The same while [`STEPS`] receives are posted.
     Window,
     /// One `test` of a receive that nothing was sent to.
     EmptyTest,
+    /// One `isend` that has no credit.
+    DeclinedSend,
 }
 
 /// Work for two processes.

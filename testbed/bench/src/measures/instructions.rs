@@ -5,9 +5,11 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use keel_rig::Side;
+use keel_rig::process::Process;
+use keel_rig::{Cluster, Side};
 
 use crate::bench::{self, Bench, start_worker};
+use crate::contender::Transport;
 use crate::orders::{Load, Order};
 use crate::results::{Bound, Figure, Measurement};
 use crate::worker::COUNTED_FUNCTION;
@@ -27,36 +29,59 @@ pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
         ("empty-test", Load::EmptyTest, Figure::new("Own instructions, empty test", "")),
     ];
     for transport in &bench.transports {
-        let stem = bench.options.folder().join(format!("callgrind.{}", transport.name.replace('/', "_")));
-        let stem = stem.display();
-        let [collect, dump] =
-            ["toggle-collect", "dump-after"].map(|option| format!("--{option}={COUNTED_FUNCTION}"));
-        let file = format!("--callgrind-out-file={stem}");
-        let valgrind: Vec<_> = CALLGRIND.split(' ').chain([&*collect, &dump, &file]).collect();
         let cluster = bench::softverbs();
-        let mut worker = start_worker(&cluster, Side::A, transport, &valgrind)?;
-        worker.ask::<f64>(&Order::Grow { total: 1, threads: 1 })?;
+        let mut counter = Counter::start(bench, &cluster, transport, &[])?;
         let mut summary = String::new();
-        for (index, (name, load, figure)) in loads.iter().enumerate() {
-            worker.ask::<()>(&Order::Count { load: *load, repeats: REPEATS })?;
-            let profile = format!("{stem}.{name}");
-            fs::rename(format!("{stem}.{}", index + 1), &profile).context("callgrind left no profile")?;
-            let text = fs::read_to_string(&profile)?;
-            let costs = own_costs(&text, &transport.library)?;
+        for (name, load, figure) in &loads {
+            let profile = counter.profile(name, *load, REPEATS)?;
+            let costs = own_costs(&profile, &transport.library)?;
             let each = |count: u64| count as f64 / REPEATS as f64;
             out.record(figure.clone(), &transport.name, each(costs.iter().map(|(_, count)| count).sum()));
             summary += &format!("{}\n", figure.name);
             summary
                 .extend(costs.iter().map(|&(function, count)| format!("{:9.1}  {function}\n", each(count))));
         }
-        fs::write(format!("{stem}.txt"), summary)?;
+        fs::write(format!("{}.txt", counter.stem), summary)?;
     }
     Ok(())
 }
 
+/// A worker under callgrind, with one connection.
+pub struct Counter {
+    pub worker: Process,
+    /// How the paths of its profiles begin.
+    stem: String,
+    profiles: usize,
+}
+
+impl Counter {
+    /// Each of `settings` is `NAME=value`.
+    pub fn start(bench: &Bench, cluster: &Cluster, transport: &Transport, settings: &[&str]) -> Result<Self> {
+        let stem = bench.options.folder().join(format!("callgrind.{}", transport.name.replace('/', "_")));
+        let stem = stem.display().to_string();
+        let [collect, dump] =
+            ["toggle-collect", "dump-after"].map(|option| format!("--{option}={COUNTED_FUNCTION}"));
+        let file = format!("--callgrind-out-file={stem}");
+        let valgrind: Vec<_> = CALLGRIND.split(' ').chain([&*collect, &dump, &file]).collect();
+        let mut worker =
+            start_worker(cluster, Side::A, transport, &[&["env"], settings, &valgrind].concat())?;
+        worker.ask::<f64>(&Order::Grow { total: 1, threads: 1 })?;
+        Ok(Self { worker, stem, profiles: 0 })
+    }
+
+    /// Runs a load, and returns its profile, which it also keeps under `name`.
+    pub fn profile(&mut self, name: &str, load: Load, repeats: usize) -> Result<String> {
+        self.worker.ask::<()>(&Order::Count { load, repeats })?;
+        self.profiles += 1;
+        let kept = format!("{}.{name}", self.stem);
+        fs::rename(format!("{}.{}", self.stem, self.profiles), &kept).context("callgrind left no profile")?;
+        Ok(fs::read_to_string(kept)?)
+    }
+}
+
 /// From a profile with no compression: the library's functions, and the outside ones that they call with all
 /// that those call in turn. The costliest comes first.
-fn own_costs<'a>(profile: &'a str, library: &Path) -> Result<Vec<(&'a str, u64)>> {
+pub fn own_costs<'a>(profile: &'a str, library: &Path) -> Result<Vec<(&'a str, u64)>> {
     let mut costs = HashMap::new();
     let (mut object, mut function, mut callee_object, mut callee) = ("", "", None, None);
     for line in profile.lines() {

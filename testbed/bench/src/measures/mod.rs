@@ -4,6 +4,7 @@ mod connections;
 pub mod growth;
 mod host;
 mod instructions;
+mod shapes;
 mod traffic;
 
 use anyhow::Result;
@@ -27,6 +28,8 @@ const fn measure(place: Place, name: &'static str, take: Take) -> Measure {
 pub const ALL: &[Measure] = &[
     measure(Place::Softverbs, "instructions", instructions::take),
     measure(Place::Softverbs, "own-time", host::own_time),
+    measure(Place::Softverbs, "shapes-instructions", shapes::instructions),
+    measure(Place::Softverbs, "shapes-time", shapes::own_time),
     measure(Place::Softverbs, "registration", host::registration),
     measure(Place::Softverbs, "idle", connections::idle),
     measure(Place::Softverbs, growth::NAME, growth::take),

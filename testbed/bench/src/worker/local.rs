@@ -3,11 +3,13 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use keel_driver::{Buffer, Pair, Registration, Request};
+use anyhow::{Context, Result, ensure};
+use keel_driver::abi::MAX_RECVS;
+use keel_driver::{Buffer, Pair, Registration, Request, Slice};
+use keel_rig::Memory;
 
 use super::{Device, sampler};
-use crate::orders::{Load, SMALL, STEPS};
+use crate::orders::{Load, SMALL, STEPS, Shape};
 
 /// The slots in NVIDIA's ring of credits.
 const FIRST_LAP: usize = 256;
@@ -24,6 +26,7 @@ struct Loop {
     pair: Pair,
     source: Registration,
     sink: Registration,
+    shape: Shape,
 }
 
 /// callgrind counts only inside this function, and dumps its counts after each call.
@@ -57,8 +60,16 @@ impl Loops {
         Ok(seconds / new.len().max(1) as f64)
     }
 
+    pub fn reshape(&mut self, shape: Shape) -> Result<()> {
+        let (first, len) = (&mut self.loops[0], shape.size + SMALL * STEPS);
+        first.source = shape.memory.allocate(&first.pair.send, len, false)?;
+        first.sink = shape.memory.allocate(&first.pair.recv, len, false)?;
+        first.shape = shape;
+        Ok(())
+    }
+
     pub fn count(&self, load: Load, repeats: usize) -> Result<()> {
-        self.loops[0].run(load, WARM_UP)?;
+        self.loops[0].run(load, WARM_UP.min(repeats))?;
         keel_bench_counted(&mut || self.loops[0].run(load, repeats))
     }
 
@@ -87,7 +98,7 @@ impl Loop {
         let (pair, half) = (device.net.pair(device.index, device.index)?, SMALL * STEPS);
         let source = pair.send.register(&page.part(0..half))?;
         let sink = pair.recv.register(&page.part(half..2 * half))?;
-        let new = Self { pair, source, sink };
+        let new = Self { pair, source, sink, shape: Shape::SMALL };
         new.run(Load::Single, 1).map(|()| new)
     }
 
@@ -102,6 +113,11 @@ impl Loop {
                 }
                 self.finish(receive, 0)
             }
+            Load::DeclinedSend => (0..repeats).try_for_each(|_| {
+                let send = self.pair.send.isend(self.slice(&self.source, 0), 0)?;
+                ensure!(send.is_none(), "a send was accepted with no receive posted");
+                Ok(())
+            }),
         }
     }
 
@@ -120,26 +136,38 @@ impl Loop {
         Ok(())
     }
 
+    /// Large buffers overlap, since nothing looks at their bytes.
+    fn slice<'a>(&self, memory: &'a Registration, step: usize) -> Slice<'a> {
+        memory.slice(step * SMALL..step * SMALL + self.shape.size)
+    }
+
     fn expect(&self, step: usize) -> Result<Request> {
-        Ok(self.pair.recv.recv(self.sink.slice(step * SMALL..(step + 1) * SMALL), 0)?)
+        let group: [_; MAX_RECVS] = std::array::from_fn(|tag| (self.slice(&self.sink, step), tag as i32));
+        Ok(self.pair.recv.recv_group(&group[..self.shape.group])?)
     }
 
     /// Sends to the oldest receive, and waits for both ends.
     fn finish(&self, receive: Request, step: usize) -> Result<()> {
-        let slice = self.source.slice(step * SMALL..(step + 1) * SMALL);
-        let mut early = None;
-        // A transport may hold a credit back until its receiver is polled, as NCCL's proxy would.
-        let send = keel_driver::poll_until("isend", keel_driver::DEFAULT_TIMEOUT, || {
-            let send = self.pair.send.isend(slice, 0)?;
-            if send.is_none() {
-                early = receive.test()?;
-            }
-            Ok(send)
-        })?;
-        ensure!(early.is_none(), "a receive finished with nothing sent");
-        send.wait()?;
-        let size = receive.wait()?[0];
-        ensure!(size == SMALL, "a message of {SMALL} bytes arrived as {size}");
+        let Shape { size, group, memory } = self.shape;
+        let (mut sends, mut early) = ([const { None }; MAX_RECVS], None);
+        for (tag, send) in (0..).zip(&mut sends[..group]) {
+            // A transport may hold a credit back until its receiver is polled, as NCCL's proxy would.
+            *send = Some(keel_driver::poll_until("isend", keel_driver::DEFAULT_TIMEOUT, || {
+                let send = self.pair.send.isend(self.slice(&self.source, step), tag)?;
+                if send.is_none() {
+                    early = receive.test()?;
+                }
+                Ok(send)
+            })?);
+            ensure!(early.is_none(), "a receive finished with nothing sent");
+        }
+        sends.iter().flatten().try_for_each(|send| send.wait().map(drop))?;
+        let arrived = receive.wait()?[0];
+        ensure!(arrived == size, "a message of {size} bytes arrived as {arrived}");
+        if memory != Memory::Host {
+            let flush = self.pair.recv.iflush(&[self.slice(&self.sink, step)])?;
+            flush.context("GPU memory was not flushed")?.wait()?;
+        }
         Ok(())
     }
 }

@@ -39,6 +39,7 @@ fn take_orders(library: &Path) -> Result<()> {
     while let Some(order) = next_order() {
         reply(&match order {
             Order::Grow { total, threads } => json!(local.grow(device, total, threads)?),
+            Order::Reshape(shape) => json!(local.reshape(shape)?),
             Order::Count { load, repeats } => json!(local.count(load, repeats)?),
             Order::Time { load, repeats, threads, span } => {
                 sampler::watch(library)?;
