@@ -6,11 +6,12 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
-use super::guard::{Size, guard, handle, null_argument, produce, required};
+use super::guard::{Size, guard, handle, null_argument, pointer, produce, required};
 use super::nccl::ncclResult_t;
 use super::profiler;
 use crate::error::Result;
-use crate::plugin::{BufferDesc, MAX_GROUP, Tested, data};
+use crate::handle::Handle;
+use crate::plugin::{BufferDesc, MAX_GROUP, data};
 
 type Pointers = *mut *mut c_void;
 
@@ -44,20 +45,26 @@ pub unsafe extern "C" fn isend_v10<S: Size, const V: u8>(
         memory: handle(memory),
     };
     // SAFETY: the module's promise.
-    unsafe {
-        produce(
-            request,
-            "request",
-            #[inline(always)]
-            move || {
-                let posted = data::isend(handle(comm), desc)?;
-                if let Some(qp) = posted.for_profiler {
-                    profiler::start(posted.request, qp, 1, move |_| (parent_event, desc.len));
-                }
-                Ok(posted.request)
-            },
-        )
-    }
+    let profile =
+        move |request, qp| unsafe { profiler::start(request, qp, 1, |_| (parent_event, size.widen())) };
+    // SAFETY: the module's promise.
+    guard(
+        #[inline(always)]
+        move || data::isend(handle(comm), desc, unsafe { acceptor(request) }?, profile),
+    )
+}
+
+/// Stores NULL, which declines, and returns what stores a request. NCCL reuses these slots without clearing them.
+///
+/// # Safety
+/// `out` is null, or writable for as long as the result lives.
+#[inline(always)]
+unsafe fn acceptor(out: Pointers) -> Result<impl FnOnce(Handle)> {
+    let out = required(out, "request")?;
+    // SAFETY: the caller's promise.
+    let store = move |request| unsafe { out.write(pointer(request)) };
+    store(Handle::NULL);
+    Ok(store)
 }
 
 /// The parallel arrays of `irecv` and `iflush`. A flush has no tags.
@@ -70,16 +77,6 @@ struct Arrays<S> {
 }
 
 impl<S: Size> Arrays<S> {
-    #[inline(always)]
-    fn missing(self) -> Option<&'static str> {
-        match self {
-            _ if self.buffers.is_null() => Some("data"),
-            _ if self.sizes.is_null() => Some("sizes"),
-            _ if self.tags.is_some_and(|tags| tags.is_null()) => Some("tags"),
-            _ => self.memories.is_null().then_some("mhandles"),
-        }
-    }
-
     /// # Safety
     /// No array is missing, and each reaches `at`.
     #[inline(always)]
@@ -98,20 +95,22 @@ impl<S: Size> Arrays<S> {
     /// # Safety
     /// The result is called only with positions below `n`, and only if `n` is a valid count.
     #[inline(always)]
-    unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> BufferDesc> {
-        if let Some(name) = self.missing() {
-            refuse_missing(name, n)?;
+    unsafe fn reader(self, n: c_int) -> Result<impl Fn(usize) -> BufferDesc + Copy> {
+        let missing = match self {
+            _ if self.buffers.is_null() => Some("data"),
+            _ if self.sizes.is_null() => Some("sizes"),
+            _ if self.tags.is_some_and(<*mut _>::is_null) => Some("tags"),
+            _ => self.memories.is_null().then_some("mhandles"),
+        };
+        // A wrong count is the graver mistake, and is left for the comm to report.
+        if let Some(name) = missing
+            && (1..=MAX_GROUP).contains(&n.widen())
+        {
+            return Err(null_argument(name));
         }
         // SAFETY: the caller's promise and the module's.
         Ok(move |at| unsafe { self.read(at) })
     }
-}
-
-/// A wrong count is the graver mistake, and is left for the comm to report.
-#[cold]
-#[inline(never)]
-fn refuse_missing(name: &str, n: c_int) -> Result<()> {
-    if (1..=MAX_GROUP).contains(&n.widen()) { Err(null_argument(name)) } else { Ok(()) }
 }
 
 pub unsafe extern "C" fn irecv_v6<S: Size>(
@@ -140,24 +139,49 @@ pub unsafe extern "C" fn irecv_v10<S: Size, const V: u8>(
     request: Pointers,
 ) -> ncclResult_t {
     let arrays = Arrays { buffers, sizes, tags: Some(tags), memories };
-    // SAFETY: the module's promise. `irecv` asks only for positions below a valid count, and fails on any other.
-    unsafe {
-        produce(
-            request,
-            "request",
-            #[inline(always)]
-            move || {
-                let posted = data::irecv(handle(comm), n.widen(), arrays.reader(n)?)?;
-                if let Some(qp) = posted.for_profiler
-                    && !parent_events.is_null()
-                {
-                    let buffer = move |at| (parent_events.add(at).read(), sizes.add(at).read().widen());
-                    profiler::start(posted.request, qp, n.widen(), buffer);
+    guard(
+        #[inline(always)]
+        move || {
+            // SAFETY: the module's promise. `post_receive` asks only for positions below a valid count.
+            unsafe {
+                let (accept, desc) = (acceptor(request)?, arrays.reader(n)?);
+                if n != 1 {
+                    return post_receive(
+                        handle(comm),
+                        n.widen(),
+                        desc,
+                        move |at| desc(at).len,
+                        parent_events,
+                        accept,
+                    );
                 }
-                Ok(posted.request)
-            },
-        )
-    }
+                // Read at once, so that the arrays need not be kept at hand.
+                let only = desc(0);
+                post_receive(handle(comm), 1, move |_| only, move |_| only.len, parent_events, accept)
+            }
+        },
+    )
+}
+
+/// The profiler gets `len`, so that no more of `desc` has to outlast the post.
+///
+/// # Safety
+/// `parent_events` is null, or has `count` entries if that is valid.
+#[inline(always)]
+unsafe fn post_receive(
+    comm: Handle,
+    count: usize,
+    desc: impl Fn(usize) -> BufferDesc,
+    len: impl Fn(usize) -> usize,
+    parent_events: Pointers,
+    accept: impl FnOnce(Handle),
+) -> Result<()> {
+    // SAFETY: the caller's promise. It is called only for a receive that was accepted, and so has a valid count.
+    let profile = move |request, qp| unsafe {
+        let buffer = |at| (parent_events.add(at).read(), len(at));
+        profiler::start(request, qp, if parent_events.is_null() { 0 } else { count }, buffer);
+    };
+    data::irecv(comm, count, desc, accept, profile)
 }
 
 pub unsafe extern "C" fn iflush(
@@ -185,13 +209,6 @@ pub unsafe extern "C" fn test(request: *mut c_void, done: *mut c_int, sizes: *mu
         // SAFETY: the module's promise.
         let set_done = move |is_done: bool| unsafe { done.write(is_done.into()) };
         set_done(false);
-        let tested = data::test(handle(request), set_size)?;
-        if tested.is_done() {
-            set_done(true);
-        }
-        if tested == Tested::Profiled {
-            profiler::stop(handle(request));
-        }
-        Ok(())
+        data::test(handle(request), set_size, move || set_done(true), profiler::stop)
     })
 }

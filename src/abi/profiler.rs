@@ -28,8 +28,7 @@ fn installed() -> ncclProfilerCallback_t {
 ///
 /// # Safety
 /// Each parent is null, or what NCCL passed to this call.
-#[cold]
-#[inline(never)]
+#[inline]
 pub unsafe fn start(
     request: Handle,
     qp: ProfiledQp,
@@ -42,10 +41,10 @@ pub unsafe fn start(
         let mut details = nccl::ncclProfilerNetIbDescr_v1_t {
             kind: nccl::NCCL_PROFILER_QP as u8,
             qp: nccl::ncclProfilerQp_t {
-                device: qp.nic().into(),
+                device: qp.nic as _,
                 request: request.0,
                 opcode: IBV_WR_RDMA_WRITE_WITH_IMM as _,
-                number: qp.number() as _,
+                number: qp.number as _,
                 length,
             },
         };
@@ -65,10 +64,9 @@ pub unsafe fn start(
 }
 
 /// Stops the events of a request that is done.
-#[cold]
-#[inline(never)]
-pub fn stop(request: Handle) {
-    let (Some(events), Some(callback)) = (data::take_profiler_events(request), installed()) else { return };
+#[inline]
+pub fn stop(events: &ProfilerEvents) {
+    let Some(callback) = installed() else { return };
     for &event in events.iter().take_while(|&&event| event != 0) {
         let mut event = with_exposed_provenance_mut(event);
         // SAFETY: the callback started this event, which is stopped only here.

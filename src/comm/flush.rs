@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 
 use super::faults::Faults;
-use super::request::{BufferDesc, Tested, bad_count, bad_size, stale_request};
+use super::request::{BufferDesc, bad_count, bad_size, stale_request};
 use crate::error::{Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 use crate::rdma::fault::Fault;
 use crate::rdma::loopback::Loopback;
 use crate::transfer::memory::{Buffer, Region, Regions};
+use crate::transfer::receiver::Receive;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 /// `NCCL_NET_MAX_REQUESTS`. A flush cannot be declined, so more than these do allocate.
@@ -103,7 +104,7 @@ impl Flusher {
 
     /// A null handle means that there is nothing to wait for.
     #[inline(always)]
-    pub fn begin(
+    fn begin(
         &mut self,
         regions: &Regions,
         faults: &mut Faults,
@@ -134,22 +135,40 @@ impl Flusher {
         self.advance(regions, faults);
     }
 
-    /// Releases the flush if it has finished.
-    #[inline(never)]
-    pub fn test(&mut self, regions: &Regions, faults: &mut Faults, handle: Handle) -> Result<Tested> {
+    /// Whether the flush has finished. If so it is released.
+    #[inline(always)]
+    pub fn test(&mut self, regions: &Regions, faults: &mut Faults, handle: Handle) -> Result<bool> {
         let number = self.requests.get(handle).ok_or_else(|| stale_request(handle))?.number;
         if number >= self.finished {
             self.advance(regions, faults);
         }
         if number < self.finished {
-            self.requests.release(handle);
-            return Ok(Tested::Done);
+            return Ok(self.requests.release(handle));
         }
         // What a peer sent before it left can still be flushed.
         if !matches!(self.state, State::Reading { .. }) {
             faults.check()?;
         }
-        Ok(if faults.wakes_session { Tested::Blocked } else { Tested::Pending })
+        Ok(false)
+    }
+
+    /// Begins or tests Keel's own flush of a delivered receive. Returns whether the GPU can see its bytes.
+    #[cold]
+    #[inline(never)]
+    pub fn flush_receive(
+        &mut self,
+        regions: &Regions,
+        faults: &mut Faults,
+        receive: &mut Receive,
+    ) -> Result<bool> {
+        let mut filled =
+            receive.targets().iter().filter(|target| target.size > 0).map(|target| target.buffer);
+        if receive.flush.is_null()
+            && let Some(buffer) = filled.rfind(|buffer| regions.is_on_gpu(buffer))
+        {
+            receive.flush = self.begin(regions, faults, (buffer, regions.of(&buffer)))?;
+        }
+        if receive.flush.is_null() { Ok(true) } else { self.test(regions, faults, receive.flush) }
     }
 
     /// Takes in completions, and posts what waited for room.

@@ -25,11 +25,12 @@ pub use self::poison::poison_on_panic;
 use self::progress::Endpoint;
 pub use self::progress::{ProgressMark, TickResult, Use};
 use self::recv::RecvComm;
-pub use self::request::{BufferDesc, Posted, ProfiledQp, Tested, stale_request};
+pub use self::request::{BufferDesc, Posted, ProfiledQp, stale_request};
 use self::send::SendComm;
 use self::stats::{CommStats, Waits};
 pub use self::stats::{CounterDelta, Wait};
-use self::test::Reporter;
+use self::test::Test;
+pub use self::test::Tested;
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
@@ -52,47 +53,53 @@ pub struct Comm {
     pub stats: CommStats,
 }
 
-/// NCCL's calls. Each inlines what it does for one buffer on one QP, and keeps the general case out of line.
+/// NCCL's calls. Each `try_` function does its namesake's work for one buffer on one QP, or nothing at all.
 impl Comm {
     #[inline(always)]
-    pub fn isend(&mut self, desc: BufferDesc) -> Result<Posted> {
-        if let (Endpoint::Send(comm), Some(qps), None) =
-            (&mut self.endpoint, &mut self.qps, self.faults.failure())
-            && let Some(request) = comm.isend_single(qps, &self.regions, desc)
-        {
-            return Ok(request.map_or(Posted::DECLINED, |request| self.posted(request)));
+    pub fn try_isend(&mut self, desc: BufferDesc) -> Option<Posted> {
+        let (Endpoint::Send(comm), Some(qps), None) =
+            (&mut self.endpoint, self.qps.as_deref_mut(), self.faults.failure())
+        else {
+            return None;
+        };
+        if comm.sender.is_still_starved(qps) {
+            return Some(Posted::Declined);
         }
-        let request = self.isend_any(desc.address, desc.len, desc.tag, desc.memory)?;
-        Ok(if request.is_null() { Posted::DECLINED } else { self.posted(request) })
+        let Some(request) = comm.try_isend::<true>(qps, &self.regions, desc)? else {
+            return Some(Posted::Declined);
+        };
+        Some(self.accepted(request))
     }
 
-    /// The buffer comes in pieces, which stay in registers.
-    #[inline(never)]
-    fn isend_any(&mut self, address: u64, len: usize, tag: i32, memory: Handle) -> Result<Handle> {
+    #[inline(always)]
+    pub fn isend(&mut self, desc: BufferDesc) -> Result<Posted> {
         let Endpoint::Send(comm) = &mut self.endpoint else { return Err(self.wrong_end("isend", "receive")) };
-        let desc = BufferDesc { address, len, tag, memory };
-        let request = comm.isend(self.qps.as_deref_mut(), &self.regions, &self.faults, &self.stats, desc);
-        request.map_err(|error| self.faults.label_error(error))
+        match comm.isend(self.qps.as_deref_mut(), &self.regions, &self.faults, &self.stats, desc) {
+            Ok(Some(request)) => Ok(self.accepted(request)),
+            Ok(None) => Ok(Posted::Declined),
+            Err(error) => Err(self.faults.label_error(error)),
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_irecv(&mut self, desc: impl FnOnce() -> BufferDesc) -> Option<Posted> {
+        let (Endpoint::Recv(comm), Some(qps), None) =
+            (&mut self.endpoint, self.qps.as_deref_mut(), self.faults.failure())
+        else {
+            return None;
+        };
+        let request = comm.try_irecv::<true>(qps, &self.regions, desc)?;
+        Some(self.accepted(request))
     }
 
     /// `desc` is asked for each position below `count`, if that is valid.
     #[inline(always)]
     pub fn irecv(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
-        if let (1, Endpoint::Recv(comm), Some(qps), None) =
-            (count, &mut self.endpoint, &mut self.qps, self.faults.failure())
-            && let Some(request) = comm.irecv_single::<true>(qps, &self.regions, desc(0))
-        {
-            return Ok(self.posted(request));
-        }
-        let request = self.irecv_any(count, desc)?;
-        Ok(self.posted(request))
-    }
-
-    #[inline(never)]
-    fn irecv_any(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Handle> {
         let Endpoint::Recv(comm) = &mut self.endpoint else { return Err(self.wrong_end("irecv", "send")) };
-        let request = comm.irecv(self.qps.as_deref_mut(), &self.regions, &self.faults, count, desc);
-        request.map_err(|error| self.faults.label_error(error))
+        match comm.irecv(self.qps.as_deref_mut(), &self.regions, &self.faults, count, desc) {
+            Ok(request) => Ok(self.accepted(request)),
+            Err(error) => Err(self.faults.label_error(error)),
+        }
     }
 
     /// A null handle means that no flush is needed.
@@ -103,30 +110,42 @@ impl Comm {
         request.map_err(|error| self.faults.label_error(error))
     }
 
-    /// Once the request is done, calls `set_size` with each buffer's position and size, and releases it.
+    /// The first half of `test`. `None` leaves the answer to [`Self::finish_test`].
     #[inline(always)]
-    pub fn test(&mut self, request: Handle, set_size: impl FnMut(usize, u32)) -> Result<Tested> {
-        let Self { endpoint, qps, regions, faults, flusher, observers, stats } = self;
-        let reporter = Reporter { stats, observers, set_size };
+    pub fn poll_and_test(&mut self, request: Handle) -> Option<Tested> {
+        let Self { endpoint, qps, regions, faults, observers, stats, .. } = self;
+        let test = Test { request, qps, regions, faults, observers, stats };
         match endpoint {
-            Endpoint::Send(comm) => comm.test(qps, regions, faults, request, reporter),
-            Endpoint::Recv(comm) => comm.test(qps, regions, faults, flusher, request, reporter),
-            Endpoint::Poisoned => faults.check().map(|()| Tested::Pending),
+            Endpoint::Send(comm) => test.poll_send(comm),
+            Endpoint::Recv(comm) => test.poll_receive(comm),
+            Endpoint::Poisoned => None,
+        }
+    }
+
+    /// Whether the request is done. If so it is released, and `set_size` gets each buffer's position and size.
+    #[inline(always)]
+    pub fn finish_test(&mut self, request: Handle, set_size: impl Fn(usize, u32)) -> Result<bool> {
+        let Self { endpoint, qps, regions, faults, flusher, observers, stats } = self;
+        let test = Test { request, qps, regions, faults, observers, stats };
+        match endpoint {
+            Endpoint::Send(comm) => test.finish_send(comm, set_size),
+            Endpoint::Recv(comm) => test.finish_receive(comm, flusher, set_size),
+            Endpoint::Poisoned => test.faults.check().map(|()| false),
         }
     }
 
     #[inline(always)]
-    fn posted(&mut self, request: Handle) -> Posted {
-        let for_profiler = if self.observers.watch_post() { self.observe_post(request) } else { None };
-        Posted { request, for_profiler }
+    fn accepted(&mut self, request: Handle) -> Posted {
+        if self.observers.watch_post() { Posted::Observed(request) } else { Posted::Accepted(request) }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn observe_post(&mut self, request: Handle) -> Option<ProfiledQp> {
-        let nic = || self.stats.rails.first().map_or(0, |rail| rail.nic as u16);
-        let number = || self.qps.as_deref().map_or(0, QpSet::first_qp_number);
-        self.observers.posted(request).then(|| ProfiledQp::new(nic(), number()))
+    /// Follows [`Posted::Observed`]. Returns a QP if NCCL's profiler is to be told of the request.
+    #[inline(always)]
+    pub fn observe_post(&mut self, request: Handle) -> Option<ProfiledQp> {
+        self.observers.posted(request).then(|| ProfiledQp {
+            nic: self.stats.rails.first().map_or(0, |rail| rail.nic),
+            number: self.qps.as_deref().map_or(0, QpSet::first_qp_number),
+        })
     }
 
     #[cold]

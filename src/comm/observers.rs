@@ -4,7 +4,6 @@
 
 use std::time::Instant;
 
-use super::request::Tested;
 use super::stats::CommStats;
 use crate::handle::{Handle, Kind};
 use crate::observe::request_log::{MAX_OPEN_REQUESTS, RequestLog};
@@ -89,36 +88,30 @@ impl RequestObservers {
         self.watch_completions
     }
 
-    #[cold]
-    #[inline(never)]
-    pub fn send_done(&mut self, stats: &mut CommStats, request: Handle, send: &Send) -> Tested {
+    #[inline(always)]
+    pub fn send_done(&mut self, stats: &mut CommStats, request: Handle, send: &Send) {
         if let Some((_, since)) = self.timed.take_if(|(timed, _)| *timed == request) {
             stats.record_latency(since.elapsed());
         }
         if self.has_logs() {
             self.logs().for_each(|log| log.done(request.index(), send.sequence, send.buffer.len, send.tag));
         }
-        self.after_done(request)
+        self.review();
     }
 
-    #[cold]
-    #[inline(never)]
-    pub fn receive_done(&mut self, request: Handle, receive: &Receive) -> Tested {
+    #[inline(always)]
+    pub fn receive_done(&mut self, request: Handle, receive: &Receive) {
         if self.has_logs() {
             for (sequence, target) in (receive.first_sequence..).zip(receive.targets()) {
                 self.logs().for_each(|log| log.done(request.index(), sequence, target.size, target.tag));
             }
         }
-        self.after_done(request)
+        self.review();
     }
 
     #[inline(always)]
-    fn after_done(&mut self, request: Handle) -> Tested {
-        if self.profiled.get(request.index()).is_some_and(|&(open, _)| open == request) {
-            return Tested::Profiled;
-        }
-        self.watch_completions = self.has_logs() || self.timed.is_some() || self.open_profiled > 0;
-        Tested::Done
+    fn review(&mut self) {
+        self.watch_completions = self.open_profiled > 0 || self.has_logs() || self.timed.is_some();
     }
 
     /// Returns the log that it had.
@@ -140,7 +133,7 @@ impl RequestObservers {
         self.watch_everything();
     }
 
-    /// Gives them up, once `test` has said [`Tested::Profiled`].
+    /// Gives them up, once the request is done.
     #[inline(always)]
     pub fn take_events(&mut self, request: Handle) -> Option<ProfilerEvents> {
         let (open, events) = self.profiled.get_mut(request.index()).filter(|(open, _)| *open == request)?;

@@ -35,7 +35,7 @@ mod tests {
         assert!(comm.failure().is_none() && !wakes(&mut comm));
 
         assert!(contain::<()>(|| poison_on_panic(&mut comm, |_| panic!("on purpose"))).is_err());
-        assert_eq!(comm.test(Handle::NULL, |_, _| {}).err().unwrap().kind(), Kind::Internal);
+        assert_eq!(comm.finish_test(Handle::NULL, |_, _| {}).unwrap_err().kind(), Kind::Internal);
         assert!(wakes(&mut comm));
     }
 }

@@ -1,12 +1,10 @@
-//! `irecv`, and `test` of a receive.
+//! `irecv`.
 
 use super::faults::Faults;
-use super::flush::Flusher;
-use super::request::{BufferDesc, Tested, bad_count, bad_size};
-use super::test::{Reporter, pending};
+use super::request::{BufferDesc, bad_count, bad_size};
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::rdma::qp_set::{Polled, QpSet};
+use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::{Buffer, Regions};
 use crate::transfer::receiver::Receiver;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -26,15 +24,16 @@ impl RecvComm {
 
     /// [`Self::irecv`] of one buffer on a comm that runs, if its credit can be staged at once. `None` has no effect.
     #[inline(always)]
-    pub fn irecv_single<const ONE_RAIL: bool>(
+    pub fn try_irecv<const ONE_RAIL: bool>(
         &mut self,
         qps: &mut QpSet,
         regions: &Regions,
-        desc: BufferDesc,
+        desc: impl FnOnce() -> BufferDesc,
     ) -> Option<Handle> {
-        if desc.len > MAX_MESSAGE || ONE_RAIL && !self.receiver.is_on_one_rail() {
+        if ONE_RAIL && !self.receiver.is_on_one_rail() || !self.receiver.can_receive_single() {
             return None;
         }
+        let desc = Some(desc()).filter(|desc| desc.len <= MAX_MESSAGE)?;
         self.receiver.receive_single::<ONE_RAIL>(
             qps,
             regions.find(desc.memory, desc.address, desc.len as u32)?,
@@ -59,7 +58,7 @@ impl RecvComm {
             return Err(failure.clone());
         }
         if let (1, Some(qps)) = (count, &mut qps)
-            && let Some(request) = self.irecv_single::<false>(qps, regions, desc(0))
+            && let Some(request) = self.try_irecv::<false>(qps, regions, || desc(0))
         {
             return Ok(request);
         }
@@ -70,66 +69,6 @@ impl RecvComm {
             #[inline(always)]
             |position| check(regions, desc(position)),
         )
-    }
-
-    /// Tests a receive, or a flush.
-    #[inline(always)]
-    pub fn test(
-        &mut self,
-        qps: &mut Option<Box<QpSet>>,
-        regions: &Regions,
-        faults: &mut Faults,
-        flusher: &mut Flusher,
-        handle: Handle,
-        reporter: Reporter<impl FnMut(usize, u32)>,
-    ) -> Result<Tested> {
-        let Some(receive) = self.receiver.request(handle) else {
-            return flusher.test(regions, faults, handle);
-        };
-        if !receive.is_delivered() {
-            let Some(qps) = qps else { return pending(None, faults) };
-            if qps.poll(&mut self.receiver) == Polled::Nothing {
-                return pending(Some(qps), faults);
-            }
-            self.receiver.advance_if_due(&mut **qps, regions);
-        }
-        if self.flushes_itself {
-            let flushed = self.flush_if_delivered(regions, faults, flusher, handle)?;
-            if !flushed.is_done() {
-                return Ok(flushed);
-            }
-        }
-        match self.receiver.finish(
-            handle,
-            #[inline(always)]
-            |receive| reporter.receive_done(handle, receive),
-        ) {
-            Some(tested) => Ok(tested),
-            None => pending(qps.as_deref_mut(), faults),
-        }
-    }
-
-    /// Begins or tests the flush of a receive that is delivered. It is done if there is nothing to wait for.
-    #[cold]
-    #[inline(never)]
-    fn flush_if_delivered(
-        &mut self,
-        regions: &Regions,
-        faults: &mut Faults,
-        flusher: &mut Flusher,
-        handle: Handle,
-    ) -> Result<Tested> {
-        let Some(receive) = self.receiver.request(handle).filter(|receive| receive.is_delivered()) else {
-            return Ok(Tested::Done);
-        };
-        let mut filled =
-            receive.targets().iter().filter(|target| target.size > 0).map(|target| target.buffer);
-        if receive.flush.is_null()
-            && let Some(buffer) = filled.rfind(|buffer| regions.is_on_gpu(buffer))
-        {
-            receive.flush = flusher.begin(regions, faults, (buffer, regions.of(&buffer)))?;
-        }
-        if receive.flush.is_null() { Ok(Tested::Done) } else { flusher.test(regions, faults, receive.flush) }
     }
 }
 

@@ -1,7 +1,5 @@
 //! The arguments and results of the data path's calls, and the errors of wrong ones.
 
-use std::num::NonZeroU64;
-
 use crate::error::{Error, error};
 use crate::handle::Handle;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -17,53 +15,20 @@ pub struct BufferDesc {
 }
 
 /// What came of an `isend` or an `irecv`.
-pub struct Posted {
-    /// Null declines.
-    pub request: Handle,
-    /// `Some` if NCCL's profiler is to be told of it.
-    pub for_profiler: Option<ProfiledQp>,
-}
-
-impl Posted {
-    pub const DECLINED: Self = Self { request: Handle::NULL, for_profiler: None };
-}
-
-/// The QP that NCCL's profiler is told of: the connection's first. It is one word, so that results stay in registers.
 #[derive(Clone, Copy)]
-pub struct ProfiledQp(NonZeroU64);
+pub enum Posted {
+    Declined,
+    Accepted(Handle),
+    /// Accepted, and an observer is to hear of it.
+    Observed(Handle),
+}
 
-impl ProfiledQp {
-    pub(super) fn new(nic: u16, number: u32) -> Self {
-        Self(NonZeroU64::MIN | u64::from(nic) << 16 | u64::from(number) << 32)
-    }
-
-    pub fn nic(self) -> u16 {
-        (self.0.get() >> 16) as u16
-    }
-
+/// The QP that NCCL's profiler is told of: the connection's first.
+#[derive(Clone, Copy)]
+pub struct ProfiledQp {
+    pub nic: usize,
     /// 0 between epochs.
-    pub fn number(self) -> u32 {
-        (self.0.get() >> 32) as u32
-    }
-}
-
-/// What came of a `test`. It is as wide as an error, so that a result stays in registers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[repr(u64)]
-pub enum Tested {
-    Pending,
-    Done,
-    /// Done, and NCCL's profiler has events open for it.
-    Profiled,
-    /// Pending, and the session may have to act.
-    Blocked,
-}
-
-impl Tested {
-    #[inline(always)]
-    pub fn is_done(self) -> bool {
-        matches!(self, Self::Done | Self::Profiled)
-    }
+    pub number: u32,
 }
 
 #[cold]

@@ -1,14 +1,13 @@
-//! `isend`, and `test` of a send.
+//! `isend`.
 
 use std::time::Instant;
 
 use super::faults::Faults;
-use super::request::{BufferDesc, Tested, bad_size, stale_request};
+use super::request::{BufferDesc, bad_size, stale_request};
 use super::stats::CommStats;
-use super::test::{Reporter, pending};
 use crate::error::Result;
 use crate::handle::{Handle, Kind};
-use crate::rdma::qp_set::{Polled, QpSet};
+use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::Regions;
 use crate::transfer::sender::Sender;
 use crate::transfer::{MAX_MESSAGE, MAX_REQUESTS};
@@ -38,51 +37,55 @@ impl SendComm {
         Self { is_paused: false, has_warned_of_cut: false, sender: Sender::new(slot), late_sends: None }
     }
 
-    /// [`Self::isend`] on a comm that runs, if it is quickly declined or is a single write. `None` has no effect.
+    /// [`Self::isend`] on a comm that runs, if it is one write on one rail. The outer `None` has no effect.
     #[inline(always)]
-    pub fn isend_single(
+    pub fn try_isend<const SINGLE_QP: bool>(
         &mut self,
         qps: &mut QpSet,
         regions: &Regions,
         desc: BufferDesc,
     ) -> Option<Option<Handle>> {
-        if self.sender.is_still_starved(qps) {
-            return Some(None);
-        }
-        if !self.sender.is_single_write(desc.len) || self.is_paused {
+        if !self.sender.may_be_single::<SINGLE_QP>(desc.len) || self.is_paused {
             return None;
         }
-        self.sender
-            .send_single(qps, regions.find(desc.memory, desc.address, desc.len as u32)?, desc.tag)
-            .map(Some)
+        self.sender.send_single::<SINGLE_QP>(
+            qps,
+            regions.find(desc.memory, desc.address, desc.len as u32)?,
+            desc.tag,
+        )
     }
 
-    /// A null handle declines.
+    /// `None` declines.
     #[inline(always)]
     pub fn isend(
         &mut self,
-        qps: Option<&mut QpSet>,
+        mut qps: Option<&mut QpSet>,
         regions: &Regions,
         faults: &Faults,
         stats: &CommStats,
         desc: BufferDesc,
-    ) -> Result<Handle> {
+    ) -> Result<Option<Handle>> {
+        if let (Some(qps), None) = (&mut qps, faults.failure())
+            && let Some(request) = self.try_isend::<false>(qps, regions, desc)
+        {
+            return Ok(request);
+        }
         if desc.len > MAX_MESSAGE {
             return Err(bad_size(desc.len));
         }
         let checked = regions.check(desc.memory, desc.address, desc.len as u32)?;
         let (Some(qps), None, false) = (qps, faults.failure(), self.is_paused) else {
-            return self.isend_while_stopped(faults);
+            return self.isend_while_stopped(faults).map(|request| (!request.is_null()).then_some(request));
         };
         let on_cut = |len, sent| warn_of_cut(&mut self.has_warned_of_cut, &faults.label, len, sent);
-        let Some(request) = self.sender.send(qps, checked, desc.tag, on_cut) else {
+        let request = self.sender.send(qps, checked, desc.tag, on_cut);
+        if request.is_none() {
             self.on_declined(qps, regions, stats);
-            return Ok(Handle::NULL);
-        };
+        }
         Ok(request)
     }
 
-    /// Between epochs, in a drill, or after a failure.
+    /// Between epochs, in a drill, or after a failure. A null handle declines.
     #[cold]
     #[inline(never)]
     fn isend_while_stopped(&mut self, faults: &Faults) -> Result<Handle> {
@@ -113,43 +116,11 @@ impl SendComm {
         self.late_sends = Some(LateSends { first, count: 0 });
     }
 
-    #[inline(always)]
-    pub fn test(
-        &mut self,
-        qps: &mut Option<Box<QpSet>>,
-        regions: &Regions,
-        faults: &mut Faults,
-        handle: Handle,
-        reporter: Reporter<impl FnMut(usize, u32)>,
-    ) -> Result<Tested> {
-        let Some(send) = self.sender.request(handle) else { return self.test_late(faults, handle) };
-        if !send.is_delivered() {
-            let Some(qps) = qps else { return pending(None, faults) };
-            if qps.poll(&mut self.sender) == Polled::Nothing {
-                self.sender.advance(&mut **qps, regions);
-                return pending(Some(qps), faults);
-            }
-            self.sender.advance(&mut **qps, regions);
-        }
-        match self.sender.finish(
-            handle,
-            #[inline(always)]
-            |send| reporter.send_done(handle, send),
-        ) {
-            Some(tested) => Ok(tested),
-            None => pending(qps.as_deref_mut(), faults),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn test_late(&self, faults: &Faults, handle: Handle) -> Result<Tested> {
-        match &self.late_sends {
-            Some(late) if (late.first..late.first + late.count).contains(&handle.0) => {
-                faults.check().map(|()| Tested::Pending)
-            }
-            _ => Err(stale_request(handle)),
-        }
+    /// Fails if the handle is neither an open send's nor a late one's.
+    pub fn check_open(&self, handle: Handle) -> Result<()> {
+        let is_late = |late: &LateSends| (late.first..late.first + late.count).contains(&handle.0);
+        let is_open = self.sender.request(handle).is_some() || self.late_sends.as_ref().is_some_and(is_late);
+        if is_open { Ok(()) } else { Err(stale_request(handle)) }
     }
 }
 

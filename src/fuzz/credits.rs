@@ -209,8 +209,9 @@ impl Ends {
     fn send(&mut self, tag: i32, len: u32) -> Option<()> {
         let buffer = self.buffer(len);
         let checked = (buffer, self.regions.of(&buffer));
-        let single = self.sender.send_single(&mut self.outward, checked, tag);
-        let handle = single.or_else(|| self.sender.send(&mut self.outward, checked, tag, |_, _| {}))?;
+        let single = self.sender.send_single::<false>(&mut self.outward, checked, tag);
+        let handle =
+            single.flatten().or_else(|| self.sender.send(&mut self.outward, checked, tag, |_, _| {}))?;
         let send = self.sender.request(handle).unwrap();
         let number = send.sequence;
         assert!(send.buffer.len <= buffer.len);

@@ -86,16 +86,20 @@ pub fn signals(input: &[u8]) {
             }
             Act::Traffic { len } => {
                 let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };
-                let posted =
-                    [data::irecv(receiver.comm, 1, |_| receiver.posting), data::isend(sender.comm, posting)];
-                let posted = posted.into_iter().filter_map(judge).map(|posted| posted.request);
-                requests.extend(posted.filter(|request| !request.is_null()));
+                judge(data::irecv(
+                    receiver.comm,
+                    1,
+                    |_| receiver.posting,
+                    |request| requests.push(request),
+                    |_, _| {},
+                ));
+                judge(data::isend(sender.comm, posting, |request| requests.push(request), |_, _| {}));
             }
             Act::Pause => std::thread::sleep(Duration::from_micros(200)),
         }
         requests.retain(|&request| {
-            judge(data::test(request, |_, size| assert!(size as usize <= LEN)))
-                .is_some_and(|tested| !tested.is_done())
+            let (check_size, mut is_done) = (|_, size| assert!(size as usize <= LEN), false);
+            judge(data::test(request, check_size, || is_done = true, |_| {})).is_some() && !is_done
         });
     }
     // Signals are taken in order, so an end that has failed on this one has seen all the others.

@@ -62,6 +62,11 @@ impl<T: Default> Slab<T> {
 
 impl<T> Slab<T> {
     #[inline(always)]
+    pub fn can_reclaim(&self) -> bool {
+        (self.first_free as usize) < self.entries.len()
+    }
+
+    #[inline(always)]
     pub fn get(&self, handle: Handle) -> Option<&T> {
         self.entries.get(handle.index()).filter(|entry| entry.handle == handle).map(|entry| &entry.value)
     }
@@ -107,15 +112,22 @@ impl<T> Index<usize> for Slab<T> {
 
     #[inline(always)]
     fn index(&self, index: usize) -> &T {
-        &self.entries[index].value
+        &self.entries.get(index).unwrap_or_else(|| no_such_entry()).value
     }
 }
 
 impl<T> IndexMut<usize> for Slab<T> {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut T {
-        &mut self.entries[index].value
+        &mut self.entries.get_mut(index).unwrap_or_else(|| no_such_entry()).value
     }
+}
+
+/// Unlike a slice's own check, it takes no arguments that the data path would have to keep at hand.
+#[cold]
+#[inline(never)]
+fn no_such_entry() -> ! {
+    panic!("an index beyond its slab")
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ use self::lifecycle::Lifecycle;
 use crate::session::COMMS;
 use crate::sys::fork::{self, PerProcess};
 
-pub use crate::comm::{BufferDesc, Posted, ProfiledQp, ProfilerEvents, Tested};
+pub use crate::comm::{BufferDesc, ProfiledQp, ProfilerEvents};
 pub use crate::control::connect_handle::HANDLE_LEN;
 pub use crate::observe::last_error::{ERROR_TARGET, MAX_LINE};
 pub use crate::session::memory::RegMrArgs;

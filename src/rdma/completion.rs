@@ -8,11 +8,12 @@ use crate::transfer::sender::{SendCookie, Sender};
 use crate::verbs::{Completion, Verb, opcode};
 
 const WRITE: u8 = 0;
+/// The only odd one, so that one bit tells it.
 const WRITE_WITH_IMM: u8 = 1;
 const READ: u8 = 2;
-const RECV: u8 = 3;
+const RECV: u8 = 4;
 
-/// A `wr_id`. From the low end: the opcode (8 bits), the send's index (8), the QP's count of posts (16), the QP's
+/// A `wr_id`. From the low end: the send's index (8 bits), the opcode (8), the QP's count of posts (16), the QP's
 /// index (8), and the bytes that the completion acknowledges (24).
 ///
 /// It carries the opcode because that field of a failed completion is undefined.
@@ -27,25 +28,30 @@ impl WrId {
             Verb::WriteWithImmediate(_) => WRITE_WITH_IMM,
             Verb::Read => READ,
         };
-        Self(u64::from(opcode) | u64::from(posted) << 16 | (qp as u64) << 32)
+        Self(u64::from(opcode) << 8 | u64::from(posted) << 16 | (qp as u64) << 32)
     }
 
     pub fn of_recv(qp: usize) -> Self {
-        Self(u64::from(RECV) | (qp as u64) << 32)
+        Self(u64::from(RECV) << 8 | (qp as u64) << 32)
     }
 
     /// Adds what the opcode does not say of `cookie`.
     #[inline(always)]
     pub fn with(self, cookie: SendCookie) -> Self {
-        Self(self.0 | u64::from(cookie.send) << 8 | u64::from(cookie.len) << 40)
+        Self(self.0 | u64::from(cookie.send) | u64::from(cookie.len) << 40)
+    }
+
+    #[inline(always)]
+    fn opcode(self) -> u8 {
+        (self.0 >> 8) as u8
     }
 
     pub fn is_recv(self) -> bool {
-        self.0 as u8 == RECV
+        self.opcode() == RECV
     }
 
     pub fn opcode_name(self) -> &'static str {
-        match self.0 as u8 {
+        match self.opcode() {
             WRITE => "IBV_WR_RDMA_WRITE",
             WRITE_WITH_IMM => "IBV_WR_RDMA_WRITE_WITH_IMM",
             READ => "IBV_WR_RDMA_READ",
@@ -66,9 +72,9 @@ impl WrId {
     #[inline(always)]
     fn cookie(self) -> SendCookie {
         SendCookie {
-            send: (self.0 >> 8) as u8,
+            send: self.0 as u8,
             len: (self.0 >> 40) as u32,
-            ends_part: self.0 as u8 == WRITE_WITH_IMM,
+            ends_part: self.opcode() & WRITE_WITH_IMM != 0,
         }
     }
 }

@@ -26,8 +26,8 @@ pub struct DataQp {
     posted: u16,
     signalled: u16,
     acknowledged: u16,
-    /// Of the send queue; 0 once a post was refused.
-    depth: u16,
+    /// The send queue's depth, less what a write may need beyond one work request; 0 once a post was refused.
+    max_in_flight: u16,
     /// Receive work requests that were used up and not posted again.
     used_recvs: u32,
     /// The most that may travel with an immediate: adaptive routing spreads only writes without one.
@@ -51,7 +51,8 @@ impl DataQp {
             posted: 0,
             signalled: 0,
             acknowledged: 0,
-            depth: depths.sends as u16,
+            max_in_flight: depths.sends as u16
+                - if role == Role::Sender { MAX_WRS_PER_WRITE as u16 - 1 } else { 0 },
             used_recvs,
             max_with_imm: u32::MAX,
             qp,
@@ -69,17 +70,17 @@ impl DataQp {
         self.max_with_imm = threshold.max(LINE - 1);
     }
 
-    /// Whether one more work request fits.
+    /// Whether one more write or work request fits.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.posted.wrapping_sub(self.acknowledged) < self.depth
+        self.posted.wrapping_sub(self.acknowledged) < self.max_in_flight
     }
 
     /// How many writes [`Self::post_writes`] may be given.
     #[inline(always)]
     pub fn room_for_writes(&self) -> usize {
-        let free = i32::from(self.depth) - i32::from(self.posted.wrapping_sub(self.acknowledged));
-        if free < MAX_WRS_PER_WRITE as i32 { 0 } else { (free as usize / MAX_WRS_PER_WRITE).min(MAX_CHAIN) }
+        let free = self.max_in_flight.saturating_sub(self.posted.wrapping_sub(self.acknowledged));
+        usize::from(free).div_ceil(MAX_WRS_PER_WRITE).min(MAX_CHAIN)
     }
 
     #[inline(always)]
@@ -133,14 +134,16 @@ impl DataQp {
                         ..whole
                     });
                 }
+            } else if write.len > self.qp.inline_limit() {
+                posted = posted.wrapping_add(1);
+                chain.push(&Operation { id: id(posted), ..whole });
             } else if write.len == 0 {
                 posted = posted.wrapping_add(1);
                 let RemoteBlock { address, key } = self.empty_target;
                 chain.push(&Operation { id: id(posted), remote: (address, key), ..whole });
             } else {
                 posted = posted.wrapping_add(1);
-                let inline = write.len <= self.qp.inline_limit() && !write.on_gpu;
-                chain.push(&Operation { id: id(posted), inline, ..whole });
+                chain.push(&Operation { id: id(posted), inline: !write.on_gpu, ..whole });
             }
         }
         (self.posted, self.signalled) = (posted, posted);
@@ -189,7 +192,7 @@ impl DataQp {
             0 => Ok(()),
             code => {
                 // No write may follow: its immediate would vouch for bytes that were never posted.
-                self.depth = 0;
+                self.max_in_flight = 0;
                 Err(Refused(code))
             }
         }

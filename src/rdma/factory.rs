@@ -13,7 +13,7 @@ use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
 
 /// The bytes that may go inline: a credit on several rails. More would make every send queue entry larger.
 const MAX_INLINE: u32 = 64;
-/// How long `ibv_modify_qp` is retried. Retrying for longer is the path search's job, which also tries other NICs meanwhile.
+/// How long `ibv_modify_qp` is retried. Longer is for the path search, which also tries other NICs meanwhile.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(900);
 
 /// Counts QPs against the process's limits.

@@ -118,21 +118,21 @@ impl QpSet {
     pub fn poll(&mut self, sink: &mut impl CompletionSink) -> Polled {
         if self.queues.rails.count() == 1 {
             self.poll_rail::<true, _>(0, sink)
+        } else if self.poll_rails(sink) {
+            Polled::All
         } else {
-            self.poll_rails(sink)
+            Polled::Nothing
         }
     }
 
-    /// Empties each CQ, or a rail would seem slow for having had more completions than one batch.
+    /// Returns whether anything had completed. It empties each CQ, or a rail with more than one batch would seem slow.
     #[inline(never)]
-    fn poll_rails(&mut self, sink: &mut impl CompletionSink) -> Polled {
+    fn poll_rails(&mut self, sink: &mut impl CompletionSink) -> bool {
         sink.begin_poll();
-        let (mut rail, mut found) = (0, Polled::Nothing);
+        let (mut rail, mut found) = (0, false);
         while rail < self.queues.rails.count() {
             let polled = self.poll_rail::<false, _>(rail, sink);
-            if polled != Polled::Nothing {
-                found = Polled::All;
-            }
+            found |= polled != Polled::Nothing;
             rail += usize::from(polled != Polled::Batch);
         }
         found
@@ -141,42 +141,59 @@ impl QpSet {
     #[inline(always)]
     fn poll_rail<const ONE_RAIL: bool, S: CompletionSink>(&mut self, rail: usize, sink: &mut S) -> Polled {
         let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
-        let batch = match self.queues.rails[rail].cq.poll(&mut space) {
-            Ok([]) => return Polled::Nothing,
-            Ok(batch) => batch,
+        match self.queues.rails[rail].cq.poll(&mut space) {
+            Ok([]) => Polled::Nothing,
+            // A caller that spins finds completions one at a time.
+            Ok([only]) => {
+                self.apply::<ONE_RAIL, S>(rail, only, sink);
+                Polled::All
+            }
+            Ok(batch) => {
+                self.apply_batch::<ONE_RAIL, S>(rail, batch, sink);
+                if batch.len() < POLL_BATCH { Polled::All } else { Polled::Batch }
+            }
             Err(code) => {
                 self.note_refusal("ibv_poll_cq", rail, code);
-                return Polled::Nothing;
+                Polled::Nothing
             }
-        };
-        let mut traffic = Traffic::default();
+        }
+    }
+
+    #[inline(never)]
+    fn apply_batch<const ONE_RAIL: bool, S: CompletionSink>(
+        &mut self,
+        rail: usize,
+        batch: &[Completion],
+        sink: &mut S,
+    ) {
         for completion in batch {
-            if completion.status != status::SUCCESS {
-                self.note_failure(completion);
-                continue;
-            }
-            let id = WrId(completion.wr_id);
-            let qp = &mut self.queues.qps[id.qp()];
-            if S::ROLE == Role::Sender {
-                qp.count_acknowledgement(id);
-            } else if has_imm(completion) {
-                qp.count_recv();
-            } else {
-                qp.count_acknowledgement(id);
-                continue;
-            }
-            if !ONE_RAIL {
-                sink.count(rail, id, completion, &mut traffic);
-            }
-            if let Err(violation) = sink.complete(id, completion) {
-                self.note(Fault::Fatal(violation));
-            }
+            self.apply::<ONE_RAIL, S>(rail, completion, sink);
+        }
+    }
+
+    #[inline(always)]
+    fn apply<const ONE_RAIL: bool, S: CompletionSink>(
+        &mut self,
+        rail: usize,
+        completion: &Completion,
+        sink: &mut S,
+    ) {
+        if completion.status != status::SUCCESS {
+            return self.note_failure(completion);
+        }
+        let id = WrId(completion.wr_id);
+        let qp = &mut self.queues.qps[id.qp()];
+        match S::ROLE {
+            Role::Sender => qp.count_acknowledgement(id),
+            Role::Receiver if has_imm(completion) => qp.count_recv(),
+            Role::Receiver => return qp.count_acknowledgement(id),
         }
         if !ONE_RAIL {
-            let total = &mut self.queues.rails[rail].traffic;
-            (total.messages, total.bytes) = (total.messages + traffic.messages, total.bytes + traffic.bytes);
+            sink.count(rail, id, completion, &mut self.queues.rails[rail].traffic);
         }
-        if batch.len() < POLL_BATCH { Polled::All } else { Polled::Batch }
+        if let Err(violation) = sink.complete(id, completion) {
+            self.note_violation(violation);
+        }
     }
 
     /// Whether any signalled work has not completed.
@@ -265,6 +282,12 @@ impl QpSet {
         }
     }
 
+    #[cold]
+    #[inline(never)]
+    fn note_violation(&mut self, violation: Error) {
+        self.note(Fault::Fatal(violation));
+    }
+
     /// The first fault stands, unless a fatal one follows it.
     #[cold]
     #[inline(never)]
@@ -300,6 +323,11 @@ impl SendQueues for QpSet {
     #[inline(always)]
     fn room(&self, qp: usize) -> usize {
         self.queues.qps[qp].room_for_writes()
+    }
+
+    #[inline(always)]
+    fn has_room(&self, qp: usize) -> bool {
+        self.queues.qps[qp].has_room()
     }
 
     #[inline(always)]

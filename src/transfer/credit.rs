@@ -36,8 +36,30 @@ pub struct Credit {
 
 impl Credit {
     #[inline(always)]
+    fn of([address, size_and_tag, header]: [u64; 3]) -> Self {
+        let (capacity, tag) = (size_and_tag as u32, (size_and_tag >> 32) as i32);
+        Self { address, capacity, tag, first_key: header as u32, group_len: (header >> 56) as u8 }
+    }
+
+    #[inline(always)]
     fn has_possible_group(&self) -> bool {
         (1..=MAX_GROUP).contains(&self.group_len.into())
+    }
+}
+
+/// The words of a credit, before their checksum is known to be right.
+#[derive(Clone, Copy)]
+pub struct Unverified {
+    words: [u64; 3],
+    checksum: u64,
+    pub sequence: u64,
+}
+
+impl Unverified {
+    #[inline(always)]
+    pub fn seems_to_fit(&self, tag: i32, len: u32) -> bool {
+        let credit = Credit::of(self.words);
+        credit.tag == tag && len <= credit.capacity
     }
 }
 
@@ -80,7 +102,7 @@ impl Format {
             join(credit.first_key, u32::from(credit.group_len) << 24 | u32::from(sequence as u16)),
         ];
         let mut sum = self.checksum(sequence, words);
-        // The sender may fetch this before any post's barrier, and must not overtake the caller's last use of the buffer.
+        // The sender may fetch this before any post's barrier, and must not overtake the buffer's last use.
         barrier::release_to_device();
         if self.wide {
             for (word, pair) in ring[at + NARROW..at + WIDE].iter().zip(keys.chunks_exact(2)) {
@@ -103,7 +125,7 @@ impl Format {
     /// The credit, once all of it is there. It then stays as it is until its message has arrived.
     #[inline(always)]
     pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        self.read_any_group(ring, sequence).filter(Credit::has_possible_group)
+        self.read_at(ring, self.word_of(sequence), sequence).filter(Credit::has_possible_group)
     }
 
     /// Like [`Self::read`], among what the sender has fetched.
@@ -112,10 +134,22 @@ impl Format {
         self.read_at(ring, at, sequence).filter(Credit::has_possible_group)
     }
 
-    /// Like [`Self::read`], for a caller that checks the group's length itself.
+    /// What seems to be the credit of a receive of one buffer, on one rail. It may be torn.
     #[inline(always)]
-    pub fn read_any_group(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        self.read_at(ring, self.word_of(sequence), sequence)
+    pub fn peek_ungrouped(self, ring: &Ring, sequence: u64) -> Option<Unverified> {
+        let at = self.narrow().word_of(sequence);
+        let header = ring[at + 2].load(Relaxed);
+        if (header >> 32) as u32 != 1 << 24 | u32::from(sequence as u16) {
+            return None;
+        }
+        let words = [ring[at].load(Relaxed), ring[at + 1].load(Relaxed), header];
+        Some(Unverified { words, checksum: ring[at + 3].load(Relaxed), sequence })
+    }
+
+    /// The credit, if what [`Self::peek_ungrouped`] saw was whole.
+    #[inline(always)]
+    pub fn verify(self, Unverified { words, checksum, sequence }: Unverified) -> Option<Credit> {
+        (checksum == self.checksum(sequence, words)).then(|| Credit::of(words))
     }
 
     #[inline(always)]
@@ -131,13 +165,7 @@ impl Format {
                 .iter()
                 .fold(sum, |sum, word| self.extend(sum, word.load(Relaxed)));
         }
-        (sum == ring[at + 3].load(Relaxed)).then_some(Credit {
-            address: words[0],
-            capacity: words[1] as u32,
-            tag: (words[1] >> 32) as i32,
-            first_key: header as u32,
-            group_len: (header >> 56) as u8,
-        })
+        (sum == ring[at + 3].load(Relaxed)).then(|| Credit::of(words))
     }
 
     /// The key on `rail` of a credit that [`Self::read`] has returned.

@@ -30,7 +30,7 @@ pub enum Advice {
 }
 
 impl CreditFetchTimer {
-    /// A timer for a credit that is missing since `now`. A receiver that still calls sends it within a send's `latency`.
+    /// A timer for a credit that is missing since `now`. A receiver that still calls sends it within `latency`.
     pub fn started(now: Instant, latency: Duration) -> Self {
         Self(Some(NextFetch::after(now, 2 * latency, Duration::ZERO)))
     }

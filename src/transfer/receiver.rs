@@ -55,7 +55,7 @@ impl Target {
 #[repr(C)]
 pub struct Receive {
     count: u8,
-    /// A bit for each target whose message has not arrived.
+    /// The targets whose message has not arrived.
     unfilled: u8,
     pub first_sequence: u64,
     /// The flush that must finish before this is reported done, if Keel started one.
@@ -69,12 +69,6 @@ impl Receive {
         &self.targets[..usize::from(self.count).min(MAX_GROUP)]
     }
 
-    /// Its buffer, unless it is a group.
-    #[inline(always)]
-    pub fn only_target(&self) -> Option<&Target> {
-        (self.count == 1).then_some(&self.targets[0])
-    }
-
     #[inline(always)]
     pub fn is_delivered(&self) -> bool {
         self.unfilled == 0
@@ -82,7 +76,7 @@ impl Receive {
 
     #[inline(always)]
     fn open(&mut self, count: u8, first_sequence: u64) {
-        (self.count, self.unfilled) = (count, ((1u32 << count) - 1) as u8);
+        (self.count, self.unfilled) = (count, count);
         (self.first_sequence, self.flush) = (first_sequence, Handle::NULL);
     }
 }
@@ -139,6 +133,12 @@ impl Receiver {
         self.format.is_narrow()
     }
 
+    /// Whether [`Self::receive_single`] would succeed.
+    #[inline(always)]
+    pub fn can_receive_single(&self) -> bool {
+        self.staged == self.posted && self.posted < self.limit && self.receives.can_reclaim()
+    }
+
     /// [`Self::receive`], specialised for one buffer whose credit can be staged at once. `None` has no effect.
     #[inline(always)]
     pub fn receive_single<const ONE_RAIL: bool>(
@@ -148,13 +148,13 @@ impl Receiver {
         tag: i32,
     ) -> Option<Handle> {
         let sequence = self.posted;
-        if self.staged != sequence || sequence >= self.limit {
+        if !self.can_receive_single() {
             return None;
         }
         let (handle, receive) = self.receives.reclaim()?;
         (receive.targets[0].buffer, receive.targets[0].tag) = (buffer, tag);
         receive.open(1, sequence);
-        self.window.push(handle.index() as u8, 0);
+        self.window.push(sequence, handle.index() as u8, 0);
         let format = if ONE_RAIL { self.format.narrow() } else { self.format };
         Target { buffer, tag, size: 0 }.stage(format, qps.staging(), sequence, &region.keys, 1);
         (self.posted, self.staged) = (sequence + 1, sequence + 1);
@@ -212,7 +212,7 @@ impl Receiver {
         self.posted + self.window.oldest() >= 2 * self.advertised
     }
 
-    /// [`Self::advance`], unless the credits that are kept back can go on waiting. It follows a poll that found anything.
+    /// [`Self::advance`], unless coalesced credits can go on waiting. It follows a poll that found anything.
     #[inline(always)]
     pub fn advance_if_due(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
         if self.has_backlog() && (!self.is_coalescing || self.are_credits_due()) {
@@ -251,7 +251,7 @@ impl Receiver {
                     &regions.of(&target.buffer).keys,
                     receive.count,
                 );
-                self.window.push(index, position);
+                self.window.push(self.window.end(), index, position);
             }
             self.staged = self.window.end();
             self.waiting.pop_front();
@@ -336,7 +336,7 @@ impl Receiver {
             return Err(violation("a message longer than its receive"));
         }
         (slot.size, receive.targets[position].size) = (size, size);
-        receive.unfilled ^= 1 << position;
+        receive.unfilled -= 1;
         self.window.mark_arrived(index);
         Ok(())
     }
@@ -354,12 +354,22 @@ impl Receiver {
             if !receive.is_delivered() {
                 return None;
             }
-            if let Some(only) = receive.only_target() {
+            if let [only] = receive.targets() {
                 self.just_reported = only.size;
             }
             Some(report(receive))
         };
         self.receives.release_if(handle, finish).flatten()
+    }
+
+    /// [`Self::finish`], specialised for a receive of one buffer. Returns its size.
+    #[inline(always)]
+    pub fn finish_single(&mut self, handle: Handle) -> Option<u32> {
+        let size = |receive: &Receive| {
+            ([receive.count, receive.unfilled] == [1, 0]).then_some(receive.targets[0].size)
+        };
+        self.just_reported = self.receives.release_if(handle, size)??;
+        Some(self.just_reported)
     }
 
     pub fn open_requests(&self) -> usize {
@@ -389,9 +399,8 @@ impl Receiver {
 
     pub fn may_be_written(&self, region: usize) -> bool {
         self.receives.iter().any(|(_, receive)| {
-            let mut targets = receive.targets().iter().enumerate();
-            targets
-                .any(|(position, target)| receive.unfilled & 1 << position != 0 && target.buffer.uses(region))
+            let mut targets = (receive.first_sequence..).zip(receive.targets());
+            targets.any(|(sequence, target)| !self.window.has_arrived(sequence) && target.buffer.uses(region))
         })
     }
 

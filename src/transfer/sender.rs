@@ -23,6 +23,10 @@ pub trait SendQueues {
     fn ring(&self) -> &Ring;
     /// How many writes the next [`Self::post`] on this QP may have.
     fn room(&self, qp: usize) -> usize;
+    #[inline(always)]
+    fn has_room(&self, qp: usize) -> bool {
+        self.room(qp) > 0
+    }
     /// Posts the writes with one doorbell. Each comes back through [`Sender::on_acknowledged`].
     fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>);
     /// Reads these bytes of the receiver's ring, on QP 0, to [`super::credit::FETCHED_AT`] further on in this one.
@@ -43,6 +47,8 @@ pub struct Write {
     pub send: u8,
     /// The CPU must not read it, so it cannot go inline.
     pub on_gpu: bool,
+    /// Whether its cookie must have its length, which only the weighing of rails needs.
+    pub is_weighed: bool,
 }
 
 /// What a write's completion tells the sender.
@@ -54,9 +60,19 @@ pub struct SendCookie {
 }
 
 impl Write {
+    /// Moves both addresses on by `len` bytes.
+    #[inline(always)]
+    fn skip(&mut self, len: u32) {
+        (self.source, self.target) = (self.source + u64::from(len), self.target.wrapping_add(len.into()));
+    }
+
     #[inline(always)]
     pub fn cookie(&self) -> SendCookie {
-        SendCookie { send: self.send, len: self.len, ends_part: self.imm.is_some() }
+        SendCookie {
+            send: self.send,
+            len: if self.is_weighed { self.len } else { 0 },
+            ends_part: self.imm.is_some(),
+        }
     }
 }
 
@@ -83,7 +99,9 @@ impl Send {
 #[repr(C)]
 pub struct Sender {
     sends: Slab<Send>,
-    /// A message shorter than this is one write on QP 0. It is 0 unless that is the only QP.
+    /// On the only QP, a message shorter than this is one write. It is 0 on several.
+    single_qp_below: u32,
+    /// The same on the only rail.
     single_write_below: u32,
     max_write: u32,
     /// Numbers the polls of several rails. It is odd, and so never 0.
@@ -101,6 +119,7 @@ impl Sender {
         Self {
             sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
             single_write_below: 0,
+            single_qp_below: 0,
             max_write: MAX_WRITE,
             poll: 1,
             matcher: Matcher::new(&layout),
@@ -110,28 +129,39 @@ impl Sender {
         }
     }
 
-    /// Whether a send of this size may be worth offering to [`Self::send_single`].
+    /// Whether a send of this size is worth offering to [`Self::send_single`].
     #[inline(always)]
-    pub fn is_single_write(&self, len: usize) -> bool {
-        len < self.single_write_below as usize && !self.matcher.is_in_group()
+    pub fn may_be_single<const SINGLE_QP: bool>(&self, len: usize) -> bool {
+        let below = if SINGLE_QP { self.single_qp_below } else { self.single_write_below };
+        len < below as usize && !self.matcher.is_in_group()
     }
 
-    /// [`Self::send`], specialised for one write on the only QP into a receive of one buffer. `None` has no effect.
+    /// [`Self::send`], specialised for one write on one rail into a receive of one buffer. The outer `None` has no
+    /// effect, and leaves the send to that.
     #[inline(always)]
-    pub fn send_single(
+    pub fn send_single<const SINGLE_QP: bool>(
         &mut self,
         qps: &mut impl SendQueues,
         (buffer, region): (Buffer, &Region),
         tag: i32,
-    ) -> Option<Handle> {
-        if !self.is_single_write(buffer.len as usize) || !self.backlog.is_empty() || qps.room(0) == 0 {
+    ) -> Option<Option<Handle>> {
+        let qp = if SINGLE_QP { 0 } else { self.stripes.next_qp(0) };
+        if !self.may_be_single::<SINGLE_QP>(buffer.len as usize)
+            || !self.backlog.is_empty()
+            || !qps.has_room(qp)
+        {
             return None;
         }
-        let Match { sequence, credit } = self.matcher.find_ungrouped(qps.ring(), tag)?;
-        if buffer.len > credit.capacity {
+        let seen =
+            self.matcher.peek_ungrouped(qps.ring()).filter(|seen| seen.seems_to_fit(tag, buffer.len))?;
+        if !self.sends.can_reclaim() {
             return None;
         }
-        let (handle, send) = self.sends.reclaim()?;
+        // The rest of a torn credit is about to land, so this is no wait for the peer.
+        let Some(credit) = self.matcher.format.verify(seen) else { return Some(None) };
+        let (Some((handle, send)), sequence) = (self.sends.reclaim(), seen.sequence) else {
+            return Some(None);
+        };
         self.matcher.take_ungrouped();
         (send.buffer, send.tag, send.sequence, send.parts_left) = (buffer, tag, sequence, 1);
         self.sizes[slot_of(sequence)] = buffer.len;
@@ -144,9 +174,13 @@ impl Sender {
             imm: Some(ImmData::exact(sequence, buffer.len)),
             send: handle.index() as u8,
             on_gpu: region.on_gpu,
+            is_weighed: false,
         };
-        qps.post(0, [write]);
-        Some(handle)
+        if !SINGLE_QP {
+            self.stripes.pass_turn(0);
+        }
+        qps.post(qp, [write]);
+        Some(Some(handle))
     }
 
     /// Accepts a send, or declines it with no effect. `on_cut` gets both sizes if its receive is shorter.
@@ -195,36 +229,51 @@ impl Sender {
         turn: Turn,
     ) {
         let post_below = if turn == Turn::Pass && self.backlog.is_empty() { self.max_write + 1 } else { 0 };
-        let (backlog, format) = (&mut self.backlog, self.matcher.format);
-        let mut post = inlined(
+        let (lkey, rkey, len) = (region.keys[0], credit.first_key, buffer.len);
+        let imm = Some(ImmData::new(sequence, len));
+        let mut write = Write {
+            source: buffer.address,
+            target: credit.address,
+            lkey,
+            rkey,
+            len,
+            imm,
+            send,
+            on_gpu: region.on_gpu,
+            is_weighed: true,
+        };
+        let format = self.matcher.format;
+        let keys_on =
+            |rail: usize, ring: &Ring| (region.keys[rail % MAX_RAILS], format.key(ring, sequence, rail));
+        if !self.stripes.is_striped(len) {
+            let Part { qp, rail, .. } = self.stripes.assign(len, turn);
+            if rail > 0 {
+                (write.lkey, write.rkey) = keys_on(rail, qps.ring());
+            }
+            return if len < post_below {
+                self.backlog.post_or_push(qps, qp, &write)
+            } else {
+                self.backlog.push(qp, write)
+            };
+        }
+        self.sends[send.into()].parts_left = self.stripes.parts();
+        let backlog = &mut self.backlog;
+        self.stripes.split(
+            len,
+            turn,
             #[inline(always)]
-            |Part { qp, rail, offset, len }: Part, imm: ImmData| {
-                let write = Write {
-                    source: buffer.address + u64::from(offset),
-                    target: credit.address.wrapping_add(offset.into()),
-                    lkey: region.keys[rail % MAX_RAILS],
-                    rkey: if rail == 0 { credit.first_key } else { format.key(qps.ring(), sequence, rail) },
-                    len,
-                    imm: Some(imm),
-                    send,
-                    on_gpu: region.on_gpu,
-                };
-                if len < post_below && qps.room(qp) > 0 {
-                    qps.post(qp, [write])
+            |Part { qp, rail, len }| {
+                if rail > 0 {
+                    (write.lkey, write.rkey) = keys_on(rail, qps.ring());
+                }
+                (write.len, write.imm) = (len, Some(ImmData::new(sequence, len).striped()));
+                if len < post_below {
+                    backlog.post_or_push(qps, qp, &write)
                 } else {
                     backlog.push(qp, write)
                 }
+                write.skip(len);
             },
-        );
-        if !self.stripes.is_striped(buffer.len) {
-            return post(self.stripes.assign(buffer.len, turn), ImmData::new(sequence, buffer.len));
-        }
-        self.sends[send.into()].parts_left = self.stripes.parts();
-        self.stripes.split(
-            buffer.len,
-            turn,
-            #[inline(always)]
-            |part| post(part, ImmData::new(sequence, part.len).striped()),
         );
     }
 
@@ -241,11 +290,11 @@ impl Sender {
         latency: Duration,
         clock: impl FnOnce() -> Instant,
     ) {
-        let is_eligible = self.single_write_below > 0 && self.matcher.accepted() >= WINDOW as u64;
+        let is_eligible = self.single_qp_below > 0 && self.matcher.accepted() >= WINDOW as u64;
         let may_be_coalesced =
             || is_eligible && self.sizes.iter().fold(false, |any, &size| any | (size <= MAX_COALESCING_SIZE));
         if let Some(bytes) = self.matcher.due_fetch(latency, may_be_coalesced, clock)
-            && qps.room(0) > 0
+            && qps.has_room(0)
         {
             qps.fetch_credits(bytes);
         }
@@ -380,9 +429,11 @@ impl Sender {
     /// send goes again, whole, once its credit has.
     pub fn resume(&mut self, layout: QpLayout, max_write: u32) {
         self.max_write = max_write.min(MAX_WRITE);
-        self.single_write_below = if layout.qps() == 1 { self.max_write + 1 } else { 0 };
         self.backlog = Backlog::new(layout.qps(), self.undelivered_in_order());
         self.stripes = Stripes::new(layout);
+        self.single_write_below =
+            if layout.rails == 1 { self.stripes.min_striped().min(self.max_write + 1) } else { 0 };
+        self.single_qp_below = if layout.qps() == 1 { self.single_write_below } else { 0 };
         self.matcher.resume(&layout);
     }
 
@@ -396,10 +447,4 @@ impl Sender {
         open.sort_by_key(|(_, send)| send.sequence);
         open.iter().map(|(handle, _)| handle.index() as u8).collect()
     }
-}
-
-/// Returns its closure, which as an argument may have an `inline` attribute.
-#[inline(always)]
-fn inlined<F>(closure: F) -> F {
-    closure
 }

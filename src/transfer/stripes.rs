@@ -38,7 +38,6 @@ struct Rail {
 pub struct Part {
     pub qp: usize,
     pub rail: usize,
-    pub offset: u32,
     pub len: u32,
 }
 
@@ -69,6 +68,10 @@ impl Stripes {
         len >= self.min_striped
     }
 
+    pub fn min_striped(&self) -> u32 {
+        self.min_striped
+    }
+
     /// The number of parts of a striped message.
     #[inline(always)]
     pub fn parts(&self) -> u8 {
@@ -79,7 +82,7 @@ impl Stripes {
     #[inline(always)]
     pub fn assign(&mut self, len: u32, turn: Turn) -> Part {
         let rail = if self.rail_count == 1 { 0 } else { self.take_quickest_rail(len) };
-        Part { qp: self.take_qp(rail, turn), rail, offset: 0, len }
+        Part { qp: self.take_qp(rail, turn), rail, len }
     }
 
     #[inline(always)]
@@ -112,7 +115,7 @@ impl Stripes {
             for _ in 0..parts_per_rail {
                 (place, parts_left) = (place + step, parts_left - 1);
                 let end = if parts_left == 0 { len } else { len.min((place >> 32) as u32) / LINE * LINE };
-                take(Part { qp, rail, offset, len: end - offset });
+                take(Part { qp, rail, len: end - offset });
                 (qp, offset) = (qp + rails, end);
             }
             // A single rail is never told of acknowledgements, so its count would grow until the shares overflow.
@@ -122,11 +125,22 @@ impl Stripes {
 
     #[inline(always)]
     fn take_qp(&mut self, rail: usize, turn: Turn) -> usize {
-        let current = self.rails[rail].turn;
+        let qp = self.next_qp(rail);
         if turn == Turn::Pass {
-            self.rails[rail].turn = after(current, self.qps_per_rail);
+            self.pass_turn(rail);
         }
-        usize::from(current) * usize::from(self.rail_count) + rail
+        qp
+    }
+
+    /// The QP of this rail that has the turn.
+    #[inline(always)]
+    pub fn next_qp(&self, rail: usize) -> usize {
+        usize::from(self.rails[rail].turn) * usize::from(self.rail_count) + rail
+    }
+
+    #[inline(always)]
+    pub fn pass_turn(&mut self, rail: usize) {
+        self.rails[rail].turn = after(self.rails[rail].turn, self.qps_per_rail);
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ const _: () = assert!(WINDOW == u64::BITS as usize);
 pub struct Window {
     /// The sequence number of the next message to enter.
     end: u64,
-    /// Bit `n` is set while message `end - 1 - n` has not arrived.
+    /// A bit for each slot whose message has not arrived.
     awaited: u64,
     slots: [Slot; WINDOW],
 }
@@ -31,12 +31,12 @@ impl Window {
         Self { end: 0, awaited: 0, slots: [Slot::default(); WINDOW] }
     }
 
-    /// Gives the next message a slot. It must be less than [`WINDOW`] after [`Self::oldest`].
+    /// Gives a slot to message `sequence`, which is [`Self::end`]. The slot's last message must have arrived.
     #[inline(always)]
-    pub fn push(&mut self, receive: u8, position: u8) {
-        let slot = &mut self.slots[slot_of(self.end)];
+    pub fn push(&mut self, sequence: u64, receive: u8, position: u8) {
+        let slot = &mut self.slots[slot_of(sequence)];
         (slot.receive, slot.position) = (receive, position);
-        (self.end, self.awaited) = (self.end + 1, self.awaited << 1 | 1);
+        (self.end, self.awaited) = (sequence + 1, self.awaited | bit(slot_of(sequence)));
     }
 
     #[inline(always)]
@@ -47,22 +47,28 @@ impl Window {
     /// The first message that has not arrived, or [`Self::end`].
     #[inline(always)]
     pub fn oldest(&self) -> u64 {
-        self.end - u64::from(u64::BITS - self.awaited.leading_zeros())
+        let from_oldest_slot = self.awaited.rotate_right(slot_of(self.end) as u32);
+        self.end + u64::from(from_oldest_slot.trailing_zeros()) - WINDOW as u64
     }
 
     pub fn arrived(&self) -> u64 {
         self.end - u64::from(self.awaited.count_ones())
     }
 
+    pub fn has_arrived(&self, sequence: u64) -> bool {
+        sequence < self.oldest() || sequence < self.end && self.awaited & bit(slot_of(sequence)) == 0
+    }
+
     /// The slot with this index, if its message has not arrived.
     #[inline(always)]
     pub fn awaited(&mut self, slot: usize) -> Option<&mut Slot> {
-        (self.awaited & self.bit(slot) != 0).then_some(&mut self.slots[slot % WINDOW])
+        (self.awaited & bit(slot) != 0).then_some(&mut self.slots[slot % WINDOW])
     }
 
+    /// The slot's message must be awaited.
     #[inline(always)]
     pub fn mark_arrived(&mut self, slot: usize) {
-        self.awaited ^= self.bit(slot);
+        self.awaited ^= bit(slot);
     }
 
     pub fn forget_parts(&mut self) {
@@ -71,13 +77,12 @@ impl Window {
 
     /// The sequence numbers and sizes of the messages that have arrived ahead of an older one.
     pub fn early(&self) -> impl Iterator<Item = (u64, u32)> {
-        let early =
-            (self.oldest()..self.end).filter(|&sequence| self.awaited & self.bit(slot_of(sequence)) == 0);
+        let early = (self.oldest()..self.end).filter(|&sequence| self.has_arrived(sequence));
         early.map(|sequence| (sequence, self.slots[slot_of(sequence)].size))
     }
+}
 
-    #[inline(always)]
-    fn bit(&self, slot: usize) -> u64 {
-        1 << slot_of(self.end.wrapping_sub(1).wrapping_sub(slot as u64))
-    }
+#[inline(always)]
+fn bit(slot: usize) -> u64 {
+    1 << (slot % WINDOW)
 }

@@ -51,6 +51,18 @@ impl Backlog {
         self.len += 1;
     }
 
+    /// Posts a part of one write if its QP has room.
+    #[inline(never)]
+    pub fn post_or_push(&mut self, qps: &mut impl SendQueues, qp: usize, part: &Write) {
+        if qps.has_room(qp) { qps.post(qp, [*part]) } else { self.push_cold(qp, part) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn push_cold(&mut self, qp: usize, part: &Write) {
+        self.push(qp, *part);
+    }
+
     /// Holds what is pushed next, so that a group shares one doorbell. Older work is never held back.
     #[inline(always)]
     pub fn hold_if_empty(&mut self) {
@@ -74,7 +86,7 @@ impl Backlog {
     pub fn post(&mut self, qps: &mut impl SendQueues, max_write: u32) {
         self.hold = 0;
         for (qp, queue) in self.queues.iter_mut().enumerate() {
-            while !queue.is_empty() && qps.room(qp) > 0 {
+            while !queue.is_empty() && qps.has_room(qp) {
                 let (queued, room) = (queue.len(), qps.room(qp));
                 qps.post(qp, std::iter::from_fn(|| next_write(queue, max_write)).take(room));
                 self.len -= queued - queue.len();
@@ -90,8 +102,7 @@ fn next_write(queue: &mut VecDeque<Write>, max_write: u32) -> Option<Write> {
         return queue.pop_front();
     }
     let write = Write { len: max_write, imm: None, ..*part };
-    part.source += u64::from(max_write);
-    part.target = part.target.wrapping_add(max_write.into());
+    part.skip(max_write);
     part.len -= max_write;
     Some(write)
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::SendQueues;
-use crate::transfer::credit::{Credit, Format, Ring};
+use crate::transfer::credit::{Credit, Format, Ring, Unverified};
 use crate::transfer::credit_fetch::{Advice, CreditFetchTimer};
 use crate::transfer::{QpLayout, WINDOW, slot_of};
 
@@ -56,17 +56,13 @@ impl Matcher {
         (self.format, self.skips, self.timed) = (Format::of(layout), 0, None);
     }
 
-    /// [`Self::find`] on one rail, if the next receive has one buffer and its credit was written.
+    /// On one rail and outside a group, what seems to be the next credit, if its receive has one buffer.
     #[inline(always)]
-    pub fn find_ungrouped(&self, ring: &Ring, tag: i32) -> Option<Match> {
-        if self.is_in_group() {
-            return None;
-        }
-        let credit = self.format.narrow().read_any_group(ring, self.first)?;
-        (credit.group_len == 1 && credit.tag == tag).then_some(Match { sequence: self.first, credit })
+    pub fn peek_ungrouped(&self, ring: &Ring) -> Option<Unverified> {
+        self.format.peek_ungrouped(ring, self.first)
     }
 
-    /// Uses up what [`Self::find_ungrouped`] returned.
+    /// Uses up that credit.
     #[inline(always)]
     pub fn take_ungrouped(&mut self) {
         self.first += 1;
@@ -122,7 +118,7 @@ impl Matcher {
         self.first + u64::from(self.matched.count_ones())
     }
 
-    /// The matched messages among the last [`WINDOW`]. The receiver has seen all older ones, as it advertised this group.
+    /// The matched messages among the last [`WINDOW`]. All older ones have arrived, or this group had no credits.
     pub fn recently_accepted(&self) -> impl Iterator<Item = u64> {
         let end = self.first + u64::from(self.group_len);
         (end.saturating_sub(WINDOW as u64)..end)

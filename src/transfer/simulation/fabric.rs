@@ -241,7 +241,7 @@ impl RecvQueues for Fabric {
     }
 
     fn send_credits(&mut self, bytes: Range<usize>) {
-        assert!(self.has_room(), "credits on a full QP");
+        assert!(RecvQueues::has_room(self), "credits on a full QP");
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
     }

@@ -26,8 +26,8 @@ fn parts_cover_the_message_and_meet_on_lines() {
         let mut stripes = Stripes::new(layout);
         for (len, (rail, acknowledged), times_last) in history {
             let (mut qps, mut end) = (Vec::new(), 0);
-            let mut take = |Part { qp, rail, offset, len: part }| {
-                assert!(offset == end && end % LINE == 0, "a part begins at byte {offset} of {len}");
+            let mut take = |Part { qp, rail, len: part }| {
+                assert!(end % LINE == 0, "a part begins at byte {end} of {len}");
                 assert!(qp < layout.qps() && !qps.contains(&qp), "QP {qp} after {qps:?}");
                 assert_eq!(rail, qp % usize::from(layout.rails));
                 qps.push(qp);

@@ -185,7 +185,9 @@ impl<'a> World<'a> {
         for position in (0..self.receives.len()).rev() {
             let sizes =
                 |receive: &Receive| receive.targets().iter().map(|target| target.size).collect::<Vec<_>>();
-            if let Some(sizes) = self.receiver.finish(self.receives[position].handle, sizes) {
+            let handle = self.receives[position].handle;
+            let single = self.receiver.finish_single(handle).map(|size| vec![size]);
+            if let Some(sizes) = single.or_else(|| self.receiver.finish(handle, sizes)) {
                 self.check_receive(position, &sizes);
             }
         }
@@ -221,9 +223,13 @@ impl<'a> World<'a> {
         }
         let (slot, buffer) = self.sources.open(message, messages[message].len);
         let (checked, mut sent) = ((buffer, self.sources.regions.of(&buffer)), buffer.len);
-        let single = self.sender.send_single(&mut self.fabric, checked, tag);
-        let Some(handle) =
-            single.or_else(|| self.sender.send(&mut self.fabric, checked, tag, |_, cut| sent = cut))
+        let single = self
+            .sender
+            .send_single::<true>(&mut self.fabric, checked, tag)
+            .or_else(|| self.sender.send_single::<false>(&mut self.fabric, checked, tag));
+        let Some(handle) = single
+            .flatten()
+            .or_else(|| self.sender.send(&mut self.fabric, checked, tag, |_, cut| sent = cut))
         else {
             self.sources.close(slot);
             self.now += Duration::from_micros(50);
