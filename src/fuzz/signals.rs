@@ -21,7 +21,7 @@ use crate::session::{COMMS, Session, memory};
 use crate::transfer::Delivered;
 
 const HANG: Duration = Duration::from_secs(30);
-const MOST_ACTS: usize = 32;
+const MAX_ACTS: usize = 32;
 const LEN: usize = 1 << 15;
 
 static GLOBALS: LazyLock<Globals> = LazyLock::new(Globals::default);
@@ -38,7 +38,7 @@ enum Act {
     Epoch {
         epoch: u32,
         params: EpochParams,
-        lane: QpInfo,
+        qp: QpInfo,
         ring: RemoteBlock,
         max_write: u32,
     },
@@ -66,22 +66,16 @@ pub fn signals(input: &[u8]) {
     let receiver = End::new(|| instance.listeners.accept(listener), address + LEN);
 
     let mut requests = Vec::new();
-    for act in script(input).take(MOST_ACTS) {
+    for act in script(input).take(MAX_ACTS) {
         match act {
             Act::FromSender(signal) => sender.session.send(signal),
             Act::FromReceiver(signal) => receiver.session.send(signal),
-            Act::Epoch { epoch, params, lane, ring, max_write } => {
+            Act::Epoch { epoch, params, qp, ring, max_write } => {
                 let step = |message| sender.session.send(SessionMsg::Epoch { epoch, message });
-                let lanes = vec![lane; params.layout.qps().min(256)];
+                let qps = vec![qp; params.layout.qps().min(256)];
                 step(EpochMsg::Fenced(Delivered::default()));
                 step(EpochMsg::Prepare(params.clone()));
-                step(EpochMsg::Qps(QpSetInfo {
-                    params,
-                    qps: lanes,
-                    ring,
-                    empty_targets: vec![ring],
-                    max_write,
-                }));
+                step(EpochMsg::Qps(QpSetInfo { params, qps, ring, empty_targets: vec![ring], max_write }));
                 step(EpochMsg::Go);
             }
             Act::Traffic { len } => {

@@ -6,7 +6,6 @@
 
 mod buffers;
 mod fabric;
-mod recovery;
 mod rng;
 mod scenario;
 mod world;

@@ -1,10 +1,12 @@
 //! Both ends, their callers, and the loop that picks who moves next.
 
+mod recovery;
+
 use std::time::{Duration, Instant};
 
+use self::recovery::Control;
 use super::buffers::Buffers;
 use super::fabric::Fabric;
-use super::recovery::Control;
 use super::rng::Rng;
 use super::scenario::{EpochParams, Fault, Workload};
 use crate::handle::Handle;

@@ -3,14 +3,14 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use super::fabric::Link;
-use super::scenario::{EpochParams, Fault};
-use super::world::World;
+use super::World;
 use crate::config::Config;
 use crate::control::message::{self, EpochMsg, QpSetInfo, SessionMsg};
 use crate::path::inventory::Inventory;
 use crate::recovery::Action;
 use crate::recovery::state::{Machine, State};
+use crate::transfer::simulation::fabric::Link;
+use crate::transfer::simulation::scenario::{EpochParams, Fault};
 use crate::transfer::{Delivered, QpLayout, Role};
 
 static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| Arc::new(Config::from_vars([("", ""); 0]).unwrap()));
