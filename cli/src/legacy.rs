@@ -5,7 +5,7 @@
 use std::sync::OnceLock;
 
 use keel::error::{Cause, End};
-use keel::observe::log_line::LineKind;
+use keel::observe::log_marks::LineKind;
 use keel::observe::status::Session;
 use keel_driver::log::Line;
 

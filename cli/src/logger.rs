@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::anyhow;
-use keel::observe::log_line::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
+use keel::observe::log_marks::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
 use keel_driver::log::{Line, WARN};
 use log::{Level, Log, Metadata, Record};
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::nccl::{self, ncclDebugLogger_t};
-use crate::observe::log_line::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
+use crate::observe::log_marks::{CONTINUED, LineKind, PREFIX, REPEAT_TARGET};
 use crate::plugin::{ERROR_TARGET, MAX_LINE, extras};
 
 static NCCL_LOGGER: AtomicPtr<()> = AtomicPtr::new(std::ptr::null_mut());

@@ -1,7 +1,7 @@
 //! The host's NICs, the devices that NCCL sees, and the memory registered with them.
 
+mod blocks;
 mod cache;
-mod control;
 mod conventions;
 mod diagnosis;
 mod discovery;
@@ -17,9 +17,9 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
+pub use self::blocks::{ControlBlock, Exposure};
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
-pub use self::control::{ControlBlock, Exposure};
 pub(crate) use self::conventions::{AcrossNuma, Conventions, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
 pub use self::nic::Nic;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::control::{ControlBlock, Exposure, Pools};
+use super::blocks::{ControlBlock, Exposure, Pools};
 use super::sysfs::{Bond, DeviceDir};
 use super::topology::PciLocation;
 use super::{Conventions, diagnosis, gid};

@@ -33,7 +33,7 @@ pub struct Device<Member = Arc<Nic>> {
     /// In Mbit/s, over all its members.
     pub speed: i32,
     pub max_comms: i32,
-    /// The rail from `NCCL_IB_HCA`, or -1.
+    /// NCCL's rail id, from `NCCL_IB_HCA`, or -1.
     pub rail_id: i16,
     /// The plane from `NCCL_IB_HCA`, or -1.
     pub plane_id: i16,

@@ -72,7 +72,7 @@ fn plan(theirs: &Inventory, choices: u64) {
         sender: Side { inventory: ours.into(), primary: vec![0, 1], allowed: NicSet::ALL },
         receiver: Side { inventory: theirs.clone().into(), primary: primary.to_vec(), allowed: NicSet::ALL },
         current: Vec::new(),
-        trust_from: None,
+        ignore_probes_before: None,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
     };
     let (mut table, now) = (PathTable::default(), Instant::now());

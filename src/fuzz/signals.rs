@@ -1,6 +1,6 @@
-//! A live connection of a process with itself, whose ends send each other any signals while they carry traffic.
+//! A live connection of a process with itself, whose ends send each other any messages while they carry traffic.
 //!
-//! The caller has entered a softverbs fabric of two InfiniBand devices, so no address in a signal leads out of it.
+//! The caller has entered a softverbs fabric of two InfiniBand devices, so no address in a message leads out of it.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, LazyLock};
@@ -96,7 +96,7 @@ pub fn signals(input: &[u8]) {
             judge(data::test(request, check_size, || is_done = true, |_| {})).is_some() && !is_done
         });
     }
-    // Signals are taken in order, so an end that has failed on this one has seen all the others.
+    // Messages are taken in order, so an end that has failed on this one has seen all the others.
     for (end, other) in [(&receiver, &sender), (&sender, &receiver)] {
         other.session.send(SessionMsg::Close { delivered: Delivered::default(), failure: None });
         let failure = wait_for(|| COMMS.of(end.comm).lock().as_ref().unwrap().comm.failure().cloned());

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::log_line::REPEAT_TARGET;
+use super::log_marks::REPEAT_TARGET;
 use crate::error::Error;
 
 /// NCCL cuts a line at 1,024 bytes, its own prefix included. That has the time, the host and our file.

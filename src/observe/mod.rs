@@ -11,7 +11,7 @@ mod event_ring;
 pub mod journal_file;
 pub(crate) mod last_error;
 pub mod leaks;
-pub mod log_line;
+pub mod log_marks;
 pub mod origin;
 pub mod query;
 pub mod reader;

@@ -13,7 +13,8 @@ pub const FORMAT_VERSION: u32 = 1;
 
 /// The whole document.
 pub type Status = ProcessOf<WithCause<Session>, WithCause<Fault>>;
-/// The document without its causes. [`Session`] and [`Fault`] are released with all their fields, so cannot gain any.
+/// The document without its causes. A new field would break the callers of [`Session`] and [`Fault`], so it goes
+/// in a wrapper.
 pub type Process = ProcessOf<Session, Fault>;
 
 /// Adds `cause` and `end` to a session or a fault. A session's explain its `error`, or else its `trouble`.

@@ -32,7 +32,7 @@ pub struct Planner {
     /// The pairs that the session runs on, or last ran on.
     pub current: Vec<Rail>,
     /// Older probe results prove nothing.
-    pub trust_from: Option<Instant>,
+    pub ignore_probes_before: Option<Instant>,
     /// Subnet-aware routing, with the length of a subnet's prefix.
     pub subnet_prefix: Option<u8>,
 }
@@ -193,9 +193,9 @@ impl Planner {
         let mut ranked = Vec::new();
         for pair in self.all_pairs() {
             let Ok((ours, theirs)) = self.addresses(pair) else { continue };
-            let near = self.sender.inventory.distance(pair.sender, &self.sender.primary);
-            let far = self.receiver.inventory.distance(pair.receiver, &self.receiver.primary);
-            let tier = match near.max(far) {
+            let at_sender = self.sender.inventory.distance(pair.sender, &self.sender.primary);
+            let at_receiver = self.receiver.inventory.distance(pair.receiver, &self.receiver.primary);
+            let tier = match at_sender.max(at_receiver) {
                 _ if primary.contains(&pair) => Tier::Primary,
                 0 => Tier::Crossed,
                 BEYOND_SWITCH.. if self.current.is_empty() => Tier::Far,
@@ -206,8 +206,8 @@ impl Planner {
             ranked.push((
                 tier,
                 !ours.same_subnet(theirs),
-                near.max(far),
-                near.saturating_add(far),
+                at_sender.max(at_receiver),
+                at_sender.saturating_add(at_receiver),
                 skew,
                 pair,
             ));
@@ -243,7 +243,7 @@ impl Planner {
         self.addresses(pair).ok()?;
         table
             .result(pair, self.revisions(pair))
-            .filter(|result| self.trust_from.is_none_or(|from| result.at >= from))
+            .filter(|result| self.ignore_probes_before.is_none_or(|from| result.at >= from))
     }
 
     /// Why a pair is known not to work.

@@ -95,7 +95,7 @@ struct Search {
     sender: Host,
     receiver: Host,
     current: Vec<Rail>,
-    trust_from: Option<Instant>,
+    ignore_probes_before: Option<Instant>,
     subnet_prefix: Option<u8>,
     table: PathTable,
     now: Instant,
@@ -108,7 +108,7 @@ impl Search {
             sender: Host::new("a", nics, sender_primary),
             receiver: Host::new("b", nics, receiver_primary),
             current: Vec::new(),
-            trust_from: None,
+            ignore_probes_before: None,
             subnet_prefix: None,
             table: PathTable::default(),
             now: Instant::now(),
@@ -121,7 +121,7 @@ impl Search {
             sender: self.sender.side(),
             receiver: self.receiver.side(),
             current: self.current.clone(),
-            trust_from: self.trust_from,
+            ignore_probes_before: self.ignore_probes_before,
             subnet_prefix: self.subnet_prefix,
         }
     }

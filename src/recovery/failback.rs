@@ -1,4 +1,6 @@
 //! The way back to the primary pairs, which are those of the NICs that NCCL chose.
+//!
+//! The delay before it is `Config::failback`, which `PathTable::failback` doubles for a pair that flaps.
 
 use std::time::{Duration, Instant};
 

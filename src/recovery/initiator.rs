@@ -138,7 +138,7 @@ impl Initiator {
     fn on_stall(&mut self, machine: &mut Machine, stall: LinkFault, health: &mut Health) -> Result<()> {
         let (config, now) = (machine.config.clone(), machine.now);
         if machine.outage().is_none() {
-            machine.suspect(OutageKind::Stall, &stall.error).trust_from = Some(now);
+            machine.suspect(OutageKind::Stall, &stall.error).ignore_probes_before = Some(now);
         }
         let Some(planner) = self.planner(machine, health) else { return Ok(()) };
         let best = self.best_path(machine, &planner, health.paths);
@@ -152,7 +152,7 @@ impl Initiator {
         if self.stalls.calls_for_rebuild(&best, (&planner, health.paths), outage, &config, now) {
             outage.kind = OutageKind::Fault;
             machine.confirm_fault(&stall.error, health)?;
-            self.begin_epoch(machine, &stall.error);
+            self.abandon_epoch(machine, &stall.error);
             self.fencing_for = Some((stall, Evidence::Stall));
         }
         Ok(())
@@ -163,10 +163,10 @@ impl Initiator {
         let (was_up, now) = (machine.qps_are_up(), machine.now);
         let outage = machine.suspect(OutageKind::Fault, &fault.error);
         if was_up {
-            outage.trust_from = Some(now);
+            outage.ignore_probes_before = Some(now);
         }
         machine.confirm_fault(&fault.error, health)?;
-        self.begin_epoch(machine, &fault.error);
+        self.abandon_epoch(machine, &fault.error);
         self.fencing_for = Some((fault, if was_up { Evidence::FailedQps } else { Evidence::FailedRebuild }));
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Initiator {
         if let (Some(pair), Liveness::Responsive) = (plan.repaired, health.peer.liveness) {
             let reason = error!(Failback, "{} works again", planner.name(pair));
             machine.suspect(OutageKind::Planned, &reason);
-            self.begin_epoch(machine, &reason);
+            self.abandon_epoch(machine, &reason);
             if let Some(outage) = machine.outage_mut() {
                 outage.failback_to = Some(pair);
             }
@@ -192,12 +192,12 @@ impl Initiator {
 
     fn drill(&mut self, machine: &mut Machine, started_at: End) {
         let (reason, now) = (outage::drill().at(started_at), machine.now);
-        machine.suspect(OutageKind::Planned, &reason).trust_from = Some(now);
-        self.begin_epoch(machine, &reason);
+        machine.suspect(OutageKind::Planned, &reason).ignore_probes_before = Some(now);
+        self.abandon_epoch(machine, &reason);
     }
 
     /// Tells the receiver why, and fences.
-    fn begin_epoch(&mut self, machine: &mut Machine, reason: &Error) {
+    fn abandon_epoch(&mut self, machine: &mut Machine, reason: &Error) {
         let Some(outage) = machine.outage_mut() else { return };
         (outage.failback_to, self.remote_stall) = (None, None);
         let is_planned = outage.kind == OutageKind::Planned;
@@ -302,7 +302,7 @@ impl Initiator {
             && planner.best_have_failed(health.paths)
         {
             outage.has_reported_gpu_limit = true;
-            machine.report(Report::HeldNearGpu);
+            machine.report(Report::OnlyFarNicsWork);
         }
         hold::check_initiator(machine, planner.as_ref(), health)
     }
@@ -322,7 +322,7 @@ impl Initiator {
                 allowed: self.remote_allowed,
             },
             current: machine.rails().to_vec(),
-            trust_from: machine.outage().and_then(|outage| outage.trust_from),
+            ignore_probes_before: machine.outage().and_then(|outage| outage.ignore_probes_before),
             subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
         })
     }

@@ -144,7 +144,7 @@ pub enum Report {
     /// A connect ends for want of a path, and this is why the pair that NCCL chose does not work.
     PairFailed { name: String, reason: String },
     /// Only NICs that are too far from the GPU still work.
-    HeldNearGpu,
+    OnlyFarNicsWork,
     /// Something is amiss with the path in use. It is said once for each peer and topic.
     PathWarning { topic: String, text: String },
     /// The result is `None` if the probe proved nothing.

@@ -25,7 +25,7 @@ pub struct Outage {
     /// It began with a change of one of this end's own ports.
     pub began_at_own_port: bool,
     /// Older probe results prove nothing.
-    pub trust_from: Option<Instant>,
+    pub ignore_probes_before: Option<Instant>,
     /// The time that counts against the hold.
     pub held: Stopwatch,
     /// The time for which the peer's host has not answered.
@@ -47,7 +47,7 @@ impl Outage {
             kind,
             began: now,
             began_at_own_port: false,
-            trust_from: None,
+            ignore_probes_before: None,
             held: Stopwatch::start(now),
             unreachable: Stopwatch::start(now),
             path_has_failed: false,

@@ -36,7 +36,7 @@ impl StallPolicy {
         }
         // A probe that had to queue shows congestion, which new QPs would only add to. It is tried again.
         let Some(passed_at) = planner.current_passed_promptly_at(paths) else {
-            outage.trust_from = Some(now);
+            outage.ignore_probes_before = Some(now);
             return false;
         };
         if now < passed_at + PROGRESS_GRACE {
@@ -48,7 +48,8 @@ impl StallPolicy {
         let stalls = (1 << recent.min(MAX_STALL_DOUBLINGS)) - u32::from(outage.path_has_failed);
         if outage.age(now) < config.stall * stalls {
             // The path may yet fail during this wait, so it is probed again.
-            outage.trust_from = outage.trust_from.filter(|&from| now < from + config.stall).or(Some(now));
+            outage.ignore_probes_before =
+                outage.ignore_probes_before.filter(|&from| now < from + config.stall).or(Some(now));
             return false;
         }
         self.rebuilds = Some((recent + 1, now));

@@ -8,21 +8,26 @@
 //!      +-- clears -+                Connecting ------+                        any state --> Ended
 //! ```
 //!
-//! An epoch is the life of one set of QPs. A failover ends one and begins the next, and the sender leads it:
+//! An *epoch* is the life of one set of QPs. To *fence* is to stop them for good. To *settle* is to complete the
+//! requests that either end saw delivered. A failover ends one epoch and begins the next. The sender leads it, and
+//! the messages go over TCP:
 //!
 //! | | Sender | Message | Receiver |
 //! |---|---|---|---|
 //! | 1 | `suspect`: work fails, a port goes down, or a stall outlasts its probes | <- `Suspect` | `suspect`, and `fence` if it is certain |
-//! | 2 | `fence`: stops its QPs, and raises the epoch | `Recovering`, `Fenced` -> | fences, settles |
-//! | 3 | settles: what either end saw arrive is done | <- `Fenced` | |
+//! | 2 | `fence`s, and then raises the epoch | `Recovering`, `Fenced` -> | fences, settles |
+//! | 3 | settles | <- `Fenced` | |
 //! | 4 | probes until a path passes | `Probe` ... | answers |
 //! | 5 | `rebuild`: creates QPs | `Prepare`, `Qps` -> | `rebuild`: creates and connects QPs |
 //! | 6 | connects, and `resume`s: replays the rest | <- `Qps`, `Go` -> | `resume`s |
 //!
-//! A new connection starts at 4. A failback or a drill starts at 2. Whatever fails on the way, the sender goes back
-//! to 2 under a higher epoch; messages of another epoch, or that come twice, are ignored.
+//! A new connection starts at 4. A failback or a drill (a failover forced as a test) enters `Suspect` as a planned
+//! outage, and goes straight on to 2. If the new path fails on the way, the sender goes back to 2 under a higher
+//! epoch. A port that dies during 5 or 6 shows when a verbs call fails, or else at the first poll after `resume`.
+//! Messages of another epoch, or that come twice, are ignored. A fence that fails ends the session.
 //!
-//! `initiator.rs` and `responder.rs` decide when to take a transition, and `hold.rs` when to give up.
+//! `initiator.rs` (the sender) and `responder.rs` (the receiver) decide when to take a transition. `hold.rs` gives up
+//! when an outage has outlasted its time limit, the *hold*.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -41,7 +46,8 @@ use crate::transfer::{Delivered, Role};
 
 #[derive(Default)]
 pub enum State {
-    /// The sender waits for its permit to begin the handshake, and the receiver for the first message.
+    /// The sender waits for a permit, which bounds how many handshakes run at once. The receiver waits for the
+    /// first message.
     #[default]
     Connecting,
     /// The QPs are up and work.
@@ -72,7 +78,7 @@ pub enum FenceStep {
 pub enum RebuildStep {
     Creating,
     AwaitingPeerQps,
-    Connecting,
+    ConnectingQps,
     /// The receiver may send no credit before the sender's QPs are connected.
     AwaitingGo,
 }
@@ -87,9 +93,9 @@ pub struct Machine {
     epoch: u32,
     /// Of the epoch that runs, or ran last. Empty until one has.
     rails: Vec<Rail>,
-    /// Of the latest rebuild, whether or not it ran. Each has the revision that this end's NIC had then.
+    /// Of the latest rebuild, whether or not it ran. Each has the count of changes that this end's NIC had then.
     attempt: Vec<(Rail, u32)>,
-    /// The outage that the present epoch ended, and when it did.
+    /// The previous outage, and when it ended.
     last_outage: Option<(Outage, Instant)>,
     actions: VecDeque<Action>,
 }
@@ -155,6 +161,7 @@ impl Machine {
     pub fn on_fenced(&mut self, delivered: Delivered, made_progress: bool) -> bool {
         let State::Fencing(outage, step) = &mut self.state else { return false };
         let FenceStep::Leading { was_up } = std::mem::replace(step, FenceStep::AwaitingPeer) else {
+            // `Following`: the sender has fenced already, and waits for this answer.
             self.send_epoch_msg(EpochMsg::Fenced(delivered));
             self.enter(State::Probing);
             return false;
@@ -196,7 +203,7 @@ impl Machine {
                 return self.rebuild(params, local);
             }
             (_, State::Rebuilding(_, step @ RebuildStep::AwaitingPeerQps), EpochMsg::Qps(theirs)) => {
-                *step = RebuildStep::Connecting;
+                *step = RebuildStep::ConnectingQps;
                 self.act(Action::ConnectQps(theirs));
             }
             (_, State::Rebuilding(_, RebuildStep::AwaitingGo), EpochMsg::Go) => self.resume(),
@@ -365,7 +372,7 @@ impl Machine {
         Some(LinkFault { rail: qps.stalled_rail, error })
     }
 
-    /// A new connection fails on anything but the network. One that has run tries another path instead.
+    /// Fails if `error` ends the session. Before the first epoch only the network's errors are retried; later, all.
     pub fn check_retriable(&self, error: &Error) -> Result<()> {
         if error.kind() == Kind::Remote || self.has_run() { Ok(()) } else { Err(error.clone()) }
     }

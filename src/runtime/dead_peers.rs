@@ -1,4 +1,5 @@
-//! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall.
+//! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall. A host that only goes
+//! silent is timed out by `recovery/hold.rs`.
 //!
 //! One that also closed its TCP link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
 //! and it lives for as long as one is acknowledged. `docs/dev/protocol.md` has the table.

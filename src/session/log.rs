@@ -67,7 +67,7 @@ impl SessionLog {
             Report::PairFailed { name, reason } => session
                 .label(Event::error("pair_failed", &error!(ProbeFailed, "{reason}")).text("path", name))
                 .record(),
-            Report::HeldNearGpu => log::log!(
+            Report::OnlyFarNicsWork => log::log!(
                 self.level(session, TOO_FAR_FOR_GPU),
                 "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}"
             ),

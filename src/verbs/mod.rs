@@ -11,7 +11,7 @@ mod library;
 mod memory;
 mod port;
 mod qp;
-mod route;
+mod qp_attrs;
 mod work;
 
 use std::ffi::c_int;
@@ -28,7 +28,7 @@ pub use self::library::{Ece, Library};
 pub use self::memory::{Access, DmaBuf, Mr, Pd, PinnedPages};
 pub use self::port::{Gid, Port};
 pub use self::qp::{Qp, QpSpec};
-pub use self::route::{RetryPolicy, Route};
+pub use self::qp_attrs::{RetryPolicy, Route};
 pub(crate) use self::work::SendChain;
 pub use self::work::{Operation, ReceiveBatch, SendRequest, Verb};
 use crate::error::{Result, error};

@@ -1,6 +1,6 @@
 //! The last warning after an error, which is all that `ncclGetLastError` shows.
 
-use keel::observe::log_line::LineKind;
+use keel::observe::log_marks::LineKind;
 use keel_driver::log;
 use softverbs_control::Loss;
 

@@ -34,7 +34,7 @@ fn a_result_from_before_the_fault_proves_nothing() {
     let mut search = Search::new(2, &[0], &[0]);
     search.settle(|_| true);
     search.now += MOMENT;
-    search.trust_from = Some(search.now);
+    search.ignore_probes_before = Some(search.now);
     assert_eq!(search.rails(), []);
     assert_eq!(search.settle(|_| true), [(0, 0)]);
 }
