@@ -94,6 +94,8 @@ pub fn own_costs<'a>(profile: &'a str, library: &Path) -> Result<Vec<(&'a str, u
                 let count: u64 = line.split(' ').nth(1).unwrap_or("0").parse()?;
                 let payer = match (callee.take(), callee_object.take().unwrap_or(object)) {
                     _ if Path::new(object) != library => continue,
+                    // Waiting for a comm's lock is an artefact of valgrind, which runs one thread at a time.
+                    _ if function.ends_with("SpinLock::wait") => continue,
                     (None, _) => function,
                     (Some(_), to) if to == object || to.contains("/libibverbs.so") => continue,
                     (Some(callee), _) => callee,
@@ -118,6 +120,7 @@ mod tests {
         let profile = "ob=/driver\nfn=main\n1 1000\ncob=/plugin\ncfn=isend\ncalls=1 5\n1 547\n\
             ob=/plugin\nfn=isend\n5 30\ncfn=post\ncalls=1 9\n6 510\ncob=/libc\ncfn=memset\ncalls=1 0\n7 7\n\
             fn=post\n9 10\ncob=/lib/libibverbs.so.1\ncfn=post_send\ncalls=1 0\n9 500\n\
+            fn=RawSpinLock::wait\n3 9000\n\
             ob=/libc\nfn=memset\n0 207\n";
         let costs = own_costs(profile, Path::new("/plugin")).unwrap();
         assert_eq!(costs, [("isend", 30), ("post", 10), ("memset", 7)]);
