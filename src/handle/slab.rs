@@ -54,8 +54,9 @@ impl<T: Default> Slab<T> {
     pub fn reclaim(&mut self) -> Option<(Handle, &mut T)> {
         let entry = self.entries.get_mut(self.first_free as usize)?;
         let handle = Handle(self.next.0 | self.first_free);
-        self.first_free = std::mem::replace(&mut entry.handle, handle).0;
         self.next = self.next.next_generation();
+        self.first_free = entry.handle.0;
+        entry.handle = handle;
         Some((handle, &mut entry.value))
     }
 }

@@ -162,7 +162,11 @@ impl Receiver {
         // In a running stream of small messages, a credit is kept back while the sender holds more than are kept.
         let follows_small =
             std::mem::replace(&mut self.just_reported, NOTHING_REPORTED) <= MAX_COALESCING_SIZE;
-        if follows_small && sequence >= self.coalesce_from && !self.are_credits_due() {
+        if follows_small
+            && self.window.awaits_several()
+            && sequence >= self.coalesce_from
+            && !self.are_credits_due()
+        {
             self.is_coalescing = true;
         } else if self.advertised == sequence && qps.has_room() {
             self.advertised = sequence + 1;

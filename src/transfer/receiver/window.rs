@@ -51,6 +51,12 @@ impl Window {
         self.end + u64::from(from_oldest_slot.trailing_zeros()) - WINDOW as u64
     }
 
+    /// Whether more than one message has not arrived. It is quicker than [`Self::oldest`].
+    #[inline(always)]
+    pub fn awaits_several(&self) -> bool {
+        self.awaited & self.awaited.wrapping_sub(1) != 0
+    }
+
     pub fn arrived(&self) -> u64 {
         self.end - u64::from(self.awaited.count_ones())
     }
