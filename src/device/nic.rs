@@ -15,7 +15,7 @@ use crate::config::{Config, warn_once};
 use crate::error::{Cause, Kind, Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
-use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, Port};
+use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, PinnedPages, Port};
 
 /// The longest message of a port that reports no limit. Every known NIC takes this much.
 const DEFAULT_MAX_MESSAGE: u32 = 1 << 30;
@@ -62,7 +62,7 @@ pub struct Nic {
     pkey_index: AtomicU16,
     pd: Mutex<Weak<Pd>>,
     control: Pools,
-    empty_write_target: Mutex<Weak<ControlBlock>>,
+    empty_write_target: Mutex<Weak<PinnedPages>>,
 }
 
 impl Nic {
@@ -307,16 +307,20 @@ impl Nic {
         self.control.take(exposure, || self.pd())
     }
 
-    /// The block that peers name in their empty writes, as some adapters check the key even of those. Connections
-    /// share it, and it goes with the last of them.
-    pub(crate) fn empty_write_target(&self) -> Result<Arc<ControlBlock>> {
+    /// The page at which peers aim their empty writes, as some adapters check the key even of those. Every peer gets
+    /// that key, so it opens nothing else. Connections share the page, and it goes with the last of them.
+    pub(crate) fn empty_write_target(&self) -> Result<Arc<PinnedPages>> {
         if let Some(shared) = self.empty_write_target.lock().upgrade() {
             return Ok(shared);
         }
-        // Registering can block, so the lock is not held. A race only makes a second block.
-        let block = Arc::new(self.control_block(Exposure::PeerWrites)?);
-        *self.empty_write_target.lock() = Arc::downgrade(&block);
-        Ok(block)
+        // Registering can block, so the lock is not held. A race only makes a second page.
+        let page = Arc::new(PinnedPages::new(
+            &self.pd()?,
+            ControlBlock::LEN,
+            Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+        )?);
+        *self.empty_write_target.lock() = Arc::downgrade(&page);
+        Ok(page)
     }
 
     /// The access flag that a flush needs on GPU memory.

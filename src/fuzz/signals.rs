@@ -75,7 +75,8 @@ pub fn signals(input: &[u8]) {
                 let qps = vec![qp; params.layout.qps().min(256)];
                 step(EpochMsg::Fenced(Delivered::default()));
                 step(EpochMsg::Prepare(params.clone()));
-                step(EpochMsg::Qps(QpSetInfo { params, qps, ring, empty_targets: vec![ring], max_write }));
+                let empty_targets = vec![ring; params.rails.len()];
+                step(EpochMsg::Qps(QpSetInfo { params, qps, ring, empty_targets, max_write }));
                 step(EpochMsg::Go);
             }
             Act::Traffic { len } => {

@@ -10,10 +10,10 @@ use super::factory::{ControlMem, Depths, QpFactory};
 use super::fault::{Fault, QpLabel};
 use super::non_empty::NonEmpty;
 use crate::control::message::{EpochParams, QpSetInfo, RemoteBlock};
-use crate::device::{ControlBlock, Exposure, Nic};
+use crate::device::{Exposure, Nic};
 use crate::error::{Error, Result, error};
 use crate::transfer::{MAX_GROUP, MAX_WRITE, Role, WINDOW};
-use crate::verbs::{Access, Address, Completion, Cq, status};
+use crate::verbs::{Access, Address, Completion, Cq, PinnedPages, status};
 
 /// One under a power of two, since drivers add a spare entry and then round up.
 const SEND_DEPTH: u32 = WINDOW as u32 - 1;
@@ -29,8 +29,8 @@ pub(super) struct Rail {
     /// Counted only beside other rails.
     pub traffic: Traffic,
     pub nic: Arc<Nic>,
-    /// What the peer's empty writes name.
-    empty_target: Arc<ControlBlock>,
+    /// Where the peer's empty writes go.
+    empty_target: Arc<PinnedPages>,
 }
 
 /// The verbs objects of one epoch.
@@ -102,7 +102,7 @@ impl Queues {
         }
         let ring =
             if matches!(exposure, Exposure::Private) { Default::default() } else { memory.remote_block() };
-        let remote = |block: &ControlBlock| RemoteBlock { address: block.addr(), key: block.rkey() };
+        let remote = |page: &PinnedPages| RemoteBlock { address: page.addr() as u64, key: page.mr().rkey() };
         let empty_targets = rails.iter().map(|rail| remote(&rail.empty_target)).collect();
         let max_write = nics.iter().map(|(nic, _)| nic.max_message).fold(MAX_WRITE, u32::min);
         let queues = Self { rails: NonEmpty::new(rails), qps: NonEmpty::new(qps), memory, depths: depths(0) };
@@ -129,7 +129,7 @@ impl Queues {
             factory.connect(&qp.qp, own, other, attrs).map_err(on_rail)?;
             own.ece = agreed.and_then(|_| qp.qp.query_ece());
             qp.label.set_remote(other);
-            qp.empty_target = theirs.empty_targets.get(usize::from(rail)).copied().unwrap_or_default();
+            qp.empty_target = theirs.empty_targets[usize::from(rail)];
             if is_adaptive {
                 qp.use_adaptive_routing(u32::try_from(factory.config.ar_threshold).unwrap_or(u32::MAX));
             }

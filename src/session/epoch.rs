@@ -67,7 +67,9 @@ impl EpochResources {
 
     pub fn connect(&mut self, session: &Session, theirs: &QpSetInfo) -> Result<Event> {
         let fits = |next: &&mut NextEpoch| {
-            next.ours.params == theirs.params && next.ours.qps.len() == theirs.qps.len()
+            next.ours.params == theirs.params
+                && next.ours.qps.len() == theirs.qps.len()
+                && next.ours.empty_targets.len() == theirs.empty_targets.len()
         };
         let NextEpoch { qps, ours, .. } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
         Ok(Event::QpsConnected(match qps.connect(&self.factory, session.role, ours, theirs) {

@@ -47,7 +47,7 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
         // The probe's queue pairs and blocks go a moment later.
-        eventually("the end of the probe", || (rig.verbs.live().qps, rig.verbs.live().mrs) == (2, 3));
+        eventually("the end of the probe", || (rig.verbs.live().qps, rig.verbs.live().mrs) == (2, 4));
         let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 1000)?;
         deliver(&pair, &source, &target, 1000, 1)?;
 
@@ -60,10 +60,16 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
         let [sender, receiver] =
             ["soft0", "soft1"].map(|device| move |rights: u32| (device.to_owned(), rights));
         let (ring, flushed_byte, staging) = (LOCAL_WRITE | REMOTE_WRITE, LOCAL_WRITE, REMOTE_READ);
-        let empty_target = receiver(ring);
+        let empty_target = LOCAL_WRITE | REMOTE_WRITE;
         assert_eq!(
             sorted(mrs.collect()),
-            [sender(ring), receiver(flushed_byte), empty_target, receiver(staging)]
+            [
+                sender(ring),
+                sender(empty_target),
+                receiver(flushed_byte),
+                receiver(empty_target),
+                receiver(staging)
+            ]
         );
         let (flusher, fetched_qp) = (REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
         assert_eq!(sorted(qps.collect()), [sender(REMOTE_WRITE), receiver(flusher), receiver(fetched_qp)]);
