@@ -40,6 +40,7 @@ use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::{Keys, Regions};
 use crate::transfer::{Delivered, QpLayout, Role};
+use crate::transfer::{MAX_MESSAGE, MAX_REQUESTS};
 use crate::verbs::Completion;
 
 pub struct Comm {
@@ -63,7 +64,9 @@ impl Comm {
             return None;
         };
         if comm.sender.is_still_starved(qps) {
-            return Some(Posted::Declined);
+            let is_valid = desc.len <= MAX_MESSAGE
+                && self.regions.find(desc.memory, desc.address, desc.len as u32).is_some();
+            return is_valid.then_some(Posted::Declined);
         }
         let Some(request) = comm.try_isend::<true>(qps, &self.regions, desc)? else {
             return Some(Posted::Declined);
@@ -142,7 +145,8 @@ impl Comm {
     /// Follows [`Posted::Observed`]. Returns a QP if NCCL's profiler is to be told of the request.
     #[inline(always)]
     pub fn observe_post(&mut self, request: Handle) -> Option<ProfiledQp> {
-        self.observers.posted(request).then(|| ProfiledQp {
+        // A late send has a handle beyond the real ones, and is never reported done.
+        (request.index() < MAX_REQUESTS && self.observers.posted(request)).then(|| ProfiledQp {
             nic: self.stats.rails.first().map_or(0, |rail| rail.nic),
             number: self.qps.as_deref().map_or(0, QpSet::first_qp_number),
         })

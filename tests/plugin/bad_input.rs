@@ -266,3 +266,21 @@ fn a_stale_context_and_calls_before_init() {
         net.pair(0, 1)?.transfer(64, 1)
     });
 }
+
+#[test]
+fn a_bad_send_is_refused_while_good_ones_wait_for_credit() {
+    case().run(|_, net| {
+        let pair = net.pair(0, 1)?;
+        let source = pair.send.allocate(64)?;
+        for _ in 0..200 {
+            assert!(
+                pair.send.isend(source.all(), 0)?.is_none() && pair.send.isend(source.all(), 0)?.is_none()
+            );
+            // SAFETY: Keel checks the range.
+            let outcome =
+                unsafe { net.table().isend(pair.send.raw(), std::ptr::null_mut(), 8, 0, source.handle()) };
+            rejected(outcome, BAD, &["the buffer is NULL"]);
+        }
+        Ok(())
+    });
+}

@@ -4,6 +4,8 @@ use std::thread;
 
 use keel_driver::{Registration, poll_until};
 
+use keel_driver::profiler;
+
 use crate::rig::*;
 
 /// As many as NCCL lets a comm have open.
@@ -54,13 +56,16 @@ fn sends_after_the_peer_deregistered_are_accepted_and_fail_in_test() {
 }
 
 #[test]
-fn such_sends_are_limited_like_any_others() {
+fn such_sends_are_limited_like_any_others_and_start_no_profiler_event() {
+    profiler::offer();
     case().run(|_, net| {
         let Pair { send, recv } = net.pair(0, 1)?;
         receive_and_leave(recv)?;
         await_the_senders_failure();
         let buffer = send.allocate(64)?;
+        profiler::record(true);
         (0..256).try_for_each(|_| send.send(buffer.all(), 1).map(drop))?;
+        assert!(profiler::events().is_empty());
         refused(send.isend(buffer.all(), 1), Code::REMOTE_ERROR, &["deregistered"]);
         Ok(())
     });
