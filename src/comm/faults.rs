@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::error::{Error, Kind, Result};
-use crate::rdma::fault::{Fault, LinkFault};
+use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::qp_set::QpSet;
 
 #[repr(C)]
@@ -14,7 +14,7 @@ pub struct Faults {
     pub wakes_session: bool,
     pub stalled_rail: Option<u8>,
     /// The first of this epoch.
-    pub link: Option<LinkFault>,
+    pub link: Option<PathFault>,
     /// For how long a failure of the peer or the network is kept from NCCL.
     error_delay: Duration,
     /// Both ends, for messages.
@@ -56,7 +56,7 @@ impl Faults {
     #[inline(never)]
     pub fn note(&mut self, fault: Fault) {
         match fault {
-            Fault::Link(fault) if self.link.is_none() => self.link = Some(fault),
+            Fault::Path(fault) if self.link.is_none() => self.link = Some(fault),
             Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }

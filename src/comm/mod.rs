@@ -35,7 +35,7 @@ use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
 use crate::observe::status::Objects;
-use crate::rdma::fault::{Fault, LinkFault};
+use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::transfer::memory::{Keys, Regions};
@@ -331,7 +331,7 @@ impl Comm {
         }
     }
 
-    pub fn link_fault(&self) -> Option<LinkFault> {
+    pub fn path_fault(&self) -> Option<PathFault> {
         self.faults.link.clone()
     }
 

@@ -11,7 +11,7 @@ use crate::transfer::receiver::Receive;
 use crate::transfer::sender::Send;
 use crate::transfer::{MAX_GROUP, MAX_REQUESTS};
 
-/// Requests between two samples. One more is a prime, so that no pattern of NCCL's falls in step with it.
+/// Requests between two samples. The period, 251, is prime, so that no pattern of NCCL's falls in step with it.
 const MAX_SAMPLE_STRIDE: u32 = 250;
 /// Requests in a row that NCCL's profiler may pass over before it is offered only samples again.
 const PROFILER_INTEREST: u32 = 1024;

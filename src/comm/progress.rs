@@ -37,7 +37,7 @@ pub enum Use {
     Written,
 }
 
-/// A comm's end of its connection. It has a tag of its own, which is quicker to test than a niche.
+/// A comm's end of its connection. An explicit discriminant is quicker to test.
 #[repr(u8)]
 pub enum Endpoint {
     Send(SendComm),

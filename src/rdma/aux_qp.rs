@@ -1,4 +1,4 @@
-//! A QP with a CQ and a control page of its own: a probe, or a flush's reader.
+//! A QP with a CQ and a control block of its own: a probe, or a flush's reader.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -59,7 +59,7 @@ impl AuxQp {
         factory.connect(&self.qp, &self.info, theirs, attrs)
     }
 
-    /// Its control page, as its peer names it.
+    /// Its control block, as its peer names it.
     pub fn block(&self) -> RemoteBlock {
         self.memory.remote_block()
     }
@@ -69,7 +69,7 @@ impl AuxQp {
         self.posted - self.completed < self.depth.into()
     }
 
-    /// Moves `len` bytes between its control page and `remote`.
+    /// Moves `len` bytes between its control block and `remote`.
     #[inline(always)]
     pub fn post(&mut self, verb: Verb, remote: RemoteBlock, len: u32) -> Result<(), Fault> {
         let mut space = [MaybeUninit::uninit()];
@@ -83,7 +83,7 @@ impl AuxQp {
             signalled: true,
             inline: false,
         });
-        // SAFETY: the only local memory is the control page, which the QP holds.
+        // SAFETY: the only local memory is the control block, which the QP holds.
         match unsafe { self.qp.post_chain(chain) } {
             0 => self.posted += 1,
             code => return Err(self.label.refusal("ibv_post_send", code)),

@@ -34,7 +34,7 @@ pub struct DataQp {
     max_with_imm: u32,
     pub qp: Qp,
     pub label: QpLabel,
-    /// What empty writes name at the peer.
+    /// The remote address and rkey for zero-length writes.
     pub empty_target: RemoteBlock,
     recvs: ReceiveBatch,
     watchdog: Watchdog,
@@ -154,7 +154,7 @@ impl DataQp {
     /// Posts one work request that is no part of a message, after filling in its id. `index` is this QP's.
     ///
     /// # Safety
-    /// Its local bytes are in the control page that the QP holds.
+    /// Its local bytes are in the control block that the QP holds.
     #[inline(always)]
     pub unsafe fn post_control(&mut self, index: usize, operation: Operation) -> Result<(), Refused> {
         self.posted = self.posted.wrapping_add(1);

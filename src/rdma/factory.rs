@@ -29,7 +29,7 @@ pub struct QpFactory {
     pub owner: ProcessKey,
 }
 
-/// The control page of a set of QPs, and their share of the QP limit. Both are held until the last of them is gone.
+/// The control block of a set of QPs, and their share of the QP limit. Both are held until the last of them is gone.
 pub struct ControlMem {
     pub block: ControlBlock,
     _claim: Box<dyn Send + Sync>,

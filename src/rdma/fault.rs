@@ -13,14 +13,14 @@ use crate::verbs::{Completion, status};
 
 /// A fault that new QPs, perhaps on another path, may cure.
 #[derive(Clone, Debug)]
-pub struct LinkFault {
+pub struct PathFault {
     /// `None` if no one rail is to blame.
     pub rail: Option<u8>,
     pub error: Error,
 }
 
 pub enum Fault {
-    Link(LinkFault),
+    Path(PathFault),
     Fatal(Error),
 }
 
@@ -30,12 +30,12 @@ impl Fault {
     pub fn of_call(call: &str, code: i32, rail: u8, nic: &Nic) -> Self {
         let cause = io::Error::from_raw_os_error(code.saturating_abs());
         let error = error!(QpFailed, "{call} failed on {}: {cause}", at_this_host(&nic.name));
-        Self::Link(LinkFault { rail: Some(rail), error })
+        Self::Path(PathFault { rail: Some(rail), error })
     }
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Link(fault) => fault.error,
+            Self::Path(fault) => fault.error,
             Self::Fatal(error) => error,
         }
     }
@@ -97,7 +97,7 @@ impl QpLabel {
         // A QP that is connected to itself has neither a path nor a peer.
         let at = |end| if remote == self.local { End::Local } else { end };
         let link =
-            |error: Error, end| Fault::Link(LinkFault { rail: Some(self.rail), error: error.at(at(end)) });
+            |error: Error, end| Fault::Path(PathFault { rail: Some(self.rail), error: error.at(at(end)) });
         let access = |end| {
             let error = error!(
                 MemoryAccess,

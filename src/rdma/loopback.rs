@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::aux_qp::AuxQp;
 use super::factory::QpFactory;
-use super::fault::{Fault, LinkFault};
+use super::fault::{Fault, PathFault};
 use crate::control::message::{RemoteBlock, TrafficClass};
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result, error};
@@ -59,7 +59,7 @@ impl Loopback {
             match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
                 Ok(reader) => Ok(reader),
                 Err(error) if has_moved(nic, address) => {
-                    Err(Fault::Link(LinkFault { rail: Some(rail as u8), error }))
+                    Err(Fault::Path(PathFault { rail: Some(rail as u8), error }))
                 }
                 Err(error) => Err(Fault::Fatal(error)),
             }

@@ -251,7 +251,7 @@ impl QpSet {
             signalled,
             inline: matches!(verb, Verb::Write),
         };
-        // SAFETY: the local bytes are in the ring, which is in the control page.
+        // SAFETY: the local bytes are in the ring, which is in the control block.
         let posted = unsafe { self.queues.qps[0].post_control(0, operation) };
         self.check_post(0, posted);
     }
@@ -292,7 +292,7 @@ impl QpSet {
     #[cold]
     #[inline(never)]
     fn note(&mut self, fault: Fault) {
-        if matches!((self.fault.as_deref(), &fault), (None, _) | (Some(Fault::Link(_)), Fault::Fatal(_))) {
+        if matches!((self.fault.as_deref(), &fault), (None, _) | (Some(Fault::Path(_)), Fault::Fatal(_))) {
             self.fault = Some(Box::new(fault));
         }
     }

@@ -15,7 +15,7 @@ use crate::error::{End, Error, Result, error};
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Rail, warnings};
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::transfer::{Delivered, MAX_QPS, QpLayout};
 
 /// What `connect` was asked for.
@@ -38,9 +38,9 @@ pub struct Initiator {
     prober: Prober,
     stalls: StallPolicy,
     /// A stall that the receiver has reported in this epoch, and not taken back.
-    remote_stall: Option<LinkFault>,
+    remote_stall: Option<PathFault>,
     /// The fault for which this end is fencing, until the fence shows whether the epoch moved anything.
-    fencing_for: Option<(LinkFault, Evidence)>,
+    fencing_for: Option<(PathFault, Evidence)>,
 }
 
 /// How a fault showed.
@@ -77,7 +77,7 @@ impl Initiator {
             Event::Message(SessionMsg::Suspect { epoch, rail, reason, is_certain })
                 if epoch == machine.epoch() =>
             {
-                let fault = LinkFault { rail, error: reason.to_error("at the receiver, ") };
+                let fault = PathFault { rail, error: reason.to_error("at the receiver, ") };
                 if is_certain {
                     self.fail_over(machine, fault, health)?;
                 } else {
@@ -135,7 +135,7 @@ impl Initiator {
     }
 
     /// Probes while the QPs stay up, and gives them up only for a path that works.
-    fn on_stall(&mut self, machine: &mut Machine, stall: LinkFault, health: &mut Health) -> Result<()> {
+    fn on_stall(&mut self, machine: &mut Machine, stall: PathFault, health: &mut Health) -> Result<()> {
         let (config, now) = (machine.config.clone(), machine.now);
         if machine.outage().is_none() {
             machine.suspect(OutageKind::Stall, &stall.error).ignore_probes_before = Some(now);
@@ -159,7 +159,7 @@ impl Initiator {
     }
 
     /// The QPs have failed, or could not be made.
-    fn fail_over(&mut self, machine: &mut Machine, fault: LinkFault, health: &Health) -> Result<()> {
+    fn fail_over(&mut self, machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
         let (was_up, now) = (machine.qps_are_up(), machine.now);
         let outage = machine.suspect(OutageKind::Fault, &fault.error);
         if was_up {
@@ -329,7 +329,7 @@ impl Initiator {
 }
 
 /// Records a fault as a failed probe of the rail that it names, or of all, in the latest rebuild.
-fn blame(machine: &Machine, fault: &LinkFault, planner: &Planner, paths: &mut PathTable) {
+fn blame(machine: &Machine, fault: &PathFault, planner: &Planner, paths: &mut PathTable) {
     let began = machine.outage().map_or(machine.now, |outage| outage.began);
     for (index, Rail { pair, .. }) in machine.attempted_rails().enumerate() {
         if fault.rail.is_none_or(|rail| index == usize::from(rail)) {

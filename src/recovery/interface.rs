@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::path::inventory::Inventory;
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Pair, Rail};
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::transfer::Delivered;
 use crate::verbs::Address;
 
@@ -40,7 +40,7 @@ pub struct PeerStatus {
 /// What the data path has noticed about the QPs that are up.
 #[derive(Default)]
 pub struct QpStatus {
-    pub fault: Option<LinkFault>,
+    pub fault: Option<PathFault>,
     /// A rail on which nothing has been acknowledged for `NCCL_KEEL_STALL_MSEC`.
     pub stalled_rail: Option<u8>,
 }
@@ -60,8 +60,8 @@ pub enum Event {
         delivered: Delivered,
         made_progress: bool,
     },
-    QpsCreated(Result<QpSetInfo, LinkFault>),
-    QpsConnected(Result<QpSetInfo, LinkFault>),
+    QpsCreated(Result<QpSetInfo, PathFault>),
+    QpsConnected(Result<QpSetInfo, PathFault>),
     ProbeQpCreated {
         number: u32,
         qp: Result<QpInfo>,

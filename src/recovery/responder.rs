@@ -7,7 +7,7 @@ use super::probes::Answers;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
 use crate::error::Result;
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 
 #[derive(Default)]
 pub struct Responder {
@@ -74,7 +74,7 @@ impl Responder {
 }
 
 /// Fences this end, and has the sender begin the next epoch.
-fn ask_for_failover(machine: &mut Machine, fault: LinkFault, health: &Health) -> Result<()> {
+fn ask_for_failover(machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
     machine.suspect(OutageKind::Fault, &fault.error);
     machine.confirm_fault(&fault.error, health)?;
     machine.send(suspicion(machine, &fault, true));
@@ -82,7 +82,7 @@ fn ask_for_failover(machine: &mut Machine, fault: LinkFault, health: &Health) ->
     Ok(())
 }
 
-fn suspicion(machine: &Machine, fault: &LinkFault, is_certain: bool) -> SessionMsg {
+fn suspicion(machine: &Machine, fault: &PathFault, is_certain: bool) -> SessionMsg {
     SessionMsg::Suspect {
         epoch: machine.epoch(),
         rail: fault.rail,

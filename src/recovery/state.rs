@@ -41,7 +41,7 @@ use crate::control::message::{EpochMsg, EpochParams, ErrorInfo, QpSetInfo, Sessi
 use crate::error::{Cause, Error, Kind, Result, error};
 use crate::path::Rail;
 use crate::path::inventory::Inventory;
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::transfer::{Delivered, Role};
 
 #[derive(Default)]
@@ -187,7 +187,7 @@ impl Machine {
         epoch: u32,
         message: EpochMsg,
         local: &Inventory,
-    ) -> Result<(), LinkFault> {
+    ) -> Result<(), PathFault> {
         match (self.role, &mut self.state, message) {
             (Role::Receiver, _, EpochMsg::Fenced(theirs)) if epoch > self.epoch => {
                 self.epoch = epoch;
@@ -213,7 +213,7 @@ impl Machine {
     }
 
     /// `Probing` to `Rebuilding`. An error means that one of this end's NICs is down.
-    pub fn rebuild(&mut self, params: EpochParams, local: &Inventory) -> Result<(), LinkFault> {
+    pub fn rebuild(&mut self, params: EpochParams, local: &Inventory) -> Result<(), PathFault> {
         if self.role == Role::Sender {
             // First, so that both ends create their QPs at the same time.
             self.send_epoch_msg(EpochMsg::Prepare(params.clone()));
@@ -222,7 +222,7 @@ impl Machine {
         self.attempt = params.rails.iter().map(|&rail| (rail, local.revision(self.own_nic(rail)))).collect();
         let nics = params.rails.iter().enumerate().map(|(index, &rail)| {
             let (nic, rail) = (self.own_nic(rail), Some(index as u8));
-            Ok((nic, local.address(nic).map_err(|error| LinkFault { rail, error })?))
+            Ok((nic, local.address(nic).map_err(|error| PathFault { rail, error })?))
         });
         let nics = nics.collect::<Result<_, _>>()?;
         self.act(Action::CreateQps { params, nics });
@@ -354,9 +354,9 @@ impl Machine {
     }
 
     /// A fault that rules out going on with the QPs that are up. A port's change explains more than failed work does.
-    pub fn certain_fault(&self, qps: &QpStatus, local: &Inventory) -> Option<LinkFault> {
+    pub fn certain_fault(&self, qps: &QpStatus, local: &Inventory) -> Option<PathFault> {
         let changed = self.attempt.iter().enumerate().find_map(|(index, &(rail, revision))| {
-            Some(LinkFault {
+            Some(PathFault {
                 rail: Some(index as u8),
                 error: local.change_since(self.own_nic(rail), revision)?,
             })
@@ -365,11 +365,11 @@ impl Machine {
     }
 
     /// Missing acknowledgements, which may be congestion.
-    pub fn stall(&self, qps: &QpStatus, local: &Inventory) -> Option<LinkFault> {
+    pub fn stall(&self, qps: &QpStatus, local: &Inventory) -> Option<PathFault> {
         let nic = local.name_at_host(self.own_nic(*self.rails.get(usize::from(qps.stalled_rail?))?));
         let error =
             error!(Stall, "nothing sent on {nic} was acknowledged for {} ms", self.config.stall.as_millis());
-        Some(LinkFault { rail: qps.stalled_rail, error })
+        Some(PathFault { rail: qps.stalled_rail, error })
     }
 
     /// Fails if `error` ends the session. Before the first epoch only the network's errors are retried; later, all.

@@ -14,7 +14,7 @@ use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::thread_counters;
 use crate::rdma::factory::QpFactory;
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::rdma::setup::RetiredQps;
@@ -57,7 +57,7 @@ impl EpochResources {
         let rails: Vec<_> =
             nics.into_iter().map(|(nic, address)| (self.nics.get(nic).clone(), address)).collect();
         let created = QpSet::build(&self.factory, session.role, &rails, params)
-            .map_err(|error| LinkFault { rail: None, error })
+            .map_err(|error| PathFault { rail: None, error })
             .and_then(|(qps, ours)| {
                 memory::move_to(session, rails.iter().map(|(nic, _)| nic.clone()).collect())?;
                 Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
@@ -74,7 +74,7 @@ impl EpochResources {
         let NextEpoch { qps, ours, .. } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
         Ok(Event::QpsConnected(match qps.connect(&self.factory, session.role, ours, theirs) {
             Ok(()) => Ok(ours.clone()),
-            Err((rail, error)) => Err(LinkFault { rail: Some(rail), error }),
+            Err((rail, error)) => Err(PathFault { rail: Some(rail), error }),
         }))
     }
 

@@ -19,7 +19,7 @@ use crate::handle::Handle;
 use crate::observe::origin::at_this_host;
 use crate::path::NicSet;
 use crate::path::planner::TOO_FAR_FOR_GPU;
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::recovery::Outcome;
 use crate::transfer::Role;
 use crate::transfer::memory::{Region, unknown_handle};
@@ -168,16 +168,16 @@ pub(super) fn linger(session: &Session, is_busy: impl Fn(&Comm) -> bool) -> bool
 }
 
 /// Registers all of a fenced session's memory on the NICs of its next epoch, and gives the comm the new keys.
-pub(super) fn move_to(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), LinkFault> {
+pub(super) fn move_to(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
     let mut registrations = session.memory.registrations.lock();
     let too_far = rails.iter().position(|nic| !may_hold_gpu_memory(session, nic));
     if let Some(rail) = too_far.filter(|_| registrations.has_gpu_memory()) {
-        return Err(LinkFault { rail: Some(rail as u8), error: error!(GpuTooFar, "{TOO_FAR_FOR_GPU}") });
+        return Err(PathFault { rail: Some(rail as u8), error: error!(GpuTooFar, "{TOO_FAR_FOR_GPU}") });
     }
     let keys = registrations.move_to(rails, &session.device.members)?;
     let rekey =
         |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
-    session.with_comm(rekey).map_err(|error| LinkFault { rail: None, error })
+    session.with_comm(rekey).map_err(|error| PathFault { rail: None, error })
 }
 
 /// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.

@@ -9,7 +9,7 @@ use super::limits::Reservation;
 use crate::device::{Nic, Registration};
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::transfer::memory::Keys;
 use crate::verbs::Mr;
 
@@ -36,14 +36,14 @@ impl Entry {
     }
 
     /// Registers on the NICs where it is not yet.
-    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, LinkFault> {
+    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, PathFault> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
             let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
             if known.is_none() {
                 self.mrs.push((
                     nic.index,
-                    self.registration.on(nic).map_err(|error| LinkFault { rail: Some(rail as u8), error })?,
+                    self.registration.on(nic).map_err(|error| PathFault { rail: Some(rail as u8), error })?,
                 ));
             }
             keys[rail] = key(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1);
@@ -89,7 +89,7 @@ impl Registrations {
         &mut self,
         rails: Vec<Arc<Nic>>,
         primary: &[Arc<Nic>],
-    ) -> Result<Vec<(Handle, Keys)>, LinkFault> {
+    ) -> Result<Vec<(Handle, Keys)>, PathFault> {
         let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, self.key)?));
         let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>();
         if keys.is_ok() {

@@ -117,7 +117,7 @@ impl SessionTask {
             return Ok(QpStatus::default());
         }
         let status = session
-            .with_comm(|comm| QpStatus { fault: comm.link_fault(), stalled_rail: comm.stalled_rail() })?;
+            .with_comm(|comm| QpStatus { fault: comm.path_fault(), stalled_rail: comm.stalled_rail() })?;
         // Work can fail before the port's event is read, and the port's state makes the better cause.
         if status.fault.is_some() {
             self.ports.refresh_if_older_than(PORT_QUERY_FRESH_FOR);

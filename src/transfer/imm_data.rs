@@ -3,7 +3,7 @@
 use super::{LINE, WINDOW, slot_of};
 
 const STRIPED: u32 = WINDOW as u32;
-/// The size counts whole lines, since its bytes would not fit.
+/// The size counts 128-byte lines, since its bytes would not fit.
 const IN_LINES: u32 = STRIPED << 1;
 const SIZE_SHIFT: u32 = 8;
 /// Parts shorter than this are told to the byte.

@@ -13,7 +13,7 @@ use crate::error::{Error, error};
 use crate::path::inventory::{Inventory, NicState};
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Pair};
-use crate::rdma::fault::LinkFault;
+use crate::rdma::fault::PathFault;
 use crate::recovery::state::State;
 use crate::recovery::timers::PROBE_WRITES_TIMEOUT;
 use crate::recovery::{
@@ -96,7 +96,7 @@ struct Qps {
     is_running: bool,
     made_progress: bool,
     silent_since: Option<Instant>,
-    status: (Option<LinkFault>, Option<u8>),
+    status: (Option<PathFault>, Option<u8>),
 }
 
 pub struct Cluster {
@@ -575,10 +575,10 @@ pub fn nic_state(nic: u8) -> NicState {
     }
 }
 
-fn retry_exceeded() -> LinkFault {
-    LinkFault { rail: Some(0), error: error!(RetryExceeded, "IBV_WC_RETRY_EXC_ERR") }
+fn retry_exceeded() -> PathFault {
+    PathFault { rail: Some(0), error: error!(RetryExceeded, "IBV_WC_RETRY_EXC_ERR") }
 }
 
-fn unresolved() -> LinkFault {
-    LinkFault { rail: Some(0), error: error!(AddressUnresolved, "ibv_modify_qp timed out") }
+fn unresolved() -> PathFault {
+    PathFault { rail: Some(0), error: error!(AddressUnresolved, "ibv_modify_qp timed out") }
 }
