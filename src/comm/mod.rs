@@ -373,7 +373,7 @@ impl Comm {
     /// Starts an epoch, and replays what was not delivered.
     pub fn resume(&mut self, qps: QpSet, layout: QpLayout, loopback: Option<Loopback>, flushes_itself: bool) {
         self.endpoint.resume(&qps, layout, flushes_itself);
-        self.stats.abandon_epoch(&qps);
+        self.stats.begin_epoch(&qps);
         if let Some(loopback) = loopback {
             self.flusher.resume(loopback);
         }

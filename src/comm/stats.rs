@@ -88,7 +88,7 @@ impl CommStats {
         }
     }
 
-    pub fn abandon_epoch(&mut self, qps: &QpSet) {
+    pub fn begin_epoch(&mut self, qps: &QpSet) {
         self.rails = qps.nics().map(|nic| RailStats::new(nic.index)).collect();
     }
 
