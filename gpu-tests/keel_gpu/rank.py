@@ -54,7 +54,7 @@ class Rank:
         cutter.join()
         recoveries, before = self.keel.recoveries() - earlier, self.keel.traffic()
         wrong += self.all_reduce(ROUNDS_AROUND_THE_CUT)
-        least = ALL_REDUCE.least_traffic(max(self.plan.sizes), self.plan.protocol)
+        least = ALL_REDUCE.least_traffic(ROUNDS_AROUND_THE_CUT * max(self.plan.sizes), self.plan.protocol)
         afterwards = self.traffic_since(before, least)._asdict()
         return {"wrong": wrong, "nic": nic, "recoveries": recoveries, "rounds": self.rounds, **afterwards}
 
