@@ -271,6 +271,8 @@ fn a_stale_context_and_calls_before_init() {
 fn a_bad_send_is_refused_while_good_ones_wait_for_credit() {
     case().run(|_, net| {
         let pair = net.pair(0, 1)?;
+        // An empty ring looks as if the very first credit may have come.
+        pair.transfer(8, 1)?;
         let source = pair.send.allocate(64)?;
         for _ in 0..200 {
             assert!(
