@@ -12,6 +12,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::inventory::Inventory;
+
 /// The smallest that verbs knows.
 pub const MIN_MTU: u32 = 256;
 
@@ -33,6 +35,18 @@ pub struct Timing {
 pub struct Pair {
     pub sender: u8,
     pub receiver: u8,
+}
+
+impl Pair {
+    /// `mlx5_0 -> mlx5_1`, as the JSON has it.
+    pub fn name(self, sender: &Inventory, receiver: &Inventory) -> String {
+        format!("{} -> {}", sender.name(self.sender), receiver.name(self.receiver))
+    }
+
+    /// `mlx5_0@a -> mlx5_1@b`, as messages have it.
+    pub fn name_with_hosts(self, sender: &Inventory, receiver: &Inventory) -> String {
+        format!("{} -> {}", sender.name_at_host(self.sender), receiver.name_at_host(self.receiver))
+    }
 }
 
 /// A pair that a session runs on, with the MTU that passed its probe. A path is one rail, or several for a fused device.

@@ -255,11 +255,7 @@ impl Planner {
     }
 
     pub fn name(&self, pair: Pair) -> String {
-        format!(
-            "{} -> {}",
-            self.sender.inventory.name_at_host(pair.sender),
-            self.receiver.inventory.name_at_host(pair.receiver)
-        )
+        pair.name_with_hosts(&self.sender.inventory, &self.receiver.inventory)
     }
 
     /// What was tried and why each failed, best first, with pairs that failed alike listed together.
@@ -277,13 +273,12 @@ impl Planner {
         );
         // The hosts are said once, since NCCL cuts a long line.
         let (ours, theirs) = (&self.sender.inventory, &self.receiver.inventory);
-        let name = |pair: Pair| format!("{} -> {}", ours.name(pair.sender), theirs.name(pair.receiver));
         let mut groups: Vec<(String, Vec<String>)> = Vec::new();
         for pair in pairs {
             let reason = self.failure_reason(table, pair).unwrap_or_else(|| "no result yet".to_owned());
             match groups.iter_mut().find(|(known, _)| *known == reason) {
-                Some((_, names)) => names.push(name(pair)),
-                None => groups.push((reason, vec![name(pair)])),
+                Some((_, names)) => names.push(pair.name(ours, theirs)),
+                None => groups.push((reason, vec![pair.name(ours, theirs)])),
             }
         }
         let lines = groups.into_iter().map(|(reason, names)| format!("[{}: {reason}]", shorten(names, ", ")));

@@ -94,12 +94,8 @@ impl SessionLog {
         let (sender, receiver) = if is_sender { (local, &*remote) } else { (&*remote, local) };
         let peer_nic =
             |pair: Pair| remote.name(if is_sender { pair.receiver } else { pair.sender }).to_owned();
-        self.path = path::describe(rails, |pair| {
-            format!("{} -> {}", sender.name_at_host(pair.sender), receiver.name_at_host(pair.receiver))
-        });
-        let path = path::describe(rails, |pair| {
-            format!("{} -> {}", sender.name(pair.sender), receiver.name(pair.receiver))
-        });
+        self.path = path::describe(rails, |pair| pair.name_with_hosts(sender, receiver));
+        let path = path::describe(rails, |pair| pair.name(sender, receiver));
 
         let mut status = session.status.lock();
         (status.epoch, status.path) = (epoch, path);
