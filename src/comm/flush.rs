@@ -8,7 +8,7 @@ use crate::error::{Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 use crate::rdma::fault::Fault;
-use crate::rdma::loopback::Loopback;
+use crate::rdma::loopback::{Loopback, ReadError, Readers};
 use crate::transfer::memory::{Buffer, Region, Regions};
 use crate::transfer::receiver::Receive;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -19,39 +19,52 @@ const RESERVED_FLUSHES: usize = 32;
 #[derive(Default)]
 struct Flush {
     number: u64,
+    /// The byte that it reads.
+    address: u64,
     region: u32,
 }
 
+/// `Readers` are never dropped here, since that can block. Failed ones are kept until the session takes them.
 enum State {
     /// Everything written so far has been flushed, and nothing is being written.
     Settled,
-    /// `first` is the number of the loopback's first flush.
-    Reading { loopback: Loopback, first: u64 },
-    /// The session has the loopback, or it has failed.
-    Waiting,
+    /// Flushes wait for the session to open readers.
+    Unopened {
+        failed: Option<Box<Readers>>,
+    },
+    Reading(Box<Readers>),
+    /// Flushes wait for the final flush, or for the comm's failure.
+    Stopped {
+        failed: Option<Box<Readers>>,
+    },
 }
 
 /// A comm's flushes. They finish in the order in which they began.
 pub struct Flusher {
+    state: State,
     requests: Slab<Flush>,
     unposted: VecDeque<Buffer>,
     begun: u64,
     finished: u64,
-    state: State,
-    /// A failed loopback, kept so that the session can make its final flush.
-    broken: Option<Box<Loopback>>,
+    /// The number of the readers' first flush.
+    first: u64,
+    /// How many shared QPs in a row have failed under it before a flush finished.
+    losses: u8,
+    /// That of the epoch which runs, or ran last.
+    loopback: Option<Loopback>,
 }
 
 impl Flusher {
     pub fn new(slot: usize) -> Self {
-        let requests = Slab::growing(Handle::first(Kind::Flush, slot));
         Self {
-            requests,
+            state: State::Settled,
+            requests: Slab::growing(Handle::first(Kind::Flush, slot)),
             unposted: VecDeque::new(),
             begun: 0,
             finished: 0,
-            state: State::Settled,
-            broken: None,
+            first: 0,
+            losses: 0,
+            loopback: None,
         }
     }
 
@@ -115,15 +128,14 @@ impl Flusher {
         }
         let (handle, flush) =
             self.requests.claim().ok_or_else(|| error!(Internal, "a million flushes are open"))?;
-        *flush = Flush { number: self.begun, region: buffer.region };
+        *flush = Flush { number: self.begun, address: buffer.address, region: buffer.region };
         self.begun += 1;
-        match &mut self.state {
-            State::Reading { loopback, .. } if self.unposted.is_empty() && loopback.has_room() => {
-                if let Err(fault) = loopback.read(buffer.address, &region.keys) {
-                    self.on_fault(faults, fault);
-                }
-            }
-            _ => self.enqueue(regions, faults, buffer.address, buffer.region),
+        let is_posted = match &mut self.state {
+            State::Reading(readers) => self.unposted.is_empty() && readers.read(buffer.address, &region.keys),
+            _ => false,
+        };
+        if !is_posted {
+            self.enqueue(regions, faults, buffer.address, buffer.region);
         }
         Ok(handle)
     }
@@ -146,7 +158,7 @@ impl Flusher {
             return Ok(self.requests.release(handle));
         }
         // What a peer sent before it left can still be flushed.
-        if !matches!(self.state, State::Reading { .. }) {
+        if matches!(self.state, State::Stopped { .. }) {
             faults.check()?;
         }
         Ok(false)
@@ -171,60 +183,57 @@ impl Flusher {
         if receive.flush.is_null() { Ok(true) } else { self.test(regions, faults, receive.flush) }
     }
 
-    /// Takes in completions, and posts what waited for room.
+    /// Takes in completions, and posts what waited for its turn.
     #[inline(always)]
     pub fn advance(&mut self, regions: &Regions, faults: &mut Faults) {
-        let State::Reading { loopback, first } = &mut self.state else { return };
-        match loopback.poll() {
-            Ok(finished) => self.finished = *first + finished,
-            Err(fault) => return self.on_fault(faults, fault),
-        }
+        let State::Reading(readers) = &mut self.state else { return self.ask_for_readers(faults) };
+        let Some(finished) = readers.poll() else { return self.on_failure(faults) };
+        self.finished = self.first + finished;
         if !self.unposted.is_empty() {
-            self.post_queued(regions, faults);
+            self.post_queued(regions);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn post_queued(&mut self, regions: &Regions, faults: &mut Faults) {
-        faults.wakes_session |= self.unopened().is_some();
-        while let State::Reading { loopback, .. } = &mut self.state
-            && loopback.has_room()
-            && let Some(buffer) = self.unposted.pop_front()
+    fn post_queued(&mut self, regions: &Regions) {
+        while let State::Reading(readers) = &mut self.state
+            && let Some(buffer) = self.unposted.front()
+            && readers.read(buffer.address, &regions.of(buffer).keys)
         {
-            if let Err(fault) = loopback.read(buffer.address, &regions.of(&buffer).keys) {
-                self.on_fault(faults, fault);
+            self.unposted.pop_front();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn ask_for_readers(&self, faults: &mut Faults) {
+        faults.wakes_session |= self.awaits_readers();
+    }
+
+    /// A QP under the readers has failed.
+    #[cold]
+    #[inline(never)]
+    fn on_failure(&mut self, faults: &mut Faults) {
+        let Some(mut readers) = self.take_readers() else { return };
+        let error = readers.error();
+        self.finished = self.first + readers.finished();
+        match error {
+            ReadError::Lost => {
+                self.losses = if self.finished > self.first { 1 } else { self.losses + 1 };
+                self.state = State::Unopened { failed: Some(readers) };
+                self.ask_for_readers(faults);
+            }
+            ReadError::Fault(fault) => {
+                self.state = State::Stopped { failed: Some(readers) };
+                faults.note(fault);
             }
         }
     }
 
-    #[cold]
-    #[inline(never)]
-    fn on_fault(&mut self, faults: &mut Faults, fault: Fault) {
-        self.broken = self.take_loopback().map(Box::new);
-        faults.note(fault);
-    }
-
+    /// The loopback QPs that it reads through.
     pub fn qp_count(&self) -> usize {
-        if let State::Reading { loopback, .. } = &self.state { loopback.qp_count() } else { 0 }
-    }
-
-    /// The loopback, if a flush waits for the session to open it.
-    pub fn unopened(&self) -> Option<&Loopback> {
-        match &self.state {
-            State::Reading { loopback, .. } if self.is_busy() && loopback.qp_count() == 0 => Some(loopback),
-            _ => None,
-        }
-    }
-
-    /// Takes the outcome of opening the loopback. Hands it back if no flush waits for it any more.
-    pub fn install(&mut self, faults: &mut Faults, opened: Result<Loopback, Fault>) -> Option<Loopback> {
-        match (opened, &mut self.state) {
-            (Ok(opened), State::Reading { loopback, .. }) => *loopback = opened,
-            (Err(fault), State::Reading { .. }) => self.on_fault(faults, fault),
-            (opened, _) => return opened.ok(),
-        }
-        None
+        if let State::Reading(readers) = &self.state { readers.count() } else { 0 }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -232,16 +241,79 @@ impl Flusher {
     }
 
     pub fn may_read(&self, region: usize) -> bool {
-        self.requests
-            .iter()
-            .any(|(_, flush)| flush.number >= self.finished && flush.region as usize == region)
+        self.unfinished().any(|flush| flush.region as usize == region)
     }
 
-    /// Gives up the loopback. Flushes wait from now until [`Self::settle`].
-    pub fn take_loopback(&mut self) -> Option<Loopback> {
-        match std::mem::replace(&mut self.state, State::Waiting) {
-            State::Reading { loopback, .. } => Some(loopback),
-            _ => self.broken.take().map(|loopback| *loopback),
+    fn unfinished(&self) -> impl Iterator<Item = &Flush> {
+        self.requests.iter().map(|(_, flush)| flush).filter(|flush| flush.number >= self.finished)
+    }
+
+    fn awaits_readers(&self) -> bool {
+        self.is_busy() && matches!(self.state, State::Unopened { .. })
+    }
+}
+
+/// The session's part. It drops what these return outside the comm's lock.
+impl Flusher {
+    pub fn has_flushed(&self) -> bool {
+        self.begun > 0
+    }
+
+    /// Starts an epoch, with readers if they are open already. Returns the loopback of the last one.
+    pub fn resume(&mut self, loopback: Loopback, readers: Option<Box<Readers>>) -> Option<Loopback> {
+        debug_assert!(matches!(self.state, State::Settled));
+        self.state = readers.map_or(State::Unopened { failed: None }, State::Reading);
+        (self.first, self.losses) = (self.begun, 0);
+        self.loopback.replace(loopback)
+    }
+
+    /// If a flush waits for readers, the arguments of [`Loopback::open`].
+    pub fn unopened(&self) -> Option<(Loopback, u8)> {
+        self.loopback
+            .as_ref()
+            .filter(|_| self.awaits_readers())
+            .map(|loopback| (loopback.clone(), self.losses))
+    }
+
+    /// Takes the outcome of opening readers, and queues every unfinished flush for them. Returns the readers that are
+    /// not wanted any more.
+    pub(super) fn install(
+        &mut self,
+        faults: &mut Faults,
+        opened: Result<Box<Readers>, Fault>,
+    ) -> Option<Box<Readers>> {
+        let State::Unopened { failed } = &mut self.state else { return opened.ok() };
+        let failed = failed.take();
+        match opened {
+            Ok(readers) => (self.state, self.first) = (State::Reading(readers), self.finished),
+            Err(fault) => {
+                self.state = State::Stopped { failed: None };
+                faults.note(fault);
+            }
+        }
+        let mut again: Vec<_> =
+            self.unfinished().map(|flush| (flush.number, flush.address, flush.region)).collect();
+        again.sort_unstable();
+        self.unposted.clear();
+        self.unposted.extend(again.into_iter().map(|(_, address, region)| Buffer {
+            address,
+            len: 1,
+            region,
+        }));
+        failed
+    }
+
+    /// The loopback, unless all that its NICs wrote has been flushed.
+    pub fn unsettled(&self) -> Option<Loopback> {
+        self.loopback.clone().filter(|_| !matches!(self.state, State::Settled))
+    }
+
+    /// Gives up the readers. Flushes wait from now until [`Self::settle`].
+    pub fn take_readers(&mut self) -> Option<Box<Readers>> {
+        match std::mem::replace(&mut self.state, State::Stopped { failed: None }) {
+            State::Settled => None,
+            State::Reading(readers) => Some(readers),
+            State::Unopened { failed } | State::Stopped { failed } => failed,
         }
     }
 
@@ -249,9 +321,5 @@ impl Flusher {
     pub fn settle(&mut self) {
         self.unposted.clear();
         (self.finished, self.state) = (self.begun, State::Settled);
-    }
-
-    pub fn resume(&mut self, loopback: Loopback) {
-        self.state = State::Reading { loopback, first: self.begun };
     }
 }

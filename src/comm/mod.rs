@@ -36,9 +36,9 @@ use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
 use crate::observe::status::Objects;
 use crate::rdma::fault::{Fault, PathFault};
-use crate::rdma::loopback::Loopback;
+use crate::rdma::loopback::Readers;
 use crate::rdma::qp_set::QpSet;
-use crate::transfer::memory::{Keys, Regions};
+use crate::transfer::memory::Regions;
 use crate::transfer::{Delivered, QpLayout, Role};
 use crate::transfer::{MAX_MESSAGE, MAX_REQUESTS};
 use crate::verbs::Completion;
@@ -49,7 +49,7 @@ pub struct Comm {
     qps: Option<Box<QpSet>>,
     pub regions: Regions,
     faults: Faults,
-    flusher: Flusher,
+    pub flusher: Flusher,
     pub observers: RequestObservers,
     pub stats: CommStats,
 }
@@ -279,7 +279,7 @@ impl Comm {
         self.stats.drain(self.endpoint.reported())
     }
 
-    /// Its verbs objects. A region that several comms share counts for each.
+    /// Its verbs objects. A region or a loopback QP that several comms share counts for each.
     pub fn objects(&self) -> Objects {
         let (qps, rails) = self.qps.as_deref().map_or((0, 0), |qps| (qps.qp_count(), qps.nics().count()));
         let (readers, mrs) = (self.flusher.qp_count(), self.regions.count() * self.stats.rails.len());
@@ -371,53 +371,20 @@ impl Comm {
     }
 
     /// Starts an epoch, and replays what was not delivered.
-    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, loopback: Option<Loopback>, flushes_itself: bool) {
+    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, flushes_itself: bool) {
         self.endpoint.resume(&qps, layout, flushes_itself);
         self.stats.begin_epoch(&qps);
-        if let Some(loopback) = loopback {
-            self.flusher.resume(loopback);
-        }
         (self.qps, self.faults.link) = (Some(Box::new(qps)), None);
         if self.has_backlog() {
             self.progress();
         }
     }
-}
 
-/// The session's part in flushes.
-impl Comm {
-    pub fn reserve_flushes(&mut self) {
-        self.flusher.reserve();
-    }
-
-    pub fn is_flushing(&self) -> bool {
-        self.flusher.is_busy()
-    }
-
-    /// If a flush waits for its QPs, a loopback to open.
-    pub fn unopened_loopback(&self) -> Option<Loopback> {
-        self.flusher.unopened().map(Loopback::unopened_copy)
-    }
-
-    /// Takes what came of opening it. Returns it if it is no longer wanted, so that it is destroyed outside the lock.
-    pub fn install_loopback(&mut self, opened: Result<Loopback, Fault>) -> Option<Loopback> {
+    /// Takes what came of opening the flusher's readers. Returns any that are to be dropped outside the lock.
+    pub fn install_readers(&mut self, opened: Result<Box<Readers>, Fault>) -> Option<Box<Readers>> {
         let unwanted = self.flusher.install(&mut self.faults, opened);
         self.progress();
         unwanted
-    }
-
-    /// Gives up the loopback. Flushes wait from now until [`Self::settle_flushes`].
-    pub fn take_loopback(&mut self) -> Option<Loopback> {
-        self.flusher.take_loopback()
-    }
-
-    /// An address in each GPU registration, with its keys.
-    pub fn gpu_samples(&self) -> Vec<(u64, Keys)> {
-        self.regions.on_gpu().map(|region| (region.address, region.keys)).collect()
-    }
-
-    pub fn settle_flushes(&mut self) {
-        self.flusher.settle();
     }
 }
 

@@ -1,4 +1,4 @@
-//! A QP with a CQ and a control block of its own: a probe, or a flush's reader.
+//! A QP with a CQ and a control block of its own: a probe, or a loopback QP.
 
 use std::mem::MaybeUninit;
 use std::sync::Arc;
@@ -10,6 +10,9 @@ use crate::control::message::{QpInfo, RemoteBlock};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
 use crate::verbs::{Access, Address, Cq, Operation, Qp, SendChain, Verb, status};
+
+/// The completions that one `ibv_poll_cq` may return.
+const POLL_BATCH: usize = 16;
 
 pub struct AuxQp {
     qp: Qp,
@@ -43,15 +46,10 @@ impl AuxQp {
         Ok(Self { qp, cq, memory, local, label, info, depth, posted: 0, completed: 0 })
     }
 
-    /// Has its faults held against this rail.
-    pub fn on_rail(mut self, rail: u8) -> Self {
-        self.label.rail = rail;
+    /// Lets several reads be under way at once. Call it before [`Self::connect`].
+    pub fn with_concurrent_reads(mut self) -> Self {
+        self.qp.allow_concurrent_reads();
         self
-    }
-
-    #[inline(always)]
-    pub fn rail(&self) -> usize {
-        self.label.rail.into()
     }
 
     pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
@@ -91,19 +89,25 @@ impl AuxQp {
         Ok(())
     }
 
-    /// Counts what has completed, up to the first failure.
+    /// Counts what one poll finds completed, up to the first failure.
     #[inline(always)]
     pub fn poll(&mut self) -> Result<(), Fault> {
-        while self.completed < self.posted {
-            let mut completion = [MaybeUninit::uninit()];
-            match self.cq.poll(&mut completion) {
-                Ok([]) => break,
-                Ok([done, ..]) if done.status == status::SUCCESS => self.completed += 1,
-                Ok([failed, ..]) => return Err(self.label.failure(failed)),
-                Err(code) => return Err(self.label.refusal("ibv_poll_cq", code)),
+        if self.is_idle() {
+            return Ok(());
+        }
+        let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
+        for completion in self.cq.poll(&mut space).map_err(|code| self.label.refusal("ibv_poll_cq", code))? {
+            if completion.status != status::SUCCESS {
+                return Err(self.label.failure(completion));
             }
+            self.completed += 1;
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    pub fn posted(&self) -> u64 {
+        self.posted
     }
 
     #[inline(always)]
@@ -111,6 +115,7 @@ impl AuxQp {
         self.completed
     }
 
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.completed == self.posted
     }

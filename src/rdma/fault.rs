@@ -19,6 +19,7 @@ pub struct PathFault {
     pub error: Error,
 }
 
+#[derive(Clone)]
 pub enum Fault {
     Path(PathFault),
     Fatal(Error),

@@ -1,103 +1,148 @@
-//! QPs that are connected to themselves. A read of GPU memory through one pushes its NIC's earlier writes into the GPU.
+//! A comm's way to flush. A read of GPU memory through a loopback QP pushes that NIC's earlier writes into the GPU.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::aux_qp::AuxQp;
 use super::factory::QpFactory;
 use super::fault::{Fault, PathFault};
-use crate::control::message::{RemoteBlock, TrafficClass};
+use super::loopback_qp::LoopbackQp;
+pub use super::loopback_reader::ReadError;
+use super::loopback_reader::Reader;
+use super::non_empty::NonEmpty;
 use crate::device::Nic;
-use crate::error::{Error, Kind, Result, error};
+use crate::error::{Error, Kind, Result};
 use crate::observe::origin::at_this_host;
-use crate::transfer::MAX_RAILS;
 use crate::transfer::memory::Keys;
-use crate::verbs::{Access, Address, Verb};
+use crate::verbs::Address;
 
-const DEPTH: u32 = 16;
-/// A NIC whose port is down may never answer its own read.
-const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+/// After this many shared QPs in a row have failed under it, a comm takes one of its own. There any fault is its own,
+/// so a comm that breaks QPs is found even if no completion names it, and the others get past it.
+const MAX_LOSSES: u8 = 2;
 const BACKOFF: Duration = Duration::from_secs(5);
 
-/// NICs that have just failed a final flush. The other connections that leave them do not each wait again.
+/// What the receivers on each NIC share, by the NIC's index. Only they keep it alive.
 #[derive(Default)]
-pub struct FlushBackoff(Mutex<HashMap<usize, Instant>>);
+pub struct LoopbackTable(Mutex<HashMap<usize, (PortState, Weak<SharedQp>)>>);
 
-impl FlushBackoff {
-    fn contains(&self, nic: &Nic) -> bool {
-        self.0.lock().get(&nic.index).is_some_and(|since| since.elapsed() < BACKOFF)
+/// A port's address and revision. A QP from before a change may have fallen silent, so later epochs share another.
+type PortState = (Address, u32);
+
+impl LoopbackTable {
+    /// The loopback of an epoch on `rails`. It makes no verbs call.
+    pub fn loopback(
+        &self,
+        factory: &QpFactory,
+        rails: &[(Arc<Nic>, Address)],
+        revision: impl Fn(&Nic) -> u32,
+    ) -> Loopback {
+        let mut nics: Vec<(u8, Arc<SharedQp>)> = Vec::with_capacity(rails.len());
+        for ((nic, address), rail) in rails.iter().zip(0..) {
+            if nics.iter().all(|(_, shared)| shared.nic.index != nic.index) {
+                nics.push((rail, self.shared(factory, nic, (address.clone(), revision(nic)))));
+            }
+        }
+        Loopback(nics)
+    }
+
+    fn shared(&self, factory: &QpFactory, nic: &Arc<Nic>, port: PortState) -> Arc<SharedQp> {
+        let mut table = self.0.lock();
+        let known = table.get(&nic.index).filter(|(known, _)| *known == port);
+        known.and_then(|(_, shared)| shared.upgrade()).unwrap_or_else(|| {
+            let shared = Arc::new(SharedQp {
+                factory: factory.clone(),
+                nic: nic.clone(),
+                address: port.0.clone(),
+                current: Mutex::default(),
+                failed_at: Mutex::default(),
+            });
+            table.insert(nic.index, (port, Arc::downgrade(&shared)));
+            shared
+        })
     }
 }
 
-/// A reading QP on each of an epoch's NICs. They are made on first use.
-pub struct Loopback {
-    readers: Vec<AuxQp>,
+/// A NIC's loopback QP. It is made on first use, replaced after a failure, and destroyed with the last receiver.
+struct SharedQp {
     factory: QpFactory,
-    rails: Vec<(Arc<Nic>, Address)>,
+    nic: Arc<Nic>,
+    address: Address,
+    current: Mutex<Option<Arc<LoopbackQp>>>,
+    /// When a final flush last failed. The other connections that leave the NIC do not each wait again.
+    failed_at: Mutex<Option<Instant>>,
 }
+
+impl SharedQp {
+    fn reader(&self, rail: u8, losses: u8) -> Result<Reader> {
+        let is_shared = losses < MAX_LOSSES;
+        Ok(Reader::new(if is_shared { self.get()? } else { self.create()? }, rail, is_shared))
+    }
+
+    fn get(&self) -> Result<Arc<LoopbackQp>> {
+        let working = |qp: &Option<Arc<LoopbackQp>>| qp.as_ref().filter(|qp| qp.failure().is_none()).cloned();
+        if let Some(qp) = working(&self.current.lock()) {
+            return Ok(qp);
+        }
+        // No QP is created or destroyed under the lock. The loser of a race drops its own.
+        let created = self.create()?;
+        let mut current = self.current.lock();
+        let (qp, surplus) = match working(&current) {
+            Some(winner) => (winner, Some(created)),
+            None => (created.clone(), current.replace(created)),
+        };
+        drop(current);
+        drop(surplus);
+        Ok(qp)
+    }
+
+    fn create(&self) -> Result<Arc<LoopbackQp>> {
+        LoopbackQp::new(&self.factory, &self.nic, &self.address)
+    }
+
+    /// Asks the device itself, as the event may not have come yet. The port monitor learns of the change on its own.
+    fn has_moved(&self) -> bool {
+        self.nic.refresh();
+        self.nic.address().ok().as_ref() != Some(&self.address)
+    }
+
+    fn final_flush(&self, rail: u8, samples: &[(u64, Keys)]) -> Result<(), Fault> {
+        let mut losses = 0;
+        loop {
+            let reader = self.reader(rail, losses);
+            match reader.map_err(|error| Fault::Path(PathFault { rail: None, error }))?.read_all(samples) {
+                Ok(()) => return Ok(()),
+                // The QP that was there may be what failed, or its address may be gone.
+                Err(ReadError::Fault(Fault::Path(_))) if losses == 0 => losses += 1,
+                Err(ReadError::Lost) => losses += 1,
+                Err(ReadError::Fault(fault)) => return Err(fault),
+            }
+        }
+    }
+}
+
+/// The NICs of an epoch, each with its first rail. Dropping it can block.
+#[derive(Clone)]
+pub struct Loopback(Vec<(u8, Arc<SharedQp>)>);
 
 impl Loopback {
-    pub fn new(factory: QpFactory, rails: Vec<(Arc<Nic>, Address)>) -> Self {
-        Self { readers: Vec::new(), factory, rails }
-    }
-
-    /// Another on the same NICs, which can be opened outside the comm's lock.
-    pub fn unopened_copy(&self) -> Self {
-        Self::new(self.factory.clone(), self.rails.clone())
-    }
-
-    /// Makes the QPs, which can block. It is a link fault if a NIC is no longer at its address.
-    pub fn open(mut self) -> Result<Self, Fault> {
-        let open = |rail: usize| {
-            let (nic, address) = &self.rails[rail];
+    /// Makes any QP that is missing, which can block. `losses` counts the [`ReadError::Lost`] in a row.
+    ///
+    /// A failure is a path fault if a NIC is no longer at its address, or has just lost a QP.
+    pub fn open(&self, losses: u8) -> Result<Box<Readers>, Fault> {
+        let open = |&(rail, ref shared): &(u8, Arc<SharedQp>)| {
+            let reader = || shared.reader(rail, losses);
             // The port may have been down for just that moment.
-            let again =
-                |error: Error| if error.kind() == Kind::Remote { self.reader(rail) } else { Err(error) };
-            match self.reader(rail).or_else(again).map_err(|error| error.context("cannot flush")) {
-                Ok(reader) => Ok(reader),
-                Err(error) if has_moved(nic, address) => {
-                    Err(Fault::Path(PathFault { rail: Some(rail as u8), error }))
+            let again = |error: Error| if error.kind() == Kind::Remote { reader() } else { Err(error) };
+            reader().or_else(again).map_err(|error| match error.context("cannot flush") {
+                error if losses > 0 || shared.has_moved() => {
+                    Fault::Path(PathFault { rail: Some(rail), error })
                 }
-                Err(error) => Err(Fault::Fatal(error)),
-            }
+                error => Fault::Fatal(error),
+            })
         };
-        self.readers = self.distinct_rails().map(open).collect::<Result<_, _>>()?;
-        Ok(self)
-    }
-
-    /// 0 until it is opened.
-    #[inline(always)]
-    pub fn qp_count(&self) -> usize {
-        self.readers.len()
-    }
-
-    /// Whether [`Self::read`] may be called.
-    #[inline(always)]
-    pub fn has_room(&self) -> bool {
-        !self.readers.is_empty() && self.readers.iter().all(AuxQp::has_room)
-    }
-
-    /// Reads the byte at `address` through every NIC.
-    #[inline(always)]
-    pub fn read(&mut self, address: u64, keys: &Keys) -> Result<(), Fault> {
-        for reader in &mut self.readers {
-            reader.post(Verb::Read, RemoteBlock { address, key: keys[reader.rail() % MAX_RAILS] }, 1)?;
-        }
-        Ok(())
-    }
-
-    /// Takes in completions. Returns how many reads have finished on every NIC.
-    #[inline(always)]
-    pub fn poll(&mut self) -> Result<u64, Fault> {
-        let mut finished = if self.readers.is_empty() { 0 } else { u64::MAX };
-        for reader in &mut self.readers {
-            reader.poll()?;
-            finished = finished.min(reader.completed());
-        }
-        Ok(finished)
+        Ok(Box::new(Readers(NonEmpty::new(self.0.iter().map(open).collect::<Result<_, _>>()?))))
     }
 
     /// Flushes all that these NICs wrote before a connection leaves them, since no later flush can. `samples` has an
@@ -105,67 +150,69 @@ impl Loopback {
     ///
     /// Where a NIC cannot do it any more, its QPs have at least been drained, and a recovery takes far longer than a
     /// write stays in flight on PCIe.
-    pub fn final_flush(mut self, samples: &[(u64, Keys)], backoff: &FlushBackoff) {
-        // They may be what failed.
-        self.readers.clear();
-        for rail in self.distinct_rails() {
-            let nic = &self.rails[rail].0;
-            if samples.is_empty() || backoff.contains(nic) {
+    pub fn final_flush(&self, samples: &[(u64, Keys)]) {
+        for (rail, shared) in &self.0 {
+            if samples.is_empty() || shared.failed_at.lock().is_some_and(|time| time.elapsed() < BACKOFF) {
                 continue;
             }
-            let bytes = samples.iter().map(|&(address, keys)| RemoteBlock { address, key: keys[rail] });
-            if let Err(cause) = self.reader(rail).and_then(|reader| read_all(reader, bytes)) {
-                backoff.0.lock().insert(nic.index, Instant::now());
-                log::info!("no last flush through {}: {cause}", at_this_host(&nic.name));
+            let Err(fault) = shared.final_flush(*rail, samples) else { continue };
+            // A bad key says nothing of the NIC.
+            if matches!(fault, Fault::Path(_)) {
+                *shared.failed_at.lock() = Some(Instant::now());
             }
-        }
-    }
-
-    fn reader(&self, rail: usize) -> Result<AuxQp> {
-        let (nic, address) = &self.rails[rail];
-        let address = &nic.loopback_address(address);
-        let reader = AuxQp::new(&self.factory, nic, address, DEPTH, Access::REMOTE_READ)?.on_rail(rail as u8);
-        reader.connect(
-            &self.factory,
-            &reader.info,
-            self.factory.attrs(address.mtu, TrafficClass::default()),
-        )?;
-        Ok(reader)
-    }
-
-    /// The first rail on each NIC.
-    fn distinct_rails(&self) -> impl Iterator<Item = usize> {
-        let nic = |rail: usize| self.rails[rail].0.index;
-        (0..self.rails.len()).filter(move |&rail| (0..rail).all(|earlier| nic(earlier) != nic(rail)))
-    }
-}
-
-/// Reads each of `bytes`, and waits for all of them.
-fn read_all(mut reader: AuxQp, mut bytes: impl Iterator<Item = RemoteBlock>) -> Result<()> {
-    let deadline = Instant::now() + FINAL_FLUSH_TIMEOUT;
-    loop {
-        while reader.has_room()
-            && let Some(byte) = bytes.next()
-        {
-            reader.post(Verb::Read, byte, 1).map_err(Fault::into_error)?;
-        }
-        if reader.is_idle() {
-            return Ok(());
-        }
-        // Judged before the poll, so that a thread that was held up does not blame the NIC.
-        let (is_late, completed) = (Instant::now() > deadline, reader.completed());
-        reader.poll().map_err(Fault::into_error)?;
-        if reader.completed() == completed {
-            if is_late {
-                return Err(error!(System, "it did not answer"));
-            }
-            std::thread::yield_now();
+            log::info!("no last flush through {}: {}", at_this_host(&shared.nic.name), fault.into_error());
         }
     }
 }
 
-/// Asks the device itself, as the event may not have come yet. The port monitor learns of the change on its own.
-fn has_moved(nic: &Nic, address: &Address) -> bool {
-    nic.refresh();
-    nic.address().ok().as_ref() != Some(address)
+/// A comm's reader on each of its NICs. A flush is one read on each. Dropping them can block.
+pub struct Readers(NonEmpty<Reader>);
+
+impl Readers {
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.0.count()
+    }
+
+    /// Reads the byte at `address` through every NIC. If that returns false, the next call must be for the same byte.
+    #[inline(always)]
+    pub fn read(&mut self, address: u64, keys: &Keys) -> bool {
+        if self.count() == 1 { self.0[0].read(address, keys) } else { self.read_on_each(address, keys) }
+    }
+
+    #[inline(never)]
+    fn read_on_each(&mut self, address: u64, keys: &Keys) -> bool {
+        let posted = self.0.iter().map(Reader::posted).fold(u64::MAX, u64::min);
+        let behind = self.0.iter_mut().filter(|reader| reader.posted() == posted);
+        behind.fold(true, |all, reader| reader.read(address, keys) & all)
+    }
+
+    /// Takes in completions, and returns [`Self::finished`]. After `None`, ask [`Self::error`].
+    #[inline(always)]
+    pub fn poll(&mut self) -> Option<u64> {
+        if self.count() > 1 {
+            return self.poll_each();
+        }
+        self.0[0].poll().ok()?;
+        Some(self.0[0].completed())
+    }
+
+    #[inline(never)]
+    fn poll_each(&mut self) -> Option<u64> {
+        self.0.iter_mut().try_for_each(Reader::poll).ok()?;
+        Some(self.finished())
+    }
+
+    /// How many flushes have completed on every NIC.
+    pub fn finished(&self) -> u64 {
+        self.0.iter().map(Reader::completed).fold(u64::MAX, u64::min)
+    }
+
+    /// What the failure of a QP means to this comm.
+    pub fn error(&mut self) -> ReadError {
+        let errors = self.0.iter_mut().filter_map(Reader::error);
+        errors
+            .reduce(|first, next| if matches!(first, ReadError::Lost) { next } else { first })
+            .unwrap_or(ReadError::Lost)
+    }
 }

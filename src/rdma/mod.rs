@@ -6,6 +6,8 @@ mod data_qp;
 pub mod factory;
 pub mod fault;
 pub mod loopback;
+mod loopback_qp;
+mod loopback_reader;
 mod non_empty;
 pub mod qp_set;
 pub mod setup;

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 
 use super::nics::Nics;
 use super::pool::Share;
-use super::{Session, memory};
-use crate::comm::{Comm, ProgressMark};
+use super::{Session, flush, memory};
+use crate::comm::ProgressMark;
 use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
 use crate::error::{Error, Result, error};
@@ -15,11 +15,10 @@ use crate::observe::counters::Counters;
 use crate::observe::thread_counters;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::PathFault;
-use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::rdma::setup::RetiredQps;
 use crate::recovery::Event;
-use crate::transfer::{Delivered, Role};
+use crate::transfer::Delivered;
 use crate::verbs::Address;
 
 pub struct EpochResources {
@@ -80,9 +79,7 @@ impl EpochResources {
 
     pub fn resume(&mut self, session: &Session) {
         let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
-        let flushes = session.role == Role::Receiver && !self.factory.config.gdr_flush_disable;
-        let flushes_itself = flushes && rails.iter().any(|(nic, _)| !memory::is_near(session, nic));
-        let loopback = flushes.then(|| Loopback::new(self.factory.clone(), rails));
+        let flushes_itself = flush::resume(session, &self.nics, &self.factory, &rails);
         session.collect_counters();
         if self.progress_at_resume.is_some() {
             // Against the NICs that it leaves.
@@ -90,7 +87,7 @@ impl EpochResources {
         }
         let progress = session.with_comm(|comm| {
             let arrived = comm.progress_mark().arrived;
-            comm.resume(qps, ours.params.layout, loopback, flushes_itself);
+            comm.resume(qps, ours.params.layout, flushes_itself);
             ProgressMark { acknowledged: 0, arrived }
         });
         self.progress_at_resume = Some(progress.unwrap_or_default());
@@ -114,14 +111,7 @@ impl EpochResources {
             stopped.and(fatal.map_or(Ok(()), Err))?;
         }
         let delivered = session.with_comm(|comm| comm.delivered())?;
-        // Held so that no buffer is deregistered while it is read.
-        let _registrations = session.memory.registrations.lock();
-        if let (Some(loopback), samples) =
-            session.with_comm(|comm| (comm.take_loopback(), comm.gpu_samples()))?
-        {
-            loopback.final_flush(&samples, &self.nics.flush_backoff);
-        }
-        session.with_comm(Comm::settle_flushes)?;
+        flush::final_flush(session)?;
         Ok(Event::Fenced { delivered, made_progress })
     }
 

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Session;
 use super::limits::Limit;
 use super::registrations::{Entry, Registrations};
+use super::{Session, flush};
 use crate::comm::{Comm, Use};
 use crate::config::Config;
 use crate::control::message::SessionMsg;
@@ -96,7 +96,7 @@ fn register_with(session: &Session, args: &RegMrArgs, rights: Rights) -> Result<
     let handle = registrations.add(Entry::new(registration, on_gpu, reservation), |keys| {
         session.with_comm(|comm| {
             if on_gpu && session.role == Role::Receiver {
-                comm.reserve_flushes();
+                comm.flusher.reserve();
             }
             comm.regions.insert(Region { address: address as u64, len: len as u64, on_gpu, keys })
         })?
@@ -125,7 +125,9 @@ pub fn deregister(session: &Session, memory: Handle) -> Result<()> {
              that process's log"
         );
         session.abort(Outcome::Failed, error.secondary());
-        drop(session.with_comm(|comm| (comm.is_flushing()).then(|| comm.take_loopback()))?);
+        if session.with_comm(|comm| comm.flusher.is_busy())? {
+            flush::stop(session);
+        }
     }
     let mut registrations = session.memory.registrations.lock();
     session.with_comm(|comm| comm.regions.remove(memory))?;

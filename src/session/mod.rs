@@ -6,6 +6,7 @@
 
 mod epoch;
 pub mod factory;
+mod flush;
 pub mod limits;
 pub mod log;
 pub mod memory;

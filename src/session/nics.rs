@@ -10,7 +10,7 @@ use super::pool::Pool;
 use crate::device::{Devices, Nic};
 use crate::error::Result;
 use crate::path::inventory::Inventory;
-use crate::rdma::loopback::FlushBackoff;
+use crate::rdma::loopback::LoopbackTable;
 
 const MAX_ROUTES: usize = 1 << 16;
 
@@ -31,7 +31,7 @@ pub struct Nics {
     pub ports: Arc<dyn Ports>,
     /// The threads that connect probe QPs and destroy retired QPs, which is where a dead link blocks.
     pub probers: Pool,
-    pub flush_backoff: FlushBackoff,
+    pub loopbacks: LoopbackTable,
     /// Whether each has ever resolved.
     routes: Mutex<HashMap<Route, bool>>,
 }
@@ -43,7 +43,7 @@ impl Nics {
             devices: devices.clone(),
             ports,
             probers,
-            flush_backoff: Default::default(),
+            loopbacks: Default::default(),
             routes: Mutex::default(),
         })
     }

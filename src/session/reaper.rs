@@ -5,8 +5,7 @@ use std::sync::Arc;
 use super::epoch::EpochResources;
 use super::limits::Reservation;
 use super::table::SessionTable;
-use super::{Handover, Notification, Session, SessionObserver};
-use crate::comm::Comm;
+use super::{Handover, Notification, Session, SessionObserver, flush};
 use crate::error::Error;
 use crate::observe::clock;
 use crate::recovery::Outcome;
@@ -61,7 +60,7 @@ impl Reaper {
         if session.status.lock().end.is_some() {
             self.observer.on_remove(session);
         }
-        drop(session.with_comm(Comm::take_loopback));
+        flush::stop(session);
         self.observer.on_reap(session);
         session.collect_counters();
         let mut registrations = session.memory.registrations.lock();

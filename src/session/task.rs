@@ -9,7 +9,7 @@ use super::nics::Ports;
 use super::probe::ProbeQps;
 use super::reaper::Reaper;
 use super::semaphore::Permit;
-use super::{Handover, Notification, Session, memory};
+use super::{Handover, Notification, Session, flush, memory};
 use crate::comm::Comm;
 use crate::control::message::{EpochMsg, SessionMsg};
 use crate::control::peer::Liveness;
@@ -82,10 +82,7 @@ impl SessionTask {
             }
         }
         // Also after the end: what a peer sent before it left must still be flushed.
-        if let Ok(Some(loopback)) = session.with_comm(|comm| comm.unopened_loopback()) {
-            let opened = loopback.open();
-            drop(session.with_comm(|comm| comm.install_loopback(opened)));
-        }
+        flush::open_readers(session);
         if self.pending.has_ended {
             return Ok(());
         }

@@ -89,6 +89,8 @@ pub struct Context {
     pub guid: u64,
     pub ports: u8,
     pub caps: Caps,
+    /// The reads that a QP can have under way, both as requester and as responder.
+    pub(super) max_reads: u8,
     pub(super) held: ObjectCounts,
     /// Keeps the device from forked children. `None` if the library has no device file, like softverbs.
     parent_only: Option<ParentOnlyDevice>,
@@ -100,7 +102,8 @@ impl Context {
         let (file, events) = unsafe { ((*raw.as_ptr()).cmd_fd, (*raw.as_ptr()).async_fd) };
         let parent_only = (file >= 0).then(|| ParentOnlyDevice::new(file, events));
         let (caps, held) = Default::default();
-        let mut context = Self { library, raw, name, guid: 0, ports: 0, caps, held, parent_only };
+        let mut context =
+            Self { library, raw, name, guid: 0, ports: 0, caps, max_reads: 0, held, parent_only };
         // SAFETY: the attributes are plain integers, and the context is open and owns the descriptor.
         let device = unsafe {
             let mut device: ibv_device_attr = std::mem::zeroed();
@@ -112,6 +115,7 @@ impl Context {
         let cap = |value: i32| value.try_into().unwrap_or(0);
         context.guid = if device.sys_image_guid != 0 { device.sys_image_guid } else { device.node_guid };
         context.ports = device.phys_port_cnt;
+        context.max_reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 255) as u8;
         context.caps = Caps {
             max_qp: cap(device.max_qp),
             max_qp_wr: cap(device.max_qp_wr),

@@ -24,6 +24,7 @@ const PSN_MASK: u32 = (1 << 24) - 1;
 /// 0.64 ms.
 const MIN_RNR_TIMER: u8 = 12;
 const RNR_RETRY_FOR_EVER: u8 = 7;
+const MAX_CONCURRENT_READS: u8 = 16;
 
 /// What a new QP is to be like.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,8 @@ pub struct Qp {
     number: u32,
     inline_limit: u32,
     port: u8,
+    /// How many reads may be under way in each direction.
+    reads: u8,
     released: bool,
     cq: Arc<Cq>,
     pd: Arc<Pd>,
@@ -121,6 +124,7 @@ impl Qp {
             number,
             inline_limit,
             port: spec.port,
+            reads: 1,
             released: false,
             cq,
             pd,
@@ -145,6 +149,11 @@ impl Qp {
         self.inline_limit
     }
 
+    /// Lets several reads be under way at once. Both ends must do so, before [`Qp::connect`].
+    pub(crate) fn allow_concurrent_reads(&mut self) {
+        self.reads = self.context().max_reads.clamp(1, MAX_CONCURRENT_READS);
+    }
+
     /// Goes through RTR to RTS. On RoCE this resolves the peer's MAC address, which can block for seconds.
     pub fn connect(&self, route: &Route, retry: &RetryPolicy) -> Result<()> {
         let receiving = ibv_qp_attr {
@@ -152,7 +161,7 @@ impl Qp {
             path_mtu: route.path_mtu(),
             dest_qp_num: route.remote_qpn,
             rq_psn: route.remote_psn & PSN_MASK,
-            max_dest_rd_atomic: 1,
+            max_dest_rd_atomic: self.reads,
             min_rnr_timer: MIN_RNR_TIMER,
             ..in_state(IBV_QPS_RTR)
         };
@@ -167,7 +176,7 @@ impl Qp {
             timeout: route.timeout,
             retry_cnt: route.retry_cnt,
             rnr_retry: RNR_RETRY_FOR_EVER,
-            max_rd_atomic: 1,
+            max_rd_atomic: self.reads,
             ..in_state(IBV_QPS_RTS)
         };
         let sending_mask = Mask::IBV_QP_SQ_PSN

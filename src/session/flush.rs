@@ -1,0 +1,64 @@
+//! A session's part in its comm's flushes: all that can block.
+//!
+//! Dropping a comm's readers waits for their reads. That happens under the lock of the registrations, so that no
+//! `deregMr` returns meanwhile.
+
+use std::sync::Arc;
+
+use super::nics::Nics;
+use super::{Session, memory};
+use crate::device::Nic;
+use crate::error::Result;
+use crate::rdma::factory::QpFactory;
+use crate::transfer::Role;
+use crate::verbs::Address;
+
+/// Gives a receiver the loopback of an epoch that is about to run. Returns whether Keel must flush each receive itself.
+pub(super) fn resume(
+    session: &Session,
+    nics: &Nics,
+    factory: &QpFactory,
+    rails: &[(Arc<Nic>, Address)],
+) -> bool {
+    if session.role != Role::Receiver || factory.config.gdr_flush_disable {
+        return false;
+    }
+    // A QP that all peers share counts against none of them.
+    let factory = QpFactory { owner: session.peers.me.key, ..factory.clone() };
+    let inventory = nics.ports.inventory();
+    let loopback = nics.loopbacks.loopback(&factory, rails, |nic| inventory.nics[nic.index].revision);
+    // Its next flush would otherwise queue for a worker, behind the other moves. That flush reports any failure.
+    let has_flushed = session.with_comm(|comm| comm.flusher.has_flushed()).unwrap_or(false);
+    let readers = has_flushed.then(|| loopback.open(0).ok()).flatten();
+    drop(session.with_comm(|comm| comm.flusher.resume(loopback, readers)));
+    rails.iter().any(|(nic, _)| !memory::is_near(session, nic))
+}
+
+/// Opens readers, if a flush waits for them.
+pub(super) fn open_readers(session: &Session) {
+    if let Ok(Some((loopback, losses))) = session.with_comm(|comm| comm.flusher.unopened()) {
+        let opened = loopback.open(losses);
+        let _registrations = session.memory.registrations.lock();
+        drop(session.with_comm(|comm| comm.install_readers(opened)));
+    }
+}
+
+/// Flushes what the NICs of a fenced epoch wrote to the GPU, and so finishes every open flush.
+pub(super) fn final_flush(session: &Session) -> Result<()> {
+    let _registrations = session.memory.registrations.lock();
+    let (loopback, readers, samples) = session.with_comm(|comm| {
+        let samples: Vec<_> = comm.regions.on_gpu().map(|region| (region.address, region.keys)).collect();
+        (comm.flusher.unsettled(), comm.flusher.take_readers(), samples)
+    })?;
+    drop(readers);
+    if let Some(loopback) = loopback {
+        loopback.final_flush(&samples);
+    }
+    session.with_comm(|comm| comm.flusher.settle())
+}
+
+/// When this returns, no flush of the ended session reads memory.
+pub(super) fn stop(session: &Session) {
+    let _registrations = session.memory.registrations.lock();
+    drop(session.with_comm(|comm| comm.flusher.take_readers()));
+}
