@@ -124,6 +124,11 @@ pub struct WorkFault {
     pub opcode: Option<Opcode>,
 }
 
+impl WorkFault {
+    /// As `status`: the request gets no answer until its retries run out, even on a QP that is connected to itself.
+    pub const NO_ANSWER: u32 = u32::MAX;
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Opcode {
     Write,

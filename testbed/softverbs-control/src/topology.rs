@@ -66,6 +66,10 @@ pub struct Device {
     pub extended_context: bool,
     /// Whether `ibv_query_port_speed` answers.
     pub port_speed_verb: bool,
+    /// A QP that stops flushes only its first receive at once. The others complete as it is destroyed, and stay in
+    /// the CQ. Its number is never used again.
+    #[serde(default)]
+    pub flushes_late: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -267,6 +271,7 @@ impl Device {
             dma_buf: true,
             extended_context: true,
             port_speed_verb: true,
+            flushes_late: false,
         }
     }
 }

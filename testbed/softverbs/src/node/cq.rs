@@ -126,21 +126,25 @@ impl Cq {
         lock(&self.inner).gathered.insert((doorbell_bit(qpn), qpn), 0);
     }
 
-    /// Drops all trace of a QP, its unpolled completions included, as mlx5 does.
-    pub fn forget(&self, qpn: u32) {
-        let mut inner = lock(&self.inner);
-        inner.gathered.remove(&(doorbell_bit(qpn), qpn));
-        inner.queue.completions.retain(|completion| completion.qpn != qpn);
+    /// Stops gathering the receives of a QP.
+    pub fn unwatch(&self, qpn: u32) {
+        lock(&self.inner).gathered.remove(&(doorbell_bit(qpn), qpn));
     }
 
-    /// Completes the receives of a closed QP: the consumed ones, then the rest as flushed.
-    pub fn flush_receives(&self, qpn: u32) {
+    /// Drops the unpolled completions of a QP, as mlx5 does.
+    pub fn forget(&self, qpn: u32) {
+        lock(&self.inner).queue.completions.retain(|completion| completion.qpn != qpn);
+    }
+
+    /// Completes the receives of a closed QP: the consumed ones, then up to `limit` others as flushed.
+    pub fn flush_receives(&self, qpn: u32, limit: u32) {
         let mut inner = lock(&self.inner);
         self.gather(&mut inner, 1 << doorbell_bit(qpn));
         let Inner { queue, gathered } = &mut *inner;
         if let Some(gathered) = gathered.get_mut(&(doorbell_bit(qpn), qpn)) {
             let posted = self.arena().qp(qpn).receives_posted.load(Relaxed);
-            self.complete_receives(queue, qpn, gathered, posted, ibv_wc_status::IBV_WC_WR_FLUSH_ERR);
+            let until = (*gathered + limit.min(posted.wrapping_sub(*gathered) & COUNT_MASK)) & COUNT_MASK;
+            self.complete_receives(queue, qpn, gathered, until, ibv_wc_status::IBV_WC_WR_FLUSH_ERR);
         }
     }
 

@@ -106,7 +106,8 @@ impl Qp {
 
     pub fn release(&self) -> Result<()> {
         self.nic().call(Verb::DestroyQp)?;
-        let reusable = self.reset(&mut lock(&self.state));
+        let leaves_completions = self.nic().spec.flushes_late;
+        let reusable = self.reset(&mut lock(&self.state), leaves_completions) && !leaves_completions;
         self.pd.context.events.retire(self.raw.get() as usize);
         let mut objects = lock(&self.nic().node.objects);
         objects.qps.remove(&self.handle);
@@ -147,7 +148,7 @@ impl Qp {
         let state = &mut *lock(&self.state);
         let new = transition::apply(nic, &state.attributes, change, mask)?;
         match new.qp_state {
-            IBV_QPS_RESET => drop(self.reset(state)),
+            IBV_QPS_RESET => drop(self.reset(state, false)),
             IBV_QPS_ERR => self.enter_error(state),
             _ => {
                 nic.require_alive()?;
@@ -188,10 +189,16 @@ impl Qp {
         self.nic().node.arena().copy_slots.fence_qp(self.qpn)
     }
 
-    fn reset(&self, state: &mut State) -> bool {
+    fn reset(&self, state: &mut State, leaves_completions: bool) -> bool {
         let reusable = self.fence();
-        self.send_cq.forget(self.qpn);
-        self.recv_cq.forget(self.qpn);
+        if leaves_completions && state.attributes.qp_state == IBV_QPS_ERR {
+            self.recv_cq.flush_receives(self.qpn, u32::MAX);
+        }
+        self.recv_cq.unwatch(self.qpn);
+        if !leaves_completions {
+            self.send_cq.forget(self.qpn);
+            self.recv_cq.forget(self.qpn);
+        }
         self.slot().clear();
         *state = State::new(self.capacity, state.listed);
         reusable
@@ -204,7 +211,11 @@ impl Qp {
         }
         (state.attributes.qp_state, state.attributes.cur_qp_state) = (IBV_QPS_ERR, IBV_QPS_ERR);
         state.sends.flush(self);
-        self.recv_cq.flush_receives(self.qpn);
+        self.flush_receives();
+    }
+
+    fn flush_receives(&self) {
+        self.recv_cq.flush_receives(self.qpn, if self.nic().spec.flushes_late { 1 } else { u32::MAX });
     }
 
     /// The device has died.
@@ -236,7 +247,7 @@ impl Qp {
         self.nic().node.arena().receive(slot, posted).wr_id.store(request.wr_id, Relaxed);
         slot.receives_posted.store((posted + 1) & COUNT_MASK, Release);
         if state.attributes.qp_state == IBV_QPS_ERR {
-            self.recv_cq.flush_receives(self.qpn);
+            self.flush_receives();
         }
         Ok(())
     }

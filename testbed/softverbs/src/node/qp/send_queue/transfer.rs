@@ -65,7 +65,8 @@ impl<'a> Attempt<'a> {
     /// Returns the next PSN.
     pub fn carry_out(&self, work: &Work) -> Outcome<u32> {
         if let Some(status) = work.forced_status {
-            return Err(AttemptError::Failure(status));
+            let is_silent = status == softverbs_control::WorkFault::NO_ANSWER;
+            return Err(if is_silent { AttemptError::Silence } else { AttemptError::Failure(status) });
         }
         if work.len > self.qp.nic().spec.max_msg_sz.into() {
             return Err(AttemptError::Failure(IBV_WC_LOC_LEN_ERR));
