@@ -12,6 +12,7 @@ mod diagnoses;
 mod exhaustion;
 mod failing_verbs;
 mod faults;
+mod flushes;
 mod inflight_close;
 mod last_error;
 mod library;
