@@ -145,6 +145,14 @@ impl Loopback {
         Ok(Box::new(Readers(NonEmpty::new(self.0.iter().map(open).collect::<Result<_, _>>()?))))
     }
 
+    /// Drops it without blocking. Returns the QPs that nobody else uses, which are destroyed as the result is dropped.
+    pub fn release(self) -> Option<Box<dyn Send>> {
+        let unused =
+            self.0.into_iter().filter_map(|(_, shared)| Arc::into_inner(shared)?.current.into_inner());
+        let unused: Vec<_> = unused.collect();
+        (!unused.is_empty()).then(|| Box::new(unused) as _)
+    }
+
     /// Flushes all that these NICs wrote before a connection leaves them, since no later flush can. `samples` has an
     /// address in each GPU registration, with its keys.
     ///

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::completion::{CompletionSink, Traffic, WrId, has_imm};
+use super::cq_cache::CqCache;
 use super::data_qp::{DataQp, Refused};
 use super::factory::QpFactory;
 use super::fault::Fault;
@@ -51,11 +52,12 @@ impl QpSet {
     /// Creates the QPs. `nics` has this end's NIC and address for each rail of `params`.
     pub fn build(
         factory: &QpFactory,
+        cqs: &mut CqCache,
         role: Role,
         nics: &[(Arc<Nic>, Address)],
         params: EpochParams,
     ) -> Result<(Self, QpSetInfo)> {
-        let (queues, info) = Queues::create(factory, role, nics, params)?;
+        let (queues, info) = Queues::create(factory, cqs, role, nics, params)?;
         let qps = Self {
             fault: None,
             ring_address: queues.memory.block.addr(),

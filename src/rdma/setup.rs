@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::completion::{Traffic, WrId};
+use super::cq_cache::CqCache;
 use super::data_qp::DataQp;
 use super::factory::{ControlMem, Depths, QpFactory};
 use super::fault::{Fault, QpLabel};
@@ -48,6 +49,7 @@ pub(super) struct Queues {
 impl Queues {
     pub fn create(
         factory: &QpFactory,
+        cqs: &mut CqCache,
         role: Role,
         nics: &[(Arc<Nic>, Address)],
         params: EpochParams,
@@ -83,7 +85,7 @@ impl Queues {
         let memory = factory.control_mem(&nics[0].0, layout.qps(), exposure)?;
         let rail = |(nic, _): &(Arc<Nic>, Address)| {
             Ok(Rail {
-                cq: Cq::new(&nic.context, cq_entries)?,
+                cq: cqs.get(nic, cq_entries)?,
                 traffic: Traffic::default(),
                 nic: nic.clone(),
                 empty_target: nic.empty_write_target()?,

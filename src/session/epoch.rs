@@ -13,6 +13,7 @@ use crate::device::Nic;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::thread_counters;
+use crate::rdma::cq_cache::CqCache;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::PathFault;
 use crate::rdma::qp_set::QpSet;
@@ -24,13 +25,17 @@ use crate::verbs::Address;
 pub struct EpochResources {
     factory: QpFactory,
     nics: Arc<Nics>,
+    cqs: CqCache,
     /// The next epoch's QPs, until they run.
     next: Option<NextEpoch>,
     /// QPs of earlier epochs that another thread is to destroy.
-    retired: Vec<Arc<Mutex<Option<RetiredQps>>>>,
+    retired: Vec<Arc<Mutex<Option<Retired>>>>,
     /// Of the epoch that runs, or ran last. `None` until one has.
     progress_at_resume: Option<ProgressMark>,
 }
+
+/// Data QPs or loopback QPs, which are destroyed as it is dropped.
+type Retired = Box<dyn Send>;
 
 struct NextEpoch {
     qps: QpSet,
@@ -41,7 +46,14 @@ struct NextEpoch {
 
 impl EpochResources {
     pub fn new(factory: QpFactory, nics: &Arc<Nics>) -> Self {
-        Self { factory, nics: nics.clone(), next: None, retired: Vec::new(), progress_at_resume: None }
+        Self {
+            factory,
+            nics: nics.clone(),
+            cqs: CqCache::default(),
+            next: None,
+            retired: Vec::new(),
+            progress_at_resume: None,
+        }
     }
 
     pub fn create(
@@ -55,12 +67,14 @@ impl EpochResources {
         }
         let rails: Vec<_> =
             nics.into_iter().map(|(nic, address)| (self.nics.get(nic).clone(), address)).collect();
-        let created = QpSet::build(&self.factory, session.role, &rails, params)
+        let created = QpSet::build(&self.factory, &mut self.cqs, session.role, &rails, params)
+            .inspect_err(|_| self.cqs.clear())
             .map_err(|error| PathFault { rail: None, error })
             .and_then(|(qps, ours)| {
                 memory::move_to(session, rails.iter().map(|(nic, _)| nic.clone()).collect())?;
                 Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
             });
+        self.cqs.keep_only(&session.device.members);
         Ok(Event::QpsCreated(created))
     }
 
@@ -79,7 +93,10 @@ impl EpochResources {
 
     pub fn resume(&mut self, session: &Session) {
         let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
-        let flushes_itself = flush::resume(session, &self.nics, &self.factory, &rails);
+        let (flushes_itself, unused) = flush::resume(session, &self.nics, &self.factory, &rails);
+        if let Some(unused) = unused {
+            self.destroy_later(session, unused);
+        }
         session.collect_counters();
         if self.progress_at_resume.is_some() {
             // Against the NICs that it leaves.
@@ -102,9 +119,10 @@ impl EpochResources {
             // Replaying would hide it.
             let fatal = retired.fatal.take();
             let stopped = if retired.is_drained {
-                self.destroy_later(session, retired);
+                self.destroy_later(session, Box::new(retired));
                 Ok(())
             } else {
+                self.cqs.clear();
                 self.destroy_now(session, retired)
             };
             session.with_comm(|comm| comm.absorb(&unseen))?;
@@ -117,6 +135,7 @@ impl EpochResources {
 
     /// Stops the QPs of a session that ends, and destroys them. Flushes go on working.
     pub fn destroy_qps(&mut self, session: &Session) -> Result<Delivered> {
+        self.cqs.clear();
         if let (_, Some(qps)) = self.take_qps(session)? {
             let (unseen, retired) = qps.stop();
             let destroyed = self.destroy_now(session, retired);
@@ -144,7 +163,7 @@ impl EpochResources {
     }
 
     /// Destroying a QP can take seconds on a dead link, so a recovery leaves drained ones to another thread.
-    fn destroy_later(&mut self, session: &Session, retired: RetiredQps) {
+    fn destroy_later(&mut self, session: &Session, retired: Retired) {
         let (retired, me) = (Arc::new(Mutex::new(Some(retired))), session.me.clone());
         self.retired.retain(|earlier| Arc::strong_count(earlier) > 1);
         self.retired.push(retired.clone());

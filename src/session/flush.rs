@@ -10,18 +10,20 @@ use super::{Session, memory};
 use crate::device::Nic;
 use crate::error::Result;
 use crate::rdma::factory::QpFactory;
+use crate::rdma::loopback::Loopback;
 use crate::transfer::Role;
 use crate::verbs::Address;
 
-/// Gives a receiver the loopback of an epoch that is about to run. Returns whether Keel must flush each receive itself.
+/// Gives a receiver the loopback of an epoch that is about to run. Returns whether Keel must flush each receive itself,
+/// and any loopback QPs that it was the last to use.
 pub(super) fn resume(
     session: &Session,
     nics: &Nics,
     factory: &QpFactory,
     rails: &[(Arc<Nic>, Address)],
-) -> bool {
+) -> (bool, Option<Box<dyn Send>>) {
     if session.role != Role::Receiver || factory.config.gdr_flush_disable {
-        return false;
+        return (false, None);
     }
     // A QP that all peers share counts against none of them.
     let factory = QpFactory { owner: session.peers.me.key, ..factory.clone() };
@@ -30,8 +32,8 @@ pub(super) fn resume(
     // Its next flush would otherwise queue for a worker, behind the other moves. That flush reports any failure.
     let has_flushed = session.with_comm(|comm| comm.flusher.has_flushed()).unwrap_or(false);
     let readers = has_flushed.then(|| loopback.open(0).ok()).flatten();
-    drop(session.with_comm(|comm| comm.flusher.resume(loopback, readers)));
-    rails.iter().any(|(nic, _)| !memory::is_near(session, nic))
+    let last = session.with_comm(|comm| comm.flusher.resume(loopback, readers)).ok().flatten();
+    (rails.iter().any(|(nic, _)| !memory::is_near(session, nic)), last.and_then(Loopback::release))
 }
 
 /// Opens readers, if a flush waits for them.

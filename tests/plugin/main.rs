@@ -17,6 +17,7 @@ mod inflight_close;
 mod last_error;
 mod library;
 mod limits;
+mod move_costs;
 mod moves;
 // A sanitizer would report what NVIDIA's library leaks.
 #[cfg(not(sanitized))]
