@@ -131,6 +131,7 @@ soak: test-programs
 
 bench-recovery: test-programs
 	@testbed/install guest
+	$(OUT)/keel-faults bench scale::
 	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
 
 # Gives the test programs that the guest runs names that do not change.

@@ -308,6 +308,12 @@ impl Registration {
         self.handle
     }
 
+    /// The same registration, as that of one range of its buffer.
+    pub fn into_part(mut self, range: Range<usize>) -> Self {
+        self.buffer = self.buffer.part(range);
+        self
+    }
+
     #[inline]
     pub fn slice(&self, range: Range<usize>) -> Slice<'_> {
         Slice { handle: &self.handle, data: Raw(self.buffer.start_of(&range).cast()), size: range.len() }

@@ -1,13 +1,19 @@
-//! Two processes stream verified data through the plugin while this one breaks the network between them.
+//! Processes stream verified data through the plugin while this one breaks the network between them.
 
 mod cases;
-mod pauses;
+mod figures;
+mod job;
 mod runner;
 mod scenario;
 mod soak;
+mod star;
 
-use anyhow::Result;
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
+use keel_rig::Keel;
 
 use crate::runner::Runner;
 
@@ -18,13 +24,18 @@ struct Arguments {
     mode: Mode,
     #[command(flatten)]
     runner: Runner,
+    #[command(flatten)]
+    size: cases::Size,
+    /// Another build of the plugin to run.
+    #[arg(long, global = true, value_name = "PATH")]
+    plugin: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Mode {
     /// Runs the cases whose names contain one of the filters, or all.
     Test { filters: Vec<String> },
-    /// Repeats the cases that measure a pause, and prints the longest against its target.
+    /// Repeats the cases that measure a pause, and prints the ranges against the targets.
     Bench {
         filters: Vec<String>,
         #[arg(long, default_value_t = 3)]
@@ -41,14 +52,23 @@ enum Mode {
 
 fn main() -> Result<()> {
     keel_rig::serve_if_rank();
-    let Arguments { mode, runner } = Arguments::parse();
+    let Arguments { mode, runner, size, plugin } = Arguments::parse();
+    if let Some(plugin) = plugin {
+        let path = plugin.canonicalize().with_context(|| plugin.display().to_string())?;
+        // SAFETY: there is no other thread yet.
+        unsafe { env::set_var(Keel::PATH_VARIABLE, path) };
+    }
     match mode {
-        Mode::Test { filters } => runner.run(&cases::matching(&filters)).map(drop),
+        Mode::Test { filters } => {
+            let mut cases = cases::matching(&filters, size);
+            cases.retain(|case| case.is_test);
+            runner.run(&cases).map(drop)
+        }
         Mode::Bench { filters, repeats } => {
-            let mut cases = cases::matching(&filters);
+            let mut cases = cases::matching(&filters, size);
             cases.retain(|case| case.is_timed);
             let figures = (0..repeats).map(|_| runner.run(&cases)).collect::<Result<Vec<_>>>()?;
-            pauses::print(runner.backend, &figures.concat());
+            figures::print(runner.backend, &figures.concat());
             Ok(())
         }
         Mode::Soak { faults, seed } => soak::run(&runner, faults, seed),

@@ -10,9 +10,11 @@ use keel_driver::abi::VERSIONS;
 use keel_rig::Cluster;
 use keel_rig::fabric::Backend;
 
-use crate::cases::Case;
-use crate::pauses::Figure;
+use crate::cases::{Body, Case, Steps};
+use crate::figures::Figure;
+use crate::job::Job;
 use crate::scenario::Scenario;
+use crate::star::Star;
 
 /// The first version that can fuse devices.
 const FUSION_SINCE: u32 = 9;
@@ -24,7 +26,7 @@ pub struct Runner {
     /// Cases that run side by side. In the guest each needs two rails of its own.
     #[arg(long, global = true, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..))]
     pub jobs: u8,
-    /// Print both ends' logs for cases that pass, too.
+    /// Print the ranks' logs for cases that pass, too.
     #[arg(long, global = true)]
     verbose: bool,
 }
@@ -39,7 +41,7 @@ impl Runner {
         let next = AtomicUsize::new(0);
         let work = |job| {
             let queue = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
-            queue.map(|case| self.report(job, case)).collect::<Vec<_>>()
+            queue.map(|case| self.run_one(job, case)).collect::<Vec<_>>()
         };
         let outcomes: Vec<_> = thread::scope(|scope| {
             let jobs: Vec<_> = (0..self.jobs.into()).map(|job| scope.spawn(move || work(job))).collect();
@@ -55,20 +57,39 @@ impl Runner {
         Ok(outcomes.into_iter().flatten().flatten().collect())
     }
 
-    fn report(&self, slot: usize, case: &Case) -> Option<Vec<Figure>> {
-        let (start, table, mut scenario) = (Instant::now(), table_for(case), None);
+    fn run_one(&self, slot: usize, case: &Case) -> Option<Vec<Figure>> {
+        let (table, cluster) = (table_for(case), |layout| Cluster::with_layout(layout, slot));
+        match &case.body {
+            Body::Pair(setup, steps) => {
+                self.report(case, || Scenario::new(cluster(setup.layout), setup.clone(), table), steps)
+            }
+            Body::Star(setup, steps) => {
+                self.report(case, || Star::new(cluster(setup.layout), setup.clone(), table), steps)
+            }
+        }
+    }
+
+    fn report<J: Job>(
+        &self,
+        case: &Case,
+        start_job: impl FnOnce() -> J,
+        steps: &Steps<J>,
+    ) -> Option<Vec<Figure>> {
+        let (start, mut job) = (Instant::now(), None);
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
-            let cluster = Cluster::with_layout(case.setup.layout, slot);
-            let scenario = scenario.insert(Scenario::new(cluster, case.setup.clone(), table));
-            (case.run)(scenario);
-            scenario.finish();
-            scenario.figures.clone()
+            let job = job.insert(start_job());
+            steps(job);
+            job.finish()
         }));
-        let shown = scenario.filter(|_| outcome.is_err() || self.verbose);
-        let transcript = shown.map(Scenario::transcript).unwrap_or_default();
-        let title = format!("{} (v{table}, {:.1} s)", case.name, start.elapsed().as_secs_f32());
+        let shown = job.filter(|_| outcome.is_err() || self.verbose);
+        let transcript = shown.map(J::transcript).unwrap_or_default();
+        let title = format!("{} (v{}, {:.1} s)", case.name, table_for(case), start.elapsed().as_secs_f32());
         match &outcome {
-            Ok(_) => print!("ok      {title}\n{transcript}"),
+            Ok(figures) => {
+                let shown = figures.iter().filter(|_| !case.is_test || self.verbose);
+                let figures: String = shown.map(|figure| format!("        {figure}\n")).collect();
+                print!("ok      {title}\n{transcript}{figures}");
+            }
             Err(panic) => {
                 let cause = panic.downcast_ref().map(String::as_str).or(panic.downcast_ref().copied());
                 print!("FAILED  {title}: {}\n{transcript}", cause.unwrap_or("it panicked"));
@@ -80,6 +101,9 @@ impl Runner {
 
 /// Spreads the cases over the table versions. A case keeps its version whatever runs with it.
 fn table_for(case: &Case) -> u32 {
-    let oldest = if case.setup.chosen.len() > 2 { FUSION_SINCE } else { *VERSIONS.start() };
+    let oldest = match &case.body {
+        Body::Pair(setup, _) if setup.chosen.len() > 2 => FUSION_SINCE,
+        Body::Pair(..) | Body::Star(..) => *VERSIONS.start(),
+    };
     oldest + case.name.bytes().map(u32::from).sum::<u32>() % (VERSIONS.end() - oldest + 1)
 }

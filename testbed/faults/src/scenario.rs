@@ -1,14 +1,15 @@
 //! A cluster with a rank on each side, and the steps that cases are made of. A step that fails panics.
 
 use std::panic::{self, AssertUnwindSafe};
+use std::thread;
 use std::time::{Duration, Instant, SystemTime};
-use std::{env, thread};
 
 use keel_driver::{Code, DEFAULT_TIMEOUT};
 use keel_rig::fabric::{A0, B0, Fault, Layout, NICS, Nic, Wiring};
 use keel_rig::{Cluster, ENDLESS, Flow, LogLine, Memory, Order, Progress, Rank, Side, Stream, Traffic};
 
-use crate::pauses::{Figure, Row};
+use crate::figures::{Figure, Row, Unit};
+use crate::job::{Job, Transcript, log_level};
 
 /// The time between two requests for the ranks' status.
 pub const STATUS_INTERVAL: Duration = Duration::from_millis(40);
@@ -17,7 +18,6 @@ const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Groups in flight.
 const DEPTH: u64 = 3;
 const MAX_MESSAGE: usize = 40_000;
-const MAX_LINES_SHOWN: usize = 80;
 /// NCCL limits the length of a line, so a long warning comes in pieces.
 const CONTINUED: &str = "(continued)";
 /// The start of a long error, said again for `ncclGetLastError`.
@@ -99,9 +99,7 @@ pub struct Scenario {
     pub cluster: Cluster,
     setup: Setup,
     table: u32,
-    began: Instant,
-    /// What was injected and logged, in order.
-    transcript: Vec<String>,
+    transcript: Transcript,
     last_change: SystemTime,
     has_failed_as_expected: bool,
     pub figures: Vec<Figure>,
@@ -109,7 +107,7 @@ pub struct Scenario {
 
 impl Scenario {
     pub fn new(cluster: Cluster, setup: Setup, table: u32) -> Self {
-        let level = env::var("NCCL_DEBUG").unwrap_or_default();
+        let level = log_level();
         let settings = [&[("NCCL_DEBUG", level.as_str())], &setup.settings[..]].concat();
         let ends = [Side::A, Side::B].map(|side| {
             let confinement = setup.confinement.filter(|_| side == Side::A);
@@ -125,8 +123,7 @@ impl Scenario {
             cluster,
             setup,
             table,
-            began: Instant::now(),
-            transcript: Vec::new(),
+            transcript: Transcript::new(),
             last_change: SystemTime::now(),
             has_failed_as_expected: false,
             figures: Vec::new(),
@@ -176,7 +173,14 @@ impl Scenario {
         let seed = self.ends[0].flows.len() as u64;
         self.order_both(|side| {
             let memory = self.setup.memory[side as usize];
-            Order::SetTraffic(Traffic { seed, depth: DEPTH, max_size: MAX_MESSAGE, is_grouped: true, memory })
+            Order::SetTraffic(Traffic {
+                seed,
+                depth: DEPTH,
+                max_size: MAX_MESSAGE,
+                is_grouped: true,
+                memory,
+                ..Traffic::default()
+            })
         });
         self.ends[sender as usize].rank.connect_to(&self.ends[sender.other() as usize].rank, ENDLESS);
     }
@@ -192,22 +196,6 @@ impl Scenario {
         self.connect(Side::A);
         self.await_traffic();
         self.order_both(|_| Order::ResetLongestPauses);
-    }
-
-    pub fn inject(&mut self, faults: &[(Nic, Fault)]) {
-        self.set_faults(faults, true);
-    }
-
-    pub fn repair(&mut self, faults: &[(Nic, Fault)]) {
-        self.set_faults(faults, false);
-    }
-
-    fn set_faults(&mut self, faults: &[(Nic, Fault)], present: bool) {
-        let what: Vec<_> =
-            faults.iter().map(|&(nic, fault)| format!("{fault:?} at {}", self.name(nic))).collect();
-        self.note('*', if present { "inject" } else { "repair" }, &what.join(", "));
-        self.last_change = SystemTime::now();
-        self.cluster.set_faults(faults, present);
     }
 
     /// Waits until `is_over`. No flow may fail meanwhile.
@@ -228,21 +216,10 @@ impl Scenario {
         }
     }
 
-    /// Waits until every stream has moved more than it can have had in flight.
-    pub fn await_traffic(&mut self) {
-        self.await_groups(3 * DEPTH);
-    }
-
     pub fn await_groups(&mut self, groups: u64) {
         self.refresh();
         let marks: Vec<_> = self.flows().map(|flow| flow.messages + groups).collect();
         self.wait("traffic", |job| job.flows().zip(&marks).all(|(flow, &mark)| flow.messages >= mark));
-    }
-
-    /// Lets an outage or a load last. No flow may fail meanwhile.
-    pub fn sleep(&mut self, time: Duration) {
-        thread::sleep(time);
-        self.wait("the time to pass", |_| true);
     }
 
     /// Waits until both ends have warned with these words.
@@ -278,24 +255,9 @@ impl Scenario {
     pub fn record(&mut self, row: Row) {
         let (whole, ended) = self.flows().filter_map(|flow| flow.longest_pause).max().expect("no traffic");
         let since_repair = ended.duration_since(self.last_change).unwrap_or_default();
-        self.figures.push(Figure::Pause(row, if row.counts_from_repair { since_repair } else { whole }));
+        self.figures
+            .push(Figure::time(row, if row.unit == Unit::SecondsFromRepair { since_repair } else { whole }));
         self.order_both(|_| Order::ResetLongestPauses);
-    }
-
-    /// Runs streams that still work to a common end, closes them, and checks for leaks.
-    pub fn finish(&mut self) {
-        if !self.has_failed_as_expected {
-            let end_soon = |number| {
-                // With nothing more to send, it does not matter which end is the sender.
-                let [send, recv] = self.ends.each_ref().map(|end| Flow { rank: &end.rank, number });
-                Stream { send, recv }.end_after(0)
-            };
-            let totals: Vec<_> = (0..self.ends[0].flows.len()).map(end_soon).collect();
-            self.wait("end of the streams", |job| {
-                job.flows().zip(totals.iter().cycle()).all(|(flow, &total)| flow.messages == total)
-            });
-        }
-        self.order_both(|_| Order::CheckLeaks);
     }
 
     /// The two ends carry their orders out at the same time.
@@ -310,7 +272,8 @@ impl Scenario {
             let status = self.end(side).rank.status();
             self.end(side).flows = status.flows;
             for LogLine { is_warning, text } in status.log {
-                self.note(side.letter(), if is_warning { "WARN" } else { "info" }, &text);
+                let kind = if is_warning { "WARN" } else { "info" };
+                self.transcript.note(&format!("{} {kind} {text}", side.letter()));
                 let warnings = &mut self.end(side).warnings;
                 match (text.split_once(CONTINUED), warnings.last_mut()) {
                     _ if !is_warning || text.contains(DUMP_NOTICE) || text.ends_with(SHORTENED) => {}
@@ -320,18 +283,45 @@ impl Scenario {
             }
         }
     }
+}
 
-    fn note(&mut self, source: char, kind: &str, text: &str) {
-        self.transcript
-            .push(format!("  {:7.3} {source} {kind} {text}\n", self.began.elapsed().as_secs_f32()));
+impl Job for Scenario {
+    fn set_faults(&mut self, faults: &[(Nic, Fault)], present: bool) {
+        self.transcript.note_faults(&self.cluster, faults, present);
+        self.last_change = SystemTime::now();
+        self.cluster.set_faults(faults, present);
     }
 
-    /// The last of what was injected and logged, and then what the ranks wrote to standard error.
-    pub fn transcript(mut self) -> String {
+    fn sleep(&mut self, time: Duration) {
+        thread::sleep(time);
+        self.wait("the time to pass", |_| true);
+    }
+
+    fn await_traffic(&mut self) {
+        self.await_groups(3 * DEPTH);
+    }
+
+    /// Runs streams that still work to a common end, closes them, and checks for leaks.
+    fn finish(&mut self) -> Vec<Figure> {
+        if !self.has_failed_as_expected {
+            let end_soon = |number| {
+                // With nothing more to send, it does not matter which end is the sender.
+                let [send, recv] = self.ends.each_ref().map(|end| Flow { rank: &end.rank, number });
+                Stream { send, recv }.end_after(0)
+            };
+            let totals: Vec<_> = (0..self.ends[0].flows.len()).map(end_soon).collect();
+            self.wait("end of the streams", |job| {
+                job.flows().zip(totals.iter().cycle()).all(|(flow, &total)| flow.messages == total)
+            });
+        }
+        self.order_both(|_| Order::CheckLeaks);
+        self.figures.clone()
+    }
+
+    fn transcript(mut self) -> String {
         // A rank may have died.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| self.refresh()));
-        self.transcript[self.transcript.len().saturating_sub(MAX_LINES_SHOWN)..].concat()
-            + &self.cluster.log()
+        self.transcript.show(&self.cluster)
     }
 }
 

@@ -9,7 +9,8 @@ use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Nic, Side, Wiring};
 
 use crate::cases::Case;
 use crate::cases::recovering::{MOVED, RECOVERED};
-use crate::pauses::Figure;
+use crate::figures::Figure;
+use crate::job::Job;
 use crate::runner::Runner;
 use crate::scenario::{Scenario, Setup};
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::{fs, ptr};
+use std::{env, fs, ptr};
 
 use keel_driver::{Library, Table, build_dir};
 use serde_json::Value;
@@ -13,13 +13,17 @@ type Callback = unsafe extern "C" fn(*const c_char, *mut c_void);
 pub struct Keel(Library);
 
 impl Keel {
-    /// The file that `make build` left.
+    /// Names another build of the plugin to test.
+    pub const PATH_VARIABLE: &str = "KEEL_TEST_PLUGIN";
+
+    /// By default, the file that `make build` left.
     pub fn path() -> PathBuf {
-        build_dir().join("libnccl-net-keel.so")
+        env::var_os(Self::PATH_VARIABLE)
+            .map_or_else(|| build_dir().join("libnccl-net-keel.so"), PathBuf::from)
     }
 
     pub fn load() -> Self {
-        Self(Library::keel().expect("run `make build` first"))
+        Self(Library::open(Self::path()).expect("run `make build` first"))
     }
 
     /// A second instance, from a copy of the file, which shares no state with the first.

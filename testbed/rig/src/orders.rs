@@ -62,6 +62,8 @@ pub enum Order {
     Usage,
     /// Answers with the calls of `ibv_create_qp` so far, which only softverbs counts.
     QpsCreated,
+    /// The same for all calls that make, change or destroy a QP, a CQ or an MR.
+    ControlCalls,
     /// On softverbs: ends the next work request with this status.
     FailWork(u32),
     /// The child closes the comms that it inherited, and then takes orders on this socket as a new rank.
@@ -92,11 +94,23 @@ pub struct Traffic {
     pub max_size: usize,
     pub is_grouped: bool,
     pub memory: Memory,
+    /// The rank's flows share one registered buffer, as NCCL's sends and receives do. It needs no flush.
+    pub is_pooled: bool,
+    /// The sender has one message open at a time, and waits this long after each.
+    pub gap: Option<Duration>,
 }
 
 impl Default for Traffic {
     fn default() -> Self {
-        Self { seed: 0, depth: DEPTH, max_size: 12_000, is_grouped: false, memory: Memory::Host }
+        Self {
+            seed: 0,
+            depth: DEPTH,
+            max_size: 12_000,
+            is_grouped: false,
+            memory: Memory::Host,
+            is_pooled: false,
+            gap: None,
+        }
     }
 }
 
@@ -110,6 +124,7 @@ impl Traffic {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub connected: bool,
+    pub connected_at: Option<SystemTime>,
     pub posted: u64,
     pub messages: u64,
     pub bytes: u64,

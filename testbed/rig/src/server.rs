@@ -20,6 +20,7 @@ use softverbs_control::{Softverbs, Verb};
 use self::flow::{Flow, Stage, code_of};
 use crate::census::{Baseline, Usage, VerbsObjects, check_leaks};
 use crate::keel::Keel;
+use crate::memory::Pool;
 use crate::orders::{LogLine, Order, RANK_VARIABLE, Status, Traffic};
 use crate::process::{next_order, reply};
 use crate::{in_guest, sanitizer};
@@ -34,6 +35,7 @@ const FINALIZE_SINCE: u32 = 11;
 struct State {
     flows: Vec<Flow>,
     net: Option<Net>,
+    pool: Pool,
     poll_interval: Duration,
     forbids_growth: bool,
     at_first_connection: Option<Usage>,
@@ -84,7 +86,7 @@ impl State {
     /// Gives the time until the next poll.
     fn poll(&mut self) -> Duration {
         for flow in &mut self.flows {
-            flow.poll(self.net.as_ref().expect("a flow before init"), || {
+            flow.poll(self.net.as_ref().expect("a flow before init"), &mut self.pool, || {
                 if self.forbids_growth {
                     self.at_first_connection.get_or_insert_with(Usage::now);
                 }
@@ -165,6 +167,12 @@ impl Server {
             Order::QpsCreated => {
                 return Ok(json!(Softverbs::loaded().map(|verbs| verbs.calls(Verb::CreateQp))));
             }
+            Order::ControlCalls => {
+                use Verb::*;
+                let kinds = [CreateQp, ModifyQp, DestroyQp, CreateCq, DestroyCq, RegMr, RegDmabufMr, DeregMr];
+                let total = |verbs: Softverbs| kinds.map(|kind| verbs.calls(kind)).iter().sum::<u64>();
+                return Ok(json!(Softverbs::loaded().map(total)));
+            }
             Order::FailWork(status) => Softverbs::load().fail_work(1, status),
             Order::Fork(socket) => self.fork(&socket),
             Order::Contain(host) => enter_namespace(CloneFlags::CLONE_NEWPID, &host),
@@ -208,7 +216,9 @@ impl Server {
     }
 
     fn close_all(&self) {
-        self.state().flows.drain(..).for_each(Flow::close);
+        let mut state = self.state();
+        state.flows.drain(..).for_each(Flow::close);
+        state.pool = Pool::default();
     }
 
     fn check_leaks(&self) -> anyhow::Result<()> {

@@ -130,6 +130,25 @@ impl Fabric {
         self.links().for_each(|link| link.set_registration_cost_per_gib(cost));
     }
 
+    /// Gives the control calls of every device what they are assumed to cost on a NIC, times `scale`.
+    /// None of these costs was measured.
+    pub fn set_assumed_costs(&self, scale: u32) {
+        for (verb, micros) in [
+            (Verb::CreateQp, 1000),
+            (Verb::DestroyQp, 1000),
+            (Verb::CreateCq, 1000),
+            (Verb::DestroyCq, 1000),
+            (Verb::ModifyQp, 300),
+            (Verb::RegMr, 1000),
+            (Verb::RegDmabufMr, 1000),
+            (Verb::DeregMr, 500),
+        ] {
+            self.set_cost(verb, Duration::from_micros(micros) * scale);
+        }
+        self.set_registration_cost_per_gib(Duration::from_millis(20) * scale);
+        self.set_resolve_timeout(Duration::from_secs(scale.min(1).into()));
+    }
+
     /// Sets how long a move to RTR blocks for a RoCE address that does not resolve, before it gives `ETIMEDOUT`.
     /// It is 0 at first; Linux takes a second. If the address resolves meanwhile, the move succeeds.
     pub fn set_resolve_timeout(&self, timeout: Duration) {

@@ -8,7 +8,8 @@ use keel_rig::fabric::{A0, A1, B0, B1, Backend, Layout, Nic, Side};
 use keel_rig::{Memory, Order};
 
 use super::Case;
-use crate::pauses::{self, Figure};
+use crate::figures::{self, Figure};
+use crate::job::Job;
 use crate::scenario::{Scenario, Setup};
 
 pub fn cases() -> Vec<Case> {
@@ -71,7 +72,7 @@ fn no_path(job: &mut Scenario) {
     let tried =
         [(A0, B0), (A0, B1), (A1, B1)].map(|(from, to)| format!("{} -> {}", job.name(from), job.name(to)));
     job.expect_failure(&["no pair of NICs", "UDP 4791", &unplugged, &tried[0], &tried[1], &tried[2]]);
-    job.figures.push(Figure::Pause(pauses::NO_PATH, start.elapsed()));
+    job.figures.push(Figure::time(figures::NO_PATH, start.elapsed()));
     job.expect_warnings(&[])
 }
 

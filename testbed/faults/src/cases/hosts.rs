@@ -5,6 +5,7 @@ use keel_rig::Order;
 use keel_rig::fabric::{A0, Backend, Side};
 
 use super::Case;
+use crate::job::Job;
 use crate::scenario::{Scenario, Setup};
 
 const NO_NODES: &str = r#"mount -t tmpfs none /dev/infiniband; exec "$@""#;

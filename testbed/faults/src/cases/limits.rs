@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 
 use super::Case;
 use super::recovering::{FAULT, MOVED, RECOVERED, expect_recovery};
+use crate::job::Job;
 use crate::scenario::{Scenario, Setup};
 
 /// Several times as long as a stall, so that one would be acted on.

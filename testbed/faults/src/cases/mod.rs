@@ -1,21 +1,30 @@
-//! The cases. After each, the runner ends the streams and checks both processes for leaks.
+//! The cases. After each, the runner ends the streams and checks the processes for leaks.
 
 mod finding;
 mod hosts;
 mod limits;
 pub mod recovering;
+mod scale;
 
 use keel_rig::fabric::Backend;
 
+pub use self::scale::Size;
 use crate::scenario::{Scenario, Setup};
+use crate::star::{self, Star};
 
-type Body = Box<dyn Fn(&mut Scenario) + Sync>;
+pub type Steps<J> = Box<dyn Fn(&mut J) + Sync>;
+
+/// A kind of job, how it is set up, and what is done to it.
+pub enum Body {
+    Pair(Setup, Steps<Scenario>),
+    Star(star::Setup, Steps<Star>),
+}
 
 pub struct Case {
     pub name: String,
-    pub setup: Setup,
-    pub run: Body,
-    /// It records a pause for the benchmark.
+    pub body: Body,
+    pub is_test: bool,
+    /// It records a figure for the benchmark.
     pub is_timed: bool,
     /// The other back end cannot show it.
     only_on: Option<Backend>,
@@ -23,7 +32,15 @@ pub struct Case {
 
 impl Case {
     pub fn new(name: impl Into<String>, setup: Setup, run: impl Fn(&mut Scenario) + Sync + 'static) -> Self {
-        Self { name: name.into(), setup, run: Box::new(run), is_timed: false, only_on: None }
+        Self::of(name.into(), Body::Pair(setup, Box::new(run)))
+    }
+
+    pub fn star(name: String, setup: star::Setup, run: impl Fn(&mut Star) + Sync + 'static) -> Self {
+        Self::of(name, Body::Star(setup, Box::new(run)))
+    }
+
+    fn of(name: String, body: Body) -> Self {
+        Self { name, body, is_test: true, is_timed: false, only_on: None }
     }
 
     pub fn runs_on(&self, backend: Backend) -> bool {
@@ -34,17 +51,22 @@ impl Case {
         Self { is_timed: true, ..self }
     }
 
+    fn only_timed(self) -> Self {
+        Self { is_test: false, ..self.timed() }
+    }
+
     fn only_on(self, backend: Backend) -> Self {
         Self { only_on: Some(backend), ..self }
     }
 }
 
-pub fn matching(filters: &[String]) -> Vec<Case> {
+pub fn matching(filters: &[String], size: Size) -> Vec<Case> {
     let groups = [
         ("limits", limits::cases()),
         ("finding", finding::cases()),
         ("recovering", recovering::cases()),
         ("hosts", hosts::cases()),
+        ("scale", scale::cases(size)),
     ];
     let named = |(group, cases): (&'static str, Vec<Case>)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}::{}", case.name), ..case })

@@ -8,7 +8,8 @@ use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
 use keel_rig::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
 
 use super::Case;
-use crate::pauses::{self, Row};
+use crate::figures::{self, Row};
+use crate::job::Job;
 use crate::scenario::{STATUS_INTERVAL, Scenario, Setup};
 
 pub const FAULT: &str = ": fault: ";
@@ -41,11 +42,11 @@ pub fn cases() -> Vec<Case> {
         silent("silent_loss_of_acks_of_data", on(Rails).fused(), (A0, AcksLost)),
         silent("silent_loss_of_acks_of_credits", on(Rails), (B0, AcksLost)),
         silent("silent_loss_of_everything", on(HiddenRails), (B0, BlackHole)),
-        outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), pauses::ONLY_NIC),
-        outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), pauses::ONLY_NIC),
-        outage("outage_without_an_event", short_retries(), (B0, RoceDropped), pauses::ONLY_NIC),
-        outage("address_re_added", Setup::one_nic(), (A0, NoAddress), pauses::ADDRESS),
-        outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), pauses::ADDRESS),
+        outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), figures::ONLY_NIC),
+        outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), figures::ONLY_NIC),
+        outage("outage_without_an_event", short_retries(), (B0, RoceDropped), figures::ONLY_NIC),
+        outage("address_re_added", Setup::one_nic(), (A0, NoAddress), figures::ADDRESS),
+        outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), figures::ADDRESS),
         Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).timed(),
         Case::new(
             "gpu_memory_outlives_its_gid",
@@ -67,7 +68,7 @@ pub fn expect_recovery(job: &mut Scenario, through: &[Nic]) {
     job.await_traffic();
     let place = |&nic: &Nic| match nic.side {
         Side::A => format!("now on {} -> ", job.name_at_host(nic)),
-        Side::B => format!(" -> {} (MTU", job.name_at_host(nic)),
+        _ => format!(" -> {} (MTU", job.name_at_host(nic)),
     };
     let places: Vec<_> = through.iter().map(place).collect();
     let recovered: Vec<_> = places.iter().map(String::as_str).chain([RECOVERED]).collect();
@@ -87,10 +88,10 @@ fn cable(name: &str, setup: Setup, nic: Nic, standby: &'static [Nic]) -> Case {
         job.start();
         job.inject(&[(nic, Cable)]);
         expect_recovery(job, standby);
-        job.record(pauses::CABLE);
+        job.record(figures::CABLE);
         job.repair(&[(nic, Cable)]);
         expect_failback(job, nic.rail);
-        job.record(pauses::FAILBACK);
+        job.record(figures::FAILBACK);
         if !is_fused {
             // The stream has really left the standby NICs if it does not miss them.
             job.inject(&[(A1, Cable), (B1, Cable)]);
@@ -106,10 +107,10 @@ fn silent(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
         job.start();
         job.inject(&[fault]);
         expect_recovery(job, &[A1, B1]);
-        job.record(pauses::SILENT_LOSS);
+        job.record(figures::SILENT_LOSS);
         job.repair(&[fault]);
         expect_failback(job, 0);
-        job.record(pauses::FAILBACK)
+        job.record(figures::FAILBACK)
     };
     Case::new(name, setup, run).timed()
 }
@@ -148,7 +149,7 @@ fn gid_moves(job: &mut Scenario) {
     for nic in [A0, B0] {
         job.inject(&[(nic, GidMoved)]);
         expect_paired_lines(job, 2, &job.path(A0, B0));
-        job.record(pauses::ADDRESS);
+        job.record(figures::ADDRESS);
     }
 }
 
@@ -167,7 +168,7 @@ fn both_ends_at_once(job: &mut Scenario) {
     job.start();
     job.inject(&[(A0, Cable), (B0, Cable)]);
     expect_paired_lines(job, 2, &job.path(A1, B1));
-    job.record(pauses::TWO_FAULTS)
+    job.record(figures::TWO_FAULTS)
 }
 
 /// The search meets a silent standby rail, which then loses its cable as well. It returns before the first does.
@@ -181,7 +182,7 @@ fn second_fault(job: &mut Scenario) {
     job.sleep(OUTAGE / 3);
     job.repair(&[(B1, BlackHole)]);
     expect_recovery(job, &[A1, B1]);
-    job.record(pauses::TWO_FAULTS)
+    job.record(figures::TWO_FAULTS)
 }
 
 /// The port stays up for five times the first delay, so an undamped stream would follow every flap.

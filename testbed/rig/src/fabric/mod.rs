@@ -1,4 +1,4 @@
-//! Two sides with a NIC on each rail, and what can go wrong between them.
+//! Hosts with a NIC on each rail, and what can go wrong between them.
 
 mod rxe;
 mod soft;
@@ -6,14 +6,17 @@ mod soft;
 use std::time::Duration;
 
 use anyhow::Result;
+pub use softverbs_control::LinkLayer;
 
 use crate::in_guest;
 
-/// One of the two hosts that a fabric stands for.
+/// One of the hosts that a fabric stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     A,
     B,
+    /// Only among [`Hosts::Gpu`].
+    C,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,12 +41,20 @@ pub enum Wiring {
     HiddenRails,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hosts {
+    /// Two, with one or two RoCE NICs. On softverbs, side a's share a PCIe switch and side b's do not.
+    Plain,
+    /// On softverbs: three that are alike, with up to eight NICs. Each two share a PCIe switch with a GPU.
+    Gpu(LinkLayer),
+}
+
 #[derive(Clone, Copy)]
 pub struct Layout {
+    pub hosts: Hosts,
     pub wiring: Wiring,
     /// The NIC whose interface has an MTU of 1500. The others have 4200.
     pub small_mtu: Option<Nic>,
-    /// One or two.
     pub rails: usize,
     /// On softverbs: writes land at once and in order. Otherwise they take a while, and their bytes are shuffled.
     pub is_instant: bool,
@@ -53,11 +64,16 @@ impl Layout {
     pub const ONE_RAIL: Self = Self { rails: 1, is_instant: true, ..Self::two_rails(Wiring::Rails) };
 
     pub const fn two_rails(wiring: Wiring) -> Self {
-        Self { wiring, small_mtu: None, rails: 2, is_instant: false }
+        Self { hosts: Hosts::Plain, wiring, small_mtu: None, rails: 2, is_instant: false }
+    }
+
+    pub fn nics_of(self, side: Side) -> Vec<Nic> {
+        (0..self.rails).map(|rail| Nic { side, rail }).collect()
     }
 
     fn nics(self) -> impl Iterator<Item = Nic> {
-        NICS.into_iter().filter(move |nic| nic.rail < self.rails)
+        let hosts = if self.hosts == Hosts::Plain { 2 } else { 3 };
+        [Side::A, Side::B, Side::C].into_iter().take(hosts).flat_map(move |side| self.nics_of(side))
     }
 }
 
@@ -78,6 +94,8 @@ pub enum Fault {
     RoceDropped,
     /// The link stays up, and nothing passes.
     BlackHole,
+    /// The same, and its ARP entries have expired, so no QP can be connected through it.
+    Unreachable,
     /// The switch port has an MTU of 1500.
     SwitchMtu,
     Slow {
@@ -119,10 +137,11 @@ impl Backend {
 
 impl Side {
     pub fn letter(self) -> char {
-        ['a', 'b'][self as usize]
+        ['a', 'b', 'c'][self as usize]
     }
 
+    /// Side a is every other side's peer.
     pub fn other(self) -> Self {
-        [Self::B, Self::A][self as usize]
+        if self == Self::A { Self::B } else { Self::A }
     }
 }

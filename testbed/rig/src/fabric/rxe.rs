@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Fabric, Fault, Layout, Nic, Wiring};
+use super::{Fabric, Fault, Hosts, Layout, Nic, Wiring};
 use crate::wait::wait_until;
 
 const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
@@ -33,6 +33,7 @@ struct Script {
 impl Rxe {
     /// Each slot has two rails, which one fabric at a time may use.
     pub fn new(slot: usize, layout: Layout) -> Result<Self> {
+        ensure!(layout.hosts == Hosts::Plain, "the guest has no such hosts");
         static SLOTS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
         let _slot = SLOTS[slot].lock().unwrap_or_else(PoisonError::into_inner);
         let fabric = Self { first_rail: 2 * slot, layout, present: RefCell::default(), _slot };
@@ -90,7 +91,13 @@ impl Rxe {
             Fault::DataLost => filter(&[("ingress", &acks, "pass"), ("ingress", ROCE, "drop")]),
             Fault::AcksLost => filter(&[("egress", &acks, "drop")]),
             Fault::RoceDropped => filter(&[("ingress", ROCE, "drop"), ("egress", ROCE, "drop")]),
-            Fault::BlackHole => filter(&[("ingress", EVERYTHING, "drop"), ("egress", EVERYTHING, "drop")]),
+            Fault::BlackHole | Fault::Unreachable => {
+                filter(&[("ingress", EVERYTHING, "drop"), ("egress", EVERYTHING, "drop")]);
+                if fault == Fault::Unreachable {
+                    let flush = |nic| format!("neighbour flush dev {}", self.link(nic));
+                    script.ip.extend(self.layout.nics().map(flush));
+                }
+            }
             Fault::Cable => script.ip.push(format!("link set sw{link} {state}")),
             Fault::InterfaceDown => script.ip.push(format!("link set {link} {state}")),
             Fault::NoAddress => {

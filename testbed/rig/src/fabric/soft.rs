@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use softverbs_control::{Gid, GidType, Loss, Placement, Topology};
+use softverbs_control::{Device, Gid, GidType, LinkLayer, Loss, Placement, Topology};
 
-use super::{Fabric, Fault, Layout, Nic, Wiring};
+use super::{Fabric, Fault, Hosts, Layout, Nic, Wiring};
 
 /// Without a delay no work would ever be in flight when a fault strikes.
 const CABLE_DELAY: Duration = Duration::from_micros(300);
@@ -21,21 +21,11 @@ pub struct Soft {
 }
 
 impl Soft {
-    /// Side a's NICs share a PCIe switch, and side b's do not.
     pub fn new(layout: Layout) -> Self {
-        let mut topology = Topology::roce(7);
-        let device = |nic: Nic| topology.devices[[[0, 1], [4, 6]][nic.side as usize][nic.rail]].clone();
-        topology.devices = layout.nics().map(device).collect();
-        for (nic, device) in layout.nics().zip(&mut topology.devices) {
-            device.name = name(nic);
-            let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
-            let port = &mut device.ports[0];
-            port.gids =
-                vec![Some(Gid { address: link_local, kind: GidType::RoceV2 }), Some(gid(nic, layout.wiring))];
-            port.switch = if layout.wiring == Wiring::Flat { 0 } else { nic.rail as u8 };
-            if layout.small_mtu == Some(nic) {
-                port.mtu = SMALL_MTU;
-            }
+        let mut topology = Topology::default();
+        topology.devices = layout.nics().map(|nic| device(nic, layout)).collect();
+        if layout.hosts == Hosts::Plain {
+            topology.gpus.clear();
         }
         let fabric = topology.start();
         let (placement, delay) = if layout.is_instant {
@@ -71,6 +61,10 @@ impl Soft {
                 link.lose_sent(loss(Loss::Data));
                 link.lose_received(loss(Loss::Data));
             }
+            Fault::Unreachable => {
+                link.set_arp(!present);
+                self.set_one(nic, Fault::BlackHole, present);
+            }
             Fault::SwitchMtu => link.set_switch_mtu(if present { SMALL_MTU } else { u32::MAX }),
             Fault::Slow { bytes_per_second } => link.set_rate(present.then_some(bytes_per_second)),
             Fault::Congested(delay) => link.set_delay(if present { delay } else { self.delay }),
@@ -91,6 +85,25 @@ impl Fabric for Soft {
         faults.iter().for_each(|&(nic, fault)| self.set_one(nic, fault, present));
         Ok(())
     }
+}
+
+fn device(nic: Nic, layout: Layout) -> Device {
+    let mut device = match layout.hosts {
+        Hosts::Plain => Device::new([[0, 1], [4, 6]][nic.side as usize][nic.rail], LinkLayer::Ethernet),
+        Hosts::Gpu(link_layer) => Device::new(nic.rail, link_layer),
+    };
+    device.name = name(nic);
+    let port = &mut device.ports[0];
+    if port.link_layer == LinkLayer::Ethernet {
+        let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
+        port.gids =
+            vec![Some(Gid { address: link_local, kind: GidType::RoceV2 }), Some(gid(nic, layout.wiring))];
+    }
+    port.switch = if layout.wiring == Wiring::Flat { 0 } else { nic.rail as u8 };
+    if layout.small_mtu == Some(nic) {
+        port.mtu = SMALL_MTU;
+    }
+    device
 }
 
 fn name(nic: Nic) -> String {

@@ -1,8 +1,11 @@
 //! One end of a connection, from `connect` or `accept` to the end of its verified stream.
 
+use std::time::{Instant, SystemTime};
+
 use keel_driver::stream::Stream;
 use keel_driver::{End, Error, Handle, Listener, Net, Result};
 
+use crate::memory::Pool;
 use crate::orders::{Progress, Traffic};
 
 pub enum Stage {
@@ -15,13 +18,24 @@ pub struct Flow {
     stage: Stage,
     traffic: Traffic,
     messages: u64,
+    connected_at: Option<SystemTime>,
+    /// When a sender that leaves gaps may post its next message.
+    next_due: Instant,
     error: Option<i32>,
     pub is_paused: bool,
 }
 
 impl Flow {
     pub fn new(stage: Stage, traffic: Traffic, messages: u64) -> Self {
-        Self { stage, traffic, messages, error: None, is_paused: false }
+        Self {
+            stage,
+            traffic,
+            messages,
+            connected_at: None,
+            next_due: Instant::now(),
+            error: None,
+            is_paused: false,
+        }
     }
 
     pub fn stream(&mut self) -> Option<&mut Stream> {
@@ -33,10 +47,18 @@ impl Flow {
     }
 
     pub fn progress(&self) -> Progress {
-        let error = self.error;
+        let Self { error, connected_at, .. } = *self;
         let Stage::Streaming(stream) = &self.stage else { return Progress { error, ..Progress::default() } };
         let keel_driver::stream::Report { messages, bytes, longest_pause } = stream.report();
-        Progress { connected: true, posted: stream.posted(), messages, bytes, longest_pause, error }
+        Progress {
+            connected: true,
+            connected_at,
+            posted: stream.posted(),
+            messages,
+            bytes,
+            longest_pause,
+            error,
+        }
     }
 
     pub fn set_limit(&mut self, messages: u64) {
@@ -47,22 +69,37 @@ impl Flow {
     }
 
     /// `on_connect` is called between the connection and its registration.
-    pub fn poll(&mut self, net: &Net, on_connect: impl FnOnce()) {
+    pub fn poll(&mut self, net: &Net, pool: &mut Pool, on_connect: impl FnOnce()) {
         if !self.is_paused && self.error.is_none() {
-            self.error = self.advance(net, on_connect).err().map(code_of);
+            self.error = self.advance(net, pool, on_connect).err().map(code_of);
         }
     }
 
-    fn advance(&mut self, net: &Net, on_connect: impl FnOnce()) -> Result<()> {
+    fn advance(&mut self, net: &Net, pool: &mut Pool, on_connect: impl FnOnce()) -> Result<()> {
         let end = match &mut self.stage {
             Stage::Accepting(listener) => listener.try_accept()?.map(End::Recv),
             Stage::Connecting { device, handle } => net.try_connect(*device, handle)?.map(End::Send),
-            Stage::Streaming(stream) => return stream.poll().map(drop),
+            Stage::Streaming(stream) => {
+                let Some(gap) = self.traffic.gap.filter(|_| matches!(stream.end(), End::Send(_))) else {
+                    return stream.poll().map(drop);
+                };
+                if Instant::now() >= self.next_due {
+                    stream.end_at(self.messages.min(stream.report().messages + 1));
+                    if stream.poll()? {
+                        self.next_due = Instant::now() + gap;
+                    }
+                }
+                return Ok(());
+            }
         };
         if let Some(end) = end {
             on_connect();
             let plan = self.traffic.plan(self.messages);
-            let ring = self.traffic.memory.allocate(&end, plan.ring_size(), true)?;
+            let ring = match self.traffic.is_pooled {
+                true => pool.allocate(self.traffic.memory, &end, plan.ring_size())?,
+                false => self.traffic.memory.allocate(&end, plan.ring_size(), true)?,
+            };
+            self.connected_at = Some(SystemTime::now());
             self.stage = Stage::Streaming(Stream::in_memory(end, plan, ring));
         }
         Ok(())
