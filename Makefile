@@ -125,9 +125,10 @@ fuzz: build
 # `make soak SEED=1000` draws other faults.
 SEED := 1
 soak: test-programs
-	@testbed/install guest
-	$(OUT)/keel-faults soak --jobs 20 --faults 880 --seed $(SEED)
-	testbed/rxe-vm --rails 8 $(OUT)/keel-faults soak --jobs 4 --faults 120 --seed $(SEED)
+	@testbed/install guest wheels
+	$(OUT)/keel-faults soak --jobs 18 --faults 792 --kinds pair,pair,star --seed $(SEED)
+	$(OUT)/keel-faults soak --jobs 4 --faults 88 --kinds nccl --seed $(SEED)
+	testbed/rxe-vm --rails 8 $(OUT)/keel-faults soak --jobs 4 --faults 120 --kinds pair,pair,pair,star --seed $(SEED)
 
 bench-recovery: test-programs
 	@testbed/install guest

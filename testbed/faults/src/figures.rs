@@ -9,7 +9,18 @@ use keel_rig::fabric::Backend;
 #[derive(Clone, Copy)]
 pub enum Figure {
     Sample(Row, f32),
-    Soaked { faults: u64, recoveries: u64, bytes: u64 },
+    Soaked(Totals),
+}
+
+/// What the jobs of a soak have been through.
+#[derive(Clone, Copy, Default)]
+pub struct Totals {
+    pub faults: u64,
+    pub recoveries: u64,
+    /// Verified by streams.
+    pub bytes: u64,
+    /// Checked under real NCCL.
+    pub collectives: u64,
 }
 
 /// One measure of one kind of fault, in a job of one size.
@@ -65,13 +76,11 @@ impl fmt::Display for Figure {
             Self::Sample(Row { title, unit, target, .. }, value) => {
                 write!(out, "{title}: {} (target {})", unit.show(value), unit.show(target))
             }
-            Self::Soaked { faults, recoveries, bytes } => {
-                write!(
-                    out,
-                    "{faults} faults, {recoveries} recoveries and moves, {} MiB verified",
-                    bytes >> 20
-                )
-            }
+            Self::Soaked(Totals { faults, recoveries, bytes, collectives }) => write!(
+                out,
+                "{faults} faults, {recoveries} recoveries and moves, {} MiB verified, {collectives} collectives checked",
+                bytes >> 20
+            ),
         }
     }
 }

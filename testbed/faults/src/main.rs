@@ -1,6 +1,7 @@
 //! Processes stream verified data through the plugin while this one breaks the network between them.
 
 mod cases;
+mod collectives;
 mod figures;
 mod job;
 mod runner;
@@ -47,6 +48,9 @@ enum Mode {
         faults: u64,
         #[arg(long, default_value_t = 1)]
         seed: u64,
+        /// The kinds of job, which take turns.
+        #[arg(long, value_enum, value_delimiter = ',', default_value = "pair")]
+        kinds: Vec<soak::Kind>,
     },
 }
 
@@ -71,6 +75,6 @@ fn main() -> Result<()> {
             figures::print(runner.backend, &figures.concat());
             Ok(())
         }
-        Mode::Soak { faults, seed } => soak::run(&runner, faults, seed),
+        Mode::Soak { faults, seed, kinds } => soak::run(&runner, faults, seed, &kinds),
     }
 }

@@ -11,6 +11,7 @@ use keel_rig::Cluster;
 use keel_rig::fabric::Backend;
 
 use crate::cases::{Body, Case, Steps};
+use crate::collectives::Collectives;
 use crate::figures::Figure;
 use crate::job::Job;
 use crate::scenario::Scenario;
@@ -63,6 +64,9 @@ impl Runner {
             Body::Pair(setup, steps) => {
                 self.report(case, || Scenario::new(cluster(setup.layout), setup.clone(), table), steps)
             }
+            Body::Collectives(setup, steps) => {
+                self.report(case, || Collectives::new(cluster(setup.layout), setup), steps)
+            }
             Body::Star(setup, steps) => {
                 self.report(case, || Star::new(cluster(setup.layout), setup.clone(), table), steps)
             }
@@ -104,6 +108,8 @@ fn table_for(case: &Case) -> u32 {
     let oldest = match &case.body {
         Body::Pair(setup, _) if setup.chosen.len() > 2 => FUSION_SINCE,
         Body::Pair(..) | Body::Star(..) => *VERSIONS.start(),
+        // NCCL chooses it.
+        Body::Collectives(..) => *VERSIONS.end(),
     };
     oldest + case.name.bytes().map(u32::from).sum::<u32>() % (VERSIONS.end() - oldest + 1)
 }

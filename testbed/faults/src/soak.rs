@@ -1,20 +1,21 @@
-//! Seeded random faults, often overlapping, under traffic in both directions.
+//! Seeded random faults, often overlapping, under the traffic of three kinds of job.
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use keel_driver::pattern::scramble;
-use keel_rig::Memory;
-use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Nic, Side, Wiring};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Hosts, Layout, LinkLayer, Nic, Side, Wiring};
+use keel_rig::{Cluster, Memory, Rank, Traffic};
 
 use crate::cases::Case;
-use crate::cases::recovering::{MOVED, RECOVERED};
-use crate::figures::Figure;
+use crate::figures::{Figure, Totals};
 use crate::job::Job;
 use crate::runner::Runner;
-use crate::scenario::{Scenario, Setup};
+use crate::star::Load;
+use crate::{collectives, scenario, star};
 
-const FAULTS: [Fault; 12] = [
+const FAULTS: [Fault; 13] = [
     Fault::Cable,
     Fault::Cable,
     Fault::InterfaceDown,
@@ -25,11 +26,33 @@ const FAULTS: [Fault; 12] = [
     Fault::AcksLost,
     Fault::RoceDropped,
     Fault::BlackHole,
+    Fault::Unreachable,
     Fault::SwitchMtu,
     Fault::Congested(Duration::from_millis(150)),
 ];
 /// The first rail carries most of the traffic, so it gets most of the faults.
 const TARGETS: [Nic; 6] = [A0, B0, A0, B0, A1, B1];
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Kind {
+    /// Two ranks, with a connection each way.
+    Pair,
+    /// One rank with many peers, and busy and idle connections.
+    Star,
+    /// Checked collectives under real NCCL. Not in the guest.
+    Nccl,
+}
+
+/// What is drawn for every kind of job.
+struct Draw {
+    layout: Layout,
+    settings: Vec<(&'static str, &'static str)>,
+    /// The multiple of their assumed costs that softverbs' calls take.
+    cost_scale: u32,
+    is_on_softverbs: bool,
+    faults: u64,
+    seed: u64,
+}
 
 /// Seeded choices.
 struct Rng(u64);
@@ -49,58 +72,164 @@ impl Rng {
     }
 }
 
-/// Job `n` draws its set-up and faults from `seed + n`, so `--jobs 1` with that seed repeats it alone.
-pub fn run(runner: &Runner, faults: u64, seed: u64) -> Result<()> {
+/// Job `n` takes its kind, set-up and faults from `seed + n`, so `--jobs 1` with that seed repeats it alone.
+pub fn run(runner: &Runner, faults: u64, seed: u64, kinds: &[Kind]) -> Result<()> {
     let jobs = u64::from(runner.jobs);
-    let share = |job| faults / jobs + u64::from(job < faults % jobs);
-    let cases: Vec<_> = (0..jobs).map(|job| case(runner.backend, seed + job, share(job))).collect();
-    let mut total = (0, 0, 0);
-    for figure in runner.run(&cases)? {
-        if let Figure::Soaked { faults, recoveries, bytes } = figure {
-            total = (total.0 + faults, total.1 + recoveries, total.2 + bytes);
+    let case = |job| {
+        let (seed, faults) = (seed + job, faults / jobs + u64::from(job < faults % jobs));
+        let mut rng = Rng::new(seed);
+        let draw = Draw::new(&mut rng, runner.backend, faults, seed);
+        match kinds[seed as usize % kinds.len()] {
+            Kind::Pair => pair(draw, rng),
+            Kind::Star => star(draw, rng),
+            Kind::Nccl => nccl(draw, rng),
+        }
+    };
+    let mut all = Totals::default();
+    for figure in runner.run(&Vec::from_iter((0..jobs).map(case)))? {
+        if let Figure::Soaked(job) = figure {
+            all.faults += job.faults;
+            all.recoveries += job.recoveries;
+            all.bytes += job.bytes;
+            all.collectives += job.collectives;
         }
     }
-    let (faults, recoveries, bytes) = total;
-    println!("{faults} faults, {recoveries} recoveries and moves, {} MiB verified, no leak", bytes >> 20);
-    ensure!(recoveries > 0, "no fault met a stream");
+    println!("{}, no leak", Figure::Soaked(all));
+    ensure!(all.recoveries > 0, "no fault met a stream");
     Ok(())
 }
 
-fn case(backend: Backend, seed: u64, faults: u64) -> Case {
-    let mut rng = Rng::new(seed);
-    let mut setup = Setup::on(rng.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails]))
-        .with("NCCL_KEEL_STALL_MSEC", "200")
-        .with("NCCL_KEEL_FAILBACK_MSEC", "2")
-        .with("NCCL_KEEL_FAR_GPU_MOVES", "1")
-        .with("NCCL_IB_QPS_PER_CONNECTION", rng.pick(&["1", "1", "2"]))
-        .with("NCCL_IB_SPLIT_DATA_ON_QPS", rng.pick(&["0", "1"]));
+impl Draw {
+    fn new(rng: &mut Rng, backend: Backend, faults: u64, seed: u64) -> Self {
+        Self {
+            layout: Layout::two_rails(rng.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails])),
+            settings: vec![
+                ("NCCL_KEEL_STALL_MSEC", "200"),
+                ("NCCL_KEEL_FAILBACK_MSEC", "2"),
+                ("NCCL_KEEL_FAR_GPU_MOVES", "1"),
+                ("NCCL_IB_QPS_PER_CONNECTION", rng.pick(&["1", "1", "2"])),
+                ("NCCL_IB_SPLIT_DATA_ON_QPS", rng.pick(&["0", "1"])),
+            ],
+            cost_scale: rng.pick(&[0, 0, 1, 10]),
+            is_on_softverbs: backend == Backend::Softverbs,
+            faults,
+            seed,
+        }
+    }
+
+    fn name(&self, kind: &str) -> String {
+        format!("soak::{}_faults_from_seed_{}_{kind}", self.faults, self.seed)
+    }
+
+    fn memory(&self, rng: &mut Rng) -> Memory {
+        let memory = rng.pick(&[Memory::Host, Memory::Host, Memory::Gpu, Memory::DmaBuf]);
+        if self.is_on_softverbs { memory } else { Memory::Host }
+    }
+
+    /// Three hosts with GPUs, where the fabric has them.
+    fn gpu_layout(&self) -> Layout {
+        let hosts = if self.is_on_softverbs { Hosts::Gpu(LinkLayer::Ethernet) } else { Hosts::Plain };
+        Layout { hosts, ..self.layout }
+    }
+
+    fn set_costs(&self, cluster: &Cluster) {
+        if let Some(fabric) = cluster.softverbs() {
+            fabric.set_assumed_costs(self.cost_scale);
+        }
+    }
+
+    /// Injects and repairs the job's faults. `use_paths` is called whenever traffic must flow.
+    fn soak<J: Job>(&self, job: &mut J, use_paths: impl Fn(&mut J, &mut Rng)) {
+        let (mut rng, mut injected) = (Rng::new(!self.seed), 0);
+        while injected < self.faults {
+            injected += round(job, &mut rng, self.faults - injected, &use_paths);
+        }
+    }
+
+    fn totals(&self, rank: &Rank, bytes: u64) -> Figure {
+        let recoveries = rank.snapshot()["counters"]["recoveries"].as_u64().unwrap();
+        Figure::Soaked(Totals { faults: self.faults, recoveries, bytes, collectives: 0 })
+    }
+}
+
+fn pair(draw: Draw, mut rng: Rng) -> Case {
+    let mut setup = scenario::Setup {
+        settings: draw.settings.clone(),
+        memory: [(); 2].map(|()| draw.memory(&mut rng)),
+        ..scenario::Setup::on(draw.layout.wiring)
+    };
     if rng.pick(&[false, true]) {
         setup = setup.fused();
     }
-    if backend == Backend::Softverbs {
-        setup.memory = [(); 2].map(|()| rng.pick(&[Memory::Host, Memory::Host, Memory::Gpu, Memory::DmaBuf]));
-    }
-    Case::new(format!("soak::{faults}_faults_from_seed_{seed}"), setup, move |job| {
-        soak(job, Rng::new(!seed), faults)
+    Case::new(draw.name("pair"), setup, move |job| {
+        draw.set_costs(&job.cluster);
+        job.start();
+        job.connect(Side::B);
+        draw.soak(job, |job, _| job.await_traffic());
+        // Both ends count each byte.
+        let bytes = job.flows().map(|stream| stream.bytes).sum::<u64>() / 2;
+        job.figures.push(draw.totals(&job.ends[0].rank, bytes));
     })
 }
 
-fn soak(job: &mut Scenario, mut rng: Rng, faults: u64) {
-    job.start();
-    job.connect(Side::B);
-    let mut injected = 0;
-    while injected < faults {
-        injected += round(job, &mut rng, faults - injected);
-    }
-    let is_recovery = |line: &str| line.contains(RECOVERED) || line.contains(MOVED);
-    let recoveries = job.ends[0].rank.log().iter().filter(|line| is_recovery(line)).count() as u64;
-    // Both ends count each byte.
-    let bytes = job.flows().map(|stream| stream.bytes).sum::<u64>() / 2;
-    job.figures.push(Figure::Soaked { faults: injected, recoveries, bytes });
+fn star(draw: Draw, mut rng: Rng) -> Case {
+    let traffic = Traffic {
+        depth: 3,
+        max_size: 3000,
+        is_grouped: rng.pick(&[false, true]),
+        memory: draw.memory(&mut rng),
+        is_pooled: rng.pick(&[false, true]),
+        ..Traffic::default()
+    };
+    let setup = star::Setup {
+        layout: draw.gpu_layout(),
+        traffic,
+        hub_only_receives: false,
+        poll_interval: Duration::from_millis(30),
+        settings: draw.settings.clone(),
+        is_benchmark: false,
+    };
+    // The guest is slow, and has two hosts.
+    let (count, last_side) =
+        if draw.is_on_softverbs { (rng.pick(&[3, 8, 20]), Side::C) } else { (3, Side::B) };
+    let idle_per_peer = rng.pick(&[1, 3]);
+    Case::star(draw.name("star"), setup, move |job| {
+        let (peers, last) = (job.add_peers(Side::B, count), job.add_peers(last_side, 1));
+        job.connect(&peers, 2 * count, 0, Load::Busy);
+        job.connect(&last, 2, 0, Load::Busy);
+        let idle = [0, 0, 1].map(|rail| job.connect(&peers, idle_per_peer * count, rail, Load::Idle));
+        job.await_traffic();
+        draw.set_costs(&job.cluster);
+        draw.soak(job, |job, rng| {
+            match rng.below(8) {
+                group if group < idle.len() => job.wake(&idle[group]),
+                7 => drop(job.connect(&peers, 2, 0, Load::Idle)),
+                _ => {}
+            }
+            job.await_traffic();
+        });
+        idle.iter().for_each(|group| job.wake(group));
+        job.figures.push(draw.totals(job.hub(), job.bytes_received()));
+    })
+}
+
+fn nccl(draw: Draw, mut rng: Rng) -> Case {
+    let mut settings = draw.settings.clone();
+    settings.push(("NCCL_PROTO", rng.pick(&["LL,LL128,Simple", "LL128,Simple", "Simple"])));
+    // The second fuses the two NICs of a host.
+    settings.push(("NCCL_NET_MERGE_LEVEL", rng.pick(&["LOC", "PXB"])));
+    let sides = &[Side::A, Side::B, Side::C][..rng.pick(&[2, 3])];
+    let setup = collectives::Setup { layout: draw.gpu_layout(), sides, settings };
+    Case::collectives(draw.name("nccl"), setup, move |job| {
+        job.await_traffic();
+        draw.set_costs(&job.cluster);
+        draw.soak(job, |job, _| job.await_traffic());
+        job.totals.faults = draw.faults;
+    })
 }
 
 /// A few faults in quick succession. Traffic must flow whenever a rail is whole. Returns how many there were.
-fn round(job: &mut Scenario, rng: &mut Rng, max_faults: u64) -> u64 {
+fn round<J: Job>(job: &mut J, rng: &mut Rng, max_faults: u64, use_paths: impl Fn(&mut J, &mut Rng)) -> u64 {
     let mut present: Vec<(Nic, Fault)> = Vec::new();
     for _ in 0..rng.pick(&[1, 1, 2, 3]).min(max_faults) {
         let fault = (rng.pick(&TARGETS), rng.pick(&FAULTS));
@@ -115,12 +244,12 @@ fn round(job: &mut Scenario, rng: &mut Rng, max_faults: u64) -> u64 {
         let has_whole_rail = present.iter().all(|(nic, _)| nic.rail == present[0].0.rail);
         // A repair that does not wait meets a recovery half done.
         if has_whole_rail && rng.below(4) > 0 {
-            job.await_traffic();
+            use_paths(job, rng);
         } else {
             job.sleep(Duration::from_millis(rng.pick(&[0, 5, 100, 600])));
         }
         job.repair(&[present.swap_remove(rng.below(present.len()))]);
     }
-    job.await_traffic();
+    use_paths(job, rng);
     count
 }

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{iter, ptr, thread};
@@ -94,7 +95,8 @@ impl Rank<'_> {
             Step::AllGather { count } => self.newest()?.all_gather(count)?,
             Step::ReduceScatter { count } => self.newest()?.reduce_scatter(count)?,
             Step::AllToAll { count } => self.newest()?.all_to_all(count)?,
-            Step::Sizes { max } => self.sizes(max)?,
+            Step::Sizes { max } => counts_up_to(max).try_for_each(|count| self.each_collective(count))?,
+            Step::SizesUntil { max, ref file } => self.sizes_until(max, file)?,
             Step::Together { count, times } => {
                 (0..times).try_for_each(|_| self.all_reduce_together(count))?
             }
@@ -171,18 +173,27 @@ impl Rank<'_> {
         Ok(format!("; every word is right, and the longest took {:.3} s", longest.as_secs_f32()))
     }
 
-    /// The counts are no multiples of anything, so the ends of chunks and lines vary.
-    fn sizes(&mut self, max: usize) -> Result<()> {
+    fn each_collective(&mut self, count: usize) -> Result<()> {
         let is_rccl = self.options.rccl;
         let communicator = self.newest()?;
-        for count in iter::successors(Some(1), |count| Some(count * 5 + 2)).take_while(|&count| count <= max)
-        {
-            communicator.all_reduce(count)?;
-            if !is_rccl {
-                communicator.all_gather(count)?;
-                communicator.reduce_scatter(count)?;
+        communicator.all_reduce(count)?;
+        if !is_rccl {
+            communicator.all_gather(count)?;
+            communicator.reduce_scatter(count)?;
+        }
+        communicator.all_to_all(count)
+    }
+
+    fn sizes_until(&mut self, max: usize, file: &Path) -> Result<()> {
+        for count in counts_up_to(max).cycle() {
+            // Only one rank looks, so that all stop after the same collective.
+            if self.rendezvous.broadcast(|| Ok(vec![file.exists().into()]))? == [1] {
+                break;
             }
-            communicator.all_to_all(count)?;
+            self.each_collective(count)?;
+            if self.rendezvous.rank == 0 {
+                self.say(format_args!("every word is right at a count of {count}"));
+            }
         }
         Ok(())
     }
@@ -232,6 +243,11 @@ impl Rank<'_> {
         );
         io::stdout().write_all(line.as_bytes()).ok();
     }
+}
+
+/// The counts are no multiples of anything, so the ends of chunks and lines vary.
+fn counts_up_to(max: usize) -> impl Iterator<Item = usize> + Clone {
+    iter::successors(Some(1), |count| Some(count * 5 + 2)).take_while(move |&count| count <= max)
 }
 
 fn fabric() -> Result<Fabric> {

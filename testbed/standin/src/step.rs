@@ -1,5 +1,6 @@
 //! The steps of a job. Each acts on the newest communicator. Counts are of 32-bit words.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::{CommandFactory, Parser};
@@ -42,6 +43,8 @@ pub enum Step {
     AllToAll { count: usize },
     /// All four, at counts from 1 to MAX. Under RCCL, the first and the last
     Sizes { max: usize },
+    /// The same, again and again until a file exists. Rank 0 reports each count
+    SizesUntil { max: usize, file: PathBuf },
     /// Checked all-reduces on all communicators at once
     Together { count: usize, times: usize },
     /// Starts an all-reduce, and leaves it open

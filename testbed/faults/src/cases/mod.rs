@@ -9,6 +9,7 @@ mod scale;
 use keel_rig::fabric::Backend;
 
 pub use self::scale::Size;
+use crate::collectives::{self, Collectives};
 use crate::scenario::{Scenario, Setup};
 use crate::star::{self, Star};
 
@@ -18,6 +19,7 @@ pub type Steps<J> = Box<dyn Fn(&mut J) + Sync>;
 pub enum Body {
     Pair(Setup, Steps<Scenario>),
     Star(star::Setup, Steps<Star>),
+    Collectives(collectives::Setup, Steps<Collectives>),
 }
 
 pub struct Case {
@@ -37,6 +39,14 @@ impl Case {
 
     pub fn star(name: String, setup: star::Setup, run: impl Fn(&mut Star) + Sync + 'static) -> Self {
         Self::of(name, Body::Star(setup, Box::new(run)))
+    }
+
+    pub fn collectives(
+        name: String,
+        setup: collectives::Setup,
+        run: impl Fn(&mut Collectives) + Sync + 'static,
+    ) -> Self {
+        Self::of(name, Body::Collectives(setup, Box::new(run))).only_on(Backend::Softverbs)
     }
 
     fn of(name: String, body: Body) -> Self {

@@ -312,7 +312,8 @@ fn history(job: &mut Star, peers: usize, connections: usize) {
     job.inject(&[(A0, Cable)]);
     job.await_traffic();
     let drains = iter::repeat_with(|| job.hub().ask::<String>(Order::DrainEvents));
-    let is_kept = drains.take_while(|text| !text.is_empty()).any(|text| text.contains(r#""type":"nic_down""#));
+    let is_kept =
+        drains.take_while(|text| !text.is_empty()).any(|text| text.contains(r#""type":"nic_down""#));
     job.record_count("Cable pulled: causes lost from the history", usize::from(!is_kept), 0);
 }
 
