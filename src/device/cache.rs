@@ -8,12 +8,13 @@ use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
 use super::nic::Nic;
 use super::ranges::RangeMap;
 use crate::error::{Result, error};
+use crate::sys::thread::contain;
 use crate::verbs::{Access, DmaBuf, Mr};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +56,9 @@ struct Index {
     last_id: u64,
 }
 
-/// A region's MRs, each with its NIC's index. The first is stored inline, which saves a look-up a cache miss.
-type MrsByNic = SmallVec<[(usize, Weak<Mr>); 1]>;
+/// A region's MRs, each with its NIC's index, and `None` while it is being registered. The first is stored inline, which
+/// saves a look-up a cache miss.
+type MrsByNic = SmallVec<[(usize, Option<Weak<Mr>>); 1]>;
 
 /// A range of memory that one or more registrations share.
 struct Region {
@@ -68,6 +70,7 @@ struct Region {
     /// The holders of the whole range. It changes only under the index's lock.
     whole_holders: AtomicUsize,
     mrs: Mutex<MrsByNic>,
+    registered: Condvar,
     cache: Arc<Cache>,
 }
 
@@ -132,6 +135,7 @@ impl Cache {
             dma_buf,
             whole_holders: 0.into(),
             mrs: Mutex::default(),
+            registered: Condvar::new(),
             cache: self.clone(),
         });
         index.regions[kind as usize][rights as usize].insert(region.range.clone(), region.clone());
@@ -185,16 +189,24 @@ impl Registration {
     pub fn on(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
         let region = &self.region;
         let mut mrs = region.mrs.lock();
-        if let Some(mr) = mrs.iter().find(|(index, _)| *index == nic.index).and_then(|(_, mr)| mr.upgrade()) {
-            return Ok(mr);
+        while let Some(at) = mrs.iter().position(|(index, _)| *index == nic.index) {
+            match mrs[at].1.as_ref().map(Weak::upgrade) {
+                Some(Some(mr)) => return Ok(mr),
+                Some(None) => drop(mrs.swap_remove(at)),
+                None => region.registered.wait(&mut mrs),
+            }
         }
-        let mr = match region.register(nic, &region.range) {
-            Err(_) if region.whole_holders.load(Relaxed) == 0 => return region.register(nic, &self.range),
-            result => result?,
-        };
+        // Registering can block, and only those who want this NIC too may wait for it.
+        mrs.push((nic.index, None));
+        let result = MutexGuard::unlocked(&mut mrs, || contain(|| region.register(nic, &region.range)));
         mrs.retain(|(index, _)| *index != nic.index);
-        mrs.push((nic.index, Arc::downgrade(&mr)));
-        Ok(mr)
+        mrs.extend(result.iter().map(|mr| (nic.index, Some(Arc::downgrade(mr)))));
+        drop(mrs);
+        region.registered.notify_all();
+        match result {
+            Err(_) if region.whole_holders.load(Relaxed) == 0 => region.register(nic, &self.range),
+            result => result,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use super::sysfs::{Bond, DeviceDir};
 use super::topology::PciLocation;
 use super::{Conventions, diagnosis, gid};
 use crate::config::{Config, warn_once};
-use crate::error::{Cause, Kind, Result, error};
+use crate::error::{Cause, Error, Kind, Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, PinnedPages, Port};
@@ -56,13 +56,33 @@ pub struct Nic {
     conventions: Conventions,
     /// A warning for each variable whose value the port could not follow.
     fallbacks: Mutex<BTreeMap<&'static str, String>>,
-    address: Mutex<Result<Address>>,
-    /// The last GID in use. Held throughout a refresh, so that an older answer cannot overwrite a newer one.
-    last_gid: Mutex<Option<[u8; 16]>>,
+    cache: Mutex<PortCache>,
     pkey_index: AtomicU16,
     pd: Mutex<Weak<Pd>>,
     control: Pools,
     empty_write_target: Mutex<Weak<PinnedPages>>,
+}
+
+/// What queries and events have shown of a port. No query runs under its lock.
+struct PortCache {
+    address: Result<Address>,
+    /// The last GID in use.
+    last_gid: Option<[u8; 16]>,
+    /// The last LID that was not 0.
+    lid: u16,
+    /// The GID table, also of a port that is down.
+    gids: Vec<Gid>,
+    /// Numbers the queries as they begin, and the events.
+    last_number: u64,
+    /// The number of the one that `address` comes from, so that an older answer cannot overwrite it.
+    source: u64,
+}
+
+impl PortCache {
+    fn next_number(&mut self) -> u64 {
+        self.last_number += 1;
+        self.last_number
+    }
 }
 
 impl Nic {
@@ -79,7 +99,14 @@ impl Nic {
         let effective = config.query_port_speed.then(|| context.effective_speed(port)).flatten();
         let nic = Self {
             index,
-            address: Mutex::new(Err(error!(Internal, "it has not been queried"))),
+            cache: Mutex::new(PortCache {
+                address: Err(error!(Internal, "it has not been queried")),
+                last_gid: None,
+                lid: state.lid,
+                gids,
+                last_number: 0,
+                source: 0,
+            }),
             name,
             port,
             link_layer,
@@ -97,7 +124,6 @@ impl Nic {
             config: config.clone(),
             conventions,
             fallbacks: Mutex::default(),
-            last_gid: Mutex::default(),
             pkey_index: config.pkey.into(),
             pd: Mutex::default(),
             empty_write_target: Mutex::default(),
@@ -110,14 +136,14 @@ impl Nic {
         nic
     }
 
-    /// The address as of the last refresh, or why the NIC cannot be used now.
+    /// The address as of the last refresh or event, or why the NIC cannot be used now.
     pub fn address(&self) -> Result<Address> {
         self.address_or_reason().map_err(|error| error.context(format_args!("{self} is not usable")))
     }
 
     /// The same, with an error that does not name the NIC.
     pub(crate) fn address_or_reason(&self) -> Result<Address> {
-        self.address.lock().clone()
+        self.cache.lock().address.clone()
     }
 
     /// The entry of the partition table for new QPs, as of the last refresh.
@@ -149,51 +175,83 @@ impl Nic {
     /// Why the GID in use may not reach the peers.
     pub fn gid_warning(&self) -> Option<String> {
         let address = self.address().ok().filter(|_| self.link_layer == LinkLayer::Ethernet)?;
-        let state = self.context.query_port(self.port).ok()?;
-        let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
+        let table = self.cache.lock().gids.clone();
         let chosen = table.iter().find(|gid| gid.index == address.gid_index)?;
         gid::routing_warning(chosen, &table, &self.config).map(|warning| format!("{self}: {warning}"))
     }
 
-    /// Queries the port and its tables again. True if [`Nic::address`] has changed.
+    /// Queries the port and its tables again, which can block for a minute. True if [`Nic::address`] has changed.
     pub fn refresh(&self) -> bool {
-        let mut last_gid = self.last_gid.lock();
-        let address = self.query(*last_gid).map_err(|error| {
+        let mut cache = self.cache.lock();
+        let (number, last_gid) = (cache.next_number(), cache.last_gid);
+        drop(cache);
+        let state = self.context.query_port(self.port);
+        let gids = state.as_ref().ok().and_then(|state| self.query_gids(state));
+        let address = match &state {
+            Err(cause) => Err(error!(PortDown, "its port cannot be queried ({cause}); look in dmesg")),
+            Ok(state) if !state.active => Err(self.inactive(state.state)),
+            Ok(state) => self.choose_address(state, gids.as_deref(), last_gid),
+        };
+        let address = address.map_err(|error| {
             // To NCCL a port of this host is no remote error.
             let kind = if error.cause() == Cause::PortDown { Kind::System } else { error.kind() };
             error.with_kind(kind)
         });
-        if let Ok(address) = &address {
-            *last_gid = Some(address.gid);
+
+        let mut cache = self.cache.lock();
+        if number < cache.source {
+            return false;
         }
-        std::mem::replace(&mut *self.address.lock(), address.clone()) != address
+        cache.source = number;
+        if let Ok(Port { lid: lid @ 1.., .. }) = state {
+            cache.lid = lid;
+        }
+        if let Some(gids) = gids {
+            cache.gids = gids;
+        }
+        if let Ok(address) = &address {
+            cache.last_gid = Some(address.gid);
+        }
+        std::mem::replace(&mut cache.address, address.clone()) != address
     }
 
-    fn query(&self, last_gid: Option<[u8; 16]>) -> Result<Address> {
-        let Self { port, link_layer, .. } = *self;
-        let state = self.context.query_port(port);
-        let state =
-            state.map_err(|cause| error!(PortDown, "its port cannot be queried ({cause}); look in dmesg"))?;
-        if !state.active {
-            return Err(error!(
-                System,
-                "its port is {}; {}",
-                state.state,
-                diagnosis::port_down_advice(link_layer)
-            ));
+    /// Takes the port for down, as an event has said, until a refresh that begins later finds otherwise.
+    pub(crate) fn note_port_error(&self) {
+        let mut cache = self.cache.lock();
+        cache.source = cache.next_number();
+        if cache.address.is_ok() {
+            cache.address = Err(self.inactive("down"));
         }
+    }
+
+    fn inactive(&self, state: &str) -> Error {
+        error!(System, "its port is {state}; {}", diagnosis::port_down_advice(self.link_layer))
+    }
+
+    /// The GID table, or `None` if it cannot be read for lack of a descriptor.
+    fn query_gids(&self, state: &Port) -> Option<Vec<Gid>> {
+        (has_spare_descriptor() || !self.context.reads_gids_from_files(self.port, state))
+            .then(|| self.context.gids(self.port, state, |index| self.dir.is_roce_v2(self.port, index)))
+    }
+
+    /// The address of an active port.
+    fn choose_address(
+        &self,
+        state: &Port,
+        table: Option<&[Gid]>,
+        last_gid: Option<[u8; 16]>,
+    ) -> Result<Address> {
+        let link_layer = self.link_layer;
         // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
         let before = self.address().ok();
         if before.is_none() || self.config.pkey_value.is_some() && has_spare_descriptor() {
-            self.find_pkey(&state)?;
+            self.find_pkey(state)?;
         }
-        if let Some(before) = &before
-            && !has_spare_descriptor()
-            && self.context.reads_gids_from_files(port, &state)
-        {
-            return Ok(before.clone());
-        }
-        let table = self.context.gids(port, &state, |index| self.dir.is_roce_v2(port, index));
+        let table = match (table, &before) {
+            (Some(table), _) => table.to_vec(),
+            (None, Some(before)) => return Ok(before.clone()),
+            (None, None) => self.cache.lock().gids.clone(),
+        };
         let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
         let roce = link_layer == LinkLayer::Ethernet;
         if roce && self.config.gid_index.is_some_and(|pinned| pinned != chosen.index) {
@@ -281,13 +339,12 @@ impl Nic {
         }
     }
 
-    /// An address at which the NIC can reach itself now, even if its port is down or `before` is gone.
+    /// An address at which the NIC can reach itself as of the last refresh, even if its port is down or `before` is gone.
     pub fn loopback_address(&self, before: &Address) -> Address {
-        let Ok(state) = self.context.query_port(self.port) else { return before.clone() };
-        let table = self.context.gids(self.port, &state, |index| self.dir.is_roce_v2(self.port, index));
+        let cache = self.cache.lock();
         let similarity = |gid: &&Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2);
-        table.iter().max_by_key(similarity).map_or(before.clone(), |gid| Address {
-            lid: if state.lid == 0 { before.lid } else { state.lid },
+        cache.gids.iter().max_by_key(similarity).map_or(before.clone(), |gid| Address {
+            lid: if cache.lid == 0 { before.lid } else { cache.lid },
             gid: gid.raw,
             gid_index: gid.index,
             ..before.clone()

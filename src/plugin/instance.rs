@@ -54,6 +54,7 @@ pub struct Instance {
     pub monitor: Arc<Monitor>,
     pub workers: Arc<Pool>,
     nics: Arc<Nics>,
+    ports: Arc<PortMonitor>,
     peers: Arc<PeerTable>,
     stopping: Arc<AtomicBool>,
     thread: Mutex<Option<JoinHandle<()>>>,
@@ -72,7 +73,7 @@ impl Instance {
         let poll = event_loop::open_poll(devices)?;
         let control = ControlPlane::open(poll.registry(), config, addresses, inventory.clone())?;
         let (peers, sessions) = (control.peers.clone(), Arc::new(SessionTable::default()));
-        let ports = Arc::new(PortMonitor::new(devices, inventory, &peers, &sessions));
+        let ports = PortMonitor::new(config, devices, inventory, &peers, &sessions);
         let nics = Arc::new(Nics::new(devices, ports.clone())?);
         let workers = Arc::new(Pool::start("keel-worker", 4, 2)?);
         let (limits, log_dedup) = (Arc::new(Limits::new(config)), Arc::new(LogDedup::default()));
@@ -115,7 +116,7 @@ impl Instance {
             devices: devices.clone(),
             poll,
             control,
-            ports,
+            ports: ports.clone(),
             sessions: sessions.clone(),
             dead_peers: DeadPeerDetector::new(config, &peers, &sessions, &log_dedup),
             log_dedup,
@@ -124,7 +125,18 @@ impl Instance {
         let stopping = Arc::new(AtomicBool::new(false));
         let stop = stopping.clone();
         let thread = Mutex::new(Some(thread::spawn("keel-service", move || event_loop.run(&stop))?));
-        Ok(Arc::new(Self { connects, listeners, sessions, monitor, workers, nics, peers, stopping, thread }))
+        Ok(Arc::new(Self {
+            connects,
+            listeners,
+            sessions,
+            monitor,
+            workers,
+            nics,
+            ports,
+            peers,
+            stopping,
+            thread,
+        }))
     }
 
     /// Reaps all that a finalized context left behind.
@@ -162,7 +174,7 @@ impl Instance {
         self.sessions.all().iter().any(|session| has_it(session) == Ok(true))
     }
 
-    /// When this returns, no thread, socket or verbs object of the instance is left.
+    /// When this returns, no thread, socket or verbs object of the instance is left, unless a port query blocks.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
         self.peers.waker.wake();
@@ -175,6 +187,7 @@ impl Instance {
         self.workers.stop();
         self.nics.probers.stop();
         self.monitor.stop_journal();
+        self.ports.stop();
     }
 }
 

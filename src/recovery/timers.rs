@@ -85,7 +85,7 @@ pub fn poll_interval(outage_age: Duration) -> Duration {
 
 /// An older outage pings the peer, and queries the ports this often: some drivers send no event for some changes.
 pub const HEALTH_REFRESH_INTERVAL: Duration = ms(500);
-/// After failed work the ports are queried first, unless another session has done so this recently.
+/// After failed work the ports are queried, unless another session has asked for that this recently.
 pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
 
 // Failback.

@@ -1,4 +1,5 @@
-//! The event loop: control links, device events, and a tick for comms that get no calls. It never waits for a peer.
+//! The event loop: control links, device events, and a tick for comms that get no calls. It never waits for a peer or
+//! a NIC.
 
 use std::collections::HashMap;
 use std::io;
@@ -111,10 +112,10 @@ impl EventLoop {
         }
         let now = Instant::now();
         for token in events.iter().map(|event| event.token()) {
-            match self.devices.contexts().get(token.0) {
-                Some(context) => self.ports.on_events(context, self.config.return_async_events),
-                None if token == HANDLER_TOKEN => self.handler.on_ready(),
-                None => self.control.on_ready(token, now),
+            match token {
+                Token(device) if device < self.devices.contexts().len() => self.ports.on_events(device),
+                HANDLER_TOKEN => self.handler.on_ready(),
+                _ => self.control.on_ready(token, now),
             }
         }
         if now >= *next_tick {
@@ -143,6 +144,7 @@ impl EventLoop {
 
     fn tick(&mut self, backlogs: &mut Backlogs, now: Instant, elapsed: Duration) {
         self.control.tick(now);
+        self.ports.tick();
         self.handler.tick(now);
         let mut traced = Vec::new();
         COMMS.visit_active(|CommSlot { comm, session, .. }| {

@@ -3,4 +3,5 @@
 
 pub mod dead_peers;
 pub mod event_loop;
+mod on_demand;
 pub mod port_monitor;

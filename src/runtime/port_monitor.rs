@@ -1,10 +1,15 @@
 //! Keeps this process's inventory current, and tells peers and sessions when a port changes.
+//!
+//! A port query can block for a minute, so each device has a thread for its own, and nobody waits for the answer.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::on_demand::OnDemandThread;
+use crate::config::Config;
 use crate::control::peer_table::PeerTable;
 use crate::device::{Devices, Nic};
 use crate::error::error;
@@ -16,24 +21,40 @@ use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
 use crate::verbs::{self, Context};
 
+/// How long `finalize` waits for the queries that are running.
+const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+
 pub struct PortMonitor {
-    nics: Vec<Arc<Nic>>,
+    /// In the order of [`Devices::contexts`].
+    devices: Vec<WatchedDevice>,
+    /// A fatal event takes a device's NICs out of use.
+    heeds_fatal: bool,
     peers: Arc<PeerTable>,
     sessions: Arc<SessionTable>,
     inventory: Mutex<Arc<Inventory>>,
-    /// Which NICs had a fatal event. Held throughout a refresh, so that changes are published in order.
-    lost: Mutex<Vec<bool>>,
+    /// Held while a change is published, so that peers get the changes in order.
+    publishing: Mutex<()>,
     last_refresh: Mutex<Instant>,
 }
 
-/// Queries every port.
+struct WatchedDevice {
+    context: Arc<Context>,
+    nics: Vec<Arc<Nic>>,
+    /// It has had a fatal event.
+    is_lost: AtomicBool,
+    /// Held from reading events until they are published, so that whoever finds none queued finds them in the inventory.
+    reading: Mutex<()>,
+    queries: OnDemandThread,
+}
+
+/// The ports as `init` found them. The events of later changes are queued.
 pub fn first_inventory(devices: &Devices) -> Inventory {
     let distance = |nic: &Nic, other: &Nic| {
         nic.pci_distance(other) + if nic.shares_pcie_switch(other) { 0 } else { BEYOND_SWITCH }
     };
     let state = |nic: &Arc<Nic>| NicState {
         name: nic.name.clone(),
-        address: query(nic),
+        address: address_of(nic),
         revision: 0,
         bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
         distances: devices.nics().iter().map(|other| distance(nic, other)).collect(),
@@ -43,34 +64,48 @@ pub fn first_inventory(devices: &Devices) -> Inventory {
 
 impl PortMonitor {
     pub fn new(
+        config: &Config,
         devices: &Devices,
         inventory: Inventory,
         peers: &Arc<PeerTable>,
         sessions: &Arc<SessionTable>,
-    ) -> Self {
-        Self {
-            nics: devices.nics().to_vec(),
+    ) -> Arc<Self> {
+        let watch = |me: Weak<Self>, index: usize, context: &Arc<Context>| WatchedDevice {
+            context: context.clone(),
+            nics: devices.nics().iter().filter(|nic| Arc::ptr_eq(&nic.context, context)).cloned().collect(),
+            is_lost: AtomicBool::new(false),
+            reading: Mutex::default(),
+            queries: OnDemandThread::new("keel-port", move || {
+                if let Some(monitor) = me.upgrade() {
+                    monitor.query(&monitor.devices[index]);
+                }
+            }),
+        };
+        let contexts = devices.contexts().iter().enumerate();
+        Arc::new_cyclic(|me| Self {
+            devices: contexts.map(|(index, context)| watch(me.clone(), index, context)).collect(),
+            heeds_fatal: config.return_async_events,
             peers: peers.clone(),
             sessions: sessions.clone(),
             inventory: Mutex::new(Arc::new(inventory)),
-            lost: Mutex::new(vec![false; devices.nics().len()]),
+            publishing: Mutex::default(),
             last_refresh: Mutex::new(Instant::now()),
-        }
+        })
     }
 
-    /// Reads a device's asynchronous events. A fatal one takes its NICs out of use if `heeds_fatal`.
-    pub fn on_events(&self, context: &Arc<Context>, heeds_fatal: bool) {
-        let is_on_device = |nic: &Nic| Arc::ptr_eq(&nic.context, context);
-        let mut has_changed = false;
-        while let Some(event) = context.next_event() {
-            let name = at_this_host(&context.name);
+    /// Reads the asynchronous events of the device at this position in [`Devices::contexts`].
+    pub fn on_events(&self, device: usize) {
+        let device = &self.devices[device];
+        let reading = device.reading.lock();
+        let (mut down_ports, mut has_changed) = (Vec::new(), false);
+        while let Some(event) = device.context.next_event() {
+            let name = at_this_host(&device.context.name);
             has_changed |= event.port().is_some();
-            record(&context.name, &event);
+            record(&device.context.name, &event);
             match event {
-                verbs::Event::DeviceFatal if heeds_fatal => {
+                verbs::Event::DeviceFatal if self.heeds_fatal => {
                     log::warn!("{name} had a fatal error and is not used any more; look in dmesg");
-                    let mut lost = self.lost.lock();
-                    self.nics.iter().filter(|nic| is_on_device(nic)).for_each(|nic| lost[nic.index] = true);
+                    device.is_lost.store(true, Relaxed);
                     has_changed = true;
                 }
                 verbs::Event::DeviceFatal | verbs::Event::CqError => {
@@ -80,22 +115,68 @@ impl PortMonitor {
                 verbs::Event::QpError { qp_num, what } => log::warn!("{name} reports on QP {qp_num}: {what}"),
                 _ => log::debug!("{name} reports {event:?}"),
             }
+            match event {
+                verbs::Event::PortError(port) => down_ports.push(port),
+                // A flap that is over before it is read need not move anything.
+                verbs::Event::PortActive(port) => down_ports.retain(|&down| down != port),
+                _ => {}
+            }
         }
-        if has_changed {
-            self.refresh(is_on_device);
+        if !has_changed {
+            return;
+        }
+        for nic in device.nics.iter().filter(|nic| down_ports.contains(&nic.port)) {
+            nic.note_port_error();
+        }
+        let is_published = self.publish(device);
+        drop(reading);
+        device.queries.request();
+        if is_published {
+            self.wake_sessions();
         }
     }
 
-    fn refresh(&self, which: impl Fn(&Nic) -> bool) {
-        let lost = self.lost.lock();
+    /// Starts the queries for which there was no thread.
+    pub fn tick(&self) {
+        self.devices.iter().for_each(|device| device.queries.retry());
+    }
+
+    /// Lets no query begin. One that stays blocked is left behind, and keeps the devices open until it returns.
+    pub fn stop(&self) {
+        self.devices.iter().for_each(|device| device.queries.cancel());
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        for device in self.devices.iter().filter(|device| !device.queries.join(deadline)) {
+            log::info!(
+                "a port query of {} has not returned; look in dmesg",
+                at_this_host(&device.context.name)
+            );
+        }
+    }
+
+    /// Runs on the device's own thread.
+    fn query(&self, device: &WatchedDevice) {
+        for nic in &device.nics {
+            if device.is_lost.load(Relaxed) || device.queries.is_cancelled() {
+                return;
+            }
+            // Whatever this finds, since a worker's query may have been the first to see a change.
+            nic.refresh();
+            if !device.queries.is_cancelled() && self.publish(device) {
+                self.wake_sessions();
+            }
+        }
+    }
+
+    /// Brings the inventory up to what is known of a device's NICs. True if that changed it.
+    fn publish(&self, device: &WatchedDevice) -> bool {
+        let _in_order = self.publishing.lock();
         let before = self.inventory();
         let mut after = (*before).clone();
-        for (nic, state) in self.nics.iter().zip(&mut after.nics).filter(|(nic, _)| which(nic)) {
-            let name = at_this_host(&nic.name);
-            let address = if lost[nic.index] {
-                Err(format!("{name} had a fatal error; look in dmesg"))
-            } else {
-                query(nic)
+        for nic in &device.nics {
+            let (name, state) = (at_this_host(&nic.name), &mut after.nics[nic.index]);
+            let address = match device.is_lost.load(Relaxed) {
+                true => Err(format!("{name} had a fatal error; look in dmesg")),
+                false => address_of(nic),
             };
             if address == state.address {
                 continue;
@@ -111,15 +192,21 @@ impl PortMonitor {
                 }
             };
             event.text("device", nic).record();
-            (state.address, state.revision) = (address, state.revision.wrapping_add(1));
+            // A better reason for the same outage voids nothing.
+            state.revision = state.revision.wrapping_add((address.is_ok() || state.address.is_ok()).into());
+            state.address = address;
         }
-        if after != *before {
+        let has_changed = after != *before;
+        if has_changed {
             // Peers first, so that they have it before any message that follows from it.
             self.peers.publish(&after);
             *self.inventory.lock() = Arc::new(after);
-            drop(lost);
-            self.sessions.all().iter().for_each(Session::wake);
         }
+        has_changed
+    }
+
+    fn wake_sessions(&self) {
+        self.sessions.all().iter().for_each(Session::wake);
     }
 }
 
@@ -128,23 +215,27 @@ impl Ports for PortMonitor {
         self.inventory.lock().clone()
     }
 
+    fn read_events(&self) {
+        (0..self.devices.len()).for_each(|device| self.on_events(device));
+    }
+
     fn refresh_if_older_than(&self, age: Duration) {
         let mut last_refresh = self.last_refresh.lock();
         if last_refresh.elapsed() >= age {
             *last_refresh = Instant::now();
             drop(last_refresh);
-            self.refresh(|_| true);
+            self.devices.iter().for_each(|device| device.queries.request());
         }
     }
 
     fn is_lost(&self, nic: &Nic) -> bool {
-        self.lost.lock()[nic.index]
+        let mut lost = self.devices.iter().filter(|device| device.is_lost.load(Relaxed));
+        lost.any(|device| Arc::ptr_eq(&device.context, &nic.context))
     }
 }
 
-/// The port's address now, or why it has none.
-fn query(nic: &Nic) -> Result<verbs::Address, String> {
-    nic.refresh();
+/// The port's address as last seen, or why it has none.
+fn address_of(nic: &Nic) -> Result<verbs::Address, String> {
     nic.address_or_reason().map_err(|reason| format!("{} is not usable: {reason}", at_this_host(&nic.name)))
 }
 

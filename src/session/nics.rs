@@ -17,7 +17,10 @@ const MAX_ROUTES: usize = 1 << 16;
 /// The state of the local ports. `runtime/port_monitor.rs` keeps it.
 pub trait Ports: Send + Sync {
     fn inventory(&self) -> Arc<Inventory>;
-    /// Queries every port, unless some caller has done so this recently. A change wakes all sessions.
+    /// Takes in the devices' queued events, without blocking. A port that they report down is so in the inventory.
+    fn read_events(&self);
+    /// Asks for a query of every port, unless some caller has this recently, and returns at once. A change wakes all
+    /// sessions.
     fn refresh_if_older_than(&self, age: Duration);
     /// Whether the NIC's device has had a fatal event.
     fn is_lost(&self, nic: &Nic) -> bool;

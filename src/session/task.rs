@@ -96,7 +96,6 @@ impl SessionTask {
         }
         let qps = self.qp_status(session)?;
         self.dispatch(session, Event::Poll(qps))?;
-        // Last, since a port query can take long, and the peer waits for what was to be sent.
         if std::mem::take(&mut self.pending.needs_health_refresh) {
             session.peer.ping();
             self.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
@@ -117,6 +116,7 @@ impl SessionTask {
             .with_comm(|comm| QpStatus { fault: comm.path_fault(), stalled_rail: comm.stalled_rail() })?;
         // Work can fail before the port's event is read, and the port's state makes the better cause.
         if status.fault.is_some() {
+            self.ports.read_events();
             self.ports.refresh_if_older_than(PORT_QUERY_FRESH_FOR);
         }
         Ok(status)

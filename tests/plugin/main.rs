@@ -4,6 +4,7 @@
 #[cfg(not(sanitized))]
 mod allocation;
 mod bad_input;
+mod blocked_verbs;
 mod causes;
 mod counters;
 mod credits;
