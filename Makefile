@@ -15,6 +15,7 @@ ARCH := $(shell uname -m)
 .PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
 .PHONY: all build-packages
+.PHONY: cargo-test-programs test-with-cargo test-without-cargo
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
 .PHONY: test-nccl demo-packages install uninstall dist test-install test-portability
 # Tests that run side by side would fight for cores.
@@ -47,7 +48,7 @@ dist: $(if $(filter $(shell uname -m),$(ARCH)),,build-packages all)
 
 test-programs: build
 	@testbed/install mpi
-	cargo build --release -p keel-mpi-tests -p keel-driver -p keel-bench -p keel-faults -p keel-standin -p keel-standin-runtime
+	cargo build --release --workspace
 
 # All at once, so that a user who cannot install them gets one list.
 demo-packages:
@@ -56,7 +57,15 @@ demo-packages:
 demo: demo-packages test-programs
 	@mpi-tests/demo
 
-test: test-cargo test-nccl test-softverbs test-loader test-install test-bench test-faults test-loom test-gpu-harness test-guest
+test: test-with-cargo test-without-cargo test-loom
+
+# .ci/run compiles beside the second group, which does not wait for cargo's lock once its programs are built.
+test-with-cargo: test-cargo test-nccl test-install
+test-without-cargo: test-softverbs test-loader test-bench test-faults test-gpu-harness test-guest
+
+cargo-test-programs: test-programs
+	$(CARGO_TEST) --no-run
+	$(CARGO_TEST) --no-run --test jobs
 
 test-cargo: test-programs
 	@testbed/install tool wheels  # wheels for python3, which runs the example in docs/steps.md
