@@ -98,7 +98,7 @@ test-portability: test-programs
 	testbed/portability-test aarch64
 
 test-bench: test-programs
-	@testbed/install bench
+	@testbed/install bench wheels
 	testbed/bench/check softverbs
 
 test-faults: test-programs

@@ -4,6 +4,7 @@
 //! their standard input, so one of them may be on another host.
 
 mod bench;
+mod callgrind;
 mod contender;
 mod machine;
 mod measures;

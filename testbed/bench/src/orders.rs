@@ -17,6 +17,14 @@ pub enum Order {
     Reshape(Shape),
     /// Runs a load on the first of those, in the function that callgrind watches.
     Count { load: Load, repeats: usize },
+    /// Sends one message on each of those in turn, in the function that callgrind watches.
+    CountVisits { rounds: usize },
+    /// Answers the send work requests of a message on the first of those, credits included. It needs softverbs.
+    CountWork,
+    /// Turns the stand-in for NCCL's profiler on or off. Answers the events that it has recorded.
+    Profile(bool),
+    /// Calls Keel's hook for the start of a training step.
+    BeginStep,
     /// Visits those in turn, shared among the threads. Answers the transport's own time for one repeat.
     Time { load: Load, repeats: usize, threads: usize, span: Duration },
     /// Answers the time of a registration that one of `regions` others covers.

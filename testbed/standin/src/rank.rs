@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{iter, ptr, thread};
+use std::{fs, iter, ptr, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use keel_rig::census::{Baseline, Usage, VerbsObjects, check_leaks};
@@ -94,7 +94,9 @@ impl Rank<'_> {
             Step::AllReduce { count, times } => return self.all_reduces(count, times),
             Step::AllGather { count } => self.newest()?.all_gather(count)?,
             Step::ReduceScatter { count } => self.newest()?.reduce_scatter(count)?,
-            Step::AllToAll { count } => self.newest()?.all_to_all(count)?,
+            Step::AllToAll { count, times } => {
+                (0..times).try_for_each(|_| self.newest()?.all_to_all(count))?
+            }
             Step::Sizes { max } => counts_up_to(max).try_for_each(|count| self.each_collective(count))?,
             Step::SizesUntil { max, ref file } => self.sizes_until(max, file)?,
             Step::Together { count, times } => {
@@ -109,6 +111,7 @@ impl Rank<'_> {
 
             Step::Baseline => self.baseline = Baseline::AtMost(Usage::now()),
             Step::NoLeaks => self.await_no_leaks()?,
+            Step::ProxyTime => self.say(format_args!("proxy time: {:.6} s", proxy_time()?.as_secs_f64())),
 
             Step::Barrier => self.rendezvous.barrier(self.options.ranks())?,
             Step::Sleep { ms } => thread::sleep(Duration::from_millis(ms)),
@@ -248,6 +251,19 @@ impl Rank<'_> {
 /// The counts are no multiples of anything, so the ends of chunks and lines vary.
 fn counts_up_to(max: usize) -> impl Iterator<Item = usize> + Clone {
     iter::successors(Some(1), |count| Some(count * 5 + 2)).take_while(move |&count| count <= max)
+}
+
+fn proxy_time() -> Result<Duration> {
+    let mut times = Vec::new();
+    for task in fs::read_dir("/proc/self/task")? {
+        let task = task?.path();
+        if fs::read_to_string(task.join("comm")).is_ok_and(|name| name.starts_with("NCCL Progress")) {
+            let statistics = fs::read_to_string(task.join("schedstat")).context("no schedstat in /proc")?;
+            times.push(Duration::from_nanos(statistics.split(' ').next().unwrap_or_default().parse()?));
+        }
+    }
+    ensure!(!times.is_empty(), "no thread is called NCCL Progress; set NCCL_SET_THREAD_NAME=1");
+    Ok(times.into_iter().sum())
 }
 
 fn fabric() -> Result<Fabric> {

@@ -39,8 +39,12 @@ pub enum Step {
     AllGather { count: usize },
     /// A checked reduce-scatter, of COUNT to each rank
     ReduceScatter { count: usize },
-    /// A checked send to each rank, and a receive from each
-    AllToAll { count: usize },
+    /// Checked sends to each rank, and receives from each
+    AllToAll {
+        count: usize,
+        #[arg(default_value_t = 1)]
+        times: usize,
+    },
     /// All four, at counts from 1 to MAX. Under RCCL, the first and the last
     Sizes { max: usize },
     /// The same, again and again until a file exists. Rank 0 reports each count
@@ -58,6 +62,8 @@ pub enum Step {
     Baseline,
     /// Fails if a QP, CQ, MR or PD is left, or if there are more descriptors or threads than at `baseline`
     NoLeaks,
+    /// Prints the processor time of NCCL's progress threads so far. It needs NCCL_SET_THREAD_NAME=1
+    ProxyTime,
 
     /// Waits for the other living ranks, outside NCCL
     Barrier,

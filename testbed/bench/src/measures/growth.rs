@@ -6,7 +6,7 @@ use keel_rig::Side;
 use crate::bench::{self, Bench, start_worker};
 use crate::contender::Transport;
 use crate::orders::{Load, Order};
-use crate::results::{Figure, Measurement};
+use crate::results::{Bound, Figure, Measurement};
 
 pub const NAME: &str = "growth";
 pub const COSTS: [(&str, &str); 3] =
@@ -38,7 +38,9 @@ pub fn take(bench: &Bench, out: &mut Measurement) -> Result<()> {
 }
 
 fn figure((cost, unit): &(&str, &str), threads: usize, connections: usize) -> Figure {
-    Figure::new(format!("{}{connections}", curve(cost, threads)), unit)
+    let figure = Figure::new(format!("{}{connections}", curve(cost, threads)), unit);
+    let has_target = *cost == COSTS[0].0 && connections == MAX_NVIDIA_CONNECTIONS;
+    if has_target { figure.versus_baseline(Bound::AtMost(0.4)) } else { figure }
 }
 
 /// A new process goes through the counts.

@@ -1,9 +1,12 @@
 //! The measures. Each states its figures' targets where it records them.
 
+mod cache_lines;
 mod connections;
 pub mod growth;
 mod host;
 mod instructions;
+mod observers;
+mod proxy;
 mod shapes;
 mod traffic;
 
@@ -30,6 +33,9 @@ pub const ALL: &[Measure] = &[
     measure(Place::Softverbs, "own-time", host::own_time),
     measure(Place::Softverbs, "shapes-instructions", shapes::instructions),
     measure(Place::Softverbs, "shapes-time", shapes::own_time),
+    measure(Place::Softverbs, "observers", observers::take),
+    measure(Place::Softverbs, "cache-lines", cache_lines::take),
+    measure(Place::Softverbs, "proxy", proxy::take),
     measure(Place::Softverbs, "registration", host::registration),
     measure(Place::Softverbs, "idle", connections::idle),
     measure(Place::Softverbs, growth::NAME, growth::take),

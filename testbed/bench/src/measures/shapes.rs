@@ -3,8 +3,8 @@
 use anyhow::Result;
 use keel_rig::{Memory, Side};
 
-use super::instructions::{Counter, own_costs};
 use crate::bench::{self, Bench, start_worker};
+use crate::callgrind::{Counter, Event};
 use crate::orders::{Load, Order, Shape};
 use crate::results::{Bound, Figure, Measurement};
 
@@ -72,19 +72,14 @@ pub fn instructions(bench: &Bench, out: &mut Measurement) -> Result<()> {
     for setup in &SETUPS {
         for transport in bench.transports.iter().filter(|transport| !transport.predates_fusion()) {
             let cluster = bench::softverbs_of(setup.fused_nics);
-            let mut counter = Counter::start(bench, &cluster, transport, setup.settings)?;
+            let mut counter =
+                Counter::start(bench, &cluster, transport, Event::Instructions, setup.settings)?;
             for row in setup.rows {
                 counter.worker.ask::<()>(&Order::Reshape(row.shape))?;
-                let profile =
-                    counter.profile(&row.name.replace(", ", "-").replace(' ', "-"), row.load, REPEATS)?;
-                let total: u64 =
-                    own_costs(&profile, &transport.library)?.iter().map(|(_, count)| count).sum();
+                let count =
+                    counter.count(&row.name.replace(", ", "-").replace(' ', "-"), row.load, REPEATS)?;
                 let figure = Figure::new(format!("Own instructions, {}", row.name), "");
-                out.record(
-                    figure.versus_baseline(Bound::AtMost(row.bound)),
-                    &transport.name,
-                    total as f64 / REPEATS as f64,
-                );
+                out.record(figure.versus_baseline(Bound::AtMost(row.bound)), &transport.name, count);
             }
         }
     }
@@ -106,7 +101,7 @@ pub fn own_time(bench: &Bench, out: &mut Measurement) -> Result<()> {
                 Figure::new(format!("Own time, {}", row.name), "ns").versus_baseline(Bound::AtMost(0.6));
             let order =
                 Order::Time { load: row.load, repeats: REPEATS, threads: 1, span: bench.options.turn() };
-            for turn in bench.options.turns(5, workers.len()) {
+            for turn in bench.options.turns(11, workers.len()) {
                 let (name, worker, _) = &mut workers[turn];
                 worker.ask::<()>(&Order::Reshape(row.shape))?;
                 out.record(figure.clone(), name, 1e9 * worker.ask::<f64>(&order)?);

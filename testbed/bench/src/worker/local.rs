@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use keel_driver::abi::MAX_RECVS;
 use keel_driver::{Buffer, Pair, Registration, Request, Slice};
 use keel_rig::Memory;
+use softverbs_control::Softverbs;
 
 use super::{Device, sampler};
 use crate::orders::{Load, SMALL, STEPS, Shape};
@@ -71,6 +72,22 @@ impl Loops {
     pub fn count(&self, load: Load, repeats: usize) -> Result<()> {
         self.loops[0].run(load, WARM_UP.min(repeats))?;
         keel_bench_counted(&mut || self.loops[0].run(load, repeats))
+    }
+
+    pub fn count_visits(&self, rounds: usize) -> Result<()> {
+        let round = || self.loops.iter().try_for_each(|one| one.run(Load::Single, 1));
+        keel_bench_counted(&mut || (0..rounds).try_for_each(|_| round()))
+    }
+
+    /// The median of some batches, since a tick may post in any.
+    pub fn count_work(&self) -> Result<f64> {
+        let verbs = Softverbs::loaded().context("it needs softverbs")?;
+        verbs.log_work(true);
+        let batch = |_| self.loops[0].run(Load::Window, FIRST_LAP).map(|()| verbs.take_work_log().len());
+        let mut counts = (0..5).map(batch).collect::<Result<Vec<_>>>()?;
+        verbs.log_work(false);
+        counts.sort_unstable();
+        Ok(counts[counts.len() / 2] as f64 / FIRST_LAP as f64)
     }
 
     /// The mean over the threads. The clock and the samples get a pass each, since sampling takes time.

@@ -11,7 +11,7 @@ use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use anyhow::Result;
-use keel_driver::{Library, Nccl, Net, log};
+use keel_driver::{Library, Nccl, Net, log, profiler};
 use keel_rig::process::{next_order, reply};
 use serde_json::{Value, json};
 
@@ -41,6 +41,17 @@ fn take_orders(library: &Path) -> Result<()> {
             Order::Grow { total, threads } => json!(local.grow(device, total, threads)?),
             Order::Reshape(shape) => json!(local.reshape(shape)?),
             Order::Count { load, repeats } => json!(local.count(load, repeats)?),
+            Order::CountVisits { rounds } => json!(local.count_visits(rounds)?),
+            Order::CountWork => json!(local.count_work()?),
+            Order::Profile(on) => {
+                profiler::record(on);
+                json!(profiler::events().len())
+            }
+            Order::BeginStep => {
+                // SAFETY: that is its signature in keel.h.
+                unsafe { Library::open(library)?.function::<extern "C" fn()>("minibatch_begin_hook") }?();
+                Value::Null
+            }
             Order::Time { load, repeats, threads, span } => {
                 sampler::watch(library)?;
                 json!(local.time(load, repeats, threads, span)?)
@@ -72,7 +83,7 @@ impl Device {
             true => Nccl::open(library)?.verbs_table()?,
             false => Library::open(library)?.table(12)?,
         };
-        keel_driver::profiler::offer();
+        profiler::offer();
         let net = table.open()?;
         let members: Vec<_> = (0..net.devices()?).collect();
         anyhow::ensure!(!members.is_empty(), "{} found no device", library.display());
