@@ -12,6 +12,8 @@ pub struct Faults {
     failure: Option<Error>,
     /// There is something that the session has not been told of.
     pub wakes_session: bool,
+    /// That is only the next request, if one comes.
+    pub wakes_only_when_busy: bool,
     pub stalled_rail: Option<u8>,
     /// The first of this epoch.
     pub link: Option<PathFault>,
@@ -23,7 +25,15 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(label: String, error_delay: Duration) -> Self {
-        Self { failure: None, wakes_session: false, stalled_rail: None, link: None, error_delay, label }
+        Self {
+            failure: None,
+            wakes_session: false,
+            wakes_only_when_busy: false,
+            stalled_rail: None,
+            link: None,
+            error_delay,
+            label,
+        }
     }
 
     #[inline(always)]
@@ -60,7 +70,7 @@ impl Faults {
             Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }
-        self.wakes_session = true;
+        (self.wakes_session, self.wakes_only_when_busy) = (true, false);
     }
 
     /// Takes the fault that the QPs have met, if any.

@@ -219,8 +219,9 @@ impl Comm {
             self.faults.stalled_rail = qps.watch(waits_for_peer, now, stall);
             self.faults.take_from(qps);
         }
+        let may_wake = !self.faults.wakes_only_when_busy || self.is_busy();
         TickResult {
-            wake: self.take_wake() | (was_stalled != self.faults.stalled_rail.is_some()),
+            wake: (may_wake && self.take_wake()) | (was_stalled != self.faults.stalled_rail.is_some()),
             drive_backlog: self.has_backlog() && self.progress_mark() != before,
             is_at_rest: waits == Waits::default()
                 && (self.qps.is_none() || !waits_for_peer && !self.awaits_completion()),
@@ -256,6 +257,18 @@ impl Comm {
 
     pub fn open_requests(&self) -> usize {
         self.endpoint.open_requests()
+    }
+
+    /// Whether a request is open, or a send waits for its credit.
+    pub fn is_busy(&self) -> bool {
+        self.open_requests() > 0 || self.waits().credit.is_some()
+    }
+
+    /// Has the session woken by the next `test` that has to wait, or by the first tick that finds it busy.
+    pub fn wake_when_busy(&mut self) {
+        if !std::mem::replace(&mut self.faults.wakes_session, true) {
+            self.faults.wakes_only_when_busy = true;
+        }
     }
 
     pub fn use_of(&self, memory: Handle) -> Use {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,7 @@ use crate::config::Config;
 use crate::device::MAX_NICS;
 use crate::error::{Cause, End, Error, Kind};
 use crate::path::inventory::Inventory;
-use crate::path::{NicSet, Rail};
+use crate::path::{NicSet, Priority, Rail};
 use crate::transfer::Role;
 use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::{Address, Ece};
@@ -64,6 +65,7 @@ pub enum SessionMsg {
     Recovering {
         reason: ErrorInfo,
         is_planned: bool,
+        is_urgent: bool,
     },
     /// To the sender. Unless it `is_certain`, the receiver's QPs are still up and it only misses acknowledgements.
     Suspect {
@@ -71,7 +73,12 @@ pub enum SessionMsg {
         rail: Option<u8>,
         reason: ErrorInfo,
         is_certain: bool,
+        is_urgent: bool,
     },
+    /// A connection that was moving in the background is now in use at this end.
+    Expedite,
+    /// To the sender: the receiver's hold has run out, and is this long. Only the sender can tell what counts against it.
+    Hold(Duration),
     /// To the sender: the acknowledgements came after all.
     StallCleared,
     /// To the sender: the receiver gives this epoch up for a drill.
@@ -87,11 +94,16 @@ pub enum SessionMsg {
         mtu: u32,
         class: TrafficClass,
         from: QpInfo,
+        priority: Priority,
     },
     /// My probe QP is connected, and this is where to write; or why my part failed.
     ProbeReady {
         number: u32,
         answer: Result<(QpInfo, RemoteBlock), String>,
+    },
+    /// To the sender: a call of my part has blocked, or my write is unacknowledged.
+    ProbeLate {
+        number: u32,
     },
     ProbeDone {
         number: u32,
@@ -118,6 +130,12 @@ pub enum EpochMsg {
     Qps(QpSetInfo),
     /// To the receiver: my QPs are ready for credits.
     Go,
+    /// To the receiver: create the next epoch's QPs for this path, while this epoch's go on working.
+    PrepareMove { params: EpochParams, reason: ErrorInfo },
+    /// Like `Fenced`, and I still have the QPs of the move.
+    Switch(Delivered),
+    /// I have given up the move whose layout has this seed. With a `failure`, my QPs for it could not be made.
+    CancelMove { seed: u64, failure: Option<(Option<u8>, ErrorInfo)> },
 }
 
 /// An error on its way to the peer.

@@ -3,7 +3,7 @@
 //! Any thread may send; only the event loop receives.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use mio::Token;
@@ -19,6 +19,7 @@ use super::refusal::{Answer, Refusal};
 use super::waker::Waker;
 use crate::error::{Error, error};
 use crate::observe::counters::Counters;
+use crate::path::HostId;
 use crate::path::inventory::Inventory;
 use crate::path::table::PathTable;
 use crate::transfer::Role;
@@ -55,6 +56,7 @@ pub struct Peer {
     pub paths: Mutex<PathTable>,
     pub inventory: Mutex<Option<Arc<Inventory>>>,
     pub counters: Mutex<Counters>,
+    host_id: OnceLock<HostId>,
     /// See [`LinkHeader::incarnation`].
     incarnation: u64,
     state: Mutex<State>,
@@ -99,10 +101,22 @@ impl Peer {
             paths: Mutex::default(),
             inventory: Mutex::default(),
             counters: Mutex::default(),
+            host_id: OnceLock::new(),
             incarnation,
             state,
             waker,
         }
+    }
+
+    /// Takes in what the peer says of its NICs.
+    pub fn set_inventory(&self, inventory: Inventory) {
+        self.host_id.get_or_init(|| inventory.host_id());
+        *self.inventory.lock() = Some(Arc::new(inventory));
+    }
+
+    /// By its first inventory, so that it never changes once a QP leads there.
+    pub fn host_id(&self) -> HostId {
+        self.host_id.get().copied().unwrap_or_default()
     }
 
     /// Sends without blocking. The message arrives once and in order, on this link or a later one, unless the peer dies.

@@ -73,6 +73,8 @@ fn plan(theirs: &Inventory, choices: u64) {
         receiver: Side { inventory: theirs.clone().into(), primary: primary.to_vec(), allowed: NicSet::ALL },
         current: Vec::new(),
         ignore_probes_before: None,
+        doubts_current_since: None,
+        priority: crate::path::Priority::Connect,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
     };
     let (mut table, now) = (PathTable::default(), Instant::now());

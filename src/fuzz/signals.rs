@@ -12,7 +12,7 @@ use super::{assert_printable, script};
 use crate::config::Config;
 use crate::control::message::{EpochMsg, EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg};
 use crate::device::{Devices, MemoryKind};
-use crate::error::{Kind, Result};
+use crate::error::{Kind, Result, error};
 use crate::handle::Handle;
 use crate::plugin::connects::ConnectArgs;
 use crate::plugin::instance::{Globals, Instance};
@@ -46,6 +46,12 @@ enum Act {
         len: u16,
     },
     Pause,
+    /// A failback, from its first message to its last.
+    Move {
+        epoch: u32,
+        params: EpochParams,
+        qp: QpInfo,
+    },
 }
 
 struct End {
@@ -78,6 +84,19 @@ pub fn signals(input: &[u8]) {
                 let empty_targets = vec![ring; params.rails.len()];
                 step(EpochMsg::Qps(QpSetInfo { params, qps, ring, empty_targets, max_write }));
                 step(EpochMsg::Go);
+            }
+            Act::Move { epoch, params, qp } => {
+                let step = |epoch, message| sender.session.send(SessionMsg::Epoch { epoch, message });
+                let (ring, reason) = (RemoteBlock::default(), (&error!(Failback, "a move")).into());
+                let (qps, empty_targets) =
+                    (vec![qp; params.layout.qps().min(256)], vec![ring; params.rails.len()]);
+                step(epoch, EpochMsg::PrepareMove { params: params.clone(), reason });
+                step(
+                    epoch,
+                    EpochMsg::Qps(QpSetInfo { params, qps, ring, empty_targets, max_write: u32::MAX }),
+                );
+                step(epoch.wrapping_add(1), EpochMsg::Switch(Delivered::default()));
+                step(epoch.wrapping_add(1), EpochMsg::Go);
             }
             Act::Traffic { len } => {
                 let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };

@@ -1,7 +1,10 @@
 //! What a process tells its peers about its NICs.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
+
 use serde::{Deserialize, Serialize};
 
+use super::HostId;
 use crate::device::MAX_NICS;
 use crate::error::{Error, Result, error};
 use crate::verbs::Address;
@@ -53,14 +56,31 @@ impl Inventory {
 
     /// How a NIC has changed, if its revision is no longer this one.
     pub fn change_since(&self, nic: u8, revision: u32) -> Option<Error> {
-        (self.revision(nic) != revision).then(|| match self.address(nic) {
+        (self.revision(nic) != revision).then(|| self.describe_change(nic))
+    }
+
+    /// How a NIC has changed, if its address is no longer this one.
+    pub fn change_from(&self, nic: u8, address: &Address) -> Option<Error> {
+        (self.get(nic)?.address.as_ref() != Ok(address)).then(|| self.describe_change(nic))
+    }
+
+    fn describe_change(&self, nic: u8) -> Error {
+        match self.address(nic) {
             Ok(address) => error!(
                 AddressChanged,
                 "the address of {} changed, and is now {address}",
                 self.name_at_host(nic)
             ),
             Err(error) => error,
-        })
+        }
+    }
+
+    /// The NICs count too, since hosts may share a name.
+    pub fn host_id(&self) -> HostId {
+        let mut hasher = DefaultHasher::new();
+        self.host.hash(&mut hasher);
+        self.nics.iter().for_each(|nic| (&nic.name, nic.address.as_ref().ok()).hash(&mut hasher));
+        HostId(hasher.finish())
     }
 
     pub fn indices(&self) -> impl Iterator<Item = u8> + Clone + use<> {

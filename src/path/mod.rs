@@ -3,6 +3,7 @@
 
 pub mod inventory;
 pub mod planner;
+pub mod routes;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,13 @@ pub struct Timing {
     /// During a search: a primary pair or one in use, and any other.
     pub retry_preferred: Duration,
     pub retry_other: Duration,
+    /// A lesser pair that has passed is taken once a better one's probe has been late for this long, at least.
+    pub late_grace: Duration,
+    /// The same for a primary pair or one in use: for a session that has run, and for a new one.
+    pub late_grace_preferred: Duration,
+    pub late_grace_at_connect: Duration,
+    /// Sessions that leave a pair within this time of the first share the probes that were made since.
+    pub same_fault_within: Duration,
     /// For a failback: the pause doubles with each failed probe, up to a limit. A port event ends it at once.
     pub first_recheck: Duration,
     pub max_recheck: Duration,
@@ -29,6 +37,20 @@ pub struct Timing {
     /// Faults further apart than this are not a flapping link.
     pub flap_window: Duration,
 }
+
+/// How urgent a session's work is, most urgent first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Priority {
+    /// Requests wait for it.
+    Failover,
+    Connect,
+    /// The move of an idle connection, or of one that still works.
+    Background,
+}
+
+/// Equal for the ranks of one host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct HostId(u64);
 
 /// A NIC at each end, by position in that end's inventory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

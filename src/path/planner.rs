@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
-use super::table::{PathTable, ProbeResult, Revisions};
-use super::{NicSet, Pair, Rail, Timing};
+use super::table::{PathTable, ProbeResult, ProbeState, Revisions};
+use super::{NicSet, Pair, Priority, Rail, Timing};
 use crate::verbs::Address;
 
 /// Probes of lesser pairs that start together, once better ones have failed or are late.
@@ -33,6 +33,9 @@ pub struct Planner {
     pub current: Vec<Rail>,
     /// Older probe results prove nothing.
     pub ignore_probes_before: Option<Instant>,
+    /// An older pass of a pair in use proves nothing either.
+    pub doubts_current_since: Option<Instant>,
+    pub priority: Priority,
     /// Subnet-aware routing, with the length of a subnet's prefix.
     pub subnet_prefix: Option<u8>,
 }
@@ -42,6 +45,8 @@ pub struct Decision {
     /// Empty while a better pair may still pass, or none has.
     pub rails: Vec<Rail>,
     pub probe: Vec<Pair>,
+    /// When it will stop waiting for a late probe.
+    pub next_change: Option<Instant>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,12 +64,12 @@ impl Planner {
         let primary = self.primary_pairs();
         let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.result(table, pair)?.outcome.clone().ok()? });
         if let Some(rails) = primary.iter().map(proven).collect() {
-            return Decision { rails, probe: Vec::new() };
+            return Decision { rails, ..Decision::default() };
         }
 
         let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
         let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
-        let mut is_near_pair_late = false;
+        let (mut is_near_pair_late, mut awaits_first_result, mut next_change) = (false, false, None);
         for (rank, (tier, pair)) in self.ranked(&primary).into_iter().enumerate() {
             let shares_a_nic =
                 |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
@@ -74,9 +79,9 @@ impl Planner {
                 continue;
             }
             let preferred = tier == Tier::Primary || self.is_current(pair);
-            let due = table.probe_due(pair);
-            in_flight += usize::from(due.is_some());
-            match (self.result(table, pair), due) {
+            let running = table.probe(pair, self.priority);
+            in_flight += usize::from(running.is_some());
+            match (self.result(table, pair), running) {
                 (Some(&ProbeResult { outcome: Ok(mtu), .. }), _) => {
                     undecided |= tier == Tier::Far && is_near_pair_late;
                     rails.push(Rail { pair, mtu });
@@ -85,22 +90,31 @@ impl Planner {
                     passed_over += 1;
                     // With the preferred NICs down, the best pair that is left is the likeliest way out.
                     let is_urgent = preferred || rank == 0;
-                    if due.is_none()
+                    if running.is_none()
                         && now
                             >= failed.at + if is_urgent { timing.retry_preferred } else { timing.retry_other }
                     {
                         retries.push((!is_urgent, failed.at, pair));
                     }
                 }
-                (None, Some(due)) if now >= due => {
+                (None, Some(ProbeState::Late(since))) if now >= since => {
                     passed_over += 1;
-                    undecided |= preferred;
+                    let grace = match preferred {
+                        true if self.current.is_empty() => timing.late_grace_at_connect,
+                        true => timing.late_grace_preferred,
+                        // On a starved host, calls look blocked that are not.
+                        false => (4 * table.pass_time).clamp(timing.late_grace, timing.late_grace_preferred),
+                    };
+                    let grace_ends = Some(since + grace).filter(|&end| now < end);
+                    next_change = next_change.max(grace_ends);
+                    undecided |= grace_ends.is_some();
                     is_near_pair_late |= tier != Tier::Far;
                 }
                 (None, _) => {
                     undecided = true;
+                    awaits_first_result |= rails.is_empty() && passed_over < MAX_BATCH;
                     let has_room = awaited <= passed_over.min(MAX_BATCH - 1) && in_flight < MAX_IN_FLIGHT;
-                    if due.is_none() && (preferred || has_room) {
+                    if running.is_none() && (preferred || has_room) {
                         probe.push(pair);
                         in_flight += 1;
                     }
@@ -109,13 +123,15 @@ impl Planner {
             }
         }
         if !undecided && !rails.is_empty() {
-            return Decision { rails, probe: Vec::new() };
+            return Decision { rails, ..Decision::default() };
         }
+        // While one of the best pairs is likely to pass, those that have failed are left alone.
+        retries.retain(|_| !awaits_first_result);
         retries.sort();
         let room = MAX_IN_FLIGHT.saturating_sub(in_flight);
         let retries = retries.iter().enumerate().filter(|&(rank, &(lesser, ..))| !lesser || rank < room);
         probe.extend(retries.map(|(_, &(.., pair))| pair));
-        Decision { rails: Vec::new(), probe }
+        Decision { rails: Vec::new(), probe, next_change }
     }
 
     /// The pairs that NCCL's choice of devices implies. The end with fewer members repeats them.
@@ -158,6 +174,22 @@ impl Planner {
     /// Whether so many of the best pairs have failed that a new connection may.
     pub fn best_have_failed(&self, table: &PathTable) -> bool {
         self.best_pairs().into_iter().all(|pair| self.failure_reason(table, pair).is_some())
+    }
+
+    /// Whether one of the best pairs has passed, or has a probe to come that nothing has yet gone wrong with.
+    pub fn has_prospect(&self, table: &PathTable) -> bool {
+        self.best_pairs().into_iter().any(|pair| self.is_promising(table, pair))
+    }
+
+    /// The same of every rail in use.
+    pub fn current_has_prospect(&self, table: &PathTable) -> bool {
+        self.current.iter().all(|rail| self.is_promising(table, rail.pair))
+    }
+
+    fn is_promising(&self, table: &PathTable, pair: Pair) -> bool {
+        let is_late = || matches!(table.probe(pair, self.priority), Some(ProbeState::Late(_)));
+        self.addresses(pair).is_ok()
+            && self.result(table, pair).map_or(!is_late(), |result| result.outcome.is_ok())
     }
 
     pub(super) fn best_pairs(&self) -> Vec<Pair> {
@@ -241,9 +273,9 @@ impl Planner {
     /// The pair's latest probe result, if that still holds.
     pub fn result<'b>(&self, table: &'b PathTable, pair: Pair) -> Option<&'b ProbeResult> {
         self.addresses(pair).ok()?;
-        table
-            .result(pair, self.revisions(pair))
-            .filter(|result| self.ignore_probes_before.is_none_or(|from| result.at >= from))
+        let result = table.result(pair, self.revisions(pair))?;
+        let doubted = self.doubts_current_since.filter(|_| result.outcome.is_ok() && self.is_current(pair));
+        (Some(result.at) >= self.ignore_probes_before.max(doubted)).then_some(result)
     }
 
     /// Why a pair is known not to work.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::{Pair, Timing};
+use super::{Pair, Priority, Timing};
 
 /// Of the failback delay, for a pair that flaps.
 const MAX_DOUBLINGS: u32 = 6;
@@ -22,13 +22,30 @@ pub struct ProbeResult {
 }
 
 #[derive(Default)]
-pub struct PathTable(HashMap<Pair, Record>);
+pub struct PathTable {
+    records: HashMap<Pair, Record>,
+    has_news: bool,
+    /// How long the last probe that passed took, queueing included. It shows how loaded the two hosts are.
+    pub pass_time: Duration,
+}
+
+/// A probe that some session is making.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ProbeState {
+    /// It may only be waiting for a thread, for however long.
+    Running,
+    /// Since this time, a call of it has blocked, or its writes have gone unacknowledged.
+    Late(Instant),
+}
 
 #[derive(Default)]
 struct Record {
     result: Option<ProbeResult>,
-    /// Some session is probing. After this time, others stop waiting for it.
-    probe_due: Option<Instant>,
+    probe: Option<ProbeState>,
+    /// Apart from the other, since no urgent session may wait for it.
+    background_probe: Option<ProbeState>,
+    /// When the first session met the pair's latest trouble.
+    suspected_at: Option<Instant>,
     good_since: Option<Instant>,
     ever_good: bool,
     failures_in_a_row: u32,
@@ -46,15 +63,41 @@ pub enum Failback {
 
 impl PathTable {
     pub fn result(&self, pair: Pair, revisions: Revisions) -> Option<&ProbeResult> {
-        self.0.get(&pair)?.result.as_ref().filter(|result| result.revisions == revisions)
+        self.records.get(&pair)?.result.as_ref().filter(|result| result.revisions == revisions)
     }
 
-    pub fn probe_due(&self, pair: Pair) -> Option<Instant> {
-        self.0.get(&pair)?.probe_due
+    /// Whatever the NICs' revisions were then.
+    pub fn last_probed_at(&self, pair: Pair) -> Option<Instant> {
+        Some(self.records.get(&pair)?.result.as_ref()?.at)
     }
 
-    pub fn set_probe_due(&mut self, pair: Pair, due: Option<Instant>) {
-        self.0.entry(pair).or_default().probe_due = due;
+    /// The probe of the pair whose result a session of this priority waits for.
+    pub fn probe(&self, pair: Pair, priority: Priority) -> Option<ProbeState> {
+        let record = self.records.get(&pair)?;
+        record.probe.or(record.background_probe.filter(|_| priority == Priority::Background))
+    }
+
+    pub fn set_probe(&mut self, pair: Pair, priority: Priority, state: Option<ProbeState>) {
+        let record = self.records.entry(pair).or_default();
+        *if priority == Priority::Background { &mut record.background_probe } else { &mut record.probe } =
+            state;
+    }
+
+    /// Sessions that wait for a path are to look again.
+    pub fn announce(&mut self) {
+        self.has_news = true;
+    }
+
+    /// Whether [`Self::announce`] has been called since this was.
+    pub fn take_news(&mut self) -> bool {
+        std::mem::take(&mut self.has_news)
+    }
+
+    /// A session doubts a pair that it has trusted since `trusted_since`. Returns when the first session met that fault.
+    pub fn suspect(&mut self, pair: Pair, trusted_since: Instant, timing: &Timing, now: Instant) -> Instant {
+        let suspected_at = &mut self.records.entry(pair).or_default().suspected_at;
+        suspected_at.take_if(|at| *at <= trusted_since || now >= *at + timing.same_fault_within);
+        *suspected_at.get_or_insert(now)
     }
 
     pub fn record(
@@ -64,7 +107,7 @@ impl PathTable {
         outcome: Result<u32, String>,
         now: Instant,
     ) -> &mut ProbeResult {
-        let record = self.0.entry(pair).or_default();
+        let record = self.records.entry(pair).or_default();
         if record.result.as_ref().is_some_and(|result| result.revisions != revisions) {
             (record.good_since, record.failures_in_a_row) = (None, 0);
         }
@@ -78,16 +121,15 @@ impl PathTable {
         record.result.insert(ProbeResult { outcome, at: now, was_slow: false, revisions })
     }
 
-    /// A session left this pair because it failed. Those that leave for the same fault count once.
-    pub fn note_fault(&mut self, pair: Pair, began: Instant, timing: &Timing, now: Instant) {
-        let record = self.0.entry(pair).or_default();
-        record.good_since = None;
+    /// A session left this pair because it failed. It counts once for all that had trusted the pair from before.
+    pub fn note_fault(&mut self, pair: Pair, trusted_since: Instant, timing: &Timing, now: Instant) {
+        let record = self.records.entry(pair).or_default();
         match record.last_fault {
-            Some(last) if last >= began => return,
+            Some(last) if last >= trusted_since => return,
             Some(last) if now.saturating_duration_since(last) < timing.flap_window => record.faults += 1,
             _ => record.faults = 0,
         }
-        record.last_fault = Some(now);
+        (record.good_since, record.last_fault) = (None, Some(now));
     }
 
     /// A pair must pass probes for `delay`, doubled for each recent fault, before sessions go back to it.
@@ -99,7 +141,7 @@ impl PathTable {
         timing: &Timing,
         now: Instant,
     ) -> Failback {
-        let (Some(record), Some(result)) = (self.0.get(&pair), self.result(pair, revisions)) else {
+        let (Some(record), Some(result)) = (self.records.get(&pair), self.result(pair, revisions)) else {
             return Failback::Probe;
         };
         let backoff = |max: Duration| max.min(timing.first_recheck * (1 << record.failures_in_a_row.min(16)));

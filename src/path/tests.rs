@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use super::inventory::{Inventory, NicState};
 use super::planner::{Decision, Planner, Side};
-use super::table::PathTable;
-use super::{NicSet, Pair, Rail, Timing};
+use super::table::{PathTable, ProbeState};
+use super::{NicSet, Pair, Priority, Rail, Timing};
 use crate::verbs::{Address, LinkLayer};
 
 const MTU: u32 = 4096;
@@ -21,6 +21,10 @@ const DUE_AFTER: Duration = Duration::from_millis(50);
 const TIMING: Timing = Timing {
     retry_preferred: Duration::from_millis(100),
     retry_other: Duration::from_millis(1500),
+    late_grace: Duration::ZERO,
+    late_grace_preferred: Duration::from_secs(1),
+    late_grace_at_connect: Duration::from_secs(5),
+    same_fault_within: Duration::from_secs(10),
     first_recheck: Duration::from_millis(250),
     max_recheck: Duration::from_secs(8),
     max_recheck_never_worked: Duration::from_secs(300),
@@ -122,6 +126,8 @@ impl Search {
             receiver: self.receiver.side(),
             current: self.current.clone(),
             ignore_probes_before: self.ignore_probes_before,
+            doubts_current_since: None,
+            priority: Priority::Failover,
             subnet_prefix: self.subnet_prefix,
         }
     }
@@ -137,14 +143,16 @@ impl Search {
     /// Returns the probes that start now.
     fn launch(&mut self) -> Vec<(u8, u8)> {
         let wanted = self.decide().probe;
-        wanted.iter().for_each(|&pair| self.table.set_probe_due(pair, Some(self.now + DUE_AFTER)));
+        wanted.iter().for_each(|&pair| {
+            self.table.set_probe(pair, Priority::Failover, Some(ProbeState::Late(self.now + DUE_AFTER)))
+        });
         self.probed.extend(wanted.iter().copied().map(ends));
         wanted.into_iter().map(ends).collect()
     }
 
     fn finish(&mut self, probe: (u8, u8), passes: bool) {
         let (pair, outcome) = (pair(probe), if passes { Ok(MTU) } else { Err(NO_ANSWER.to_owned()) });
-        self.table.set_probe_due(pair, None);
+        self.table.set_probe(pair, Priority::Failover, None);
         self.table.record(pair, self.planner().revisions(pair), outcome, self.now);
     }
 

@@ -26,10 +26,10 @@ pub fn detours(planner: &Planner, table: &PathTable) -> Vec<Warning> {
         .collect()
 }
 
-/// MTUs that differ along the rails in use, and rails that join unlike NICs if the user wants to hear of those.
-pub fn of_rails(planner: &Planner, warn_rail_local: bool) -> Vec<Warning> {
+/// MTUs that differ along the rails, and rails that join unlike NICs if the user wants to hear of those.
+pub fn of_rails(planner: &Planner, rails: &[Rail], warn_rail_local: bool) -> Vec<Warning> {
     let mut texts = Vec::new();
-    for &Rail { pair, mtu } in &planner.current {
+    for &Rail { pair, mtu } in rails {
         let Ok((ours, theirs)) = planner.addresses(pair) else { continue };
         let (name, ours, theirs) = (planner.name(pair), ours.mtu, theirs.mtu);
         if mtu < ours.max(theirs) {

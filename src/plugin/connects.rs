@@ -98,7 +98,7 @@ impl Connects {
         // A connect shows that this process has gone on. A peer's does not.
         last_error.clear();
         let waiter = Arc::downgrade(&session);
-        self.handshakes.acquire(move |permit| match waiter.upgrade() {
+        self.handshakes.acquire(peer.key, move |permit| match waiter.upgrade() {
             Some(session) => session.start(permit),
             None => Some(permit),
         });

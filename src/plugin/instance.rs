@@ -53,7 +53,6 @@ pub struct Instance {
     pub sessions: Arc<SessionTable>,
     pub monitor: Arc<Monitor>,
     pub workers: Arc<Pool>,
-    nics: Arc<Nics>,
     ports: Arc<PortMonitor>,
     peers: Arc<PeerTable>,
     stopping: Arc<AtomicBool>,
@@ -74,8 +73,8 @@ impl Instance {
         let control = ControlPlane::open(poll.registry(), config, addresses, inventory.clone())?;
         let (peers, sessions) = (control.peers.clone(), Arc::new(SessionTable::default()));
         let ports = PortMonitor::new(config, devices, inventory, &peers, &sessions);
-        let nics = Arc::new(Nics::new(devices, ports.clone())?);
-        let workers = Arc::new(Pool::start("keel-worker", 4, 2)?);
+        let workers = Arc::new(Pool::start()?);
+        let nics = Arc::new(Nics::new(devices, ports.clone(), &workers));
         let (limits, log_dedup) = (Arc::new(Limits::new(config)), Arc::new(LogDedup::default()));
         let (handshakes, listener_count) = (Semaphore::new(config.max_handshakes as u64), Arc::default());
 
@@ -94,7 +93,6 @@ impl Instance {
             peers: peers.clone(),
             sessions: sessions.clone(),
             limits,
-            workers: workers.clone(),
             log_dedup: log_dedup.clone(),
             observer: monitor.clone(),
             free_slots: &globals.free_slots,
@@ -125,18 +123,7 @@ impl Instance {
         let stopping = Arc::new(AtomicBool::new(false));
         let stop = stopping.clone();
         let thread = Mutex::new(Some(thread::spawn("keel-service", move || event_loop.run(&stop))?));
-        Ok(Arc::new(Self {
-            connects,
-            listeners,
-            sessions,
-            monitor,
-            workers,
-            nics,
-            ports,
-            peers,
-            stopping,
-            thread,
-        }))
+        Ok(Arc::new(Self { connects, listeners, sessions, monitor, workers, ports, peers, stopping, thread }))
     }
 
     /// Reaps all that a finalized context left behind.
@@ -185,7 +172,6 @@ impl Instance {
         self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
         self.monitor.tracer.finish();
         self.workers.stop();
-        self.nics.probers.stop();
         self.monitor.stop_journal();
         self.ports.stop();
     }

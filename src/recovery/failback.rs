@@ -4,10 +4,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::timers::{FAILBACK_POLL_INTERVAL, PATHS};
-use crate::error::{End, Error, error};
+use super::timers::{FAILBACK_POLL_INTERVAL, PATHS, PROBE_WRITES_TIMEOUT};
 use crate::path::Pair;
-use crate::path::planner::{Planner, Side};
+use crate::path::planner::Planner;
 use crate::path::table::{Failback, PathTable};
 
 /// What a running session should do about the primary pairs that it is not on.
@@ -26,23 +25,15 @@ pub fn plan(planner: &Planner, paths: &PathTable, delay: Duration, now: Instant)
         let mut next_poll = now + FAILBACK_POLL_INTERVAL;
         match paths.failback(pair, planner.revisions(pair), delay, &PATHS, now) {
             Failback::WaitUntil(time) => next_poll = time,
-            Failback::Probe if paths.probe_due(pair).is_none() => plan.probe.push(pair),
+            Failback::Probe if paths.probe(pair, planner.priority).is_none() => plan.probe.push(pair),
+            // It will probably fail again, and thousands of sessions may be waiting.
+            Failback::Probe if planner.failure_reason(paths, pair).is_some() => {
+                next_poll = now + PROBE_WRITES_TIMEOUT
+            }
             Failback::Probe => {}
             Failback::Ready => plan.repaired = Some(pair),
         }
         plan.next_poll = Some(plan.next_poll.map_or(next_poll, |earlier| earlier.min(next_poll)));
     }
     plan
-}
-
-/// Why a pair that a session is going back to has failed again, if it has.
-pub fn failure(pair: Pair, planner: &Planner, paths: &PathTable) -> Option<Error> {
-    let reason = planner.failure_reason(paths, pair)?;
-    let at = |end, side: &Side, nic| match side.inventory.address(nic) {
-        Err(error) => Some(error.at(end)),
-        Ok(_) => (!side.allowed.contains(nic)).then(|| error!(GpuTooFar, "{reason}").at(end)),
-    };
-    let of_ends = at(End::Local, &planner.sender, pair.sender)
-        .or_else(|| at(End::Peer, &planner.receiver, pair.receiver));
-    Some(of_ends.unwrap_or_else(|| error!(ProbeFailed, "{reason}")))
 }

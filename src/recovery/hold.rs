@@ -5,39 +5,55 @@ use std::time::Duration;
 use super::interface::{Action, Health, PeerStatus, Report};
 use super::outage::{Outage, OutageKind};
 use super::state::{Machine, State};
-use super::timers::{
-    self, HEALTH_REFRESH_INTERVAL, MIN_STALL_HOLD, RESPONDER_EXTRA_HOLD, RESPONDER_POLL_INTERVAL,
-};
+use super::timers::{self, HEALTH_REFRESH_INTERVAL, MIN_STALL_HOLD, RESPONDER_EXTRA_HOLD};
+use crate::control::message::SessionMsg;
 use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
 use crate::path::planner::Planner;
 
 /// Fails when the sender's time is up. `planner` is `None` until the peer has sent its inventory.
-pub fn check_initiator(machine: &mut Machine, planner: Option<&Planner>, health: &Health) -> Result<()> {
+///
+/// While the peer answers, time counts only if no path is in prospect. So no wait for a thread counts, at either end.
+pub fn check_initiator(
+    machine: &mut Machine,
+    hold: Duration,
+    planner: Option<&Planner>,
+    health: &Health,
+) -> Result<()> {
     let (config, now, liveness) = (machine.config.clone(), machine.now, health.peer.liveness);
-    let is_searching = matches!(machine.state(), State::Probing(_)) && liveness == Liveness::Responsive;
+    let is_responsive = liveness == Liveness::Responsive;
+    let is_searching = matches!(machine.state(), State::Probing(_)) && is_responsive;
+    let is_rebuilding = matches!(machine.state(), State::Rebuilding(..));
     let Some(outage) = machine.outage_mut() else { return Ok(()) };
+    let has_prospect = || {
+        !outage.distrusts_probes
+            && (is_rebuilding || planner.is_some_and(|planner| planner.has_prospect(health.paths)))
+    };
     let (counts, limit) = match outage.kind {
-        OutageKind::Connect => (liveness == Liveness::Responsive, config.probe_deadline),
-        OutageKind::Planned => {
-            (is_searching || liveness == Liveness::Unreachable, config.hold.max(config.probe_deadline))
-        }
-        OutageKind::Fault => (!only_waits_for_stopped_peer(outage, liveness), config.hold),
+        OutageKind::Connect => (is_responsive, config.probe_deadline),
+        OutageKind::Planned => (
+            is_searching && !has_prospect() || liveness == Liveness::Unreachable,
+            hold.max(config.probe_deadline),
+        ),
+        OutageKind::Fault if is_responsive => (!has_prospect(), hold),
+        OutageKind::Fault => (!only_waits_for_stopped_peer(outage, liveness), hold),
         OutageKind::Stall => {
-            let hold = if config.recovery { config.hold } else { Duration::ZERO };
-            (
-                planner.is_none_or(|planner| !planner.current_has_passed(health.paths)),
-                hold.max(MIN_STALL_HOLD),
-            )
+            let may_work = |planner: &Planner| match is_responsive {
+                true => planner.current_has_prospect(health.paths),
+                false => planner.current_has_passed(health.paths),
+            };
+            let hold = if config.recovery { hold } else { Duration::ZERO };
+            (!planner.is_some_and(may_work), hold.max(MIN_STALL_HOLD))
         }
     };
-    let has_expired = outage.held.advance(now, counts) > limit;
+    let time_left = limit.checked_sub(outage.held.advance(now, counts));
+    let has_expired = time_left.is_none();
     let unreachable = outage.unreachable.advance(now, liveness == Liveness::Unreachable);
     let (kind, age) = (outage.kind, outage.age(now));
 
     if kind != OutageKind::Connect {
         if has_expired {
-            return Err(timeout_error(machine, planner, health));
+            return Err(timeout_error(machine, hold, planner, health));
         }
     } else if unreachable > timers::dial_timeout(&config) {
         return Err(dial_error(&health.peer));
@@ -58,23 +74,27 @@ pub fn check_initiator(machine: &mut Machine, planner: Option<&Planner>, health:
             planner.explain(health.paths)
         ));
     }
-    keep_polling(machine, age, timers::poll_interval(age));
+    keep_polling(machine, age, time_left.filter(|_| counts));
     Ok(())
 }
 
-/// Fails when the receiver's time is up.
+/// Fails when the receiver's time is up. It leaves that to a sender that answers, which knows what was queueing.
 pub fn check_responder(machine: &mut Machine, health: &Health) -> Result<()> {
-    let (config, now, liveness) = (&machine.config, machine.now, health.peer.liveness);
-    let limit = if config.recovery { config.hold } else { config.stall * 2 } + RESPONDER_EXTRA_HOLD;
+    let (config, now, liveness) = (machine.config.clone(), machine.now, health.peer.liveness);
+    let limit = if config.recovery { config.hold } else { config.stall * 2 };
+    let leaves_it_to_sender = config.recovery && liveness == Liveness::Responsive;
     let Some(outage) = machine.outage_mut() else { return Ok(()) };
     let is_unplanned = matches!(outage.kind, OutageKind::Fault | OutageKind::Stall);
     let counts =
         is_unplanned && !only_waits_for_stopped_peer(outage, liveness) || liveness == Liveness::Unreachable;
-    let age = outage.age(now);
-    if outage.held.advance(now, counts) > limit {
-        return Err(timeout_error(machine, None, health));
+    let (age, held) = (outage.age(now), outage.held.advance(now, counts));
+    if !leaves_it_to_sender && held > limit + RESPONDER_EXTRA_HOLD {
+        return Err(timeout_error(machine, config.hold, None, health));
     }
-    keep_polling(machine, age, RESPONDER_POLL_INTERVAL);
+    if leaves_it_to_sender && held > limit && !std::mem::replace(&mut outage.has_sent_hold, true) {
+        machine.send(SessionMsg::Hold(limit));
+    }
+    keep_polling(machine, age, (limit + RESPONDER_EXTRA_HOLD).checked_sub(held).filter(|_| counts));
     Ok(())
 }
 
@@ -83,15 +103,16 @@ fn only_waits_for_stopped_peer(outage: &Outage, liveness: Liveness) -> bool {
     outage.began_at_own_port && liveness == Liveness::Stopped
 }
 
-fn keep_polling(machine: &mut Machine, outage_age: Duration, interval: Duration) {
+fn keep_polling(machine: &mut Machine, outage_age: Duration, time_left: Option<Duration>) {
     if outage_age > HEALTH_REFRESH_INTERVAL {
         machine.act(Action::RefreshHealth);
     }
-    machine.act(Action::PollAt(machine.now + interval));
+    let until_expiry = time_left.map_or(Duration::MAX, |left| left + Duration::from_millis(1));
+    machine.act(Action::PollAt(machine.now + timers::poll_interval(outage_age).min(until_expiry)));
 }
 
 /// The error that ends a hold. With a planner, it lists the pairs that were tried.
-pub fn timeout_error(machine: &Machine, planner: Option<&Planner>, health: &Health) -> Error {
+pub fn timeout_error(machine: &Machine, hold: Duration, planner: Option<&Planner>, health: &Health) -> Error {
     let peer = match (health.peer.liveness, health.peer.refusal) {
         (Liveness::Responsive, _) => String::new(),
         (Liveness::Stopped, _) => {
@@ -107,7 +128,7 @@ pub fn timeout_error(machine: &Machine, planner: Option<&Planner>, health: &Heal
     let history = machine.outage().map(Outage::history).unwrap_or_default();
     let tried =
         planner.map(|planner| format!(" Tried: {}", planner.explain(health.paths))).unwrap_or_default();
-    let hold = machine.config.hold.as_secs_f32();
+    let hold = hold.as_secs_f32();
     error!(
         HoldExpired,
         "no path came back within {hold} s (NCCL_KEEL_HOLD_MSEC); check the cables, switch ports and the peer's \

@@ -1,22 +1,23 @@
 //! The sender's policy: it finds the path, decides when to leave one, and begins every epoch.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::time::{Duration, Instant};
 
 use super::interface::{Action, Event, Health, QpStatus, Report};
 use super::outage::{self, OutageKind};
 use super::probes::Prober;
 use super::stall::StallPolicy;
 use super::state::{Machine, State};
-use super::timers::{PATHS, PERMIT_TIMEOUT};
+use super::timers::PATHS;
 use super::{failback, hold};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
-use crate::error::{End, Error, Result, error};
+use crate::error::{Cause, End, Error, Result, error};
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
-use crate::path::{NicSet, Rail, warnings};
+use crate::path::{NicSet, Priority, Rail, warnings};
 use crate::rdma::fault::PathFault;
-use crate::transfer::{Delivered, MAX_QPS, QpLayout};
+use crate::transfer::{MAX_QPS, QpLayout};
 
 /// What `connect` was asked for.
 pub struct ConnectParams {
@@ -34,7 +35,10 @@ pub struct Initiator {
     params: ConnectParams,
     /// The NICs that the receiver's GPU memory lets it use.
     remote_allowed: NicSet,
-    holds_permit: bool,
+    /// The receiver's hold, once that has run out.
+    remote_hold: Duration,
+    /// How many sets of QPs it has begun, each with a seed of its own.
+    builds: u32,
     prober: Prober,
     stalls: StallPolicy,
     /// A stall that the receiver has reported in this epoch, and not taken back.
@@ -46,6 +50,7 @@ pub struct Initiator {
 /// How a fault showed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Evidence {
+    PortChange,
     FailedQps,
     Stall,
     FailedRebuild,
@@ -57,7 +62,8 @@ impl Initiator {
             prober: Prober::new(params.class),
             params,
             remote_allowed: NicSet::ALL,
-            holds_permit: false,
+            remote_hold: Duration::MAX,
+            builds: 0,
             stalls: StallPolicy::default(),
             remote_stall: None,
             fencing_for: None,
@@ -68,41 +74,46 @@ impl Initiator {
     pub fn handle(&mut self, machine: &mut Machine, event: Event, health: &mut Health) -> Result<()> {
         match event {
             Event::Start => {
-                self.holds_permit = true;
                 machine.connect();
                 machine.send(SessionMsg::Open { token: self.params.token });
             }
             _ if matches!(machine.state(), State::Connecting) => {}
             Event::Poll(qps) => self.poll(machine, &qps, health)?,
-            Event::Message(SessionMsg::Suspect { epoch, rail, reason, is_certain })
+            Event::Message(SessionMsg::Suspect { epoch, rail, reason, is_certain, is_urgent })
                 if epoch == machine.epoch() =>
             {
                 let fault = PathFault { rail, error: reason.to_error("at the receiver, ") };
                 if is_certain {
-                    self.fail_over(machine, fault, health)?;
+                    self.fail_over(machine, machine.port_fault(health).unwrap_or(fault), is_urgent, health)?;
                 } else {
                     self.remote_stall = Some(fault);
                 }
             }
+            Event::Message(SessionMsg::Hold(hold)) => self.remote_hold = hold,
             Event::Message(SessionMsg::StallCleared) => self.remote_stall = None,
             Event::Message(SessionMsg::AllowedNics(allowed)) => self.remote_allowed = allowed,
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
-                machine.on_epoch_msg(epoch, message, &health.local).map_err(|fault| fault.error)?;
+                if let Err(fault) =
+                    machine.on_epoch_msg(epoch, message, &health.local, health.remote.as_deref())
+                {
+                    self.on_failed_qps(machine, fault, health)?;
+                }
             }
             Event::Message(SessionMsg::Drill { epoch }) if epoch == machine.epoch() => {
                 self.drill(machine, End::Peer)
             }
             Event::Drill if machine.qps_are_up() => self.drill(machine, End::Local),
-            Event::Fenced { delivered, made_progress } => {
-                self.on_fenced(machine, delivered, made_progress, health)?
+            Event::Fenced { delivered, made_progress, has_next } => {
+                let is_relapse = machine.on_fenced(delivered, made_progress, has_next);
+                self.on_fenced(machine, is_relapse, made_progress, health)?
             }
             Event::QpsCreated(Ok(ours)) => machine.on_qps_created(ours),
             Event::QpsConnected(Ok(ours)) => self.resume(machine, ours, health),
             Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
                 machine.check_retriable(&fault.error)?;
-                self.fail_over(machine, fault, health)?;
+                self.on_failed_qps(machine, fault, health)?;
             }
-            event => self.prober.handle(machine, event, health.paths)?,
+            event => self.prober.handle(machine, event, health)?,
         }
         Ok(())
     }
@@ -112,24 +123,25 @@ impl Initiator {
         self.prober.release(paths);
     }
 
+    pub fn probe_priority(&self) -> Option<Priority> {
+        self.prober.priority()
+    }
+
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &mut Health) -> Result<()> {
-        let is_connecting = machine.outage().is_some_and(|outage| outage.age(machine.now) <= PERMIT_TIMEOUT);
-        if !is_connecting && std::mem::take(&mut self.holds_permit) {
-            machine.act(Action::ReleasePermit);
+        if let Some(fault) = machine.certain_fault(qps, health) {
+            return self.fail_over(machine, fault, qps.is_busy, health);
         }
-        if let Some(fault) = machine.certain_fault(qps, &health.local) {
-            return self.fail_over(machine, fault, health);
-        }
+        machine.note_use(qps.is_busy);
         if !machine.qps_are_up() {
             self.search(machine, health)?;
         } else if let Some(stall) = machine.stall(qps, &health.local).or_else(|| self.remote_stall.clone()) {
             self.on_stall(machine, stall, health)?;
         } else {
             if machine.outage().is_some() {
-                self.prober.cancel(machine, health.paths);
+                self.prober.cancel(machine, health);
                 machine.clear_stall();
             }
-            self.check_failback(machine, health);
+            self.check_failback(machine, health)?;
         }
         self.check_hold(machine, health)
     }
@@ -138,10 +150,12 @@ impl Initiator {
     fn on_stall(&mut self, machine: &mut Machine, stall: PathFault, health: &mut Health) -> Result<()> {
         let (config, now) = (machine.config.clone(), machine.now);
         if machine.outage().is_none() {
-            machine.suspect(OutageKind::Stall, &stall.error).ignore_probes_before = Some(now);
+            let first_met = first_met(machine, &stall, health.paths);
+            let outage = machine.suspect(OutageKind::Stall, &stall.error);
+            (outage.ignore_probes_before, outage.doubts_current_since) = (Some(first_met), Some(now));
         }
         let Some(planner) = self.planner(machine, health) else { return Ok(()) };
-        let best = self.best_path(machine, &planner, health.paths);
+        let best = self.best_path(machine, &planner, health);
         let has_failed = planner.current_has_failed(health.paths);
         if has_failed {
             let reason = error!(Stall, "{}, and a probe of that path fails", stall.error);
@@ -159,35 +173,80 @@ impl Initiator {
     }
 
     /// The QPs have failed, or could not be made.
-    fn fail_over(&mut self, machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
-        let (was_up, now) = (machine.qps_are_up(), machine.now);
+    fn fail_over(
+        &mut self,
+        machine: &mut Machine,
+        fault: PathFault,
+        is_urgent: bool,
+        health: &mut Health,
+    ) -> Result<()> {
+        let first_met = machine.qps_are_up().then(|| first_met(machine, &fault, health.paths));
         let outage = machine.suspect(OutageKind::Fault, &fault.error);
-        if was_up {
-            outage.ignore_probes_before = Some(now);
-        }
+        outage.is_urgent |= is_urgent;
+        outage.ignore_probes_before = outage.ignore_probes_before.max(first_met);
         machine.confirm_fault(&fault.error, health)?;
         self.abandon_epoch(machine, &fault.error);
-        self.fencing_for = Some((fault, if was_up { Evidence::FailedQps } else { Evidence::FailedRebuild }));
+        let evidence = match fault.error.cause() {
+            _ if first_met.is_none() => Evidence::FailedRebuild,
+            Cause::PortDown | Cause::AddressChanged => Evidence::PortChange,
+            _ => Evidence::FailedQps,
+        };
+        self.fencing_for = Some((fault, evidence));
+        Ok(())
+    }
+
+    /// The next epoch's QPs could not be made, at either end.
+    fn on_failed_qps(&mut self, machine: &mut Machine, fault: PathFault, health: &mut Health) -> Result<()> {
+        let Some(planned) = machine.cancel_move(None) else {
+            return self.fail_over(machine, fault, false, health);
+        };
+        if matches!(fault.error.cause(), Cause::LimitReached | Cause::System) {
+            // There may be no room for two sets of QPs, so the old ones go first.
+            machine.suspect(OutageKind::Planned, &planned.reason);
+            self.abandon_epoch(machine, &planned.reason);
+        } else if let Some(planner) = self.planner(machine, health) {
+            blame(
+                planned.params.rails.into_iter(),
+                &fault,
+                (planned.began, machine.now),
+                &planner,
+                health.paths,
+            );
+        }
         Ok(())
     }
 
     /// All is well. If the session is away from a primary pair, it probes that, and goes back once it is repaired.
-    fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) {
-        let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else { return };
-        self.prober.cancel_stale(machine, &planner, health.paths);
+    fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
+        let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else {
+            return Ok(());
+        };
+        self.prober.cancel_stale(machine, &planner, health);
+        if let Some(planned) = machine.planned_move() {
+            let has_failed = |rail: &&Rail| {
+                planner.result(health.paths, rail.pair).is_none_or(|result| result.outcome.is_err())
+            };
+            let Some(rail) = planned.params.rails.iter().find(has_failed) else { return Ok(()) };
+            // It has flapped again.
+            health.paths.note_fault(rail.pair, planned.began, &PATHS, machine.now);
+            machine.cancel_move(None);
+        }
         let plan = failback::plan(&planner, health.paths, machine.config.failback, machine.now);
-        self.prober.start(machine, plan.probe, &planner, health.paths);
+        self.prober.start(machine, plan.probe, &planner, health);
         if let Some(time) = plan.next_poll {
             machine.act(Action::PollAt(time));
         }
-        if let (Some(pair), Liveness::Responsive) = (plan.repaired, health.peer.liveness) {
-            let reason = error!(Failback, "{} works again", planner.name(pair));
-            machine.suspect(OutageKind::Planned, &reason);
-            self.abandon_epoch(machine, &reason);
-            if let Some(outage) = machine.outage_mut() {
-                outage.failback_to = Some(pair);
-            }
+        let (Some(pair), Liveness::Responsive) = (plan.repaired, health.peer.liveness) else { return Ok(()) };
+        let rails = self.best_path(machine, &planner, health);
+        if rails.is_empty() || rails == planner.current {
+            return Ok(());
         }
+        self.prober.cancel_for_path(machine, health);
+        warn(machine, warnings::of_rails(&planner, &rails, machine.config.warn_rail_local));
+        let reason = error!(Failback, "{} works again", planner.name(pair));
+        let params = self.epoch_params(machine, &planner, rails);
+        let prepared = machine.prepare_move(params, reason, &health.local, health.remote.as_deref());
+        prepared.or_else(|fault| self.on_failed_qps(machine, fault, health))
     }
 
     fn drill(&mut self, machine: &mut Machine, started_at: End) {
@@ -199,9 +258,9 @@ impl Initiator {
     /// Tells the receiver why, and fences.
     fn abandon_epoch(&mut self, machine: &mut Machine, reason: &Error) {
         let Some(outage) = machine.outage_mut() else { return };
-        (outage.failback_to, self.remote_stall) = (None, None);
-        let is_planned = outage.kind == OutageKind::Planned;
-        machine.send(SessionMsg::Recovering { reason: reason.into(), is_planned });
+        self.remote_stall = None;
+        let (is_planned, is_urgent) = (outage.kind == OutageKind::Planned, outage.is_urgent);
+        machine.send(SessionMsg::Recovering { reason: reason.into(), is_planned, is_urgent });
         machine.fence();
     }
 
@@ -209,23 +268,26 @@ impl Initiator {
     fn on_fenced(
         &mut self,
         machine: &mut Machine,
-        delivered: Delivered,
+        is_relapse: bool,
         made_progress: bool,
         health: &mut Health,
     ) -> Result<()> {
-        let (is_relapse, now) = (machine.on_fenced(delivered, made_progress), machine.now);
+        let now = machine.now;
         self.stalls.no_progress_since.take_if(|_| made_progress);
         if let (Some((fault, evidence)), Some(planner)) =
             (self.fencing_for.take(), self.planner(machine, health))
-            && (is_relapse || evidence == Evidence::FailedRebuild)
+            && (is_relapse && evidence != Evidence::PortChange || evidence == Evidence::FailedRebuild)
+            && let Some(outage) = machine.outage_mut()
         {
             // Its probe passed, so without this the search would choose the same pair again and again.
-            blame(machine, &fault, &planner, health.paths);
+            outage.distrusts_probes = true;
+            let began = outage.began;
+            blame(machine.attempted_rails(), &fault, (began, now), &planner, health.paths);
             // The hold does not run during a stall whose probes pass, so a row of them has a limit of its own.
             if evidence == Evidence::Stall
                 && now > *self.stalls.no_progress_since.get_or_insert(now) + machine.config.hold
             {
-                return Err(hold::timeout_error(machine, Some(&planner), health));
+                return Err(hold::timeout_error(machine, machine.config.hold, Some(&planner), health));
             }
         }
         self.search(machine, health)?;
@@ -234,32 +296,33 @@ impl Initiator {
 
     /// Probes for a path, from the fence on, and rebuilds on it once the receiver has fenced too.
     fn search(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
-        let (State::Fencing(..) | State::Probing(_), Some(planner)) =
-            (machine.state(), self.planner(machine, health))
-        else {
+        if !matches!(machine.state(), State::Fencing(..) | State::Probing(_)) {
             return Ok(());
-        };
-        let rails = self.best_path(machine, &planner, health.paths);
-        check_failed_failback(machine, &planner, health)?;
+        }
+        let Some(planner) = self.planner(machine, health) else { return Ok(()) };
+        let rails = self.best_path(machine, &planner, health);
         if rails.is_empty() || !matches!(machine.state(), State::Probing(_)) {
             return Ok(());
         }
-        self.prober.cancel_for_path(machine, health.paths);
-        match machine.rebuild(self.epoch_params(machine, &planner, rails), &health.local) {
-            Ok(()) => Ok(()),
-            Err(fault) => self.fail_over(machine, fault, health),
-        }
+        self.prober.cancel_for_path(machine, health);
+        let params = self.epoch_params(machine, &planner, rails);
+        let rebuilt = machine.rebuild(params, &health.local, health.remote.as_deref());
+        rebuilt.or_else(|fault| self.fail_over(machine, fault, false, health))
     }
 
     /// Starts the probes that are wanted. Returns no rails while a better pair may still pass, or none has.
-    fn best_path(&mut self, machine: &mut Machine, planner: &Planner, paths: &mut PathTable) -> Vec<Rail> {
-        self.prober.cancel_stale(machine, planner, paths);
-        let decision = planner.decide(paths, &PATHS, machine.now);
-        self.prober.start(machine, decision.probe, planner, paths);
+    fn best_path(&mut self, machine: &mut Machine, planner: &Planner, health: &mut Health) -> Vec<Rail> {
+        self.prober.cancel_stale(machine, planner, health);
+        let decision = planner.decide(health.paths, &PATHS, machine.now);
+        self.prober.start(machine, decision.probe, planner, health);
+        if let Some(time) = decision.next_change {
+            machine.act(Action::PollAt(time));
+        }
         decision.rails
     }
 
-    fn epoch_params(&self, machine: &Machine, planner: &Planner, rails: Vec<Rail>) -> EpochParams {
+    fn epoch_params(&mut self, machine: &Machine, planner: &Planner, rails: Vec<Rail>) -> EpochParams {
+        self.builds += 1;
         // A bond hashes each QP onto one member.
         let bond_members = rails.iter().map(|rail| planner.bond_members(rail.pair));
         let qps_per_rail =
@@ -268,26 +331,24 @@ impl Initiator {
             rails: rails.len() as u8,
             qps_per_rail: qps_per_rail as u8,
             split_on_every_qp: machine.config.split_data_on_qps,
-            seed: BuildHasherDefault::<DefaultHasher>::new().hash_one((self.params.seed, machine.epoch())),
+            seed: BuildHasherDefault::<DefaultHasher>::new().hash_one((self.params.seed, self.builds)),
         };
         EpochParams { rails, layout, class: self.params.class }
     }
 
     /// Begins the epoch. Notes the pairs that a fault has made it leave, and warns of what is amiss with the new ones.
     fn resume(&mut self, machine: &mut Machine, ours: QpSetInfo, health: &mut Health) {
-        let Some((kind, began)) = machine.outage().map(|outage| (outage.kind, outage.began)) else { return };
+        let (kind, trusted_since) = (machine.outage().map(|outage| outage.kind), machine.trusted_since());
         let before = machine.rails().to_vec();
         machine.on_qps_connected(ours);
-        let Some(planner) = self.planner(machine, health) else { return };
+        let (Some(kind), Some(planner)) = (kind, self.planner(machine, health)) else { return };
         for rail in before.iter().filter(|rail| kind == OutageKind::Fault && !planner.is_current(rail.pair)) {
-            health.paths.note_fault(rail.pair, began, &PATHS, machine.now);
+            health.paths.note_fault(rail.pair, trusted_since, &PATHS, machine.now);
         }
-        let mut found =
-            if kind == OutageKind::Connect { warnings::detours(&planner, health.paths) } else { Vec::new() };
-        found.extend(warnings::of_rails(&planner, machine.config.warn_rail_local));
-        for warnings::Warning { topic, text } in found {
-            machine.report(Report::PathWarning { topic, text });
+        if kind == OutageKind::Connect {
+            warn(machine, warnings::detours(&planner, health.paths));
         }
+        warn(machine, warnings::of_rails(&planner, &planner.current, machine.config.warn_rail_local));
     }
 
     fn check_hold(&self, machine: &mut Machine, health: &Health) -> Result<()> {
@@ -304,7 +365,7 @@ impl Initiator {
             outage.has_reported_gpu_limit = true;
             machine.report(Report::OnlyFarNicsWork);
         }
-        hold::check_initiator(machine, planner.as_ref(), health)
+        hold::check_initiator(machine, machine.config.hold.min(self.remote_hold), planner.as_ref(), health)
     }
 
     /// `None` until the peer has sent its inventory.
@@ -323,32 +384,37 @@ impl Initiator {
             },
             current: machine.rails().to_vec(),
             ignore_probes_before: machine.outage().and_then(|outage| outage.ignore_probes_before),
+            doubts_current_since: machine.outage().and_then(|outage| outage.doubts_current_since),
+            priority: machine.priority(),
             subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
         })
     }
 }
 
-/// Records a fault as a failed probe of the rail that it names, or of all, in the latest rebuild.
-fn blame(machine: &Machine, fault: &PathFault, planner: &Planner, paths: &mut PathTable) {
-    let began = machine.outage().map_or(machine.now, |outage| outage.began);
-    for (index, Rail { pair, .. }) in machine.attempted_rails().enumerate() {
-        if fault.rail.is_none_or(|rail| index == usize::from(rail)) {
-            paths.record(pair, planner.revisions(pair), Err(fault.error.to_string()), machine.now);
-            paths.note_fault(pair, began, &PATHS, machine.now);
-        }
+fn warn(machine: &mut Machine, found: Vec<warnings::Warning>) {
+    for warnings::Warning { topic, text } in found {
+        machine.report(Report::PathWarning { topic, text });
     }
 }
 
-/// A pair that fails while the session is on its way back to it has flapped again, and the move becomes a failover.
-fn check_failed_failback(machine: &mut Machine, planner: &Planner, health: &mut Health) -> Result<()> {
-    let now = machine.now;
-    let Some(outage) = machine.outage_mut() else { return Ok(()) };
-    let Some(pair) = outage.failback_to else { return Ok(()) };
-    let Some(reason) = failback::failure(pair, planner, health.paths) else { return Ok(()) };
-    outage.failback_to = None;
-    health.paths.note_fault(pair, outage.began, &PATHS, now);
-    machine.suspect(OutageKind::Fault, &reason);
-    machine.confirm_fault(&reason, health)?;
-    machine.send(SessionMsg::Recovering { reason: (&reason).into(), is_planned: false });
-    Ok(())
+/// When the first session with this peer met the fault. Probes since then hold for this session too.
+fn first_met(machine: &Machine, fault: &PathFault, paths: &mut PathTable) -> Instant {
+    let rail = machine.rails().get(usize::from(fault.rail.unwrap_or(0)));
+    rail.map_or(machine.now, |rail| paths.suspect(rail.pair, machine.trusted_since(), &PATHS, machine.now))
+}
+
+/// Records a fault as a failed probe of the rail that it names, or of all.
+fn blame(
+    rails: impl Iterator<Item = Rail>,
+    fault: &PathFault,
+    (began, now): (Instant, Instant),
+    planner: &Planner,
+    paths: &mut PathTable,
+) {
+    for (index, Rail { pair, .. }) in rails.enumerate() {
+        if fault.rail.is_none_or(|rail| index == usize::from(rail)) {
+            paths.record(pair, planner.revisions(pair), Err(fault.error.to_string()), now);
+            paths.note_fault(pair, began, &PATHS, now);
+        }
+    }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::outage::OutageKind;
@@ -11,8 +12,9 @@ use crate::control::peer::Liveness;
 use crate::control::refusal::{AddressOwner, Refusal};
 use crate::error::{Error, Result};
 use crate::path::inventory::Inventory;
+use crate::path::routes::RouteTable;
 use crate::path::table::PathTable;
-use crate::path::{NicSet, Pair, Rail};
+use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
 use crate::transfer::Delivered;
 use crate::verbs::Address;
@@ -26,6 +28,8 @@ pub struct Health<'a> {
     pub allowed_nics: NicSet,
     /// Shared by all sessions with the peer, so that no two probe one pair.
     pub paths: &'a mut PathTable,
+    /// Shared by all sessions of the process.
+    pub routes: &'a Mutex<RouteTable>,
     pub peer: PeerStatus,
 }
 
@@ -37,12 +41,14 @@ pub struct PeerStatus {
     pub dial_failure: String,
 }
 
-/// What the data path has noticed about the QPs that are up.
+/// What the data path has noticed about its requests, and about the QPs that are up.
 #[derive(Default)]
 pub struct QpStatus {
     pub fault: Option<PathFault>,
     /// A rail on which nothing has been acknowledged for `NCCL_KEEL_STALL_MSEC`.
     pub stalled_rail: Option<u8>,
+    /// A request is open.
+    pub is_busy: bool,
 }
 
 pub enum Event {
@@ -59,9 +65,12 @@ pub enum Event {
     Fenced {
         delivered: Delivered,
         made_progress: bool,
+        /// The QPs of a move were to be kept, and are ready to run.
+        has_next: bool,
     },
     QpsCreated(Result<QpSetInfo, PathFault>),
     QpsConnected(Result<QpSetInfo, PathFault>),
+    /// Comes some time after [`Action::CreateProbeQp`].
     ProbeQpCreated {
         number: u32,
         qp: Result<QpInfo>,
@@ -77,12 +86,20 @@ pub enum Event {
         mtu: Result<u32, String>,
         was_slow: bool,
     },
+    /// A call of the probe has blocked, or its writes are overdue. At most once for each probe.
+    ProbeLate {
+        number: u32,
+    },
 }
 
 pub enum Action {
     Send(SessionMsg),
     /// Stop the QPs for good, so that the NIC touches no buffer of the session. There may be none.
-    Fence,
+    ///
+    /// The next epoch's are destroyed, unless it `keeps_next`.
+    Fence {
+        keeps_next: bool,
+    },
     /// Complete the requests that the peer saw delivered. The others are replayed.
     Settle(Delivered),
     /// Create the next epoch's QPs, and register the session's memory. `nics` has this end's for each rail.
@@ -91,15 +108,19 @@ pub enum Action {
         nics: Vec<(u8, Address)>,
     },
     ConnectQps(QpSetInfo),
+    /// Destroy the next epoch's QPs, which have never run.
+    DiscardQps,
     /// Hand the new QPs to the data path, which replays what is open.
     Resume,
 
+    /// All of a probe's calls are made apart from the session's task, with this priority.
     CreateProbeQp {
         number: u32,
         nic: u8,
         address: Address,
+        priority: Priority,
     },
-    /// Connect it in the background, and then send the peer `ProbeReady`.
+    /// Connect it, and then send the peer `ProbeReady`.
     ConnectProbeQp {
         number: u32,
         remote: QpInfo,
@@ -120,8 +141,10 @@ pub enum Action {
     PollAt(Instant),
     /// Bring the [`Health`] up to date: ping the peer, and query the local ports.
     RefreshHealth,
-    /// Let the next new connection begin its handshake.
-    ReleasePermit,
+    /// Send [`Event::Poll`] as soon as a request is open.
+    PollWhenBusy,
+    /// Poll the peer's other sessions that are looking for a path.
+    PollSiblings,
     Report(Report),
     /// Destroy all QPs, settle what the peer saw delivered if it has said, and fail what is open. The last action.
     End {

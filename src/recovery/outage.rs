@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 use super::timers::{GAP_WHILE_STOPPED, MAX_POLL_GAP};
 use crate::error::{Cause, End, Error, error};
-use crate::path::Pair;
 
 const MAX_HISTORY: usize = 8;
 
@@ -26,17 +25,23 @@ pub struct Outage {
     pub began_at_own_port: bool,
     /// Older probe results prove nothing.
     pub ignore_probes_before: Option<Instant>,
+    /// An older pass of the path in use proves nothing either.
+    pub doubts_current_since: Option<Instant>,
+    /// Requests wait at one end or the other, or may soon.
+    pub is_urgent: bool,
+    /// QPs have failed on a path that passed its probes. From then on, all time counts against the hold.
+    pub distrusts_probes: bool,
     /// The time that counts against the hold.
     pub held: Stopwatch,
     /// The time for which the peer's host has not answered.
     pub unreachable: Stopwatch,
     /// A probe of the path in use has failed during this stall.
     pub path_has_failed: bool,
-    /// The repaired pair for which a failback was begun.
-    pub failback_to: Option<Pair>,
     /// It has been reported as a fault.
     pub is_reported: bool,
     pub has_reported_gpu_limit: bool,
+    /// The receiver has told the sender that its hold has run out.
+    pub has_sent_hold: bool,
     history: Vec<String>,
     omitted: usize,
 }
@@ -48,12 +53,15 @@ impl Outage {
             began: now,
             began_at_own_port: false,
             ignore_probes_before: None,
+            doubts_current_since: None,
+            is_urgent: kind != OutageKind::Fault,
+            distrusts_probes: false,
             held: Stopwatch::start(now),
             unreachable: Stopwatch::start(now),
             path_has_failed: false,
-            failback_to: None,
             is_reported: false,
             has_reported_gpu_limit: false,
+            has_sent_hold: false,
             history: Vec::new(),
             omitted: 0,
         }
@@ -94,17 +102,18 @@ pub fn drill() -> Error {
 pub struct Stopwatch {
     total: Duration,
     last_read: Instant,
+    is_running: bool,
 }
 
 impl Stopwatch {
     fn start(now: Instant) -> Self {
-        Self { total: Duration::ZERO, last_read: now }
+        Self { total: Duration::ZERO, last_read: now, is_running: false }
     }
 
-    /// Returns the total. The time since the last call is added if it `counts`.
+    /// Returns the total. The time since the last call is added if it `counts` now, and did then.
     pub fn advance(&mut self, now: Instant, counts: bool) -> Duration {
         let gap = now.saturating_duration_since(std::mem::replace(&mut self.last_read, now));
-        if counts {
+        if std::mem::replace(&mut self.is_running, counts) && counts {
             self.total += if gap > MAX_POLL_GAP { GAP_WHILE_STOPPED } else { gap };
         }
         self.total

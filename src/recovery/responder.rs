@@ -7,6 +7,7 @@ use super::probes::Answers;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
 use crate::error::Result;
+use crate::path::Priority;
 use crate::rdma::fault::PathFault;
 
 #[derive(Default)]
@@ -22,14 +23,18 @@ impl Responder {
         }
         match event {
             Event::Poll(qps) => self.poll(machine, &qps, health)?,
-            Event::Message(SessionMsg::Recovering { reason, is_planned }) => {
-                let reason = reason.to_error("");
-                machine.suspect(if is_planned { OutageKind::Planned } else { OutageKind::Fault }, &reason);
+            Event::Message(SessionMsg::Recovering { reason, is_planned, is_urgent }) => {
+                let own = machine.port_fault(health).filter(|_| !is_planned);
+                let reason = own.map_or_else(|| reason.to_error(""), |fault| fault.error);
+                let kind = if is_planned { OutageKind::Planned } else { OutageKind::Fault };
+                machine.suspect(kind, &reason).is_urgent |= is_urgent;
                 machine.confirm_fault(&reason, health)?;
             }
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
-                if let Err(fault) = machine.on_epoch_msg(epoch, message, &health.local) {
-                    ask_for_failover(machine, fault, health)?;
+                if let Err(fault) =
+                    machine.on_epoch_msg(epoch, message, &health.local, health.remote.as_deref())
+                {
+                    on_failed_qps(machine, fault, health)?;
                 }
             }
             Event::Drill if machine.qps_are_up() => {
@@ -37,26 +42,31 @@ impl Responder {
                 machine.send(SessionMsg::Drill { epoch: machine.epoch() });
                 machine.fence();
             }
-            Event::Fenced { delivered, made_progress } => {
-                machine.on_fenced(delivered, made_progress);
+            Event::Fenced { delivered, made_progress, has_next } => {
+                machine.on_fenced(delivered, made_progress, has_next);
                 hold::check_responder(machine, health)?;
             }
             Event::QpsCreated(Ok(ours)) => machine.on_qps_created(ours),
             Event::QpsConnected(Ok(ours)) => machine.on_qps_connected(ours),
             Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
                 machine.check_retriable(&fault.error)?;
-                ask_for_failover(machine, fault, health)?;
+                on_failed_qps(machine, fault, health)?;
             }
             event => self.probes.handle(machine, event, &health.local)?,
         }
         Ok(())
     }
 
+    pub fn probe_priority(&self) -> Option<Priority> {
+        self.probes.priority()
+    }
+
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &Health) -> Result<()> {
         self.probes.expire(machine);
-        if let Some(fault) = machine.certain_fault(qps, &health.local) {
-            return ask_for_failover(machine, fault, health);
+        if let Some(fault) = machine.certain_fault(qps, health) {
+            return ask_for_failover(machine, fault, qps.is_busy, health);
         }
+        machine.note_use(qps.is_busy);
         let kind = machine.outage().map(|outage| outage.kind);
         match (machine.stall(qps, &health.local), kind) {
             (Some(stall), None) => {
@@ -73,9 +83,17 @@ impl Responder {
     }
 }
 
+/// The next epoch's QPs could not be made.
+fn on_failed_qps(machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
+    match machine.cancel_move(Some(&fault)) {
+        Some(_) => Ok(()),
+        None => ask_for_failover(machine, fault, false, health),
+    }
+}
+
 /// Fences this end, and has the sender begin the next epoch.
-fn ask_for_failover(machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
-    machine.suspect(OutageKind::Fault, &fault.error);
+fn ask_for_failover(machine: &mut Machine, fault: PathFault, is_busy: bool, health: &Health) -> Result<()> {
+    machine.suspect(OutageKind::Fault, &fault.error).is_urgent |= is_busy;
     machine.confirm_fault(&fault.error, health)?;
     machine.send(suspicion(machine, &fault, true));
     machine.fence();
@@ -88,5 +106,6 @@ fn suspicion(machine: &Machine, fault: &PathFault, is_certain: bool) -> SessionM
         rail: fault.rail,
         reason: (&fault.error).into(),
         is_certain,
+        is_urgent: machine.priority() != Priority::Background,
     }
 }

@@ -36,7 +36,7 @@ impl StallPolicy {
         }
         // A probe that had to queue shows congestion, which new QPs would only add to. It is tried again.
         let Some(passed_at) = planner.current_passed_promptly_at(paths) else {
-            outage.ignore_probes_before = Some(now);
+            (outage.ignore_probes_before, outage.doubts_current_since) = (Some(now), Some(now));
             return false;
         };
         if now < passed_at + PROGRESS_GRACE {
@@ -48,8 +48,9 @@ impl StallPolicy {
         let stalls = (1 << recent.min(MAX_STALL_DOUBLINGS)) - u32::from(outage.path_has_failed);
         if outage.age(now) < config.stall * stalls {
             // The path may yet fail during this wait, so it is probed again.
-            outage.ignore_probes_before =
-                outage.ignore_probes_before.filter(|&from| now < from + config.stall).or(Some(now));
+            if outage.doubts_current_since.is_none_or(|since| now >= since + config.stall) {
+                (outage.ignore_probes_before, outage.doubts_current_since) = (Some(now), Some(now));
+            }
             return false;
         }
         self.rebuilds = Some((recent + 1, now));

@@ -4,8 +4,10 @@
 //!                               +-- the QPs cannot be made, or the peer gives them up --+
 //!                               v                                                       |
 //!   Running --> Suspect --> Fencing ------------> Probing ------------------> Rebuilding --> Running
-//!      ^           |                                 ^
-//!      +-- clears -+                Connecting ------+                        any state --> Ended
+//!    ^ ^ |         |         ^   |                   ^                            ^
+//!    | +-|- clears +         |   |  Connecting ------+                            |
+//!    |   v                   |   +------------- a move has its QPs ---------------+
+//!    +-- Preparing ----------+                                                any state --> Ended
 //! ```
 //!
 //! An *epoch* is the life of one set of QPs. To *fence* is to stop them for good. To *settle* is to complete the
@@ -21,9 +23,14 @@
 //! | 5 | `rebuild`: creates QPs | `Prepare`, `Qps` -> | `rebuild`: creates and connects QPs |
 //! | 6 | connects, and `resume`s: replays the rest | <- `Qps`, `Go` -> | `resume`s |
 //!
-//! A new connection starts at 4. A failback or a drill (a failover forced as a test) enters `Suspect` as a planned
-//! outage, and goes straight on to 2. If the new path fails on the way, the sender goes back to 2 under a higher
-//! epoch. A port that dies during 5 or 6 shows when a verbs call fails, or else at the first poll after `resume`.
+//! A new connection starts at 4. A drill (a failover forced as a test) enters `Suspect` as a planned outage, and goes
+//! straight on to 2. If the new path fails on the way, the sender goes back to 2 under a higher epoch. A port that dies
+//! during 5 or 6 shows when a verbs call fails, or else at the first poll after `resume`.
+//!
+//! A failback is a *move*: it takes 5 first, with `PrepareMove`, while the old QPs work. Then come 2 and 3, with
+//! `Switch` for `Fenced`, and `Go`. Either end may cancel it until it fences. An end that has no QPs for it any more
+//! says `Fenced`, and both go on at 4.
+//!
 //! Messages of another epoch, or that come twice, are ignored. A fence that fails ends the session.
 //!
 //! `initiator.rs` (the sender) and `responder.rs` (the receiver) decide when to take a transition. `hold.rs` gives up
@@ -35,12 +42,13 @@ use std::time::Instant;
 
 use super::interface::{Action, Health, Outcome, QpStatus, Report};
 use super::outage::{Outage, OutageKind};
-use super::timers::RELAPSE_WINDOW;
+use super::rails::Rails;
+use super::timers::{IDLE_MOVE_DELAY, RELAPSE_WINDOW};
 use crate::config::Config;
 use crate::control::message::{EpochMsg, EpochParams, ErrorInfo, QpSetInfo, SessionMsg};
 use crate::error::{Cause, Error, Kind, Result, error};
-use crate::path::Rail;
 use crate::path::inventory::Inventory;
+use crate::path::{Priority, Rail};
 use crate::rdma::fault::PathFault;
 use crate::transfer::{Delivered, Role};
 
@@ -52,6 +60,8 @@ pub enum State {
     Connecting,
     /// The QPs are up and work.
     Running,
+    /// They still do, while the ends create and connect those of a move.
+    Preparing(Box<Move>),
     /// The QPs are still up, but acknowledgements are missing, or a fence is about to come.
     Suspect(Outage),
     /// The ends stop their QPs, and tell each other what was delivered.
@@ -71,7 +81,9 @@ pub enum FenceStep {
     },
     /// The receiver fences because the sender has.
     Following,
-    AwaitingPeer,
+    AwaitingPeer {
+        has_next: bool,
+    },
 }
 
 #[derive(Clone, Copy)]
@@ -81,6 +93,15 @@ pub enum RebuildStep {
     ConnectingQps,
     /// The receiver may send no credit before the sender's QPs are connected.
     AwaitingGo,
+}
+
+/// A planned change of path.
+pub struct Move {
+    pub params: EpochParams,
+    pub reason: Error,
+    pub began: Instant,
+    rails: Rails,
+    step: RebuildStep,
 }
 
 /// One end's state, and the actions that its transitions have queued.
@@ -93,8 +114,12 @@ pub struct Machine {
     epoch: u32,
     /// Of the epoch that runs, or ran last. Empty until one has.
     rails: Vec<Rail>,
-    /// Of the latest rebuild, whether or not it ran. Each has the count of changes that this end's NIC had then.
-    attempt: Vec<(Rail, u32)>,
+    /// Of the latest rebuild, whether or not it ran.
+    attempt: Rails,
+    /// When the epoch began, or its last stall cleared.
+    trusted_since: Instant,
+    /// Since when an idle session has known of a fault of one of its ports.
+    idle_fault_since: Option<Instant>,
     /// The previous outage, and when it ended.
     last_outage: Option<(Outage, Instant)>,
     actions: VecDeque<Action>,
@@ -111,6 +136,7 @@ impl Machine {
 
     /// `Running` to `Suspect`. In a later state it adds `reason` to the outage that is under way.
     pub fn suspect(&mut self, kind: OutageKind, reason: &Error) -> &mut Outage {
+        self.cancel_move(None);
         if self.outage().is_none() {
             self.state = State::Suspect(Outage::new(kind, self.now));
         }
@@ -121,6 +147,13 @@ impl Machine {
                 .push_back(Action::Report(Report::Outage { reason: reason.clone(), since: outage.began }));
         }
         outage
+    }
+
+    /// Makes an outage urgent once this end is in use, and tells the peer.
+    pub fn note_use(&mut self, is_busy: bool) {
+        let Some(outage) = self.state.outage_mut().filter(|outage| !outage.is_urgent) else { return };
+        outage.is_urgent = is_busy;
+        self.act(if is_busy { Action::Send(SessionMsg::Expedite) } else { Action::PollWhenBusy });
     }
 
     /// Reports the outage as a fault, once. Fails if the user has forbidden a recovery.
@@ -146,7 +179,7 @@ impl Machine {
     pub fn clear_stall(&mut self) {
         if let State::Suspect(outage) = &self.state {
             self.report(Report::StallCleared { lasted: outage.age(self.now), was_fault: outage.is_reported });
-            self.state = State::Running;
+            (self.state, self.trusted_since) = (State::Running, self.now);
         }
     }
 
@@ -154,16 +187,21 @@ impl Machine {
     pub fn fence(&mut self) {
         let was_up = self.qps_are_up();
         self.enter(|outage| State::Fencing(outage, FenceStep::Leading { was_up }));
-        self.act(Action::Fence);
+        self.act(Action::Fence { keeps_next: false });
     }
 
     /// This end's QPs have stopped. True for a relapse: the epoch began a moment ago and moved nothing.
-    pub fn on_fenced(&mut self, delivered: Delivered, made_progress: bool) -> bool {
+    pub fn on_fenced(&mut self, delivered: Delivered, made_progress: bool, has_next: bool) -> bool {
         let State::Fencing(outage, step) = &mut self.state else { return false };
-        let FenceStep::Leading { was_up } = std::mem::replace(step, FenceStep::AwaitingPeer) else {
+        let fenced = if has_next { EpochMsg::Switch(delivered) } else { EpochMsg::Fenced(delivered) };
+        let FenceStep::Leading { was_up } = std::mem::replace(step, FenceStep::AwaitingPeer { has_next })
+        else {
             // `Following`: the sender has fenced already, and waits for this answer.
-            self.send_epoch_msg(EpochMsg::Fenced(delivered));
-            self.enter(State::Probing);
+            self.send_epoch_msg(fenced);
+            self.enter(|outage| match has_next {
+                true => State::Rebuilding(outage, RebuildStep::AwaitingGo),
+                false => State::Probing(outage),
+            });
             return false;
         };
         let is_relapse =
@@ -176,35 +214,68 @@ impl Machine {
         // Only the sender begins an epoch. The receiver has asked it to.
         if self.role == Role::Sender {
             self.epoch += 1;
-            self.send_epoch_msg(EpochMsg::Fenced(delivered));
+            self.send_epoch_msg(fenced);
         }
         earlier.is_some()
     }
 
-    /// The peer has taken a step of the epoch handshake. An error means that this end's QPs cannot be made.
+    /// The peer has taken a step of the epoch handshake. An error means that the next epoch's QPs cannot be made.
     pub fn on_epoch_msg(
         &mut self,
         epoch: u32,
         message: EpochMsg,
         local: &Inventory,
+        remote: Option<&Inventory>,
     ) -> Result<(), PathFault> {
+        let is_switch = matches!(message, EpochMsg::Switch(_));
         match (self.role, &mut self.state, message) {
-            (Role::Receiver, _, EpochMsg::Fenced(theirs)) if epoch > self.epoch => {
+            (Role::Receiver, _, EpochMsg::Fenced(theirs) | EpochMsg::Switch(theirs))
+                if epoch > self.epoch =>
+            {
+                let keeps_next = is_switch && self.begin_switch();
                 self.epoch = epoch;
                 self.enter(|outage| State::Fencing(outage, FenceStep::Following));
-                self.actions.extend([Action::Fence, Action::Settle(theirs)]);
+                self.actions.extend([Action::Fence { keeps_next }, Action::Settle(theirs)]);
             }
             _ if epoch != self.epoch => {}
-            (Role::Sender, State::Fencing(_, FenceStep::AwaitingPeer), EpochMsg::Fenced(theirs)) => {
+            (
+                Role::Sender,
+                &mut State::Fencing(_, FenceStep::AwaitingPeer { has_next }),
+                EpochMsg::Fenced(theirs) | EpochMsg::Switch(theirs),
+            ) => {
                 self.act(Action::Settle(theirs));
-                self.enter(State::Probing);
+                if has_next && is_switch {
+                    self.enter(|outage| State::Rebuilding(outage, RebuildStep::ConnectingQps));
+                    self.resume();
+                } else {
+                    self.actions.extend(has_next.then_some(Action::DiscardQps));
+                    self.enter(State::Probing);
+                }
             }
             (Role::Receiver, State::Probing(_), EpochMsg::Prepare(params)) => {
-                return self.rebuild(params, local);
+                return self.rebuild(params, local, remote);
             }
-            (_, State::Rebuilding(_, step @ RebuildStep::AwaitingPeerQps), EpochMsg::Qps(theirs)) => {
-                *step = RebuildStep::ConnectingQps;
-                self.act(Action::ConnectQps(theirs));
+            (Role::Receiver, State::Running, EpochMsg::PrepareMove { params, reason }) => {
+                return self.prepare_move(params, reason.to_error(""), local, remote);
+            }
+            (Role::Receiver, State::Suspect(_), EpochMsg::PrepareMove { params, .. }) => {
+                self.send_epoch_msg(EpochMsg::CancelMove { seed: params.layout.seed, failure: None })
+            }
+            (_, State::Preparing(planned), EpochMsg::CancelMove { seed, failure })
+                if seed == planned.params.layout.seed =>
+            {
+                if let Some((rail, error)) = failure {
+                    return Err(PathFault { rail, error: error.to_error("at the receiver, ") });
+                }
+                self.cancel_move(None);
+            }
+            // Those of a move that has been cancelled.
+            (_, State::Preparing(planned), EpochMsg::Qps(theirs)) if theirs.params != planned.params => {}
+            (_, state, EpochMsg::Qps(theirs)) => {
+                if let Some(step @ RebuildStep::AwaitingPeerQps) = state.step_mut() {
+                    *step = RebuildStep::ConnectingQps;
+                    self.act(Action::ConnectQps(theirs));
+                }
             }
             (_, State::Rebuilding(_, RebuildStep::AwaitingGo), EpochMsg::Go) => self.resume(),
             _ => {}
@@ -213,43 +284,95 @@ impl Machine {
     }
 
     /// `Probing` to `Rebuilding`. An error means that one of this end's NICs is down.
-    pub fn rebuild(&mut self, params: EpochParams, local: &Inventory) -> Result<(), PathFault> {
+    pub fn rebuild(
+        &mut self,
+        params: EpochParams,
+        local: &Inventory,
+        remote: Option<&Inventory>,
+    ) -> Result<(), PathFault> {
         if self.role == Role::Sender {
             // First, so that both ends create their QPs at the same time.
             self.send_epoch_msg(EpochMsg::Prepare(params.clone()));
         }
         self.enter(|outage| State::Rebuilding(outage, RebuildStep::Creating));
-        self.attempt = params.rails.iter().map(|&rail| (rail, local.revision(self.own_nic(rail)))).collect();
-        let nics = params.rails.iter().enumerate().map(|(index, &rail)| {
-            let (nic, rail) = (self.own_nic(rail), Some(index as u8));
-            Ok((nic, local.address(nic).map_err(|error| PathFault { rail, error })?))
-        });
-        let nics = nics.collect::<Result<_, _>>()?;
+        self.attempt = Rails::new(&params.rails, self.role, local, remote);
+        let nics = self.attempt.own_addresses(local)?;
         self.act(Action::CreateQps { params, nics });
         Ok(())
     }
 
+    /// `Running` to `Preparing`. An error means that one of this end's NICs is down.
+    pub fn prepare_move(
+        &mut self,
+        params: EpochParams,
+        reason: Error,
+        local: &Inventory,
+        remote: Option<&Inventory>,
+    ) -> Result<(), PathFault> {
+        if self.role == Role::Sender {
+            self.send_epoch_msg(EpochMsg::PrepareMove { params: params.clone(), reason: (&reason).into() });
+        }
+        let rails = Rails::new(&params.rails, self.role, local, remote);
+        let (nics, step) = (rails.own_addresses(local), RebuildStep::Creating);
+        self.state =
+            State::Preparing(Box::new(Move { params: params.clone(), reason, began: self.now, rails, step }));
+        self.act(Action::CreateQps { params, nics: nics? });
+        Ok(())
+    }
+
+    /// `Preparing` back to `Running`, if that is the state. A receiver gives the `failure` of its part.
+    pub fn cancel_move(&mut self, failure: Option<&PathFault>) -> Option<Box<Move>> {
+        let planned = self.take_move()?;
+        let failure = failure.map(|fault| (fault.rail, (&fault.error).into()));
+        self.send_epoch_msg(EpochMsg::CancelMove { seed: planned.params.layout.seed, failure });
+        self.act(Action::DiscardQps);
+        Some(planned)
+    }
+
     pub fn on_qps_created(&mut self, ours: QpSetInfo) {
-        let State::Rebuilding(_, step) = &mut self.state else { return };
+        let Some(step) = self.state.step_mut() else { return };
         *step = RebuildStep::AwaitingPeerQps;
         if self.role == Role::Sender {
             self.send_epoch_msg(EpochMsg::Qps(ours));
         }
     }
 
+    /// The sender resumes, or fences for its move.
     pub fn on_qps_connected(&mut self, ours: QpSetInfo) {
-        let State::Rebuilding(_, step) = &mut self.state else { return };
-        if self.role == Role::Sender {
-            return self.resume();
-        }
+        let Some(step) = self.state.step_mut() else { return };
         *step = RebuildStep::AwaitingGo;
-        self.send_epoch_msg(EpochMsg::Qps(ours));
+        if self.role == Role::Receiver {
+            self.send_epoch_msg(EpochMsg::Qps(ours));
+        } else if self.begin_switch() {
+            self.enter(|outage| State::Fencing(outage, FenceStep::Leading { was_up: true }));
+            self.act(Action::Fence { keeps_next: true });
+        } else {
+            self.resume();
+        }
+    }
+
+    /// `Preparing` to `Suspect`, if the move's QPs are connected.
+    fn begin_switch(&mut self) -> bool {
+        let is_connected = matches!(self.state.step_mut(), Some(RebuildStep::AwaitingGo));
+        let Some(planned) = is_connected.then(|| self.take_move()).flatten() else { return false };
+        self.attempt = planned.rails;
+        self.suspect(OutageKind::Planned, &planned.reason);
+        true
+    }
+
+    fn take_move(&mut self) -> Option<Box<Move>> {
+        match std::mem::replace(&mut self.state, State::Running) {
+            State::Preparing(planned) => return Some(planned),
+            other => self.state = other,
+        }
+        None
     }
 
     /// `Rebuilding` to `Running`.
     fn resume(&mut self) {
         let State::Rebuilding(outage, _) = std::mem::replace(&mut self.state, State::Running) else { return };
-        self.rails = self.attempted_rails().collect();
+        (self.rails, self.trusted_since) = (self.attempted_rails().collect(), self.now);
+        self.idle_fault_since = None;
         self.act(Action::Resume);
         if self.role == Role::Sender {
             self.send_epoch_msg(EpochMsg::Go);
@@ -294,7 +417,9 @@ impl Machine {
             | State::Fencing(outage, _)
             | State::Probing(outage)
             | State::Rebuilding(outage, _) => outage,
-            State::Connecting | State::Running | State::Ended => Outage::new(OutageKind::Planned, self.now),
+            State::Connecting | State::Running | State::Preparing(_) | State::Ended => {
+                Outage::new(OutageKind::Planned, self.now)
+            }
         });
     }
 }
@@ -309,7 +434,9 @@ impl Machine {
             state: State::Connecting,
             epoch: 0,
             rails: Vec::new(),
-            attempt: Vec::new(),
+            attempt: Rails::default(),
+            trusted_since: now,
+            idle_fault_since: None,
             last_outage: None,
             actions: VecDeque::new(),
         }
@@ -328,7 +455,23 @@ impl Machine {
     }
 
     pub fn attempted_rails(&self) -> impl Iterator<Item = Rail> {
-        self.attempt.iter().map(|&(rail, _)| rail)
+        self.attempt.iter()
+    }
+
+    pub fn trusted_since(&self) -> Instant {
+        self.trusted_since
+    }
+
+    pub fn priority(&self) -> Priority {
+        match self.outage() {
+            _ if !self.has_run() => Priority::Connect,
+            Some(outage) if outage.is_urgent => Priority::Failover,
+            _ => Priority::Background,
+        }
+    }
+
+    pub fn planned_move(&self) -> Option<&Move> {
+        if let State::Preparing(planned) = &self.state { Some(planned) } else { None }
     }
 
     pub fn has_run(&self) -> bool {
@@ -336,7 +479,7 @@ impl Machine {
     }
 
     pub fn qps_are_up(&self) -> bool {
-        matches!(self.state, State::Running | State::Suspect(_))
+        matches!(self.state, State::Running | State::Preparing(_) | State::Suspect(_))
     }
 
     pub fn outage(&self) -> Option<&Outage> {
@@ -345,7 +488,7 @@ impl Machine {
             | State::Fencing(outage, _)
             | State::Probing(outage)
             | State::Rebuilding(outage, _) => Some(outage),
-            State::Connecting | State::Running | State::Ended => None,
+            State::Connecting | State::Running | State::Preparing(_) | State::Ended => None,
         }
     }
 
@@ -354,22 +497,39 @@ impl Machine {
     }
 
     /// A fault that rules out going on with the QPs that are up. A port's change explains more than failed work does.
-    pub fn certain_fault(&self, qps: &QpStatus, local: &Inventory) -> Option<PathFault> {
-        let changed = self.attempt.iter().enumerate().find_map(|(index, &(rail, revision))| {
-            Some(PathFault {
-                rail: Some(index as u8),
-                error: local.change_since(self.own_nic(rail), revision)?,
-            })
-        });
-        changed.or_else(|| qps.fault.clone()).filter(|_| self.qps_are_up())
+    ///
+    /// An idle session keeps its QPs until it is used, or its sender has waited for the port for long enough.
+    pub fn certain_fault(&mut self, qps: &QpStatus, health: &Health) -> Option<PathFault> {
+        let is_idle =
+            !qps.is_busy && qps.fault.is_none() && qps.stalled_rail.is_none() && self.outage().is_none();
+        if is_idle {
+            self.attempt.ignore_flaps(&health.local);
+        }
+        let fault = self.port_fault(health).or_else(|| qps.fault.clone().filter(|_| self.qps_are_up()));
+        if fault.is_none() || !is_idle {
+            self.idle_fault_since = None;
+            return fault;
+        }
+        self.act(Action::PollWhenBusy);
+        let due = *self.idle_fault_since.get_or_insert(self.now) + IDLE_MOVE_DELAY;
+        match self.role {
+            Role::Sender if self.now >= due => return fault,
+            Role::Sender => self.act(Action::PollAt(due)),
+            Role::Receiver => {}
+        }
+        None
+    }
+
+    /// A change of a port, at either end, under the QPs that are up, or that only wait for the peer's `Switch`.
+    pub fn port_fault(&self, health: &Health) -> Option<PathFault> {
+        let is_switching =
+            matches!(self.state, State::Fencing(_, FenceStep::AwaitingPeer { has_next: true }));
+        (self.qps_are_up() || is_switching).then(|| self.attempt.port_fault(self.role, health))?
     }
 
     /// Missing acknowledgements, which may be congestion.
     pub fn stall(&self, qps: &QpStatus, local: &Inventory) -> Option<PathFault> {
-        let nic = local.name_at_host(self.own_nic(*self.rails.get(usize::from(qps.stalled_rail?))?));
-        let error =
-            error!(Stall, "nothing sent on {nic} was acknowledged for {} ms", self.config.stall.as_millis());
-        Some(PathFault { rail: qps.stalled_rail, error })
+        self.attempt.stall(qps.stalled_rail?, local, self.config.stall.as_millis())
     }
 
     /// Fails if `error` ends the session. Before the first epoch only the network's errors are retried; later, all.
@@ -385,9 +545,9 @@ impl Machine {
         self.act(Action::Send(message));
     }
 
-    /// Sends before all that is queued.
-    pub fn send_first(&mut self, message: SessionMsg) {
-        self.actions.push_front(Action::Send(message));
+    /// Acts before all that is queued.
+    pub fn act_first(&mut self, action: Action) {
+        self.actions.push_front(action);
     }
 
     pub fn report(&mut self, report: Report) {
@@ -402,10 +562,6 @@ impl Machine {
     fn send_epoch_msg(&mut self, message: EpochMsg) {
         self.send(SessionMsg::Epoch { epoch: self.epoch, message });
     }
-
-    fn own_nic(&self, rail: Rail) -> u8 {
-        if self.role == Role::Sender { rail.pair.sender } else { rail.pair.receiver }
-    }
 }
 
 impl State {
@@ -415,7 +571,16 @@ impl State {
             | Self::Fencing(outage, _)
             | Self::Probing(outage)
             | Self::Rebuilding(outage, _) => Some(outage),
-            Self::Connecting | Self::Running | Self::Ended => None,
+            Self::Connecting | Self::Running | Self::Preparing(_) | Self::Ended => None,
+        }
+    }
+
+    /// How far the next epoch's QPs are.
+    fn step_mut(&mut self) -> Option<&mut RebuildStep> {
+        match self {
+            Self::Rebuilding(_, step) => Some(step),
+            Self::Preparing(planned) => Some(&mut planned.step),
+            _ => None,
         }
     }
 }

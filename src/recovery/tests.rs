@@ -1,5 +1,9 @@
-//! The real policy of both ends, on a virtual clock.
+//! The real policy and the real queue of jobs, on simulated hosts and a virtual clock.
 
 mod cluster;
+mod end;
+mod fabric;
 mod faults_at_every_step;
+mod many_peers;
+mod queue;
 mod scenarios;

@@ -10,10 +10,15 @@ const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
+// Threads.
+
+/// A job whose call has taken this long has blocked, and another may start beside it.
+pub const JOB_BLOCKED_AFTER: Duration = ms(100);
+
 // Connecting.
 
 /// A handshake that takes longer gives its permit to the next one.
-pub const PERMIT_TIMEOUT: Duration = ms(1000);
+pub const PERMIT_TIMEOUT: Duration = ms(250);
 
 /// For a peer that cannot be dialled: as long as NCCL's own sockets try, whose nth pause is n times the first.
 pub fn dial_timeout(config: &Config) -> Duration {
@@ -23,12 +28,20 @@ pub fn dial_timeout(config: &Config) -> Duration {
 
 // Probes.
 
-/// How long lesser pairs wait for the answer to a probe.
-pub const PROBE_ANSWER_DUE: Duration = ms(300);
-/// The same while traffic waits, when a lesser pair soon is worth more than a better one late.
-pub const PROBE_ANSWER_DUE_IN_FAILOVER: Duration = ms(100);
-/// How long they then wait for its writes.
+/// A probe is late, and lesser pairs are tried, once one of its calls has taken this long. While traffic waits, a lesser
+/// pair soon is worth more than a better one late.
+pub fn probe_call_due(has_run: bool) -> Duration {
+    if has_run { ms(100) } else { ms(300) }
+}
+
+/// The pause between looks at a call that has not returned. The first finds it late, if it began at once.
+pub const PROBE_CALL_POLL_INTERVAL: Duration = ms(105);
+/// A probe is also late once its writes have been unacknowledged for this long.
 pub const PROBE_WRITES_DUE: Duration = ms(100);
+/// In the background, a pass with another rank of the peer's host stands for a probe for this long.
+pub const SHARED_PASS_LIFETIME: Duration = ms(1000);
+/// An address that did not resolve is not tried again for data QPs within this time, unless a probe has reached it.
+pub const UNRESOLVED_FOR: Duration = ms(2000);
 /// Writes that take longer had to queue, or were retransmitted.
 pub const PROBE_SLOW_AFTER: Duration = ms(60);
 /// The probe QP's `timeout` and `retry_cnt`: 134 ms a try. A count of 7 would be for ever on some devices.
@@ -48,11 +61,20 @@ pub fn probe_poll_interval(since_post: Duration) -> Duration {
 pub const PATHS: Timing = Timing {
     retry_preferred: ms(100),
     retry_other: ms(1500),
+    late_grace: ms(150),
+    late_grace_preferred: PROBE_WRITES_TIMEOUT,
+    late_grace_at_connect: ms(5000),
+    same_fault_within: ms(10_000),
     first_recheck: ms(250),
     max_recheck: ms(8000),
     max_recheck_never_worked: ms(300_000),
     flap_window: ms(600_000),
 };
+
+// Idle connections.
+
+/// One whose port has changed waits this long for it to come back, unless it is used.
+pub const IDLE_MOVE_DELAY: Duration = ms(2000);
 
 // Stalls.
 
@@ -69,16 +91,15 @@ pub const STALL_BACKOFF_RESET: Duration = ms(60_000);
 pub const MIN_STALL_HOLD: Duration = ms(2000);
 /// The receiver's hold is this much longer: the sender knows what was tried, so its error should come first.
 pub const RESPONDER_EXTRA_HOLD: Duration = ms(1000);
-pub const RESPONDER_POLL_INTERVAL: Duration = ms(250);
 /// A fault this soon after a recovery that moved nothing continues that recovery's hold.
 pub const RELAPSE_WINDOW: Duration = ms(60_000);
 /// A longer gap between two polls means that this process was stopped itself, and counts as `GAP_WHILE_STOPPED`.
 pub const MAX_POLL_GAP: Duration = ms(3000);
 pub const GAP_WHILE_STOPPED: Duration = ms(250);
 
-/// The sender's pause between polls: short at first, then long enough for thousands of sessions to wait together.
+/// The pause between polls in an outage. Messages and probes' results wake a session anyway, and thousands may wait.
 pub fn poll_interval(outage_age: Duration) -> Duration {
-    (outage_age / 8).clamp(ms(10), ms(200))
+    (outage_age / 4).clamp(ms(200), ms(1000))
 }
 
 // Health.
@@ -91,4 +112,4 @@ pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
 // Failback.
 
 /// The pause between polls while a primary pair is being probed.
-pub const FAILBACK_POLL_INTERVAL: Duration = ms(200);
+pub const FAILBACK_POLL_INTERVAL: Duration = ms(250);

@@ -166,11 +166,11 @@ impl EventLoop {
     }
 
     fn on_control_event(&mut self, peer: &Arc<Peer>, event: ControlEvent, now: Instant) {
-        let wake_all = || self.sessions.with_peer(peer.key).iter().for_each(Session::wake);
+        let wake_all = || self.sessions.with_peer(peer.key).iter().for_each(Session::wake_for_change);
         match event {
             ControlEvent::Message(Message::Ping) => {}
             ControlEvent::Message(Message::Inventory(inventory)) => {
-                *peer.inventory.lock() = Some(Arc::new(inventory));
+                peer.set_inventory(inventory);
                 wake_all();
             }
             ControlEvent::Message(Message::Session { id, to, message }) => {

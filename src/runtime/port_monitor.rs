@@ -206,7 +206,7 @@ impl PortMonitor {
     }
 
     fn wake_sessions(&self) {
-        self.sessions.all().iter().for_each(Session::wake);
+        self.sessions.all().iter().for_each(Session::wake_for_change);
     }
 }
 

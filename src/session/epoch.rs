@@ -1,11 +1,11 @@
 //! A session's data QPs from one epoch to the next: it creates, connects, hands over, fences and destroys them.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::nics::Nics;
-use super::pool::Share;
 use super::{Session, flush, memory};
 use crate::comm::ProgressMark;
 use crate::control::message::{EpochParams, QpSetInfo};
@@ -13,12 +13,14 @@ use crate::device::Nic;
 use crate::error::{Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::thread_counters;
+use crate::path::routes::Route;
 use crate::rdma::cq_cache::CqCache;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::PathFault;
 use crate::rdma::qp_set::QpSet;
 use crate::rdma::setup::RetiredQps;
 use crate::recovery::Event;
+use crate::recovery::timers::UNRESOLVED_FOR;
 use crate::transfer::Delivered;
 use crate::verbs::Address;
 
@@ -26,16 +28,18 @@ pub struct EpochResources {
     factory: QpFactory,
     nics: Arc<Nics>,
     cqs: CqCache,
+    /// The NICs of the QPs that the comm has.
+    running: Vec<u8>,
     /// The next epoch's QPs, until they run.
     next: Option<NextEpoch>,
-    /// QPs of earlier epochs that another thread is to destroy.
-    retired: Vec<Arc<Mutex<Option<Retired>>>>,
+    /// QPs that another thread is to destroy.
+    retired: Vec<Doomed>,
     /// Of the epoch that runs, or ran last. `None` until one has.
     progress_at_resume: Option<ProgressMark>,
 }
 
-/// Data QPs or loopback QPs, which are destroyed as it is dropped.
-type Retired = Box<dyn Send>;
+/// Data QPs or loopback QPs, until they are destroyed.
+type Doomed = Arc<Mutex<Option<Box<dyn Send>>>>;
 
 struct NextEpoch {
     qps: QpSet,
@@ -46,14 +50,24 @@ struct NextEpoch {
 
 impl EpochResources {
     pub fn new(factory: QpFactory, nics: &Arc<Nics>) -> Self {
+        let (nics, running, retired) = (nics.clone(), Vec::new(), Vec::new());
         Self {
             factory,
-            nics: nics.clone(),
+            nics,
             cqs: CqCache::default(),
+            running,
             next: None,
-            retired: Vec::new(),
+            retired,
             progress_at_resume: None,
         }
+    }
+
+    pub fn running_nics(&self) -> impl Iterator<Item = u8> {
+        self.running.iter().copied()
+    }
+
+    pub fn next_nics(&self) -> impl Iterator<Item = u8> {
+        self.next.iter().flat_map(|next| &next.rails).map(|(nic, _)| nic.index as u8)
     }
 
     pub fn create(
@@ -71,7 +85,8 @@ impl EpochResources {
             .inspect_err(|_| self.cqs.clear())
             .map_err(|error| PathFault { rail: None, error })
             .and_then(|(qps, ours)| {
-                memory::move_to(session, rails.iter().map(|(nic, _)| nic.clone()).collect())?;
+                let register = if self.running.is_empty() { memory::move_to } else { memory::prepare_move };
+                register(session, nics_of(&rails))?;
                 Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
             });
         self.cqs.keep_only(&session.device.members);
@@ -84,18 +99,45 @@ impl EpochResources {
                 && next.ours.qps.len() == theirs.qps.len()
                 && next.ours.empty_targets.len() == theirs.empty_targets.len()
         };
-        let NextEpoch { qps, ours, .. } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
-        Ok(Event::QpsConnected(match qps.connect(&self.factory, session.role, ours, theirs) {
+        let NextEpoch { qps, ours, rails } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
+        // QP `n` is the first on rail `n`.
+        let route = |rail: u8| {
+            Route::new(rails[usize::from(rail)].0.index as u8, &theirs.qps[usize::from(rail)].address)
+        };
+        let (routes, all_rails, now) = (&self.nics.routes, 0..rails.len() as u8, Instant::now());
+        let known = |rail| Some((rail, routes.lock().failure_since(route(rail), now - UNRESOLVED_FOR)?));
+        let connected = all_rails.clone().find_map(known).map(Err).unwrap_or_else(|| {
+            let connected = qps.connect(&self.factory, session.role, ours, theirs);
+            let note = |rail, outcome| {
+                routes.lock().note_connect(route(rail), session.peer.host_id(), outcome, Instant::now())
+            };
+            match &connected {
+                Ok(()) => all_rails.for_each(|rail| note(rail, Ok(()))),
+                Err((rail, error)) => note(*rail, Err(error)),
+            }
+            connected
+        });
+        Ok(Event::QpsConnected(match connected {
             Ok(()) => Ok(ours.clone()),
             Err((rail, error)) => Err(PathFault { rail: Some(rail), error }),
         }))
     }
 
+    /// Gives up the next epoch's QPs, which have never run.
+    pub fn discard(&mut self, session: &Session) {
+        drop(memory::prepare_move(session, Vec::new()));
+        if let Some(NextEpoch { qps, rails, .. }) = self.next.take() {
+            self.destroy_later(session, rails[0].0.index as u8, Box::new(qps));
+        }
+    }
+
     pub fn resume(&mut self, session: &Session) {
+        self.running = self.next_nics().collect();
         let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
         let (flushes_itself, unused) = flush::resume(session, &self.nics, &self.factory, &rails);
         if let Some(unused) = unused {
-            self.destroy_later(session, unused);
+            let left = session.nics().first().map_or(0, |&nic| nic as u8);
+            self.destroy_later(session, left, unused);
         }
         session.collect_counters();
         if self.progress_at_resume.is_some() {
@@ -111,7 +153,8 @@ impl EpochResources {
     }
 
     /// Stops the QPs for a recovery, and flushes what their NICs wrote to the GPU.
-    pub fn fence(&mut self, session: &Session) -> Result<Event> {
+    pub fn fence(&mut self, session: &Session, keeps_next: bool) -> Result<Event> {
+        let (nic, next) = (self.running.first().copied().unwrap_or(0), self.next.take_if(|_| keeps_next));
         let (progress, qps) = self.take_qps(session)?;
         let made_progress = qps.is_some() && Some(progress) != self.progress_at_resume;
         if let Some(qps) = qps {
@@ -119,7 +162,7 @@ impl EpochResources {
             // Replaying would hide it.
             let fatal = retired.fatal.take();
             let stopped = if retired.is_drained {
-                self.destroy_later(session, Box::new(retired));
+                self.destroy_later(session, nic, Box::new(retired));
                 Ok(())
             } else {
                 self.cqs.clear();
@@ -130,7 +173,9 @@ impl EpochResources {
         }
         let delivered = session.with_comm(|comm| comm.delivered())?;
         flush::final_flush(session)?;
-        Ok(Event::Fenced { delivered, made_progress })
+        // Only memory that was registered since the move was prepared can fail here. A rebuild then says why.
+        self.next = next.filter(|next| memory::move_to(session, nics_of(&next.rails)).is_ok());
+        Ok(Event::Fenced { delivered, made_progress, has_next: self.next.is_some() })
     }
 
     /// Stops the QPs of a session that ends, and destroys them. Flushes go on working.
@@ -154,6 +199,7 @@ impl EpochResources {
 
     fn take_qps(&mut self, session: &Session) -> Result<(ProgressMark, Option<QpSet>)> {
         self.next = None;
+        self.running.clear();
         session.with_comm(|comm| (comm.progress_mark(), comm.take_qps()))
     }
 
@@ -163,8 +209,8 @@ impl EpochResources {
     }
 
     /// Destroying a QP can take seconds on a dead link, so a recovery leaves drained ones to another thread.
-    fn destroy_later(&mut self, session: &Session, retired: Retired) {
-        let (retired, me) = (Arc::new(Mutex::new(Some(retired))), session.me.clone());
+    fn destroy_later(&mut self, session: &Session, nic: u8, qps: Box<dyn Send>) {
+        let (retired, me) = (Arc::new(Mutex::new(Some(qps))), session.me.clone());
         self.retired.retain(|earlier| Arc::strong_count(earlier) > 1);
         self.retired.push(retired.clone());
         let count = move |leaks: &_| {
@@ -172,10 +218,12 @@ impl EpochResources {
                 session.count(session.nics(), leaks);
             }
         };
-        self.nics
-            .probers
-            .submit(Share::RetiredQps, || thread_counters::during(move || *retired.lock() = None, count));
+        self.nics.workers.clean_up(nic, || thread_counters::during(move || *retired.lock() = None, count));
     }
+}
+
+fn nics_of(rails: &[(Arc<Nic>, Address)]) -> Vec<Arc<Nic>> {
+    rails.iter().map(|(nic, _)| nic.clone()).collect()
 }
 
 fn mismatch() -> Error {

@@ -10,7 +10,6 @@ use super::limits::Limits;
 use super::log::{LogDedup, SessionLog};
 use super::memory::Memory;
 use super::nics::Nics;
-use super::pool::Pool;
 use super::probe::ProbeQps;
 use super::reaper::Reaper;
 use super::table::SessionTable;
@@ -37,8 +36,6 @@ pub struct SessionFactory {
     pub peers: Arc<PeerTable>,
     pub sessions: Arc<SessionTable>,
     pub limits: Arc<Limits>,
-    /// The threads that run the sessions' tasks.
-    pub workers: Arc<Pool>,
     pub log_dedup: Arc<LogDedup>,
     pub observer: Arc<dyn SessionObserver>,
     pub free_slots: &'static FreeSlots,
@@ -86,7 +83,8 @@ impl SessionFactory {
             probes: ProbeQps::new(qp_factory, nics),
             log: SessionLog::new(config, &self.log_dedup, self.last_error),
             reaper: Reaper::new(reservation, &self.sessions, observer),
-            ports: nics.ports.clone(),
+            nics: nics.clone(),
+            sessions: self.sessions.clone(),
             pending: Default::default(),
         };
         let session = Arc::new_cyclic(|me| Session {
@@ -107,8 +105,9 @@ impl SessionFactory {
             lease,
             task: Mutex::new(task),
             inbox: Mutex::default(),
-            schedule: Default::default(),
-            workers: self.workers.clone(),
+            rank: Mutex::default(),
+            permit: Mutex::default(),
+            workers: nics.workers.clone(),
             me: me.clone(),
         });
         let (slot, label) = (session.lease.number, session.to_string());

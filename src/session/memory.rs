@@ -169,17 +169,50 @@ pub(super) fn linger(session: &Session, is_busy: impl Fn(&Comm) -> bool) -> bool
     }
 }
 
+/// Registers all of a running session's memory on the NICs of a move too. With none, it gives that move up.
+pub(super) fn prepare_move(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
+    let mut registrations = session.memory.registrations.lock();
+    check_distance(session, &registrations, &rails)?;
+    let prepared = registrations.prepare(rails);
+    trim_later(session, &registrations);
+    prepared
+}
+
 /// Registers all of a fenced session's memory on the NICs of its next epoch, and gives the comm the new keys.
 pub(super) fn move_to(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
     let mut registrations = session.memory.registrations.lock();
-    let too_far = rails.iter().position(|nic| !may_hold_gpu_memory(session, nic));
-    if let Some(rail) = too_far.filter(|_| registrations.has_gpu_memory()) {
-        return Err(PathFault { rail: Some(rail as u8), error: error!(GpuTooFar, "{TOO_FAR_FOR_GPU}") });
-    }
-    let keys = registrations.move_to(rails, &session.device.members)?;
+    check_distance(session, &registrations, &rails)?;
+    let keys = registrations.move_to(rails);
+    trim_later(session, &registrations);
+    let keys = keys?;
     let rekey =
         |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
     session.with_comm(rekey).map_err(|error| PathFault { rail: None, error })
+}
+
+fn check_distance(
+    session: &Session,
+    registrations: &Registrations,
+    rails: &[Arc<Nic>],
+) -> Result<(), PathFault> {
+    match rails.iter().position(|nic| !may_hold_gpu_memory(session, nic)) {
+        Some(rail) if registrations.has_gpu_memory() => {
+            Err(PathFault { rail: Some(rail as u8), error: error!(GpuTooFar, "{TOO_FAR_FOR_GPU}") })
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Deregistering can block, above all on a NIC that the session has left for a fault.
+fn trim_later(session: &Session, registrations: &Registrations) {
+    let (Some(nic), me) = (registrations.unused_nic(&session.device.members), session.me.clone()) else {
+        return;
+    };
+    session.workers.clean_up(nic as u8, move || {
+        if let Some(session) = me.upgrade() {
+            session.count_incidents(|| session.memory.registrations.lock().trim(&session.device.members));
+        }
+    });
 }
 
 /// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.

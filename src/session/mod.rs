@@ -15,12 +15,12 @@ pub mod pool;
 mod probe;
 mod reaper;
 mod registrations;
-pub mod schedule;
 pub mod semaphore;
 pub mod table;
 mod task;
 pub mod totals;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
@@ -28,10 +28,8 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use self::memory::Memory;
-use self::pool::{Pool, Share};
-use self::schedule::Schedule;
+use self::pool::Pool;
 use self::semaphore::Permit;
-pub use self::task::Input;
 use self::task::SessionTask;
 use self::totals::Totals;
 use crate::comm::{Comm, CounterDelta, poison_on_panic};
@@ -45,7 +43,10 @@ use crate::handle::table::{CommTable, Lease};
 use crate::observe::counters::Counters;
 use crate::observe::event::Event;
 use crate::observe::thread_counters;
-use crate::recovery::Outcome;
+use crate::path::Priority;
+use crate::recovery::queue::{Rank, Stage};
+use crate::recovery::timers::PERMIT_TIMEOUT;
+use crate::recovery::{self, Outcome};
 use crate::transfer::Role;
 
 pub static COMMS: CommTable<CommSlot> = CommTable::empty();
@@ -107,8 +108,10 @@ pub struct Session {
     totals: &'static Totals,
     lease: Lease<CommSlot>,
     task: Mutex<SessionTask>,
-    inbox: Mutex<Vec<Input>>,
-    schedule: Schedule,
+    inbox: Mutex<VecDeque<recovery::Event>>,
+    /// The place in the workers' queue of what it has under way.
+    rank: Mutex<Option<Rank>>,
+    permit: Mutex<Option<Permit>>,
     workers: Arc<Pool>,
     me: Weak<Self>,
 }
@@ -173,8 +176,16 @@ impl Session {
         if self.status.lock().handover != Handover::NotYet {
             return Some(permit);
         }
-        self.post(Input::Permit(permit));
+        *self.permit.lock() = Some(permit);
+        self.at(Instant::now() + PERMIT_TIMEOUT, |session| session.release_permit());
+        self.post(recovery::Event::Start);
         None
+    }
+
+    fn release_permit(&self) {
+        // Not under the lock, since the drop starts the next session.
+        let permit = self.permit.lock().take();
+        drop(permit);
     }
 
     /// Hands a ready sender over to NCCL, and lets the peer's `accept` return. A null handle means not yet.
@@ -190,33 +201,54 @@ impl Session {
         Ok(self.handle)
     }
 
-    /// Gives the session's task an input. Never blocks.
-    pub fn post(self: &Arc<Self>, input: impl Into<Input>) {
-        self.inbox.lock().push(input.into());
-        self.wake();
+    /// Gives the session's task an event. Never blocks.
+    pub fn post(self: &Arc<Self>, event: recovery::Event) {
+        let rank = recovery::rank_for(&event, Instant::now());
+        self.inbox.lock().push_back(event);
+        self.submit(rank);
     }
 
-    /// Has a worker run the session's task. Never blocks.
-    pub fn wake(self: &Arc<Self>) {
-        if self.schedule.wake() {
-            self.submit();
+    fn take_event(&self) -> Option<recovery::Event> {
+        // An idle session keeps no buffer.
+        let mut inbox = self.inbox.lock();
+        let event = inbox.pop_front();
+        if inbox.is_empty() {
+            *inbox = VecDeque::new();
         }
+        event
     }
 
-    fn wake_at(&self, time: Instant) {
+    /// Has a worker run the session's task, for something that its comm has met. Never blocks.
+    pub fn wake(self: &Arc<Self>) {
+        self.wake_as(Priority::Failover);
+    }
+
+    /// The same for a change of a port or of the peer, which every session hears of: the busy ones go first.
+    pub fn wake_for_change(self: &Arc<Self>) {
+        let is_idle = self
+            .lease
+            .slot
+            .try_lock()
+            .is_some_and(|slot| slot.as_ref().is_none_or(|slot| !slot.comm.is_busy()));
+        self.wake_as(if is_idle { Priority::Background } else { Priority::Failover });
+    }
+
+    /// What the session has under way may raise the priority.
+    fn wake_as(self: &Arc<Self>, priority: Priority) {
+        self.submit(Rank { priority, stage: Stage::Beginning, since: Instant::now() });
+    }
+
+    fn submit(self: &Arc<Self>, rank: Rank) {
+        let (rank, session) = (rank.or(*self.rank.lock()), self.clone());
+        self.workers.wake(self.id, rank, move || _ = session.with_task(|task| task.run(&session)));
+    }
+
+    /// `action` must not block.
+    fn at(&self, time: Instant, action: fn(&Arc<Self>)) {
         let me = self.me.clone();
         self.workers.at(time, move || {
             if let Some(session) = me.upgrade() {
-                session.wake();
-            }
-        });
-    }
-
-    fn submit(self: &Arc<Self>) {
-        let session = self.clone();
-        self.workers.submit(Share::Peer(self.peer.key), move || {
-            if session.schedule.run(|| _ = session.with_task(|task| task.run(&session))) {
-                session.submit();
+                action(&session);
             }
         });
     }

@@ -1,6 +1,5 @@
 //! This process's NICs, and what its sessions share in using them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,11 +7,9 @@ use parking_lot::Mutex;
 
 use super::pool::Pool;
 use crate::device::{Devices, Nic};
-use crate::error::Result;
 use crate::path::inventory::Inventory;
+use crate::path::routes::RouteTable;
 use crate::rdma::loopback::LoopbackTable;
-
-const MAX_ROUTES: usize = 1 << 16;
 
 /// The state of the local ports. `runtime/port_monitor.rs` keeps it.
 pub trait Ports: Send + Sync {
@@ -26,46 +23,22 @@ pub trait Ports: Send + Sync {
     fn is_lost(&self, nic: &Nic) -> bool;
 }
 
-/// One of this process's NICs, and a GID that it has tried to reach.
-pub type Route = (u8, [u8; 16]);
-
 pub struct Nics {
     pub devices: Arc<Devices>,
     pub ports: Arc<dyn Ports>,
-    /// The threads that connect probe QPs and destroy retired QPs, which is where a dead link blocks.
-    pub probers: Pool,
+    pub workers: Arc<Pool>,
     pub loopbacks: LoopbackTable,
-    /// Whether each has ever resolved.
-    routes: Mutex<HashMap<Route, bool>>,
+    pub routes: Mutex<RouteTable>,
 }
 
 impl Nics {
-    pub fn new(devices: &Arc<Devices>, ports: Arc<dyn Ports>) -> Result<Self> {
-        let probers = Pool::start("keel-probe", 8, 3)?;
-        Ok(Self {
-            devices: devices.clone(),
-            ports,
-            probers,
-            loopbacks: Default::default(),
-            routes: Mutex::default(),
-        })
+    pub fn new(devices: &Arc<Devices>, ports: Arc<dyn Ports>, workers: &Arc<Pool>) -> Self {
+        let (devices, workers) = (devices.clone(), workers.clone());
+        Self { devices, ports, workers, loopbacks: Default::default(), routes: Mutex::default() }
     }
 
     /// The NIC at a position in this process's inventory.
     pub fn get(&self, nic: u8) -> &Arc<Nic> {
         &self.devices.nics()[usize::from(nic)]
-    }
-
-    /// It has been tried, and connecting to it will probably block for a second again.
-    pub fn has_never_resolved(&self, route: Route) -> bool {
-        self.routes.lock().get(&route) == Some(&false)
-    }
-
-    pub fn note_resolution(&self, route: Route, has_resolved: bool) {
-        let mut routes = self.routes.lock();
-        if routes.len() == MAX_ROUTES {
-            routes.clear();
-        }
-        *routes.entry(route).or_default() |= has_resolved;
     }
 }

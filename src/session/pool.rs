@@ -1,104 +1,122 @@
-//! A few threads for calls that can block. No peer gets all of them, so an unreachable one holds up no other.
+//! The threads that run sessions' tasks, calls that can block, and timers. `recovery/queue.rs` decides the order.
+//!
+//! One thread is always free for the timers, so the pool grows while jobs block, and shrinks again when it is idle.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use crate::control::ProcessKey;
 use crate::error::Result;
+use crate::path::Priority;
+use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
 use crate::sys::thread;
 
-/// How long a job is expected to block at most: `ibv_modify_qp` takes about this when an address does not resolve.
-const MAX_JOB_TIME: Duration = Duration::from_secs(3);
+const THREAD_NAME: &str = "keel-worker";
+const MIN_THREADS: usize = 4;
+/// A thread beyond those ends when it has had no work for this long.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Job = Box<dyn FnOnce() + Send>;
 
-/// A group of jobs that together get only some of the threads.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Share {
-    Peer(ProcessKey),
-    /// Probes of addresses that have never resolved.
-    UnresolvedProbes,
-    /// Destroying the QPs of past epochs.
-    RetiredQps,
-}
-
-pub struct Pool {
-    shared: Arc<Shared>,
-    threads: parking_lot::Mutex<Vec<JoinHandle<()>>>,
-}
+pub struct Pool(Arc<Shared>);
 
 /// What the threads share. The standard primitives are bare futexes; parking_lot keeps sleepers in a process-wide
 /// table, which a forked child would inherit with entries for threads that it does not have.
+#[derive(Default)]
 struct Shared {
-    queues: Mutex<Queues>,
+    state: Mutex<State>,
     changed: Condvar,
-    max_per_share: usize,
 }
 
 #[derive(Default)]
-struct Queues {
-    ready: VecDeque<(Share, Job)>,
-    shares: HashMap<Share, ShareQueue>,
-    /// The timers by time, and by a number that only keeps equal times apart.
+struct State {
+    queue: Queue<Job>,
+    /// By time, and by a number that only keeps equal times apart.
     timers: BTreeMap<(Instant, u64), Job>,
-    timers_set: u64,
+    last_number: u64,
+    /// The earliest time at which a sleeping thread wakes by itself to look for work.
+    next_wake: Option<Instant>,
+    /// Those that have ended too, until they are joined.
+    threads: Vec<JoinHandle<()>>,
+    /// The threads that run no job.
+    free: usize,
     stopped: bool,
 }
 
-#[derive(Default)]
-struct ShareQueue {
-    /// Its jobs that are ready or running.
-    active: usize,
-    waiting: VecDeque<Job>,
-}
-
 impl Pool {
-    pub fn start(name: &str, threads: usize, max_per_share: usize) -> Result<Self> {
-        let shared = Arc::new(Shared { queues: Mutex::default(), changed: Condvar::new(), max_per_share });
-        let pool = Self { shared, threads: Default::default() };
-        for _ in 0..threads {
-            let shared = pool.shared.clone();
-            pool.threads.lock().push(thread::spawn(name, move || shared.work())?);
+    pub fn start() -> Result<Self> {
+        let pool = Self(Arc::default());
+        for _ in 0..MIN_THREADS {
+            pool.0.state().free += 1;
+            pool.0.spawn(Duration::MAX)?;
         }
         Ok(pool)
     }
 
-    pub fn submit(&self, share: Share, job: impl FnOnce() + Send + 'static) {
-        let mut queues = self.shared.queues();
-        if queues.stopped {
-            return;
-        }
-        let share_queue = queues.shares.entry(share).or_default();
-        if share_queue.active == self.shared.max_per_share {
-            return share_queue.waiting.push_back(Box::new(job));
-        }
-        share_queue.active += 1;
-        queues.ready.push_back((share, Box::new(job)));
-        drop(queues);
-        self.shared.changed.notify_one();
+    /// Has a session's task run after this call, and never twice at once.
+    pub fn wake(&self, session: u64, rank: Rank, task: impl FnOnce() + Send + 'static) {
+        self.submit(self.0.state(), JobId::Session(session), rank, Shares::new(), Box::new(task));
+    }
+
+    /// Lets a session's running task make a call that can block. If not, the task must wake itself and return.
+    pub fn acquire(&self, session: u64, shares: Shares, priority: Priority) -> bool {
+        let (mut state, now) = (self.0.state(), Instant::now());
+        let is_granted = state.queue.acquire(JobId::Session(session), shares, priority, now);
+        self.0.notify(state, now);
+        is_granted
+    }
+
+    /// Makes a call that can block, apart from any task.
+    pub fn call(&self, rank: Rank, shares: Shares, call: impl FnOnce() + Send + 'static) -> JobId {
+        let mut state = self.0.state();
+        state.last_number += 1;
+        let id = JobId::Call(state.last_number);
+        self.submit(state, id, rank, shares, Box::new(call));
+        id
+    }
+
+    /// Frees something on a NIC, when nothing more urgent is to be done.
+    pub fn clean_up(&self, nic: u8, call: impl FnOnce() + Send + 'static) {
+        let rank = Rank { priority: Priority::Background, stage: Stage::Cleanup, since: Instant::now() };
+        self.call(rank, Shares::from_slice(&[Share::Cleanup(nic)]), call);
+    }
+
+    /// See [`Queue::is_blocked`].
+    pub fn is_blocked(&self, id: JobId, limit: Duration) -> bool {
+        self.0.state().queue.is_blocked(id, limit, Instant::now())
     }
 
     /// Runs `job` at `time`. It must not block.
     pub fn at(&self, time: Instant, job: impl FnOnce() + Send + 'static) {
-        let mut queues = self.shared.queues();
-        queues.timers_set += 1;
-        let key = (time, queues.timers_set);
-        queues.timers.insert(key, Box::new(job));
-        if queues.timers.first_key_value().is_some_and(|(first, _)| *first == key) {
-            self.shared.changed.notify_one();
-        }
+        let mut state = self.0.state();
+        state.last_number += 1;
+        let key = (time, state.last_number);
+        state.timers.insert(key, Box::new(job));
+        self.0.notify(state, Instant::now());
     }
 
     /// Waits for the running jobs, and drops the others.
     pub fn stop(&self) {
-        let left =
-            std::mem::replace(&mut *self.shared.queues(), Queues { stopped: true, ..Queues::default() });
-        self.shared.changed.notify_all();
-        std::mem::take(&mut *self.threads.lock()).into_iter().for_each(thread::join);
+        let mut state = self.0.state();
+        state.stopped = true;
+        let left = (std::mem::take(&mut state.queue), std::mem::take(&mut state.timers));
+        drop(state);
+        self.0.changed.notify_all();
+        // A thread may add another until it is joined.
+        while let Some(thread) = { self.0.state().threads.pop() } {
+            thread::join(thread);
+        }
         drop(left);
+    }
+
+    fn submit(&self, mut state: MutexGuard<State>, id: JobId, rank: Rank, shares: Shares, job: Job) {
+        if state.stopped {
+            // Before the job, whose drop may come back here.
+            return drop(state);
+        }
+        state.queue.submit(id, rank, shares, job);
+        self.0.notify(state, Instant::now());
     }
 }
 
@@ -109,47 +127,74 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn queues(&self) -> MutexGuard<'_, Queues> {
-        self.queues.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn work(&self) {
-        let mut queues = self.queues();
-        while !queues.stopped {
-            let first_timer = queues.timers.first_key_value();
-            let until_timer =
-                first_timer.map(|((time, _), _)| time.saturating_duration_since(Instant::now()));
-            if let Some((_, job)) =
-                until_timer.filter(Duration::is_zero).and_then(|_| queues.timers.pop_first())
-            {
-                drop(queues);
+    /// Wakes a thread if there is work, now or at a time for which none will wake.
+    fn notify(&self, state: MutexGuard<State>, now: Instant) {
+        let is_needed = state.queue.may_start(now) || state.unwatched_deadline(now).is_some();
+        drop(state);
+        if is_needed {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Adds a thread that has been counted as free.
+    fn spawn(self: &Arc<Self>, idle_timeout: Duration) -> Result<()> {
+        let shared = self.clone();
+        let spawned = thread::spawn(THREAD_NAME, move || shared.work(idle_timeout));
+        let mut state = self.state();
+        state.free -= usize::from(spawned.is_err());
+        let ended: Vec<_> = state.threads.extract_if(.., |thread| thread.is_finished()).collect();
+        let spawned = spawned.map(|thread| state.threads.push(thread));
+        drop(state);
+        ended.into_iter().for_each(thread::join);
+        spawned
+    }
+
+    fn work(self: &Arc<Self>, idle_timeout: Duration) {
+        let (mut state, mut idle_since) = (self.state(), Instant::now());
+        while !state.stopped {
+            let now = Instant::now();
+            let idle_left = idle_timeout.saturating_sub(now - idle_since);
+            if let Some(timer) = state.timers.first_entry().filter(|timer| timer.key().0 <= now) {
+                let job = timer.remove();
+                drop(state);
                 run(job);
-                queues = self.queues();
-            } else if let Some((share, job)) = queues.ready.pop_front() {
-                drop(queues);
-                // This job may block, and this thread may be the only one that knows when the next timer is due.
-                if until_timer.is_some_and(|wait| wait < MAX_JOB_TIME) {
-                    self.changed.notify_one();
+                state = self.state();
+            } else if let Some((id, job)) = state.queue.pop(now) {
+                let is_last = state.free == 1;
+                state.free -= usize::from(!is_last);
+                self.notify(state, now);
+                if is_last && let Err(error) = self.spawn(IDLE_TIMEOUT) {
+                    log::debug!("{error}");
                 }
                 run(job);
-                queues = self.queues();
-                queues.finish(share);
+                (state, idle_since) = (self.state(), Instant::now());
+                state.queue.finish(id);
+                state.free += 1;
+            } else if idle_left.is_zero() && state.free > 1 {
+                state.free -= 1;
+                return self.notify(state, now);
             } else {
-                let wait = until_timer.unwrap_or(Duration::MAX);
-                queues = self.changed.wait_timeout(queues, wait).unwrap_or_else(PoisonError::into_inner).0;
+                let deadline = state.unwatched_deadline(now);
+                state.next_wake = deadline.or(state.next_wake);
+                let sleep = if idle_left.is_zero() { idle_timeout } else { idle_left };
+                let sleep = deadline.map_or(sleep, |time| sleep.min(time.saturating_duration_since(now)));
+                state = self.changed.wait_timeout(state, sleep).unwrap_or_else(PoisonError::into_inner).0;
+                state.next_wake.take_if(|time| Some(*time) == deadline);
             }
         }
     }
 }
 
-impl Queues {
-    fn finish(&mut self, share: Share) {
-        let Entry::Occupied(mut share_queue) = self.shares.entry(share) else { return };
-        match share_queue.get_mut().waiting.pop_front() {
-            Some(job) => self.ready.push_back((share, job)),
-            None if share_queue.get().active == 1 => drop(share_queue.remove()),
-            None => share_queue.get_mut().active -= 1,
-        }
+impl State {
+    /// The next time at which there will be work, unless a thread wakes by then.
+    fn unwatched_deadline(&self, now: Instant) -> Option<Instant> {
+        let timer = self.timers.first_key_value().map(|((time, _), _)| *time);
+        let deadline = timer.into_iter().chain(self.queue.next_start(now)).min()?;
+        self.next_wake.is_none_or(|wake| deadline < wake).then_some(deadline)
     }
 }
 
@@ -168,25 +213,31 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_peer_whose_jobs_block_holds_up_neither_another_peer_nor_a_timer() {
-        let pool = Pool::start("test", 3, 2).unwrap();
+    fn blocked_calls_hold_up_neither_another_nic_nor_a_timer_and_their_threads_end() {
+        let pool = Pool::start().unwrap();
         let blocker = Arc::new(Mutex::new(()));
         let blocked = blocker.lock();
         let (done, finished) = channel();
-        for _ in 0..10 {
+        let rank = || Rank { priority: Priority::Failover, stage: Stage::UnderWay, since: Instant::now() };
+        for _ in 0..200 {
             let (blocker, done) = (blocker.clone(), done.clone());
-            pool.submit(Share::Peer(ProcessKey(1)), move || {
+            pool.call(rank(), Shares::from_slice(&[Share::Nic(0)]), move || {
                 let _unblocked = blocker.lock();
                 done.send("slow").unwrap();
             });
         }
         let timer_done = done.clone();
-        pool.submit(Share::Peer(ProcessKey(2)), move || done.send("other").unwrap());
+        pool.call(rank(), Shares::from_slice(&[Share::Nic(1)]), move || done.send("other").unwrap());
         let next = || finished.recv_timeout(Duration::from_secs(60)).unwrap();
         assert_eq!(next(), "other");
         pool.at(Instant::now() + Duration::from_millis(5), move || timer_done.send("timer").unwrap());
         assert_eq!(next(), "timer");
         drop(blocked);
-        assert!((0..10).all(|_| next() == "slow"));
+        assert!((0..200).all(|_| next() == "slow"));
+        let alive = || pool.0.state().threads.iter().filter(|thread| !thread.is_finished()).count();
+        assert!((0..600).any(|_| {
+            std::thread::sleep(Duration::from_millis(100));
+            alive() == MIN_THREADS
+        }));
     }
 }

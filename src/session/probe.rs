@@ -1,21 +1,25 @@
-//! The QPs of a session's probes. A probing thread connects each, since that blocks on an address that is not there.
+//! The QPs of a session's probes. Each call that can block is a job of its own, so that one NIC holds up no other's probe.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::Session;
 use super::nics::Nics;
-use super::pool::Share;
 use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
-use crate::path::MIN_MTU;
+use crate::error::Result;
+use crate::path::routes::Route;
+use crate::path::{MIN_MTU, Priority};
 use crate::rdma::aux_qp::AuxQp;
 use crate::rdma::factory::{QpAttrs, QpFactory};
 use crate::rdma::fault::Fault;
 use crate::recovery::Event;
+use crate::recovery::queue::{JobId, Rank, Share, Shares, Stage};
 use crate::recovery::timers::{
-    self, PROBE_QP_RETRY_CNT, PROBE_QP_TIMEOUT, PROBE_SLOW_AFTER, PROBE_WRITES_TIMEOUT,
+    self, PROBE_CALL_POLL_INTERVAL, PROBE_QP_RETRY_CNT, PROBE_QP_TIMEOUT, PROBE_SLOW_AFTER, PROBE_WRITES_DUE,
+    PROBE_WRITES_TIMEOUT,
 };
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Verb};
@@ -25,24 +29,36 @@ const DEPTH: u32 = 5;
 const NO_ACKNOWLEDGEMENT: &str = "RDMA writes get no acknowledgement, although the address resolves; check that \
     both NICs are on one fabric, and that nothing drops RoCE (UDP 4791)";
 
-/// Locked for as long as it is being connected, and empty once it has been destroyed.
-type SharedQp = Arc<Mutex<Option<AuxQp>>>;
-
 pub struct ProbeQps {
     factory: QpFactory,
     nics: Arc<Nics>,
     probes: Vec<Probe>,
-    /// Destroyed while a thread was connecting them. That thread wakes the session when it is done.
-    doomed: Vec<SharedQp>,
+    /// Those that a job is still to destroy.
+    doomed: Vec<Arc<SharedQp>>,
 }
 
 struct Probe {
     number: u32,
     nic: u8,
-    qp: SharedQp,
+    priority: Priority,
+    shared: Arc<SharedQp>,
+    last_call: Option<JobId>,
+    /// Where it is to be connected to, and since when.
+    route: Option<(Route, Instant)>,
     /// When its writes were posted, until they have a result.
     posted_at: Option<Instant>,
     is_slow: bool,
+    is_late: bool,
+}
+
+/// What a probe shares with its jobs.
+#[derive(Default)]
+struct SharedQp {
+    /// Locked during a call.
+    qp: Mutex<Option<AuxQp>>,
+    /// A call is queued or under way. Whoever clears this reports its result.
+    has_call: AtomicBool,
+    is_cancelled: AtomicBool,
 }
 
 impl ProbeQps {
@@ -50,51 +66,65 @@ impl ProbeQps {
         Self { factory, nics: nics.clone(), probes: Vec::new(), doomed: Vec::new() }
     }
 
-    pub fn create(&mut self, number: u32, nic: u8, address: &Address) -> Event {
-        let qp =
-            AuxQp::new(&self.factory, self.nics.get(nic), address, DEPTH, Access::REMOTE_WRITE).map(|qp| {
-                let (info, qp) = (qp.info.clone(), Arc::new(Mutex::new(Some(qp))));
-                self.probes.push(Probe { number, nic, qp, posted_at: None, is_slow: false });
-                info
-            });
-        Event::ProbeQpCreated { number, qp }
+    pub fn create(
+        &mut self,
+        session: &Session,
+        number: u32,
+        (nic, address): (u8, Address),
+        priority: Priority,
+    ) {
+        let (factory, device, shared) = (self.factory.clone(), self.nics.get(nic).clone(), Arc::default());
+        let mut probe = Probe {
+            number,
+            nic,
+            priority,
+            shared,
+            last_call: None,
+            route: None,
+            posted_at: None,
+            is_slow: false,
+            is_late: false,
+        };
+        let create = move |qp: &mut Option<AuxQp>| {
+            let created = AuxQp::new(&factory, &device, &address, DEPTH, Access::REMOTE_WRITE);
+            Some(created.map(|created| qp.insert(created).info.clone()))
+        };
+        let shares = Shares::from_slice(&[Share::NewProbes(nic)]);
+        probe.call(session, shares, create, move |session, qp| {
+            session.post(Event::ProbeQpCreated { number, qp })
+        });
+        self.probes.push(probe);
     }
 
-    /// Connects in the background, and tells the session and the peer, which need not wait for a worker.
-    pub fn connect(&self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
-        let Some(probe) = self.probes.iter().find(|probe| probe.number == number) else { return };
-        let (qp, route) = (probe.qp.clone(), (probe.nic, remote.address.gid));
-        let (me, factory, nics) = (session.me.clone(), self.factory.clone(), self.nics.clone());
-        let share = if nics.has_never_resolved(route) {
-            Share::UnresolvedProbes
-        } else {
-            Share::Peer(session.peer.key)
-        };
-        self.nics.probers.submit(share, move || {
-            let Some(session) = me.upgrade() else { return };
-            let answer = qp.lock().as_ref().map(|qp| {
-                let interface = qp.info.address.ip().and_then(|ip| Interface::with(ip).ok()?);
-                if let Some((interface, remote)) = interface.zip(remote.address.ip()) {
-                    interface.resolve(remote);
-                }
-                let attrs = QpAttrs { mtu, class, timeout: PROBE_QP_TIMEOUT, retry_cnt: PROBE_QP_RETRY_CNT };
-                let connected = qp.connect(&factory, &remote, attrs);
-                nics.note_resolution(route, connected.is_ok());
-                connected.map(|()| (qp.info.clone(), qp.block())).map_err(|error| error.to_string())
-            });
-            if let Some(answer) = answer {
-                // The event first, so that it is in the inbox before the peer's reply.
-                session.post(Event::ProbeQpConnected { number, answer: answer.clone() });
-                session.send(SessionMsg::ProbeReady { number, answer });
+    pub fn connect(&mut self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
+        let Some(probe) = self.probes.iter_mut().find(|probe| probe.number == number) else { return };
+        let (route, host) = (Route::new(probe.nic, &remote.address), session.peer.host_id());
+        let (factory, nics, queued_at) = (self.factory.clone(), self.nics.clone(), Instant::now());
+        let shares = Share::of_probe(route, host, nics.routes.lock().is_unresolved(route));
+        let connect = move |qp: &mut Option<AuxQp>| {
+            let qp = qp.as_ref()?;
+            if let Some(error) = nics.routes.lock().failure_while_waiting(route, queued_at) {
+                return Some(Err(error));
             }
-        });
+            let interface = qp.info.address.ip().and_then(|ip| Interface::with(ip).ok()?);
+            if let Some((interface, remote)) = interface.zip(remote.address.ip()) {
+                interface.resolve(remote);
+            }
+            let attrs = QpAttrs { mtu, class, timeout: PROBE_QP_TIMEOUT, retry_cnt: PROBE_QP_RETRY_CNT };
+            let connected = qp.connect(&factory, &remote, attrs);
+            nics.routes.lock().note_connect(route, host, connected.as_ref().copied(), Instant::now());
+            Some(connected.map(|()| (qp.info.clone(), qp.block())))
+        };
+        probe.route = Some((route, queued_at));
+        probe.call(session, shares, connect, move |session, answer| report_connect(session, number, answer));
     }
 
     /// Posts one packet of every MTU up to `mtu`, smallest first. The result comes here or from [`Self::poll`].
     pub fn write(&mut self, number: u32, target: RemoteBlock, mtu: u32, now: Instant) -> Option<Event> {
         let probe = self.probes.iter_mut().find(|probe| probe.number == number)?;
         let mut sizes = packet_sizes().take_while(|&size| size <= mtu.max(MIN_MTU));
-        let mut guard = probe.qp.lock();
+        // Only a peer that breaks the protocol asks for this during a call.
+        let mut guard = probe.shared.qp.try_lock()?;
         let qp = guard.as_mut().filter(|qp| qp.is_idle() && qp.completed() == 0)?;
         if let Err(fault) = sizes.try_for_each(|size| qp.post(Verb::Write, target, size)) {
             return Some(Event::ProbeWritten {
@@ -108,37 +138,101 @@ impl ProbeQps {
         probe.poll(now)
     }
 
-    /// The results of the writes that have ended.
-    pub fn poll(&mut self, now: Instant) -> Vec<Event> {
-        self.doomed.retain(|qp| !try_destroy(qp));
-        self.probes.iter_mut().filter_map(|probe| probe.poll(now)).collect()
+    /// The results of the writes that have ended, and the probes that have become late. A call is so after `call_due`.
+    pub fn poll(&mut self, session: &Arc<Session>, call_due: Duration, now: Instant) -> Vec<Event> {
+        let Nics { workers, routes, .. } = &*self.nics;
+        let poll = |probe: &mut Probe| {
+            if let Some(result) = probe.poll(now) {
+                return Some(result);
+            }
+            // Another probe may show its result before its own call returns.
+            if let Some((route, since)) = probe.route.filter(|_| probe.awaited_call().is_some())
+                && let Some(error) = { routes.lock().failure_while_waiting(route, since) }
+                && probe.shared.has_call.swap(false, SeqCst)
+            {
+                report_connect(session, probe.number, Err(error));
+            }
+            let is_late = probe.posted_at.is_some_and(|posted_at| now >= posted_at + PROBE_WRITES_DUE)
+                || probe.awaited_call().is_some_and(|call| workers.is_blocked(call, call_due));
+            (is_late && !std::mem::replace(&mut probe.is_late, true))
+                .then_some(Event::ProbeLate { number: probe.number })
+        };
+        self.probes.iter_mut().filter_map(poll).collect()
     }
 
     pub fn next_poll(&self, now: Instant) -> Option<Instant> {
-        let newest = self.probes.iter().filter_map(|probe| probe.posted_at).max()?;
-        Some(now + timers::probe_poll_interval(now.saturating_duration_since(newest)))
+        let interval = |probe: &Probe| match probe.posted_at {
+            Some(posted_at) => Some(timers::probe_poll_interval(now.saturating_duration_since(posted_at))),
+            None => probe.awaited_call().map(|_| PROBE_CALL_POLL_INTERVAL),
+        };
+        Some(now + self.probes.iter().filter_map(interval).min()?)
     }
 
+    /// Only a QP whose writes were all acknowledged is destroyed here, since that can take seconds on a dead link.
     pub fn destroy(&mut self, number: u32) {
-        let probes = self.probes.extract_if(.., |probe| probe.number == number);
-        self.doomed.extend(probes.map(|probe| probe.qp).filter(|qp| !try_destroy(qp)));
+        self.doomed.retain(|shared| Arc::strong_count(shared) > 1);
+        for Probe { nic, shared, .. } in self.probes.extract_if(.., |probe| probe.number == number) {
+            shared.is_cancelled.store(true, SeqCst);
+            // Otherwise the job that has the lock destroys it.
+            if let Some(mut qp) = shared.qp.try_lock() {
+                qp.take_if(|qp| qp.is_idle() && qp.completed() > 0);
+                if qp.is_some() {
+                    let shared = shared.clone();
+                    self.nics.workers.clean_up(nic, move || *shared.qp.lock() = None);
+                }
+            }
+            self.doomed.extend((Arc::strong_count(&shared) > 1).then_some(shared));
+        }
+        if self.probes.is_empty() {
+            self.probes = Vec::new();
+        }
     }
 
-    /// Waits for any that a thread is connecting.
+    /// Waits for the calls that are under way.
     pub fn destroy_all(&mut self) {
-        self.doomed.extend(self.probes.drain(..).map(|probe| probe.qp));
-        // Those that only queue go first, or each would be started and waited for in turn.
-        self.doomed.retain(|qp| !try_destroy(qp));
-        for qp in self.doomed.drain(..) {
-            *qp.lock() = None;
+        self.doomed.extend(self.probes.drain(..).map(|probe| probe.shared));
+        // All first, or each call that only queues would be started and waited for in turn.
+        self.doomed.iter().for_each(|shared| shared.is_cancelled.store(true, SeqCst));
+        for shared in self.doomed.drain(..) {
+            *shared.qp.lock() = None;
         }
     }
 }
 
 impl Probe {
+    /// Has a job make a call on the QP, and then `report` its result, unless the probe is destroyed first.
+    fn call<T>(
+        &mut self,
+        session: &Session,
+        shares: Shares,
+        call: impl FnOnce(&mut Option<AuxQp>) -> Option<Result<T>> + Send + 'static,
+        report: impl FnOnce(&Arc<Session>, Result<T>) + Send + 'static,
+    ) {
+        let (me, shared) = (session.me.clone(), self.shared.clone());
+        let rank = Rank { priority: self.priority, stage: Stage::Probe, since: Instant::now() };
+        shared.has_call.store(true, SeqCst);
+        self.last_call = Some(session.workers.call(rank, shares, move || {
+            let Some(session) = me.upgrade() else { return };
+            let result = session.count_incidents(|| {
+                let mut qp = shared.qp.lock();
+                if shared.is_cancelled.load(SeqCst) { None } else { call(&mut qp) }
+            });
+            let is_awaited = shared.has_call.swap(false, SeqCst);
+            if shared.is_cancelled.load(SeqCst) {
+                session.count_incidents(|| *shared.qp.lock() = None);
+            } else if let Some(result) = result.filter(|_| is_awaited) {
+                report(&session, result);
+            }
+        }));
+    }
+
+    fn awaited_call(&self) -> Option<JobId> {
+        self.last_call.filter(|_| self.shared.has_call.load(SeqCst))
+    }
+
     fn poll(&mut self, now: Instant) -> Option<Event> {
         let age = now.saturating_duration_since(self.posted_at?);
-        let mut guard = self.qp.lock();
+        let mut guard = self.shared.qp.lock();
         let qp = guard.as_mut()?;
         let polled = qp.poll();
         if polled.is_ok() && !qp.is_idle() && age < PROBE_WRITES_TIMEOUT {
@@ -156,11 +250,14 @@ impl Probe {
     }
 }
 
-fn packet_sizes() -> impl Iterator<Item = u32> {
-    (0..DEPTH).map(|step| MIN_MTU << step)
+/// Tells the session and the peer, which need not wait for the session's task.
+fn report_connect(session: &Arc<Session>, number: u32, answer: Result<(QpInfo, RemoteBlock)>) {
+    let answer = answer.map_err(|error| error.to_string());
+    // The event first, so that it is in the inbox before the peer's reply.
+    session.post(Event::ProbeQpConnected { number, answer: answer.clone() });
+    session.send(SessionMsg::ProbeReady { number, answer });
 }
 
-/// False if that would have to wait.
-fn try_destroy(qp: &SharedQp) -> bool {
-    qp.try_lock().map(|mut qp| qp.take()).is_some()
+fn packet_sizes() -> impl Iterator<Item = u32> {
+    (0..DEPTH).map(|step| MIN_MTU << step)
 }

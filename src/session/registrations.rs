@@ -16,6 +16,8 @@ use crate::verbs::Mr;
 pub struct Registrations {
     /// This end's NIC on each rail.
     rails: Vec<Arc<Nic>>,
+    /// Those of a move that is being prepared.
+    next_rails: Vec<Arc<Nic>>,
     key: fn(&Mr) -> u32,
     entries: FxHashMap<Handle, Entry>,
     on_gpu: usize,
@@ -55,7 +57,7 @@ impl Entry {
 impl Registrations {
     /// `key` picks the key that this end's data path needs.
     pub fn new(key: fn(&Mr) -> u32) -> Self {
-        Self { rails: Vec::new(), key, entries: FxHashMap::default(), on_gpu: 0 }
+        Self { rails: Vec::new(), next_rails: Vec::new(), key, entries: FxHashMap::default(), on_gpu: 0 }
     }
 
     pub fn rails(&self) -> &[Arc<Nic>] {
@@ -82,21 +84,36 @@ impl Registrations {
         (self.entries, self.on_gpu) = (FxHashMap::default(), 0);
     }
 
+    /// Registers everything on the rails of a move too, or with none gives that move up.
+    pub fn prepare(&mut self, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
+        self.next_rails = rails;
+        self.entries.values_mut().try_for_each(|entry| entry.keys(&self.next_rails, self.key).map(drop))
+    }
+
     /// Registers everything on new rails, and returns the new keys.
-    ///
-    /// What is registered on `primary` stays, so that going back is quick. Other NICs keep nothing.
-    pub fn move_to(
-        &mut self,
-        rails: Vec<Arc<Nic>>,
-        primary: &[Arc<Nic>],
-    ) -> Result<Vec<(Handle, Keys)>, PathFault> {
+    pub fn move_to(&mut self, rails: Vec<Arc<Nic>>) -> Result<Vec<(Handle, Keys)>, PathFault> {
+        self.next_rails = Vec::new();
         let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, self.key)?));
-        let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>();
-        if keys.is_ok() {
-            self.rails = rails;
+        let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>()?;
+        self.rails = rails;
+        Ok(keys)
+    }
+
+    /// The index of a NIC on which something is registered for no reason. `primary` keeps all, so that going back is quick.
+    pub fn unused_nic(&self, primary: &[Arc<Nic>]) -> Option<usize> {
+        let is_used =
+            |index| self.rails.iter().chain(&self.next_rails).chain(primary).any(|nic| nic.index == index);
+        self.entries
+            .values()
+            .flat_map(|entry| &entry.mrs)
+            .map(|(index, _)| *index)
+            .find(|&index| !is_used(index))
+    }
+
+    /// Deregisters all from such NICs.
+    pub fn trim(&mut self, primary: &[Arc<Nic>]) {
+        while let Some(unused) = self.unused_nic(primary) {
+            self.entries.values_mut().for_each(|entry| entry.mrs.retain(|(index, _)| *index != unused));
         }
-        let is_wanted = |index: usize| self.rails.iter().chain(primary).any(|nic| nic.index == index);
-        self.entries.values_mut().for_each(|entry| entry.mrs.retain(|(index, _)| is_wanted(*index)));
-        keys
     }
 }

@@ -1,36 +1,29 @@
 //! The executor: it feeds a session's state machine with events, and carries out its actions.
+//!
+//! An action that can block needs its NICs' and its host's shares of the threads. While one is full, the task gives its
+//! thread back, and takes no event until it has been run again with that share.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::epoch::EpochResources;
 use super::log::SessionLog;
-use super::nics::Ports;
+use super::nics::Nics;
 use super::probe::ProbeQps;
 use super::reaper::Reaper;
-use super::semaphore::Permit;
+use super::table::SessionTable;
 use super::{Handover, Notification, Session, flush, memory};
 use crate::comm::Comm;
 use crate::control::message::{EpochMsg, SessionMsg};
 use crate::control::peer::Liveness;
 use crate::error::{Cause, Error, Result};
+use crate::path::Priority;
+use crate::recovery::queue::{Share, Shares};
 use crate::recovery::state::State;
-use crate::recovery::timers::{HEALTH_REFRESH_INTERVAL, PORT_QUERY_FRESH_FOR};
+use crate::recovery::timers::{self, HEALTH_REFRESH_INTERVAL, PORT_QUERY_FRESH_FOR};
 use crate::recovery::{Action, Event, Health, Outcome, PeerStatus, QpStatus, Recovery};
 use crate::sys::thread::contain;
 use crate::transfer::{Delivered, Role};
-
-/// What other threads give a session's task.
-pub enum Input {
-    Event(Event),
-    Permit(Permit),
-}
-
-impl From<Event> for Input {
-    fn from(event: Event) -> Self {
-        Self::Event(event)
-    }
-}
 
 pub(super) struct SessionTask {
     pub recovery: Recovery,
@@ -38,14 +31,16 @@ pub(super) struct SessionTask {
     pub probes: ProbeQps,
     pub log: SessionLog,
     pub reaper: Reaper,
-    pub ports: Arc<dyn Ports>,
+    pub nics: Arc<Nics>,
+    pub sessions: Arc<SessionTable>,
     pub pending: Pending,
 }
 
 /// What a task holds or owes for a while.
 #[derive(Default)]
 pub(super) struct Pending {
-    permit: Option<Permit>,
+    /// What it is to end with, once it has its shares.
+    failure: Option<Error>,
     /// When a wake-up is due.
     timer: Option<Instant>,
     /// What the state machine has asked for in this run.
@@ -55,83 +50,137 @@ pub(super) struct Pending {
     has_ended: bool,
 }
 
+/// Whether the state machine's actions have all been carried out.
+#[derive(PartialEq, Eq)]
+#[must_use]
+enum Progress {
+    Done,
+    AwaitsShares,
+}
+
 impl SessionTask {
     /// Runs after every wake-up.
-    pub fn run(&mut self, session: &Session) {
+    pub fn run(&mut self, session: &Arc<Session>) {
         self.pending.timer.take_if(|timer| *timer <= Instant::now());
-        if let Err(error) = session.count_incidents(|| contain(|| self.try_run(session))) {
-            self.end(session, Outcome::Failed, error);
+        let progress =
+            session.count_incidents(|| contain(|| self.try_run(session))).unwrap_or_else(|error| {
+                if !self.pending.has_ended && !self.acquire(session, self.all_shares(session)) {
+                    self.pending.failure = Some(error);
+                    return Progress::AwaitsShares;
+                }
+                self.end(session, Outcome::Failed, error);
+                Progress::Done
+            });
+        if progress == Progress::AwaitsShares {
+            session.wake_as(Priority::Background);
+        } else if self.recovery.machine().has_run() {
+            session.release_permit();
         }
     }
 
-    fn try_run(&mut self, session: &Session) -> Result<()> {
+    fn try_run(&mut self, session: &Arc<Session>) -> Result<Progress> {
+        self.pending.failure.take().map_or(Ok(()), Err)?;
         // Read first, so that what the peer said before it died is in the inbox.
         let death = session.peer.failure(session.role, session.number);
-        let inputs = std::mem::take(&mut *session.inbox.lock());
-        for input in inputs {
-            match input {
-                _ if self.pending.has_ended => {}
-                Input::Permit(permit) => {
-                    self.pending.permit = Some(permit);
-                    self.dispatch(session, Event::Start)?;
-                }
-                Input::Event(Event::Message(SessionMsg::Accept)) if session.role == Role::Receiver => {
-                    session.status.lock().handover = Handover::Done
-                }
-                Input::Event(event) => self.dispatch(session, event)?,
-            }
+        if self.take_events(session)? == Progress::AwaitsShares {
+            return Ok(Progress::AwaitsShares);
         }
         // Also after the end: what a peer sent before it left must still be flushed.
         flush::open_readers(session);
         if self.pending.has_ended {
-            return Ok(());
+            return Ok(Progress::Done);
         }
         let has_run = self.recovery.machine().has_run();
         let death = death.map(|death| if has_run { death } else { death.context("cannot connect") });
         if let Some(failure) = session.with_comm(|comm| comm.failure().cloned())?.or(death) {
             return Err(failure);
         }
-        for event in self.probes.poll(Instant::now()) {
-            self.dispatch(session, event)?;
+        let results = self.probes.poll(session, timers::probe_call_due(has_run), Instant::now());
+        session.inbox.lock().extend(results);
+        if self.take_events(session)? == Progress::AwaitsShares {
+            return Ok(Progress::AwaitsShares);
         }
-        let qps = self.qp_status(session)?;
-        self.dispatch(session, Event::Poll(qps))?;
+        self.handle(session, Event::Poll(self.qp_status(session)?));
+        if self.execute_all(session)? == Progress::AwaitsShares {
+            return Ok(Progress::AwaitsShares);
+        }
         if std::mem::take(&mut self.pending.needs_health_refresh) {
             session.peer.ping();
-            self.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
+            self.nics.ports.refresh_if_older_than(HEALTH_REFRESH_INTERVAL);
         }
         let next_poll =
             self.pending.next_poll.take().into_iter().chain(self.probes.next_poll(Instant::now())).min();
         if let Some(time) = next_poll.filter(|&time| self.pending.timer.is_none_or(|timer| time < timer)) {
-            session.wake_at(*self.pending.timer.insert(time));
+            session.at(*self.pending.timer.insert(time), |session| session.wake_as(Priority::Background));
         }
-        Ok(())
+        Ok(Progress::Done)
+    }
+
+    /// Carries out the actions that are left, and then handles the events that are in the inbox now.
+    fn take_events(&mut self, session: &Session) -> Result<Progress> {
+        let mut left = session.inbox.lock().len();
+        while self.execute_all(session)? == Progress::Done {
+            let event = (left > 0).then(|| session.take_event()).flatten();
+            match event {
+                None => return Ok(Progress::Done),
+                _ if self.pending.has_ended => {}
+                Some(Event::Message(SessionMsg::Accept)) if session.role == Role::Receiver => {
+                    session.status.lock().handover = Handover::Done
+                }
+                Some(event) => self.handle(session, event),
+            }
+            left -= 1;
+        }
+        Ok(Progress::AwaitsShares)
     }
 
     fn qp_status(&self, session: &Session) -> Result<QpStatus> {
-        if !self.recovery.machine().qps_are_up() {
-            return Ok(QpStatus::default());
-        }
-        let status = session
-            .with_comm(|comm| QpStatus { fault: comm.path_fault(), stalled_rail: comm.stalled_rail() })?;
+        let is_up = self.recovery.machine().qps_are_up();
+        let status = session.with_comm(|comm| QpStatus {
+            fault: comm.path_fault().filter(|_| is_up),
+            stalled_rail: comm.stalled_rail().filter(|_| is_up),
+            is_busy: comm.is_busy(),
+        })?;
         // Work can fail before the port's event is read, and the port's state makes the better cause.
         if status.fault.is_some() {
-            self.ports.read_events();
-            self.ports.refresh_if_older_than(PORT_QUERY_FRESH_FOR);
+            self.nics.ports.read_events();
+            self.nics.ports.refresh_if_older_than(PORT_QUERY_FRESH_FOR);
         }
         Ok(status)
     }
 
-    /// Handles an event, and carries out all that follows from it.
-    fn dispatch(&mut self, session: &Session, event: Event) -> Result<()> {
-        self.handle(session, event);
+    fn execute_all(&mut self, session: &Session) -> Result<Progress> {
         while let Some(action) = self.recovery.poll_action() {
+            if self.shares_for(session, &action).is_some_and(|shares| !self.acquire(session, shares)) {
+                self.recovery.put_back(action);
+                return Ok(Progress::AwaitsShares);
+            }
             // Counted at once, since the next action may report the session's end.
             if let Some(result) = session.count_incidents(|| self.execute(session, action))? {
                 self.handle(session, result);
             }
         }
-        Ok(())
+        Ok(Progress::Done)
+    }
+
+    /// `None` if the action cannot block.
+    fn shares_for(&self, session: &Session, action: &Action) -> Option<Shares> {
+        let host = session.peer.host_id();
+        match action {
+            Action::CreateQps { nics, .. } => Some(Share::of_qps(nics.iter().map(|(nic, _)| *nic), host)),
+            Action::ConnectQps(_) => Some(Share::of_qps(self.epoch.next_nics(), host)),
+            Action::Fence { keeps_next: true } => Some(Share::of_qps(self.epoch.running_nics(), host)),
+            Action::Fence { .. } | Action::End { .. } => Some(self.all_shares(session)),
+            _ => None,
+        }
+    }
+
+    fn all_shares(&self, session: &Session) -> Shares {
+        Share::of_qps(self.epoch.running_nics().chain(self.epoch.next_nics()), session.peer.host_id())
+    }
+
+    fn acquire(&self, session: &Session, shares: Shares) -> bool {
+        session.workers.acquire(session.id, shares, self.recovery.machine().priority())
     }
 
     fn handle(&mut self, session: &Session, event: Event) {
@@ -148,22 +197,30 @@ impl SessionTask {
                 String::new()
             },
         };
-        let (local, remote) = (self.ports.inventory(), peer.inventory.lock().clone());
+        let (local, remote) = (self.nics.ports.inventory(), peer.inventory.lock().clone());
         let (allowed_nics, paths) = (memory::allowed_nics(session), &mut *peer.paths.lock());
-        self.recovery.handle(event, now, &mut Health { local, remote, allowed_nics, paths, peer: status });
+        let routes = &self.nics.routes;
+        self.recovery.handle(
+            event,
+            now,
+            &mut Health { local, remote, allowed_nics, paths, routes, peer: status },
+        );
+        // Under the table's lock, so that a sibling that changes the table later knows that this one waits.
+        *session.rank.lock() = self.recovery.rank();
     }
 
     /// Returns the action's result, if it has one at once. An error ends the session.
     fn execute(&mut self, session: &Session, action: Action) -> Result<Option<Event>> {
         match action {
             Action::Send(message) => send(session, message),
-            Action::Fence => return self.epoch.fence(session).map(Some),
+            Action::Fence { keeps_next } => return self.epoch.fence(session, keeps_next).map(Some),
             Action::Settle(theirs) => session.with_comm(|comm| comm.settle(&theirs))??,
             Action::CreateQps { params, nics } => return self.epoch.create(session, params, nics).map(Some),
             Action::ConnectQps(theirs) => return self.epoch.connect(session, &theirs).map(Some),
+            Action::DiscardQps => self.epoch.discard(session),
             Action::Resume => self.epoch.resume(session),
-            Action::CreateProbeQp { number, nic, address } => {
-                return Ok(Some(self.probes.create(number, nic, &address)));
+            Action::CreateProbeQp { number, nic, address, priority } => {
+                self.probes.create(session, number, (nic, address), priority)
             }
             Action::ConnectProbeQp { number, remote, mtu, class } => {
                 self.probes.connect(session, number, remote, mtu, class)
@@ -177,8 +234,9 @@ impl SessionTask {
                     Some(self.pending.next_poll.map_or(time, |earlier| earlier.min(time)))
             }
             Action::RefreshHealth => self.pending.needs_health_refresh = true,
-            Action::ReleasePermit => self.pending.permit = None,
-            Action::Report(report) => self.log.report(session, report, &self.ports.inventory()),
+            Action::PollWhenBusy => session.with_comm(Comm::wake_when_busy)?,
+            Action::PollSiblings => self.poll_siblings(session),
+            Action::Report(report) => self.log.report(session, report, &self.nics.ports.inventory()),
             Action::End { outcome, error, peer_delivered } => {
                 self.shut_down(session, outcome, error, peer_delivered)
             }
@@ -186,13 +244,29 @@ impl SessionTask {
         Ok(None)
     }
 
+    fn poll_siblings(&self, session: &Session) {
+        for sibling in self.sessions.with_peer(session.peer.key) {
+            if sibling.role == Role::Sender && sibling.id != session.id && sibling.rank.lock().is_some() {
+                sibling.wake_as(Priority::Background);
+            }
+        }
+    }
+
     /// Ends the session from outside, or after an action has failed. Only the first call has any effect.
     pub fn end(&mut self, session: &Session, outcome: Outcome, error: Error) {
         if !matches!(self.recovery.machine().state(), State::Ended) {
             self.handle(session, Event::End(outcome, error.clone()));
         }
-        // The machine may have ended just before the failure, and the other actions are void either way.
-        while self.recovery.poll_action().is_some() {}
+        // The machine may have ended before, and most actions are void either way.
+        while let Some(action) = self.recovery.poll_action() {
+            match action {
+                Action::PollSiblings => self.poll_siblings(session),
+                Action::End { outcome, error, peer_delivered } => {
+                    self.shut_down(session, outcome, error, peer_delivered)
+                }
+                _ => {}
+            }
+        }
         self.shut_down(session, outcome, error, None);
     }
 
@@ -222,7 +296,7 @@ impl SessionTask {
             let failure = outcome.is_failure().then(|| (&failure).into());
             session.send(SessionMsg::Close { delivered: fenced.unwrap_or_default(), failure });
         }
-        self.pending.permit = None;
+        session.release_permit();
         self.probes.destroy_all();
         self.pending.notification = Some(self.reaper.finish(session, outcome, failure, &mut self.epoch));
     }

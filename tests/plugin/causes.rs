@@ -30,7 +30,10 @@ fn both_ends_give_a_fault_one_cause_and_each_its_own_view_of_where_it_is() {
         let faults = status["recent_faults"].as_array().unwrap();
         let of_kind = |kind: &str| causes(faults.iter().filter(|fault| fault["kind"] == kind));
         assert_eq!(of_kind("nic_down"), ["port_down local"; 2]);
-        assert_eq!(of_kind("trouble"), ["port_down local", "port_down peer"]);
+        // Each end sees the port go down for itself, so either may be first.
+        let mut troubles = of_kind("trouble");
+        troubles.sort();
+        assert_eq!(troubles, ["port_down local", "port_down peer"]);
         assert!(!causes(faults).iter().any(|cause| cause.contains("none")), "{status}");
         Ok(())
     });

@@ -67,6 +67,22 @@ fn a_standby_that_passed_waits_for_the_verdict_on_primary() {
 }
 
 #[test]
+fn a_probe_of_primary_that_never_returns_is_given_up_and_sooner_once_traffic_waits() {
+    for (has_run, seconds) in [(true, 1), (false, 5)] {
+        let mut search = Search::new(2, &[0], &[0]);
+        search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
+        search.launch();
+        search.now += DUE_AFTER;
+        let standby = search.launch()[0];
+        search.finish(standby, true);
+        search.now += Duration::from_secs(seconds) - MOMENT;
+        assert_eq!(search.rails(), []);
+        search.now += MOMENT;
+        assert_eq!(search.rails(), [standby]);
+    }
+}
+
+#[test]
 fn a_lesser_standby_waits_for_a_better_one_only_until_that_is_late() {
     let mut search = Search::new(2, &[0], &[0]);
     search.finish((0, 0), false);

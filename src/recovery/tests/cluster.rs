@@ -1,35 +1,48 @@
-//! Two simulated hosts with connections between them. It carries out actions as `session/` does, and checks that
-//! they come in an order that is safe.
+//! Simulated processes with connections between them. It runs jobs and carries out actions as `session/` does.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::net::Ipv4Addr;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::config::Config;
-use crate::control::message::{EpochParams, QpInfo, QpSetInfo, SessionMsg};
-use crate::control::peer::Liveness;
-use crate::error::{Error, error};
-use crate::path::inventory::{Inventory, NicState};
-use crate::path::table::PathTable;
-use crate::path::{NicSet, Pair};
-use crate::rdma::fault::PathFault;
-use crate::recovery::state::State;
-use crate::recovery::timers::PROBE_WRITES_TIMEOUT;
-use crate::recovery::{
-    Action, ConnectParams, Event, Health, Outcome, PeerStatus, QpStatus, Recovery, Report,
-};
-use crate::transfer::Delivered;
-use crate::verbs::{Address, LinkLayer};
+use parking_lot::Mutex;
 
-/// The hosts. Every connection goes from the first to the second.
+use super::end::{End, ProbeQp};
+use super::fabric::{self, BadQps, Fabric, Port};
+use crate::config::Config;
+use crate::control::message::{QpInfo, SessionMsg};
+use crate::control::peer::Liveness;
+use crate::error::{Error, Result, error};
+use crate::path::inventory::Inventory;
+use crate::path::routes::{Route, RouteTable};
+use crate::path::table::PathTable;
+use crate::path::{HostId, NicSet, Pair, Priority};
+use crate::rdma::fault::PathFault;
+use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
+use crate::recovery::state::State;
+use crate::recovery::timers::{
+    self, PROBE_CALL_POLL_INTERVAL, PROBE_WRITES_DUE, PROBE_WRITES_TIMEOUT, UNRESOLVED_FOR,
+};
+use crate::recovery::{self, Action, ConnectParams, Event, Health, PeerStatus, Recovery};
+use crate::transfer::Delivered;
+
+/// The ends of a connection. In a cluster of two, also their hosts and processes.
 pub const SENDER: usize = 0;
 pub const RECEIVER: usize = 1;
 pub const PRIMARY: Pair = Pair { sender: 0, receiver: 0 };
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
-const NICS: u8 = 2;
+pub const RANKS_PER_HOST: usize = 8;
 const TICK: Duration = Duration::from_millis(100);
+/// Of a message, and of a probe's write.
+const LATENCY: Duration = Duration::from_micros(200);
+const JOB_OVERHEAD: Duration = Duration::from_micros(20);
+
+/// Assumed numbers of verbs calls, and their microseconds.
+type Cost = (usize, u64);
+const CREATE: Cost = (3, 2300);
+const CONNECT: Cost = (2, 600);
+const FENCE: Cost = (1, 300);
+const DESTROY: Cost = (2, 2000);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
@@ -37,130 +50,141 @@ pub enum Fault {
     PortDown(usize, u8),
     /// Its cable drops every packet, and nobody is told.
     CableCut(usize, u8),
-    /// The QPs of this host's connections fail.
+    /// The same, and no address resolves.
+    Silence(usize, u8),
+    /// The QPs of this process's connections fail.
     QpsFail(usize),
-    /// The host's next call to create or connect QPs fails.
+    /// The process's next call to create or connect QPs fails.
     VerbsFail(usize),
-    /// The host's process gets SIGSTOP.
+    /// The process gets SIGSTOP.
     Stop(usize),
-    /// TCP between the hosts carries nothing.
+    /// TCP carries nothing.
     Partition,
     Drill(usize),
 }
 
-/// What happens to data QPs on a pair whose probes pass.
-#[derive(Clone, Copy, PartialEq)]
-pub enum BadQps {
-    Fail,
-    Stall,
+/// A connection's number, and [`SENDER`] or [`RECEIVER`].
+type EndId = (usize, usize);
+
+enum Job {
+    Task(EndId),
+    CreateProbeQp(EndId, u32),
+    /// With the time at which it was queued.
+    ConnectProbeQp(EndId, u32, Route, Instant),
+    Destroy(u8),
 }
 
-enum Task {
-    Event(usize, Event),
-    Inventory(Arc<Inventory>),
-    Poll(usize),
-    Timer(usize),
+/// Something that is due in a process.
+enum Due {
+    Event(EndId, Event),
+    /// From this process.
+    Inventory(usize, Arc<Inventory>),
+    Timer(EndId),
+    Submit(JobId, Rank, Shares, Job),
+    /// A job's call returns, with this failure.
+    Return(JobId, Job, Option<Error>),
+    /// A running job now counts as blocked.
+    Dispatch,
 }
 
-pub struct Host {
-    pub ends: Vec<End>,
-    pub paths: PathTable,
-    /// A probe QP is connected no sooner.
-    pub probe_pool_busy_until: Instant,
+#[derive(Default)]
+pub struct Process {
+    pub host: usize,
+    pub peers: BTreeMap<usize, Peer>,
+    /// A probe's job is not started sooner.
+    pub threads_busy_until: Option<Instant>,
     pub fails_to_create_probe_qps: bool,
-    inventory: Arc<Inventory>,
-    remote: Option<Arc<Inventory>>,
-    cut: HashSet<u8>,
+    pub counts: Counts,
+    queue: Queue<Job>,
+    routes: Mutex<RouteTable>,
+    next_dispatch: Option<Instant>,
     fails_next_call: bool,
     is_stopped: bool,
 }
 
-/// One end of a connection.
-pub struct End {
-    pub recovery: Recovery,
-    /// Each state that it has been seen in, in order.
-    pub states: Vec<&'static str>,
-    pub reports: Vec<(Instant, Report)>,
-    pub ended: Option<(Instant, Outcome, Error)>,
-    /// The NICs at this end and at the other of each probe QP.
-    pub probe_qps: HashMap<u32, (u8, u8)>,
-    pub holds_permit: bool,
-    qps: Option<Qps>,
-    settled_epoch: u32,
-    timer: Option<Instant>,
+#[derive(Default)]
+pub struct Peer {
+    pub paths: PathTable,
+    inventory: Option<Arc<Inventory>>,
+    host_id: HostId,
+    ends: Vec<EndId>,
 }
 
-struct Qps {
-    params: EpochParams,
-    is_connected: bool,
-    is_running: bool,
-    made_progress: bool,
-    silent_since: Option<Instant>,
-    status: (Option<PathFault>, Option<u8>),
+/// What a process has done.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    /// Both those that it began and those that it answered.
+    pub probes: usize,
+    /// Sent and received.
+    pub messages: usize,
+    pub verbs_calls: usize,
+    pub jobs: usize,
+    /// The most that waited at once, which is what grows in memory.
+    pub peak_queued: usize,
+}
+
+pub struct Connection {
+    pub ends: [End; 2],
+    /// The longest time for which its requests could not move.
+    pub longest_pause: Duration,
+    paused_since: Option<Instant>,
 }
 
 pub struct Cluster {
     pub config: Arc<Config>,
     pub now: Instant,
-    pub hosts: [Host; 2],
-    pub bad_qps: HashMap<Pair, BadQps>,
-    /// Data makes no progress, and probes take this long.
-    pub congestion: Option<Duration>,
-    /// The largest packet that the switches carry.
-    pub fabric_mtu: u32,
+    pub fabric: Fabric,
+    pub processes: Vec<Process>,
+    pub connections: Vec<Connection>,
     /// How many actions have been carried out.
     pub steps: usize,
     /// Faults that strike just before the step with this number.
     pub scheduled: Vec<(usize, Fault)>,
-    /// The host and the state of each end at whose step one has struck.
+    /// The end and its state at each step at which one has struck.
     pub struck: HashSet<(usize, &'static str)>,
     is_partitioned: bool,
-    /// By time, and then in the order in which they were queued.
-    tasks: BTreeMap<(Instant, u64), (usize, Task)>,
-    tasks_queued: u64,
-    /// For a stopped host, or behind a partition.
-    held_back: Vec<(usize, Task)>,
+    /// The connections that have traffic.
+    busy: Vec<usize>,
+    /// By time, and then in the order in which they were scheduled.
+    due: BTreeMap<(Instant, u64), (usize, Due)>,
+    last_number: u64,
+    /// For a stopped process, or behind a partition.
+    held_back: Vec<(usize, Due)>,
     next_tick: Instant,
 }
 
+/// What tests do.
 impl Cluster {
+    /// Two processes, on hosts with two NICs.
     pub fn new(settings: &[(&str, &str)]) -> Self {
-        let now = Instant::now();
-        let host = |name: &str| Host {
-            ends: Vec::new(),
-            paths: PathTable::default(),
-            probe_pool_busy_until: now,
-            fails_to_create_probe_qps: false,
-            inventory: Arc::new(Inventory {
-                host: name.to_owned(),
-                nics: (0..NICS).map(nic_state).collect(),
-            }),
-            remote: None,
-            cut: HashSet::new(),
-            fails_next_call: false,
-            is_stopped: false,
-        };
-        let mut cluster = Self {
+        Self::with_peers(1, 2, settings)
+    }
+
+    /// Process 0 is alone on host 0, and its peers fill the other hosts.
+    pub fn with_peers(peers: usize, nics: u8, settings: &[(&str, &str)]) -> Self {
+        let (now, process) = (Instant::now(), |number: usize| Process {
+            host: number.div_ceil(RANKS_PER_HOST),
+            ..Process::default()
+        });
+        Self {
             config: Arc::new(Config::from_vars(settings.iter().copied()).unwrap()),
             now,
-            hosts: [host("a"), host("b")],
-            bad_qps: HashMap::new(),
-            congestion: None,
-            fabric_mtu: 4096,
+            fabric: Fabric::new(1 + peers.div_ceil(RANKS_PER_HOST), nics),
+            processes: (0..=peers).map(process).collect(),
+            connections: Vec::new(),
             steps: 0,
             scheduled: Vec::new(),
             struck: HashSet::new(),
             is_partitioned: false,
-            tasks: BTreeMap::new(),
-            tasks_queued: 0,
+            busy: Vec::new(),
+            due: BTreeMap::new(),
+            last_number: 0,
             held_back: Vec::new(),
             next_tick: now + TICK,
-        };
-        [SENDER, RECEIVER].into_iter().for_each(|host| cluster.publish(host));
-        cluster
+        }
     }
 
-    /// With one connection that has been running for a second.
+    /// Two processes with one busy connection that has been running for a second.
     pub fn running(settings: &[(&str, &str)]) -> Self {
         let mut cluster = Self::new(settings);
         cluster.connect();
@@ -169,9 +193,15 @@ impl Cluster {
         cluster
     }
 
-    /// Begins a connection between the first NICs.
+    /// Begins a busy connection between the first NICs of the first two processes.
     pub fn connect(&mut self) {
-        let (local_nics, remote_nics, number) = (vec![0], vec![0], self.hosts[SENDER].ends.len());
+        self.connect_between([SENDER, RECEIVER], PRIMARY, true);
+    }
+
+    /// Returns its number.
+    pub fn connect_between(&mut self, processes: [usize; 2], pair: Pair, is_busy: bool) -> usize {
+        let (number, local_nics, remote_nics) =
+            (self.connections.len(), vec![pair.sender], vec![pair.receiver]);
         let params = ConnectParams {
             token: 0,
             local_nics,
@@ -180,76 +210,108 @@ impl Cluster {
             seed: number as u64,
         };
         let ends = [
-            Recovery::initiator(&self.config, params, self.now),
-            Recovery::responder(&self.config, self.now),
+            End::new(processes[SENDER], Recovery::initiator(&self.config, params, self.now), is_busy),
+            End::new(processes[RECEIVER], Recovery::responder(&self.config, self.now), is_busy),
         ];
-        for (host, recovery) in ends.into_iter().enumerate() {
-            self.hosts[host].ends.push(End {
-                recovery,
-                states: vec!["Connecting"],
-                reports: Vec::new(),
-                ended: None,
-                probe_qps: HashMap::new(),
-                holds_permit: host == SENDER,
-                qps: None,
-                settled_epoch: 0,
-                timer: None,
-            });
+        self.connections.push(Connection { ends, longest_pause: Duration::ZERO, paused_since: None });
+        self.busy.extend(is_busy.then_some(number));
+        for (side, process) in processes.into_iter().enumerate() {
+            let other = processes[1 - side];
+            let peer = self.processes[process].peers.entry(other).or_default();
+            peer.ends.push((number, side));
+            if peer.ends.len() == 1 {
+                self.publish(process, other);
+            }
         }
-        self.post(SENDER, number, Event::Start);
+        self.post((number, SENDER), Event::Start);
+        number
+    }
+
+    /// Opens a request at one end of an idle connection.
+    pub fn begin_to_use(&mut self, id @ (number, _): EndId) {
+        self.busy.push(number);
+        self.at(id).is_busy = true;
+        self.watch_pause(number);
+        if std::mem::take(&mut self.at(id).wakes_when_busy) {
+            self.wake(id, Priority::Failover);
+        }
     }
 
     /// An end of the first connection.
-    pub fn end(&self, host: usize) -> &End {
-        &self.hosts[host].ends[0]
+    pub fn end(&self, side: usize) -> &End {
+        &self.connections[0].ends[side]
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = &End> {
+        self.connections.iter().flat_map(|connection| &connection.ends)
     }
 
     /// The pair of a connection whose ends both run, in one epoch.
     pub fn path(&self, number: usize) -> Option<Pair> {
-        let [sender, receiver] = self.hosts.each_ref().map(|host| host.ends[number].recovery.machine());
-        let both_run = matches!((sender.state(), receiver.state()), (State::Running, State::Running));
-        (both_run && sender.epoch() == receiver.epoch()).then(|| sender.rails()[0].pair)
+        let [sender, receiver] = &self.connections[number].ends;
+        let runs = |end: &End| matches!(end.recovery.machine().state(), State::Running) && end.qps.is_some();
+        let both_run = runs(sender) && runs(receiver) && sender.epoch() == receiver.epoch();
+        sender.qps.as_ref().filter(|_| both_run).map(|qps| qps.pair())
     }
 
-    pub fn post(&mut self, host: usize, number: usize, event: Event) {
-        self.queue(self.now, host, Task::Event(number, event));
+    /// Whether the first process seems to be probing this pair to the second.
+    pub fn is_probed(&self, pair: Pair) -> bool {
+        self.processes[SENDER].peers[&RECEIVER].paths.probe(pair, Priority::Background).is_some()
+    }
+
+    /// Begins to count anew.
+    pub fn reset_figures(&mut self) {
+        self.processes.iter_mut().for_each(|process| process.counts = Counts::default());
+        self.connections.iter_mut().for_each(|connection| connection.longest_pause = Duration::ZERO);
+    }
+
+    pub fn post(&mut self, id: EndId, event: Event) {
+        self.schedule(self.now, self.process_of(id), Due::Event(id, event));
     }
 
     pub fn strike(&mut self, fault: Fault) {
         match fault {
-            Fault::PortDown(host, nic) => self.set_port(host, nic, Err(format!("nic{nic} is down"))),
-            Fault::CableCut(host, nic) => _ = self.hosts[host].cut.insert(nic),
-            Fault::QpsFail(host) => {
-                for qps in self.hosts[host].ends.iter_mut().filter_map(|end| end.qps.as_mut()) {
-                    qps.status.0 = Some(retry_exceeded());
+            Fault::PortDown(host, nic) => self.set_port((host, nic), false),
+            Fault::CableCut(host, nic) => _ = self.fabric.cut.insert((host, nic)),
+            Fault::Silence(host, nic) => _ = self.fabric.silent.insert((host, nic)),
+            Fault::QpsFail(process) => {
+                for id in self.ends_in(process) {
+                    if let Some(qps) = &mut self.at(id).qps {
+                        qps.fault = Some(retry_exceeded());
+                        self.wake(id, Priority::Failover);
+                    }
                 }
-                self.wake_all(host);
             }
-            Fault::VerbsFail(host) => self.hosts[host].fails_next_call = true,
-            Fault::Stop(host) => self.hosts[host].is_stopped = true,
+            Fault::VerbsFail(process) => self.processes[process].fails_next_call = true,
+            Fault::Stop(process) => self.processes[process].is_stopped = true,
             Fault::Partition => self.is_partitioned = true,
-            Fault::Drill(host) => {
-                (0..self.hosts[host].ends.len()).for_each(|number| self.post(host, number, Event::Drill))
+            Fault::Drill(process) => {
+                self.ends_in(process).into_iter().for_each(|id| self.post(id, Event::Drill))
             }
         }
+        self.busy.clone().into_iter().for_each(|number| self.watch_pause(number));
     }
 
     /// Undoes every [`Fault`].
     pub fn repair(&mut self) {
         self.is_partitioned = false;
         // They go before all that is still on its way, since the control link keeps its order.
-        let later = std::mem::take(&mut self.tasks).into_iter().map(|((time, _), task)| (time, task));
+        let later = std::mem::take(&mut self.due).into_iter().map(|((time, _), due)| (time, due));
         let now = self.now;
-        for (time, (host, task)) in
-            std::mem::take(&mut self.held_back).into_iter().map(|task| (now, task)).chain(later)
+        for (time, (process, due)) in
+            std::mem::take(&mut self.held_back).into_iter().map(|due| (now, due)).chain(later)
         {
-            self.queue(time, host, task);
+            self.schedule(time, process, due);
         }
-        for host in [SENDER, RECEIVER] {
-            (self.hosts[host].is_stopped, self.hosts[host].fails_next_call) = (false, false);
-            self.hosts[host].cut.clear();
-            (0..NICS).for_each(|nic| self.set_port(host, nic, nic_state(nic).address));
+        for process in &mut self.processes {
+            (process.is_stopped, process.fails_next_call) = (false, false);
         }
+        self.fabric.cut.clear();
+        self.fabric.silent.clear();
+        for host in 0..self.fabric.inventories.len() {
+            self.fabric.inventories[host].indices().for_each(|nic| self.set_port((host, nic), true));
+        }
+        self.busy.clone().into_iter().for_each(|number| self.watch_pause(number));
     }
 
     pub fn run_for(&mut self, time: Duration) {
@@ -261,324 +323,578 @@ impl Cluster {
         let began = self.now;
         while !is_done(self) {
             let next =
-                self.tasks.first_key_value().map_or(self.next_tick, |(key, _)| key.0.min(self.next_tick));
+                self.due.first_key_value().map_or(self.next_tick, |(key, _)| key.0.min(self.next_tick));
             self.now = next.min(began + limit);
             if next > self.now {
                 return None;
             } else if next == self.next_tick {
                 self.tick();
-            } else if let Some((_, (host, task))) = self.tasks.pop_first() {
-                self.run(host, task);
+            } else if let Some((_, (process, due))) = self.due.pop_first() {
+                self.run(process, due);
             }
         }
         Some(self.now - began)
     }
+}
 
-    fn queue(&mut self, time: Instant, host: usize, task: Task) {
-        self.tasks_queued += 1;
-        assert!(self.tasks_queued < 1_000_000, "the policy spins");
-        self.tasks.insert((time, self.tasks_queued), (host, task));
+/// The clock, the network and the data path.
+impl Cluster {
+    fn at(&mut self, (number, side): EndId) -> &mut End {
+        &mut self.connections[number].ends[side]
     }
 
-    fn wake_all(&mut self, host: usize) {
-        (0..self.hosts[host].ends.len()).for_each(|number| self.queue(self.now, host, Task::Poll(number)));
+    fn process_of(&self, (number, side): EndId) -> usize {
+        self.connections[number].ends[side].process
     }
 
-    fn set_port(&mut self, host: usize, nic: u8, address: Result<Address, String>) {
-        let state = &mut Arc::make_mut(&mut self.hosts[host].inventory).nics[usize::from(nic)];
-        if state.address != address {
-            (state.address, state.revision) = (address, state.revision + 1);
-            self.publish(host);
-            self.wake_all(host);
+    fn port(&self, id: EndId, nic: u8) -> Port {
+        (self.processes[self.process_of(id)].host, nic)
+    }
+
+    fn ports(&self, number: usize, pair: Pair) -> [Port; 2] {
+        [self.port((number, SENDER), pair.sender), self.port((number, RECEIVER), pair.receiver)]
+    }
+
+    fn peer_of(&self, id: EndId) -> &Peer {
+        &self.processes[self.process_of(id)].peers[&self.process_of(other(id))]
+    }
+
+    fn ends_in(&self, process: usize) -> Vec<EndId> {
+        self.processes[process].peers.values().flat_map(|peer| &peer.ends).copied().collect()
+    }
+
+    fn schedule(&mut self, time: Instant, process: usize, due: Due) {
+        self.last_number += 1;
+        assert!(self.last_number < 1_000_000 + 2000 * self.connections.len() as u64, "the policy spins");
+        self.due.insert((time, self.last_number), (process, due));
+    }
+
+    fn send(&mut self, from: EndId, message: SessionMsg) {
+        let processes = [from, other(from)].map(|id| self.process_of(id));
+        processes.into_iter().for_each(|process| self.processes[process].counts.messages += 1);
+        self.schedule(self.now + LATENCY, processes[1], Due::Event(other(from), Event::Message(message)));
+    }
+
+    fn set_port(&mut self, port @ (host, _): Port, is_up: bool) {
+        if !self.fabric.set_port(port, is_up) {
+            return;
+        }
+        for process in 0..self.processes.len() {
+            if self.processes[process].host == host {
+                let peers: Vec<_> = self.processes[process].peers.keys().copied().collect();
+                peers.into_iter().for_each(|peer| self.publish(process, peer));
+                self.wake_for_change(self.ends_in(process));
+            }
         }
     }
 
-    fn publish(&mut self, host: usize) {
-        self.queue(self.now + MS, 1 - host, Task::Inventory(self.hosts[host].inventory.clone()));
+    fn publish(&mut self, from: usize, to: usize) {
+        let inventory = self.fabric.inventories[self.processes[from].host].clone();
+        self.schedule(self.now + LATENCY, to, Due::Inventory(from, inventory));
     }
 
-    fn carries(&self, pair: Pair) -> bool {
-        let works = |host: &Host, nic| host.inventory.address(nic).is_ok() && !host.cut.contains(&nic);
-        works(&self.hosts[SENDER], pair.sender) && works(&self.hosts[RECEIVER], pair.receiver)
+    /// The pair on which a connection's data can move now.
+    fn working_pair(&self, number: usize) -> Option<Pair> {
+        let [Some(sender), Some(receiver)] =
+            self.connections[number].ends.each_ref().map(|end| end.qps.as_ref())
+        else {
+            return None;
+        };
+        let pair = sender.pair();
+        let is_clear = !self.fabric.bad_qps.contains_key(&pair) && self.fabric.congestion.is_none();
+        (sender.params == receiver.params && is_clear && self.fabric.carries(self.ports(number, pair)))
+            .then_some(pair)
     }
 
-    /// The data path: every connection always has traffic, which moves or stalls.
+    fn watch_pause(&mut self, number: usize) {
+        let (moves, now) = (self.working_pair(number).is_some(), self.now);
+        let connection = &mut self.connections[number];
+        if let Some(since) = connection.paused_since.take_if(|_| moves) {
+            connection.longest_pause = connection.longest_pause.max(now - since);
+        } else if !moves && connection.ends.iter().any(|end| end.is_busy) {
+            connection.paused_since.get_or_insert(now);
+        }
+    }
+
+    /// The traffic of each busy end moves or stalls.
     fn tick(&mut self) {
         self.next_tick += TICK;
-        for (host, number) in
-            (0..self.hosts[SENDER].ends.len()).flat_map(|number| [(SENDER, number), (RECEIVER, number)])
+        let (now, stall) = (self.now, self.config.stall);
+        for id @ (number, side) in
+            self.busy.clone().into_iter().flat_map(|number| [(number, SENDER), (number, RECEIVER)])
         {
-            let Some(qps) = self.hosts[host].ends[number].qps.as_ref().filter(|qps| qps.is_running) else {
-                continue;
-            };
-            let (pair, other) = (qps.params.rails[0].pair, &self.hosts[1 - host].ends[number].qps);
-            let (bad, has_peer) = (
-                self.bad_qps.get(&pair).copied(),
-                other.as_ref().is_some_and(|other| other.params == qps.params),
-            );
-            let moves = has_peer && self.carries(pair) && bad.is_none() && self.congestion.is_none();
-            let Some(qps) = &mut self.hosts[host].ends[number].qps else { continue };
+            let moves = self.working_pair(number).is_some();
+            let end = &mut self.connections[number].ends[side];
+            let Some(qps) = end.qps.as_mut().filter(|_| end.is_busy) else { continue };
             qps.made_progress |= moves;
-            qps.silent_since = (!moves).then(|| qps.silent_since.unwrap_or(self.now));
-            let stalled_rail =
-                qps.silent_since.filter(|&since| self.now >= since + self.config.stall).map(|_| 0);
-            if bad == Some(BadQps::Fail) {
-                qps.status.0 = Some(retry_exceeded());
+            qps.silent_since = (!moves).then(|| qps.silent_since.unwrap_or(now));
+            let is_stalled = qps.silent_since.is_some_and(|since| now >= since + stall);
+            if self.fabric.bad_qps.get(&qps.pair()) == Some(&BadQps::Fail) {
+                qps.fault = Some(retry_exceeded());
             }
-            if std::mem::replace(&mut qps.status.1, stalled_rail) != stalled_rail || qps.status.0.is_some() {
-                self.queue(self.now, host, Task::Poll(number));
+            if std::mem::replace(&mut qps.is_stalled, is_stalled) != is_stalled || qps.fault.is_some() {
+                self.wake(id, Priority::Failover);
             }
         }
     }
 
-    fn run(&mut self, host: usize, task: Task) {
-        let is_from_peer = matches!(task, Task::Inventory(_) | Task::Event(_, Event::Message(_)));
-        if self.hosts[host].is_stopped || self.is_partitioned && is_from_peer {
-            return self.held_back.push((host, task));
+    fn run(&mut self, process: usize, due: Due) {
+        let is_from_peer = matches!(due, Due::Inventory(..) | Due::Event(_, Event::Message(_)));
+        if self.processes[process].is_stopped || self.is_partitioned && is_from_peer {
+            return self.held_back.push((process, due));
         }
-        let number = match task {
-            Task::Inventory(inventory) => {
-                self.hosts[host].remote = Some(inventory);
-                return self.wake_all(host);
-            }
-            Task::Event(number, event) => {
-                if let Event::ProbeQpConnected { number: probe, answer } = &event {
-                    let ready = SessionMsg::ProbeReady { number: *probe, answer: answer.clone() };
-                    self.queue(self.now + MS, 1 - host, Task::Event(number, Event::Message(ready)));
+        let now = self.now;
+        match due {
+            Due::Event(id, event) => self.deliver(id, event),
+            Due::Inventory(from, inventory) => {
+                let peer = self.processes[process].peers.entry(from).or_default();
+                if peer.inventory.replace(inventory.clone()).is_none() {
+                    peer.host_id = inventory.host_id();
                 }
-                self.dispatch(host, number, event);
-                number
+                let ends = peer.ends.clone();
+                self.wake_for_change(ends);
             }
-            Task::Timer(number) => {
-                self.hosts[host].ends[number].timer.take_if(|timer| *timer <= self.now);
-                number
+            Due::Timer(id) => {
+                self.at(id).timer.take_if(|timer| *timer <= now);
+                self.wake(id, Priority::Background);
             }
-            Task::Poll(number) => number,
-        };
-        let qps = self.hosts[host].ends[number].qps.as_ref().filter(|qps| qps.is_running);
-        let (fault, stalled_rail) = qps.map(|qps| qps.status.clone()).unwrap_or_default();
-        self.dispatch(host, number, Event::Poll(QpStatus { fault, stalled_rail }));
+            Due::Submit(id, rank, shares, job) => self.submit(process, id, rank, shares, job),
+            Due::Return(id, job, failure) => self.on_return(process, id, job, failure),
+            Due::Dispatch => self.processes[process].next_dispatch = None,
+        }
+        self.dispatch(process);
+    }
+}
+
+/// The pool.
+impl Cluster {
+    fn deliver(&mut self, id: EndId, event: Event) {
+        let rank = recovery::rank_for(&event, self.now);
+        self.at(id).inbox.push_back(event);
+        self.submit_task(id, rank);
     }
 
-    fn dispatch(&mut self, host: usize, number: usize, event: Event) {
-        self.handle(host, number, event);
-        let mut owes_probe = false;
-        while let Some(action) = self.hosts[host].ends[number].recovery.poll_action() {
-            let steps = self.steps;
-            for (_, fault) in self.scheduled.extract_if(.., |(step, _)| *step == steps).collect::<Vec<_>>() {
-                self.struck.extend(self.hosts[host].ends[number].states.last().map(|&state| (host, state)));
-                self.strike(fault);
+    fn wake_for_change(&mut self, ends: Vec<EndId>) {
+        for id in ends {
+            let priority = if self.at(id).is_busy { Priority::Failover } else { Priority::Background };
+            self.wake(id, priority);
+        }
+    }
+
+    fn wake(&mut self, id: EndId, priority: Priority) {
+        self.submit_task(id, Rank { priority, stage: Stage::Beginning, since: self.now });
+    }
+
+    fn submit_task(&mut self, id: EndId, rank: Rank) {
+        let rank = rank.or(self.at(id).rank);
+        self.submit(self.process_of(id), task_id(id), rank, Shares::new(), Job::Task(id));
+    }
+
+    fn submit(&mut self, process: usize, id: JobId, rank: Rank, shares: Shares, job: Job) {
+        let Process { queue, counts, .. } = &mut self.processes[process];
+        queue.submit(id, rank, shares, job);
+        counts.peak_queued = counts.peak_queued.max(queue.waiting());
+        self.dispatch_at(process, self.now);
+    }
+
+    fn call(
+        &mut self,
+        process: usize,
+        (priority, stage): (Priority, Stage),
+        shares: Shares,
+        job: Job,
+    ) -> JobId {
+        let since = self.processes[process].threads_busy_until.map_or(self.now, |time| time.max(self.now));
+        let (id, rank) = (JobId::Call(self.last_number), Rank { priority, stage, since });
+        self.schedule(since, process, Due::Submit(id, rank, shares, job));
+        id
+    }
+
+    fn destroy_later(&mut self, id: EndId, nic: u8) {
+        let shares = Shares::from_slice(&[Share::Cleanup(nic)]);
+        self.call(self.process_of(id), (Priority::Background, Stage::Cleanup), shares, Job::Destroy(nic));
+    }
+
+    fn dispatch_at(&mut self, process: usize, time: Instant) {
+        if self.processes[process].next_dispatch.is_none_or(|next| time < next) {
+            self.processes[process].next_dispatch = Some(time);
+            self.schedule(time, process, Due::Dispatch);
+        }
+    }
+
+    /// Starts the jobs that may run.
+    fn dispatch(&mut self, process: usize) {
+        while let Some((id, job)) = self.processes[process].queue.pop(self.now) {
+            self.processes[process].counts.jobs += 1;
+            let (takes, failure) = match job {
+                Job::Task(end) => {
+                    self.at(end).has_polled = false;
+                    (Duration::ZERO, None)
+                }
+                Job::Destroy(nic) => (self.pay(process, nic, DESTROY), None),
+                Job::CreateProbeQp(end, number) | Job::ConnectProbeQp(end, number, ..)
+                    if !self.at(end).probe_qps.contains_key(&number) =>
+                {
+                    (Duration::ZERO, None)
+                }
+                Job::CreateProbeQp(end, number) => {
+                    let (nic, fails) = (
+                        self.at(end).probe_qps[&number].nic,
+                        self.processes[process].fails_to_create_probe_qps,
+                    );
+                    (self.pay(process, nic, CREATE), fails.then(|| error!(System, "ibv_create_qp failed")))
+                }
+                Job::ConnectProbeQp(end, number, route, queued_at) => {
+                    let known = self.processes[process].routes.lock().failure_while_waiting(route, queued_at);
+                    let remote_nic = self.at(end).probe_qps[&number].remote_nic;
+                    match known {
+                        Some(error) => (Duration::ZERO, Some(error.secondary())),
+                        None => self.move_to_rtr(end, route.nic, remote_nic),
+                    }
+                }
+            };
+            self.schedule(self.now + JOB_OVERHEAD + takes, process, Due::Return(id, job, failure));
+        }
+        if let Some(time) = self.processes[process].queue.next_start(self.now) {
+            self.dispatch_at(process, time);
+        }
+    }
+
+    fn on_return(&mut self, process: usize, id: JobId, job: Job, failure: Option<Error>) {
+        match job {
+            Job::Task(end) => {
+                if let Some(takes) = self.run_task(end) {
+                    return self.schedule(self.now + takes, process, Due::Return(id, job, None));
+                }
             }
-            self.steps += 1;
-            let is_probe = matches!(action, Action::Send(SessionMsg::Probe { .. }));
-            assert_eq!(std::mem::take(&mut owes_probe), is_probe, "a probe waits for something else");
-            if let Some(result) = self.execute(host, number, action) {
-                owes_probe = host == SENDER && matches!(result, Event::ProbeQpCreated { qp: Ok(_), .. });
-                self.handle(host, number, result);
-                owes_probe &= self.hosts[host].ends[number].states.last() != Some(&"Ended");
+            Job::CreateProbeQp(end, number) => {
+                if let Some(qp) = self.end_probe_call(end, number) {
+                    self.deliver(end, Event::ProbeQpCreated { number, qp: failure.map_or(Ok(qp), Err) });
+                }
+            }
+            Job::ConnectProbeQp(end, number, route, _) => {
+                let qp = self.end_probe_call(end, number);
+                // A failure that was known already is marked secondary, and a cancelled call has shown nothing.
+                if failure.as_ref().map_or(qp.is_some(), |error| !error.is_secondary()) {
+                    self.note_connect(end, route, failure.as_ref());
+                }
+                if let Some(qp) = qp {
+                    self.report_connect(end, number, failure.map_or(Ok(qp), Err));
+                }
+            }
+            Job::Destroy(_) => {}
+        }
+        self.processes[process].queue.finish(id);
+    }
+
+    fn report_connect(&mut self, id: EndId, number: u32, qp: Result<QpInfo>) {
+        let answer = qp.map(|qp| (qp, Default::default())).map_err(|error| error.to_string());
+        self.deliver(id, Event::ProbeQpConnected { number, answer: answer.clone() });
+        self.send(id, SessionMsg::ProbeReady { number, answer });
+    }
+
+    /// `None` if the probe has been destroyed, or has its result.
+    fn end_probe_call(&mut self, id: EndId, number: u32) -> Option<QpInfo> {
+        let probe = self.at(id).probe_qps.get_mut(&number)?;
+        probe.call.take()?;
+        let nic = probe.nic;
+        Some(QpInfo { address: fabric::address(self.port(id, nic)), qpn: 0, psn: 0, ece: None })
+    }
+
+    fn pay(&mut self, process: usize, nic: u8, (calls, microseconds): Cost) -> Duration {
+        self.processes[process].counts.verbs_calls += calls;
+        self.fabric.time_for((self.processes[process].host, nic), microseconds)
+    }
+
+    /// How long it takes, and its failure.
+    fn move_to_rtr(&mut self, id: EndId, nic: u8, remote_nic: u8) -> (Duration, Option<Error>) {
+        let takes = self.pay(self.process_of(id), nic, CONNECT);
+        match self.fabric.resolves([self.port(id, nic), self.port(other(id), remote_nic)]) {
+            true => (takes, self.verbs_call(id).err()),
+            false => (takes + SECOND, Some(unresolved())),
+        }
+    }
+
+    fn verbs_call(&mut self, id: EndId) -> Result<()> {
+        let process = self.process_of(id);
+        if std::mem::take(&mut self.processes[process].fails_next_call) { Err(unresolved()) } else { Ok(()) }
+    }
+
+    fn note_connect(&mut self, id: EndId, route: Route, failure: Option<&Error>) {
+        let mut routes = self.processes[self.process_of(id)].routes.lock();
+        routes.note_connect(route, self.peer_of(id).host_id, failure.map_or(Ok(()), Err), self.now);
+    }
+}
+
+/// A session's task.
+impl Cluster {
+    /// Runs it until it makes a call, and returns how long that takes.
+    fn run_task(&mut self, id: EndId) -> Option<Duration> {
+        loop {
+            if let Some(result) = self.at(id).result.take() {
+                if let Event::QpsConnected(Err(fault)) = &result
+                    && !fault.error.is_secondary()
+                {
+                    let route = self.next_route(id);
+                    self.note_connect(id, route, Some(&fault.error));
+                }
+                self.handle(id, result);
+            } else if let Some(action) = self.at(id).recovery.poll_action() {
+                if !self.acquire_for(id, &action) {
+                    self.at(id).recovery.put_back(action);
+                    self.wake(id, Priority::Background);
+                    return None;
+                }
+                self.strike_if_scheduled(id);
+                let takes = self.execute(id, action);
+                self.watch_pause(id.0);
+                if !takes.is_zero() {
+                    return Some(takes);
+                }
+            } else if self.at(id).has_polled {
+                return None;
+            } else {
+                let event =
+                    self.at(id).inbox.pop_front().or_else(|| self.late_probe(id)).unwrap_or_else(|| {
+                        self.at(id).has_polled = true;
+                        Event::Poll(self.at(id).status())
+                    });
+                self.handle(id, event);
             }
         }
     }
 
-    fn handle(&mut self, host: usize, number: usize, event: Event) {
-        let liveness = match self.hosts[1 - host].is_stopped {
+    fn acquire_for(&mut self, id: EndId, action: &Action) -> bool {
+        let end = &self.connections[id.0].ends[id.1];
+        let [running, next] = [&end.qps, &end.next].map(|qps| qps.as_ref().map(|qps| end.nic(qps.pair())));
+        let nics = match action {
+            Action::CreateQps { nics, .. } => [Some(nics[0].0), None],
+            Action::ConnectQps(_) => [next, None],
+            Action::Fence { keeps_next: true } => [running, None],
+            Action::Fence { .. } | Action::End { .. } => [running, next],
+            _ => return true,
+        };
+        let shares = Share::of_qps(nics.into_iter().flatten(), self.peer_of(id).host_id);
+        self.processes[end.process].queue.acquire(
+            task_id(id),
+            shares,
+            end.recovery.machine().priority(),
+            self.now,
+        )
+    }
+
+    fn strike_if_scheduled(&mut self, id: EndId) {
+        let steps = self.steps;
+        for (_, fault) in self.scheduled.extract_if(.., |(step, _)| *step == steps).collect::<Vec<_>>() {
+            let state = self.at(id).states.last().copied();
+            self.struck.extend(state.map(|state| (id.1, state)));
+            self.strike(fault);
+        }
+        self.steps += 1;
+    }
+
+    fn late_probe(&mut self, id: EndId) -> Option<Event> {
+        let end = &mut self.connections[id.0].ends[id.1];
+        let known = end.probe_qps.iter_mut().find_map(|(&number, probe)| {
+            let (route, since) = probe.route?;
+            let error = self.processes[end.process].routes.lock().failure_while_waiting(route, since)?;
+            probe.call.take().map(|_| (number, error))
+        });
+        if let Some((number, error)) = known {
+            self.report_connect(id, number, Err(error));
+            return self.at(id).inbox.pop_front();
+        }
+        let end = &mut self.connections[id.0].ends[id.1];
+        let (queue, now) = (&self.processes[end.process].queue, self.now);
+        let call_due = timers::probe_call_due(end.recovery.machine().has_run());
+        let is_overdue = |probe: &ProbeQp| {
+            probe.written_at.is_some_and(|written_at| now >= written_at + PROBE_WRITES_DUE)
+                || probe.call.is_some_and(|call| queue.is_blocked(call, call_due, now))
+        };
+        if let Some((&number, probe)) =
+            end.probe_qps.iter_mut().find(|(_, probe)| !probe.is_late && is_overdue(probe))
+        {
+            probe.is_late = true;
+            return Some(Event::ProbeLate { number });
+        }
+        if end
+            .probe_qps
+            .values()
+            .any(|probe| probe.call.is_some() || !probe.is_late && probe.written_at.is_some())
+        {
+            self.poll_at(id, now + PROBE_CALL_POLL_INTERVAL);
+        }
+        None
+    }
+
+    fn poll_at(&mut self, id: EndId, time: Instant) {
+        if self.at(id).timer.is_none_or(|timer| time < timer) {
+            self.at(id).timer = Some(time);
+            self.schedule(time, self.process_of(id), Due::Timer(id));
+        }
+    }
+
+    fn next_route(&self, id: EndId) -> Route {
+        let [end, peer] = [id, other(id)].map(|(number, side)| &self.connections[number].ends[side]);
+        let pair = end.next.as_ref().expect("QPs to connect").pair();
+        Route::new(end.nic(pair), &fabric::address(self.port(other(id), peer.nic(pair))))
+    }
+
+    fn handle(&mut self, id: EndId, event: Event) {
+        let (process, peer) = (self.process_of(id), self.process_of(other(id)));
+        let liveness = match self.processes[peer].is_stopped {
             _ if self.is_partitioned => Liveness::Unreachable,
             true => Liveness::Stopped,
             false => Liveness::Responsive,
         };
-        let peer = PeerStatus { liveness, refusal: None, dial_failure: "no route".to_owned() };
-        let Host { ends, paths, inventory, remote, .. } = &mut self.hosts[host];
+        let Process { host, peers, routes, .. } = &mut self.processes[process];
+        let Peer { paths, inventory, .. } = peers.entry(peer).or_default();
         let mut health = Health {
-            local: inventory.clone(),
-            remote: remote.clone(),
+            local: self.fabric.inventories[*host].clone(),
+            remote: inventory.clone(),
             allowed_nics: NicSet::ALL,
             paths,
-            peer,
+            routes,
+            peer: PeerStatus { liveness, refusal: None, dial_failure: "no route".to_owned() },
         };
-        let end = &mut ends[number];
-        end.recovery.handle(event, self.now, &mut health);
-        let state = match end.recovery.machine().state() {
-            State::Connecting => "Connecting",
-            State::Running => "Running",
-            State::Suspect(_) => "Suspect",
-            State::Fencing(..) => "Fencing",
-            State::Probing(_) => "Probing",
-            State::Rebuilding(..) => "Rebuilding",
-            State::Ended => "Ended",
-        };
-        if end.states.last() != Some(&state) {
-            end.states.push(state);
+        let end = &mut self.connections[id.0].ends[id.1];
+        if let Event::ProbeWritten { number, .. } = &event {
+            end.probe_qps.entry(*number).and_modify(|probe| probe.written_at = None);
         }
+        end.recovery.handle(event, self.now, &mut health);
+        end.note_state();
     }
 
-    fn execute(&mut self, host: usize, number: usize, action: Action) -> Option<Event> {
-        let now = self.now;
-        let [own, other] = self.hosts.get_disjoint_mut([host, 1 - host]).unwrap();
-        let (end, other) = (&mut own.ends[number], &other.ends[number]);
-        let epoch = end.recovery.machine().epoch();
+    /// Returns how long it takes.
+    fn execute(&mut self, id @ (number, side): EndId, action: Action) -> Duration {
+        let (now, process) = (self.now, self.process_of(id));
+        let [end, peer] = self.connections[number].ends.get_disjoint_mut([side, 1 - side]).unwrap();
         assert!(end.ended.is_none(), "an action after the last");
-        let mut verbs_call =
-            || if std::mem::take(&mut own.fails_next_call) { Err(unresolved()) } else { Ok(()) };
-        let info = |params: &EpochParams| QpSetInfo {
-            params: params.clone(),
-            qps: Vec::new(),
-            ring: Default::default(),
-            empty_targets: Vec::new(),
-            max_write: 0,
-        };
+        let on_rail = |error| PathFault { rail: Some(0), error };
         match action {
             Action::Send(SessionMsg::Open { .. }) | Action::RefreshHealth => {}
-            Action::Send(message) => {
-                self.queue(now + MS, 1 - host, Task::Event(number, Event::Message(message)))
+            Action::Send(message) => self.send(id, message),
+            Action::Fence { keeps_next } => {
+                let nic = end.qps.as_ref().map(|qps| end.nic(qps.pair()));
+                end.result = Some(end.fence(keeps_next));
+                if let Some(nic) = nic {
+                    self.destroy_later(id, nic);
+                    return self.pay(process, nic, FENCE);
+                }
             }
-            Action::Fence => {
-                let made_progress = end.qps.take().is_some_and(|qps| qps.made_progress);
-                return Some(Event::Fenced { delivered: Delivered::default(), made_progress });
-            }
-            Action::Settle(_) => {
-                assert!(end.qps.is_none() && other.qps.is_none(), "a settlement while QPs can still deliver");
-                end.settled_epoch = epoch;
-            }
-            Action::CreateQps { params, .. } => {
-                assert!(
-                    end.qps.is_none() && end.settled_epoch == epoch,
-                    "new QPs before the old are fenced and settled"
-                );
-                let created = verbs_call().map(|()| info(&params));
-                let (status, silent_since) = (Default::default(), None);
-                let qps = Qps {
-                    params,
-                    is_connected: false,
-                    is_running: false,
-                    made_progress: false,
-                    silent_since,
-                    status,
-                };
-                end.qps = created.is_ok().then_some(qps);
-                return Some(Event::QpsCreated(created));
+            Action::Settle(_) => end.settle(peer),
+            Action::CreateQps { params, nics } => {
+                let created = self.verbs_call(id).map(|()| self.at(id).create_qps(params));
+                self.at(id).result = Some(Event::QpsCreated(created.map_err(on_rail)));
+                return self.pay(process, nics[0].0, CREATE);
             }
             Action::ConnectQps(theirs) => {
-                let qps = end.qps.as_mut().filter(|qps| !qps.is_connected).expect("QPs to connect");
-                assert_eq!(qps.params, theirs.params, "the QPs of another epoch");
-                let connected = verbs_call().map(|()| info(&qps.params));
-                qps.is_connected = connected.is_ok();
-                return Some(Event::QpsConnected(connected));
-            }
-            Action::Resume => {
-                let qps = end.qps.as_mut().filter(|qps| qps.is_connected).expect("connected QPs");
-                let is_ready = |theirs: &Qps| theirs.is_connected && theirs.params == qps.params;
-                assert!(other.qps.as_ref().is_none_or(is_ready), "traffic for QPs that are not ready for it");
-                qps.is_running = true;
-            }
-            Action::CreateProbeQp { number, .. } if own.fails_to_create_probe_qps => {
-                return Some(Event::ProbeQpCreated {
-                    number,
-                    qp: Err(error!(System, "ibv_create_qp failed")),
-                });
-            }
-            Action::CreateProbeQp { number, nic, address } => {
-                assert!(end.probe_qps.insert(number, (nic, 0)).is_none(), "two probes with one number");
-                return Some(Event::ProbeQpCreated {
-                    number,
-                    qp: Ok(QpInfo { address, qpn: nic.into(), psn: 0, ece: None }),
-                });
-            }
-            Action::ConnectProbeQp { number: probe, remote, .. } => {
-                let nics = end.probe_qps.get_mut(&probe).expect("a probe QP to connect");
-                nics.1 = remote.qpn as u8;
-                let answer =
-                    verbs_call().map(|()| (QpInfo { qpn: nics.0.into(), ..remote }, Default::default()));
-                let event = Event::ProbeQpConnected {
-                    number: probe,
-                    answer: answer.map_err(|fault| fault.error.to_string()),
+                let (remote_nic, route) = (peer.nic(theirs.params.rails[0].pair), self.next_route(id));
+                let known = self.processes[process].routes.lock().failure_since(route, now - UNRESOLVED_FOR);
+                let (takes, failure) = match known {
+                    Some(error) => (Duration::ZERO, Some(error.secondary())),
+                    None => self.move_to_rtr(id, route.nic, remote_nic),
                 };
-                let done = own.probe_pool_busy_until.max(now) + MS;
-                self.queue(done, host, Task::Event(number, event));
+                let connected = failure.map_or_else(|| Ok(self.at(id).connect_qps(&theirs)), Err);
+                self.at(id).result = Some(Event::QpsConnected(connected.map_err(on_rail)));
+                return takes;
             }
-            Action::WriteProbe { number: probe, mtu, .. } => {
-                let (ours, theirs) = end.probe_qps[&probe];
-                let (sender, receiver) = if host == SENDER { (ours, theirs) } else { (theirs, ours) };
-                let (takes, mtu) =
-                    match other.probe_qps.contains_key(&probe) && self.carries(Pair { sender, receiver }) {
-                        true => (self.congestion.unwrap_or(MS), Ok(mtu.min(self.fabric_mtu))),
-                        false => (PROBE_WRITES_TIMEOUT, Err("no acknowledgement".to_owned())),
-                    };
-                let event = Event::ProbeWritten { number: probe, mtu, was_slow: takes > MS };
-                self.queue(now + takes, host, Task::Event(number, event));
+            Action::DiscardQps => {
+                if let Some(nic) = end.next.take().map(|qps| end.nic(qps.pair())) {
+                    self.destroy_later(id, nic);
+                }
             }
-            Action::DestroyProbeQp { number } => _ = end.probe_qps.remove(&number),
-            Action::PollAt(time) if end.timer.is_none_or(|timer| time < timer) => {
-                end.timer = Some(time);
-                self.queue(time, host, Task::Timer(number));
+            Action::Resume => end.resume(peer),
+            Action::CreateProbeQp { number, nic, priority, .. } => {
+                self.processes[process].counts.probes += 1;
+                let shares = Shares::from_slice(&[Share::NewProbes(nic)]);
+                let call = Some(self.call(
+                    process,
+                    (priority, Stage::Probe),
+                    shares,
+                    Job::CreateProbeQp(id, number),
+                ));
+                let probe = ProbeQp {
+                    nic,
+                    remote_nic: 0,
+                    priority,
+                    call,
+                    route: None,
+                    written_at: None,
+                    is_late: false,
+                };
+                assert!(self.at(id).probe_qps.insert(number, probe).is_none(), "two probes with one number");
+                self.poll_at(id, now + PROBE_CALL_POLL_INTERVAL);
             }
-            Action::PollAt(_) => {}
-            Action::ReleasePermit => assert!(std::mem::take(&mut end.holds_permit)),
+            Action::ConnectProbeQp { number, remote, .. } => {
+                let ProbeQp { nic, priority, .. } = end.probe_qps[&number];
+                let route = Route::new(nic, &remote.address);
+                let is_unresolved = self.processes[process].routes.lock().is_unresolved(route);
+                let shares = Share::of_probe(route, self.peer_of(id).host_id, is_unresolved);
+                let call = self.call(
+                    process,
+                    (priority, Stage::Probe),
+                    shares,
+                    Job::ConnectProbeQp(id, number, route, now),
+                );
+                let probe = self.at(id).probe_qps.get_mut(&number).unwrap();
+                (probe.remote_nic, probe.call) = (fabric::nic_at(&remote.address), Some(call));
+                probe.route = Some((route, now));
+            }
+            Action::WriteProbe { number, mtu, .. } => {
+                let probe = end.probe_qps.get_mut(&number).unwrap();
+                probe.written_at = Some(now);
+                let (nic, remote_nic, has_target) =
+                    (probe.nic, probe.remote_nic, peer.probe_qps.contains_key(&number));
+                let (takes, mtu) = match has_target
+                    && self.fabric.carries([self.port(id, nic), self.port(other(id), remote_nic)])
+                {
+                    true => (self.fabric.congestion.unwrap_or(LATENCY), Ok(mtu.min(self.fabric.mtu))),
+                    false => (PROBE_WRITES_TIMEOUT, Err("no acknowledgement".to_owned())),
+                };
+                let event = Event::ProbeWritten { number, mtu, was_slow: takes > LATENCY };
+                self.schedule(now + takes, process, Due::Event(id, event));
+            }
+            Action::DestroyProbeQp { number } => {
+                if let Some(probe) = end.probe_qps.remove(&number) {
+                    self.destroy_later(id, probe.nic);
+                }
+            }
+            Action::PollAt(time) => self.poll_at(id, time),
+            Action::PollWhenBusy if end.is_busy => self.wake(id, Priority::Failover),
+            Action::PollWhenBusy => end.wakes_when_busy = true,
+            Action::PollSiblings => {
+                for sibling in self.peer_of(id).ends.clone() {
+                    if sibling.1 == SENDER && sibling != id && self.at(sibling).rank.is_some() {
+                        self.wake(sibling, Priority::Background);
+                    }
+                }
+            }
             Action::Report(report) => end.reports.push((now, report)),
             Action::End { outcome, error, .. } => {
                 let close =
                     SessionMsg::Close { delivered: Delivered::default(), failure: Some((&error).into()) };
-                (end.qps, end.ended) = (None, Some((now, outcome, error)));
+                (end.qps, end.next, end.ended) = (None, None, Some((now, outcome, error)));
                 end.probe_qps.clear();
-                self.queue(now + MS, 1 - host, Task::Event(number, Event::Message(close)));
+                self.send(id, close);
             }
         }
-        None
+        Duration::ZERO
     }
 }
 
-impl End {
-    pub fn epoch(&self) -> u32 {
-        self.recovery.machine().epoch()
-    }
-
-    pub fn error(&self) -> &Error {
-        &self.ended.as_ref().expect("it has ended").2
-    }
-
-    /// The faults that the log has been told of.
-    pub fn faults(&self) -> Vec<&Error> {
-        self.reports
-            .iter()
-            .filter_map(|(_, report)| if let Report::Fault(error) = report { Some(error) } else { None })
-            .collect()
-    }
-
-    /// Whether each probe of `pair` passed; `None` where it proved nothing.
-    pub fn probes_of(&self, pair: Pair) -> Vec<Option<bool>> {
-        let of_pair = |(_, report): &(Instant, Report)| match report {
-            Report::Probed { pair: probed, result } if *probed == pair => {
-                Some(result.as_ref().map(Result::is_ok))
-            }
-            _ => None,
-        };
-        self.reports.iter().filter_map(of_pair).collect()
-    }
+fn other((number, side): EndId) -> EndId {
+    (number, 1 - side)
 }
 
-pub fn nic_state(nic: u8) -> NicState {
-    let address = Address {
-        link_layer: LinkLayer::Ethernet,
-        lid: 0,
-        gid: Ipv4Addr::new(10, 0, 0, nic).to_ipv6_mapped().octets(),
-        gid_index: 1,
-        roce_v2: true,
-        needs_grh: false,
-        mtu: 4096,
-        prefix_len: Some(24),
-    };
-    NicState {
-        name: format!("nic{nic}"),
-        address: Ok(address),
-        revision: 0,
-        bond_members: 1,
-        distances: vec![1; NICS.into()],
-    }
+fn task_id((number, side): EndId) -> JobId {
+    JobId::Session((2 * number + side) as u64)
 }
 
 fn retry_exceeded() -> PathFault {
     PathFault { rail: Some(0), error: error!(RetryExceeded, "IBV_WC_RETRY_EXC_ERR") }
 }
 
-fn unresolved() -> PathFault {
-    PathFault { rail: Some(0), error: error!(AddressUnresolved, "ibv_modify_qp timed out") }
+fn unresolved() -> Error {
+    error!(AddressUnresolved, "ibv_modify_qp timed out")
 }

@@ -10,7 +10,9 @@ use crate::path::Pair;
 
 fn all_faults() -> Vec<Fault> {
     let at = |host| {
-        let of_nics = (0..2).flat_map(move |nic| [Fault::PortDown(host, nic), Fault::CableCut(host, nic)]);
+        let of_nics = (0..2).flat_map(move |nic| {
+            [Fault::PortDown(host, nic), Fault::CableCut(host, nic), Fault::Silence(host, nic)]
+        });
         of_nics.chain([Fault::QpsFail(host), Fault::VerbsFail(host), Fault::Stop(host), Fault::Drill(host)])
     };
     at(SENDER).chain(at(RECEIVER)).chain([Fault::Partition]).collect()
@@ -31,17 +33,14 @@ fn run(connections: usize, scheduled: Vec<(usize, Fault)>) -> Cluster {
     }
     cluster.scheduled.clear();
     let is_back = |cluster: &Cluster| {
-        let has_probes =
-            cluster.hosts.iter().flat_map(|host| &host.ends).any(|end| !end.probe_qps.is_empty());
-        !has_probes && (0..connections).all(|number| cluster.path(number) == Some(PRIMARY))
+        let has_spare_qps = cluster.ends().any(|end| !end.probe_qps.is_empty() || end.next.is_some());
+        !has_spare_qps && (0..connections).all(|number| cluster.path(number) == Some(PRIMARY))
     };
     cluster.run_for(3 * SECOND);
     let took = cluster.run_until(200 * SECOND, is_back);
-    let ends = || cluster.hosts.iter().flat_map(|host| &host.ends);
-    assert!(took.is_some(), "{:#?}", ends().map(|end| (&end.states, &end.ended)).collect::<Vec<_>>());
-    assert!(ends().all(|end| !end.holds_permit));
+    assert!(took.is_some(), "{:#?}", cluster.ends().map(|end| (&end.states, &end.ended)).collect::<Vec<_>>());
     for pair in (0..4).map(|index| Pair { sender: index / 2, receiver: index % 2 }) {
-        assert_eq!(cluster.hosts[SENDER].paths.probe_due(pair), None, "{pair:?} seems to be probed for ever");
+        assert!(!cluster.is_probed(pair), "{pair:?} seems to be probed for ever");
     }
     cluster
 }
@@ -55,7 +54,7 @@ fn each_fault_at_each_step_is_outlived() {
             struck.extend(run(1, vec![(step, fault)]).struck);
         }
     }
-    for state in ["Running", "Suspect", "Fencing", "Probing", "Rebuilding"] {
+    for state in ["Running", "Preparing", "Suspect", "Fencing", "Probing", "Rebuilding"] {
         assert!(struck.contains(&(SENDER, state)) && struck.contains(&(RECEIVER, state)), "{state}");
     }
 }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::cluster::{BadQps, Cluster, Fault, MS, PRIMARY, RECEIVER, SECOND, SENDER, nic_state};
+use super::cluster::{Cluster, Fault, MS, PRIMARY, RECEIVER, SECOND, SENDER};
+use super::fabric::{self, BadQps};
 use crate::control::message::{QpInfo, SessionMsg};
 use crate::error::{Cause, End, Error, Kind, error};
-use crate::path::Pair;
+use crate::path::{Pair, Priority};
 use crate::recovery::probes::MAX_ANSWERED_PROBES;
-use crate::recovery::timers::{PERMIT_TIMEOUT, PROBE_LIFETIME, RESPONDER_EXTRA_HOLD};
-use crate::recovery::{Event, OutageKind, Outcome, Report};
+use crate::recovery::timers::{PROBE_LIFETIME, RESPONDER_EXTRA_HOLD};
+use crate::recovery::{Event, Outcome, Report};
 
 const HOLD: Duration = Duration::from_secs(20);
 const SHORT_HOLD: &[(&str, &str)] = &[("NCCL_KEEL_HOLD_MSEC", "20000")];
@@ -35,7 +36,7 @@ fn new_connections_share_one_probe() {
     (0..8).for_each(|_| cluster.connect());
     cluster.run_for(SECOND);
     assert!((0..8).all(|number| cluster.path(number) == Some(PRIMARY)));
-    assert_eq!(cluster.hosts[SENDER].ends.iter().flat_map(|end| end.probes_of(PRIMARY)).count(), 1);
+    assert_eq!(cluster.ends().flat_map(|end| end.probes_of(PRIMARY)).count(), 1);
     assert_eq!(cluster.end(SENDER).states, ["Connecting", "Probing", "Rebuilding", "Running"]);
 }
 
@@ -78,10 +79,10 @@ fn a_port_that_goes_down_is_left_at_once_and_both_ends_know_whose_it_is() {
 #[test]
 fn congestion_rebuilds_nothing_and_outlasts_the_hold() {
     let mut cluster = Cluster::running(SHORT_HOLD);
-    cluster.congestion = Some(80 * MS);
+    cluster.fabric.congestion = Some(80 * MS);
     cluster.run_for(HOLD / 2);
     assert_eq!(cluster.end(SENDER).states.last(), Some(&"Suspect"));
-    cluster.congestion = None;
+    cluster.fabric.congestion = None;
     cluster.run_until(SECOND, is_on_primary).unwrap();
     assert!(cluster.end(SENDER).epoch() == 0 && cluster.end(SENDER).faults().is_empty());
 }
@@ -128,25 +129,22 @@ fn a_probe_that_the_sender_does_not_finish_expires_and_counts_against_no_pair() 
     cluster.run_until(SECOND, |cluster| !cluster.end(RECEIVER).probe_qps.is_empty()).unwrap();
     cluster.strike(Fault::Stop(SENDER));
     let kept = cluster.run_until(2 * PROBE_LIFETIME, |cluster| cluster.end(RECEIVER).probe_qps.is_empty());
-    assert_eq!(kept, Some(PROBE_LIFETIME + MS));
+    assert!(kept.is_some_and(|kept| kept.abs_diff(PROBE_LIFETIME) < 10 * MS), "{kept:?}");
     cluster.repair();
     cluster.run_until(SECOND, is_on_primary).unwrap();
     assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [None, Some(true)]);
 }
 
 #[test]
-fn a_crowded_probe_pool_delays_a_connect_but_fails_no_probe_and_holds_up_no_other_handshake() {
+fn a_crowded_pool_delays_a_connect_but_fails_no_probe_and_starts_no_other() {
     for host in [SENDER, RECEIVER] {
         let mut cluster = Cluster::new(&[]);
         let crowded_for = 3 * cluster.config.probe_deadline.max(PROBE_LIFETIME) + SECOND;
-        cluster.hosts[host].probe_pool_busy_until = cluster.now + crowded_for;
+        cluster.processes[host].threads_busy_until = Some(cluster.now + crowded_for);
         cluster.connect();
-        cluster.run_until(2 * PERMIT_TIMEOUT, |cluster| !cluster.end(SENDER).holds_permit).unwrap();
-        cluster.run_until(crowded_for, is_on_primary).unwrap();
-        let probes = cluster.end(SENDER).probes_of(PRIMARY);
-        // The receiver's probes live from its answer, so only a queue at the sender makes them expire.
-        assert_eq!(probes.iter().flatten().collect::<Vec<_>>(), [&true]);
-        assert_eq!(probes.len() > 1, host == SENDER);
+        assert!(cluster.run_until(crowded_for + SECOND, is_on_primary).unwrap() > crowded_for);
+        assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [Some(true)]);
+        assert_eq!(cluster.processes[SENDER].counts.probes, 1);
     }
 }
 
@@ -154,9 +152,16 @@ fn a_crowded_probe_pool_delays_a_connect_but_fails_no_probe_and_holds_up_no_othe
 fn a_receiver_answers_a_bounded_number_of_probes() {
     let mut cluster = Cluster::running(&[]);
     for number in 100..300 {
-        let from = QpInfo { address: nic_state(0).address.unwrap(), qpn: 0, psn: 0, ece: None };
-        let probe = SessionMsg::Probe { number, nic: 0, mtu: 4096, class: Default::default(), from };
-        cluster.post(RECEIVER, 0, Event::Message(probe));
+        let from = QpInfo { address: fabric::address((SENDER, 0)), qpn: 0, psn: 0, ece: None };
+        let probe = SessionMsg::Probe {
+            number,
+            nic: 0,
+            mtu: 4096,
+            class: Default::default(),
+            from,
+            priority: Priority::Connect,
+        };
+        cluster.post((0, RECEIVER), Event::Message(probe));
     }
     cluster.run_for(SECOND);
     assert_eq!(cluster.end(RECEIVER).probe_qps.len(), MAX_ANSWERED_PROBES);
@@ -168,7 +173,7 @@ fn a_receiver_answers_a_bounded_number_of_probes() {
 fn qps_that_fail_while_their_probes_pass_give_another_pair_its_turn() {
     for bad in [BadQps::Fail, BadQps::Stall] {
         let mut cluster = Cluster::running(&[]);
-        cluster.bad_qps.insert(PRIMARY, bad);
+        cluster.fabric.bad_qps.insert(PRIMARY, bad);
         cluster.run_until(HOLD, is_on_standby).unwrap();
         assert_eq!(cluster.end(SENDER).epoch(), 2, "the same pair is tried once");
         // It looks repaired, so it is tried again, but ever more seldom.
@@ -182,7 +187,7 @@ fn qps_that_fail_while_their_probes_pass_give_another_pair_its_turn() {
 fn qps_that_fail_on_every_pair_while_probes_pass_end_in_an_error() {
     for bad in [BadQps::Fail, BadQps::Stall] {
         let mut cluster = Cluster::running(SHORT_HOLD);
-        cluster.bad_qps =
+        cluster.fabric.bad_qps =
             (0..4).map(|index| (Pair { sender: index / 2, receiver: index % 2 }, bad)).collect();
         let took = cluster.run_until(10 * HOLD, both_have_ended).unwrap();
         assert!(took > HOLD, "{took:?}");
@@ -191,20 +196,20 @@ fn qps_that_fail_on_every_pair_while_probes_pass_end_in_an_error() {
 }
 
 #[test]
-fn a_port_that_fails_on_the_way_back_makes_it_a_failover_and_doubles_the_next_delay() {
+fn a_port_that_fails_on_the_way_back_costs_no_pause_and_doubles_the_next_delay() {
     for host in [SENDER, RECEIVER] {
         let mut cluster = Cluster::running(&[]);
         cluster.strike(Fault::PortDown(host, 0));
         cluster.run_for(SECOND);
         cluster.repair();
-        let first =
-            cluster.run_until(HOLD, |cluster| cluster.end(SENDER).states.last() == Some(&"Fencing")).unwrap();
+        let first = cluster
+            .run_until(HOLD, |cluster| cluster.end(SENDER).states.last() == Some(&"Preparing"))
+            .unwrap();
+        cluster.reset_figures();
         cluster.strike(Fault::PortDown(host, 0));
-        cluster.run_until(SECOND, is_on_standby).unwrap();
-        assert_eq!(typed(cluster.end(host).faults()[1]), (Cause::PortDown, End::Local));
-        assert_eq!(typed(cluster.end(1 - host).faults()[1]), (Cause::PortDown, End::Peer));
-        let resumed = cluster.end(SENDER).reports.last().map(|(_, report)| report);
-        assert!(matches!(resumed, Some(Report::Resumed { kind: OutageKind::Fault, epoch: 2, .. })));
+        cluster.run_for(SECOND);
+        assert!(is_on_standby(&cluster) && cluster.ends().all(|end| end.epoch() == 1 && end.next.is_none()));
+        assert_eq!(cluster.connections[0].longest_pause, Duration::ZERO);
         cluster.repair();
         let second = cluster.run_until(HOLD, is_on_primary).unwrap();
         assert_eq!(
@@ -215,9 +220,25 @@ fn a_port_that_fails_on_the_way_back_makes_it_a_failover_and_doubles_the_next_de
 }
 
 #[test]
+fn a_failback_builds_its_qps_before_it_fences_however_long_that_takes() {
+    for host in [SENDER, RECEIVER] {
+        let mut cluster = Cluster::running(SHORT_HOLD);
+        cluster.strike(Fault::PortDown(host, 0));
+        cluster.run_for(SECOND);
+        cluster.repair();
+        cluster.reset_figures();
+        let is_proven = |cluster: &Cluster| cluster.end(SENDER).probes_of(PRIMARY).len() == 3;
+        cluster.run_until(HOLD, is_proven).unwrap();
+        cluster.fabric.hung.insert((host, 0));
+        assert!(cluster.run_until(10 * HOLD, is_on_primary).unwrap() > 2 * HOLD);
+        assert!(cluster.connections[0].longest_pause < 5 * MS);
+    }
+}
+
+#[test]
 fn a_small_mtu_is_believed_only_the_second_time() {
     let mut cluster = Cluster::new(&[]);
-    cluster.fabric_mtu = 1024;
+    cluster.fabric.mtu = 1024;
     cluster.connect();
     cluster.run_until(SECOND, is_on_primary).unwrap();
     assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [None, Some(true)]);
@@ -231,11 +252,7 @@ fn a_connect_fails_with_its_true_cause() {
         break_it(&mut cluster);
         cluster.connect();
         cluster.run_until(100 * SECOND, |cluster| cluster.end(SENDER).ended.is_some()).unwrap();
-        assert_eq!(
-            cluster.hosts[SENDER].paths.probe_due(PRIMARY),
-            None,
-            "other sessions would wait for its probe"
-        );
+        assert!(!cluster.is_probed(PRIMARY), "other sessions would wait for its probe");
         typed(cluster.end(SENDER).error())
     };
     let no_cables =
@@ -244,7 +261,7 @@ fn a_connect_fails_with_its_true_cause() {
     assert_eq!(failure(&|cluster| cluster.strike(Fault::Partition)), (Cause::TcpUnreachable, End::Path));
     for (host, end) in [(SENDER, End::Local), (RECEIVER, End::Peer)] {
         assert_eq!(
-            failure(&|cluster| cluster.hosts[host].fails_to_create_probe_qps = true),
+            failure(&|cluster| cluster.processes[host].fails_to_create_probe_qps = true),
             (Cause::System, end)
         );
     }
@@ -262,7 +279,7 @@ fn with_recovery_off_a_fault_is_an_error_at_both_ends() {
 #[test]
 fn a_peer_that_took_this_end_for_dead_is_not_taken_for_dead_in_turn() {
     let mut cluster = Cluster::running(&[]);
-    cluster.post(SENDER, 0, Event::End(Outcome::Failed, error!(PeerDied, "b has exited")));
+    cluster.post((0, SENDER), Event::End(Outcome::Failed, error!(PeerDied, "b has exited")));
     cluster.run_until(10 * MS, both_have_ended).unwrap();
     assert_eq!(typed(cluster.end(RECEIVER).error()), (Cause::PeerFailed, End::Peer));
 }

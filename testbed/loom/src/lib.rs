@@ -7,5 +7,3 @@ pub mod lock;
 // `fork` needs it.
 #[path = "../../../src/sys/mappings.rs"]
 pub mod mappings;
-#[path = "../../../src/session/schedule.rs"]
-pub mod schedule;

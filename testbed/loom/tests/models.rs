@@ -4,10 +4,7 @@ use std::sync::Arc;
 
 use keel_loom::fork::PerProcess;
 use keel_loom::lock::{self, SpinLock};
-use keel_loom::schedule::Schedule;
 use loom::cell::Cell;
-use loom::sync::atomic::AtomicU32;
-use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread;
 
 /// Explores every execution in which threads are interrupted at most that often.
@@ -65,27 +62,6 @@ fn no_tick_forgets_a_use_that_it_has_not_seen() {
         });
         tick(&lock);
         assert_eq!(lock.lock().get(), 0);
-    });
-}
-
-#[test]
-fn a_session_steps_after_every_wake_up_and_never_twice_at_once() {
-    struct Session {
-        schedule: Schedule,
-        inbox: [AtomicU32; 3],
-        seen: Cell<u32>,
-    }
-    model(3, || {
-        let session = Session { schedule: Schedule::default(), inbox: Default::default(), seen: Cell::new(0) };
-        assert!(session.schedule.wake() && !session.schedule.run(|| ()));
-        let session = Arc::new(session);
-        together(&session, 3, |Session { schedule, inbox, seen }, number| {
-            inbox[number as usize].store(1, Relaxed);
-            if schedule.wake() {
-                while schedule.run(|| seen.set(inbox.iter().map(|item| item.load(Relaxed)).sum())) {}
-            }
-        });
-        assert_eq!(session.seen.get(), 3);
     });
 }
 

@@ -123,7 +123,7 @@ impl World<'_> {
     }
 
     fn receive(&mut self, role: Role, epoch: u32, message: EpochMsg) {
-        self.control.of(role).on_epoch_msg(epoch, message, &Inventory::default()).unwrap();
+        self.control.of(role).on_epoch_msg(epoch, message, &Inventory::default(), None).unwrap();
         self.execute(role);
     }
 
@@ -147,7 +147,7 @@ impl World<'_> {
         self.fabric.link = Link::new(EpochParams { layout, ..params });
         self.sources.register(epoch);
         let params = message::EpochParams { rails: Vec::new(), layout, class: Default::default() };
-        self.control.of(Role::Sender).rebuild(params, &Inventory::default()).unwrap();
+        self.control.of(Role::Sender).rebuild(params, &Inventory::default(), None).unwrap();
         self.execute(Role::Sender);
     }
 
@@ -157,9 +157,9 @@ impl World<'_> {
                 Action::Send(SessionMsg::Epoch { epoch, message }) => {
                     self.control.send(Message::Epoch { to: role.opposite(), epoch, message })
                 }
-                Action::Fence => {
+                Action::Fence { .. } => {
                     let delivered = self.fence(role);
-                    self.control.of(role).on_fenced(delivered, true);
+                    self.control.of(role).on_fenced(delivered, true, false);
                 }
                 Action::Settle(theirs) => self.settle(role, &theirs),
                 Action::CreateQps { params, .. } => {

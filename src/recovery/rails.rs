@@ -1,0 +1,85 @@
+//! The rails of an epoch, with their NICs as they were when its QPs were made.
+
+use super::interface::Health;
+use crate::error::{End, Error, error};
+use crate::path::Rail;
+use crate::path::inventory::Inventory;
+use crate::rdma::fault::PathFault;
+use crate::transfer::Role;
+use crate::verbs::Address;
+
+#[derive(Default)]
+pub struct Rails(Vec<(Rail, Nics)>);
+
+struct Nics {
+    own: u8,
+    own_revision: u32,
+    own_address: Option<Address>,
+    peer: u8,
+    peer_address: Option<Address>,
+}
+
+impl Rails {
+    pub fn new(rails: &[Rail], role: Role, local: &Inventory, remote: Option<&Inventory>) -> Self {
+        let with_nics = |&rail: &Rail| {
+            let (sender, receiver) = (rail.pair.sender, rail.pair.receiver);
+            let (own, peer) = if role == Role::Sender { (sender, receiver) } else { (receiver, sender) };
+            let peer_address = remote.and_then(|remote| remote.address(peer).ok());
+            let own_address = local.address(own).ok();
+            (rail, Nics { own, own_revision: local.revision(own), own_address, peer, peer_address })
+        };
+        Self(rails.iter().map(with_nics).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Rail> {
+        self.0.iter().map(|&(rail, _)| rail)
+    }
+
+    /// This end's NIC on each rail.
+    pub fn own_nics(&self) -> impl Iterator<Item = u8> {
+        self.0.iter().map(|(_, nics)| nics.own)
+    }
+
+    /// An error means that one of this end's NICs is down.
+    pub fn own_addresses(&self, local: &Inventory) -> Result<Vec<(u8, Address)>, PathFault> {
+        let address = |(rail, nic)| Ok((nic, local.address(nic).map_err(|error| on_rail(rail, error))?));
+        self.own_nics().enumerate().map(address).collect()
+    }
+
+    /// A change of a port since the QPs were made: this end's first, and then the peer's.
+    pub fn port_fault(&self, role: Role, health: &Health) -> Option<PathFault> {
+        let own = |nics: &Nics| health.local.change_since(nics.own, nics.own_revision);
+        let peer = |nics: &Nics| {
+            let change = health.remote.as_ref()?.change_from(nics.peer, nics.peer_address.as_ref()?)?;
+            let end = if role == Role::Sender { "at the receiver, " } else { "" };
+            Some(Error::caused_by(change.cause(), format!("{end}{change}")).at(End::Peer))
+        };
+        let first = |change: &dyn Fn(&Nics) -> Option<Error>| {
+            self.0.iter().enumerate().find_map(|(rail, (_, nics))| Some(on_rail(rail, change(nics)?)))
+        };
+        first(&own).or_else(|| first(&peer))
+    }
+
+    /// Passes over each port that has come back as it was. QPs that had nothing under way outlive that.
+    pub fn ignore_flaps(&mut self, local: &Inventory) {
+        for (_, nics) in &mut self.0 {
+            let revision = local.revision(nics.own);
+            if revision != nics.own_revision && local.address(nics.own).ok() == nics.own_address {
+                nics.own_revision = revision;
+            }
+        }
+    }
+
+    /// Missing acknowledgements on a rail, which may be congestion.
+    pub fn stall(&self, rail: u8, local: &Inventory, milliseconds: u128) -> Option<PathFault> {
+        let nic = local.name_at_host(self.own_nics().nth(rail.into())?);
+        Some(on_rail(
+            rail.into(),
+            error!(Stall, "nothing sent on {nic} was acknowledged for {milliseconds} ms"),
+        ))
+    }
+}
+
+fn on_rail(rail: usize, error: Error) -> PathFault {
+    PathFault { rail: Some(rail as u8), error }
+}

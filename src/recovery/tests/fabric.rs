@@ -1,0 +1,108 @@
+//! The simulated hosts' NICs, and what the network between them carries.
+
+use std::collections::{HashMap, HashSet};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::path::Pair;
+use crate::path::inventory::{Inventory, NicState};
+use crate::verbs::{Address, LinkLayer};
+
+/// A host and one of its NICs.
+pub type Port = (usize, u8);
+
+/// What happens to data QPs on a pair whose probes pass.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BadQps {
+    Fail,
+    Stall,
+}
+
+pub struct Fabric {
+    /// By host.
+    pub inventories: Vec<Arc<Inventory>>,
+    /// Each drops every packet.
+    pub cut: HashSet<Port>,
+    /// Each drops ARP too, so a move to RTR blocks for a second and fails.
+    pub silent: HashSet<Port>,
+    /// Every call on each takes a minute.
+    pub hung: HashSet<Port>,
+    pub bad_qps: HashMap<Pair, BadQps>,
+    /// Data makes no progress, and probes take this long.
+    pub congestion: Option<Duration>,
+    /// The largest packet that the switches carry.
+    pub mtu: u32,
+}
+
+impl Fabric {
+    /// NICs 0 and 1 of a host share a PCIe switch, as do 2 and 3, and so on.
+    pub fn new(hosts: usize, nics: u8) -> Self {
+        let inventory = |host: usize| {
+            let nic = |nic: u8| NicState {
+                name: format!("nic{nic}"),
+                address: Ok(address((host, nic))),
+                revision: 0,
+                bond_members: 1,
+                distances: (0..nics).map(|other| if other / 2 == nic / 2 { 1 } else { 4 }).collect(),
+            };
+            let host = ["a", "b"].get(host).map_or_else(|| format!("host{host}"), |&name| name.to_owned());
+            Arc::new(Inventory { host, nics: (0..nics).map(nic).collect() })
+        };
+        Self {
+            inventories: (0..hosts).map(inventory).collect(),
+            cut: HashSet::new(),
+            silent: HashSet::new(),
+            hung: HashSet::new(),
+            bad_qps: HashMap::new(),
+            congestion: None,
+            mtu: 4096,
+        }
+    }
+
+    /// True if that changed it.
+    pub fn set_port(&mut self, port @ (host, nic): Port, is_up: bool) -> bool {
+        if self.is_up(port) == is_up {
+            return false;
+        }
+        let state = &mut Arc::make_mut(&mut self.inventories[host]).nics[usize::from(nic)];
+        state.address = if is_up { Ok(address(port)) } else { Err(format!("nic{nic} is down")) };
+        state.revision += 1;
+        true
+    }
+
+    pub fn carries(&self, ports: [Port; 2]) -> bool {
+        self.resolves(ports) && ports.iter().all(|&port| self.is_up(port) && !self.cut.contains(&port))
+    }
+
+    pub fn resolves(&self, ports: [Port; 2]) -> bool {
+        !ports.iter().any(|port| self.silent.contains(port))
+    }
+
+    /// How long verbs calls take that cost this many microseconds on a healthy NIC.
+    pub fn time_for(&self, port: Port, microseconds: u64) -> Duration {
+        if self.hung.contains(&port) { Duration::from_secs(60) } else { Duration::from_micros(microseconds) }
+    }
+
+    fn is_up(&self, (host, nic): Port) -> bool {
+        self.inventories[host].nics[usize::from(nic)].address.is_ok()
+    }
+}
+
+pub fn address((host, nic): Port) -> Address {
+    Address {
+        link_layer: LinkLayer::Ethernet,
+        lid: 0,
+        gid: Ipv4Addr::new(10, (host / 256) as u8, host as u8, nic).to_ipv6_mapped().octets(),
+        gid_index: 1,
+        roce_v2: true,
+        needs_grh: false,
+        mtu: 4096,
+        prefix_len: Some(8),
+    }
+}
+
+/// The NIC that has this address.
+pub fn nic_at(address: &Address) -> u8 {
+    address.gid[15]
+}
