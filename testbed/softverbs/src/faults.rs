@@ -111,7 +111,9 @@ impl Faults {
         while outcome.is_none()
             && let Some(left) = limit().checked_sub(started.elapsed())
         {
-            std::thread::sleep(left.min(RECHECK_INTERVAL));
+            std::thread::sleep(
+                left.min((started.elapsed() / 4).clamp(RECHECK_INTERVAL, 10 * RECHECK_INTERVAL)),
+            );
             outcome = retry();
         }
         self.tally(verb, |slow| slow.time += started.elapsed());

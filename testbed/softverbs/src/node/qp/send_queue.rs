@@ -5,6 +5,7 @@ mod transfer;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
 
 use libc::{EINVAL, ENOMEM};
 use rdma_sys::ibv_qp_state::{IBV_QPS_ERR, IBV_QPS_RTS};
@@ -82,11 +83,12 @@ impl Qp {
         Ok(())
     }
 
-    /// The engine's attempt at held work. Returns whether some is still held.
-    pub fn retry(&self) -> bool {
+    /// The engine's attempt at held work. If some is still held, returns for how long it has met only silence.
+    pub fn retry(&self) -> Option<Duration> {
         let state = &mut *lock(&self.state);
         state.listed = self.advance(state);
-        state.listed
+        let silent_ns = state.sends.silent_since_ns.map_or(0, |since| now_ns().saturating_sub(since));
+        state.listed.then(|| Duration::from_nanos(silent_ns))
     }
 
     fn advance(&self, state: &mut State) -> bool {
