@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::device::MAX_NICS;
 use crate::error::{Cause, End, Error, Kind};
 use crate::path::inventory::Inventory;
+use crate::path::table::Lateness;
 use crate::path::{NicSet, Priority, Rail};
 use crate::transfer::Role;
 use crate::transfer::{Delivered, QpLayout};
@@ -104,6 +105,7 @@ pub enum SessionMsg {
     /// To the sender: a call of my part has blocked, or my write is unacknowledged.
     ProbeLate {
         number: u32,
+        lateness: Lateness,
     },
     ProbeDone {
         number: u32,

@@ -25,7 +25,7 @@ pub struct Timing {
     pub retry_other: Duration,
     /// A lesser pair that has passed is taken once a better one's probe has been late for this long, at least.
     pub late_grace: Duration,
-    /// The same for a primary pair or one in use: for a session that has run, and for a new one.
+    /// The same for a primary pair or one in use: if it may only be congested, and for a new session in any case.
     pub late_grace_preferred: Duration,
     pub late_grace_at_connect: Duration,
     /// Sessions that leave a pair within this time of the first share the probes that were made since.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
-use super::table::{PathTable, ProbeResult, ProbeState, Revisions};
+use super::table::{Lateness, PathTable, ProbeResult, ProbeState, Revisions};
 use super::{NicSet, Pair, Priority, Rail, Timing};
 use crate::verbs::Address;
 
@@ -97,13 +97,13 @@ impl Planner {
                         retries.push((!is_urgent, failed.at, pair));
                     }
                 }
-                (None, Some(ProbeState::Late(since))) if now >= since => {
+                (None, Some(ProbeState::Late(since, lateness))) if now >= since => {
                     passed_over += 1;
                     let grace = match preferred {
                         true if self.current.is_empty() => timing.late_grace_at_connect,
-                        true => timing.late_grace_preferred,
+                        true if lateness == Lateness::UnacknowledgedWrites => timing.late_grace_preferred,
                         // On a starved host, calls look blocked that are not.
-                        false => (4 * table.pass_time).clamp(timing.late_grace, timing.late_grace_preferred),
+                        _ => (4 * table.pass_time).clamp(timing.late_grace, timing.late_grace_preferred),
                     };
                     let grace_ends = Some(since + grace).filter(|&end| now < end);
                     next_change = next_change.max(grace_ends);
@@ -187,7 +187,7 @@ impl Planner {
     }
 
     fn is_promising(&self, table: &PathTable, pair: Pair) -> bool {
-        let is_late = || matches!(table.probe(pair, self.priority), Some(ProbeState::Late(_)));
+        let is_late = || matches!(table.probe(pair, self.priority), Some(ProbeState::Late(..)));
         self.addresses(pair).is_ok()
             && self.result(table, pair).map_or(!is_late(), |result| result.outcome.is_ok())
     }

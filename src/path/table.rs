@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Pair, Priority, Timing};
 
 /// Of the failback delay, for a pair that flaps.
@@ -34,8 +36,14 @@ pub struct PathTable {
 pub enum ProbeState {
     /// It may only be waiting for a thread, for however long.
     Running,
-    /// Since this time, a call of it has blocked, or its writes have gone unacknowledged.
-    Late(Instant),
+    Late(Instant, Lateness),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lateness {
+    /// As when an address does not resolve. Congestion does not cause this.
+    BlockedCall,
+    UnacknowledgedWrites,
 }
 
 #[derive(Default)]

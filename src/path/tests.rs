@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::inventory::{Inventory, NicState};
 use super::planner::{Decision, Planner, Side};
-use super::table::{PathTable, ProbeState};
+use super::table::{Lateness, PathTable, ProbeState};
 use super::{NicSet, Pair, Priority, Rail, Timing};
 use crate::verbs::{Address, LinkLayer};
 
@@ -101,6 +101,8 @@ struct Search {
     current: Vec<Rail>,
     ignore_probes_before: Option<Instant>,
     subnet_prefix: Option<u8>,
+    /// How each probe that gets no result becomes late.
+    lateness: Lateness,
     table: PathTable,
     now: Instant,
     probed: Vec<(u8, u8)>,
@@ -114,6 +116,7 @@ impl Search {
             current: Vec::new(),
             ignore_probes_before: None,
             subnet_prefix: None,
+            lateness: Lateness::UnacknowledgedWrites,
             table: PathTable::default(),
             now: Instant::now(),
             probed: Vec::new(),
@@ -144,7 +147,11 @@ impl Search {
     fn launch(&mut self) -> Vec<(u8, u8)> {
         let wanted = self.decide().probe;
         wanted.iter().for_each(|&pair| {
-            self.table.set_probe(pair, Priority::Failover, Some(ProbeState::Late(self.now + DUE_AFTER)))
+            self.table.set_probe(
+                pair,
+                Priority::Failover,
+                Some(ProbeState::Late(self.now + DUE_AFTER, self.lateness)),
+            )
         });
         self.probed.extend(wanted.iter().copied().map(ends));
         wanted.into_iter().map(ends).collect()

@@ -13,7 +13,7 @@ use crate::control::refusal::{AddressOwner, Refusal};
 use crate::error::{Error, Result};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
-use crate::path::table::PathTable;
+use crate::path::table::{Lateness, PathTable};
 use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
 use crate::transfer::Delivered;
@@ -86,9 +86,10 @@ pub enum Event {
         mtu: Result<u32, String>,
         was_slow: bool,
     },
-    /// A call of the probe has blocked, or its writes are overdue. At most once for each probe.
+    /// A call of the probe has blocked, or its writes are overdue. At most once for each call or write.
     ProbeLate {
         number: u32,
+        lateness: Lateness,
     },
 }
 

@@ -53,6 +53,14 @@ struct Probe {
     return_path_works: bool,
 }
 
+impl Probe {
+    /// A call has returned, so it is no longer late.
+    fn resume(&mut self, paths: &mut PathTable) {
+        self.is_late = false;
+        paths.set_probe(self.pair, self.priority, Some(ProbeState::Running));
+    }
+}
+
 impl Prober {
     pub fn new(class: TrafficClass) -> Self {
         Self { class, running: Vec::new(), unconfirmed: Vec::new(), last_number: 0, has_created_qp: false }
@@ -129,6 +137,7 @@ impl Prober {
                 if probe.target.is_none() =>
             {
                 probe.target = Some(target);
+                probe.resume(health.paths);
                 machine.act(Action::ConnectProbeQp { number, remote, mtu, class });
             }
             Event::Message(SessionMsg::ProbeReady { answer: Err(reason), .. }) => {
@@ -137,6 +146,7 @@ impl Prober {
             Event::ProbeQpConnected { answer, .. } => {
                 failure = answer.err();
                 if let (None, Some(target)) = (&failure, probe.target) {
+                    probe.resume(health.paths);
                     machine.act(Action::WriteProbe { number, target, mtu });
                 }
             }
@@ -144,9 +154,11 @@ impl Prober {
                 (probe.passed, probe.was_slow, failure) = (mtu.clone().ok(), was_slow, mtu.err());
             }
             Event::Message(SessionMsg::ProbeDone { .. }) => probe.return_path_works = true,
-            Event::ProbeLate { .. } | Event::Message(SessionMsg::ProbeLate { .. }) if !probe.is_late => {
+            Event::ProbeLate { lateness, .. } | Event::Message(SessionMsg::ProbeLate { lateness, .. })
+                if !probe.is_late =>
+            {
                 probe.is_late = true;
-                health.paths.set_probe(pair, priority, Some(ProbeState::Late(machine.now)));
+                health.paths.set_probe(pair, priority, Some(ProbeState::Late(machine.now, lateness)));
                 if !probe.is_retry {
                     health.paths.announce();
                 }
@@ -312,7 +324,9 @@ impl Answers {
             {
                 machine.act(Action::WriteProbe { number, target, mtu: MIN_MTU });
             }
-            (Some(_), Event::ProbeLate { .. }) => machine.send(SessionMsg::ProbeLate { number }),
+            (Some(_), Event::ProbeLate { lateness, .. }) => {
+                machine.send(SessionMsg::ProbeLate { number, lateness })
+            }
             (Some(_), Event::ProbeWritten { mtu, .. }) => machine.send(match mtu {
                 Ok(_) => SessionMsg::ProbeDone { number },
                 Err(reason) => SessionMsg::ProbeReady { number, answer: Err(reason) },
@@ -351,11 +365,11 @@ fn number_in(event: &Event) -> Option<u32> {
         Event::ProbeQpCreated { number, .. }
         | Event::ProbeQpConnected { number, .. }
         | Event::ProbeWritten { number, .. }
-        | Event::ProbeLate { number }
+        | Event::ProbeLate { number, .. }
         | Event::Message(
             SessionMsg::Probe { number, .. }
             | SessionMsg::ProbeReady { number, .. }
-            | SessionMsg::ProbeLate { number }
+            | SessionMsg::ProbeLate { number, .. }
             | SessionMsg::ProbeDone { number }
             | SessionMsg::ProbeExpired { number },
         ) => Some(*number),

@@ -11,6 +11,7 @@ use super::nics::Nics;
 use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
 use crate::error::Result;
 use crate::path::routes::Route;
+use crate::path::table::Lateness;
 use crate::path::{MIN_MTU, Priority};
 use crate::rdma::aux_qp::AuxQp;
 use crate::rdma::factory::{QpAttrs, QpFactory};
@@ -134,7 +135,7 @@ impl ProbeQps {
             });
         }
         drop(guard);
-        probe.posted_at = Some(now);
+        (probe.posted_at, probe.is_late) = (Some(now), false);
         probe.poll(now)
     }
 
@@ -152,10 +153,14 @@ impl ProbeQps {
             {
                 report_connect(session, probe.number, Err(error));
             }
-            let is_late = probe.posted_at.is_some_and(|posted_at| now >= posted_at + PROBE_WRITES_DUE)
-                || probe.awaited_call().is_some_and(|call| workers.is_blocked(call, call_due));
-            (is_late && !std::mem::replace(&mut probe.is_late, true))
-                .then_some(Event::ProbeLate { number: probe.number })
+            let lateness = if probe.posted_at.is_some_and(|posted_at| now >= posted_at + PROBE_WRITES_DUE) {
+                Lateness::UnacknowledgedWrites
+            } else {
+                probe.awaited_call().filter(|&call| workers.is_blocked(call, call_due))?;
+                Lateness::BlockedCall
+            };
+            (!std::mem::replace(&mut probe.is_late, true))
+                .then_some(Event::ProbeLate { number: probe.number, lateness })
         };
         self.probes.iter_mut().filter_map(poll).collect()
     }
@@ -210,6 +215,7 @@ impl Probe {
     ) {
         let (me, shared) = (session.me.clone(), self.shared.clone());
         let rank = Rank { priority: self.priority, stage: Stage::Probe, since: Instant::now() };
+        self.is_late = false;
         shared.has_call.store(true, SeqCst);
         self.last_call = Some(session.workers.call(rank, shares, move || {
             let Some(session) = me.upgrade() else { return };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::{DUE_AFTER, MTU, Search, pair};
 use crate::path::Rail;
 use crate::path::inventory::BEYOND_SWITCH;
+use crate::path::table::Lateness::{BlockedCall, UnacknowledgedWrites};
 
 const MOMENT: Duration = Duration::from_millis(1);
 
@@ -68,14 +69,17 @@ fn a_standby_that_passed_waits_for_the_verdict_on_primary() {
 
 #[test]
 fn a_probe_of_primary_that_never_returns_is_given_up_and_sooner_once_traffic_waits() {
-    for (has_run, seconds) in [(true, 1), (false, 5)] {
+    for (has_run, lateness, waits_ms) in
+        [(true, BlockedCall, 400), (true, UnacknowledgedWrites, 1000), (false, BlockedCall, 5000)]
+    {
         let mut search = Search::new(2, &[0], &[0]);
+        (search.lateness, search.table.pass_time) = (lateness, Duration::from_millis(100));
         search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
         search.launch();
         search.now += DUE_AFTER;
         let standby = search.launch()[0];
         search.finish(standby, true);
-        search.now += Duration::from_secs(seconds) - MOMENT;
+        search.now += Duration::from_millis(waits_ms) - MOMENT;
         assert_eq!(search.rails(), []);
         search.now += MOMENT;
         assert_eq!(search.rails(), [standby]);

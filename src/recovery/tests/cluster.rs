@@ -14,7 +14,7 @@ use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
 use crate::path::inventory::Inventory;
 use crate::path::routes::{Route, RouteTable};
-use crate::path::table::PathTable;
+use crate::path::table::{Lateness, PathTable};
 use crate::path::{HostId, NicSet, Pair, Priority};
 use crate::rdma::fault::PathFault;
 use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
@@ -715,7 +715,9 @@ impl Cluster {
             end.probe_qps.iter_mut().find(|(_, probe)| !probe.is_late && is_overdue(probe))
         {
             probe.is_late = true;
-            return Some(Event::ProbeLate { number });
+            let lateness =
+                if probe.call.is_some() { Lateness::BlockedCall } else { Lateness::UnacknowledgedWrites };
+            return Some(Event::ProbeLate { number, lateness });
         }
         if end
             .probe_qps
@@ -839,11 +841,11 @@ impl Cluster {
                 );
                 let probe = self.at(id).probe_qps.get_mut(&number).unwrap();
                 (probe.remote_nic, probe.call) = (fabric::nic_at(&remote.address), Some(call));
-                probe.route = Some((route, now));
+                (probe.route, probe.is_late) = (Some((route, now)), false);
             }
             Action::WriteProbe { number, mtu, .. } => {
                 let probe = end.probe_qps.get_mut(&number).unwrap();
-                probe.written_at = Some(now);
+                (probe.written_at, probe.is_late) = (Some(now), false);
                 let (nic, remote_nic, has_target) =
                     (probe.nic, probe.remote_nic, peer.probe_qps.contains_key(&number));
                 let (takes, mtu) = match has_target
