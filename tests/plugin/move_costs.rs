@@ -139,6 +139,9 @@ fn a_cq_is_not_reused_while_its_last_qp_exists() {
         rig.verbs.inject_call(CallFault { device: Some(PRIMARY.into()), ..slow });
         receivers.move_to(STANDBY);
         receivers.move_to(PRIMARY);
+        receivers.await_no_qp_on(STANDBY);
+        let live = rig.verbs.live();
+        assert!(live.cqs >= live.qps, "two QPs share a CQ: {live:?}");
         eventually("the end of the old QP", || !exists());
         receivers.deliver();
         receivers.assert_moved_twice();
