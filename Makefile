@@ -135,8 +135,8 @@ fuzz: build
 SEED := 1
 soak: test-programs
 	@testbed/install guest wheels
-	$(OUT)/keel-faults soak --jobs 18 --faults 792 --kinds pair,pair,star --seed $(SEED)
-	$(OUT)/keel-faults soak --jobs 4 --faults 88 --kinds nccl --seed $(SEED)
+	$(OUT)/keel-faults soak --jobs 18 --faults 792 --kinds pair,pair,star --slow-verbs --seed $(SEED)
+	$(OUT)/keel-faults soak --jobs 4 --faults 88 --kinds nccl --slow-verbs --seed $(SEED)
 	testbed/rxe-vm --rails 8 $(OUT)/keel-faults soak --jobs 4 --faults 120 --kinds pair,pair,pair,star --seed $(SEED)
 
 bench-recovery: test-programs

@@ -43,15 +43,7 @@ enum Mode {
         repeats: usize,
     },
     /// Injects random faults, shared out among the jobs.
-    Soak {
-        #[arg(long)]
-        faults: u64,
-        #[arg(long, default_value_t = 1)]
-        seed: u64,
-        /// The kinds of job, which take turns.
-        #[arg(long, value_enum, value_delimiter = ',', default_value = "pair")]
-        kinds: Vec<soak::Kind>,
-    },
+    Soak(soak::Options),
 }
 
 fn main() -> Result<()> {
@@ -75,6 +67,6 @@ fn main() -> Result<()> {
             figures::print(runner.backend, &figures.concat());
             Ok(())
         }
-        Mode::Soak { faults, seed, kinds } => soak::run(&runner, faults, seed, &kinds),
+        Mode::Soak(options) => soak::run(&runner, &options),
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use keel_driver::pattern::scramble;
 use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Hosts, Layout, LinkLayer, Nic, Side, Wiring};
 use keel_rig::{Cluster, Memory, Rank, Traffic};
@@ -33,8 +33,22 @@ const FAULTS: [Fault; 13] = [
 /// The first rail carries most of the traffic, so it gets most of the faults.
 const TARGETS: [Nic; 6] = [A0, B0, A0, B0, A1, B1];
 
+#[derive(Args)]
+pub struct Options {
+    #[arg(long)]
+    faults: u64,
+    #[arg(long, default_value_t = 1)]
+    seed: u64,
+    /// The kinds of job, which take turns.
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "pair")]
+    kinds: Vec<Kind>,
+    /// Make softverbs' calls take time in half of the jobs.
+    #[arg(long)]
+    slow_verbs: bool,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Kind {
+enum Kind {
     /// Two ranks, with a connection each way.
     Pair,
     /// One rank with many peers, and busy and idle connections.
@@ -73,12 +87,13 @@ impl Rng {
 }
 
 /// Job `n` takes its kind, set-up and faults from `seed + n`, so `--jobs 1` with that seed repeats it alone.
-pub fn run(runner: &Runner, faults: u64, seed: u64, kinds: &[Kind]) -> Result<()> {
+pub fn run(runner: &Runner, options: &Options) -> Result<()> {
+    let Options { faults, seed, ref kinds, slow_verbs } = *options;
     let jobs = u64::from(runner.jobs);
     let case = |job| {
         let (seed, faults) = (seed + job, faults / jobs + u64::from(job < faults % jobs));
         let mut rng = Rng::new(seed);
-        let draw = Draw::new(&mut rng, runner.backend, faults, seed);
+        let draw = Draw::new(&mut rng, runner.backend, faults, seed, slow_verbs);
         match kinds[seed as usize % kinds.len()] {
             Kind::Pair => pair(draw, rng),
             Kind::Star => star(draw, rng),
@@ -100,7 +115,7 @@ pub fn run(runner: &Runner, faults: u64, seed: u64, kinds: &[Kind]) -> Result<()
 }
 
 impl Draw {
-    fn new(rng: &mut Rng, backend: Backend, faults: u64, seed: u64) -> Self {
+    fn new(rng: &mut Rng, backend: Backend, faults: u64, seed: u64, slow_verbs: bool) -> Self {
         Self {
             layout: Layout::two_rails(rng.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails])),
             settings: vec![
@@ -110,7 +125,7 @@ impl Draw {
                 ("NCCL_IB_QPS_PER_CONNECTION", rng.pick(&["1", "1", "2"])),
                 ("NCCL_IB_SPLIT_DATA_ON_QPS", rng.pick(&["0", "1"])),
             ],
-            cost_scale: rng.pick(&[0, 0, 1, 10]),
+            cost_scale: rng.pick(&[0, 0, 1, 10]) * u32::from(slow_verbs),
             is_on_softverbs: backend == Backend::Softverbs,
             faults,
             seed,
