@@ -59,8 +59,17 @@ pub fn cases(size: Size) -> Vec<Case> {
     let short_hold = Setup { settings: vec![("NCCL_KEEL_HOLD_MSEC", "10000")], ..on_gpu(roce(300)) };
     let gpu_receivers = Setup { hub_only_receives: true, ..on_gpu(ib(100)) };
     let in_guest = Setup { layout: Layout::two_rails(Wiring::Rails), ..roce(500) };
+    let one_handshake = Setup { settings: vec![("NCCL_KEEL_MAX_HANDSHAKES", "1")], ..ib(200) };
     let mut cases = vec![
-        bench("cable", ib(200), cable, 32, 128),
+        test("cable", ib(100), cable, 20, 140),
+        test("busy_beside_idle", ib(100), busy_beside_idle, 3, 150),
+        test("silent_nic", on_gpu(roce(200)), silent_nic, 10, 60),
+        test("short_outage", ib(50), short_outage, 3, 100),
+        test("connect_beside_silent_nic", roce(100), connect_beside_silent_nic, 6, 44),
+        test("failover_beside_silent_host", roce(100), failover_beside_silent_host, 6, 19),
+        test("connect_beside_stopped_peer", one_handshake, connect_beside_stopped_peer, 2, 92),
+        test("connect_beside_slow_query", ib(100), connect_beside_slow_query, 3, 6),
+        test("gpu_receivers", gpu_receivers.clone(), calls_to_move, 2, 90),
         bench("cable", ib(200), cable, 64, 256),
         bench("cable", ib(200), cable, 64, 2000),
         bench("busy_beside_idle", ib(50), busy_beside_idle, 4, 2016),
@@ -75,6 +84,7 @@ pub fn cases(size: Size) -> Vec<Case> {
         bench("connect_beside_stopped_peer", ib(500), connect_beside_stopped_peer, 2, 642),
         bench("connect_beside_slow_query", ib(100), connect_beside_slow_query, 2, 4),
         bench("status_beside_slow_query", ib(100), status_beside_slow_query, 1, 2),
+        bench("warnings", ib(200), warnings, 32, 128),
         bench("history", ib(500), history, 2, 2200),
         bench("gpu_receivers", gpu_receivers, calls_to_move, 1, 128),
         bench("first_and_last", in_guest, first_and_last, 1, 256).only_on(Backend::SoftRoce),
@@ -168,7 +178,15 @@ fn cable(job: &mut Star, peers: usize, connections: usize) {
         (qps_created(job) - before).saturating_sub(connections),
         2 * peers,
     );
+}
+
+fn warnings(job: &mut Star, peers: usize, connections: usize) {
+    begin_busy(job, peers, connections);
+    job.inject(&[(A0, Cable)]);
+    job.await_traffic();
+    job.sleep(AFTERMATH);
     let [at_hub, at_peer] = job.warnings();
+    assert!(at_hub > 0, "the rank did not warn");
     job.record_count("Cable pulled: warnings at its rank", at_hub, 8);
     job.record_count("Cable pulled: most warnings at a peer", at_peer, 2);
 }
