@@ -70,6 +70,10 @@ impl Faults {
             Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }
+        self.wake_session();
+    }
+
+    pub fn wake_session(&mut self) {
         (self.wakes_session, self.wakes_only_when_busy) = (true, false);
     }
 

@@ -50,6 +50,8 @@ pub struct Flusher {
     first: u64,
     /// How many shared QPs in a row have failed under it before a flush finished.
     losses: u8,
+    /// The session has been woken to open the readers.
+    has_asked: bool,
     /// That of the epoch which runs, or ran last.
     loopback: Option<Loopback>,
 }
@@ -64,6 +66,7 @@ impl Flusher {
             finished: 0,
             first: 0,
             losses: 0,
+            has_asked: false,
             loopback: None,
         }
     }
@@ -207,8 +210,10 @@ impl Flusher {
 
     #[cold]
     #[inline(never)]
-    fn ask_for_readers(&self, faults: &mut Faults) {
-        faults.wakes_session |= self.awaits_readers();
+    fn ask_for_readers(&mut self, faults: &mut Faults) {
+        if self.awaits_readers() && !std::mem::replace(&mut self.has_asked, true) {
+            faults.wake_session();
+        }
     }
 
     /// A QP under the readers has failed.
@@ -282,6 +287,7 @@ impl Flusher {
         faults: &mut Faults,
         opened: Result<Box<Readers>, Fault>,
     ) -> Option<Box<Readers>> {
+        self.has_asked = false;
         let State::Unopened { failed } = &mut self.state else { return opened.ok() };
         let failed = failed.take();
         match opened {
@@ -310,6 +316,7 @@ impl Flusher {
 
     /// Gives up the readers. Flushes wait from now until [`Self::settle`].
     pub fn take_readers(&mut self) -> Option<Box<Readers>> {
+        self.has_asked = false;
         match std::mem::replace(&mut self.state, State::Stopped { failed: None }) {
             State::Settled => None,
             State::Reading(readers) => Some(readers),

@@ -261,7 +261,7 @@ impl Comm {
 
     /// Whether a request is open, or a send waits for its credit.
     pub fn is_busy(&self) -> bool {
-        self.open_requests() > 0 || self.waits().credit.is_some()
+        self.open_requests() > 0 || self.flusher.is_busy() || self.waits().credit.is_some()
     }
 
     /// Has the session woken by the next `test` that has to wait, or by the first tick that finds it busy.

@@ -117,5 +117,5 @@ impl Test<'_> {
 
 #[inline(always)]
 fn pending_if_well(qps: &QpSet, faults: &Faults) -> Option<Tested> {
-    (!qps.has_fault() && faults.failure().is_none()).then_some(Tested::Pending)
+    (!qps.has_fault() && faults.failure().is_none() && !faults.wakes_session).then_some(Tested::Pending)
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::interface::{Action, Health, PeerStatus, Report};
 use super::outage::{Outage, OutageKind};
 use super::state::{Machine, State};
-use super::timers::{self, HEALTH_REFRESH_INTERVAL, MIN_STALL_HOLD, RESPONDER_EXTRA_HOLD};
+use super::timers::{
+    self, HEALTH_REFRESH_INTERVAL, MIN_STALL_HOLD, MIN_UNANSWERED_HOLD, RESPONDER_EXTRA_HOLD,
+};
 use crate::control::message::SessionMsg;
 use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
@@ -39,6 +41,9 @@ pub fn check_initiator(
         OutageKind::Fault => (!only_waits_for_stopped_peer(outage, liveness), hold),
         OutageKind::Stall => {
             let may_work = |planner: &Planner| match is_responsive {
+                true if config.recovery => {
+                    planner.has_prospect(health.paths) || planner.current_has_prospect(health.paths)
+                }
                 true => planner.current_has_prospect(health.paths),
                 false => planner.current_has_passed(health.paths),
             };
@@ -48,7 +53,7 @@ pub fn check_initiator(
     };
     let time_left = limit.checked_sub(outage.held.advance(now, counts));
     let has_expired = time_left.is_none();
-    let unreachable = outage.unreachable.advance(now, liveness == Liveness::Unreachable);
+    let unreachable = outage.unanswered.advance(now, liveness == Liveness::Unreachable);
     let (kind, age) = (outage.kind, outage.age(now));
 
     if kind != OutageKind::Connect {
@@ -88,7 +93,12 @@ pub fn check_responder(machine: &mut Machine, health: &Health) -> Result<()> {
     let counts =
         is_unplanned && !only_waits_for_stopped_peer(outage, liveness) || liveness == Liveness::Unreachable;
     let (age, held) = (outage.age(now), outage.held.advance(now, counts));
-    if !leaves_it_to_sender && held > limit + RESPONDER_EXTRA_HOLD {
+    // Much of `held` may have been queueing, so one late answer of the sender's must not end it.
+    let on_its_own = outage.unanswered.advance(now, !leaves_it_to_sender);
+    if on_its_own > limit.min(MIN_UNANSWERED_HOLD)
+        && !leaves_it_to_sender
+        && held > limit + RESPONDER_EXTRA_HOLD
+    {
         return Err(timeout_error(machine, config.hold, None, health));
     }
     if leaves_it_to_sender && held > limit && !std::mem::replace(&mut outage.has_sent_hold, true) {

@@ -33,8 +33,8 @@ pub struct Outage {
     pub distrusts_probes: bool,
     /// The time that counts against the hold.
     pub held: Stopwatch,
-    /// The time for which the peer's host has not answered.
-    pub unreachable: Stopwatch,
+    /// The time for which the peer has not answered: its host at the sender, and its process at the receiver.
+    pub unanswered: Stopwatch,
     /// A probe of the path in use has failed during this stall.
     pub path_has_failed: bool,
     /// It has been reported as a fault.
@@ -57,7 +57,7 @@ impl Outage {
             is_urgent: kind != OutageKind::Fault,
             distrusts_probes: false,
             held: Stopwatch::start(now),
-            unreachable: Stopwatch::start(now),
+            unanswered: Stopwatch::start(now),
             path_has_failed: false,
             is_reported: false,
             has_reported_gpu_limit: false,

@@ -12,8 +12,11 @@ use super::timers::JOB_BLOCKED_AFTER;
 use crate::path::routes::Route;
 use crate::path::{HostId, Priority};
 
-/// Jobs that have not blocked. Verbs calls mostly wait for firmware, so this may exceed the cores.
-const MAX_ACTIVE: usize = 12;
+/// Jobs that have not blocked. Verbs calls mostly wait for firmware, so this may exceed the cores. It is more than one
+/// NIC or host may have, so a slow one leaves room too.
+const MAX_ACTIVE: usize = 18;
+/// Those of them that hold no share, and so only compute.
+const MAX_COMPUTING: usize = 4;
 /// With those that have. It is more than a sick NIC and a sick host can hold together.
 const MAX_RUNNING: usize = 95;
 
@@ -87,7 +90,7 @@ impl Share {
         match self {
             // Those of three hosts, which is how many it takes to show that the NIC is at fault.
             Self::ProbesOnNic(_) => 24,
-            Self::Nic(_) | Self::Host(_) => 16,
+            Self::Nic(_) | Self::Host(_) => 14,
             Self::NewProbes(_) | Self::ProbesToHost(_) | Self::UnresolvedProbes => 8,
             Self::NicAndHost(..) | Self::Cleanup(_) => 6,
             Self::ProbesOfRoute(_) => 1,
@@ -125,7 +128,7 @@ struct Waiting<J> {
 
 struct Running<J> {
     id: JobId,
-    priority: Priority,
+    rank: Rank,
     /// When its latest call began.
     since: Instant,
     shares: Shares,
@@ -165,8 +168,8 @@ impl<J> Queue<J> {
             let shares = self.waiting[&id].shares.clone();
             let Some(full) = self.first_full(&shares, rank.priority) else {
                 let job = self.waiting.remove(&id)?.job;
-                let (priority, refused) = (rank.priority, Shares::new());
-                self.running.push(Running { id, priority, since: now, shares, again: None, refused });
+                let refused = Shares::new();
+                self.running.push(Running { id, rank, since: now, shares, again: None, refused });
                 return Some((id, job));
             };
             self.waiting.get_mut(&id)?.parked_on = Some(full);
@@ -181,11 +184,11 @@ impl<J> Queue<J> {
     pub fn acquire(&mut self, id: JobId, shares: Shares, priority: Priority, now: Instant) -> bool {
         let Some(index) = self.running.iter().position(|running| running.id == id) else { return true };
         let running = &mut self.running[index];
-        (running.since, running.priority) = (now, priority.min(running.priority));
+        (running.since, running.rank.priority) = (now, priority.min(running.rank.priority));
         if running.shares == shares {
             return true;
         }
-        let (priority, held) = (running.priority, std::mem::take(&mut running.shares));
+        let (priority, held) = (running.rank.priority, std::mem::take(&mut running.shares));
         let has_room = self.first_full(&shares, priority).is_none();
         let running = &mut self.running[index];
         *if has_room { &mut running.shares } else { &mut running.refused } = shares;
@@ -195,10 +198,11 @@ impl<J> Queue<J> {
 
     pub fn finish(&mut self, id: JobId) {
         let Some(index) = self.running.iter().position(|running| running.id == id) else { return };
-        let Running { shares, again, refused, .. } = self.running.swap_remove(index);
+        let Running { rank: own, shares, again, refused, .. } = self.running.swap_remove(index);
         self.unpark(&shares);
         if let Some((rank, job)) = again {
-            self.submit(id, rank, refused, job);
+            // One that was refused has not finished, and keeps its place.
+            self.submit(id, rank.or((!refused.is_empty()).then_some(own)), refused, job);
         } else if self.waiting.is_empty() {
             // A burst must not leave its memory behind.
             self.waiting.shrink_to(16);
@@ -221,8 +225,10 @@ impl<J> Queue<J> {
     /// Whether [`Self::pop`] is worth a call.
     pub fn may_start(&self, now: Instant) -> bool {
         self.ready.first().is_some_and(|(rank, _)| {
+            let computing = self.active(now).filter(|running| running.shares.is_empty()).count();
             self.running.len() < MAX_RUNNING
                 && self.active(now).count() < allowance(MAX_ACTIVE, rank.priority)
+                && computing < allowance(MAX_COMPUTING, rank.priority)
         })
     }
 

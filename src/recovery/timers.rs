@@ -91,6 +91,8 @@ pub const STALL_BACKOFF_RESET: Duration = ms(60_000);
 pub const MIN_STALL_HOLD: Duration = ms(2000);
 /// The receiver's hold is this much longer: the sender knows what was tried, so its error should come first.
 pub const RESPONDER_EXTRA_HOLD: Duration = ms(1000);
+/// The receiver ends its hold by itself only after this much of it, or all, with no answer from the sender.
+pub const MIN_UNANSWERED_HOLD: Duration = ms(10_000);
 /// A fault this soon after a recovery that moved nothing continues that recovery's hold.
 pub const RELAPSE_WINDOW: Duration = ms(60_000);
 /// A longer gap between two polls means that this process was stopped itself, and counts as `GAP_WHILE_STOPPED`.

@@ -10,7 +10,7 @@ use super::{Session, flush, memory};
 use crate::comm::ProgressMark;
 use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
-use crate::error::{Error, Result, error};
+use crate::error::{Cause, Error, Result, error};
 use crate::observe::counters::Counters;
 use crate::observe::thread_counters;
 use crate::path::routes::Route;
@@ -81,8 +81,8 @@ impl EpochResources {
         }
         let rails: Vec<_> =
             nics.into_iter().map(|(nic, address)| (self.nics.get(nic).clone(), address)).collect();
-        let created = QpSet::build(&self.factory, &mut self.cqs, session.role, &rails, params)
-            .inspect_err(|_| self.cqs.clear())
+        let created = self
+            .build(session, &rails, params)
             .map_err(|error| PathFault { rail: None, error })
             .and_then(|(qps, ours)| {
                 let register = if self.running.is_empty() { memory::move_to } else { memory::prepare_move };
@@ -91,6 +91,23 @@ impl EpochResources {
             });
         self.cqs.keep_only(&session.device.members);
         Ok(Event::QpsCreated(created))
+    }
+
+    fn build(
+        &mut self,
+        session: &Session,
+        rails: &[(Arc<Nic>, Address)],
+        params: EpochParams,
+    ) -> Result<(QpSet, QpSetInfo)> {
+        let built = QpSet::build(&self.factory, &mut self.cqs, session.role, rails, params.clone());
+        let Err(error) = &built else { return built };
+        self.cqs.clear();
+        // A limit, Keel's or the device's, may have been reached only because its old QPs still wait for their turn.
+        if matches!(error.cause(), Cause::LimitReached | Cause::System) && !self.retired.is_empty() {
+            self.destroy_retired_qps();
+            return self.build(session, rails, params);
+        }
+        built
     }
 
     pub fn connect(&mut self, session: &Session, theirs: &QpSetInfo) -> Result<Event> {

@@ -36,6 +36,10 @@ pub(super) fn resume(
     (rails.iter().any(|(nic, _)| !memory::is_near(session, nic)), last.and_then(Loopback::release))
 }
 
+pub(super) fn awaits_readers(session: &Session) -> bool {
+    session.with_comm(|comm| comm.flusher.unopened()).is_ok_and(|unopened| unopened.is_some())
+}
+
 /// Opens readers, if a flush waits for them.
 pub(super) fn open_readers(session: &Session) {
     if let Ok(Some((loopback, losses))) = session.with_comm(|comm| comm.flusher.unopened()) {

@@ -85,10 +85,9 @@ impl SessionTask {
         if self.take_events(session)? == Progress::AwaitsShares {
             return Ok(Progress::AwaitsShares);
         }
-        // Also after the end: what a peer sent before it left must still be flushed.
-        flush::open_readers(session);
         if self.pending.has_ended {
-            return Ok(Progress::Done);
+            // What a peer sent before it left must still be flushed.
+            return Ok(self.open_readers(session));
         }
         let has_run = self.recovery.machine().has_run();
         let death = death.map(|death| if has_run { death } else { death.context("cannot connect") });
@@ -113,7 +112,24 @@ impl SessionTask {
         if let Some(time) = next_poll.filter(|&time| self.pending.timer.is_none_or(|timer| time < timer)) {
             session.at(*self.pending.timer.insert(time), |session| session.wake_as(Priority::Background));
         }
-        Ok(Progress::Done)
+        // Last, since a fence finishes every flush by itself.
+        Ok(self.open_readers(session))
+    }
+
+    /// Gives the comm its loopback QPs, if a flush waits for them.
+    fn open_readers(&self, session: &Session) -> Progress {
+        if flush::awaits_readers(session) {
+            let nics = session.nics().into_iter().map(|nic| nic as u8);
+            if !session.workers.acquire(
+                session.id,
+                Share::of_qps(nics, session.peer.host_id()),
+                Priority::Failover,
+            ) {
+                return Progress::AwaitsShares;
+            }
+            flush::open_readers(session);
+        }
+        Progress::Done
     }
 
     /// Carries out the actions that are left, and then handles the events that are in the inbox now.
@@ -169,6 +185,10 @@ impl SessionTask {
         match action {
             Action::CreateQps { nics, .. } => Some(Share::of_qps(nics.iter().map(|(nic, _)| *nic), host)),
             Action::ConnectQps(_) => Some(Share::of_qps(self.epoch.next_nics(), host)),
+            // It may have to make a loopback QP.
+            Action::Resume if session.role == Role::Receiver => {
+                Some(Share::of_qps(self.epoch.next_nics(), host))
+            }
             Action::Fence { keeps_next: true } => Some(Share::of_qps(self.epoch.running_nics(), host)),
             Action::Fence { .. } | Action::End { .. } => Some(self.all_shares(session)),
             _ => None,

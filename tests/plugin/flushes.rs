@@ -192,6 +192,22 @@ fn deregistering_under_a_read_that_hangs_stops_it_and_spares_other_flushes() {
 }
 
 #[test]
+fn a_connection_with_only_a_flush_open_moves_before_an_idle_one() {
+    case().run(|rig, net| {
+        let _idle = net.pair(0, 2)?;
+        let connection = Connection::new(rig, net.pair(0, 2)?)?;
+        connection.receive(1)?;
+        fail_read(rig, 1, WorkFault::NO_ANSWER);
+        let flush = connection.flush()?;
+        rig.fabric.link("soft2").down();
+        flush.wait_for(TIMEOUT)?;
+        connection.deliver(2)?;
+        assert_eq!(sessions().iter().filter(|end| end["state"] == "running" && end["epoch"] == 0).count(), 2);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_final_flush_replaces_a_qp_that_does_not_answer() {
     case().run(|rig, net| {
         let connection = Connection::new(rig, net.pair(0, 2)?)?;

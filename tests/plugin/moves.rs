@@ -117,6 +117,41 @@ fn a_port_that_fails_during_failback_is_a_fault_and_no_failback() {
     });
 }
 
+#[test]
+fn a_move_that_finds_no_room_for_its_qps_first_destroys_its_old_ones() {
+    case().run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        // The first is the probe's.
+        let no_room = CallFault { nth: 2, errno: Some(libc::ENOMEM), ..CallFault::next(Verb::CreateQp) };
+        rig.verbs.inject_call(CallFault { device: Some("soft3".into()), ..no_room });
+        rig.fabric.link("soft2").down();
+        pair.transfer(SLOT, 1)?;
+        await_path("soft0 -> soft3");
+        assert!(rig.verbs.clear_faults() == 0 && sessions().iter().all(|end| end["epoch"] == 1));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_failback_with_no_room_for_two_sets_of_qps_fences_first_and_is_no_fault() {
+    let case = case().set("NCCL_KEEL_FAILBACK_MSEC", 50).set("NCCL_IB_QPS_PER_CONNECTION", 4);
+    case.run(|rig, net| {
+        let pair = net.pair(0, 2)?;
+        rig.fabric.link("soft2").down();
+        pair.transfer(SLOT, 1)?;
+        await_path("soft0 -> soft3");
+        let faults = count_warnings(&["fault:"]);
+        // Two probes go before it.
+        let no_room =
+            CallFault { nth: 4, errno: Some(libc::ENOMEM), times: 2, ..CallFault::next(Verb::CreateQp) };
+        rig.verbs.inject_call(CallFault { device: Some("soft2".into()), ..no_room });
+        rig.fabric.link("soft2").up();
+        await_path("soft0 -> soft2");
+        assert_eq!((rig.verbs.clear_faults(), count_warnings(&["fault:"])), (0, faults));
+        pair.transfer(SLOT, 2)
+    });
+}
+
 fn cut_switch(rig: &Rig, devices: [&str; 2]) {
     devices.iter().for_each(|device| rig.fabric.link(device).down());
 }

@@ -670,6 +670,7 @@ impl Cluster {
         let nics = match action {
             Action::CreateQps { nics, .. } => [Some(nics[0].0), None],
             Action::ConnectQps(_) => [next, None],
+            Action::Resume if id.1 == RECEIVER => [next, None],
             Action::Fence { keeps_next: true } => [running, None],
             Action::Fence { .. } | Action::End { .. } => [running, next],
             _ => return true,

@@ -36,12 +36,12 @@ fn a_waiting_job_gains_rank_and_a_running_one_runs_once_more_afterwards() {
 #[test]
 fn background_work_leaves_room_and_blocked_jobs_make_room() {
     let (mut queue, now) = (Queue::default(), Instant::now());
-    (0..100).for_each(|number| submit(&mut queue, number, Background, &[], now));
-    assert_eq!(start_all(&mut queue, now).len(), 8);
+    (0..100).for_each(|number| submit(&mut queue, number, Background, &[Share::Nic(number as u8)], now));
+    assert_eq!(start_all(&mut queue, now).len(), 12);
     (100..200).for_each(|number| submit(&mut queue, number, Failover, &[], now));
     assert_eq!(start_all(&mut queue, now), [100, 101, 102, 103]);
     assert_eq!(queue.next_start(now), Some(now + JOB_BLOCKED_AFTER));
-    assert_eq!(start_all(&mut queue, now + JOB_BLOCKED_AFTER).len(), 12);
+    assert_eq!(start_all(&mut queue, now + JOB_BLOCKED_AFTER).len(), 4);
 }
 
 #[test]
@@ -54,9 +54,15 @@ fn a_job_is_blocked_by_its_own_call_or_by_blocked_holders_and_not_by_a_long_queu
         [0, 19, 99].map(|number| queue.is_blocked(JobId::Session(number), JOB_BLOCKED_AFTER, then))
     };
     start_all(&mut queue, now);
-    assert_eq!([is_blocked(&queue, 0), is_blocked(&queue, 1)], [[false; 3], [true, false, false]]);
-    start_all(&mut queue, now + JOB_BLOCKED_AFTER);
-    assert_eq!(is_blocked(&queue, 2), [true, true, false]);
+    assert_eq!([is_blocked(&queue, 0), is_blocked(&queue, 1)], [[false; 3], [true, true, false]]);
+}
+
+#[test]
+fn the_backlog_of_a_slow_nic_leaves_room_for_another() {
+    let (mut queue, now) = (Queue::default(), Instant::now());
+    (0..100).for_each(|number| submit(&mut queue, number, Failover, &[Share::Nic(0)], now));
+    submit(&mut queue, 100, Failover, &[Share::Nic(1)], now);
+    assert_eq!(start_all(&mut queue, now).last(), Some(&100));
 }
 
 #[test]

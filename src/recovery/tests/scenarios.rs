@@ -123,6 +123,28 @@ fn neither_waiting_for_a_stopped_peer_nor_being_stopped_uses_up_the_hold() {
 }
 
 #[test]
+fn a_receiver_that_has_queued_for_longer_than_its_hold_outlives_a_moment_without_answers() {
+    let mut cluster = Cluster::running(SHORT_HOLD);
+    cluster.processes[SENDER].threads_busy_until = Some(cluster.now + 2 * HOLD);
+    cluster.strike(Fault::PortDown(SENDER, 0));
+    cluster.run_for(HOLD + 5 * SECOND);
+    cluster.strike(Fault::Stop(SENDER));
+    cluster.run_for(2 * SECOND);
+    cluster.repair();
+    cluster.run_until(HOLD, is_on_primary).unwrap();
+}
+
+#[test]
+fn a_stall_outlasts_the_hold_while_the_probe_of_a_standby_waits_for_a_thread() {
+    let mut cluster = Cluster::running(SHORT_HOLD);
+    cluster.strike(Fault::CableCut(SENDER, 0));
+    let has_written = |end: &super::end::End| end.probe_qps.values().any(|probe| probe.written_at.is_some());
+    cluster.run_until(HOLD, |cluster| has_written(cluster.end(SENDER))).unwrap();
+    cluster.processes[SENDER].threads_busy_until = Some(cluster.now + 2 * HOLD);
+    assert!(cluster.run_until(3 * HOLD, is_on_standby).unwrap() > 2 * HOLD);
+}
+
+#[test]
 fn a_probe_that_the_sender_does_not_finish_expires_and_counts_against_no_pair() {
     let mut cluster = Cluster::new(&[]);
     cluster.connect();
