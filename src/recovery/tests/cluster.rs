@@ -365,7 +365,7 @@ impl Cluster {
 
     fn schedule(&mut self, time: Instant, process: usize, due: Due) {
         self.last_number += 1;
-        assert!(self.last_number < 1_000_000 + 2000 * self.connections.len() as u64, "the policy spins");
+        assert!(self.last_number < 1_000_000 + 1000 * self.connections.len() as u64, "the policy spins");
         self.due.insert((time, self.last_number), (process, due));
     }
 
@@ -460,7 +460,7 @@ impl Cluster {
             }
             Due::Submit(id, rank, shares, job) => self.submit(process, id, rank, shares, job),
             Due::Return(id, job, failure) => self.on_return(process, id, job, failure),
-            Due::Dispatch => self.processes[process].next_dispatch = None,
+            Due::Dispatch => _ = self.processes[process].next_dispatch.take_if(|time| *time <= now),
         }
         self.dispatch(process);
     }

@@ -74,6 +74,7 @@ struct Figures {
     all_moved: Duration,
     counts: Counts,
     failback_pause: Duration,
+    failback_counts: Counts,
 }
 
 fn pull_cable(peers: usize, busy: usize, idle: usize) -> Figures {
@@ -85,19 +86,29 @@ fn pull_cable(peers: usize, busy: usize, idle: usize) -> Figures {
     cluster.repair();
     settle(&mut cluster, 0..busy + idle, 0);
     assert!(cluster.ends().all(|end| end.epoch() == 2));
-    Figures { busy_pause, all_moved, counts, failback_pause: longest_pause(&cluster, 0..busy) }
+    Figures {
+        busy_pause,
+        all_moved,
+        counts,
+        failback_pause: longest_pause(&cluster, 0..busy),
+        failback_counts: cluster.processes[0].counts,
+    }
 }
 
 #[test]
 fn a_pulled_cable_costs_a_probe_each_way_for_each_peer_and_a_fixed_amount_for_each_connection() {
     for (peers, connections) in [(3, 500), (50, 200), (300, 1200)] {
-        let Figures { counts, failback_pause, .. } = pull_cable(peers, connections, 0);
+        let Figures { counts, failback_pause, failback_counts, .. } = pull_cable(peers, connections, 0);
         assert_eq!(counts.probes, 2 * peers);
         assert!(counts.messages <= 8 * connections + 10 * peers, "{counts:?}");
         assert!(counts.verbs_calls <= 8 * connections + 14 * peers, "{counts:?}");
         assert!(counts.jobs <= 10 * connections + 20 * peers, "{counts:?}");
         assert!(counts.peak_queued <= 2 * connections + 2 * peers, "{counts:?}");
         assert!(failback_pause < 10 * MS, "{failback_pause:?}");
+        assert!(
+            failback_counts.probes <= 4 * peers && failback_counts.jobs <= 30 * connections + 40 * peers,
+            "{failback_counts:?}"
+        );
     }
 }
 
@@ -229,7 +240,7 @@ fn at_full_size() {
         (1000, 4000, 0),
         (10_000, 40_000, 0),
     ] {
-        let Figures { busy_pause, all_moved, counts, failback_pause } = pull_cable(peers, busy, idle);
+        let Figures { busy_pause, all_moved, counts, failback_pause, .. } = pull_cable(peers, busy, idle);
         let [busy_pause, all_moved, failback_pause] =
             [busy_pause, all_moved, failback_pause].map(|time| time.as_secs_f32());
         let Counts { probes, messages, verbs_calls, peak_queued, .. } = counts;

@@ -60,7 +60,12 @@ fn retry_held_work(node: &Node) -> Option<Duration> {
     let started = Instant::now();
     let mut qps = mem::take(&mut *lock(&node.held));
     let mut least_silence = Duration::MAX;
-    qps.retain(|qp| qp.retry().inspect(|&silence| least_silence = least_silence.min(silence)).is_some());
+    qps.retain(|qp| {
+        qp.upgrade()
+            .and_then(|qp| qp.retry())
+            .inspect(|&silence| least_silence = least_silence.min(silence))
+            .is_some()
+    });
     let mut held = lock(&node.held);
     held.append(&mut qps);
     // Thousands of held QPs must not take a whole core.

@@ -14,7 +14,7 @@ use std::io;
 use std::os::fd::IntoRawFd;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use softverbs_control::dir::FabricDir;
 use softverbs_control::shared::{MAX_MEMBERS, SharedState, map_file};
@@ -38,7 +38,7 @@ pub struct Node {
     pub local: Arc<Peer>,
     pub objects: Mutex<Objects>,
     /// QPs whose work the engine must try again.
-    pub held: Mutex<Vec<Arc<Qp>>>,
+    pub held: Mutex<Vec<Weak<Qp>>>,
     nics: OnceLock<Vec<Nic>>,
     peers: Mutex<HashMap<u32, Arc<Peer>>>,
     handles: AtomicU32,

@@ -76,7 +76,7 @@ impl Qp {
                 unsafe { work.keep_inline_data() };
             }
             if !std::mem::replace(&mut state.listed, true) {
-                lock(&self.nic().node.held).extend(self.this.upgrade());
+                lock(&self.nic().node.held).push(self.this.clone());
                 self.nic().node.local.member.wake();
             }
         }
