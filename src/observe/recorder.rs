@@ -1,13 +1,15 @@
 //! The process's event recorder. Its lock is the last in every order, and the data path never takes it.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::clock::now_ns;
 use super::dump::{Dump, Requests};
 use super::event::{Class, Event};
-use super::event_ring::{EventRing, Line};
+use super::event_ring::{EventRing, Line, Retention};
 use super::origin::Origin;
 use super::request_log::Record;
 use super::status::{Fault, WithCause};
@@ -18,6 +20,8 @@ use crate::sys::fork::{self, PerProcess};
 mod tests;
 
 const RECENT_FAULTS: usize = 16;
+/// The pause that ends a burst of events of one type.
+pub(crate) const BURST_GAP: Duration = Duration::from_secs(10);
 
 static RECORDER: PerProcess<Recorder> = PerProcess::empty();
 
@@ -33,6 +37,16 @@ impl Event {
     /// Hands the event to the process's recorder.
     pub fn record(self) {
         get().record(self);
+    }
+
+    /// The same for an event that explains others, and is to outlast them.
+    pub(crate) fn record_cause(self) {
+        get().record_as(self, |_, _| Retention::Cause);
+    }
+
+    /// The same for a type that comes in bursts. The first of a burst is kept as a cause.
+    pub(crate) fn record_first_as_cause(self) {
+        get().record_as(self, State::note_burst);
     }
 }
 
@@ -55,6 +69,8 @@ struct State {
     dropped_since_drain: u64,
     trace: Option<Trace>,
     stream_timestamps: StreamTimestamps,
+    /// The time of the last event of each type that comes in bursts.
+    bursts: BTreeMap<String, u64>,
 }
 
 struct Trace {
@@ -75,9 +91,15 @@ pub enum Drained {
 
 impl Recorder {
     pub fn record(&self, event: Event) {
+        self.record_as(event, |_, _| Retention::Ordinary);
+    }
+
+    fn record_as(&self, event: Event, retention: impl FnOnce(&mut State, &Event) -> Retention) {
         let mut state = self.lock_with_reached_events();
         // Stamped under the lock, so that the order of events is the order of their times.
-        state.insert(&Event { time_ns: now_ns(), ..event });
+        let event = Event { time_ns: now_ns(), ..event };
+        let retention = retention(&mut state, &event);
+        state.insert(&event, retention);
     }
 
     /// Holds the event back until its ticket is stamped. `None`, and a drop, if too many wait.
@@ -96,7 +118,7 @@ impl Recorder {
     fn lock_with_reached_events(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         for event in state.stream_timestamps.take_reached() {
-            state.insert(&event);
+            state.insert(&event, Retention::Ordinary);
         }
         state
     }
@@ -209,15 +231,22 @@ impl Recorder {
 }
 
 impl State {
-    fn insert(&mut self, event: &Event) {
+    fn note_burst(&mut self, event: &Event) -> Retention {
+        match self.bursts.insert(event.kind.clone(), event.time_ns) {
+            Some(last) if event.time_ns < last + BURST_GAP.as_nanos() as u64 => Retention::Ordinary,
+            _ => Retention::Cause,
+        }
+    }
+
+    fn insert(&mut self, event: &Event, retention: Retention) {
         self.recorded += 1;
         let line = Line::of(event, self.recorded);
         if let Some(trace) = &mut self.trace {
-            trace.dropped += trace.events.push(event.class, line.clone(), 0);
+            trace.dropped += trace.events.push(event.class, retention, line.clone(), 0);
         }
         // Every long job outgrows the ring of steps, which is no loss to report unless somebody drains them.
         let is_missed = event.class != Class::Step || self.drained > 0;
-        let evicted = self.kept.push(event.class, line, self.drained);
+        let evicted = self.kept.push(event.class, retention, line, self.drained);
         self.count_drops(if is_missed { evicted } else { 0 });
     }
 

@@ -88,6 +88,7 @@ impl EventLoop {
                 std::thread::sleep(TICK);
             }
         }
+        self.log_dedup.log_final_summaries();
     }
 
     fn run_once(
@@ -145,6 +146,7 @@ impl EventLoop {
     fn tick(&mut self, backlogs: &mut Backlogs, now: Instant, elapsed: Duration) {
         self.control.tick(now);
         self.ports.tick();
+        self.log_dedup.log_due_summaries(now);
         self.handler.tick(now);
         let mut traced = Vec::new();
         COMMS.visit_active(|CommSlot { comm, session, .. }| {
@@ -188,11 +190,12 @@ impl EventLoop {
             ControlEvent::Refused => self.dead_peers.suspect(peer.key, now),
             ControlEvent::Retired(death) => {
                 let is_missed = !self.sessions.with_peer(peer.key).is_empty();
-                let event = match death.filter(|_| is_missed) {
-                    Some(death) => Event::error("peer_died", &death),
-                    None => Event::lifecycle("peer_left"),
-                };
-                event.text("peer", &peer.name).record();
+                match death.filter(|_| is_missed) {
+                    Some(death) => {
+                        Event::error("peer_died", &death).text("peer", &peer.name).record_first_as_cause()
+                    }
+                    None => Event::lifecycle("peer_left").text("peer", &peer.name).record(),
+                }
                 self.log_dedup.forget(peer.key);
                 wake_all();
             }

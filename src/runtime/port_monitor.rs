@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use log::Level;
 use parking_lot::Mutex;
 
 use super::on_demand::OnDemandThread;
@@ -15,6 +16,7 @@ use crate::device::{Devices, Nic};
 use crate::error::error;
 use crate::observe::event::Event;
 use crate::observe::origin::{Origin, at_this_host};
+use crate::observe::recorder::BURST_GAP;
 use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
 use crate::session::Session;
 use crate::session::nics::Ports;
@@ -43,8 +45,21 @@ struct WatchedDevice {
     /// It has had a fatal event.
     is_lost: AtomicBool,
     /// Held from reading events until they are published, so that whoever finds none queued finds them in the inventory.
-    reading: Mutex<()>,
+    reading: Mutex<EventHistory>,
     queries: OnDemandThread,
+}
+
+#[derive(Default)]
+struct EventHistory {
+    last_queue_error: Option<Instant>,
+}
+
+impl EventHistory {
+    /// A sick device may report on each of its QPs and CQs, and only the first of a burst is a warning.
+    fn queue_error_level(&mut self) -> Level {
+        let last = self.last_queue_error.replace(Instant::now());
+        if last.is_some_and(|last| last.elapsed() < BURST_GAP) { Level::Info } else { Level::Warn }
+    }
 }
 
 /// The ports as `init` found them. The events of later changes are queued.
@@ -96,7 +111,7 @@ impl PortMonitor {
     /// Reads the asynchronous events of the device at this position in [`Devices::contexts`].
     pub fn on_events(&self, device: usize) {
         let device = &self.devices[device];
-        let reading = device.reading.lock();
+        let mut reading = device.reading.lock();
         let (mut down_ports, mut has_changed) = (Vec::new(), false);
         while let Some(event) = device.context.next_event() {
             let name = at_this_host(&device.context.name);
@@ -108,11 +123,14 @@ impl PortMonitor {
                     device.is_lost.store(true, Relaxed);
                     has_changed = true;
                 }
-                verbs::Event::DeviceFatal | verbs::Event::CqError => {
-                    log::warn!("{name} reports {event:?}; look in dmesg")
+                verbs::Event::DeviceFatal => log::warn!("{name} reports {event:?}; look in dmesg"),
+                verbs::Event::CqError => {
+                    log::log!(reading.queue_error_level(), "{name} reports {event:?}; look in dmesg")
                 }
                 // Its completions carry the error to the session.
-                verbs::Event::QpError { qp_num, what } => log::warn!("{name} reports on QP {qp_num}: {what}"),
+                verbs::Event::QpError { qp_num, what } => {
+                    log::log!(reading.queue_error_level(), "{name} reports on QP {qp_num}: {what}")
+                }
                 _ => log::debug!("{name} reports {event:?}"),
             }
             match event {
@@ -191,7 +209,7 @@ impl PortMonitor {
                     Event::error("nic_down", &error!(PortDown, "{reason}"))
                 }
             };
-            event.text("device", nic).record();
+            event.text("device", nic).record_cause();
             // A better reason for the same outage voids nothing.
             state.revision = state.revision.wrapping_add((address.is_ok() || state.address.is_ok()).into());
             state.address = address;
@@ -241,12 +259,13 @@ fn address_of(nic: &Nic) -> Result<verbs::Address, String> {
 
 fn record(device: &str, event: &verbs::Event) {
     let text = format!("{} reports {event:?}", at_this_host(device));
-    let record = match event {
-        verbs::Event::DeviceFatal | verbs::Event::CqError | verbs::Event::QpError { .. } => {
-            Event::error("device_error", &error!(DeviceError, "{text}"))
+    let error = || Event::error("device_error", &error!(DeviceError, "{text}")).text("device", device);
+    match event {
+        verbs::Event::DeviceFatal => error().record_cause(),
+        verbs::Event::CqError | verbs::Event::QpError { .. } => error().record_first_as_cause(),
+        _ if event.port().is_some() => {
+            Event::lifecycle("port_event").text("text", &text).text("device", device).record_cause()
         }
-        _ if event.port().is_some() => Event::lifecycle("port_event").text("text", text),
-        _ => return,
-    };
-    record.text("device", device).record();
+        _ => {}
+    }
 }

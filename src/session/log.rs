@@ -7,16 +7,17 @@ use std::time::{Duration, Instant};
 use log::Level;
 use parking_lot::Mutex;
 
+use super::incidents::{Incidents, Kind, Member, Witness};
 use super::{Handover, Session};
 use crate::comm::Comm;
 use crate::config::Config;
 use crate::control::ProcessKey;
-use crate::error::{Error, error};
+use crate::error::{Cause, End, Error, error};
 use crate::observe::event::Event;
 use crate::observe::last_error::LastError;
 use crate::path::inventory::Inventory;
 use crate::path::planner::TOO_FAR_FOR_GPU;
-use crate::path::{self, Pair, Rail};
+use crate::path::{self, Rail};
 use crate::recovery::{OutageKind, Outcome, Report};
 use crate::transfer::Role;
 
@@ -28,59 +29,123 @@ pub struct SessionLog {
     config: Arc<Config>,
     dedup: Arc<LogDedup>,
     last_error: &'static LastError,
-    /// The path in use, with its hosts.
-    path: String,
+    path: Path,
+    /// The incident that its outage belongs to, once that has proved to be a fault.
+    incident: Option<Member>,
+}
+
+/// The path in use. Its NICs are named with their hosts.
+#[derive(Default)]
+struct Path {
+    text: String,
+    own_nics: Vec<String>,
+    peer_nics: Vec<String>,
+    since: Option<Instant>,
+}
+
+impl Path {
+    fn nics(&self) -> Vec<String> {
+        [&self.own_nics[..], &self.peer_nics].concat()
+    }
+
+    /// The NICs at which a fault with this reason may lie.
+    fn suspects(&self, reason: &Error) -> Vec<String> {
+        match (reason.cause(), reason.end()) {
+            (Cause::PortDown | Cause::AddressChanged, End::Local) => self.own_nics.clone(),
+            (Cause::PortDown | Cause::AddressChanged, End::Peer) => self.peer_nics.clone(),
+            _ => self.nics(),
+        }
+    }
 }
 
 impl SessionLog {
     pub fn new(config: &Arc<Config>, dedup: &Arc<LogDedup>, last_error: &'static LastError) -> Self {
-        Self { config: config.clone(), dedup: dedup.clone(), last_error, path: String::new() }
+        Self {
+            config: config.clone(),
+            dedup: dedup.clone(),
+            last_error,
+            path: Path::default(),
+            incident: None,
+        }
     }
 
     pub fn report(&mut self, session: &Session, report: Report, local: &Inventory) {
         match report {
             Report::Outage { reason, since } => session.status.lock().outage = Some((reason, since)),
-            Report::Fault(reason) => {
-                let topic = session.status.lock().path.clone();
-                session.label(Event::error("trouble", &reason).text("path", &topic)).record();
-                let (hold, path) = (self.config.hold.as_secs_f32(), &self.path);
-                log::log!(
-                    // Sessions on one path, in either direction, may meet the same fault under different names.
-                    self.level(session, &format!("fault on {topic}")),
-                    "{session}: fault: {reason}. No data is lost; looking for a path for up to {hold} s. Meanwhile \
-                     check the cables, switch ports and addresses of {path}"
-                );
-            }
+            Report::Fault(reason) => self.log_fault(session, &reason),
             Report::StallCleared { lasted, was_fault } => {
                 let outage = session.status.lock().outage.take();
                 if let Some((reason, _)) = outage.filter(|_| was_fault) {
                     let event = Event::fault("recovered", "the path works again").caused_by(&reason);
                     session.label(event).lasted(lasted).record();
-                    let (level, took) = (self.level(session, "stall cleared"), lasted.as_millis());
+                    let (level, took) = (self.leave_incident(lasted), lasted.as_millis());
                     log::log!(level, "{session}: recovered after {took} ms: the path works again");
                 }
             }
             Report::Resumed { epoch, rails, kind, lasted } => {
-                let reason = self.set_path(session, epoch, &rails, kind, local);
+                let (before, reason) = self.set_path(session, epoch, &rails, kind, local);
+                if let Some(reason) = reason.as_ref().filter(|_| self.incident.is_none()) {
+                    self.join_without_fault(session, kind, reason, &before);
+                }
                 self.log_resumed(session, epoch, kind, lasted, reason);
             }
             Report::PairFailed { name, reason } => session
                 .label(Event::error("pair_failed", &error!(ProbeFailed, "{reason}")).text("path", name))
                 .record(),
             Report::OnlyFarNicsWork => log::log!(
-                self.level(session, TOO_FAR_FOR_GPU),
+                warn_if(self.incident.as_ref().is_none_or(Member::note_far_nics)),
                 "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}"
             ),
             Report::PathWarning { topic, text } => {
                 if self.dedup.is_first(session.peer.key, &topic) {
-                    log::warn!("connections to {}: {text}", session.peer.name);
+                    let is_first = self.join(session, Kind::PathWarning(topic), Vec::new(), None).is_first;
+                    log::log!(warn_if(is_first), "connections to {}: {text}", session.peer.name);
                 }
             }
             Report::Probed { pair, result } => log::debug!("{session}: probe of {pair:?}: {result:?}"),
         }
     }
 
-    /// Publishes a new epoch. Returns the reason for the outage that it ends.
+    fn log_fault(&mut self, session: &Session, reason: &Error) {
+        let member = self.join(session, Kind::Fault, self.path.suspects(reason), self.path.since);
+        let is_first = self.incident.insert(member).is_first;
+        let event = session.label(Event::error("trouble", reason).text("path", &session.status.lock().path));
+        if is_first {
+            event.record_cause()
+        } else {
+            event.record()
+        }
+        let (hold, path) = (self.config.hold.as_secs_f32(), &self.path.text);
+        log::log!(
+            warn_if(is_first),
+            "{session}: fault: {reason}. No data is lost; looking for a path for up to {hold} s. Meanwhile check the \
+             cables, switch ports and addresses of {path}"
+        );
+    }
+
+    fn join(&self, session: &Session, kind: Kind, nics: Vec<String>, path_since: Option<Instant>) -> Member {
+        let witness = Witness { peer: session.peer.key, peer_name: &session.peer.name, nics, path_since };
+        self.dedup.incidents.join(kind, witness, Instant::now())
+    }
+
+    /// Places a session that has left the path `before` with no [`Report::Fault`].
+    fn join_without_fault(&mut self, session: &Session, outage: OutageKind, reason: &Error, before: &Path) {
+        let kind = match outage {
+            OutageKind::Connect => return,
+            OutageKind::Planned => Kind::of_move(reason.cause()),
+            OutageKind::Stall | OutageKind::Fault => Kind::Fault,
+        };
+        let nics = if kind == Kind::Fault { before.suspects(reason) } else { self.path.nics() };
+        self.incident = Some(self.join(session, kind, nics, before.since));
+    }
+
+    /// Counts the session as running again. Returns the level of the line that says so.
+    fn leave_incident(&mut self, lasted: Duration) -> Level {
+        let now = *self.path.since.insert(Instant::now());
+        warn_if(self.incident.take().is_none_or(|member| member.resume(&self.path.own_nics, lasted, now)))
+    }
+
+    /// Publishes a new epoch. Returns the previous path, and the reason for the outage that has ended.
     fn set_path(
         &mut self,
         session: &Session,
@@ -88,34 +153,40 @@ impl SessionLog {
         rails: &[Rail],
         kind: OutageKind,
         local: &Inventory,
-    ) -> Option<Error> {
+    ) -> (Path, Option<Error>) {
         let remote = session.peer.inventory.lock().clone().unwrap_or_default();
         let is_sender = session.role == Role::Sender;
         let (sender, receiver) = if is_sender { (local, &*remote) } else { (&*remote, local) };
-        let peer_nic =
-            |pair: Pair| remote.name(if is_sender { pair.receiver } else { pair.sender }).to_owned();
-        self.path = path::describe(rails, |pair| pair.name_with_hosts(sender, receiver));
+        let own_nic = |rail: &Rail| if is_sender { rail.pair.sender } else { rail.pair.receiver };
+        let peer_nic = |rail: &Rail| if is_sender { rail.pair.receiver } else { rail.pair.sender };
+        let new = Path {
+            text: path::describe(rails, |pair| pair.name_with_hosts(sender, receiver)),
+            own_nics: rails.iter().map(|rail| local.name_at_host(own_nic(rail))).collect(),
+            peer_nics: rails.iter().map(|rail| remote.name_at_host(peer_nic(rail))).collect(),
+            since: None,
+        };
         let path = path::describe(rails, |pair| pair.name(sender, receiver));
 
         let mut status = session.status.lock();
         (status.epoch, status.path) = (epoch, path);
-        status.peer_nics = rails.iter().map(|rail| peer_nic(rail.pair)).collect();
+        status.peer_nics = rails.iter().map(|rail| remote.name(peer_nic(rail)).to_owned()).collect();
         status.recoveries += u32::from(kind != OutageKind::Connect);
         if is_sender && status.handover == Handover::NotYet {
             status.handover = Handover::Ready;
         }
-        status.outage.take().map(|(reason, _)| reason)
+        (std::mem::replace(&mut self.path, new), status.outage.take().map(|(reason, _)| reason))
     }
 
     fn log_resumed(
-        &self,
+        &mut self,
         session: &Session,
         epoch: u32,
         kind: OutageKind,
         lasted: Duration,
         reason: Option<Error>,
     ) {
-        let (path, took) = (&self.path, lasted.as_millis());
+        let level = self.leave_incident(lasted);
+        let (path, took) = (&self.path.text, lasted.as_millis());
         let text = reason.as_ref().map(Error::to_string).unwrap_or_default();
         let mut event = match kind {
             OutageKind::Connect => Event::lifecycle("session_running"),
@@ -125,16 +196,13 @@ impl SessionLog {
         if let Some(reason) = &reason {
             event = event.caused_by(reason);
         }
-        let topic = session.status.lock().path.clone();
-        event = event.text("path", &topic).count("epoch", epoch).lasted(lasted);
+        event = event.text("path", &session.status.lock().path).count("epoch", epoch).lasted(lasted);
         session.label(event).record();
         match kind {
             OutageKind::Connect => log::debug!("{session}: connected on {path}"),
-            OutageKind::Planned => {
-                log::log!(self.level(session, &topic), "{session}: moved to {path} in {took} ms: {text}")
-            }
+            OutageKind::Planned => log::log!(level, "{session}: moved to {path} in {took} ms: {text}"),
             OutageKind::Stall | OutageKind::Fault => {
-                log::log!(self.level(session, &topic), "{session}: recovered after {took} ms, now on {path}")
+                log::log!(level, "{session}: recovered after {took} ms, now on {path}")
             }
         }
     }
@@ -143,7 +211,8 @@ impl SessionLog {
     ///
     /// If NCCL is to get that later, the log hears of it now, whether or not a call is waiting, and from one of the
     /// sessions that share its cause.
-    pub fn fail_comm(&self, session: &Session, outcome: Outcome, error: Error) -> Error {
+    pub fn fail_comm(&mut self, session: &Session, outcome: Outcome, error: Error) -> Error {
+        self.incident = None;
         // Before NCCL can see the error, so that the dump has it.
         let event = if outcome.is_failure() {
             Event::error("session_failed", &error)
@@ -154,7 +223,7 @@ impl SessionLog {
 
         let announces =
             !self.config.error_delay.is_zero() && outcome == Outcome::Failed && !error.is_secondary();
-        let is_duplicate = announces && self.level(session, &error.to_string()) != Level::Warn;
+        let is_duplicate = announces && self.is_repeat(session, &error.to_string());
         let fail = |comm: &mut Comm| {
             let failure = comm.fail(&error);
             // Under the comm's lock, or NCCL's next call would announce it.
@@ -173,29 +242,47 @@ impl SessionLog {
         failure
     }
 
-    /// A warning, unless another session has just said the same.
-    fn level(&self, session: &Session, topic: &str) -> Level {
-        match self.dedup.replace(session.peer.key, session.id, topic) {
-            Some((other, at)) if other != session.id && at.elapsed() < SAME_EVENT_WITHIN => Level::Info,
-            _ => Level::Warn,
-        }
+    /// Whether another session with the peer has just said the same.
+    fn is_repeat(&self, session: &Session, topic: &str) -> bool {
+        let last = self.dedup.replace(session.peer.key, session.id, topic);
+        last.is_some_and(|(other, at)| other != session.id && at.elapsed() < SAME_EVENT_WITHIN)
     }
+}
+
+fn warn_if(is_first: bool) -> Level {
+    if is_first { Level::Warn } else { Level::Info }
 }
 
 /// For each topic, the session that last spoke of it, and when.
 type Topics = HashMap<String, (u64, Instant)>;
 
-/// What has been logged about each peer. A fault hits every session with it, and one of them is enough to say so.
+/// What the process has logged. A fault hits many sessions, and one of them is enough to say so.
 #[derive(Default)]
-pub struct LogDedup(Mutex<HashMap<ProcessKey, Topics>>);
+pub struct LogDedup {
+    peers: Mutex<HashMap<ProcessKey, Topics>>,
+    incidents: Incidents,
+}
 
 impl LogDedup {
+    pub fn log_due_summaries(&self, now: Instant) {
+        for summary in self.incidents.take_summaries(now) {
+            log::warn!("{summary}");
+        }
+    }
+
+    /// When the plugin stops.
+    pub fn log_final_summaries(&self) {
+        for summary in self.incidents.take_final_summaries() {
+            log::warn!("{summary}");
+        }
+    }
+
     pub fn is_first(&self, peer: ProcessKey, topic: &str) -> bool {
         self.replace(peer, 0, topic).is_none()
     }
 
     fn replace(&self, peer: ProcessKey, session: u64, topic: &str) -> Option<(u64, Instant)> {
-        let mut peers = self.0.lock();
+        let mut peers = self.peers.lock();
         let topics = peers.entry(peer).or_default();
         if topics.len() == MAX_TOPICS_PER_PEER {
             topics.clear();
@@ -204,6 +291,6 @@ impl LogDedup {
     }
 
     pub fn forget(&self, peer: ProcessKey) {
-        self.0.lock().remove(&peer);
+        self.peers.lock().remove(&peer);
     }
 }

@@ -7,6 +7,7 @@
 mod epoch;
 pub mod factory;
 mod flush;
+mod incidents;
 pub mod limits;
 pub mod log;
 pub mod memory;

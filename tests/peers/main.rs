@@ -17,6 +17,7 @@ mod fork;
 mod hook;
 mod journal;
 mod listener;
+mod log_lines;
 mod relay;
 mod ring;
 mod stopped;

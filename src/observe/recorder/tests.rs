@@ -80,3 +80,20 @@ fn a_dump_that_is_cut_anywhere_is_unreadable() {
     }
     assert_eq!(read(&bytes.repeat(2)).unwrap().len(), 2);
 }
+
+#[test]
+fn causes_outlast_their_effects_in_the_history_and_among_the_recent_faults() {
+    let recorder = Recorder::default();
+    for cause in [Event::fault("nic_down", "a cable"), Event::lifecycle("nic_up")] {
+        recorder.record_as(cause, |_, _| Retention::Cause);
+    }
+    for number in 0..5000u64 {
+        recorder.record_as(Event::fault("peer_died", number), State::note_burst);
+        recorder.record(Event::lifecycle("path_changed"));
+    }
+    let dump = part(recorder.fatal_dump());
+    assert_eq!(["nic_down", "nic_up", "peer_died"].map(|kind| count(&dump, kind)), [1, 1, 1 + 4096]);
+    let recent: Vec<_> = recorder.recent_faults().into_iter().map(|fault| fault.text).collect();
+    let newest = (4986..5000).map(|number| number.to_string());
+    assert_eq!(recent, ["a cable", "0"].map(String::from).into_iter().chain(newest).collect::<Vec<_>>());
+}
