@@ -191,6 +191,9 @@ settings! {
     recovery: bool = "NCCL_KEEL_RECOVERY", "1", Switch;
     /// How long a connection waits for any path to return before it fails.
     hold: Duration = "NCCL_KEEL_HOLD_MSEC", "300000", Millis(0);
+    /// How long a peer may answer neither RDMA nor TCP, where the two run apart and this host's ports are up, before its
+    /// host counts as crashed. The default does not apply if `NCCL_KEEL_HOLD_MSEC` is set. 0 leaves it to the hold.
+    host_timeout: Duration = "NCCL_KEEL_HOST_TIMEOUT_MSEC", "30000", Millis(0);
     /// Work that stays unacknowledged for this long makes its path suspect.
     stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
     /// The first delay before failing back to a repaired port. It grows if the port flaps.

@@ -45,6 +45,8 @@ pub struct Dialer {
 struct Target {
     peer: Arc<Peer>,
     began: Instant,
+    /// Since then no dial has been taken, and those to the first address have shown only that its host is absent.
+    unanswered_since: Instant,
     next_round: Instant,
     pause: Duration,
     dials: Vec<Dial>,
@@ -66,6 +68,7 @@ impl Dialer {
         self.targets.entry(peer.key).or_insert_with(|| Target {
             peer: peer.clone(),
             began: now,
+            unanswered_since: now,
             next_round: now,
             pause: FIRST_PAUSE,
             dials: Vec::new(),
@@ -83,6 +86,13 @@ impl Dialer {
         self.targets.values().any(|target| target.pause < MAX_PAUSE)
     }
 
+    /// Each peer that is being dialled, with the time for which its host has given no answer.
+    pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (Arc<Peer>, Duration)> {
+        self.targets
+            .values()
+            .map(move |target| (target.peer.clone(), now.saturating_duration_since(target.unanswered_since)))
+    }
+
     /// Whether a `Hello` of ours may be crossing one of the peer's right now.
     pub fn has_hello_in_flight(&self, peer: ProcessKey, now: Instant) -> bool {
         let mut dials = self.targets.get(&peer).into_iter().flat_map(|target| &target.dials);
@@ -94,6 +104,9 @@ impl Dialer {
         let mut events = Vec::new();
         for target in self.targets.values_mut() {
             target.expire_dials(&mut self.peer_of_dial, now);
+            if target.host_answers() {
+                target.unanswered_since = now;
+            }
             if std::mem::take(&mut target.is_newly_refused) {
                 events.push((target.peer.clone(), DialEvent::Refused));
             } else if target.should_give_up(sockets.config.hold, now) {
@@ -202,6 +215,11 @@ impl Target {
     }
 
     fn failed(&mut self, address: SocketAddr, error: LinkError) {
+        // Any other failure is an answer, or this host's own.
+        let is_absent = matches!(&error, LinkError::Io(error) if matches!(error.kind(), ErrorKind::HostUnreachable | ErrorKind::TimedOut));
+        if self.is_first(address) && !is_absent {
+            self.unanswered_since = Instant::now();
+        }
         match error {
             LinkError::Io(error) if error.kind() == ErrorKind::ConnectionRefused => {
                 self.refused(address, Answer::Reset);
@@ -222,6 +240,7 @@ impl Target {
         let refusal = Refusal { address, answer };
         if self.is_first(address) {
             self.is_newly_refused |= self.peer.note_refusal(refusal);
+            self.unanswered_since = Instant::now();
         }
         self.report(Some(refusal.to_string()));
     }
@@ -238,7 +257,8 @@ impl Dial {
                 return Ok(None);
             }
             self.is_connected = true;
-            self.link.send(&Frame::Hello { to: peer.key, from: peer.header(me, peer.generation()) }.encode());
+            let from = peer.header(me, &self.link, peer.generation());
+            self.link.send(&Frame::Hello { to: peer.key, from }.encode());
         }
         self.link.flush();
         self.link.receive()

@@ -21,6 +21,8 @@ pub struct LinkHeader {
     pub generation: u64,
     /// Numbers the sender's end of the channel. A higher one shows that it has forgotten the other end.
     pub incarnation: u64,
+    /// The sender's end of this link is on an interface that shares no cable with its RDMA NICs.
+    pub is_apart: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -149,9 +151,12 @@ mod tests {
     fn a_welcome_may_end_in_a_rank() {
         for rank in [None, Some(70_000)] {
             let identity = Identity { key: ProcessKey(1), host: "a".into(), pid: 2, addresses: vec![], rank };
-            let bytes =
-                [preamble(), Frame::Welcome(LinkHeader { identity, generation: 3, incarnation: 4 }).encode()]
-                    .concat();
+            let bytes = [
+                preamble(),
+                Frame::Welcome(LinkHeader { identity, generation: 3, incarnation: 4, is_apart: true })
+                    .encode(),
+            ]
+            .concat();
             let frames = decode(&bytes).unwrap();
             assert!(matches!(&frames[..], [Frame::Welcome(from)] if from.identity.rank == rank));
         }

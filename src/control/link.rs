@@ -1,7 +1,7 @@
 //! A control link: one non-blocking TCP connection that carries frames.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -34,6 +34,8 @@ pub enum LinkError {
 pub struct Sockets {
     pub registry: Registry,
     pub config: Arc<Config>,
+    /// This host's addresses whose interfaces share no cable with an RDMA NIC.
+    pub apart: Vec<IpAddr>,
     pub next_token: usize,
     /// The last dial found no descriptor, and the log has been told.
     pub cannot_dial: bool,
@@ -70,6 +72,7 @@ impl Sockets {
         self.next_token += 1;
         self.registry.register(&mut *stream, token, Interest::READABLE | Interest::WRITABLE)?;
         Ok(TcpLink {
+            is_apart: stream.local_addr().is_ok_and(|local| self.apart.contains(&local.ip().to_canonical())),
             stream,
             token,
             decoder: Decoder::default(),
@@ -82,6 +85,8 @@ impl Sockets {
 pub struct TcpLink {
     stream: ParentOnly<TcpStream>,
     pub token: Token,
+    /// This end is at one of [`Sockets::apart`].
+    pub is_apart: bool,
     decoder: Decoder,
     unsent: Vec<u8>,
     /// The socket's error, if a write took it. After that a read looks as if the peer had closed.

@@ -243,8 +243,13 @@ impl Peer {
     }
 
     /// What this end says of itself on a new link.
-    pub(super) fn header(&self, me: &Identity, generation: u64) -> LinkHeader {
-        LinkHeader { identity: me.clone(), generation, incarnation: self.incarnation }
+    pub(super) fn header(&self, me: &Identity, link: &TcpLink, generation: u64) -> LinkHeader {
+        LinkHeader {
+            identity: me.clone(),
+            generation,
+            incarnation: self.incarnation,
+            is_apart: link.is_apart,
+        }
     }
 
     /// Whether the peer sent `header` before it last forgot this process.
@@ -273,7 +278,7 @@ impl Peer {
 
     /// Takes `link` in place of any other, whose token it returns, and retransmits what is unacknowledged.
     pub(super) fn adopt(&self, NewLink { mut link, header }: NewLink) -> Option<Token> {
-        let LinkHeader { identity, generation, incarnation } = header;
+        let LinkHeader { identity, generation, incarnation, .. } = header;
         let mut state = self.state.lock();
         if let Some(inventory) = &state.own_inventory {
             link.queue(&inventory_frame(inventory));

@@ -1,10 +1,10 @@
 //! The event loop's side of the control plane: it ties the acceptor, the dialer and the peers' links together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use mio::{Registry, Token};
 
@@ -44,6 +44,8 @@ pub struct ControlPlane {
     acceptor: Acceptor,
     dialer: Dialer,
     links: BTreeMap<Token, Arc<Peer>>,
+    /// The active peers whose latest link ran apart from the RDMA NICs at both ends.
+    apart: BTreeSet<ProcessKey>,
     sockets: Sockets,
     events: Vec<(Arc<Peer>, ControlEvent)>,
 }
@@ -53,6 +55,7 @@ impl ControlPlane {
         registry: &Registry,
         config: &Arc<Config>,
         mut addresses: Vec<SocketAddr>,
+        apart: Vec<IpAddr>,
         inventory: Inventory,
     ) -> Result<Self> {
         let first = addresses.first().map(|address| address.ip().to_string()).unwrap_or_default();
@@ -64,8 +67,13 @@ impl ControlPlane {
         };
         let waker = Waker::new(mio::Waker::new(registry, WAKER).map_err(failed)?);
         let registry = registry.try_clone().map_err(failed)?;
-        let sockets =
-            Sockets { registry, config: config.clone(), next_token: LISTENER.0 + 1, cannot_dial: false };
+        let sockets = Sockets {
+            registry,
+            config: config.clone(),
+            apart,
+            next_token: LISTENER.0 + 1,
+            cannot_dial: false,
+        };
         let acceptor = Acceptor::open(&mut addresses, &sockets, LISTENER).map_err(failed)?;
         let Origin { host, pid, rank } = Origin::here();
         let me = Identity { key: ProcessKey(random::secret()?), host, pid, addresses, rank };
@@ -75,6 +83,7 @@ impl ControlPlane {
             acceptor,
             dialer: Dialer::default(),
             links: BTreeMap::new(),
+            apart: BTreeSet::new(),
             sockets,
             events: Vec::new(),
         })
@@ -128,6 +137,12 @@ impl ControlPlane {
         self.dialer.is_busy()
     }
 
+    /// The peers that are being dialled and whose link ran apart from the RDMA NICs, each with the time for which its
+    /// host has given no answer.
+    pub fn unanswered(&self, now: Instant) -> impl Iterator<Item = (Arc<Peer>, Duration)> {
+        self.dialer.unanswered(now).filter(|(peer, _)| self.apart.contains(&peer.key))
+    }
+
     /// Answers a `Hello`.
     fn answer(&mut self, mut new: NewLink, now: Instant) {
         let me = &self.peers.me;
@@ -144,7 +159,7 @@ impl ControlPlane {
             return peer.ping();
         }
         new.header.generation = new.header.generation.max(peer.generation()).saturating_add(1);
-        new.link.send(&Frame::Welcome(peer.header(me, new.header.generation)).encode());
+        new.link.send(&Frame::Welcome(peer.header(me, &new.link, new.header.generation)).encode());
         self.adopt(&peer, new, now);
     }
 
@@ -153,6 +168,10 @@ impl ControlPlane {
             return;
         }
         let token = new.link.token;
+        _ = match new.link.is_apart && new.header.is_apart {
+            true => self.apart.insert(peer.key),
+            false => self.apart.remove(&peer.key),
+        };
         if let Some(replaced) = peer.adopt(new) {
             self.links.remove(&replaced);
         }
@@ -198,6 +217,7 @@ impl ControlPlane {
             self.links.remove(&token);
         }
         self.dialer.stop(peer.key);
+        self.apart.remove(&peer.key);
         self.events.push((peer.clone(), ControlEvent::Retired(death)));
     }
 }

@@ -40,7 +40,8 @@ impl Process {
     fn new() -> Self {
         let (poll, addresses) = (Poll::new().unwrap(), vec![(Ipv4Addr::LOCALHOST, 0).into()]);
         let config = Arc::new(Config::default());
-        let plane = ControlPlane::open(poll.registry(), &config, addresses, inventory(0)).unwrap();
+        let plane =
+            ControlPlane::open(poll.registry(), &config, addresses, Vec::new(), inventory(0)).unwrap();
         Self { poll, plane, clock_ahead: Duration::ZERO, received: Vec::new(), forgotten: 0 }
     }
 

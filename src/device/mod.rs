@@ -1,6 +1,7 @@
 //! The host's NICs, the devices that NCCL sees, and the memory registered with them.
 
 mod blocks;
+mod cables;
 mod cache;
 mod conventions;
 mod diagnosis;
@@ -13,6 +14,7 @@ mod ranges;
 mod sysfs;
 mod topology;
 
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
@@ -26,6 +28,7 @@ pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
 use crate::config::Config;
 use crate::error::{Result, error};
+use crate::sys::interface;
 use crate::verbs::Context;
 
 /// The process's NICs, and the devices that NCCL makes of them.
@@ -75,6 +78,13 @@ impl Devices {
     /// Every allowed port: first those behind the physical devices, then those that only stand by.
     pub fn nics(&self) -> &[Arc<Nic>] {
         &self.nics
+    }
+
+    /// This host's addresses whose interfaces share no cable with any of [`Self::nics`].
+    pub(crate) fn addresses_apart(&self) -> Vec<IpAddr> {
+        let rdma: Vec<_> = self.nics.iter().flat_map(|nic| nic.gid_addresses()).collect();
+        let dirs: Vec<_> = self.nics.iter().map(|nic| &nic.dir).collect();
+        cables::addresses_apart(&interface::named_addresses(), &rdma, &dirs)
     }
 
     /// Why NCCL is told no plane ids, although `NCCL_IB_HCA` has some.

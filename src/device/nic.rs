@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
@@ -51,7 +52,7 @@ pub struct Nic {
     pub(super) location: PciLocation,
     /// `IBV_ACCESS_RELAXED_ORDERING` or nothing, which is added to a user buffer's access flags.
     pub(super) ordering: Access,
-    dir: DeviceDir,
+    pub(super) dir: DeviceDir,
     config: Arc<Config>,
     conventions: Conventions,
     /// A warning for each variable whose value the port could not follow.
@@ -170,6 +171,12 @@ impl Nic {
             variable,
             format_args!("{variable}={text:?} names an empty entry, so it is ignored, as NCCL ignores it; correct or unset it"),
         );
+    }
+
+    /// The IP addresses in its GID table.
+    pub(super) fn gid_addresses(&self) -> Vec<IpAddr> {
+        let is_roce = self.link_layer == LinkLayer::Ethernet;
+        self.cache.lock().gids.iter().filter(|_| is_roce).map(gid::ip).collect()
     }
 
     /// Why the GID in use may not reach the peers.

@@ -35,6 +35,10 @@ impl DeviceDir {
         self.0.ancestors().nth(3).unwrap_or("/sys".as_ref())
     }
 
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
     pub fn location(&self) -> PciLocation {
         let resolved = fs::canonicalize(self.0.join("device")).or_else(|_| fs::canonicalize(&self.0));
         let numa_node = read(self.0.join("device/numa_node")).and_then(|node| node.parse().ok());
@@ -95,11 +99,11 @@ pub(super) fn has_peer_memory(root: &Path) -> bool {
         || root.join("class/kfd/kfd").exists() && kernel_offers_it()
 }
 
-fn read(path: PathBuf) -> Option<String> {
+pub(super) fn read(path: PathBuf) -> Option<String> {
     fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
 }
 
-fn names_in(dir: impl AsRef<Path>) -> Vec<String> {
+pub(super) fn names_in(dir: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
     names.sort();

@@ -28,6 +28,7 @@ use crate::recovery::Outcome;
 use crate::runtime::dead_peers::DeadPeerDetector;
 use crate::runtime::event_loop::{self, EventLoop, Handler};
 use crate::runtime::port_monitor::{self, PortMonitor};
+use crate::runtime::silent_hosts::SilentHostDetector;
 use crate::session::Session;
 use crate::session::factory::SessionFactory;
 use crate::session::limits::Limits;
@@ -70,7 +71,8 @@ impl Instance {
         crate::observe::recorder::get();
         let inventory = port_monitor::first_inventory(devices);
         let poll = event_loop::open_poll(devices)?;
-        let control = ControlPlane::open(poll.registry(), config, addresses, inventory.clone())?;
+        let apart = devices.addresses_apart();
+        let control = ControlPlane::open(poll.registry(), config, addresses, apart, inventory.clone())?;
         let (peers, sessions) = (control.peers.clone(), Arc::new(SessionTable::default()));
         let ports = PortMonitor::new(config, devices, inventory, &peers, &sessions);
         let workers = Arc::new(Pool::start()?);
@@ -117,6 +119,7 @@ impl Instance {
             ports: ports.clone(),
             sessions: sessions.clone(),
             dead_peers: DeadPeerDetector::new(config, &peers, &sessions, &log_dedup),
+            silent_hosts: SilentHostDetector::new(config, &sessions, &log_dedup),
             log_dedup,
             handler,
         };

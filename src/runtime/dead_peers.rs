@@ -1,5 +1,5 @@
 //! Decides whether a peer whose address refuses TCP is dead, or lives behind a firewall. A host that only goes
-//! silent is timed out by `recovery/hold.rs`.
+//! silent is left to `silent_hosts.rs`, or to the hold.
 //!
 //! One that also closed its TCP link is dead. Otherwise its sessions send keepalives over RDMA while the refusals last,
 //! and it lives for as long as one is acknowledged. `docs/dev/protocol.md` has the table.
@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::comm::{Comm, ProgressMark};
+use super::keepalives::Keepalives;
 use crate::config::Config;
 use crate::control::ProcessKey;
 use crate::control::peer::{Liveness, Peer, PriorContact};
@@ -60,8 +60,7 @@ struct Tables {
 
 #[derive(Default)]
 struct Suspect {
-    /// The sessions that sent a keepalive in the last round, each with its progress at that time.
-    progress: HashMap<u64, ProgressMark>,
+    keepalives: Keepalives,
     /// The time since the first refusal or the last acknowledgement.
     silence: Duration,
     /// For how long RDMA has been acknowledged in spite of refusals.
@@ -123,7 +122,7 @@ impl Suspect {
         let is_connected = sessions.iter().any(|session| session.status.lock().handover != Handover::NotYet);
         // After a FIN its NIC's acknowledgements prove nothing: a child that ran no fork handler keeps a dead process's queue pairs alive.
         let has_closed_link = peer.has_closed_link();
-        if !has_closed_link && self.send_keepalives(&sessions) {
+        if !has_closed_link && self.keepalives.send(&sessions) {
             self.note_acknowledgement(tables, peer, refusal);
         } else if !is_connected && peer.liveness(now) != Liveness::Unreachable {
             // Its kernel takes connections again.
@@ -141,17 +140,6 @@ impl Suspect {
             false => Self::timeout_with_handshakes(tables, peer, refusal)?,
         };
         (silence >= timeout).then_some(Verdict::Lost(error))
-    }
-
-    /// Sends keepalives, and returns whether a session has made progress since the last round. One is enough, so the
-    /// rest are left idle.
-    fn send_keepalives(&mut self, sessions: &[Arc<Session>]) -> bool {
-        let before = std::mem::take(&mut self.progress);
-        sessions.iter().any(|session| {
-            let Ok(Some(progress)) = session.with_comm(Comm::send_keepalive) else { return false };
-            self.progress.insert(session.id, progress);
-            before.get(&session.id).is_some_and(|&before| before != progress)
-        })
     }
 
     fn note_acknowledgement(&mut self, tables: &Tables, peer: &Peer, refusal: Refusal) {

@@ -12,6 +12,7 @@ use mio::{Events, Interest, Poll, Registry, Token};
 
 use super::dead_peers::{DeadPeerDetector, Verdict};
 use super::port_monitor::PortMonitor;
+use super::silent_hosts::SilentHostDetector;
 use crate::comm::poison_on_panic;
 use crate::config::Config;
 use crate::control::message::{Message, SessionMsg};
@@ -22,6 +23,7 @@ use crate::error::{Result, error};
 use crate::observe::event::Event;
 use crate::recovery;
 use crate::session::log::LogDedup;
+use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
 use crate::session::{COMMS, CommSlot, Session};
 use crate::sys::thread::contain;
@@ -61,6 +63,7 @@ pub struct EventLoop {
     pub sessions: Arc<SessionTable>,
     pub log_dedup: Arc<LogDedup>,
     pub dead_peers: DeadPeerDetector,
+    pub silent_hosts: SilentHostDetector,
     pub handler: Box<dyn Handler + Send>,
 }
 
@@ -146,6 +149,11 @@ impl EventLoop {
     fn tick(&mut self, backlogs: &mut Backlogs, now: Instant, elapsed: Duration) {
         self.control.tick(now);
         self.ports.tick();
+        for (peer, death) in
+            self.silent_hosts.tick(self.control.unanswered(now), &self.ports.inventory(), elapsed)
+        {
+            self.control.retire(&peer, Some(death), now);
+        }
         self.log_dedup.log_due_summaries(now);
         self.handler.tick(now);
         let mut traced = Vec::new();

@@ -3,5 +3,7 @@
 
 pub mod dead_peers;
 pub mod event_loop;
+mod keepalives;
 mod on_demand;
 pub mod port_monitor;
+pub mod silent_hosts;

@@ -1,6 +1,6 @@
 //! Turns what the state machine reports into log lines, events and the session's status.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -117,7 +117,8 @@ impl SessionLog {
         }
         let (hold, path) = (self.config.hold.as_secs_f32(), &self.path.text);
         log::log!(
-            warn_if(is_first),
+            // A crashed host has a line of its own, and its cables are not to blame.
+            warn_if(is_first && !self.dedup.silent.lock().contains(&session.peer.key)),
             "{session}: fault: {reason}. No data is lost; looking for a path for up to {hold} s. Meanwhile check the \
              cables, switch ports and addresses of {path}"
         );
@@ -261,6 +262,8 @@ type Topics = HashMap<String, (u64, Instant)>;
 pub struct LogDedup {
     peers: Mutex<HashMap<ProcessKey, Topics>>,
     incidents: Incidents,
+    /// The peers whose hosts have been reported as silent.
+    silent: Mutex<HashSet<ProcessKey>>,
 }
 
 impl LogDedup {
@@ -275,6 +278,11 @@ impl LogDedup {
         for summary in self.incidents.take_final_summaries() {
             log::warn!("{summary}");
         }
+    }
+
+    pub fn set_silent(&self, peer: ProcessKey, is_silent: bool) {
+        let mut silent = self.silent.lock();
+        _ = if is_silent { silent.insert(peer) } else { silent.remove(&peer) };
     }
 
     pub fn is_first(&self, peer: ProcessKey, topic: &str) -> bool {

@@ -299,7 +299,7 @@ impl Session {
     }
 
     /// The indices of the NICs that it is on, or else of those that NCCL chose.
-    fn nics(&self) -> Vec<usize> {
+    pub fn nics(&self) -> Vec<usize> {
         let used = self.with_comm(|comm| comm.stats.rails.iter().map(|rail| rail.nic).collect::<Vec<_>>());
         let chosen = || self.device.members.iter().map(|nic| nic.index).collect();
         used.ok().filter(|nics| !nics.is_empty()).unwrap_or_else(chosen)

@@ -48,7 +48,13 @@ impl Interface {
 /// The addresses of every interface, or none if they cannot be listed. It can wait for seconds for the kernel's RTNL
 /// lock.
 pub fn local_addresses() -> Vec<IpAddr> {
-    nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|entry| ip(entry.address)).collect()
+    named_addresses().into_iter().map(|(_, address)| address).collect()
+}
+
+/// The same, each with the name of its interface.
+pub fn named_addresses() -> Vec<(String, IpAddr)> {
+    let entries = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    entries.filter_map(|entry| Some((entry.interface_name, ip(entry.address)?))).collect()
 }
 
 fn ip(socket: Option<SockaddrStorage>) -> Option<IpAddr> {

@@ -47,7 +47,7 @@ impl Watchdog {
         if qp.awaits_completion {
             return if quiet >= stall { Finding::Stalled } else { Finding::Fine };
         }
-        if quiet < if qp.has_unsignalled { stall / 8 } else { stall * 3 } {
+        if quiet < if qp.has_unsignalled { stall / 8 } else { stall } {
             return Finding::Fine;
         }
         self.unchanged = Some((Look { awaits_completion: true, ..look }, now));
@@ -87,8 +87,8 @@ mod tests {
             (0, credited),
             (200, credited),
             (300, confirmed),
-            (3000, confirmed),
-            (3300, confirmed),
+            (1000, confirmed),
+            (1300, confirmed),
         ]);
         assert_eq!(
             seen,

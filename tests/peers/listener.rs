@@ -45,7 +45,8 @@ fn frame(fields: impl serde::Serialize) -> Vec<u8> {
 
 fn greeting_from(own_key: u128, addresses: &[SocketAddr], key: u128) -> Vec<u8> {
     let (hello, generation, incarnation) = (0u32, 0u64, 1u64);
-    [PREAMBLE, &frame((hello, key, (own_key, "visitor", 1u32, addresses), generation, incarnation))].concat()
+    [PREAMBLE, &frame((hello, key, (own_key, "visitor", 1u32, addresses), generation, incarnation, false))]
+        .concat()
 }
 
 /// From a process that has no address, so that the rank has nowhere to dial.

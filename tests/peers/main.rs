@@ -5,6 +5,7 @@
 
 mod c;
 mod control_link;
+mod crashed_host;
 mod dead;
 mod drill;
 mod dynolog;
