@@ -127,6 +127,8 @@ pub struct WorkFault {
 impl WorkFault {
     /// As `status`: the request gets no answer until its retries run out, even on a QP that is connected to itself.
     pub const NO_ANSWER: u32 = u32::MAX;
+    /// As `status`: `ibv_post_send` refuses the request with `ENOMEM`. Those before it in its list stay posted.
+    pub const REFUSED: u32 = u32::MAX - 1;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -70,6 +70,9 @@ pub struct Device {
     /// the CQ. Its number is never used again.
     #[serde(default)]
     pub flushes_late: bool,
+    /// A completion has nonsense in `byte_len`, and in each field that its status and opcode leave undefined.
+    #[serde(default)]
+    pub garbles_completions: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -272,6 +275,7 @@ impl Device {
             extended_context: true,
             port_speed_verb: true,
             flushes_late: false,
+            garbles_completions: false,
         }
     }
 }

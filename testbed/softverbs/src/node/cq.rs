@@ -111,7 +111,10 @@ impl Cq {
             let qp = self.arena().qp(completion.qpn);
             let freed = if completion.is_receive() { &qp.receives_freed } else { &qp.sends_freed };
             freed.store(completion.frees, Release);
-            slot.write(completion.to_wc());
+            let wc = slot.write(completion.to_wc());
+            if self.context.nic.spec.garbles_completions {
+                completion.garble(wc);
+            }
         }
         self.has_news.store(!inner.queue.completions.is_empty(), Release);
         Ok(count)
@@ -218,5 +221,22 @@ impl Completion {
             wc.wc_flags = if self.is_receive() { ibv_wc_flags::IBV_WC_WITH_IMM.0 } else { 0 };
         }
         wc
+    }
+
+    /// Makes it look like a receive wherever verbs allows, so that a reader of undefined fields goes wrong.
+    #[cold]
+    fn garble(&self, wc: &mut ibv_wc) {
+        const NONSENSE: u32 = 0x5a5a_5a5a;
+        let is_success = self.status == ibv_wc_status::IBV_WC_SUCCESS;
+        wc.byte_len = NONSENSE;
+        if is_success {
+            wc.vendor_err = NONSENSE;
+        } else {
+            (wc.opcode, wc.wc_flags) =
+                (ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM, ibv_wc_flags::IBV_WC_WITH_IMM.0);
+        }
+        if !is_success || !self.is_receive() {
+            wc.imm_data_invalidated_rkey_union.imm_data = NONSENSE;
+        }
     }
 }

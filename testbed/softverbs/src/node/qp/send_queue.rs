@@ -68,6 +68,7 @@ impl Qp {
         // SAFETY: by the caller's promise.
         let mut work = unsafe { Work::new(self, request, sends.posted.wrapping_add(1)) }?;
         work.forced_status = self.nic().node.process.faults.work(|| work.record(self));
+        require(work.forced_status != Some(softverbs_control::WorkFault::REFUSED), ENOMEM)?;
         sends.posted = work.number;
         sends.pending.push_back(work);
         if self.advance(state) {
