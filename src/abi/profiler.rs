@@ -11,7 +11,8 @@ use rdma_sys::ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
 
 use super::nccl::{self, ncclProfilerCallback_t};
 use crate::handle::Handle;
-use crate::plugin::{ProfiledQp, ProfilerEvents, data};
+use crate::plugin::ProfiledQp;
+use crate::plugin::data::Profiler;
 
 static CALLBACK: AtomicPtr<()> = AtomicPtr::new(null_mut());
 
@@ -24,20 +25,28 @@ fn installed() -> ncclProfilerCallback_t {
     unsafe { std::mem::transmute::<*mut (), ncclProfilerCallback_t>(CALLBACK.load(Ordering::Acquire)) }
 }
 
-/// Starts an event for each of a request's `count` buffers, given as its parent event and its length.
-///
-/// # Safety
-/// Each parent is null, or what NCCL passed to this call.
-#[inline]
-pub unsafe fn start(
-    request: Handle,
-    qp: ProfiledQp,
-    count: usize,
-    buffer: impl Fn(usize) -> (*mut c_void, usize),
-) {
-    let Some(callback) = installed() else { return };
-    let (mut events, mut started) = (ProfilerEvents::default(), 0);
-    for (parent, length) in (0..count).map(buffer).filter(|(parent, _)| !parent.is_null()) {
+/// A request's buffers by position, as NCCL's profiler is offered them.
+pub struct Buffers<F>(F);
+
+pub struct Buffer {
+    pub parent: *mut c_void,
+    pub length: usize,
+}
+
+impl<F: Fn(usize) -> Option<Buffer>> Buffers<F> {
+    /// # Safety
+    /// Each parent event is null, or what NCCL passed to this call.
+    #[inline(always)]
+    pub unsafe fn new(buffer: F) -> Self {
+        Self(buffer)
+    }
+}
+
+impl<F: Fn(usize) -> Option<Buffer>> Profiler for Buffers<F> {
+    #[inline(always)]
+    fn start(&self, request: Handle, qp: ProfiledQp, position: usize) -> Option<usize> {
+        let Buffer { parent, length } = self.0(position)?;
+        let Some(callback) = installed().filter(|_| !parent.is_null()) else { return Some(0) };
         let mut details = nccl::ncclProfilerNetIbDescr_v1_t {
             kind: nccl::NCCL_PROFILER_QP as u8,
             qp: nccl::ncclProfilerQp_t {
@@ -49,27 +58,19 @@ pub unsafe fn start(
             },
         };
         let (mut event, plugin) = (null_mut(), nccl::NCCL_PROFILER_VERBS_V1.into());
-        // SAFETY: the caller's promise. The profiler copies the details.
+        // SAFETY: the promise of `new`. The profiler copies the details.
         unsafe {
             callback(&mut event, nccl::NCCL_PROFILER_START as _, parent, plugin, (&raw mut details).cast())
         };
-        if !event.is_null() {
-            events[started] = event.expose_provenance();
-            started += 1;
-        }
-    }
-    if started > 0 {
-        data::keep_profiler_events(request, &events);
+        Some(event.expose_provenance())
     }
 }
 
-/// Stops the events of a request that is done.
-#[inline]
-pub fn stop(events: &ProfilerEvents) {
+/// Stops an event of a request that is done.
+#[inline(always)]
+pub fn stop(event: usize) {
     let Some(callback) = installed() else { return };
-    for &event in events.iter().take_while(|&&event| event != 0) {
-        let mut event = with_exposed_provenance_mut(event);
-        // SAFETY: the callback started this event, which is stopped only here.
-        unsafe { callback(&mut event, nccl::NCCL_PROFILER_STOP as _, null_mut(), 0, null_mut()) };
-    }
+    let mut event = with_exposed_provenance_mut(event);
+    // SAFETY: the callback started this event, which is stopped only here.
+    unsafe { callback(&mut event, nccl::NCCL_PROFILER_STOP as _, null_mut(), 0, null_mut()) };
 }

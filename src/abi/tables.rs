@@ -54,17 +54,16 @@ table!(ncclNetPlugin_v9: ncclNet_v9_t of Ports {
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v10: ncclNet_v10_t of Ports {
-    init: init_v10, listen: listen_v6::<Ports>, connect: connect_v10, accept: accept_v7, isend: isend_v10::<_, 10>,
+    init: init_v10, listen: listen_v6::<Ports>, connect: connect_v10, accept: accept_v7, isend: isend_v10,
     irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v11: ncclNet_v11_t of Ports {
     init: init_v11_with_alias, listen: listen_v11::<Ports>, connect: connect_v11, accept: accept_v7,
-    isend: isend_v10::<_, 10>, irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize,
+    isend: isend_v10, irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize,
     setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);
 
 table!(ncclNetPlugin_v12: ncclNet_v12_t of Ports {
-    init: init_v11::<12>, listen: listen_v11::<Ports>, connect: connect_v11, accept: accept_v7, isend: isend_v10::<_,
-    10>, irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
+    init: init_v11::<12>, listen: listen_v11::<Ports>, connect: connect_v11, accept: accept_v7, isend: isend_v10, irecv: irecv_v10::<_, 10>, makeVDevice: make_v_device, finalize: finalize, setNetAttr: set_net_attr
 } without getDeviceMr, irecvConsumed);

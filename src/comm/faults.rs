@@ -6,14 +6,9 @@ use crate::error::{Error, Kind, Result};
 use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::qp_set::QpSet;
 
+/// What every call looks at comes last, next to the comm's QPs.
 #[repr(C)]
 pub struct Faults {
-    /// Sticky. Requests that were delivered before it are still reported done.
-    failure: Option<Error>,
-    /// There is something that the session has not been told of.
-    pub wakes_session: bool,
-    /// That is only the next request, if one comes.
-    pub wakes_only_when_busy: bool,
     pub stalled_rail: Option<u8>,
     /// The first of this epoch.
     pub link: Option<PathFault>,
@@ -21,6 +16,12 @@ pub struct Faults {
     error_delay: Duration,
     /// Both ends, for messages.
     pub label: String,
+    /// There is something that the session has not been told of.
+    pub wakes_session: bool,
+    /// That is only the next request, if one comes.
+    pub wakes_only_when_busy: bool,
+    /// Sticky. Requests that were delivered before it are still reported done.
+    failure: Option<Error>,
 }
 
 impl Faults {

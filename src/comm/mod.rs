@@ -19,18 +19,17 @@ use std::time::{Duration, Instant};
 
 use self::faults::Faults;
 use self::flush::Flusher;
-pub use self::observers::ProfilerEvents;
 use self::observers::RequestObservers;
 pub use self::poison::poison_on_panic;
 use self::progress::Endpoint;
 pub use self::progress::{ProgressMark, TickResult, Use};
 use self::recv::RecvComm;
 pub use self::request::{BufferDesc, Posted, ProfiledQp, stale_request};
-use self::send::SendComm;
+use self::send::{SendComm, find_send_buffer};
 use self::stats::{CommStats, Waits};
 pub use self::stats::{CounterDelta, Wait};
 use self::test::Test;
-pub use self::test::Tested;
+pub use self::test::{Lookup, Open, Tested};
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
@@ -38,46 +37,76 @@ use crate::observe::status::Objects;
 use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::loopback::Readers;
 use crate::rdma::qp_set::QpSet;
+use crate::transfer::MAX_REQUESTS;
 use crate::transfer::memory::Regions;
+use crate::transfer::sender::Route;
 use crate::transfer::{Delivered, QpLayout, Role};
-use crate::transfer::{MAX_MESSAGE, MAX_REQUESTS};
-use crate::verbs::Completion;
+use crate::verbs::Wc;
 
+/// The fields are in the order that puts what a message touches on the fewest cache lines.
+#[repr(C)]
 pub struct Comm {
-    endpoint: Endpoint,
-    /// `None` between epochs. Sends are then declined, and receives wait.
-    qps: Option<Box<QpSet>>,
-    pub regions: Regions,
-    faults: Faults,
     pub flusher: Flusher,
-    pub observers: RequestObservers,
     pub stats: CommStats,
+    endpoint: Endpoint,
+    faults: Faults,
+    /// `None` between epochs. Sends are then declined, and receives wait.
+    qps: Option<QpSet>,
+    pub observers: RequestObservers,
+    pub regions: Regions,
 }
 
-/// NCCL's calls. Each `try_` function does its namesake's work for one buffer on one QP, or nothing at all.
+/// NCCL's calls. Each `try_` function does its namesake's work in the usual case, or nothing at all.
 impl Comm {
+    /// How a send is to be made. `None` declines it, since the one before it found no credit and none has come.
+    ///
+    /// It cannot panic.
     #[inline(always)]
-    pub fn try_isend(&mut self, desc: BufferDesc) -> Option<Posted> {
-        let (Endpoint::Send(comm), Some(qps), None) =
-            (&mut self.endpoint, self.qps.as_deref_mut(), self.faults.failure())
-        else {
+    pub fn route(&mut self, desc: BufferDesc) -> Option<Route> {
+        let Endpoint::Send(SendComm { sender, .. }) = &mut self.endpoint else {
+            return Some(Route::Ungrouped);
+        };
+        if sender.was_starved()
+            && let Some(qps) = &self.qps
+            && sender.is_still_starved(qps)
+            && find_send_buffer(&self.regions, desc).is_some()
+            && self.faults.failure().is_none()
+        {
             return None;
-        };
-        if comm.sender.is_still_starved(qps) {
-            let is_valid = desc.len <= MAX_MESSAGE
-                && self.regions.find(desc.memory, desc.address, desc.len as u32).is_some();
-            return is_valid.then_some(Posted::Declined);
         }
-        let Some(request) = comm.try_isend::<true>(qps, &self.regions, desc)? else {
-            return Some(Posted::Declined);
-        };
-        Some(self.accepted(request))
+        Some(sender.route(desc.len))
     }
 
+    /// `route` is what [`Self::route`] has just given.
     #[inline(always)]
+    pub fn try_isend(&mut self, route: Route, desc: BufferDesc) -> Option<Posted> {
+        let Endpoint::Send(comm) = &mut self.endpoint else { return None };
+        let qps = self.qps.as_mut()?;
+        if self.faults.failure().is_some() || comm.is_paused {
+            return None;
+        }
+        let regions = &self.regions;
+        let request = comm.sender.try_send(
+            route,
+            qps,
+            regions,
+            #[inline(always)]
+            || match route {
+                // The route vouches for the size.
+                Route::SingleQp => regions.find(desc.memory, desc.address, desc.len as u32),
+                _ => find_send_buffer(regions, desc),
+            },
+            desc.tag,
+        )?;
+        Some(if let Some(request) = request { self.accepted(request) } else { Posted::Declined })
+    }
+
+    #[inline(never)]
     pub fn isend(&mut self, desc: BufferDesc) -> Result<Posted> {
         let Endpoint::Send(comm) = &mut self.endpoint else { return Err(self.wrong_end("isend", "receive")) };
-        match comm.isend(self.qps.as_deref_mut(), &self.regions, &self.faults, &self.stats, desc) {
+        match comm.isend(self.qps.as_mut(), &self.regions, &self.faults, &self.stats, desc) {
+            // A late send has a handle beyond the real ones, and is never reported done.
+            Ok(Some(request)) if request.index() >= MAX_REQUESTS => Ok(Posted::Accepted(request)),
             Ok(Some(request)) => Ok(self.accepted(request)),
             Ok(None) => Ok(Posted::Declined),
             Err(error) => Err(self.faults.label_error(error)),
@@ -85,21 +114,24 @@ impl Comm {
     }
 
     #[inline(always)]
-    pub fn try_irecv(&mut self, desc: impl FnOnce() -> BufferDesc) -> Option<Posted> {
+    pub fn try_irecv(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Option<Posted> {
         let (Endpoint::Recv(comm), Some(qps), None) =
-            (&mut self.endpoint, self.qps.as_deref_mut(), self.faults.failure())
+            (&mut self.endpoint, &mut self.qps, self.faults.failure())
         else {
             return None;
         };
-        let request = comm.try_irecv::<true>(qps, &self.regions, desc)?;
+        let request = comm.try_irecv(qps, &self.regions, count, desc)?;
         Some(self.accepted(request))
     }
 
     /// `desc` is asked for each position below `count`, if that is valid.
-    #[inline(always)]
-    pub fn irecv(&mut self, count: usize, desc: impl Fn(usize) -> BufferDesc) -> Result<Posted> {
+    #[inline(never)]
+    pub fn irecv(&mut self, count: usize, desc: &dyn Fn(usize) -> BufferDesc) -> Result<Posted> {
+        if let Some(posted) = self.try_irecv(count, desc) {
+            return Ok(posted);
+        }
         let Endpoint::Recv(comm) = &mut self.endpoint else { return Err(self.wrong_end("irecv", "send")) };
-        match comm.irecv(self.qps.as_deref_mut(), &self.regions, &self.faults, count, desc) {
+        match comm.irecv(self.qps.as_mut(), &self.regions, &self.faults, count, desc) {
             Ok(request) => Ok(self.accepted(request)),
             Err(error) => Err(self.faults.label_error(error)),
         }
@@ -113,15 +145,33 @@ impl Comm {
         request.map_err(|error| self.faults.label_error(error))
     }
 
-    /// The first half of `test`. `None` leaves the answer to [`Self::finish_test`].
+    /// The first step of `test`. It cannot panic.
     #[inline(always)]
-    pub fn poll_and_test(&mut self, request: Handle) -> Option<Tested> {
+    pub fn look_up(&mut self, request: Handle, set_size: impl Fn(usize, u32)) -> Lookup {
         let Self { endpoint, qps, regions, faults, observers, stats, .. } = self;
-        let test = Test { request, qps, regions, faults, observers, stats };
+        let test = Test { request, set_size, qps, regions, faults, observers, stats };
         match endpoint {
-            Endpoint::Send(comm) => test.poll_send(comm),
-            Endpoint::Recv(comm) => test.poll_receive(comm),
-            Endpoint::Poisoned => None,
+            Endpoint::Send(comm) => test.look_up_send(comm),
+            Endpoint::Recv(comm) => test.look_up_receive(comm),
+            Endpoint::Poisoned => Lookup::Other,
+        }
+    }
+
+    /// The second, which polls unless the request is delivered. `None` leaves the answer to [`Self::finish_test`].
+    #[inline(always)]
+    pub fn poll_and_test(
+        &mut self,
+        open: Open,
+        request: Handle,
+        set_size: impl Fn(usize, u32),
+    ) -> Option<Tested> {
+        let Self { endpoint, qps, regions, faults, observers, stats, .. } = self;
+        let test = Test { request, set_size, qps, regions, faults, observers, stats };
+        match (open, endpoint) {
+            (Open::UndeliveredSend, Endpoint::Send(comm)) => test.poll_send(comm),
+            (Open::UndeliveredReceive, Endpoint::Recv(comm)) => test.poll_receive(comm),
+            (Open::DeliveredReceive, Endpoint::Recv(comm)) => test.report_receive(comm),
+            _ => None,
         }
     }
 
@@ -129,10 +179,10 @@ impl Comm {
     #[inline(always)]
     pub fn finish_test(&mut self, request: Handle, set_size: impl Fn(usize, u32)) -> Result<bool> {
         let Self { endpoint, qps, regions, faults, flusher, observers, stats } = self;
-        let test = Test { request, qps, regions, faults, observers, stats };
+        let test = Test { request, set_size, qps, regions, faults, observers, stats };
         match endpoint {
-            Endpoint::Send(comm) => test.finish_send(comm, set_size),
-            Endpoint::Recv(comm) => test.finish_receive(comm, flusher, set_size),
+            Endpoint::Send(comm) => test.finish_send(comm),
+            Endpoint::Recv(comm) => test.finish_receive(comm, flusher),
             Endpoint::Poisoned => test.faults.check().map(|()| false),
         }
     }
@@ -145,11 +195,32 @@ impl Comm {
     /// Follows [`Posted::Observed`]. Returns a QP if NCCL's profiler is to be told of the request.
     #[inline(always)]
     pub fn observe_post(&mut self, request: Handle) -> Option<ProfiledQp> {
-        // A late send has a handle beyond the real ones, and is never reported done.
-        (request.index() < MAX_REQUESTS && self.observers.posted(request)).then(|| ProfiledQp {
-            nic: self.stats.rails.first().map_or(0, |rail| rail.nic),
-            number: self.qps.as_deref().map_or(0, QpSet::first_qp_number),
-        })
+        self.observers.posted(request).then_some(self.observers.profiled_qp)
+    }
+
+    /// How many messages a request of this end had that has just been released.
+    #[inline(always)]
+    pub fn messages_of(&self, role: Role, request: Handle) -> usize {
+        match (role, &self.endpoint) {
+            (Role::Receiver, Endpoint::Recv(comm)) => comm.receiver.finished(request).count(),
+            _ => 1,
+        }
+    }
+
+    /// Follows that release, for each of those messages. Returns the profiler's event for it, or 0.
+    #[inline(always)]
+    pub fn observe_done(&mut self, role: Role, request: Handle, position: usize) -> usize {
+        let Self { endpoint, observers, stats, .. } = self;
+        match (role, &*endpoint) {
+            (Role::Sender, Endpoint::Send(comm)) => {
+                observers.send_done(stats, request, || comm.sender.finished(request))
+            }
+            (Role::Receiver, Endpoint::Recv(comm)) => {
+                observers.receive_done(request, position, || comm.receiver.finished(request))
+            }
+            _ => {}
+        }
+        observers.take_event(request, position)
     }
 
     #[cold]
@@ -204,13 +275,13 @@ impl Comm {
         let before = self.progress_mark();
         // A receiver that has gone quiet may have coalesced credits.
         if let (Endpoint::Recv(comm), Some(qps)) = (&mut self.endpoint, &mut self.qps) {
-            comm.receiver.advance(&mut **qps, &self.regions);
+            comm.receiver.advance(qps, &self.regions);
         }
         if self.endpoint.waits_for_data() || self.awaits_completion() || self.has_backlog() {
             self.progress();
         }
         let waits = self.waits();
-        self.stats.tick(waits, self.qps.as_deref(), self.endpoint.has_undelivered_sends(), now, elapsed);
+        self.stats.tick(waits, self.qps.as_ref(), self.endpoint.has_undelivered_sends(), now, elapsed);
         let was_starved =
             if let Endpoint::Send(comm) = &mut self.endpoint { comm.sender.take_starved() } else { false };
         let waits_for_peer = was_starved || self.endpoint.waits_for_data() || self.has_backlog();
@@ -237,13 +308,13 @@ impl Comm {
 
     pub fn progress_mark(&self) -> ProgressMark {
         ProgressMark {
-            acknowledged: self.qps.as_deref().map_or(0, QpSet::acknowledged),
+            acknowledged: self.qps.as_ref().map_or(0, QpSet::acknowledged),
             arrived: self.endpoint.arrived(),
         }
     }
 
     fn awaits_completion(&self) -> bool {
-        self.qps.as_deref().is_some_and(QpSet::awaits_completion)
+        self.qps.as_ref().is_some_and(QpSet::awaits_completion)
     }
 
     /// Whether work waits in software.
@@ -279,7 +350,7 @@ impl Comm {
     }
 
     fn waits(&self) -> Waits {
-        if self.failure().is_some() { Waits::default() } else { self.endpoint.waits(self.qps.as_deref()) }
+        if self.failure().is_some() { Waits::default() } else { self.endpoint.waits(self.qps.as_ref()) }
     }
 
     /// The gravest thing that it waits for, and for how long that has not moved.
@@ -288,13 +359,13 @@ impl Comm {
     }
 
     pub fn drain_counters(&mut self) -> CounterDelta {
-        self.stats.read_rails(self.qps.as_deref());
+        self.stats.read_rails(self.qps.as_ref());
         self.stats.drain(self.endpoint.reported())
     }
 
     /// Its verbs objects. A region or a loopback QP that several comms share counts for each.
     pub fn objects(&self) -> Objects {
-        let (qps, rails) = self.qps.as_deref().map_or((0, 0), |qps| (qps.qp_count(), qps.nics().count()));
+        let (qps, rails) = self.qps.as_ref().map_or((0, 0), |qps| (qps.qp_count(), qps.nics().count()));
         let (readers, mrs) = (self.flusher.qp_count(), self.regions.count() * self.stats.rails.len());
         Objects { qps: (qps + readers) as u64, cqs: (rails + readers) as u64, mrs: mrs as u64 }
     }
@@ -355,14 +426,15 @@ impl Comm {
     /// The first half of a fence. Nothing is posted or completed after it.
     pub fn take_qps(&mut self) -> Option<QpSet> {
         self.faults.stalled_rail = None;
-        self.stats.read_rails(self.qps.as_deref());
-        let mut qps = *self.qps.take()?;
+        self.stats.read_rails(self.qps.as_ref());
+        let mut qps = self.qps.take()?;
         self.faults.take_from(&mut qps);
+        self.observers.profiled_qp.number = 0;
         Some(qps)
     }
 
     /// The second half of a fence, with what [`QpSet::stop`] found.
-    pub fn absorb(&mut self, completions: &[Completion]) {
+    pub fn absorb(&mut self, completions: &[Wc]) {
         if let Err(violation) = self.endpoint.absorb(completions) {
             self.faults.note(Fault::Fatal(violation));
         }
@@ -387,7 +459,9 @@ impl Comm {
     pub fn resume(&mut self, qps: QpSet, layout: QpLayout, flushes_itself: bool) {
         self.endpoint.resume(&qps, layout, flushes_itself);
         self.stats.begin_epoch(&qps);
-        (self.qps, self.faults.link) = (Some(Box::new(qps)), None);
+        let nic = qps.nics().next().map_or(0, |nic| nic.index);
+        self.observers.profiled_qp = ProfiledQp { nic, number: qps.first_qp_number() };
+        (self.qps, self.faults.link) = (Some(qps), None);
         if self.has_backlog() {
             self.progress();
         }

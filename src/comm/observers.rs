@@ -4,6 +4,7 @@
 
 use std::time::Instant;
 
+use super::request::ProfiledQp;
 use super::stats::CommStats;
 use crate::handle::{Handle, Kind};
 use crate::observe::request_log::{MAX_OPEN_REQUESTS, RequestLog};
@@ -13,31 +14,31 @@ use crate::transfer::{MAX_GROUP, MAX_REQUESTS};
 
 /// Requests between two samples. The period, 251, is prime, so that no pattern of NCCL's falls in step with it.
 const MAX_SAMPLE_STRIDE: u32 = 250;
-/// Requests in a row that NCCL's profiler may pass over before it is offered only samples again.
-const PROFILER_INTEREST: u32 = 1024;
+/// The samples for which NCCL's profiler may record nothing, before it is offered only samples again.
+const PROFILER_INTEREST: u8 = 5;
 const _: () = assert!(MAX_REQUESTS <= MAX_OPEN_REQUESTS);
 
-/// The profiler's events for a request's buffers, followed by zeros.
-pub type ProfilerEvents = [usize; MAX_GROUP];
-
+/// What every message touches comes last, next to the comm's regions.
 #[derive(Default)]
 #[repr(C)]
 pub struct RequestObservers {
+    /// What NCCL's profiler is told a request runs on.
+    pub profiled_qp: ProfiledQp,
+    /// The profiler's open events, by request index and position; 0 for none. Empty until it has recorded one.
+    events: Vec<[usize; MAX_GROUP]>,
+    profiler_interest: u8,
+    pub step_log: Option<Box<RequestLog>>,
+    pub trace_log: Option<Box<RequestLog>>,
+    /// The sampled send whose latency is being measured, or null, and when it was posted.
+    timed: Handle,
+    timed_since: Option<Instant>,
+    sample_stride: u32,
+    /// Posts after the unobserved ones, before the next sample.
+    until_sample: u32,
     /// Posts that nobody wants to hear of, before the next that somebody does.
     unobserved: u32,
     /// Somebody may want to hear of the next completion.
     watch_completions: bool,
-    /// Posts after those, before the next sample.
-    until_sample: u32,
-    sample_stride: u32,
-    profiler_interest: u32,
-    /// The sampled send whose latency is being measured.
-    timed: Option<(Handle, Instant)>,
-    pub step_log: Option<Box<RequestLog>>,
-    pub trace_log: Option<Box<RequestLog>>,
-    /// By request index, for as many as have had any.
-    profiled: Vec<(Handle, ProfilerEvents)>,
-    open_profiled: usize,
 }
 
 impl RequestObservers {
@@ -56,19 +57,17 @@ impl RequestObservers {
     /// Returns whether NCCL's profiler is to be offered the request.
     #[inline(always)]
     pub fn posted(&mut self, request: Handle) -> bool {
-        let is_offered = self.until_sample == 0 || self.profiler_interest > 0;
-        self.profiler_interest = self.profiler_interest.saturating_sub(1);
-        match self.until_sample.checked_sub(1) {
-            Some(fewer) => self.until_sample = fewer,
-            None => self.sample(request),
-        }
-        if self.has_logs() {
-            self.watch_completions = true;
-            self.logs().for_each(|log| log.posted(request.index()));
-        }
-        let watches_all = self.has_logs() || self.profiler_interest > 0;
-        self.unobserved = if watches_all { 0 } else { std::mem::take(&mut self.until_sample) };
-        is_offered
+        self.unobserved = 0;
+        self.for_each_log(
+            #[inline(always)]
+            |log| log.posted(request.index()),
+        );
+        let Some(fewer) = self.until_sample.checked_sub(1) else {
+            self.sample(request);
+            return true;
+        };
+        self.until_sample = fewer;
+        self.profiler_interest > 0
     }
 
     /// Samples are dense at first, so that a quiet comm has some too.
@@ -76,10 +75,14 @@ impl RequestObservers {
     #[inline(never)]
     fn sample(&mut self, request: Handle) {
         self.sample_stride = (2 * self.sample_stride + 1).min(MAX_SAMPLE_STRIDE);
-        self.until_sample = self.sample_stride;
-        if request.is(Kind::Send) && self.timed.is_none() {
-            (self.timed, self.watch_completions) = (Some((request, Instant::now())), true);
+        self.profiler_interest = self.profiler_interest.saturating_sub(1);
+        let watches_all = self.has_logs() || self.profiler_interest > 0;
+        (self.unobserved, self.until_sample) =
+            if watches_all { (0, self.sample_stride) } else { (self.sample_stride, 0) };
+        if request.is(Kind::Send) && self.timed.is_null() {
+            (self.timed, self.timed_since) = (request, Some(Instant::now()));
         }
+        self.review();
     }
 
     /// Whether [`Self::send_done`] or [`Self::receive_done`] must follow a completion.
@@ -89,29 +92,42 @@ impl RequestObservers {
     }
 
     #[inline(always)]
-    pub fn send_done(&mut self, stats: &mut CommStats, request: Handle, send: &Send) {
-        if let Some((_, since)) = self.timed.take_if(|(timed, _)| *timed == request) {
+    pub fn send_done<'a>(&mut self, stats: &mut CommStats, request: Handle, send: impl Fn() -> &'a Send) {
+        if request == self.timed {
+            self.end_timing(stats);
+        }
+        self.for_each_log(
+            #[inline(always)]
+            |log| log.done(request.index(), send().sequence, send().buffer.len, send().tag),
+        );
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn end_timing(&mut self, stats: &mut CommStats) {
+        if let Some(since) = self.timed_since.take() {
             stats.record_latency(since.elapsed());
         }
-        if self.has_logs() {
-            self.logs().for_each(|log| log.done(request.index(), send.sequence, send.buffer.len, send.tag));
-        }
+        self.timed = Handle::NULL;
         self.review();
     }
 
+    /// Takes the message at one position of a receive.
     #[inline(always)]
-    pub fn receive_done(&mut self, request: Handle, receive: &Receive) {
-        if self.has_logs() {
-            for (sequence, target) in (receive.first_sequence..).zip(receive.targets()) {
-                self.logs().for_each(|log| log.done(request.index(), sequence, target.size, target.tag));
-            }
-        }
-        self.review();
+    pub fn receive_done<'a>(&mut self, request: Handle, position: usize, receive: impl Fn() -> &'a Receive) {
+        self.for_each_log(
+            #[inline(always)]
+            |log| {
+                let (first, target) = (receive().first_sequence, receive().target(position));
+                log.done(request.index(), first + position as u64, target.size, target.tag);
+            },
+        );
     }
 
-    #[inline(always)]
     fn review(&mut self) {
-        self.watch_completions = self.open_profiled > 0 || self.has_logs() || self.timed.is_some();
+        let is_profiled =
+            self.profiler_interest > 0 || self.events.as_flattened().iter().any(|&event| event != 0);
+        self.watch_completions = is_profiled || self.has_logs() || !self.timed.is_null();
     }
 
     /// Returns the log that it had.
@@ -120,41 +136,53 @@ impl RequestObservers {
         std::mem::replace(&mut self.trace_log, log)
     }
 
-    /// Keeps the events that the profiler has started for an open request.
+    /// Keeps the event that the profiler has started for a buffer of an open request.
     #[inline(always)]
-    pub fn keep_events(&mut self, request: Handle, events: &ProfilerEvents) {
-        if request.index() >= self.profiled.len() {
-            self.profiled.reserve_exact(MAX_REQUESTS.saturating_sub(self.profiled.len()));
-            self.profiled.resize(request.index() + 1, Default::default());
+    pub fn keep_event(&mut self, request: Handle, position: usize, event: usize) {
+        match self.events.get_mut(request.index()) {
+            Some(events) if self.profiler_interest == PROFILER_INTEREST => {
+                events[position % MAX_GROUP] = event
+            }
+            _ => self.renew_interest(request, position, event),
         }
-        self.profiled[request.index()] = (request, *events);
-        self.open_profiled += 1;
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn renew_interest(&mut self, request: Handle, position: usize, event: usize) {
+        self.events.reserve_exact(MAX_REQUESTS.saturating_sub(self.events.len()));
+        self.events.resize(self.events.len().max(request.index() + 1), [0; MAX_GROUP]);
+        self.events[request.index()][position] = event;
         self.profiler_interest = PROFILER_INTEREST;
         self.watch_everything();
     }
 
-    /// Gives them up, once the request is done.
+    /// Gives it up, once the request is done. It is 0 if there is none.
     #[inline(always)]
-    pub fn take_events(&mut self, request: Handle) -> Option<ProfilerEvents> {
-        let (open, events) = self.profiled.get_mut(request.index()).filter(|(open, _)| *open == request)?;
-        *open = Handle::NULL;
-        self.open_profiled -= 1;
-        Some(*events)
+    pub fn take_event(&mut self, request: Handle, position: usize) -> usize {
+        self.events
+            .get_mut(request.index())
+            .map_or(0, |events| std::mem::take(&mut events[position % MAX_GROUP]))
     }
 
-    /// It lasts until a post or a completion finds that nobody is left.
+    /// It lasts until a sample finds that nobody is left.
     #[inline(always)]
     fn watch_everything(&mut self) {
         self.until_sample += std::mem::take(&mut self.unobserved);
         self.watch_completions = true;
     }
 
-    #[inline(always)]
     fn has_logs(&self) -> bool {
         self.step_log.is_some() || self.trace_log.is_some()
     }
 
-    fn logs(&mut self) -> impl Iterator<Item = &mut Box<RequestLog>> {
-        self.step_log.iter_mut().chain(&mut self.trace_log)
+    #[inline(always)]
+    fn for_each_log(&mut self, action: impl Fn(&mut RequestLog)) {
+        if let Some(log) = &mut self.step_log {
+            action(log);
+        }
+        if let Some(log) = &mut self.trace_log {
+            action(log);
+        }
     }
 }

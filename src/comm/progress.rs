@@ -8,7 +8,7 @@ use crate::rdma::completion::CompletionSink;
 use crate::rdma::qp_set::{Polled, QpSet};
 use crate::transfer::memory::Regions;
 use crate::transfer::{Delivered, QpLayout};
-use crate::verbs::Completion;
+use crate::verbs::Wc;
 
 /// What a tick found.
 pub struct TickResult {
@@ -39,6 +39,7 @@ pub enum Use {
 
 /// A comm's end of its connection. An explicit discriminant is quicker to test.
 #[repr(u8)]
+#[allow(clippy::large_enum_variant, reason = "a box would cost each call a cache miss")]
 pub enum Endpoint {
     Send(SendComm),
     Recv(RecvComm),
@@ -121,7 +122,7 @@ impl Endpoint {
         }
     }
 
-    pub fn absorb(&mut self, completions: &[Completion]) -> Result<()> {
+    pub fn absorb(&mut self, completions: &[Wc]) -> Result<()> {
         match self {
             Self::Send(comm) => comm.sender.absorb(completions),
             Self::Recv(comm) => comm.receiver.absorb(completions),

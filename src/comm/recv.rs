@@ -5,6 +5,7 @@ use super::request::{BufferDesc, bad_count, bad_size};
 use crate::error::Result;
 use crate::handle::Handle;
 use crate::rdma::qp_set::QpSet;
+use crate::transfer::imm_data::MIN_LONG;
 use crate::transfer::memory::{Buffer, Regions};
 use crate::transfer::receiver::Receiver;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
@@ -22,29 +23,47 @@ impl RecvComm {
         Self { flushes_itself: false, receiver: Receiver::new(slot) }
     }
 
-    /// [`Self::irecv`] of one buffer on a comm that runs, if its credit can be staged at once. `None` has no effect.
+    /// [`Self::irecv`] on a comm that runs, if the credits can be staged at once. `None` has no effect.
     #[inline(always)]
-    pub fn try_irecv<const ONE_RAIL: bool>(
+    pub fn try_irecv(
         &mut self,
         qps: &mut QpSet,
         regions: &Regions,
-        desc: impl FnOnce() -> BufferDesc,
+        count: usize,
+        desc: impl Fn(usize) -> BufferDesc,
     ) -> Option<Handle> {
-        if ONE_RAIL && !self.receiver.is_on_one_rail() || !self.receiver.can_receive_single() {
-            return None;
+        if count != 1 {
+            self.receiver.make_room(qps, (2..=MAX_GROUP).contains(&count).then_some(count)?);
         }
-        let desc = Some(desc()).filter(|desc| desc.len <= MAX_MESSAGE)?;
-        self.receiver.receive_single::<ONE_RAIL>(
-            qps,
-            regions.find(desc.memory, desc.address, desc.len as u32)?,
-            desc.tag,
-        )
+        if self.receiver.is_on_one_rail() {
+            self.try_receive::<true>(qps, regions, count, desc)
+        } else {
+            self.try_receive::<false>(qps, regions, count, desc)
+        }
     }
 
     #[inline(always)]
+    fn try_receive<const ONE_RAIL: bool>(
+        &mut self,
+        qps: &mut QpSet,
+        regions: &Regions,
+        count: usize,
+        desc: impl Fn(usize) -> BufferDesc,
+    ) -> Option<Handle> {
+        self.receiver.try_receive::<ONE_RAIL>(
+            qps,
+            count,
+            #[inline(always)]
+            |position| {
+                let desc = Some(desc(position)).filter(|desc| desc.len < MIN_LONG as usize)?;
+                Some((regions.find(desc.memory, desc.address, desc.len as u32)?, desc.tag))
+            },
+        )
+    }
+
     pub fn irecv(
         &mut self,
-        mut qps: Option<&mut QpSet>,
+        qps: Option<&mut QpSet>,
         regions: &Regions,
         faults: &Faults,
         count: usize,
@@ -57,18 +76,7 @@ impl RecvComm {
         if let Some(failure) = faults.failure().filter(|failure| failure.remaining_delay().is_none()) {
             return Err(failure.clone());
         }
-        if let (1, Some(qps)) = (count, &mut qps)
-            && let Some(request) = self.try_irecv::<false>(qps, regions, || desc(0))
-        {
-            return Ok(request);
-        }
-        self.receiver.receive(
-            qps,
-            regions,
-            count,
-            #[inline(always)]
-            |position| check(regions, desc(position)),
-        )
+        self.receiver.receive(qps, regions, count, |position| check(regions, desc(position)))
     }
 }
 

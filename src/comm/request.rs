@@ -24,7 +24,7 @@ pub enum Posted {
 }
 
 /// The QP that NCCL's profiler is told of: the connection's first.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct ProfiledQp {
     pub nic: usize,
     /// 0 between epochs.

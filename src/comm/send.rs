@@ -8,7 +8,7 @@ use super::stats::CommStats;
 use crate::error::Result;
 use crate::handle::{Handle, Kind};
 use crate::rdma::qp_set::QpSet;
-use crate::transfer::memory::Regions;
+use crate::transfer::memory::{Buffer, Region, Regions};
 use crate::transfer::sender::Sender;
 use crate::transfer::{MAX_MESSAGE, MAX_REQUESTS};
 
@@ -18,9 +18,9 @@ pub struct SendComm {
     /// Sends are declined, for a drill.
     pub is_paused: bool,
     has_warned_of_cut: bool,
-    pub sender: Sender,
     /// `Some` if the peer deregistered a buffer under an open receive.
     late_sends: Option<LateSends>,
+    pub sender: Sender,
 }
 
 /// Sends that come after the peer deregistered a buffer under an open receive.
@@ -37,39 +37,16 @@ impl SendComm {
         Self { is_paused: false, has_warned_of_cut: false, sender: Sender::new(slot), late_sends: None }
     }
 
-    /// [`Self::isend`] on a comm that runs, if it is one write on one rail. The outer `None` has no effect.
-    #[inline(always)]
-    pub fn try_isend<const SINGLE_QP: bool>(
-        &mut self,
-        qps: &mut QpSet,
-        regions: &Regions,
-        desc: BufferDesc,
-    ) -> Option<Option<Handle>> {
-        if !self.sender.may_be_single::<SINGLE_QP>(desc.len) || self.is_paused {
-            return None;
-        }
-        self.sender.send_single::<SINGLE_QP>(
-            qps,
-            regions.find(desc.memory, desc.address, desc.len as u32)?,
-            desc.tag,
-        )
-    }
-
     /// `None` declines.
     #[inline(always)]
     pub fn isend(
         &mut self,
-        mut qps: Option<&mut QpSet>,
+        qps: Option<&mut QpSet>,
         regions: &Regions,
         faults: &Faults,
         stats: &CommStats,
         desc: BufferDesc,
     ) -> Result<Option<Handle>> {
-        if let (Some(qps), None) = (&mut qps, faults.failure())
-            && let Some(request) = self.try_isend::<false>(qps, regions, desc)
-        {
-            return Ok(request);
-        }
         if desc.len > MAX_MESSAGE {
             return Err(bad_size(desc.len));
         }
@@ -78,7 +55,7 @@ impl SendComm {
             return self.isend_while_stopped(faults).map(|request| (!request.is_null()).then_some(request));
         };
         let on_cut = |len, sent| warn_of_cut(&mut self.has_warned_of_cut, &faults.label, len, sent);
-        let request = self.sender.send(qps, checked, desc.tag, on_cut);
+        let request = self.sender.send(qps, regions, checked, desc.tag, on_cut);
         if request.is_none() {
             self.on_declined(qps, regions, stats);
         }
@@ -99,10 +76,8 @@ impl SendComm {
         }
     }
 
-    #[cold]
-    #[inline(never)]
     fn on_declined(&mut self, qps: &mut QpSet, regions: &Regions, stats: &CommStats) {
-        if self.sender.has_backlog() {
+        if self.sender.is_blocked() {
             qps.poll(&mut self.sender);
             self.sender.advance(qps, regions);
         } else {
@@ -122,6 +97,12 @@ impl SendComm {
         let is_open = self.sender.request(handle).is_some() || self.late_sends.as_ref().is_some_and(is_late);
         if is_open { Ok(()) } else { Err(stale_request(handle)) }
     }
+}
+
+/// A send's buffer, if it has a possible size and lies inside its registration.
+#[inline(always)]
+pub fn find_send_buffer(regions: &Regions, desc: BufferDesc) -> Option<(Buffer, &Region)> {
+    if desc.len > MAX_MESSAGE { None } else { regions.find(desc.memory, desc.address, desc.len as u32) }
 }
 
 #[cold]

@@ -41,9 +41,10 @@ impl Waits {
     }
 }
 
+/// What every message touches comes last, next to the comm's endpoint.
+#[repr(C)]
 pub struct CommStats {
     role: Role,
-    bytes_done: u64,
     latest_latency: Duration,
     /// Of the epoch that runs, or ran last.
     pub rails: Vec<RailStats>,
@@ -52,6 +53,7 @@ pub struct CommStats {
     /// What has not been drained, apart from traffic.
     undrained: Box<Counters>,
     drained: Traffic,
+    bytes_done: u64,
 }
 
 pub struct RailStats {

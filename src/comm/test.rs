@@ -1,4 +1,4 @@
-//! `test`: polls, applies the completions, and then looks its request up.
+//! `test`: looks its request up, polls if that is not delivered, applies the completions, and reports.
 
 use super::faults::Faults;
 use super::flush::Flusher;
@@ -10,70 +10,99 @@ use crate::error::Result;
 use crate::handle::Handle;
 use crate::rdma::qp_set::{Polled, QpSet};
 use crate::transfer::memory::Regions;
-use crate::transfer::receiver::Receive;
-use crate::transfer::sender::Send;
+use crate::transfer::receiver::Receiver;
+use crate::transfer::sender::Sender;
 
-/// The answer for a request of one buffer.
+/// What a request is found to be before any poll.
+pub enum Lookup {
+    /// A send that was delivered, and is released now.
+    Done,
+    Open(Open),
+    /// It is left to [`Test::finish_send`] or [`Test::finish_receive`].
+    Other,
+}
+
+/// An open request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Open {
+    UndeliveredSend,
+    UndeliveredReceive,
+    DeliveredReceive,
+}
+
+/// What a request is after a poll.
 pub enum Tested {
     Pending,
-    Done { size: u32 },
+    /// It is released.
+    Done,
+    /// The same, and an observer is to hear of it.
+    Observed,
 }
 
 /// One call of `test`, with the parts of the comm that both ends have.
 ///
-/// It has two halves. The first polls, and answers if that is simple. The second gives any other answer.
-pub struct Test<'a> {
+/// It has three steps. The lookup and the poll answer if that is simple, and the last gives any other answer.
+pub struct Test<'a, S> {
     pub request: Handle,
-    pub qps: &'a mut Option<Box<QpSet>>,
+    /// Gets each buffer's position and size, as the request is released.
+    pub set_size: S,
+    pub qps: &'a mut Option<QpSet>,
     pub regions: &'a Regions,
     pub faults: &'a mut Faults,
-    pub observers: &'a mut RequestObservers,
+    pub observers: &'a RequestObservers,
     pub stats: &'a mut CommStats,
 }
 
-impl Test<'_> {
+impl<S: Fn(usize, u32)> Test<'_, S> {
+    /// It cannot panic.
     #[inline(always)]
-    pub fn poll_send(self, SendComm { sender, .. }: &mut SendComm) -> Option<Tested> {
-        if !sender.request(self.request)?.is_delivered() {
-            let qps = self.qps.as_deref_mut()?;
-            if qps.poll(sender) == Polled::Nothing && !sender.has_backlog() {
-                return pending_if_well(qps, self.faults);
-            }
-            sender.advance(qps, self.regions);
+    pub fn look_up_send(mut self, SendComm { sender, .. }: &mut SendComm) -> Lookup {
+        let Some(send) = sender.request(self.request) else { return Lookup::Other };
+        if !send.is_delivered() {
+            Lookup::Open(Open::UndeliveredSend)
+        } else if !self.observers.watch_completions() && self.release_send(sender) {
+            Lookup::Done
+        } else {
+            Lookup::Other
         }
-        if self.observers.watch_completions() {
-            return None;
-        }
-        let size = sender.finish(self.request, |send| send.buffer.len)?;
-        self.stats.count_done(size);
-        Some(Tested::Done { size })
+    }
+
+    /// It cannot panic.
+    #[inline(always)]
+    pub fn look_up_receive(self, RecvComm { receiver, .. }: &mut RecvComm) -> Lookup {
+        let Some(receive) = receiver.request(self.request) else { return Lookup::Other };
+        Lookup::Open(if receive.is_delivered() { Open::DeliveredReceive } else { Open::UndeliveredReceive })
     }
 
     #[inline(always)]
-    pub fn poll_receive(self, RecvComm { receiver, flushes_itself }: &mut RecvComm) -> Option<Tested> {
-        if !receiver.request(self.request)?.is_delivered() {
-            let qps = self.qps.as_deref_mut()?;
-            if qps.poll(receiver) == Polled::Nothing {
-                return pending_if_well(qps, self.faults);
-            }
-            receiver.advance_if_due(qps, self.regions);
-        }
-        if self.observers.watch_completions() || *flushes_itself {
-            return None;
-        }
-        let size = receiver.finish_single(self.request)?;
-        self.stats.count_done(size);
-        Some(Tested::Done { size })
+    pub fn poll_send(mut self, SendComm { sender, .. }: &mut SendComm) -> Option<Tested> {
+        let qps = self.qps.as_mut()?;
+        qps.poll(sender);
+        sender.advance(qps, self.regions);
+        if self.release_send(sender) { Some(self.done()) } else { self.pending_if_well() }
     }
 
     #[inline(always)]
-    pub fn finish_send(self, comm: &mut SendComm, set_size: impl Fn(usize, u32)) -> Result<bool> {
-        let report = |send: &Send| {
-            set_size(0, send.buffer.len);
-            self.stats.count_done(send.buffer.len);
-            self.observers.send_done(self.stats, self.request, send);
-        };
-        if comm.sender.finish(self.request, report).is_some() {
+    pub fn poll_receive(self, comm: &mut RecvComm) -> Option<Tested> {
+        let qps = self.qps.as_mut()?;
+        if qps.poll(&mut comm.receiver) == Polled::Nothing {
+            return self.pending_if_well();
+        }
+        comm.receiver.advance_if_due(qps, self.regions);
+        self.report_receive(comm)
+    }
+
+    #[inline(always)]
+    pub fn report_receive(mut self, RecvComm { receiver, flushes_itself }: &mut RecvComm) -> Option<Tested> {
+        if *flushes_itself {
+            return None;
+        }
+        if self.release_receive(receiver) { Some(self.done()) } else { self.pending_if_well() }
+    }
+
+    #[inline(always)]
+    pub fn finish_send(mut self, comm: &mut SendComm) -> Result<bool> {
+        if comm.sender.request(self.request).is_some() && self.release_send(&mut comm.sender) {
             return Ok(true);
         }
         comm.check_open(self.request)?;
@@ -82,12 +111,7 @@ impl Test<'_> {
 
     /// It also takes flushes.
     #[inline(always)]
-    pub fn finish_receive(
-        self,
-        comm: &mut RecvComm,
-        flusher: &mut Flusher,
-        set_size: impl Fn(usize, u32),
-    ) -> Result<bool> {
+    pub fn finish_receive(mut self, comm: &mut RecvComm, flusher: &mut Flusher) -> Result<bool> {
         let Some(receive) = comm.receiver.request(self.request) else {
             return flusher.test(self.regions, self.faults, self.request);
         };
@@ -97,14 +121,41 @@ impl Test<'_> {
         if comm.flushes_itself && !flusher.flush_receive(self.regions, self.faults, receive)? {
             return Ok(false);
         }
-        let report = |receive: &Receive| {
-            for (position, target) in receive.targets().iter().enumerate() {
-                set_size(position, target.size);
-                self.stats.count_done(target.size);
-            }
-            self.observers.receive_done(self.request, receive);
-        };
-        Ok(comm.receiver.finish(self.request, report).is_some())
+        Ok(self.release_receive(&mut comm.receiver))
+    }
+
+    /// Reports and releases the open send, if it is delivered.
+    #[inline(always)]
+    fn release_send(&mut self, sender: &mut Sender) -> bool {
+        let Some(size) = sender.finish(self.request) else { return false };
+        self.report(0, size);
+        true
+    }
+
+    #[inline(always)]
+    fn release_receive(&mut self, receiver: &mut Receiver) -> bool {
+        receiver.finish(
+            self.request,
+            #[inline(always)]
+            |position, size| self.report(position, size),
+        )
+    }
+
+    #[inline(always)]
+    fn report(&mut self, position: usize, size: u32) {
+        self.stats.count_done(size);
+        (self.set_size)(position, size);
+    }
+
+    #[inline(always)]
+    fn done(&self) -> Tested {
+        if self.observers.watch_completions() { Tested::Observed } else { Tested::Done }
+    }
+
+    #[inline(always)]
+    fn pending_if_well(&self) -> Option<Tested> {
+        let is_well = !self.qps.as_ref()?.has_fault() && self.faults.failure().is_none();
+        (is_well && !self.faults.wakes_session).then_some(Tested::Pending)
     }
 
     fn pending(self) -> Result<bool> {
@@ -113,9 +164,4 @@ impl Test<'_> {
         }
         self.faults.check().map(|()| false)
     }
-}
-
-#[inline(always)]
-fn pending_if_well(qps: &QpSet, faults: &Faults) -> Option<Tested> {
-    (!qps.has_fault() && faults.failure().is_none() && !faults.wakes_session).then_some(Tested::Pending)
 }

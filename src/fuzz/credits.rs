@@ -12,8 +12,8 @@ use crate::handle::Handle;
 use crate::transfer::credit::{Credit, FETCHED_AT, Format, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::{Buffer, Keys, Region, Regions};
-use crate::transfer::receiver::{Receive, Receiver, RecvQueues};
-use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
+use crate::transfer::receiver::{Receiver, RecvQueues};
+use crate::transfer::sender::{Extent, SendCookie, SendQueues, Sender, Write};
 use crate::transfer::{Delivered, MAX_GROUP, QpLayout, WINDOW};
 
 const MEMORY: Range<u64> = 1 << 32..(1 << 32) + (1 << 18);
@@ -49,7 +49,8 @@ enum Act {
     },
     Immediates {
         first: u32,
-        len: u32,
+        /// The distance from each to the next.
+        step: u32,
         count: u8,
     },
     Test,
@@ -77,10 +78,19 @@ impl SendQueues for Queues {
 
     fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
         for write in writes {
-            let is_inside = write.source >= MEMORY.start && write.source + u64::from(write.len) <= MEMORY.end;
-            assert!(write.len == 0 || is_inside, "a write from outside the send's memory");
+            check_source(write.extent);
             self.unacknowledged.push_back((qp, write.cookie()));
         }
+    }
+
+    fn stage(&mut self, _: usize, extent: Extent) {
+        check_source(extent);
+    }
+
+    fn try_post_staged(&mut self, qp: usize, count: u8, _: ImmData, send: u8) -> bool {
+        let has_room = self.room(qp) > 0;
+        self.unacknowledged.extend(has_room.then_some((qp, SendCookie { send, ended: count, len: 0 })));
+        has_room
     }
 
     fn fetch_credits(&mut self, _: Range<usize>) {
@@ -89,19 +99,21 @@ impl SendQueues for Queues {
     }
 }
 
+fn check_source(Extent { source, len, .. }: Extent) {
+    let is_inside = source >= MEMORY.start && source + u64::from(len) <= MEMORY.end;
+    assert!(len == 0 || is_inside, "a write from outside the send's memory");
+}
+
 impl RecvQueues for Queues {
     fn staging(&self) -> &Ring {
         &self.ring
     }
 
-    fn has_room(&self) -> bool {
-        true
-    }
-
     fn replenish_recvs(&mut self) {}
 
-    fn send_credits(&mut self, bytes: Range<usize>) {
+    fn try_send_credits(&mut self, bytes: Range<usize>) -> bool {
         assert!(bytes.end <= size_of::<Ring>());
+        true
     }
 }
 
@@ -155,7 +167,7 @@ impl Ends {
     fn perform(&mut self, act: Act) -> crate::error::Result<()> {
         match act {
             Act::Credits { sequence, count, group_len, tag, capacity, address } => {
-                let credit = Credit { address, capacity, tag, first_key: 0, group_len };
+                let credit = Credit { address, capacity, tag, first_key: 0, group_len: group_len.into() };
                 for sequence in (u64::from(sequence)..).take(count.into()) {
                     Format::of(&self.layout).write(&self.outward.ring, sequence, &credit, &Keys::default());
                 }
@@ -170,18 +182,20 @@ impl Ends {
                 self.sender.begin_poll();
                 for (qp, cookie) in (0..count).map_while(|_| self.outward.unacknowledged.pop_front()) {
                     if self.layout.rails > 1 {
-                        self.sender.weigh_rail(qp % usize::from(self.layout.rails), cookie);
+                        self.sender.on_acknowledged_by(qp % usize::from(self.layout.rails), cookie);
+                    } else {
+                        self.sender.on_acknowledged(cookie);
                     }
-                    self.sender.on_acknowledged(cookie);
                 }
                 self.sender.advance(&mut self.outward, &self.regions);
             }
             Act::Receive { group_len, len, count } => {
                 (0..count).try_for_each(|_| self.receive(usize::from(group_len) % MAX_GROUP + 1, len))?
             }
-            Act::Immediates { first, len, count } => {
-                let mut immediates = (0..count).map(|later| ImmData(first.wrapping_add(later.into())));
-                immediates.try_for_each(|imm| self.receiver.on_imm(imm, len))?;
+            Act::Immediates { first, step, count } => {
+                let mut immediates =
+                    (0..count).map(|later| ImmData(first.wrapping_add(step.wrapping_mul(later.into()))));
+                immediates.try_for_each(|imm| self.receiver.on_imm(imm))?;
                 self.receiver.advance_if_due(&mut self.inward, &self.regions);
             }
             Act::Test => self.test(),
@@ -209,9 +223,11 @@ impl Ends {
     fn send(&mut self, tag: i32, len: u32) -> Option<()> {
         let buffer = self.buffer(len);
         let checked = (buffer, self.regions.of(&buffer));
-        let single = self.sender.send_single::<false>(&mut self.outward, checked, tag);
-        let handle =
-            single.flatten().or_else(|| self.sender.send(&mut self.outward, checked, tag, |_, _| {}))?;
+        let (qps, route) = (&mut self.outward, self.sender.route(buffer.len as usize));
+        let handle = self
+            .sender
+            .try_send(route, qps, &self.regions, || Some(checked), tag)
+            .unwrap_or_else(|| self.sender.send(qps, &self.regions, checked, tag, |_, _| {}))?;
         let send = self.sender.request(handle).unwrap();
         let number = send.sequence;
         assert!(send.buffer.len <= buffer.len);
@@ -224,19 +240,26 @@ impl Ends {
     fn receive(&mut self, group_len: usize, len: u32) -> crate::error::Result<()> {
         let (buffer, qps) = (self.buffer(len), &mut self.inward);
         let checked = (buffer, self.regions.of(&buffer));
-        let handle = match (group_len == 1).then(|| self.receiver.receive_single::<false>(qps, checked, 0)) {
-            Some(Some(handle)) => handle,
-            _ => self.receiver.receive(Some(qps), &self.regions, group_len, |_| Ok((buffer, 0)))?,
+        let handle = match self.receiver.try_receive::<false>(qps, group_len, |_| Some((checked, 0))) {
+            Some(handle) => handle,
+            None => self.receiver.receive(Some(qps), &self.regions, group_len, |_| Ok((buffer, 0)))?,
         };
         self.receives.push(handle);
         Ok(())
     }
 
     fn test(&mut self) {
-        let check = |receive: &Receive| {
-            assert!(receive.targets().iter().all(|target| target.size <= target.buffer.len))
-        };
-        self.sends.retain(|&handle| self.sender.finish(handle, |_| ()).is_none());
-        self.receives.retain(|&handle| self.receiver.finish(handle, check).is_none());
+        self.sends.retain(|&handle| self.sender.finish(handle).is_none());
+        self.receives.retain(|&handle| {
+            let capacities: Vec<_> = self
+                .receiver
+                .request(handle)
+                .unwrap()
+                .targets()
+                .iter()
+                .map(|target| target.buffer.len)
+                .collect();
+            !self.receiver.finish(handle, |position, size| assert!(size <= capacities[position]))
+        });
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! The caller has entered a softverbs fabric of two InfiniBand devices, so no address in a message leads out of it.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -15,8 +16,9 @@ use crate::device::{Devices, MemoryKind};
 use crate::error::{Kind, Result, error};
 use crate::handle::Handle;
 use crate::plugin::connects::ConnectArgs;
+use crate::plugin::data::{self, Answer, Locked, Profiler};
 use crate::plugin::instance::{Globals, Instance};
-use crate::plugin::{BufferDesc, RegMrArgs, data};
+use crate::plugin::{BufferDesc, ProfiledQp, RegMrArgs};
 use crate::session::{COMMS, Session, memory};
 use crate::transfer::Delivered;
 
@@ -105,15 +107,15 @@ pub fn signals(input: &[u8]) {
                     1,
                     |_| receiver.posting,
                     |request| requests.push(request),
-                    |_, _| {},
+                    NoProfiler,
                 ));
-                judge(data::isend(sender.comm, posting, |request| requests.push(request), |_, _| {}));
+                judge(isend(sender.comm, posting, |request| requests.push(request)));
             }
             Act::Pause => std::thread::sleep(Duration::from_micros(200)),
         }
         requests.retain(|&request| {
-            let (check_size, mut is_done) = (|_, size| assert!(size as usize <= LEN), false);
-            judge(data::test(request, check_size, || is_done = true, |_| {})).is_some() && !is_done
+            let is_done = Cell::new(false);
+            judge(data::test(request, Done(&is_done))).is_some() && !is_done.get()
         });
     }
     // Messages are taken in order, so an end that has failed on this one has seen all the others.
@@ -157,5 +159,34 @@ fn wait_for<T>(mut look: impl FnMut() -> Option<T>) -> T {
         }
         assert!(began.elapsed() < HANG, "the connection hangs");
         std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+fn isend(comm: Handle, desc: BufferDesc, accept: impl FnOnce(Handle)) -> Result<()> {
+    let mut locked = Locked::comm(comm)?;
+    locked.route(desc).map_or(Ok(()), |route| data::isend(locked, route, desc, accept, NoProfiler))
+}
+
+struct NoProfiler;
+
+impl Profiler for NoProfiler {
+    fn start(&self, _: Handle, _: ProfiledQp, _: usize) -> Option<usize> {
+        None
+    }
+}
+
+struct Done<'a>(&'a Cell<bool>);
+
+impl Answer for Done<'_> {
+    fn set_size(&self, _: usize, size: u32) {
+        assert!(size as usize <= LEN);
+    }
+
+    fn set_done(&self) {
+        self.0.set(true);
+    }
+
+    fn stop(_: usize) {
+        unreachable!("no event was started");
     }
 }

@@ -4,14 +4,15 @@ use std::ops::{Index, IndexMut};
 
 use super::{Handle, INDEX_BITS};
 
-const END_OF_FREE_LIST: u64 = u64::MAX;
+const MAX_ENTRIES: usize = 1 << INDEX_BITS;
 
 /// Values that are found by handle. The last entry released is reused first: a comm with 8 requests in flight touches
 /// only 8.
-pub struct Slab<T> {
+///
+/// `MAX` is a power of two that no index reaches. With 256, finding an entry takes an instruction less.
+pub struct Slab<T, const MAX: usize = MAX_ENTRIES> {
     entries: Vec<Entry<T>>,
     first_free: u64,
-    limit: usize,
     next: Handle,
 }
 
@@ -24,15 +25,14 @@ struct Entry<T> {
     value: T,
 }
 
-impl<T: Default> Slab<T> {
-    /// A slab of at most `limit` entries, which never allocates again.
-    pub fn fixed(first: Handle, limit: usize) -> Self {
-        Self { entries: Vec::with_capacity(limit), limit, ..Self::growing(first) }
+impl<T: Default, const MAX: usize> Slab<T, MAX> {
+    /// A slab with room for `MAX` entries, which never allocates again.
+    pub fn fixed(first: Handle) -> Self {
+        Self { entries: Vec::with_capacity(MAX), ..Self::growing(first) }
     }
 
     pub fn growing(first: Handle) -> Self {
-        let limit = (1 << INDEX_BITS) - 1;
-        Self { entries: Vec::new(), first_free: END_OF_FREE_LIST, limit, next: first }
+        Self { entries: Vec::new(), first_free: end_of_free_list(first).0, next: first }
     }
 
     /// Makes room for this many entries in all.
@@ -41,61 +41,99 @@ impl<T: Default> Slab<T> {
     }
 
     /// Takes an entry, or `None` if the slab is full. The value is whatever its last user left.
+    #[inline(always)]
     pub fn claim(&mut self) -> Option<(Handle, &mut T)> {
-        if self.first_free == END_OF_FREE_LIST && self.entries.len() < self.limit {
-            self.first_free = self.entries.len() as u64;
-            self.entries.push(Entry { handle: Handle(END_OF_FREE_LIST), value: T::default() });
-        }
-        self.reclaim()
+        self.prepare_vacant();
+        self.vacant().map(Vacant::claim)
     }
 
-    /// Claims only an entry that has been used before.
+    /// Sees that [`Self::vacant`] has an entry. False if the slab is full.
     #[inline(always)]
-    pub fn reclaim(&mut self) -> Option<(Handle, &mut T)> {
-        let entry = self.entries.get_mut(self.first_free as usize)?;
-        let handle = Handle(self.next.0 | self.first_free);
-        self.next = self.next.next_generation();
-        self.first_free = entry.handle.0;
-        entry.handle = handle;
-        Some((handle, &mut entry.value))
+    pub fn prepare_vacant(&mut self) -> bool {
+        (self.first_free as usize) < self.entries.len() || self.grow()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn grow(&mut self) -> bool {
+        let has_room = self.entries.len() < MAX.min(MAX_ENTRIES - 1);
+        if has_room {
+            self.first_free = self.entries.len() as u64;
+            self.entries.push(Entry { handle: end_of_free_list(self.next), value: T::default() });
+        }
+        has_room
     }
 }
 
-impl<T> Slab<T> {
+/// Beyond every entry, and of another slot than `own`, so that no handle which leads to the slab equals it.
+fn end_of_free_list(own: Handle) -> Handle {
+    Handle(own.0 ^ MAX_ENTRIES as u64 | (MAX_ENTRIES as u64 - 1))
+}
+
+/// A free entry, which can be filled in before it is claimed.
+pub struct Vacant<'a, T> {
+    entry: &'a mut Entry<T>,
+    index: u64,
+    first_free: &'a mut u64,
+    next: &'a mut Handle,
+}
+
+impl<'a, T> Vacant<'a, T> {
     #[inline(always)]
-    pub fn can_reclaim(&self) -> bool {
-        (self.first_free as usize) < self.entries.len()
+    pub fn index(&self) -> usize {
+        self.index as usize
+    }
+
+    #[inline(always)]
+    pub fn value(&mut self) -> &mut T {
+        &mut self.entry.value
+    }
+
+    #[inline(always)]
+    pub fn claim(self) -> (Handle, &'a mut T) {
+        let handle = Handle(self.next.0 | self.index);
+        *self.next = self.next.next_generation();
+        *self.first_free = std::mem::replace(&mut self.entry.handle, handle).0;
+        (handle, &mut self.entry.value)
+    }
+}
+
+impl<T, const MAX: usize> Slab<T, MAX> {
+    /// The entry that is claimed next, if it has been used before.
+    #[inline(always)]
+    pub fn vacant(&mut self) -> Option<Vacant<'_, T>> {
+        let Self { entries, first_free, next, .. } = self;
+        Some(Vacant { entry: entries.get_mut(*first_free as usize)?, index: *first_free, first_free, next })
     }
 
     #[inline(always)]
     pub fn get(&self, handle: Handle) -> Option<&T> {
-        self.entries.get(handle.index()).filter(|entry| entry.handle == handle).map(|entry| &entry.value)
+        self.entries
+            .get(handle.index() % MAX)
+            .filter(|entry| entry.handle == handle)
+            .map(|entry| &entry.value)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, handle: Handle) -> Option<&mut T> {
-        let entry = self.entries.get_mut(handle.index())?;
+        let entry = self.entries.get_mut(handle.index() % MAX)?;
         (entry.handle == handle).then_some(&mut entry.value)
     }
 
-    /// Releases the entry if `finish` returns something. The outer `None` is for a stale handle.
+    /// Releases an entry that is known to be claimed, if `finish` returns something.
     #[inline(always)]
-    pub fn release_if<R>(
-        &mut self,
-        handle: Handle,
-        finish: impl FnOnce(&T) -> Option<R>,
-    ) -> Option<Option<R>> {
-        let entry = self.entries.get_mut(handle.index()).filter(|entry| entry.handle == handle)?;
-        let result = finish(&entry.value);
-        if result.is_some() {
-            entry.handle = Handle(std::mem::replace(&mut self.first_free, handle.index() as u64));
-        }
+    pub fn release_open_if<R>(&mut self, open: Handle, finish: impl FnOnce(&T) -> Option<R>) -> Option<R> {
+        let entry = self.entries.get_mut(open.index() % MAX)?;
+        debug_assert_eq!(entry.handle, open);
+        let result = finish(&entry.value)?;
+        entry.handle = Handle(std::mem::replace(&mut self.first_free, (open.index() % MAX) as u64));
         Some(result)
     }
 
     /// Frees an entry. False if the handle is stale.
+    #[inline(always)]
     pub fn release(&mut self, handle: Handle) -> bool {
-        self.release_if(handle, |_| Some(())).is_some()
+        self.get(handle).is_some() && self.release_open_if(handle, |_| Some(())).is_some()
     }
 
     pub fn in_use(&self) -> usize {
@@ -108,7 +146,7 @@ impl<T> Slab<T> {
     }
 }
 
-impl<T> Index<usize> for Slab<T> {
+impl<T, const MAX: usize> Index<usize> for Slab<T, MAX> {
     type Output = T;
 
     #[inline(always)]
@@ -117,7 +155,7 @@ impl<T> Index<usize> for Slab<T> {
     }
 }
 
-impl<T> IndexMut<usize> for Slab<T> {
+impl<T, const MAX: usize> IndexMut<usize> for Slab<T, MAX> {
     #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut T {
         &mut self.entries.get_mut(index).unwrap_or_else(|| no_such_entry()).value
@@ -138,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_released_handle_stays_stale_when_its_entry_is_reused() {
-        let mut slab = Slab::<u8>::fixed(Handle::first(Kind::Send, 3), 2);
+        let mut slab = Slab::<u8, 2>::fixed(Handle::first(Kind::Send, 3));
         let old = slab.claim().unwrap().0;
         assert!(slab.release(old));
         let new = slab.claim().unwrap().0;
@@ -149,11 +187,11 @@ mod tests {
 
     #[test]
     fn a_full_slab_refuses_and_small_integers_match_no_free_entry() {
-        let mut slab = Slab::<u8>::fixed(Handle::first(Kind::Send, 0), 3);
+        let mut slab = Slab::<u8, 4>::fixed(Handle::first(Kind::Send, 0));
         let handles: Vec<_> = std::iter::from_fn(|| slab.claim().map(|(handle, _)| handle)).collect();
-        assert_eq!(handles.len(), 3);
+        assert_eq!(handles.len(), 4);
         handles.iter().for_each(|&handle| assert!(slab.release(handle)));
-        assert!([0, 1, 2, u64::MAX].iter().all(|&junk| slab.get(Handle(junk)).is_none()));
+        assert!([0, 1, 2, 3, 4, 5, u64::MAX].iter().all(|&junk| slab.get(Handle(junk)).is_none()));
         assert_eq!(slab.in_use(), 0);
     }
 }

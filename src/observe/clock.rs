@@ -1,22 +1,27 @@
 //! Wall-clock time that never goes back.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use crate::sys::fork::PerProcess;
+use crate::sys::clock::monotonic_ns;
 
 /// The least change that counts as a jump of the wall clock. Less is the jitter of reading two clocks.
 const MIN_JUMP_NS: u64 = 1_000_000;
 
-/// A monotonic origin, and its offset from 1970. A forked child keeps it, and so shares its parent's timeline.
-static CLOCK: PerProcess<(Instant, AtomicU64)> = PerProcess::empty();
+/// The monotonic clock's offset from 1970. A forked child keeps it, and so shares its parent's timeline.
+static OFFSET_NS: AtomicU64 = AtomicU64::new(0);
 
 /// Nanoseconds since 1970. It follows a jump of the wall clock forwards, and runs on through one backwards.
 pub fn now_ns() -> u64 {
-    let (origin, offset_ns) = CLOCK.get_or_init(|| (Instant::now(), AtomicU64::new(0)));
     // First, so that a pause between the two readings cannot pass for a jump.
     let wall = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-    reconcile(offset_ns, wall.as_nanos() as u64, origin.elapsed().as_nanos() as u64)
+    reconcile(&OFFSET_NS, wall.as_nanos() as u64, monotonic_ns())
+}
+
+/// [`now_ns`] for the data path, which reads one clock only. It follows a jump once [`now_ns`] has seen that.
+#[inline(always)]
+pub(super) fn quick_now_ns() -> u64 {
+    monotonic_ns().wrapping_add(OFFSET_NS.load(Relaxed))
 }
 
 fn reconcile(offset_ns: &AtomicU64, wall_ns: u64, steady_ns: u64) -> u64 {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::clock::now_ns;
+use super::clock::{now_ns, quick_now_ns};
 
 /// The most records for one comm and training step. Further messages are only counted.
 const MAX_RECORDS: usize = 4096;
@@ -56,21 +56,26 @@ impl RequestLog {
 
     /// Empties the log without copying. It goes on in `empty`, whose capacity becomes its room.
     pub(crate) fn exchange(&mut self, empty: Vec<Record>) -> Records {
+        // The records' own clock follows a jump of the wall clock from here on.
+        now_ns();
         std::mem::replace(&mut self.records, Records { kept: empty, dropped: 0 })
     }
 
+    #[inline(always)]
     pub fn posted(&mut self, request: usize) {
-        self.posted_ns[request % MAX_OPEN_REQUESTS] = now_ns();
+        self.posted_ns[request % MAX_OPEN_REQUESTS] = quick_now_ns();
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub fn done(&mut self, request: usize, sequence: u64, size: u32, tag: i32) {
-        if self.records.kept.len() == self.records.kept.capacity() {
-            self.records.dropped += 1;
-            return;
+        let done_ns = quick_now_ns();
+        let Records { kept, dropped } = &mut self.records;
+        if kept.len() == kept.capacity() {
+            *dropped += 1;
+        } else {
+            let posted_ns = self.posted_ns[request % MAX_OPEN_REQUESTS];
+            kept.push(Record { sequence, size, tag, posted_ns, done_ns });
         }
-        let posted_ns = self.posted_ns[request % MAX_OPEN_REQUESTS];
-        self.records.kept.push(Record { sequence, size, tag, posted_ns, done_ns: now_ns().max(posted_ns) });
     }
 }
 

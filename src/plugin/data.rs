@@ -1,28 +1,80 @@
 //! The data path: from a handle to its comm, under that comm's own lock.
 //!
-//! Each call locks once. It inlines the case of one buffer on one QP, and hands the lock on for any other. Results go
-//! to closures, so that the inlined case has none to build or take apart.
+//! Each call locks once, and its steps hand the lock on. A step inlines its usual case, and leaves any other to
+//! [`out_of_line`]. Results go to closures, so that the usual case has none to build or take apart.
 
 use super::report::unless_delayed;
-use super::{BufferDesc, ProfiledQp, ProfilerEvents};
+use super::{BufferDesc, Lookup, Open, ProfiledQp, Route};
 use crate::comm::{Comm, Posted, Tested, poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
-use crate::handle::Handle;
+use crate::handle::{Handle, Kind};
 use crate::session::{COMMS, CommSlot};
-use crate::sys::lock::SpinGuard;
+use crate::sys::hint::unlikely;
+use crate::sys::lock::FilledGuard;
+use crate::transfer::{MAX_GROUP, Role};
+
+/// NCCL's profiler, as one call of `isend` or `irecv` offers its buffers to it. No lock is held while it runs.
+pub trait Profiler {
+    /// Returns the event that it has started for the buffer at this position, or 0. `None` follows the last buffer.
+    fn start(&self, request: Handle, qp: ProfiledQp, position: usize) -> Option<usize>;
+}
 
 /// A locked slot that has a comm.
-struct Locked(SpinGuard<'static, Option<Box<CommSlot>>>);
+#[repr(transparent)]
+pub struct Locked(FilledGuard<'static, CommSlot>);
 
+/// These cannot panic or wait, so an entry point may call them with no guard.
 impl Locked {
+    /// Locks the handle's slot, which may hold another comm than the handle was made for.
     #[inline(always)]
-    fn new(guard: SpinGuard<'static, Option<Box<CommSlot>>>) -> Option<Self> {
-        guard.is_some().then(|| Self(guard))
+    pub fn try_slot_of(handle: Handle) -> Option<Self> {
+        FilledGuard::new(COMMS.of(handle).try_lock()?).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn try_comm(comm: Handle) -> Option<Self> {
+        Self::try_slot_of(comm)?.if_holds(comm)
+    }
+
+    /// How a send is to be made. `None` declines it, as for most on which the caller spins.
+    #[inline(always)]
+    pub fn route(&mut self, desc: BufferDesc) -> Option<Route> {
+        self.slot().comm.route(desc)
+    }
+
+    /// The first step of `test`.
+    #[inline(always)]
+    pub fn look_up(&mut self, request: Handle, answer: &impl Answer) -> Lookup {
+        let found = self.slot().comm.look_up(
+            request,
+            #[inline(always)]
+            |position, size| answer.set_size(position, size),
+        );
+        if let Lookup::Done = found {
+            answer.set_done();
+        }
+        found
+    }
+
+    #[inline(always)]
+    fn if_holds(mut self, comm: Handle) -> Option<Self> {
+        (self.slot().handle == comm).then_some(self)
     }
 
     #[inline(always)]
     fn slot(&mut self) -> &mut CommSlot {
-        self.0.as_deref_mut().expect("a slot is not emptied while it is locked")
+        self.0.get()
+    }
+}
+
+impl Locked {
+    /// Waits for a comm's lock.
+    pub fn comm(comm: Handle) -> Result<Self> {
+        Self::slot_of(comm).and_then(|locked| locked.if_holds(comm)).ok_or_else(|| stale_comm(comm))
+    }
+
+    fn slot_of(handle: Handle) -> Option<Self> {
+        FilledGuard::new(COMMS.of(handle).lock()).map(Self)
     }
 
     #[inline(always)]
@@ -31,36 +83,39 @@ impl Locked {
     }
 }
 
-/// Calls `accept` with the request unless the send is declined. `profile` may follow, with no lock held.
+/// Calls `accept` with the request unless the send is declined. `route` is what [`Locked::route`] has just given.
 #[inline(always)]
 pub fn isend(
-    comm: Handle,
+    mut locked: Locked,
+    route: Route,
     desc: BufferDesc,
     accept: impl FnOnce(Handle),
-    profile: impl FnOnce(Handle, ProfiledQp),
+    profiler: impl Profiler,
 ) -> Result<()> {
-    with_comm(
-        comm,
+    match locked.run(
         #[inline(always)]
-        move |mut locked| match locked.run(
-            #[inline(always)]
-            |comm| comm.try_isend(desc),
-        ) {
-            Some(posted) => finish_post(locked, posted, accept, profile),
-            None => out_of_line(move || {
-                match locked.run(
-                    #[inline(always)]
-                    |comm| comm.isend(desc),
-                ) {
-                    Ok(posted) => finish_post(locked, posted, accept, profile),
-                    Err(error) => {
-                        drop(locked);
-                        unless_delayed(Err(error), ())
-                    }
-                }
-            }),
-        },
-    )
+        |comm| comm.try_isend(route, desc),
+    ) {
+        Some(posted) => finish_post(locked, posted, accept, profiler),
+        None => out_of_line(move || isend_any(locked, desc, accept, profiler)),
+    }
+}
+
+/// [`isend`] with no route.
+#[inline(always)]
+pub fn isend_any(
+    mut locked: Locked,
+    desc: BufferDesc,
+    accept: impl FnOnce(Handle),
+    profiler: impl Profiler,
+) -> Result<()> {
+    match locked.run(|comm| comm.isend(desc)) {
+        Ok(posted) => finish_post(locked, posted, accept, profiler),
+        Err(error) => {
+            drop(locked);
+            unless_delayed(Err(error), ())
+        }
+    }
 }
 
 /// Like [`isend`]. `desc` is asked for each position below `count`, if that is valid.
@@ -68,56 +123,70 @@ pub fn isend(
 pub fn irecv(
     comm: Handle,
     count: usize,
-    desc: impl Fn(usize) -> BufferDesc,
+    desc: impl Fn(usize) -> BufferDesc + Copy,
     accept: impl FnOnce(Handle),
-    profile: impl FnOnce(Handle, ProfiledQp),
+    profiler: impl Profiler,
 ) -> Result<()> {
-    with_comm(
-        comm,
+    let Some(mut locked) = Locked::try_comm(comm) else {
+        return out_of_line(move || irecv_any(Locked::comm(comm)?, count, &desc, accept, profiler));
+    };
+    match locked.run(
         #[inline(always)]
-        move |mut locked| {
-            if count == 1
-                && let Some(posted) = locked.run(
-                    #[inline(always)]
-                    |comm| comm.try_irecv(|| desc(0)),
-                )
-            {
-                return finish_post(locked, posted, accept, profile);
-            }
-            out_of_line(move || {
-                let posted = locked.run(
-                    #[inline(always)]
-                    |comm| comm.irecv(count, desc),
-                )?;
-                finish_post(locked, posted, accept, profile)
-            })
-        },
-    )
+        |comm| comm.try_irecv(count, desc),
+    ) {
+        Some(posted) => finish_post(locked, posted, accept, profiler),
+        None => out_of_line(move || irecv_any(locked, count, &desc, accept, profiler)),
+    }
+}
+
+#[inline(always)]
+fn irecv_any(
+    mut locked: Locked,
+    count: usize,
+    desc: &dyn Fn(usize) -> BufferDesc,
+    accept: impl FnOnce(Handle),
+    profiler: impl Profiler,
+) -> Result<()> {
+    let posted = locked.run(|comm| comm.irecv(count, desc))?;
+    finish_post(locked, posted, accept, profiler)
 }
 
 #[inline(always)]
 fn finish_post(
-    mut locked: Locked,
+    locked: Locked,
     posted: Posted,
     accept: impl FnOnce(Handle),
-    profile: impl FnOnce(Handle, ProfiledQp),
+    profiler: impl Profiler,
 ) -> Result<()> {
     match posted {
         Posted::Declined => {}
         Posted::Accepted(request) => accept(request),
         Posted::Observed(request) => {
+            unlikely();
             accept(request);
-            return out_of_line(move || {
-                let qp = locked.run(|comm| comm.observe_post(request));
-                drop(locked);
-                if let Some(qp) = qp {
-                    profile(request, qp);
-                }
-                Ok(())
-            });
+            observe_post(locked, request, profiler);
         }
     }
     Ok(())
+}
+
+#[inline(always)]
+fn observe_post(mut locked: Locked, request: Handle, profiler: impl Profiler) {
+    let Some(qp) = locked.run(
+        #[inline(always)]
+        |comm| comm.observe_post(request),
+    ) else {
+        return;
+    };
+    let slot = locked.0.unlock();
+    for position in 0..MAX_GROUP {
+        let Some(event) = profiler.start(request, qp, position) else { break };
+        if event != 0
+            && let Some(slot) = slot.lock().as_deref_mut()
+        {
+            slot.comm.observers.keep_event(request, position, event);
+        }
+    }
 }
 
 /// A null handle means that there is nothing to wait for.
@@ -135,80 +204,111 @@ pub fn iflush(comm: Handle, count: usize, desc: impl Fn(usize) -> BufferDesc) ->
     )
 }
 
-/// Once the request is done, releases it, and calls `set_size` with each buffer's position and size, and `set_done`.
-/// Then, with no lock held, `stop` gets any events that the profiler has open for it.
-#[inline(always)]
-pub fn test(
-    request: Handle,
-    set_size: impl Fn(usize, u32),
-    set_done: impl FnOnce(),
-    stop: impl FnOnce(&ProfilerEvents),
-) -> Result<()> {
-    with_lock(
-        request,
-        stale_request,
-        #[inline(always)]
-        move |mut locked| match locked.run(
-            #[inline(always)]
-            |comm| comm.poll_and_test(request),
-        ) {
-            Some(Tested::Pending) => Ok(()),
-            Some(Tested::Done { size }) => {
-                set_size(0, size);
-                set_done();
-                Ok(())
-            }
-            None => out_of_line(move || {
-                let is_done = locked.run(
-                    #[inline(always)]
-                    |comm| comm.finish_test(request, set_size),
-                );
-                wake_if_asked(locked.slot());
-                if !matches!(is_done, Ok(true)) {
-                    drop(locked);
-                    return unless_delayed(is_done.map(drop), ());
-                }
-                set_done();
-                if let Some(events) = locked.slot().comm.observers.take_events(request) {
-                    drop(locked);
-                    stop(&events);
-                }
-                Ok(())
-            }),
-        },
-    )
+/// Where `test` answers.
+pub trait Answer {
+    fn set_size(&self, position: usize, size: u32);
+    fn set_done(&self);
+    /// Stops an event of NCCL's profiler. No lock is held.
+    fn stop(event: usize);
 }
 
-#[inline(always)]
-pub fn keep_profiler_events(request: Handle, events: &ProfilerEvents) {
-    if let Some(slot) = COMMS.of(request).lock().as_deref_mut() {
-        slot.comm.observers.keep_events(request, events);
+/// All steps of `test`, for a caller that may have to wait for the lock.
+pub fn test(request: Handle, answer: impl Answer) -> Result<()> {
+    let mut locked = Locked::slot_of(request).ok_or_else(|| stale_request(request))?;
+    match locked.look_up(request, &answer) {
+        Lookup::Done => Ok(()),
+        Lookup::Open(open) => poll_and_test(locked, open, request, answer),
+        Lookup::Other => finish_test(locked, request, answer),
     }
 }
 
-/// Locks the handle's slot, which may hold another comm than the handle was made for.
+/// The second step of `test`, for a request that the first found open.
 #[inline(always)]
-fn with_lock(
-    handle: Handle,
-    stale: fn(Handle) -> Error,
-    body: impl FnOnce(Locked) -> Result<()>,
-) -> Result<()> {
-    match COMMS.of(handle).try_lock() {
-        Some(guard) => body(Locked::new(guard).ok_or_else(|| stale(handle))?),
-        None => out_of_line(move || body(Locked::new(COMMS.of(handle).lock()).ok_or_else(|| stale(handle))?)),
+pub fn poll_and_test<A: Answer>(mut locked: Locked, open: Open, request: Handle, answer: A) -> Result<()> {
+    match locked.run(
+        #[inline(always)]
+        |comm| {
+            comm.poll_and_test(
+                open,
+                request,
+                #[inline(always)]
+                |position, size| answer.set_size(position, size),
+            )
+        },
+    ) {
+        Some(Tested::Pending) => {}
+        Some(Tested::Done) => answer.set_done(),
+        Some(Tested::Observed) => {
+            unlikely();
+            answer.set_done();
+            let role = if open == Open::UndeliveredSend { Role::Sender } else { Role::Receiver };
+            observe_done::<A>(locked, role, request);
+        }
+        None => return out_of_line(move || finish_test(locked, request, answer)),
+    }
+    Ok(())
+}
+
+/// The last step of `test`. Once the request is done, it releases it and answers.
+#[inline(always)]
+pub fn finish_test<A: Answer>(mut locked: Locked, request: Handle, answer: A) -> Result<()> {
+    let is_done = locked.run(
+        #[inline(always)]
+        |comm| {
+            comm.finish_test(
+                request,
+                #[inline(always)]
+                |position, size| answer.set_size(position, size),
+            )
+        },
+    );
+    wake_if_asked(locked.slot());
+    if !matches!(is_done, Ok(true)) {
+        drop(locked);
+        return unless_delayed(is_done.map(drop), ());
+    }
+    answer.set_done();
+    if locked.slot().comm.observers.watch_completions() && !request.is(Kind::Flush) {
+        observe_done::<A>(
+            locked,
+            if request.is(Kind::Send) { Role::Sender } else { Role::Receiver },
+            request,
+        );
+    }
+    Ok(())
+}
+
+/// Follows the release of a send or a receive.
+#[inline(always)]
+fn observe_done<A: Answer>(mut locked: Locked, role: Role, request: Handle) {
+    let event = locked.run(
+        #[inline(always)]
+        |comm| {
+            (comm.messages_of(role, request) == 1).then(
+                #[inline(always)]
+                || comm.observe_done(role, request, 0),
+            )
+        },
+    );
+    let Some(event) = event else { return observe_group_done::<A>(locked, request) };
+    drop(locked);
+    if event != 0 {
+        A::stop(event);
     }
 }
 
-#[inline(always)]
-fn with_comm(comm: Handle, body: impl FnOnce(Locked) -> Result<()>) -> Result<()> {
-    with_lock(
-        comm,
-        stale_comm,
-        #[inline(always)]
-        move |mut locked| {
-            if locked.slot().handle == comm { body(locked) } else { Err(stale_comm(comm)) }
-        },
-    )
+#[cold]
+#[inline(never)]
+fn observe_group_done<A: Answer>(mut locked: Locked, request: Handle) {
+    let mut events = [0; MAX_GROUP];
+    locked.run(|comm| {
+        for (position, event) in events.iter_mut().enumerate().take(comm.messages_of(Role::Receiver, request))
+        {
+            *event = comm.observe_done(Role::Receiver, request, position);
+        }
+    });
+    drop(locked);
+    events.into_iter().filter(|&event| event != 0).for_each(A::stop);
 }
 
 /// Keeps `body`, and the registers that it needs, out of its caller. `cold` only has the caller favour its own code.

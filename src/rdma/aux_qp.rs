@@ -9,14 +9,14 @@ use super::fault::{Fault, QpLabel};
 use crate::control::message::{QpInfo, RemoteBlock};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
-use crate::verbs::{Access, Address, Cq, Operation, Qp, SendChain, Verb, status};
+use crate::verbs::{Access, Address, Cq, CqPoller, Operation, Qp, SendChain, Verb};
 
 /// The completions that one `ibv_poll_cq` may return.
 const POLL_BATCH: usize = 16;
 
 pub struct AuxQp {
     qp: Qp,
-    cq: Arc<Cq>,
+    cq: CqPoller,
     memory: Arc<ControlMem>,
     /// The address and local key of `memory`.
     local: (u64, u32),
@@ -43,7 +43,7 @@ impl AuxQp {
         let depths = Depths { sends: depth, receives: 1 };
         let (qp, info) = factory.queue_pair((nic, address), &cq, &memory, depths, access)?;
         let (local, label) = ((memory.block.addr(), memory.block.lkey()), QpLabel::new(nic, 0, &info));
-        Ok(Self { qp, cq, memory, local, label, info, depth, posted: 0, completed: 0 })
+        Ok(Self { qp, cq: CqPoller::new(cq), memory, local, label, info, depth, posted: 0, completed: 0 })
     }
 
     /// Lets several reads be under way at once. Call it before [`Self::connect`].
@@ -97,7 +97,7 @@ impl AuxQp {
         }
         let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
         for completion in self.cq.poll(&mut space).map_err(|code| self.label.refusal("ibv_poll_cq", code))? {
-            if completion.status != status::SUCCESS {
+            if !completion.is_success() {
                 return Err(self.label.failure(completion));
             }
             self.completed += 1;

@@ -9,7 +9,7 @@ use crate::control::message::QpInfo;
 use crate::device::Nic;
 use crate::error::{End, Error, error};
 use crate::observe::origin::at_this_host;
-use crate::verbs::{Completion, status};
+use crate::verbs::{Wc, status};
 
 /// A fault that new QPs, perhaps on another path, may cure.
 #[derive(Clone, Debug)]
@@ -39,6 +39,36 @@ impl Fault {
             Self::Path(fault) => fault.error,
             Self::Fatal(error) => error,
         }
+    }
+}
+
+/// The first thing that went wrong on a set of QPs, until the comm takes it. Only a fatal fault replaces a path fault.
+#[derive(Default)]
+pub struct FirstFault(Option<Box<Fault>>);
+
+impl FirstFault {
+    #[cold]
+    #[inline(never)]
+    pub fn note(&mut self, fault: Box<Fault>) {
+        if matches!((self.0.as_deref(), &*fault), (None, _) | (Some(Fault::Path(_)), Fault::Fatal(_))) {
+            self.0 = Some(fault);
+        }
+    }
+
+    pub fn note_failure(&mut self, qp: &QpLabel, completion: &Wc) {
+        // What is flushed after a failure adds nothing.
+        if self.0.is_none() || completion.status() != status::FLUSHED {
+            self.note(Box::new(qp.failure(completion)));
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_some(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn take(&mut self) -> Option<Fault> {
+        self.0.take().map(|fault| *fault)
     }
 }
 
@@ -81,8 +111,8 @@ impl QpLabel {
     /// What a failed completion of this QP means.
     #[cold]
     #[inline(never)]
-    pub fn failure(&self, completion: &Completion) -> Fault {
-        let Completion { status, vendor_err, wr_id, .. } = *completion;
+    pub fn failure(&self, completion: &Wc) -> Fault {
+        let (status, vendor_err) = (completion.status(), completion.vendor_err());
         let remote = self.remote.get().copied().unwrap_or_default();
         let what = format!(
             "{} reported {} ({}, status {status}, vendor error {vendor_err:#x}) for {} on QP {}, local GID {}, remote \
@@ -90,7 +120,7 @@ impl QpLabel {
             at_this_host(&self.nic.name),
             status::symbol(status),
             status::name(status),
-            WrId(wr_id).opcode_name(),
+            WrId::of(completion).opcode_name(),
             self.local.qpn,
             Ipv6Addr::from(self.local.gid),
             Ipv6Addr::from(remote.gid),

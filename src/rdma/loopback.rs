@@ -11,7 +11,7 @@ use super::fault::{Fault, PathFault};
 use super::loopback_qp::LoopbackQp;
 pub use super::loopback_reader::ReadError;
 use super::loopback_reader::Reader;
-use super::non_empty::NonEmpty;
+use super::one_or_many::OneOrMany;
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result};
 use crate::observe::origin::at_this_host;
@@ -142,7 +142,7 @@ impl Loopback {
                 error => Fault::Fatal(error),
             })
         };
-        Ok(Box::new(Readers(NonEmpty::new(self.0.iter().map(open).collect::<Result<_, _>>()?))))
+        Ok(Box::new(Readers(OneOrMany::new(self.0.iter().map(open).collect::<Result<_, _>>()?))))
     }
 
     /// Drops it without blocking. Returns the QPs that nobody else uses, which are destroyed as the result is dropped.
@@ -174,18 +174,19 @@ impl Loopback {
 }
 
 /// A comm's reader on each of its NICs. A flush is one read on each. Dropping them can block.
-pub struct Readers(NonEmpty<Reader>);
+pub struct Readers(OneOrMany<Reader>);
 
 impl Readers {
     #[inline(always)]
     pub fn count(&self) -> usize {
-        self.0.count()
+        self.0.len()
     }
 
     /// Reads the byte at `address` through every NIC. If that returns false, the next call must be for the same byte.
     #[inline(always)]
     pub fn read(&mut self, address: u64, keys: &Keys) -> bool {
-        if self.count() == 1 { self.0[0].read(address, keys) } else { self.read_on_each(address, keys) }
+        let OneOrMany::One(only) = &mut self.0 else { return self.read_on_each(address, keys) };
+        only.read(address, keys)
     }
 
     #[inline(never)]
@@ -198,11 +199,9 @@ impl Readers {
     /// Takes in completions, and returns [`Self::finished`]. After `None`, ask [`Self::error`].
     #[inline(always)]
     pub fn poll(&mut self) -> Option<u64> {
-        if self.count() > 1 {
-            return self.poll_each();
-        }
-        self.0[0].poll().ok()?;
-        Some(self.0[0].completed())
+        let OneOrMany::One(only) = &mut self.0 else { return self.poll_each() };
+        only.poll().ok()?;
+        Some(only.completed())
     }
 
     #[inline(never)]

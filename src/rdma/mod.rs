@@ -9,6 +9,6 @@ pub mod fault;
 pub mod loopback;
 mod loopback_qp;
 mod loopback_reader;
-mod non_empty;
+mod one_or_many;
 pub mod qp_set;
 pub mod setup;

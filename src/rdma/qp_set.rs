@@ -5,21 +5,24 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::completion::{CompletionSink, Traffic, WrId, has_imm};
+use super::completion::{CompletionSink, OnRail, Traffic, WrId};
 use super::cq_cache::CqCache;
-use super::data_qp::{DataQp, Refused};
+use super::data_qp::{DataQp, PostStatus};
 use super::factory::QpFactory;
-use super::fault::Fault;
-use super::setup::{Queues, RetiredQps};
+use super::fault::{Fault, FirstFault};
+use super::one_or_many::OneOrMany;
+use super::setup::{Queues, Rail, RetiredQps};
 use crate::control::message::{EpochParams, QpSetInfo, RemoteBlock};
 use crate::device::{ControlBlock, Nic};
 use crate::error::{Error, Result};
+use crate::sys::hint::unlikely;
 use crate::transfer::credit::{FETCHED_AT, Ring};
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::RecvQueues;
-use crate::transfer::sender::{SendQueues, Write};
+use crate::transfer::sender::{Extent, SendCookie, SendQueues, Write};
 use crate::transfer::watchdog::Finding;
-use crate::transfer::{LINE, Role};
-use crate::verbs::{Address, Completion, Operation, Verb, status};
+use crate::transfer::{LINE, MAX_GROUP, Role};
+use crate::verbs::{Address, CqPoller, Operation, Verb, Wc, WriteList};
 
 /// The completions that one `ibv_poll_cq` may return.
 const POLL_BATCH: usize = 16;
@@ -27,15 +30,18 @@ const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
 
 #[repr(C)]
 pub struct QpSet {
-    /// The first thing that went wrong, until the comm takes it.
-    fault: Option<Box<Fault>>,
+    fault: FirstFault,
     /// The sender's credit ring, or the receiver's staging ring.
     ring_address: u64,
     ring_lkey: u32,
     /// Credits are signalled about twice in each round of their queue.
     signal_mask: u16,
     remote_ring: RemoteBlock,
+    /// That of rail 0.
+    first_cq: CqPoller,
     queues: Queues,
+    /// The writes of the run that a sender is gathering.
+    staged: WriteList,
     max_write: u32,
 }
 
@@ -59,12 +65,14 @@ impl QpSet {
     ) -> Result<(Self, QpSetInfo)> {
         let (queues, info) = Queues::create(factory, cqs, role, nics, params)?;
         let qps = Self {
-            fault: None,
+            fault: FirstFault::default(),
             ring_address: queues.memory.block.addr(),
             ring_lkey: queues.memory.block.lkey(),
             signal_mask: (1 << queues.depths.sends.div_ceil(2).ilog2()) - 1,
             remote_ring: RemoteBlock::default(),
+            first_cq: CqPoller::new(queues.rails[0].cq.cq().clone()),
             queues,
+            staged: WriteList::new(if role == Role::Sender { MAX_GROUP } else { 0 }),
             max_write: LINE,
         };
         Ok((qps, info))
@@ -84,7 +92,7 @@ impl QpSet {
     }
 
     /// Fences them. Returns the successful completions that nobody had seen.
-    pub fn stop(self) -> (Vec<Completion>, RetiredQps) {
+    pub fn stop(self) -> (Vec<Wc>, RetiredQps) {
         self.queues.stop()
     }
 
@@ -98,7 +106,7 @@ impl QpSet {
     }
 
     pub fn qp_count(&self) -> usize {
-        self.queues.qps.count()
+        self.queues.qps.len()
     }
 
     pub fn first_qp_number(&self) -> u32 {
@@ -118,84 +126,67 @@ impl QpSet {
     /// Hands what has completed to `sink`.
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut impl CompletionSink) -> Polled {
-        if self.queues.rails.count() == 1 {
-            self.poll_rail::<true, _>(0, sink)
-        } else if self.poll_rails(sink) {
-            Polled::All
-        } else {
-            Polled::Nothing
-        }
-    }
-
-    /// Returns whether anything had completed. It empties each CQ, or a rail with more than one batch would seem slow.
-    #[inline(never)]
-    fn poll_rails(&mut self, sink: &mut impl CompletionSink) -> bool {
-        sink.begin_poll();
-        let (mut rail, mut found) = (0, false);
-        while rail < self.queues.rails.count() {
-            let polled = self.poll_rail::<false, _>(rail, sink);
-            found |= polled != Polled::Nothing;
-            rail += usize::from(polled != Polled::Batch);
-        }
-        found
-    }
-
-    #[inline(always)]
-    fn poll_rail<const ONE_RAIL: bool, S: CompletionSink>(&mut self, rail: usize, sink: &mut S) -> Polled {
         let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
-        match self.queues.rails[rail].cq.poll(&mut space) {
+        let polled = if let OneOrMany::One(qp) = &mut self.queues.qps {
+            match self.first_cq.poll(&mut space) {
+                Ok([only]) => return apply(qp, &mut self.fault, only, None, sink),
+                polled => polled,
+            }
+        } else if self.queues.rails.len() > 1 {
+            return self.poll_rails(sink);
+        } else {
+            match self.first_cq.poll(&mut space) {
+                Ok([only]) => {
+                    return apply(
+                        &mut self.queues.qps[WrId::of(only).qp()],
+                        &mut self.fault,
+                        only,
+                        None,
+                        sink,
+                    );
+                }
+                polled => polled,
+            }
+        };
+        match polled {
             Ok([]) => Polled::Nothing,
-            // A caller that spins finds completions one at a time.
-            Ok([only]) => {
-                self.apply::<ONE_RAIL, S>(rail, only, sink);
-                Polled::All
-            }
-            Ok(batch) => {
-                self.apply_batch::<ONE_RAIL, S>(rail, batch, sink);
-                if batch.len() < POLL_BATCH { Polled::All } else { Polled::Batch }
-            }
-            Err(code) => {
-                self.note_refusal("ibv_poll_cq", rail, code);
-                Polled::Nothing
-            }
+            Ok(batch) => self.apply_batch(batch, sink),
+            Err(code) => self.note_refused_poll(code),
         }
     }
 
     #[inline(never)]
-    fn apply_batch<const ONE_RAIL: bool, S: CompletionSink>(
-        &mut self,
-        rail: usize,
-        batch: &[Completion],
-        sink: &mut S,
-    ) {
+    fn apply_batch(&mut self, batch: &[Wc], sink: &mut impl CompletionSink) -> Polled {
+        let qps = &mut *self.queues.qps;
         for completion in batch {
-            self.apply::<ONE_RAIL, S>(rail, completion, sink);
+            apply(&mut qps[WrId::of(completion).qp()], &mut self.fault, completion, None, sink);
         }
+        if batch.len() < POLL_BATCH { Polled::All } else { Polled::Batch }
     }
 
-    #[inline(always)]
-    fn apply<const ONE_RAIL: bool, S: CompletionSink>(
-        &mut self,
-        rail: usize,
-        completion: &Completion,
-        sink: &mut S,
-    ) {
-        if completion.status != status::SUCCESS {
-            return self.note_failure(completion);
+    #[inline(never)]
+    fn poll_rails(&mut self, sink: &mut impl CompletionSink) -> Polled {
+        sink.begin_poll();
+        let mut space = [const { MaybeUninit::uninit() }; POLL_BATCH];
+        let Self { queues: Queues { rails, qps: OneOrMany::Many(qps), .. }, fault, .. } = self else {
+            unreachable!("each rail has a QP")
+        };
+        let mut polled = Polled::Nothing;
+        for (index, rail) in rails.iter_mut().enumerate() {
+            match rail.cq.poll(&mut space) {
+                Ok([only]) => {
+                    let on_rail = Some((index, &mut rail.traffic));
+                    polled = apply(&mut qps[WrId::of(only).qp()], fault, only, on_rail, sink);
+                }
+                Ok([]) => {}
+                Ok(batch) => {
+                    drain_rail(rail, index, qps, fault, Ok(batch), sink);
+                    polled = Polled::All;
+                }
+                Err(code) => drain_rail(rail, index, qps, fault, Err(code), sink),
+            }
         }
-        let id = WrId(completion.wr_id);
-        let qp = &mut self.queues.qps[id.qp()];
-        match S::ROLE {
-            Role::Sender => qp.count_acknowledgement(id),
-            Role::Receiver if has_imm(completion) => qp.count_recv(),
-            Role::Receiver => return qp.count_acknowledgement(id),
-        }
-        if !ONE_RAIL {
-            sink.count(rail, id, completion, &mut self.queues.rails[rail].traffic);
-        }
-        if let Err(violation) = sink.complete(id, completion) {
-            self.note_violation(violation);
-        }
+        polled
     }
 
     /// Whether any signalled work has not completed.
@@ -237,66 +228,53 @@ impl QpSet {
     }
 
     fn post_keepalive(&mut self, index: usize) {
-        let posted = self.queues.qps[index].post_keepalive(index);
+        let posted = self.queues.qps[index].post_keepalive();
         self.check_post(index, posted);
     }
 
-    /// Writes or reads `len` bytes of the rings on QP 0.
+    /// Writes or reads some bytes of the rings on QP 0. False if there is no room.
     #[inline(always)]
-    fn post_on_ring(&mut self, verb: Verb, local_offset: usize, remote: Range<usize>, signalled: bool) {
+    fn try_post_on_ring(&mut self, verb: Verb, local_offset: usize, remote: Range<usize>) -> bool {
+        let (qp, is_write) = (self.queues.qps.first_mut(), matches!(verb, Verb::Write));
+        if !qp.has_room() {
+            unlikely();
+            return false;
+        }
         let operation = Operation {
             id: 0,
             verb,
             local: (self.ring_address + local_offset as u64, self.ring_lkey),
             remote: (self.remote_ring.address.wrapping_add(remote.start as u64), self.remote_ring.key),
             len: remote.len() as u32,
-            signalled,
-            inline: matches!(verb, Verb::Write),
+            signalled: !is_write || qp.posted().wrapping_add(1) & self.signal_mask == 0,
+            inline: is_write,
         };
         // SAFETY: the local bytes are in the ring, which is in the control block.
-        let posted = unsafe { self.queues.qps[0].post_control(0, operation) };
+        let posted = unsafe { qp.post_control(0, operation) };
         self.check_post(0, posted);
+        true
     }
 
     #[inline(always)]
-    fn check_post(&mut self, qp: usize, posted: Result<(), Refused>) {
-        if let Err(Refused(code)) = posted {
-            self.note_refusal("ibv_post_send", qp, code);
-        }
-    }
-
-    /// QP `n` is also the first on rail `n`.
-    #[cold]
-    #[inline(never)]
-    fn note_refusal(&mut self, call: &str, qp: usize, code: i32) {
-        self.note(self.queues.qps[qp].label.refusal(call, code));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn note_failure(&mut self, completion: &Completion) {
-        let qp = &mut self.queues.qps[WrId(completion.wr_id).qp()];
-        qp.track_drain(completion);
-        // What is flushed after a failure adds nothing.
-        if self.fault.is_none() || completion.status != status::FLUSHED {
-            let fault = qp.label.failure(completion);
-            self.note(fault);
+    fn check_post(&mut self, qp: usize, PostStatus(code): PostStatus) {
+        if code != 0 {
+            self.note_refused_post(qp, code);
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn note_violation(&mut self, violation: Error) {
-        self.note(Fault::Fatal(violation));
+    fn note_refused_post(&mut self, qp: usize, code: i32) {
+        let qp = &mut self.queues.qps[qp];
+        qp.stop_posting();
+        self.fault.note(Box::new(qp.label.refusal("ibv_post_send", code)));
     }
 
-    /// The first fault stands, unless a fatal one follows it.
     #[cold]
     #[inline(never)]
-    fn note(&mut self, fault: Fault) {
-        if matches!((self.fault.as_deref(), &fault), (None, _) | (Some(Fault::Path(_)), Fault::Fatal(_))) {
-            self.fault = Some(Box::new(fault));
-        }
+    fn note_refused_poll(&mut self, code: i32) -> Polled {
+        self.fault.note(Box::new(self.queues.qps[0].label.refusal("ibv_poll_cq", code)));
+        Polled::Nothing
     }
 
     #[inline(always)]
@@ -305,7 +283,7 @@ impl QpSet {
     }
 
     pub fn take_fault(&mut self) -> Option<Fault> {
-        self.fault.take().map(|fault| *fault)
+        self.fault.take()
     }
 
     #[inline(always)]
@@ -316,6 +294,64 @@ impl QpSet {
     }
 }
 
+#[inline(always)]
+fn apply(
+    qp: &mut DataQp,
+    fault: &mut FirstFault,
+    completion: &Wc,
+    rail: OnRail,
+    sink: &mut impl CompletionSink,
+) -> Polled {
+    if !completion.is_success() {
+        note_failure(qp, fault, completion);
+    } else if let Err(new) = sink.complete(qp, completion, rail) {
+        fault.note(new);
+    }
+    Polled::All
+}
+
+/// Takes what a poll of a rail gave, and empties its CQ, or a rail with more than one batch would seem slow.
+#[inline(never)]
+fn drain_rail(
+    rail: &mut Rail,
+    index: usize,
+    qps: &mut [DataQp],
+    fault: &mut FirstFault,
+    first: Result<&[Wc], i32>,
+    sink: &mut impl CompletionSink,
+) {
+    let (mut space, mut polled) = ([const { MaybeUninit::uninit() }; POLL_BATCH], first);
+    loop {
+        let batch = match polled {
+            Ok(batch) => batch,
+            // QP `n` is the first on rail `n`.
+            Err(code) => return fault.note(Box::new(qps[index].label.refusal("ibv_poll_cq", code))),
+        };
+        for completion in batch {
+            apply(
+                &mut qps[WrId::of(completion).qp()],
+                fault,
+                completion,
+                Some((index, &mut rail.traffic)),
+                sink,
+            );
+        }
+        if batch.len() < POLL_BATCH {
+            return;
+        }
+        polled = rail.cq.poll(&mut space);
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn note_failure(qp: &mut DataQp, fault: &mut FirstFault, completion: &Wc) {
+    qp.track_drain(completion);
+    fault.note_failure(&qp.label, completion);
+}
+
+/// Each post is safe because a send's buffer was checked against a registration, which is not released until the send is
+/// delivered or the QPs are fenced.
 impl SendQueues for QpSet {
     #[inline(always)]
     fn ring(&self) -> &Ring {
@@ -328,22 +364,64 @@ impl SendQueues for QpSet {
     }
 
     #[inline(always)]
-    fn has_room(&self, qp: usize) -> bool {
-        self.queues.qps[qp].has_room()
+    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
+        // SAFETY: see above.
+        let posted = unsafe { self.queues.qps[qp].post_writes(writes) };
+        self.check_post(qp, posted);
     }
 
     #[inline(always)]
-    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>) {
-        // SAFETY: a send's buffer was checked against a registration, which is not released until the send is
-        // delivered or the QPs are fenced.
-        let posted = unsafe { self.queues.qps[qp].post_writes(qp, writes) };
-        self.check_post(qp, posted);
+    fn try_post(&mut self, index: usize, rest: &mut Extent, len: u32, imm: ImmData, send: u8) -> bool {
+        let qp = match &mut self.queues.qps {
+            OneOrMany::Many(qps) => &mut qps[index],
+            OneOrMany::One(only) => {
+                unlikely();
+                only
+            }
+        };
+        if !qp.has_room() {
+            return false;
+        }
+        // SAFETY: see above.
+        let posted = unsafe { qp.post_part(rest, len, imm, send) };
+        self.check_post(index, posted);
+        rest.split_off_front(len);
+        true
+    }
+
+    #[inline(always)]
+    fn try_post_on_single_qp(&mut self, extent: Extent, imm: ImmData, send: u8) -> bool {
+        let OneOrMany::One(qp) = &mut self.queues.qps else { return false };
+        if !qp.has_room() {
+            return false;
+        }
+        // SAFETY: see above.
+        let posted = unsafe { qp.post_only_part(extent, imm.with_size(extent.len), send) };
+        self.check_post(0, posted);
+        true
+    }
+
+    #[inline(always)]
+    fn stage(&mut self, position: usize, Extent { source, target, lkey, rkey, len, .. }: Extent) {
+        self.staged.set(position, (source, lkey), (target, rkey), len);
+    }
+
+    #[inline(always)]
+    fn try_post_staged(&mut self, index: usize, count: u8, imm: ImmData, send: u8) -> bool {
+        let qp = &mut self.queues.qps[index];
+        if !qp.has_room_for_run(count) {
+            return false;
+        }
+        // SAFETY: see above.
+        let posted = unsafe { qp.post_run(&mut self.staged, imm, SendCookie { send, ended: count, len: 0 }) };
+        self.check_post(index, posted);
+        true
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
         // A receiver that lets nothing be fetched names no ring.
         if self.remote_ring.address != 0 {
-            self.post_on_ring(Verb::Read, FETCHED_AT + bytes.start, bytes, true);
+            self.try_post_on_ring(Verb::Read, FETCHED_AT + bytes.start, bytes);
         }
     }
 }
@@ -355,21 +433,13 @@ impl RecvQueues for QpSet {
     }
 
     #[inline(always)]
-    fn has_room(&self) -> bool {
-        self.queues.qps[0].has_room()
-    }
-
-    #[inline(always)]
-    fn send_credits(&mut self, bytes: Range<usize>) {
-        let signalled = self.queues.qps[0].posted().wrapping_add(1) & self.signal_mask == 0;
-        self.post_on_ring(Verb::Write, bytes.start, bytes, signalled);
+    fn try_send_credits(&mut self, bytes: Range<usize>) -> bool {
+        self.try_post_on_ring(Verb::Write, bytes.start, bytes)
     }
 
     fn replenish_recvs(&mut self) {
-        for index in 0..self.qp_count() {
-            if let Err(fault) = self.queues.qps[index].replenish_recvs() {
-                self.note(fault);
-            }
+        if let Err(fault) = self.queues.qps.iter_mut().try_for_each(DataQp::replenish_recvs) {
+            self.fault.note(fault);
         }
     }
 }

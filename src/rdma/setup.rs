@@ -9,12 +9,12 @@ use super::cq_cache::CqCache;
 use super::data_qp::DataQp;
 use super::factory::{ControlMem, Depths, QpFactory};
 use super::fault::{Fault, QpLabel};
-use super::non_empty::NonEmpty;
+use super::one_or_many::OneOrMany;
 use crate::control::message::{EpochParams, QpSetInfo, RemoteBlock};
 use crate::device::{Exposure, Nic};
 use crate::error::{Error, Result, error};
 use crate::transfer::{MAX_GROUP, MAX_WRITE, Role, WINDOW};
-use crate::verbs::{Access, Address, Completion, Cq, PinnedPages, status};
+use crate::verbs::{Access, Address, CqPoller, PinnedPages, Wc, status};
 
 /// One under a power of two, since drivers add a spare entry and then round up.
 const SEND_DEPTH: u32 = WINDOW as u32 - 1;
@@ -26,7 +26,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_millis(20);
 /// This end of a rail.
 pub(super) struct Rail {
     /// Shared by the rail's QPs.
-    pub cq: Arc<Cq>,
+    pub cq: CqPoller,
     /// Counted only beside other rails.
     pub traffic: Traffic,
     pub nic: Arc<Nic>,
@@ -37,9 +37,9 @@ pub(super) struct Rail {
 /// The verbs objects of one epoch.
 #[repr(C)]
 pub(super) struct Queues {
-    pub rails: NonEmpty<Rail>,
     /// QP `n` runs on rail `n % rails`.
-    pub qps: NonEmpty<DataQp>,
+    pub qps: OneOrMany<DataQp>,
+    pub rails: Box<[Rail]>,
     /// The page with the credit ring.
     pub memory: Arc<ControlMem>,
     /// The send queue of QP 0, and each of a receiver's receive queues.
@@ -85,7 +85,7 @@ impl Queues {
         let memory = factory.control_mem(&nics[0].0, layout.qps(), exposure)?;
         let rail = |(nic, _): &(Arc<Nic>, Address)| {
             Ok(Rail {
-                cq: cqs.get(nic, cq_entries)?,
+                cq: CqPoller::new(cqs.get(nic, cq_entries)?),
                 traffic: Traffic::default(),
                 nic: nic.clone(),
                 empty_target: nic.empty_write_target()?,
@@ -97,7 +97,7 @@ impl Queues {
             let rail = index % nics.len();
             let (nic, address) = &nics[rail];
             let (qp, mut info) =
-                factory.queue_pair((nic, address), &rails[rail].cq, &memory, depths(index), access)?;
+                factory.queue_pair((nic, address), rails[rail].cq.cq(), &memory, depths(index), access)?;
             info.ece = factory.config.ece_enable.then(|| qp.query_ece()).flatten();
             qps.push(DataQp::new(qp, QpLabel::new(nic, rail as u8, &info), index, role, depths(index)));
             infos.push(info);
@@ -107,7 +107,7 @@ impl Queues {
         let remote = |page: &PinnedPages| RemoteBlock { address: page.addr() as u64, key: page.mr().rkey() };
         let empty_targets = rails.iter().map(|rail| remote(&rail.empty_target)).collect();
         let max_write = nics.iter().map(|(nic, _)| nic.max_message).fold(MAX_WRITE, u32::min);
-        let queues = Self { rails: NonEmpty::new(rails), qps: NonEmpty::new(qps), memory, depths: depths(0) };
+        let queues = Self { rails: rails.into(), qps: OneOrMany::new(qps), memory, depths: depths(0) };
         Ok((queues, QpSetInfo { params, qps: infos, ring, empty_targets, max_write }))
     }
 
@@ -141,7 +141,7 @@ impl Queues {
     }
 
     /// Moves the QPs to the error state, and drains the CQs. Returns the successful completions that it found.
-    pub fn stop(mut self) -> (Vec<Completion>, RetiredQps) {
+    pub fn stop(mut self) -> (Vec<Wc>, RetiredQps) {
         let stopped: Vec<_> = self.qps.iter().map(|qp| qp.qp.set_error()).collect();
         let all_stopped = stopped.iter().all(Result::is_ok);
         let (mut successes, mut fatal, deadline) = (Vec::new(), None, Instant::now() + DRAIN_TIMEOUT);
@@ -149,11 +149,11 @@ impl Queues {
             for rail in self.rails.iter() {
                 while let Ok(batch @ [_, ..]) = rail.cq.poll(&mut [MaybeUninit::uninit(); 16]) {
                     for completion in batch {
-                        let qp = &mut self.qps[WrId(completion.wr_id).qp()];
+                        let qp = &mut self.qps[WrId::of(completion).qp()];
                         qp.track_drain(completion);
-                        if completion.status == status::SUCCESS {
+                        if completion.is_success() {
                             successes.push(*completion);
-                        } else if completion.status != status::FLUSHED
+                        } else if completion.status() != status::FLUSHED
                             && let Fault::Fatal(error) = qp.label.failure(completion)
                         {
                             fatal.get_or_insert(error);

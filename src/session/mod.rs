@@ -53,10 +53,11 @@ use crate::transfer::Role;
 pub static COMMS: CommTable<CommSlot> = CommTable::empty();
 
 /// What a comm's handle leads to.
+#[repr(C, align(64))]
 pub struct CommSlot {
+    pub comm: Comm,
     /// Changed when a close begins.
     pub handle: Handle,
-    pub comm: Comm,
     pub session: Arc<Session>,
 }
 

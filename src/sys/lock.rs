@@ -65,6 +65,29 @@ impl RawSpinLock {
     }
 }
 
+/// A held lock whose slot is known to be filled. It is one word wide.
+#[repr(transparent)]
+pub struct FilledGuard<'a, T>(SpinGuard<'a, Option<Box<T>>>);
+
+impl<'a, T> FilledGuard<'a, T> {
+    #[inline(always)]
+    pub fn new(guard: SpinGuard<'a, Option<Box<T>>>) -> Option<Self> {
+        guard.is_some().then(|| Self(guard))
+    }
+
+    #[inline(always)]
+    pub fn get(&mut self) -> &mut T {
+        // SAFETY: it was filled when it was locked, and this guard gives no way to empty it.
+        unsafe { self.0.as_deref_mut().unwrap_unchecked() }
+    }
+
+    /// Returns the lock, to be taken again.
+    #[inline(always)]
+    pub fn unlock(self) -> &'a SpinLock<Option<Box<T>>> {
+        SpinGuard::mutex(&self.0)
+    }
+}
+
 /// Whether anybody has taken the lock since [`release_as_unused`]. A watcher can thus pass over what is at rest,
 /// at no cost to the owner.
 pub fn was_used<T>(lock: &SpinLock<T>) -> bool {

@@ -2,9 +2,11 @@
 
 pub mod alias;
 pub mod barrier;
+pub mod clock;
 pub mod descriptors;
 pub mod exit;
 pub mod fork;
+pub mod hint;
 pub mod interface;
 pub mod lock;
 pub mod mappings;

@@ -8,13 +8,14 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::memory::Keys;
-use super::{MAX_GROUP, QpLayout, WINDOW, slot_of};
+use super::{QpLayout, WINDOW, slot_of};
 use crate::sys::barrier;
 
 /// The words of a credit on one rail.
 const NARROW: usize = 4;
 /// The words of a credit on several rails, with a key for each.
 const WIDE: usize = 8;
+const CHECKSUM: usize = NARROW - 1;
 const SEED_MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Where credits land at the sender, and where they are staged at the receiver.
@@ -23,7 +24,7 @@ pub type Ring = [AtomicU64; WINDOW * WIDE];
 /// The offset at which fetched credits land in the sender's ring. On one rail, written ones fill only its first half.
 pub const FETCHED_AT: usize = WINDOW * NARROW * 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Credit {
     pub address: u64,
     pub capacity: u32,
@@ -31,35 +32,14 @@ pub struct Credit {
     /// The remote key on rail 0.
     pub first_key: u32,
     /// Buffers in the receive that this one belongs to.
-    pub group_len: u8,
+    pub group_len: u32,
 }
 
 impl Credit {
     #[inline(always)]
     fn of([address, size_and_tag, header]: [u64; 3]) -> Self {
         let (capacity, tag) = (size_and_tag as u32, (size_and_tag >> 32) as i32);
-        Self { address, capacity, tag, first_key: header as u32, group_len: (header >> 56) as u8 }
-    }
-
-    #[inline(always)]
-    fn has_possible_group(&self) -> bool {
-        (1..=MAX_GROUP).contains(&self.group_len.into())
-    }
-}
-
-/// The words of a credit, before their checksum is known to be right.
-#[derive(Clone, Copy)]
-pub struct Unverified {
-    words: [u64; 3],
-    checksum: u64,
-    pub sequence: u64,
-}
-
-impl Unverified {
-    #[inline(always)]
-    pub fn seems_to_fit(&self, tag: i32, len: u32) -> bool {
-        let credit = Credit::of(self.words);
-        credit.tag == tag && len <= credit.capacity
+        Self { address, capacity, tag, first_key: header as u32, group_len: (header >> 32) as u32 }
     }
 }
 
@@ -67,117 +47,132 @@ impl Unverified {
 #[derive(Clone, Copy)]
 pub struct Format {
     seed: u64,
-    wide: bool,
+    /// The words that hold the rails' keys; 0 on one rail.
+    key_words: u8,
 }
 
 impl Format {
     pub fn of(layout: &QpLayout) -> Self {
-        Self { seed: layout.seed ^ SEED_MIX, wide: layout.rails > 1 }
+        Self {
+            seed: layout.seed ^ SEED_MIX,
+            key_words: if layout.rails > 1 { layout.rails.div_ceil(2) } else { 0 },
+        }
     }
 
     #[inline(always)]
     pub fn is_narrow(self) -> bool {
-        !self.wide
+        self.key_words == 0
     }
 
     /// The same format, for a caller that knows there is one rail, so that the compiler knows too.
     #[inline(always)]
     pub fn narrow(self) -> Self {
-        Self { wide: false, ..self }
+        Self { key_words: 0, ..self }
     }
 
     /// The bytes of the ring that hold `count` credits, which must not wrap.
     #[inline(always)]
     pub fn bytes(self, first: u64, count: usize) -> Range<usize> {
-        let start = self.word_of(first) * 8;
-        start..start + count * 8 * if self.wide { WIDE } else { NARROW }
+        let len = 8 * if self.is_narrow() { NARROW } else { WIDE };
+        slot_of(first) * len..(slot_of(first) + count) * len
     }
 
     #[inline(always)]
     pub fn write(self, ring: &Ring, sequence: u64, credit: &Credit, keys: &Keys) {
-        let at = self.word_of(sequence);
         let words = [
             credit.address,
             join(credit.capacity, credit.tag as u32),
-            join(credit.first_key, u32::from(credit.group_len) << 24 | u32::from(sequence as u16)),
+            join(credit.first_key, credit.group_len),
         ];
-        let mut sum = self.checksum(sequence, words);
         // The sender may fetch this before any post's barrier, and must not overtake the buffer's last use.
         barrier::release_to_device();
-        if self.wide {
-            for (word, pair) in ring[at + NARROW..at + WIDE].iter().zip(keys.chunks_exact(2)) {
-                word.store(join(pair[0], pair[1]), Relaxed);
-                sum = self.extend(sum, join(pair[0], pair[1]));
-            }
+        let head = self.head(ring, sequence);
+        head.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        let mut sum = self.checksum(sequence, words);
+        if !self.is_narrow() {
+            sum = self.extend_by_keys(
+                sum,
+                #[inline(always)]
+                |word| {
+                    let pair = join(keys[2 * word], keys[2 * word + 1]);
+                    wide_slot(ring, sequence)[1][word].store(pair, Relaxed);
+                    pair
+                },
+            );
         }
-        ring[at].store(words[0], Relaxed);
-        ring[at + 1].store(words[1], Relaxed);
-        ring[at + 2].store(words[2], Relaxed);
-        ring[at + 3].store(sum, Relaxed);
-    }
-
-    /// False only if the credit has not come. It is quicker than [`Self::read`].
-    #[inline(always)]
-    pub fn may_have_come(self, ring: &Ring, sequence: u64) -> bool {
-        (ring[self.word_of(sequence) + 2].load(Relaxed) >> 32) as u16 == sequence as u16
+        head[CHECKSUM].store(sum, Relaxed);
     }
 
     /// The credit, once all of it is there. It then stays as it is until its message has arrived.
     #[inline(always)]
     pub fn read(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        self.read_at(ring, self.word_of(sequence), sequence).filter(Credit::has_possible_group)
+        self.read_if(ring, sequence, |_| true, |_| true)
     }
 
-    /// Like [`Self::read`], among what the sender has fetched.
-    pub fn read_fetched(self, ring: &Ring, sequence: u64) -> Option<Credit> {
-        let at = (!self.wide).then(|| FETCHED_AT / 8 + self.word_of(sequence))?;
-        self.read_at(ring, at, sequence).filter(Credit::has_possible_group)
-    }
-
-    /// What seems to be the credit of a receive of one buffer, on one rail. It may be torn.
+    /// [`Self::read`], if its group's length and its tag are wanted. Those are asked before they are known to be right.
     #[inline(always)]
-    pub fn peek_ungrouped(self, ring: &Ring, sequence: u64) -> Option<Unverified> {
-        let at = self.narrow().word_of(sequence);
-        let header = ring[at + 2].load(Relaxed);
-        if (header >> 32) as u32 != 1 << 24 | u32::from(sequence as u16) {
+    pub fn read_if(
+        self,
+        ring: &Ring,
+        sequence: u64,
+        wants_group_len: impl FnOnce(u32) -> bool,
+        wants_tag: impl FnOnce(i32) -> bool,
+    ) -> Option<Credit> {
+        let head = self.head(ring, sequence);
+        let header = head[2].load(Relaxed);
+        if !wants_group_len((header >> 32) as u32) {
             return None;
         }
-        let words = [ring[at].load(Relaxed), ring[at + 1].load(Relaxed), header];
-        Some(Unverified { words, checksum: ring[at + 3].load(Relaxed), sequence })
-    }
-
-    /// The credit, if what [`Self::peek_ungrouped`] saw was whole.
-    #[inline(always)]
-    pub fn verify(self, Unverified { words, checksum, sequence }: Unverified) -> Option<Credit> {
-        (checksum == self.checksum(sequence, words)).then(|| Credit::of(words))
-    }
-
-    #[inline(always)]
-    fn read_at(self, ring: &Ring, at: usize, sequence: u64) -> Option<Credit> {
-        let header = ring[at + 2].load(Relaxed);
-        if (header >> 32) as u16 != sequence as u16 {
+        let size_and_tag = head[1].load(Relaxed);
+        if !wants_tag((size_and_tag >> 32) as i32) {
             return None;
         }
-        let words = [ring[at].load(Relaxed), ring[at + 1].load(Relaxed), header];
+        let words = [head[0].load(Relaxed), size_and_tag, header];
         let mut sum = self.checksum(sequence, words);
-        if self.wide {
-            sum = ring[at + NARROW..at + WIDE]
-                .iter()
-                .fold(sum, |sum, word| self.extend(sum, word.load(Relaxed)));
+        if !self.is_narrow() {
+            let key_words = &wide_slot(ring, sequence)[1];
+            sum = self.extend_by_keys(
+                sum,
+                #[inline(always)]
+                |word| key_words[word].load(Relaxed),
+            );
         }
-        (sum == ring[at + 3].load(Relaxed)).then(|| Credit::of(words))
+        if sum == head[CHECKSUM].load(Relaxed) { Some(Credit::of(words)) } else { None }
     }
 
-    /// The key on `rail` of a credit that [`Self::read`] has returned.
-    #[inline(always)]
-    pub fn key(self, ring: &Ring, sequence: u64, rail: usize) -> u32 {
-        let word = if self.wide { NARROW + rail / 2 } else { 2 };
-        (ring[self.word_of(sequence) + word].load(Relaxed) >> (rail % 2 * 32)) as u32
+    /// Notes how a credit's place looks, unless the credit is there.
+    pub fn watch(self, ring: &Ring, sequence: u64) -> Option<Watch> {
+        let word = self.bytes(sequence, 1).start / 8 + CHECKSUM;
+        let watch = Watch { checksum: ring[word].load(Relaxed), word: word as u16 };
+        self.read(ring, sequence).is_none().then_some(watch)
+    }
+
+    /// Like [`Self::read`], among what the sender has fetched. A group's credits are never coalesced, and so never count.
+    #[cold]
+    #[inline(never)]
+    pub fn read_fetched(self, ring: &Ring, sequence: u64) -> Option<Credit> {
+        let head: &Words = &ring.as_chunks().0[WINDOW + slot_of(sequence)];
+        let words = [0, 1, 2].map(|word| head[word].load(Relaxed));
+        let is_whole = self.is_narrow() && self.checksum(sequence, words) == head[CHECKSUM].load(Relaxed);
+        Some(Credit::of(words)).filter(|credit| is_whole && credit.group_len == 1)
     }
 
     #[inline(always)]
-    fn word_of(self, sequence: u64) -> usize {
-        if self.wide { slot_of(sequence) * WIDE } else { slot_of(sequence) * NARROW }
+    fn head(self, ring: &Ring, sequence: u64) -> &Words {
+        if self.is_narrow() { &ring.as_chunks().0[slot_of(sequence)] } else { &wide_slot(ring, sequence)[0] }
+    }
+
+    /// Adds each word of keys that is in use to a checksum.
+    #[inline(always)]
+    fn extend_by_keys(self, sum: u64, word: impl Fn(usize) -> u64) -> u64 {
+        let mut sum = self.extend(sum, word(0));
+        for index in 1..NARROW {
+            if index >= self.key_words.into() {
+                break;
+            }
+            sum = self.extend(sum, word(index));
+        }
+        sum
     }
 
     #[inline(always)]
@@ -189,6 +184,35 @@ impl Format {
     fn extend(self, sum: u64, word: u64) -> u64 {
         fold(sum, word ^ self.seed)
     }
+}
+
+/// The checksum word of a credit that had not come. A glance at it is quicker than [`Format::read`].
+#[derive(Clone, Copy, Default)]
+pub struct Watch {
+    checksum: u64,
+    word: u16,
+}
+
+impl Watch {
+    /// It misses a credit whose checksum had landed before the rest of it, so it must not be trusted for long.
+    #[inline(always)]
+    pub fn is_unchanged(&self, ring: &Ring) -> bool {
+        ring[usize::from(self.word) % ring.len()].load(Relaxed) == self.checksum
+    }
+}
+
+/// On several rails, the key on `rail` of a credit that [`Format::read`] has returned.
+#[inline(always)]
+pub fn key_on(ring: &Ring, sequence: u64, rail: usize) -> u32 {
+    (wide_slot(ring, sequence)[1][rail / 2 % NARROW].load(Relaxed) >> (rail % 2 * 32)) as u32
+}
+
+type Words = [AtomicU64; NARROW];
+
+/// The words that a narrow credit has too, and those with the keys.
+#[inline(always)]
+fn wide_slot(ring: &Ring, sequence: u64) -> &[Words; 2] {
+    &ring.as_chunks().0.as_chunks().0[slot_of(sequence)]
 }
 
 #[inline(always)]

@@ -7,7 +7,7 @@ const MIN_WAIT: Duration = Duration::from_micros(100);
 const MAX_WAIT: Duration = Duration::from_millis(20);
 /// By then the receiver's own tick has sent its credits.
 const TIMEOUT: Duration = Duration::from_millis(100);
-const MAX_SKIPS: u8 = 127;
+const MAX_SKIPS: u8 = u8::MAX;
 
 #[derive(Default)]
 pub struct CreditFetchTimer(Option<NextFetch>);
@@ -40,7 +40,7 @@ impl CreditFetchTimer {
         let now = clock();
         if now < next.due {
             let is_spinning = now < std::mem::replace(&mut next.last_checked, now) + MIN_WAIT;
-            next.skips = if is_spinning { (2 * next.skips + 1).min(MAX_SKIPS) } else { next.skips / 2 };
+            next.skips = if is_spinning { next.skips.saturating_mul(2) | 1 } else { next.skips / 2 };
             return Advice::Skip(next.skips);
         }
         self.0 = (next.waited < TIMEOUT).then(|| NextFetch::after(now, 4 * next.wait, next.waited));

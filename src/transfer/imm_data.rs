@@ -1,32 +1,59 @@
-//! The immediate data of a part's last write, which tells the receiver what has arrived.
+//! The immediate data of a write, which tells the receiver what has arrived.
 
-use super::{LINE, WINDOW, slot_of};
+use super::{MAX_GROUP, MAX_WRITE, WINDOW, slot_of};
 
 const STRIPED: u32 = WINDOW as u32;
-/// The size counts 128-byte lines, since its bytes would not fit.
-const IN_LINES: u32 = STRIPED << 1;
+/// The size field begins with a count of further messages.
+const EXTENDED: u32 = STRIPED << 1;
 const SIZE_SHIFT: u32 = 8;
-/// Parts shorter than this are told to the byte.
-pub const EXACT_BELOW: u32 = 1 << (u32::BITS - SIZE_SHIFT);
+const EXTENDED_SIZE_SHIFT: u32 = SIZE_SHIFT + MAX_GROUP.ilog2();
+/// A part of this size or more needs two immediates to tell its size.
+pub const MIN_LONG: u32 = 1 << (u32::BITS - SIZE_SHIFT);
 
-/// From the low end: the message's slot (6 bits), two flags, and the part's size (24 bits).
+const _: () = assert!(MAX_GROUP.is_power_of_two() && MAX_WRITE < 1 << (u32::BITS - EXTENDED_SIZE_SHIFT));
+
+/// From the low end: the message's slot (6 bits), two flags, and a size (24 bits).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ImmData(pub u32);
 
+/// What an immediate says has arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// A part of its slot's message.
+    Part { size: u32 },
+    /// All `count` messages of the group that begins at its slot, which are of one size.
+    Run { count: u8, size: u32 },
+    /// Nothing yet. The coming part is longer by this than its own immediate will say.
+    Prefix { size: u32 },
+}
+
 impl ImmData {
+    /// Ends a part. A long one needs a [`Self::prefix`] before it.
     #[inline(always)]
     pub fn new(sequence: u64, size: u32) -> Self {
-        if size < EXACT_BELOW {
-            Self::exact(sequence, size)
-        } else {
-            Self(Self::exact(sequence, size / LINE).0 | IN_LINES)
-        }
+        Self(slot_of(sequence) as u32 | size << SIZE_SHIFT)
     }
 
-    /// [`Self::new`] for a size below [`EXACT_BELOW`].
+    /// Gives a size to an immediate that has none.
     #[inline(always)]
-    pub fn exact(sequence: u64, size: u32) -> Self {
-        Self(slot_of(sequence) as u32 | size << SIZE_SHIFT)
+    pub fn with_size(self, size: u32) -> Self {
+        Self(self.0 | size << SIZE_SHIFT)
+    }
+
+    /// Ends all messages of a group of `count`, 2 to [`MAX_GROUP`]. Each has `size` bytes, at most [`MAX_WRITE`].
+    #[inline(always)]
+    pub fn run(first_sequence: u64, count: u8, size: u32) -> Self {
+        Self::extended(first_sequence, u32::from(count) - 1, size)
+    }
+
+    /// What precedes this immediate, to tell the bits of its part's `size` that it has no room for.
+    pub fn prefix(self, size: u32) -> Self {
+        Self::extended(self.slot() as u64, 0, size / MIN_LONG)
+    }
+
+    #[inline(always)]
+    fn extended(sequence: u64, further: u32, size: u32) -> Self {
+        Self(Self::new(sequence, further).0 | EXTENDED | size << EXTENDED_SIZE_SHIFT)
     }
 
     /// The same, for one of several parts.
@@ -45,16 +72,14 @@ impl ImmData {
         self.0 & STRIPED != 0
     }
 
-    /// The message's size, if this tells all of it.
     #[inline(always)]
-    pub fn message_size(self) -> Option<u32> {
-        (self.0 & (STRIPED | IN_LINES) == 0).then_some(self.0 >> SIZE_SHIFT)
-    }
-
-    /// The part's size. The completion's `byte_len` only supplies what follows the last whole line of a very long one.
-    #[inline(always)]
-    pub fn part_size(self, byte_len: u32) -> u32 {
-        let told = self.0 >> SIZE_SHIFT;
-        if self.0 & IN_LINES == 0 { told } else { told * LINE + byte_len % LINE }
+    pub fn arrival(self) -> Arrival {
+        if self.0 & EXTENDED == 0 {
+            return Arrival::Part { size: self.0 >> SIZE_SHIFT };
+        }
+        match ((self.0 >> SIZE_SHIFT) as u8 % MAX_GROUP as u8, self.0 >> EXTENDED_SIZE_SHIFT) {
+            (0, size) => Arrival::Prefix { size: size.saturating_mul(MIN_LONG) },
+            (further, size) => Arrival::Run { count: further + 1, size },
+        }
     }
 }

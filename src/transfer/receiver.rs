@@ -7,12 +7,15 @@ use std::ops::Range;
 
 use self::window::Window;
 use super::credit::{Credit, Format, Ring};
-use super::imm_data::ImmData;
+use super::imm_data::{Arrival, ImmData, MIN_LONG};
 use super::memory::{Buffer, Keys, Region, Regions};
-use super::{Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_REQUESTS, QpLayout, WINDOW, slot_of};
+use super::{
+    Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_MESSAGE, MAX_REQUESTS, QpLayout, WINDOW, slot_of,
+};
 use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
+use crate::sys::hint::unlikely;
 
 const NOTHING_REPORTED: u32 = u32::MAX;
 
@@ -20,10 +23,8 @@ const NOTHING_REPORTED: u32 = u32::MAX;
 pub trait RecvQueues {
     /// Where credits are laid out before they are sent.
     fn staging(&self) -> &Ring;
-    /// Whether [`Self::send_credits`] may be called.
-    fn has_room(&self) -> bool;
-    /// Writes these bytes of the staging ring to the same place in the sender's.
-    fn send_credits(&mut self, bytes: Range<usize>);
+    /// Writes these bytes of the staging ring to the same place in the sender's. False if there is no room.
+    fn try_send_credits(&mut self, bytes: Range<usize>) -> bool;
     /// Posts again the receive work requests that immediates have used up.
     fn replenish_recvs(&mut self);
 }
@@ -44,7 +45,7 @@ impl Target {
         format.write(
             ring,
             sequence,
-            &Credit { address, capacity, tag: self.tag, first_key: keys[0], group_len },
+            &Credit { address, capacity, tag: self.tag, first_key: keys[0], group_len: group_len.into() },
             keys,
         );
     }
@@ -70,6 +71,16 @@ impl Receive {
     }
 
     #[inline(always)]
+    pub fn target(&self, position: usize) -> &Target {
+        &self.targets[position]
+    }
+
+    #[inline(always)]
+    pub fn count(&self) -> usize {
+        self.count.into()
+    }
+
+    #[inline(always)]
     pub fn is_delivered(&self) -> bool {
         self.unfilled == 0
     }
@@ -85,11 +96,11 @@ impl Receive {
 /// number below which it is done: `advertised <= staged <= window.end() <= posted`.
 #[repr(C)]
 pub struct Receiver {
-    receives: Slab<Receive>,
+    receives: Slab<Receive, MAX_REQUESTS>,
     posted: u64,
     staged: u64,
     advertised: u64,
-    /// Every QP holds a receive work request for each message below this, so their credits may be staged.
+    /// Every QP holds the receive work requests for each message below this, so their credits may be staged.
     limit: u64,
     replenish_at: u64,
     /// The first message whose credit may be coalesced. None may on several QPs, as the sender could not fetch it.
@@ -99,9 +110,13 @@ pub struct Receiver {
     just_reported: u32,
     /// The credits that are not advertised were kept back on purpose.
     is_coalescing: bool,
-    parts_per_stripe: u8,
+    /// A buffer could take a part of [`MIN_LONG`] bytes, which uses two receive work requests.
+    expects_long_parts: bool,
+    parts_per_stripe: u32,
     /// The depth of each QP's receive queue.
     recv_depth: u8,
+    /// How many messages full receive queues can take.
+    max_awaited: u8,
     window: Window,
     /// The indices of the receives that have not entered the window.
     waiting: VecDeque<u8>,
@@ -110,7 +125,7 @@ pub struct Receiver {
 impl Receiver {
     pub fn new(slot: usize) -> Self {
         Self {
-            receives: Slab::fixed(Handle::first(Kind::Receive, slot), MAX_REQUESTS),
+            receives: Slab::fixed(Handle::first(Kind::Receive, slot)),
             posted: 0,
             staged: 0,
             advertised: 0,
@@ -120,8 +135,10 @@ impl Receiver {
             format: Format::of(&QpLayout::SINGLE_QP),
             just_reported: NOTHING_REPORTED,
             is_coalescing: false,
+            expects_long_parts: false,
             parts_per_stripe: 1,
             recv_depth: WINDOW as u8,
+            max_awaited: WINDOW as u8,
             window: Window::new(),
             waiting: VecDeque::with_capacity(MAX_REQUESTS),
         }
@@ -133,49 +150,78 @@ impl Receiver {
         self.format.is_narrow()
     }
 
-    /// Whether [`Self::receive_single`] would succeed.
+    /// [`Self::receive`], if the credits can be staged at once. `None` leaves the receive to that.
+    ///
+    /// `buffer` gives each position's buffer, which is shorter than [`MIN_LONG`], and tag.
     #[inline(always)]
-    pub fn can_receive_single(&self) -> bool {
-        self.staged == self.posted && self.posted < self.limit && self.receives.can_reclaim()
-    }
-
-    /// [`Self::receive`], specialised for one buffer whose credit can be staged at once. `None` has no effect.
-    #[inline(always)]
-    pub fn receive_single<const ONE_RAIL: bool>(
+    pub fn try_receive<'a, const ONE_RAIL: bool>(
         &mut self,
         qps: &mut impl RecvQueues,
-        (buffer, region): (Buffer, &Region),
-        tag: i32,
+        count: usize,
+        buffer: impl Fn(usize) -> Option<((Buffer, &'a Region), i32)>,
     ) -> Option<Handle> {
-        let sequence = self.posted;
-        if !self.can_receive_single() {
+        let (first, count) = (self.posted, count.min(MAX_GROUP));
+        if self.staged != first || first + count as u64 > self.limit {
             return None;
         }
-        let (handle, receive) = self.receives.reclaim()?;
-        (receive.targets[0].buffer, receive.targets[0].tag) = (buffer, tag);
-        receive.open(1, sequence);
-        self.window.push(sequence, handle.index() as u8, 0);
-        let format = if ONE_RAIL { self.format.narrow() } else { self.format };
-        Target { buffer, tag, size: 0 }.stage(format, qps.staging(), sequence, &region.keys, 1);
-        (self.posted, self.staged) = (sequence + 1, sequence + 1);
+        let mut vacant = self.receives.vacant()?;
+        let (format, index) =
+            (if ONE_RAIL { self.format.narrow() } else { self.format }, vacant.index() as u8);
+        let (handle, end) = if count == 1 {
+            let ((buffer, region), tag) = buffer(0)?;
+            let (handle, receive) = vacant.claim();
+            (receive.targets[0].buffer, receive.targets[0].tag) = (buffer, tag);
+            receive.open(1, first);
+            self.window.assign(first, index, 0);
+            Target { buffer, tag, size: 0 }.stage(format, qps.staging(), first, &region.keys, 1);
+            (handle, first + 1)
+        } else {
+            let (ring, mut sequence) = (qps.staging(), first);
+            for (position, target) in vacant.value().targets[..count].iter_mut().enumerate() {
+                let ((buffer, region), tag) = buffer(position)?;
+                (target.buffer, target.tag) = (buffer, tag);
+                self.window.assign(sequence, index, position);
+                // If a later buffer is refused, this credit is never sent, and it does not count if it is fetched.
+                Target { buffer, tag, size: 0 }.stage(format, ring, sequence, &region.keys, count as u8);
+                sequence += 1;
+            }
+            vacant.value().open(count as u8, first);
+            (vacant.claim().0, sequence)
+        };
+        self.window.admit(first, count);
+        (self.posted, self.staged) = (end, end);
 
         // In a running stream of small messages, a credit is kept back while the sender holds more than are kept.
+        // It is not if others wait for room: they may be the rest of a group, without which the sender can use none.
         let follows_small =
             std::mem::replace(&mut self.just_reported, NOTHING_REPORTED) <= MAX_COALESCING_SIZE;
-        if follows_small
+        if count == 1
+            && follows_small
             && self.window.awaits_several()
-            && sequence >= self.coalesce_from
+            && first >= self.coalesce_from
+            && (self.is_coalescing || self.advertised == first)
             && !self.are_credits_due()
         {
             self.is_coalescing = true;
-        } else if self.advertised == sequence && qps.has_room() {
-            self.advertised = sequence + 1;
-            qps.send_credits(format.bytes(sequence, 1));
+        } else if self.advertised == first
+            && slot_of(first) + count <= WINDOW
+            && qps.try_send_credits(format.bytes(first, count))
+        {
+            self.advertised = self.staged;
         } else {
             self.advertise(qps);
         }
         self.replenish_if_due(qps);
         Some(handle)
+    }
+
+    /// Posts receive work requests early, if that lets [`Self::try_receive`] take `count` buffers.
+    #[inline(always)]
+    pub fn make_room(&mut self, qps: &mut impl RecvQueues, count: usize) {
+        let end = self.posted + count as u64;
+        if end > self.limit && end <= self.window.oldest() + u64::from(self.max_awaited) {
+            self.replenish(qps);
+        }
     }
 
     /// Opens a receive of `count` buffers, 1 to [`MAX_GROUP`], and advertises it if it can. An error has no effect.
@@ -201,6 +247,9 @@ impl Receiver {
             }
         }
         receive.open(count as u8, first);
+        if receive.targets().iter().any(|target| target.buffer.len >= MIN_LONG) {
+            self.expect_long_parts();
+        }
         (self.posted, self.just_reported) = (first + count as u64, NOTHING_REPORTED);
         self.waiting.push_back(handle.index() as u8);
         if let Some(qps) = qps {
@@ -208,6 +257,20 @@ impl Receiver {
             self.replenish_if_due(qps);
         }
         Ok(handle)
+    }
+
+    /// From now on, counts two receive work requests for each message.
+    #[cold]
+    fn expect_long_parts(&mut self) {
+        let before = self.max_awaited;
+        self.expects_long_parts = true;
+        self.set_max_awaited();
+        self.limit = self.limit.saturating_sub((before - self.max_awaited).into());
+    }
+
+    /// A group must fit. Where that overdraws a very shallow queue, the sender's NIC retries until this end polls.
+    fn set_max_awaited(&mut self) {
+        self.max_awaited = (self.recv_depth >> u8::from(self.expects_long_parts)).max(MAX_GROUP as u8);
     }
 
     /// Whether as many credits are kept back as the sender holds.
@@ -235,7 +298,7 @@ impl Receiver {
 
     #[inline(never)]
     fn stage_waiting(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
-        if self.posted > self.limit && self.limit < self.window.oldest() + u64::from(self.recv_depth) {
+        if self.posted > self.limit && self.limit < self.window.oldest() + u64::from(self.max_awaited) {
             self.replenish(qps);
         }
         if self.staged < self.window.end() {
@@ -247,16 +310,13 @@ impl Receiver {
             && let receive = &self.receives[index.into()]
             && self.window.end() + u64::from(receive.count) <= self.limit
         {
-            for (position, target) in (0..).zip(receive.targets()) {
-                target.stage(
-                    format,
-                    ring,
-                    self.window.end(),
-                    &regions.of(&target.buffer).keys,
-                    receive.count,
-                );
-                self.window.push(self.window.end(), index, position);
+            let first = self.window.end();
+            for (position, target) in (0u8..).zip(receive.targets()) {
+                let sequence = first + u64::from(position);
+                target.stage(format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
+                self.window.assign(sequence, index, position.into());
             }
+            self.window.admit(first, receive.targets().len());
             self.staged = self.window.end();
             self.waiting.pop_front();
         }
@@ -269,12 +329,12 @@ impl Receiver {
         let end = self.window.end().min(self.limit);
         for sequence in self.staged.max(self.window.oldest())..end {
             if let Some(slot) = self.window.awaited(slot_of(sequence)) {
-                let receive = &self.receives[slot.receive.into()];
-                let target = &receive.targets[usize::from(slot.position)];
+                let receive = &self.receives[slot.receive()];
+                let target = &receive.targets[slot.position()];
                 target.stage(self.format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
             }
         }
-        self.staged = end;
+        self.staged = self.staged.max(end);
     }
 
     /// Sends the staged credits, as far as there is room.
@@ -283,11 +343,13 @@ impl Receiver {
         self.is_coalescing = false;
         // The sender may have fetched a credit and used it.
         self.advertised = self.advertised.max(self.window.oldest().min(self.staged));
-        while self.advertised < self.staged && qps.has_room() {
+        while self.advertised < self.staged {
             let first = self.advertised;
             let count = ((self.staged - first) as usize).min(WINDOW - slot_of(first));
+            if !qps.try_send_credits(self.format.bytes(first, count)) {
+                break;
+            }
             self.advertised += count as u64;
-            qps.send_credits(self.format.bytes(first, count));
         }
     }
 
@@ -306,38 +368,69 @@ impl Receiver {
         self.note_full_queues();
     }
 
-    /// A message takes at most one receive work request from each QP.
     fn note_full_queues(&mut self) {
-        self.limit = self.window.oldest() + u64::from(self.recv_depth);
-        self.replenish_at = self.staged + u64::from(self.recv_depth / 2);
+        self.limit = self.window.oldest() + u64::from(self.max_awaited);
+        self.replenish_at = self.staged + u64::from(self.max_awaited / 2);
     }
 
-    /// Takes the completion of a part. An error means that the peer broke the protocol.
+    /// Takes an immediate. An error means that the peer broke the protocol.
     #[inline(always)]
-    pub fn on_imm(&mut self, imm: ImmData, byte_len: u32) -> Result<()> {
-        let Some(slot) = self.window.awaited(imm.slot()) else {
-            return Err(violation("a message for which no receive is open"));
-        };
-        if let Some(size) = imm.message_size() {
-            return self.deliver(imm.slot(), size);
+    pub fn on_imm(&mut self, imm: ImmData) -> Result<()> {
+        match imm.arrival() {
+            Arrival::Part { size } => self.on_part(imm.slot(), size, imm.is_striped()),
+            Arrival::Run { count, size } => self.on_run(imm.slot(), count, size),
+            Arrival::Prefix { size } => self.on_prefix(imm.slot(), size),
         }
-        let size = imm.part_size(byte_len).saturating_add(if slot.parts == 0 { 0 } else { slot.size });
-        if imm.is_striped() && slot.parts + 1 < self.parts_per_stripe {
-            (slot.parts, slot.size) = (slot.parts + 1, size);
+    }
+
+    /// Takes an [`Arrival::Part`].
+    #[inline(always)]
+    pub fn on_part(&mut self, index: usize, size: u32, is_striped: bool) -> Result<()> {
+        let slot = self.window.awaited(index).ok_or_else(unawaited)?;
+        // Prefixes add up to less than 2 GiB, and so do the parts.
+        let size = slot.size + size;
+        if is_striped && slot.count_part() < self.parts_per_stripe {
+            slot.size = size;
             return Ok(());
         }
-        slot.parts = 0;
-        self.deliver(imm.slot(), size)
+        self.deliver(index, size)
+    }
+
+    /// Takes an [`Arrival::Run`].
+    #[inline(always)]
+    pub fn on_run(&mut self, index: usize, count: u8, size: u32) -> Result<()> {
+        let slot = *self.window.awaited(index).ok_or_else(unawaited)?;
+        let receive = &mut self.receives[slot.receive()];
+        if (slot.position(), receive.count, receive.unfilled) != (0, count, count) {
+            return Err(unawaited());
+        }
+        for target in &mut receive.targets[..usize::from(count).min(MAX_GROUP)] {
+            if size > target.buffer.len {
+                return Err(too_long());
+            }
+            target.size = size;
+        }
+        self.window.mark_run_arrived(index, count.into(), size);
+        receive.unfilled = 0;
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn on_prefix(&mut self, index: usize, size: u32) -> Result<()> {
+        let slot = self.window.awaited(index).ok_or_else(unawaited)?;
+        let sum = slot.size.checked_add(size).filter(|&sum| sum as usize <= MAX_MESSAGE);
+        slot.size = sum.ok_or_else(too_long)?;
+        Ok(())
     }
 
     /// Records that the message in this slot has arrived, unless it had before.
     #[inline(always)]
     fn deliver(&mut self, index: usize, size: u32) -> Result<()> {
         let Some(slot) = self.window.awaited(index) else { return Ok(()) };
-        let (receive, position) =
-            (&mut self.receives[slot.receive.into()], usize::from(slot.position) % MAX_GROUP);
+        let (receive, position) = (&mut self.receives[slot.receive()], slot.position());
         if size > receive.targets[position].buffer.len {
-            return Err(violation("a message longer than its receive"));
+            return Err(too_long());
         }
         (slot.size, receive.targets[position].size) = (size, size);
         receive.unfilled -= 1;
@@ -351,29 +444,36 @@ impl Receiver {
         self.receives.get_mut(handle)
     }
 
-    /// Releases the receive if it is delivered, and returns what `report` makes of it.
+    /// Releases an open receive if it is delivered, after giving `report` each buffer's position and size.
     #[inline(always)]
-    pub fn finish<T>(&mut self, handle: Handle, report: impl FnOnce(&Receive) -> T) -> Option<T> {
-        let finish = |receive: &Receive| {
-            if !receive.is_delivered() {
-                return None;
-            }
-            if let [only] = receive.targets() {
-                self.just_reported = only.size;
-            }
-            Some(report(receive))
-        };
-        self.receives.release_if(handle, finish).flatten()
+    pub fn finish(&mut self, open: Handle, mut report: impl FnMut(usize, u32)) -> bool {
+        let just_reported = &mut self.just_reported;
+        let finished = self.receives.release_open_if(
+            open,
+            #[inline(always)]
+            |receive| {
+                if [receive.count, receive.unfilled] == [1, 0] {
+                    *just_reported = receive.targets[0].size;
+                    report(0, receive.targets[0].size);
+                    return Some(());
+                }
+                unlikely();
+                if !receive.is_delivered() {
+                    return None;
+                }
+                for (position, target) in receive.targets().iter().enumerate() {
+                    report(position, target.size);
+                }
+                Some(())
+            },
+        );
+        finished.is_some()
     }
 
-    /// [`Self::finish`], specialised for a receive of one buffer. Returns its size.
+    /// The receive that has just been released.
     #[inline(always)]
-    pub fn finish_single(&mut self, handle: Handle) -> Option<u32> {
-        let size = |receive: &Receive| {
-            ([receive.count, receive.unfilled] == [1, 0]).then_some(receive.targets[0].size)
-        };
-        self.just_reported = self.receives.release_if(handle, size)??;
-        Some(self.just_reported)
+    pub fn finished(&self, handle: Handle) -> &Receive {
+        &self.receives[handle.index()]
     }
 
     pub fn open_requests(&self) -> usize {
@@ -433,8 +533,9 @@ impl Receiver {
             (self.window.oldest(), self.window.oldest(), false);
         // A comm's first messages are never coalesced: it may not be a stream at all.
         self.coalesce_from = if layout.qps() == 1 { WINDOW as u64 } else { u64::MAX };
-        (self.parts_per_stripe, self.format) = (layout.parts_per_stripe(), Format::of(&layout));
+        (self.parts_per_stripe, self.format) = (layout.parts_per_stripe().into(), Format::of(&layout));
         self.recv_depth = recv_depth.clamp(MAX_GROUP, WINDOW) as u8;
+        self.set_max_awaited();
         self.note_full_queues();
     }
 }
@@ -442,6 +543,16 @@ impl Receiver {
 #[cold]
 fn too_many_receives() -> Error {
     error!(Internal, "more than {MAX_REQUESTS} receives are open on one connection")
+}
+
+#[cold]
+fn unawaited() -> Error {
+    violation("a message for which no receive is open")
+}
+
+#[cold]
+fn too_long() -> Error {
+    violation("a message longer than its receive")
 }
 
 #[cold]

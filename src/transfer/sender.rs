@@ -1,80 +1,24 @@
 //! The sending end: matches sends to credits, cuts them into writes, and keeps each until it is delivered.
 
 mod backlog;
+mod dispatch;
+mod held;
 mod matcher;
+mod write;
 
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use self::backlog::Backlog;
+use self::dispatch::{Dispatcher, Matched};
+use self::held::HeldSends;
 use self::matcher::{Match, Matcher};
-use super::credit::Ring;
-use super::imm_data::{EXACT_BELOW, ImmData};
+pub use self::write::{Extent, SendCookie, SendQueues, Write};
+use super::credit::Credit;
 use super::memory::{Buffer, Region, Regions};
-use super::stripes::{Part, Stripes, Turn};
-use super::{Delivered, MAX_COALESCING_SIZE, MAX_RAILS, MAX_REQUESTS, MAX_WRITE, QpLayout, WINDOW, slot_of};
+use super::stripes::Turn;
+use super::{Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_REQUESTS, MAX_WRITE, QpLayout, WINDOW, slot_of};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
-
-const _: () = assert!(MAX_WRITE < EXACT_BELOW);
-
-/// The QPs, as a sender uses them. A refused post shows later, as a fault.
-pub trait SendQueues {
-    fn ring(&self) -> &Ring;
-    /// How many writes the next [`Self::post`] on this QP may have.
-    fn room(&self, qp: usize) -> usize;
-    #[inline(always)]
-    fn has_room(&self, qp: usize) -> bool {
-        self.room(qp) > 0
-    }
-    /// Posts the writes with one doorbell. Each comes back through [`Sender::on_acknowledged`].
-    fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>);
-    /// Reads these bytes of the receiver's ring, on QP 0, to [`super::credit::FETCHED_AT`] further on in this one.
-    fn fetch_credits(&mut self, bytes: Range<usize>);
-}
-
-/// An RDMA write of some of a send's bytes.
-#[derive(Clone, Copy)]
-pub struct Write {
-    pub source: u64,
-    pub target: u64,
-    pub lkey: u32,
-    pub rkey: u32,
-    pub len: u32,
-    /// Only on the last write of a part.
-    pub imm: Option<ImmData>,
-    /// The send's index.
-    pub send: u8,
-    /// The CPU must not read it, so it cannot go inline.
-    pub on_gpu: bool,
-    /// Whether its cookie must have its length, which only the weighing of rails needs.
-    pub is_weighed: bool,
-}
-
-/// What a write's completion tells the sender.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SendCookie {
-    pub send: u8,
-    pub len: u32,
-    pub ends_part: bool,
-}
-
-impl Write {
-    /// Moves both addresses on by `len` bytes.
-    #[inline(always)]
-    fn skip(&mut self, len: u32) {
-        (self.source, self.target) = (self.source + u64::from(len), self.target.wrapping_add(len.into()));
-    }
-
-    #[inline(always)]
-    pub fn cookie(&self) -> SendCookie {
-        SendCookie {
-            send: self.send,
-            len: if self.is_weighed { self.len } else { 0 },
-            ends_part: self.imm.is_some(),
-        }
-    }
-}
 
 /// An accepted send.
 #[derive(Clone, Copy, Default)]
@@ -84,203 +28,245 @@ pub struct Send {
     pub tag: i32,
     pub sequence: u64,
     parts_left: u8,
+    /// Of the first send of a run, the indices of all.
+    run: [u8; MAX_GROUP],
     /// On several rails, the poll in which a part of it last finished; 0 for none.
     last_poll: u32,
 }
 
 impl Send {
     #[inline(always)]
+    fn open(&mut self, buffer: Buffer, tag: i32, sequence: u64) {
+        (self.buffer, self.tag, self.sequence, self.parts_left) = (buffer, tag, sequence, 1);
+    }
+
+    #[inline(always)]
+    fn begin_parts(&mut self, parts: u8) {
+        (self.parts_left, self.last_poll) = (parts, 0);
+    }
+
+    #[inline(always)]
     pub fn is_delivered(&self) -> bool {
         self.parts_left == 0
     }
 }
 
-/// What every message touches comes first, to share cache lines.
+/// Which specialisation of [`Sender::send`] may take the next send.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    /// One write on the only QP, into a receive of one buffer.
+    SingleQp,
+    /// Any other send into such a receive.
+    Ungrouped,
+    Grouped,
+}
+
+/// What every message touches lies together, to share cache lines.
 #[repr(C)]
 pub struct Sender {
-    sends: Slab<Send>,
-    /// On the only QP, a message shorter than this is one write. It is 0 on several.
-    single_qp_below: u32,
-    /// The same on the only rail.
-    single_write_below: u32,
-    max_write: u32,
-    /// Numbers the polls of several rails. It is odd, and so never 0.
-    poll: u32,
-    matcher: Matcher,
-    backlog: Backlog,
     /// By slot, the size of the newest message.
     sizes: [u32; WINDOW],
-    stripes: Stripes,
+    dispatcher: Dispatcher,
+    /// Numbers the polls of several rails. It is odd, and so never 0.
+    poll: u32,
+    held: HeldSends,
+    sends: Slab<Send, MAX_REQUESTS>,
+    matcher: Matcher,
 }
 
 impl Sender {
     pub fn new(slot: usize) -> Self {
         let layout = QpLayout::SINGLE_QP;
         Self {
-            sends: Slab::fixed(Handle::first(Kind::Send, slot), MAX_REQUESTS),
-            single_write_below: 0,
-            single_qp_below: 0,
-            max_write: MAX_WRITE,
-            poll: 1,
+            sends: Slab::fixed(Handle::first(Kind::Send, slot)),
             matcher: Matcher::new(&layout),
-            backlog: Backlog::default(),
+            dispatcher: Dispatcher::new(layout, MAX_WRITE, Backlog::default()),
+            held: HeldSends::default(),
+            poll: 1,
             sizes: [0; WINDOW],
-            stripes: Stripes::new(layout),
         }
-    }
-
-    /// Whether a send of this size is worth offering to [`Self::send_single`].
-    #[inline(always)]
-    pub fn may_be_single<const SINGLE_QP: bool>(&self, len: usize) -> bool {
-        let below = if SINGLE_QP { self.single_qp_below } else { self.single_write_below };
-        len < below as usize && !self.matcher.is_in_group()
-    }
-
-    /// [`Self::send`], specialised for one write on one rail into a receive of one buffer. The outer `None` has no
-    /// effect, and leaves the send to that.
-    #[inline(always)]
-    pub fn send_single<const SINGLE_QP: bool>(
-        &mut self,
-        qps: &mut impl SendQueues,
-        (buffer, region): (Buffer, &Region),
-        tag: i32,
-    ) -> Option<Option<Handle>> {
-        let qp = if SINGLE_QP { 0 } else { self.stripes.next_qp(0) };
-        if !self.may_be_single::<SINGLE_QP>(buffer.len as usize)
-            || !self.backlog.is_empty()
-            || !qps.has_room(qp)
-        {
-            return None;
-        }
-        let seen =
-            self.matcher.peek_ungrouped(qps.ring()).filter(|seen| seen.seems_to_fit(tag, buffer.len))?;
-        if !self.sends.can_reclaim() {
-            return None;
-        }
-        // The rest of a torn credit is about to land, so this is no wait for the peer.
-        let Some(credit) = self.matcher.format.verify(seen) else { return Some(None) };
-        let (Some((handle, send)), sequence) = (self.sends.reclaim(), seen.sequence) else {
-            return Some(None);
-        };
-        self.matcher.take_ungrouped();
-        (send.buffer, send.tag, send.sequence, send.parts_left) = (buffer, tag, sequence, 1);
-        self.sizes[slot_of(sequence)] = buffer.len;
-        let write = Write {
-            source: buffer.address,
-            target: credit.address,
-            lkey: region.keys[0],
-            rkey: credit.first_key,
-            len: buffer.len,
-            imm: Some(ImmData::exact(sequence, buffer.len)),
-            send: handle.index() as u8,
-            on_gpu: region.on_gpu,
-            is_weighed: false,
-        };
-        if !SINGLE_QP {
-            self.stripes.pass_turn(0);
-        }
-        qps.post(qp, [write]);
-        Some(Some(handle))
     }
 
     /// Accepts a send, or declines it with no effect. `on_cut` gets both sizes if its receive is shorter.
-    #[inline(always)]
     pub fn send(
         &mut self,
         qps: &mut impl SendQueues,
+        regions: &Regions,
         (mut buffer, region): (Buffer, &Region),
         tag: i32,
         on_cut: impl FnOnce(u32, u32),
     ) -> Option<Handle> {
-        if self.backlog.has_replays() {
+        if self.dispatcher.backlog.has_replays() {
             return None;
         }
         let Some(found) = self.matcher.find(qps.ring(), tag) else {
             self.matcher.note_no_credit();
             return None;
         };
-        let (handle, send) = self.sends.claim()?;
-        if buffer.len > found.credit.capacity {
-            on_cut(buffer.len, found.credit.capacity);
-            buffer.len = found.credit.capacity;
+        if !self.sends.prepare_vacant() {
+            return None;
         }
-        *send = Send { buffer, tag, sequence: found.sequence, parts_left: 1, last_poll: 0 };
-        self.sizes[slot_of(found.sequence)] = buffer.len;
-        self.matcher.take(&found);
-        let turn = if self.matcher.is_in_group() { Turn::Keep } else { Turn::Pass };
-        if turn == Turn::Keep {
-            self.backlog.hold_if_empty();
+        let capacity = match found {
+            Match::Ungrouped(credit) => credit.capacity,
+            Match::Grouped(position) => self.matcher.credit_at(position).capacity,
+        };
+        if buffer.len > capacity {
+            on_cut(buffer.len, capacity);
+            buffer.len = capacity;
         }
-        self.dispatch(qps, handle.index() as u8, (buffer, region), &found, turn);
-        if turn == Turn::Pass && !self.backlog.is_empty() {
-            self.backlog.post(qps, self.max_write);
+        match found {
+            Match::Ungrouped(credit) => {
+                self.accept_ungrouped::<false>(qps, (buffer, region), credit, self.is_blocked())
+            }
+            Match::Grouped(position) => self.accept_grouped(qps, regions, (buffer, region), position),
+        }
+    }
+
+    #[inline(always)]
+    pub fn route(&self, len: usize) -> Route {
+        if self.matcher.is_in_group() {
+            Route::Grouped
+        } else if self.dispatcher.fits_single_qp(len) {
+            Route::SingleQp
+        } else {
+            Route::Ungrouped
+        }
+    }
+
+    /// [`Self::send`] on the route that [`Self::route`] has just given. `None` has no effect, and leaves the send to
+    /// that; `Some(None)` declines it. `buffer` is asked late, which leaves the registers to the credit's checksum.
+    #[inline(always)]
+    pub fn try_send<'a>(
+        &mut self,
+        route: Route,
+        qps: &mut impl SendQueues,
+        regions: &Regions,
+        buffer: impl FnOnce() -> Option<(Buffer, &'a Region)>,
+        tag: i32,
+    ) -> Option<Option<Handle>> {
+        if route == Route::Grouped {
+            let buffer = buffer()?;
+            return match self.matcher.find_in_group(tag) {
+                Some(position) if buffer.0.len <= self.matcher.credit_at(position).capacity => {
+                    self.accept_grouped(qps, regions, buffer, position).map(Some)
+                }
+                None if self.matcher.has_group_credits() && !self.is_blocked() => {
+                    self.matcher.note_no_credit();
+                    Some(None)
+                }
+                _ => None,
+            };
+        }
+        debug_assert!(!self.matcher.is_in_group());
+        if self.is_blocked() {
+            return None;
+        }
+        let credit = match route {
+            Route::SingleQp => self.matcher.find_ungrouped::<true>(qps.ring(), tag)?,
+            _ => self.matcher.find_ungrouped::<false>(qps.ring(), tag)?,
+        };
+        let buffer = buffer()?;
+        match route {
+            _ if buffer.0.len > credit.capacity => None,
+            Route::SingleQp => self.accept_ungrouped::<true>(qps, buffer, credit, false).map(Some),
+            _ => self.accept_ungrouped::<false>(qps, buffer, credit, false).map(Some),
+        }
+    }
+
+    /// `None` has no effect.
+    #[inline(always)]
+    fn accept_ungrouped<const SINGLE_QP: bool>(
+        &mut self,
+        qps: &mut impl SendQueues,
+        (buffer, region): (Buffer, &Region),
+        credit: Credit,
+        is_blocked: bool,
+    ) -> Option<Handle> {
+        let (handle, send) = self.sends.vacant()?.claim();
+        let sequence = self.matcher.take_ungrouped();
+        send.open(buffer, credit.tag, sequence);
+        self.sizes[slot_of(sequence)] = buffer.len;
+        let matched =
+            Matched { extent: Extent::of(buffer, region, &credit), sequence, index: handle.index() as u8 };
+        if SINGLE_QP {
+            self.dispatcher.dispatch_on_single_qp(qps, matched);
+        } else {
+            send.begin_parts(self.dispatcher.stripes.parts(buffer.len));
+            self.dispatcher.dispatch(qps, matched, &region.keys, Turn::Pass, is_blocked);
+            self.dispatcher.post_backlog(qps);
         }
         Some(handle)
     }
 
-    /// Posts each part of a send, or queues it if it is long, has no room, or belongs behind or beside others.
+    /// Holds the send, unless it is its group's last. `None` has no effect.
     #[inline(always)]
-    fn dispatch(
+    fn accept_grouped(
         &mut self,
         qps: &mut impl SendQueues,
-        send: u8,
+        regions: &Regions,
         (buffer, region): (Buffer, &Region),
-        &Match { sequence, credit }: &Match,
-        turn: Turn,
-    ) {
-        let post_below = if turn == Turn::Pass && self.backlog.is_empty() { self.max_write + 1 } else { 0 };
-        let (lkey, rkey, len) = (region.keys[0], credit.first_key, buffer.len);
-        let imm = Some(ImmData::new(sequence, len));
-        let mut write = Write {
-            source: buffer.address,
-            target: credit.address,
-            lkey,
-            rkey,
-            len,
-            imm,
-            send,
-            on_gpu: region.on_gpu,
-            is_weighed: true,
-        };
-        let format = self.matcher.format;
-        let keys_on =
-            |rail: usize, ring: &Ring| (region.keys[rail % MAX_RAILS], format.key(ring, sequence, rail));
-        if !self.stripes.is_striped(len) {
-            let Part { qp, rail, .. } = self.stripes.assign(len, turn);
-            if rail > 0 {
-                (write.lkey, write.rkey) = keys_on(rail, qps.ring());
-            }
-            return if len < post_below {
-                self.backlog.post_or_push(qps, qp, &write)
-            } else {
-                self.backlog.push(qp, write)
-            };
+        position: usize,
+    ) -> Option<Handle> {
+        let (handle, send) = self.sends.vacant()?.claim();
+        let (sequence, credit) = (self.matcher.first() + position as u64, self.matcher.credit_at(position));
+        send.open(buffer, credit.tag, sequence);
+        self.sizes[slot_of(sequence)] = buffer.len;
+        qps.stage(position, Extent::of(buffer, region, credit));
+        self.held.push(position, handle.index() as u8, buffer.len);
+        if self.matcher.take_grouped(position) {
+            self.post_group(qps, regions);
         }
-        self.sends[send.into()].parts_left = self.stripes.parts();
-        let backlog = &mut self.backlog;
-        self.stripes.split(
-            len,
-            turn,
-            #[inline(always)]
-            |Part { qp, rail, len }| {
-                if rail > 0 {
-                    (write.lkey, write.rkey) = keys_on(rail, qps.ring());
-                }
-                (write.len, write.imm) = (len, Some(ImmData::new(sequence, len).striped()));
-                if len < post_below {
-                    backlog.post_or_push(qps, qp, &write)
-                } else {
-                    backlog.push(qp, write)
-                }
-                write.skip(len);
-            },
-        );
+        Some(handle)
+    }
+
+    /// Posts the group whose last send has come, as NCCL's own transport does.
+    #[inline(never)]
+    fn post_group(&mut self, qps: &mut impl SendQueues, regions: &Regions) {
+        let (first, count) = (self.matcher.first(), self.matcher.group_len());
+        if let Some((len, run)) = self.held.as_run(count)
+            && self.dispatcher.try_post_run(qps, first, count, len, run[0])
+        {
+            (self.sends[run[0].into()].run, self.held) = (run, HeldSends::default());
+        } else {
+            self.post_held(qps, regions);
+        }
+        self.matcher.close_group();
+        // A group tends to follow a group, and after the doorbell its credits cost no latency.
+        self.matcher.open_group(qps.ring());
+    }
+
+    /// Posts the held sends, each with an immediate of its own, but with shared doorbells.
+    #[inline(never)]
+    fn post_held(&mut self, qps: &mut impl SendQueues, regions: &Regions) {
+        let mut held = std::mem::take(&mut self.held).into_sends().peekable();
+        while let Some((position, index)) = held.next() {
+            let turn = if held.peek().is_some() { Turn::Keep } else { Turn::Pass };
+            self.queue(qps, regions, index, *self.matcher.credit_at(position), turn);
+        }
+        self.dispatcher.post_backlog(qps);
+    }
+
+    /// Queues a send that was held, or is replayed.
+    #[inline(never)]
+    fn queue(&mut self, qps: &mut impl SendQueues, regions: &Regions, index: u8, credit: Credit, turn: Turn) {
+        let send = &mut self.sends[index.into()];
+        let region = regions.of(&send.buffer);
+        let matched =
+            Matched { extent: Extent::of(send.buffer, region, &credit), sequence: send.sequence, index };
+        send.begin_parts(self.dispatcher.stripes.parts(send.buffer.len));
+        self.dispatcher.dispatch(qps, matched, &region.keys, turn, true);
+    }
+
+    /// Whether the last send found no credit, so that [`Self::is_still_starved`] is worth asking.
+    #[inline(always)]
+    pub fn was_starved(&self) -> bool {
+        self.matcher.may_skip_search()
     }
 
     /// Whether a send may be declined at once, since the last one found no credit and none has come.
     #[inline(always)]
     pub fn is_still_starved(&mut self, qps: &impl SendQueues) -> bool {
-        self.matcher.skips_search(qps)
+        self.was_starved() && self.matcher.skip_search(qps.ring())
     }
 
     /// Follows a declined send: fetches the credits that the receiver may have coalesced, when that is due.
@@ -290,11 +276,11 @@ impl Sender {
         latency: Duration,
         clock: impl FnOnce() -> Instant,
     ) {
-        let is_eligible = self.single_qp_below > 0 && self.matcher.accepted() >= WINDOW as u64;
+        let is_eligible = self.dispatcher.fits_single_qp(0) && self.matcher.accepted() >= WINDOW as u64;
         let may_be_coalesced =
             || is_eligible && self.sizes.iter().fold(false, |any, &size| any | (size <= MAX_COALESCING_SIZE));
-        if let Some(bytes) = self.matcher.due_fetch(latency, may_be_coalesced, clock)
-            && qps.has_room(0)
+        if let Some(bytes) = self.matcher.due_fetch(qps.ring(), latency, may_be_coalesced, clock)
+            && qps.room(0) > 0
         {
             qps.fetch_credits(bytes);
         }
@@ -310,30 +296,39 @@ impl Sender {
 
     /// Has the next [`Self::advance`] post the sends of an unfinished group too.
     pub fn end_hold(&mut self) {
-        self.backlog.end_hold();
+        self.held.expire();
     }
 
     #[cold]
     #[inline(never)]
     fn post_backlog(&mut self, qps: &mut impl SendQueues, regions: &Regions) {
-        if self.backlog.stays_held() {
-            return;
+        while let Some(index) = self.dispatcher.backlog.next_replay() {
+            let Some(credit) = self.matcher.format.read(qps.ring(), self.sends[index.into()].sequence) else {
+                break;
+            };
+            self.queue(qps, regions, index, credit, Turn::Pass);
+            self.dispatcher.backlog.pop_replay();
         }
-        while let Some(index) = self.backlog.next_replay() {
-            let send = &mut self.sends[index.into()];
-            let Send { buffer, sequence, .. } = *send;
-            let Some(credit) = self.matcher.format.read(qps.ring(), sequence) else { break };
-            (send.parts_left, send.last_poll) = (1, 0);
-            self.dispatch(qps, index, (buffer, regions.of(&buffer)), &Match { sequence, credit }, Turn::Pass);
-            self.backlog.pop_replay();
+        if self.held.is_due() {
+            self.post_held(qps, regions);
         }
-        self.backlog.post(qps, self.max_write);
+        self.dispatcher.post_backlog(qps);
     }
 
+    /// Takes a completion. Beside other rails, [`Self::on_acknowledged_by`] does, unless the QPs are fenced.
     #[inline(always)]
-    pub fn on_acknowledged(&mut self, cookie: SendCookie) {
-        if cookie.ends_part {
-            self.sends[cookie.send.into()].parts_left -= 1;
+    pub fn on_acknowledged(&mut self, SendCookie { send, ended, .. }: SendCookie) {
+        match ended {
+            1 => self.sends[send.into()].parts_left -= 1,
+            0 => {}
+            _ => self.end_run(send, ended),
+        }
+    }
+
+    #[inline(never)]
+    fn end_run(&mut self, first: u8, count: u8) {
+        for index in self.sends[first.into()].run.into_iter().take(count.into()) {
+            self.sends[index.into()].parts_left = 0;
         }
     }
 
@@ -343,15 +338,17 @@ impl Sender {
         self.poll = self.poll.wrapping_add(2);
     }
 
-    /// On several rails, learns from an acknowledgement how fast its rail is. It precedes [`Self::on_acknowledged`].
+    /// Takes a completion on one of several rails, and learns from it how fast that is.
     #[inline(always)]
-    pub fn weigh_rail(&mut self, rail: usize, cookie: SendCookie) {
-        self.stripes.on_acknowledged(rail, cookie.len);
-        if cookie.ends_part {
+    pub fn on_acknowledged_by(&mut self, rail: usize, cookie: SendCookie) {
+        self.dispatcher.stripes.on_acknowledged(rail, cookie.len);
+        if cookie.ended > 0 {
             let send = &mut self.sends[cookie.send.into()];
-            let previous = std::mem::replace(&mut send.last_poll, self.poll);
-            if send.parts_left == 1 && previous != 0 && previous != self.poll {
-                self.stripes.on_finished_last(rail);
+            send.parts_left -= 1;
+            if send.parts_left > 0 {
+                send.last_poll = self.poll;
+            } else if send.last_poll != self.poll && send.last_poll != 0 {
+                self.dispatcher.stripes.on_finished_last(rail);
             }
         }
     }
@@ -362,10 +359,20 @@ impl Sender {
         self.sends.get(handle)
     }
 
-    /// Releases the send if it is delivered, and returns what `report` makes of it.
+    /// The send that [`Self::finish`] has just released.
     #[inline(always)]
-    pub fn finish<T>(&mut self, handle: Handle, report: impl FnOnce(&Send) -> T) -> Option<T> {
-        self.sends.release_if(handle, |send| send.is_delivered().then(|| report(send))).flatten()
+    pub fn finished(&self, handle: Handle) -> &Send {
+        &self.sends[handle.index()]
+    }
+
+    /// Releases an open send if it is delivered, and returns its size.
+    #[inline(always)]
+    pub fn finish(&mut self, open: Handle) -> Option<u32> {
+        self.sends.release_open_if(
+            open,
+            #[inline(always)]
+            |send| send.is_delivered().then_some(send.buffer.len),
+        )
     }
 
     /// Whether a send has been declined for want of a credit since this was last asked.
@@ -396,9 +403,16 @@ impl Sender {
         self.undelivered_sends().count()
     }
 
+    /// Whether any write waits: for room, for a credit or for the rest of its group.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        self.dispatcher.backlog.len() | self.held.positions() != 0
+    }
+
+    /// Whether any waits for room or for a credit.
+    #[inline(always)]
+    pub fn is_blocked(&self) -> bool {
+        !self.dispatcher.backlog.is_empty()
     }
 
     pub fn may_read(&self, region: usize) -> bool {
@@ -428,12 +442,8 @@ impl Sender {
     /// Starts an epoch whose writes carry at most `max_write` bytes, a multiple of [`super::LINE`]. Every undelivered
     /// send goes again, whole, once its credit has.
     pub fn resume(&mut self, layout: QpLayout, max_write: u32) {
-        self.max_write = max_write.min(MAX_WRITE);
-        self.backlog = Backlog::new(layout.qps(), self.undelivered_in_order());
-        self.stripes = Stripes::new(layout);
-        self.single_write_below =
-            if layout.rails == 1 { self.stripes.min_striped().min(self.max_write + 1) } else { 0 };
-        self.single_qp_below = if layout.qps() == 1 { self.single_write_below } else { 0 };
+        let backlog = Backlog::new(layout.qps(), self.undelivered_in_order());
+        (self.dispatcher, self.held) = (Dispatcher::new(layout, max_write, backlog), HeldSends::default());
         self.matcher.resume(&layout);
     }
 

@@ -12,14 +12,16 @@ const MIN_WEIGHT: u32 = MAX_WEIGHT / 64;
 /// The bits after the point in a rail's fraction.
 const FRACTION_BITS: u32 = 20;
 
+#[repr(C)]
 pub struct Stripes {
     rail_count: u8,
     qps_per_rail: u8,
-    /// The parts of a striped message on each rail.
-    parts_per_rail: u8,
+    parts_per_stripe: u8,
     /// The rail that wins the next tie for an unstriped message.
     next_rail: u8,
     min_striped: u32,
+    /// The sum over the rails.
+    in_flight: u64,
     rails: [Rail; MAX_RAILS],
 }
 
@@ -39,6 +41,8 @@ pub struct Part {
     pub qp: usize,
     pub rail: usize,
     pub len: u32,
+    /// The message has others.
+    pub is_stripe: bool,
 }
 
 /// What becomes of a QP's turn after a message.
@@ -56,15 +60,16 @@ impl Stripes {
         Self {
             rail_count: layout.rails,
             qps_per_rail: layout.qps_per_rail,
-            parts_per_rail: parts / layout.rails,
+            parts_per_stripe: parts,
             next_rail: 0,
             min_striped: if parts > 1 { u32::from(parts) * MIN_PART } else { u32::MAX },
+            in_flight: 0,
             rails: [Rail { in_flight: 0, weight: MAX_WEIGHT, fraction, turn: 0 }; MAX_RAILS],
         }
     }
 
     #[inline(always)]
-    pub fn is_striped(&self, len: u32) -> bool {
+    fn is_striped(&self, len: u32) -> bool {
         len >= self.min_striped
     }
 
@@ -72,54 +77,89 @@ impl Stripes {
         self.min_striped
     }
 
-    /// The number of parts of a striped message.
+    /// The number of parts of a message.
     #[inline(always)]
-    pub fn parts(&self) -> u8 {
-        self.rail_count * self.parts_per_rail
+    pub fn parts(&self, len: u32) -> u8 {
+        if self.is_striped(len) { self.parts_per_stripe } else { 1 }
     }
 
-    /// The one part of a message that is not striped, on the rail that would finish it first.
+    /// Calls `take` with each part of a message, in the order of its bytes. One that is not striped goes to the rail
+    /// that would finish it first.
     #[inline(always)]
-    pub fn assign(&mut self, len: u32, turn: Turn) -> Part {
-        let rail = if self.rail_count == 1 { 0 } else { self.take_quickest_rail(len) };
-        Part { qp: self.take_qp(rail, turn), rail, len }
+    pub fn share(&mut self, len: u32, turn: Turn, mut take: impl FnMut(Part)) {
+        // A single rail is never told of acknowledgements, so it keeps no count of its bytes in flight.
+        match (self.is_striped(len), self.rail_count) {
+            (false, 1) => take(Part { qp: self.take_qp(0, turn), rail: 0, len, is_stripe: false }),
+            (true, 1) => self.split_evenly(0, len, &mut take),
+            (false, _) => {
+                let rail = self.take_quickest_rail(len.into());
+                take(Part { qp: self.take_qp(rail, turn), rail, len, is_stripe: false });
+            }
+            (true, _) => self.split(len, turn, &mut take),
+        }
     }
 
     #[inline(always)]
-    fn take_quickest_rail(&mut self, len: u32) -> usize {
+    fn take_quickest_rail(&mut self, bytes: u64) -> usize {
         let mut best = usize::from(self.next_rail) % MAX_RAILS;
         self.next_rail = after(self.next_rail, self.rail_count);
         for (index, rail) in self.rails().iter().enumerate() {
             // Cross-multiplied, to compare bytes over weight without dividing.
-            let scaled = |of: &Rail, by: &Rail| (of.in_flight + u64::from(len)) * u64::from(by.weight);
+            let scaled = |of: &Rail, by: &Rail| (of.in_flight + bytes) * u64::from(by.weight);
             if scaled(rail, &self.rails[best]) < scaled(&self.rails[best], rail) {
                 best = index;
             }
         }
-        self.rails[best].in_flight += u64::from(len);
+        self.rails[best].in_flight += bytes;
+        self.in_flight += bytes;
         best
     }
 
-    /// Calls `take` with each part of a striped message, in the order of its bytes.
+    /// Tops each rail up to its share of the bytes in flight. The last takes what is left.
     #[inline(always)]
-    pub fn split(&mut self, len: u32, turn: Turn, mut take: impl FnMut(Part)) {
-        let (rails, parts_per_rail) = (self.rails().len(), usize::from(self.parts_per_rail));
-        let total = self.rails().iter().fold(u64::from(len), |total, rail| total + rail.in_flight);
-        let sum: u64 = self.rails().iter().map(|rail| rail.shortfall(total)).sum();
-        // Places in the message have 32 bits after the point, so that one division serves every part.
-        let scale = (u64::from(len) << 32) / (sum * parts_per_rail as u64).max(1);
-        let (mut place, mut offset, mut parts_left) = (u64::from(LINE / 2) << 32, 0, rails * parts_per_rail);
-        for rail in 0..rails {
-            let (step, rail_start) = (self.rails[rail].shortfall(total) * scale, offset);
-            let mut qp = if parts_per_rail == 1 { self.take_qp(rail, turn) } else { rail };
-            for _ in 0..parts_per_rail {
-                (place, parts_left) = (place + step, parts_left - 1);
-                let end = if parts_left == 0 { len } else { len.min((place >> 32) as u32) / LINE * LINE };
-                take(Part { qp, rail, len: end - offset });
-                (qp, offset) = (qp + rails, end);
+    fn split(&mut self, mut len: u32, turn: Turn, take: &mut impl FnMut(Part)) {
+        self.in_flight += u64::from(len);
+        let first = self.share_of(0, len);
+        self.fill_rail(0, first, turn, take);
+        len -= first;
+        for rail in 1..MAX_RAILS {
+            let is_last = rail + 1 >= usize::from(self.rail_count);
+            let share = if is_last { len } else { self.share_of(rail, len) };
+            self.fill_rail(rail, share, turn, take);
+            if is_last {
+                break;
             }
-            // A single rail is never told of acknowledgements, so its count would grow until the shares overflow.
-            self.rails[rail].in_flight += if rails > 1 { u64::from(offset - rail_start) } else { 0 };
+            len -= share;
+        }
+    }
+
+    /// How much of `len` bytes a rail needs, in whole lines.
+    #[inline(always)]
+    fn share_of(&self, rail: usize, len: u32) -> u32 {
+        let wanted = self.rails[rail].shortfall(self.in_flight) + u64::from(LINE / 2);
+        wanted.min(len.into()) as u32 / LINE * LINE
+    }
+
+    #[inline(always)]
+    fn fill_rail(&mut self, rail: usize, len: u32, turn: Turn, take: &mut impl FnMut(Part)) {
+        self.rails[rail % MAX_RAILS].in_flight += u64::from(len);
+        if self.qps_per_rail == 1 {
+            take(Part { qp: rail, rail, len, is_stripe: true });
+        } else if self.parts_per_stripe == self.rail_count {
+            take(Part { qp: self.take_qp(rail, turn), rail, len, is_stripe: true });
+        } else {
+            self.split_evenly(rail, len, take);
+        }
+    }
+
+    /// Gives each QP of a rail its part of `len` bytes.
+    #[inline(always)]
+    fn split_evenly(&self, rail: usize, mut len: u32, take: &mut impl FnMut(Part)) {
+        let (mut qp, mut parts_left) = (rail, u32::from(self.qps_per_rail));
+        while parts_left > 0 {
+            let part = if parts_left == 1 { len } else { len / parts_left / LINE * LINE };
+            take(Part { qp, rail, len: part, is_stripe: true });
+            (qp, len, parts_left) = (qp + usize::from(self.rail_count), len - part, parts_left - 1);
         }
     }
 
@@ -135,12 +175,12 @@ impl Stripes {
     /// The QP of this rail that has the turn.
     #[inline(always)]
     pub fn next_qp(&self, rail: usize) -> usize {
-        usize::from(self.rails[rail].turn) * usize::from(self.rail_count) + rail
+        usize::from(self.rails[rail % MAX_RAILS].turn) * usize::from(self.rail_count) + rail
     }
 
     #[inline(always)]
     pub fn pass_turn(&mut self, rail: usize) {
-        self.rails[rail].turn = after(self.rails[rail].turn, self.qps_per_rail);
+        self.rails[rail % MAX_RAILS].turn = after(self.rails[rail % MAX_RAILS].turn, self.qps_per_rail);
     }
 
     #[inline(always)]
@@ -150,8 +190,8 @@ impl Stripes {
 
     #[inline(always)]
     pub fn on_acknowledged(&mut self, rail: usize, bytes: u32) {
-        let rail = &mut self.rails[rail % MAX_RAILS];
-        rail.in_flight = rail.in_flight.saturating_sub(bytes.into());
+        self.rails[rail % MAX_RAILS].in_flight -= u64::from(bytes);
+        self.in_flight -= u64::from(bytes);
     }
 
     #[inline(never)]

@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::{ibv_cq, ibv_wc};
 
-use super::{Context, Handle, destroyed};
+use super::{Context, Handle, Wc, destroyed};
 use crate::error::Result;
 use crate::observe::leaks::Kind;
+use crate::sys::hint::unlikely;
 
 /// `ibv_wc` in plain integers. After an error only `wr_id`, `status`, `vendor_err` and `qp_num` mean anything.
 #[repr(C)]
@@ -85,10 +86,11 @@ pub mod status {
     }
 }
 
+type PollCq = unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int;
+
 pub struct Cq {
     pub(super) raw: Handle<ibv_cq>,
-    /// The provider's function, kept here to save two dependent loads on each poll.
-    poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
+    poll: PollCq,
     context: Arc<Context>,
 }
 
@@ -110,17 +112,70 @@ impl Cq {
         Ok(Arc::new(cq))
     }
 
+    /// Returns what has completed, or the provider's code if the queue is broken. A field that the provider does not
+    /// write is 0.
+    pub fn poll<'a>(&self, space: &'a mut [MaybeUninit<Completion>]) -> Result<&'a [Completion], c_int> {
+        // SAFETY: the queue is alive.
+        unsafe { poll_into_zeros(self.poll, &self.raw, space) }
+    }
+}
+
+/// A CQ for the data path. It has what a poll needs in place, which saves a cache miss.
+#[repr(C)]
+pub(crate) struct CqPoller {
+    raw: Handle<ibv_cq>,
+    poll: PollCq,
+    cq: Arc<Cq>,
+}
+
+impl CqPoller {
+    pub fn new(cq: Arc<Cq>) -> Self {
+        Self { raw: Handle(cq.raw.0), poll: cq.poll, cq }
+    }
+
+    pub fn cq(&self) -> &Arc<Cq> {
+        &self.cq
+    }
+
     /// Returns what has completed, or the provider's code if the queue is broken.
     #[inline(always)]
-    pub fn poll<'a>(&self, space: &'a mut [MaybeUninit<Completion>]) -> Result<&'a [Completion], c_int> {
-        let room = space.len().min(c_int::MAX as usize) as c_int;
-        // SAFETY: the queue is alive, `Completion` has the layout of `ibv_wc`, and the provider has filled as many
-        // entries as it says.
-        unsafe {
-            let count = (self.poll)(self.raw.as_ptr(), room, space.as_mut_ptr().cast());
-            let count = usize::try_from(count).map_err(|_| count)?;
-            Ok(std::slice::from_raw_parts(space.as_ptr().cast(), count))
+    pub fn poll<'a>(&self, space: &'a mut [MaybeUninit<Wc>]) -> Result<&'a [Wc], c_int> {
+        // SAFETY: `cq` keeps the queue alive, and a `Wc` is an `ibv_wc` as the provider leaves it.
+        unsafe { poll_into(self.poll, &self.raw, space) }
+    }
+}
+
+/// # Safety
+/// The queue is alive.
+unsafe fn poll_into_zeros<'a>(
+    poll: PollCq,
+    cq: &Handle<ibv_cq>,
+    space: &'a mut [MaybeUninit<Completion>],
+) -> Result<&'a [Completion], c_int> {
+    space.fill(MaybeUninit::zeroed());
+    // SAFETY: the caller's promise. `Completion` has the layout of `ibv_wc`, and all its fields are initialised.
+    unsafe { poll_into(poll, cq, space) }
+}
+
+/// # Safety
+/// The queue is alive, `T` has the layout of `ibv_wc`, and an entry of `space` is a `T` once the provider has filled it.
+#[inline(always)]
+unsafe fn poll_into<'a, T>(
+    poll: PollCq,
+    cq: &Handle<ibv_cq>,
+    space: &'a mut [MaybeUninit<T>],
+) -> Result<&'a [T], c_int> {
+    let room = space.len().min(c_int::MAX as usize) as c_int;
+    // SAFETY: the caller's promise. The provider has filled as many entries as it says.
+    unsafe {
+        let count = poll(cq.as_ptr(), room, space.as_mut_ptr().cast());
+        // Told apart first, since a caller that spins finds completions one at a time.
+        if count == 1 {
+            return Ok(std::slice::from_raw_parts(space.as_ptr().cast(), 1));
         }
+        unlikely();
+        let count = usize::try_from(count).map_err(|_| count)?;
+        Ok(std::slice::from_raw_parts(space.as_ptr().cast(), count))
     }
 }
 
@@ -131,5 +186,39 @@ impl Drop for Cq {
         if destroyed(code, Kind::Cq, &self.context.name, self.context.clone()).is_ok() {
             self.context.held.cqs.fetch_sub(1, Relaxed);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ptr::NonNull;
+
+    use super::*;
+
+    /// A provider with one failed completion, of which it writes only what verbs requires.
+    unsafe extern "C" fn terse(_: *mut ibv_cq, _: c_int, wc: *mut ibv_wc) -> c_int {
+        // SAFETY: the caller has room for one.
+        unsafe { ((*wc).wr_id, (*wc).status, (*wc).vendor_err, (*wc).qp_num) = (1, status::FLUSHED, 2, 3) };
+        1
+    }
+
+    /// What an earlier poll left: a receive with an immediate.
+    fn stale() -> Completion {
+        Completion { opcode: opcode::RECV_WITH_IMM, imm_data: 9, byte_len: 9, ..Completion::default() }
+    }
+
+    #[test]
+    fn no_field_that_the_provider_left_alone_is_given_out() {
+        let (cq, mut space) = (Handle(NonNull::dangling()), [MaybeUninit::new(stale())]);
+        // SAFETY: this provider ignores its queue, and `Wc` has the layout of `Completion`.
+        let wc = unsafe {
+            poll_into::<Wc>(terse, &cq, &mut [std::mem::transmute::<Completion, MaybeUninit<Wc>>(stale())])
+                .unwrap()[0]
+        };
+        assert_eq!((wc.wr_id(), wc.status(), wc.vendor_err(), wc.imm()), (1, status::FLUSHED, 2, None));
+
+        // SAFETY: this provider ignores its queue.
+        let whole = unsafe { poll_into_zeros(terse, &cq, &mut space).unwrap()[0] };
+        assert_eq!((whole.wr_id, whole.opcode, whole.imm_data, whole.byte_len), (1, 0, 0, 0));
     }
 }

@@ -12,6 +12,7 @@ mod memory;
 mod port;
 mod qp;
 mod qp_attrs;
+mod wc;
 mod work;
 
 use std::ffi::c_int;
@@ -22,6 +23,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub use self::address::{Address, LinkLayer};
 pub use self::context::{Caps, Context, Listed};
+pub(crate) use self::cq::CqPoller;
 pub use self::cq::{Completion, Cq, opcode, status};
 pub use self::event::Event;
 pub use self::library::{Ece, Library};
@@ -29,8 +31,9 @@ pub use self::memory::{Access, DmaBuf, Mr, Pd, PinnedPages};
 pub use self::port::{Gid, Port};
 pub use self::qp::{Qp, QpSpec};
 pub use self::qp_attrs::{RetryPolicy, Route};
-pub(crate) use self::work::SendChain;
+pub(crate) use self::wc::Wc;
 pub use self::work::{Operation, ReceiveBatch, SendRequest, Verb};
+pub(crate) use self::work::{SendChain, WriteList};
 use crate::error::{Result, error};
 use crate::observe::leaks;
 

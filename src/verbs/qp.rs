@@ -14,7 +14,7 @@ use rdma_sys::{
 
 use super::{
     Access, Context, Cq, Ece, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendChain,
-    SendRequest, check, destroyed,
+    SendRequest, WriteList, check, destroyed,
 };
 use crate::error::{Error, Result, error};
 use crate::observe::leaks::{self, Kind};
@@ -40,12 +40,14 @@ pub struct QpSpec {
 
 type Post<Request> = unsafe extern "C" fn(*mut ibv_qp, *mut Request, *mut *mut Request) -> c_int;
 
+/// What a post needs comes first, to share a cache line.
+#[repr(C)]
 pub struct Qp {
     raw: Handle<ibv_qp>,
     post_send: Post<ibv_send_wr>,
-    post_recv: Post<ibv_recv_wr>,
-    number: u32,
     inline_limit: u32,
+    number: u32,
+    post_recv: Post<ibv_recv_wr>,
     port: u8,
     /// How many reads may be under way in each direction.
     reads: u8,
@@ -279,7 +281,27 @@ impl Qp {
         unsafe { (self.post_send)(self.raw.as_ptr(), chain.head(), bad.as_mut_ptr()) }
     }
 
+    /// [`Self::post_chain`], after the first `count` writes of `list`, which get this id.
+    ///
+    /// # Safety
+    /// As for [`Self::post`], for each of the requests.
+    #[inline(always)]
+    pub(crate) unsafe fn post_list(
+        &self,
+        list: &mut WriteList,
+        count: usize,
+        id: u64,
+        mut chain: SendChain,
+    ) -> c_int {
+        let mut bad = MaybeUninit::uninit();
+        // SAFETY: the QP is alive, the requests are filled in and linked, and the caller answers for the memory.
+        list.with_tail(count, id, chain.head(), |head| unsafe {
+            (self.post_send)(self.raw.as_ptr(), head, bad.as_mut_ptr())
+        })
+    }
+
     /// Posts `count` receives that take only an immediate. Returns 0 or an error number.
+    #[inline]
     pub fn post_receives(&self, batch: &mut ReceiveBatch, mut count: usize) -> c_int {
         let (mut bad, mut code) = (MaybeUninit::uninit(), 0);
         while count > 0 && code == 0 {

@@ -1,6 +1,6 @@
 //! The last [`WINDOW`] messages that the receiver has given a slot, and which of them have arrived.
 
-use crate::transfer::{WINDOW, slot_of};
+use crate::transfer::{MAX_GROUP, WINDOW, slot_of};
 
 const _: () = assert!(WINDOW == u64::BITS as usize);
 
@@ -17,13 +17,32 @@ pub struct Window {
 #[derive(Clone, Copy, Default)]
 #[repr(C, align(8))]
 pub struct Slot {
-    /// The index of its receive, and its place among that receive's buffers.
-    pub receive: u8,
-    pub position: u8,
-    /// Of a striped message that is incomplete; otherwise 0.
-    pub parts: u8,
-    /// Of those parts, or of the message once it has arrived.
+    /// From the low end: the index of its receive (8 bits), its place among that receive's buffers (8), and the parts
+    /// of it that have come (16). One store sets them all.
+    state: u32,
+    /// Of what has come so far, or of the message once it has arrived.
     pub size: u32,
+}
+
+impl Slot {
+    const PART: u32 = 1 << 16;
+
+    #[inline(always)]
+    pub fn receive(&self) -> usize {
+        usize::from(self.state as u8)
+    }
+
+    #[inline(always)]
+    pub fn position(&self) -> usize {
+        (self.state >> 8) as usize % MAX_GROUP
+    }
+
+    /// Counts a part, and returns how many have come.
+    #[inline(always)]
+    pub fn count_part(&mut self) -> u32 {
+        self.state += Self::PART;
+        self.state / Self::PART
+    }
 }
 
 impl Window {
@@ -31,12 +50,18 @@ impl Window {
         Self { end: 0, awaited: 0, slots: [Slot::default(); WINDOW] }
     }
 
-    /// Gives a slot to message `sequence`, which is [`Self::end`]. The slot's last message must have arrived.
+    /// Says where a message that has not entered is to go. Its slot's last message must have arrived.
     #[inline(always)]
-    pub fn push(&mut self, sequence: u64, receive: u8, position: u8) {
-        let slot = &mut self.slots[slot_of(sequence)];
-        (slot.receive, slot.position) = (receive, position);
-        (self.end, self.awaited) = (sequence + 1, self.awaited | bit(slot_of(sequence)));
+    pub fn assign(&mut self, sequence: u64, receive: u8, position: usize) {
+        self.slots[slot_of(sequence)] =
+            Slot { state: u32::from(receive) + ((position as u32) << 8), size: 0 };
+    }
+
+    /// Lets in `count` messages that have been assigned. `first` is [`Self::end`].
+    #[inline(always)]
+    pub fn admit(&mut self, first: u64, count: usize) {
+        self.awaited |= bits(slot_of(first), count);
+        self.end = first + count as u64;
     }
 
     #[inline(always)]
@@ -77,8 +102,22 @@ impl Window {
         self.awaited ^= bit(slot);
     }
 
+    /// Records that the `count` awaited messages from this slot on have arrived.
+    #[inline(always)]
+    pub fn mark_run_arrived(&mut self, slot: usize, count: usize, size: u32) {
+        // Their sizes are only needed for `early`.
+        if slot != slot_of(self.oldest()) {
+            (slot..slot + count).for_each(|slot| self.slots[slot % WINDOW].size = size);
+        }
+        self.awaited ^= bits(slot, count);
+    }
+
     pub fn forget_parts(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.parts = 0);
+        for index in 0..WINDOW {
+            if let Some(slot) = self.awaited(index) {
+                *slot = Slot { state: slot.state % Slot::PART, size: 0 };
+            }
+        }
     }
 
     /// The sequence numbers and sizes of the messages that have arrived ahead of an older one.
@@ -91,4 +130,9 @@ impl Window {
 #[inline(always)]
 fn bit(slot: usize) -> u64 {
     1 << (slot % WINDOW)
+}
+
+#[inline(always)]
+fn bits(slot: usize, count: usize) -> u64 {
+    ((1u64 << count) - 1).rotate_left(slot as u32)
 }

@@ -5,13 +5,16 @@ use std::ops::Range;
 use proptest::prelude::*;
 
 use super::buffers::Buffers;
-use super::fabric::{byte, empty_ring, set_byte};
+use super::fabric::{Fabric, byte, empty_ring, set_byte};
 use super::for_all;
 use super::rng::Rng;
-use crate::transfer::credit::{Credit, Format, Ring};
+use super::scenario::EpochParams;
+use crate::transfer::credit::{self, Credit, Format, Ring};
+use crate::transfer::imm_data::MIN_LONG;
 use crate::transfer::memory::Keys;
 use crate::transfer::receiver::{Receiver, RecvQueues};
-use crate::transfer::{MAX_GROUP, MAX_RAILS, QpLayout, WINDOW};
+use crate::transfer::sender::{SendQueues, Sender};
+use crate::transfer::{MAX_GROUP, MAX_RAILS, MAX_WRITE, QpLayout, WINDOW};
 
 fn format(rails: u8, seed: u64) -> Format {
     Format::of(&QpLayout { rails, seed, ..QpLayout::SINGLE_QP })
@@ -19,7 +22,7 @@ fn format(rails: u8, seed: u64) -> Format {
 
 fn credits() -> impl Strategy<Value = (Credit, Keys)> {
     let place = prop_oneof![Just((0, 0)), any::<(u64, u32)>()];
-    (place, any::<i32>(), 1..=MAX_GROUP as u8, any::<Keys>()).prop_map(
+    (place, any::<i32>(), 1..=MAX_GROUP as u32, any::<Keys>()).prop_map(
         |((address, capacity), tag, group_len, keys)| {
             (Credit { address, capacity, tag, first_key: keys[0], group_len }, keys)
         },
@@ -44,8 +47,9 @@ fn a_credit_is_invisible_until_its_last_byte_has_landed() {
         }
         format_now.write(&staging, sequence, &credit, &keys);
 
-        let mut missing: Vec<_> =
-            format_now.bytes(sequence, 1).filter(|&at| byte(&ring, at) != byte(&staging, at)).collect();
+        let key_words = if rails > 1 { usize::from(rails.div_ceil(2)) } else { 0 };
+        let used = format_now.bytes(sequence, 1).take(8 * (4 + key_words));
+        let mut missing: Vec<_> = used.filter(|&at| byte(&ring, at) != byte(&staging, at)).collect();
         let mut rng = Rng(order);
         while !missing.is_empty() {
             assert_eq!(format_now.read(&ring, sequence), None, "without the bytes {missing:?}");
@@ -53,12 +57,12 @@ fn a_credit_is_invisible_until_its_last_byte_has_landed() {
             set_byte(&ring, at, byte(&staging, at));
         }
         assert_eq!(format_now.read(&ring, sequence), Some(credit));
-        assert!((0..rails.into()).all(|rail| format_now.key(&ring, sequence, rail) == keys[rail]));
+        assert!((1..rails.into()).all(|rail| credit::key_on(&ring, sequence, rail) == keys[rail]));
     });
 }
 
 #[test]
-fn a_credit_passes_for_no_other_lap_even_when_the_short_number_matches() {
+fn a_credit_passes_for_no_other_lap() {
     for_all(
         500,
         (rails(), any::<u64>(), 0..1u64 << 40, credits()),
@@ -75,12 +79,21 @@ fn a_credit_passes_for_no_other_lap_even_when_the_short_number_matches() {
 #[test]
 fn an_empty_ring_and_an_impossible_group_are_no_credit() {
     for (rails, seed) in [(1, 0), (1, 77), (2, 0), (2, 77)] {
-        let (ring, format) = (empty_ring(), format(rails, seed));
-        assert_eq!(format.read(&ring, 0), None);
-        for group_len in [0, MAX_GROUP as u8 + 1, u8::MAX] {
+        let layout = QpLayout { rails, seed, ..QpLayout::SINGLE_QP };
+        let (mut fabric, format) =
+            (Fabric::new(EpochParams { layout, ..EpochParams::SINGLE_QP }), Format::of(&layout));
+        assert_eq!(format.read(fabric.ring(), 0), None);
+        let (mut sender, mut buffers) = (Sender::new(0), Buffers::new());
+        sender.resume(layout, MAX_WRITE);
+        let (buffer, regions) = (buffers.open(0, 1).1, &buffers.regions);
+        for (group_len, is_accepted) in
+            [(0, false), (MAX_GROUP as u32 + 1, false), (u32::MAX, false), (2, true)]
+        {
             let credit = Credit { address: 4096, capacity: 1, tag: 0, first_key: 0, group_len };
-            format.write(&ring, 0, &credit, &Keys::default());
-            assert_eq!(format.read(&ring, 0), None);
+            (0..WINDOW as u64)
+                .for_each(|sequence| format.write(fabric.ring(), sequence, &credit, &Keys::default()));
+            let request = sender.send(&mut fabric, regions, (buffer, regions.of(&buffer)), 0, |_, _| {});
+            assert_eq!(request.is_some(), is_accepted);
         }
     }
 }
@@ -95,14 +108,10 @@ impl RecvQueues for ShallowQueue {
         &self.staging
     }
 
-    fn has_room(&self) -> bool {
-        self.room > 0
-    }
-
     fn replenish_recvs(&mut self) {}
 
-    fn send_credits(&mut self, _: Range<usize>) {
-        self.room -= 1;
+    fn try_send_credits(&mut self, _: Range<usize>) -> bool {
+        self.room.checked_sub(1).map(|room| self.room = room).is_some()
     }
 }
 
@@ -119,4 +128,18 @@ fn a_credit_that_found_its_queue_full_goes_with_the_first_room() {
     queues.room = 1;
     receiver.advance_if_due(&mut queues, &buffers.regions);
     assert!(!receiver.has_backlog());
+}
+
+#[test]
+fn long_buffers_get_only_as_many_credits_as_have_two_receive_work_requests() {
+    for (len, credits) in [(MIN_LONG - 1, WINDOW), (MIN_LONG, WINDOW / 2)] {
+        let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
+        let mut queues = ShallowQueue { staging: empty_ring(), room: 2 * WINDOW };
+        receiver.resume(QpLayout::SINGLE_QP, WINDOW);
+        for message in 0..2 * WINDOW {
+            let buffer = buffers.open(message, len).1;
+            receiver.receive(Some(&mut queues), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
+        }
+        assert_eq!(2 * WINDOW - queues.room, credits);
+    }
 }

@@ -13,22 +13,31 @@ use crate::transfer::MAX_GROUP;
 use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::RecvQueues;
-use crate::transfer::sender::{SendCookie, SendQueues, Write};
+use crate::transfer::sender::{Extent, SendCookie, SendQueues, Write};
+
+/// A write in a send queue.
+#[derive(Clone, Copy)]
+struct Posted {
+    extent: Extent,
+    imm: Option<ImmData>,
+    /// If it is signalled, its cookie, and the places in the queue that its completion frees.
+    completion: Option<(SendCookie, usize)>,
+}
 
 /// A write that has left the sender. It can land after the sender's fence, until the receiver's.
 struct Packet {
-    write: Write,
+    write: Posted,
     message: usize,
     pieces: Vec<Range<usize>>,
 }
 
 #[derive(Default)]
 struct Qp {
-    posted: VecDeque<Write>,
+    posted: VecDeque<Posted>,
     flying: VecDeque<Packet>,
-    landed: VecDeque<SendCookie>,
+    landed: VecDeque<(SendCookie, usize)>,
     places_taken: usize,
-    immediates: VecDeque<(ImmData, u32)>,
+    immediates: VecDeque<ImmData>,
     /// The receive work requests that the receiver has seen used up, and not posted again.
     used_recvs: usize,
     is_cut: bool,
@@ -52,6 +61,7 @@ pub struct Link {
     /// For each write of credits, the bytes that have yet to land, with their places.
     credits: VecDeque<Vec<(usize, u8)>>,
     credits_unacknowledged: usize,
+    staged: [Extent; MAX_GROUP],
     /// The same for the last fetch, which keeps no order with those.
     fetched: Vec<(usize, u8)>,
 }
@@ -67,6 +77,7 @@ impl Link {
             qps: (0..params.layout.qps()).map(|_| Qp::default()).collect(),
             credits: VecDeque::new(),
             credits_unacknowledged: 0,
+            staged: Default::default(),
             fetched: Vec::new(),
         }
     }
@@ -100,11 +111,15 @@ impl Link {
         let Some((qp, rail)) = self.pick(rng, |qp| !qp.posted.is_empty()) else { return false };
         for write in qp.posted.drain(..rng.some_of(qp.posted.len())) {
             let mut message = 0;
-            if write.len > 0 {
-                message = sources.access(write.source, write.lkey, rail);
-                assert_eq!(write.on_gpu, Buffers::is_on_gpu(write.source));
+            if write.extent.len > 0 {
+                message = sources.access(write.extent.source, write.extent.lkey, rail);
+                assert_eq!(write.extent.on_gpu, Buffers::is_on_gpu(write.extent.source));
             }
-            qp.flying.push_back(Packet { write, message, pieces: pieces(write.target, write.len) });
+            qp.flying.push_back(Packet {
+                write,
+                message,
+                pieces: pieces(write.extent.target, write.extent.len),
+            });
         }
         true
     }
@@ -123,16 +138,17 @@ impl Link {
         while let Some(Packet { write, message, pieces }) = qp.flying.front_mut() {
             for _ in 0..rng.some_of(pieces.len()) {
                 let piece = rng.take(pieces);
-                let expected = &workload.payloads[targets.access(write.target, write.rkey, rail)];
-                let bytes = &workload.payloads[*message][offset_of(write.source)..];
-                targets.land(write.target + piece.start as u64, &bytes[piece], expected);
+                let expected =
+                    &workload.payloads[targets.access(write.extent.target, write.extent.rkey, rail)];
+                let bytes = &workload.payloads[*message][offset_of(write.extent.source)..];
+                targets.land(write.extent.target + piece.start as u64, &bytes[piece], expected);
             }
             if !pieces.is_empty() {
                 break;
             }
-            qp.immediates.extend(write.imm.filter(|_| keeps_imm).map(|imm| (imm, write.len)));
+            qp.immediates.extend(write.imm.filter(|_| keeps_imm));
             assert!(qp.immediates.len() + qp.used_recvs <= window, "an immediate found no receive posted");
-            qp.landed.extend(acknowledges.then_some(write.cookie()));
+            qp.landed.extend(write.completion.filter(|_| acknowledges));
             qp.flying.pop_front();
             if rng.one_in(3) {
                 break;
@@ -146,22 +162,22 @@ impl Link {
         let mut any = false;
         for (index, qp) in self.qps.iter_mut().enumerate() {
             let seen = if qp.is_delayed && !rng.one_in(16) { 0 } else { rng.some_of(qp.landed.len()) };
-            qp.places_taken -= seen;
-            qp.landed
-                .drain(..seen)
-                .for_each(|cookie| take(index % usize::from(self.params.layout.rails), cookie));
+            for (cookie, places) in qp.landed.drain(..seen) {
+                qp.places_taken -= places;
+                take(index % usize::from(self.params.layout.rails), cookie);
+            }
             any |= seen > 0;
         }
         any
     }
 
     /// Takes some of the completions of each of the receiver's QPs.
-    pub fn poll_immediates(&mut self, rng: &mut Rng, mut take: impl FnMut(ImmData, u32)) -> bool {
+    pub fn poll_immediates(&mut self, rng: &mut Rng, mut take: impl FnMut(ImmData)) -> bool {
         let mut any = false;
         for qp in &mut self.qps {
             let seen = rng.some_of(qp.immediates.len());
             qp.used_recvs += seen;
-            qp.immediates.drain(..seen).for_each(|(immediate, len)| take(immediate, len));
+            qp.immediates.drain(..seen).for_each(&mut take);
             any |= seen > 0;
         }
         any
@@ -211,11 +227,36 @@ impl SendQueues for Fabric {
         let writes: Vec<_> = writes.into_iter().collect();
         assert!((1..=self.room(qp)).contains(&writes.len()), "an empty post, or one on a full QP");
         assert!(
-            writes.iter().all(|write| write.len <= self.link.params.max_write),
+            writes.iter().all(|write| write.extent.len <= self.link.params.max_write),
             "a write that is too long"
         );
         self.link.qps[qp].places_taken += writes.len();
-        self.link.qps[qp].posted.extend(writes);
+        let posted = |write: Write| Posted {
+            extent: write.extent,
+            imm: write.imm,
+            completion: Some((write.cookie(), 1)),
+        };
+        self.link.qps[qp].posted.extend(writes.into_iter().map(posted));
+    }
+
+    fn stage(&mut self, position: usize, extent: Extent) {
+        self.link.staged[position] = extent;
+    }
+
+    fn try_post_staged(&mut self, qp: usize, count: u8, imm: ImmData, send: u8) -> bool {
+        let Link { params, qps, staged, .. } = &mut self.link;
+        let (qp, places) = (&mut qps[qp], usize::from(count) + 1);
+        if qp.places_taken + places > params.send_depth {
+            return false;
+        }
+        for &extent in &staged[..count.into()] {
+            assert!((1..=params.max_write).contains(&extent.len), "a staged write that is empty or too long");
+            qp.posted.push_back(Posted { extent, imm: None, completion: None });
+        }
+        let completion = Some((SendCookie { send, ended: count, len: 0 }, places));
+        qp.posted.push_back(Posted { extent: Extent::default(), imm: Some(imm), completion });
+        qp.places_taken += places;
+        true
     }
 
     fn fetch_credits(&mut self, bytes: Range<usize>) {
@@ -232,18 +273,17 @@ impl RecvQueues for Fabric {
         &self.staging
     }
 
-    fn has_room(&self) -> bool {
-        self.link.credits_unacknowledged < self.link.params.credit_depth
-    }
-
     fn replenish_recvs(&mut self) {
         self.link.qps.iter_mut().for_each(|qp| qp.used_recvs = 0);
     }
 
-    fn send_credits(&mut self, bytes: Range<usize>) {
-        assert!(RecvQueues::has_room(self), "credits on a full QP");
+    fn try_send_credits(&mut self, bytes: Range<usize>) -> bool {
+        if self.link.credits_unacknowledged == self.link.params.credit_depth {
+            return false;
+        }
         self.link.credits_unacknowledged += 1;
         self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
+        true
     }
 }
 

@@ -10,7 +10,7 @@ use proptest::sample::select;
 use super::for_all;
 use super::scenario::{EpochParams, Fault, Message, Workload, faults, params, receives};
 use super::world::{RunStats, run};
-use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, QpLayout, WINDOW};
+use crate::transfer::{LINE, MAX_GROUP, MAX_REQUESTS, MAX_WRITE, QpLayout, WINDOW};
 
 /// A test whose faults never made recovery do anything would pass for nothing.
 fn assert_recovery_was_tried(runs: &[RunStats]) {
@@ -24,7 +24,7 @@ fn random_runs(
     cases: u32,
     receives: impl Strategy<Value = Vec<Vec<Message>>>,
     epochs: impl Strategy<Value = Vec<EpochParams>>,
-) {
+) -> Vec<RunStats> {
     let runs = RefCell::new(Vec::new());
     let depths = select(&[1, 2, 8, 40, MAX_REQUESTS][..]);
     for_all(
@@ -36,6 +36,7 @@ fn random_runs(
         },
     );
     assert_recovery_was_tried(&runs.borrow());
+    runs.into_inner()
 }
 
 fn epochs_with_the_full_window() -> impl Strategy<Value = Vec<EpochParams>> {
@@ -62,6 +63,17 @@ fn streams_whose_credits_go_in_batches_outlive_random_faults() {
     let singly =
         receives(300, 40..80).prop_map(|groups| groups.concat().into_iter().map(|only| vec![only]).collect());
     random_runs(120, singly, Just(vec![EpochParams::SINGLE_QP]));
+}
+
+#[test]
+fn groups_that_go_as_runs_outlive_random_faults() {
+    let on_one_rail = params().prop_map(|params| EpochParams {
+        layout: QpLayout { rails: 1, ..params.layout },
+        max_write: MAX_WRITE,
+        ..params
+    });
+    let runs = random_runs(200, receives(1500, 10..40), vec(on_one_rail, 1..4));
+    assert!(runs.iter().map(|run| run.group_runs).sum::<usize>() > runs.len(), "few groups went as runs");
 }
 
 #[test]

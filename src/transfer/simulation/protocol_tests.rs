@@ -8,18 +8,22 @@ use super::for_all;
 use super::scenario::EpochParams;
 use crate::error::{Kind, Result};
 use crate::handle::Handle;
-use crate::transfer::imm_data::{EXACT_BELOW, ImmData};
+use crate::transfer::imm_data::{Arrival, ImmData, MIN_LONG};
 use crate::transfer::memory::{Buffer, Regions};
-use crate::transfer::receiver::{Receive, Receiver};
-use crate::transfer::{Delivered, LINE, MAX_GROUP, MAX_MESSAGE, MAX_WRITE, QpLayout, WINDOW, slot_of};
+use crate::transfer::receiver::Receiver;
+use crate::transfer::{Delivered, MAX_GROUP, MAX_MESSAGE, MAX_WRITE, QpLayout, WINDOW, slot_of};
 
 const CAPACITY: u32 = 1000;
 
 /// A receiver on two rails, with a receive of each of these counts.
 fn receiver_of(counts: &[usize]) -> (Receiver, Vec<Handle>) {
+    receiver_with_capacity(counts, CAPACITY)
+}
+
+fn receiver_with_capacity(counts: &[usize], len: u32) -> (Receiver, Vec<Handle>) {
     let (mut receiver, params) = (Receiver::new(0), EpochParams::on_rails(2));
     let (mut fabric, regions, buffer) =
-        (Fabric::new(params), Regions::new(0), Buffer { len: CAPACITY, ..Buffer::default() });
+        (Fabric::new(params), Regions::new(0), Buffer { len, ..Buffer::default() });
     receiver.resume(params.layout, WINDOW);
     let receive = |&count| receiver.receive(Some(&mut fabric), &regions, count, |_| Ok((buffer, 0))).unwrap();
     let handles = counts.iter().map(receive).collect();
@@ -36,48 +40,75 @@ fn assert_violation(outcome: Result<()>, what: &str) {
     assert!(error.kind() == Kind::Remote && error.to_string().contains(what), "{error}");
 }
 
+fn finish(receiver: &mut Receiver, open: Handle) -> Option<Vec<u32>> {
+    let mut sizes = Vec::new();
+    receiver.finish(open, |_, size| sizes.push(size)).then_some(sizes)
+}
+
 #[test]
-fn an_immediate_carries_its_slot_and_any_size() {
-    let sizes = prop_oneof![0..EXACT_BELOW, EXACT_BELOW - 2..EXACT_BELOW + 2, 0..=MAX_MESSAGE as u32];
-    for_all(500, (any::<(u64, u32)>(), sizes), |((sequence, nonsense), size)| {
-        let imm = ImmData::new(sequence, size);
-        assert_eq!((imm.slot(), imm.is_striped()), (slot_of(sequence), false));
-        assert_eq!((imm.striped().slot(), imm.striped().is_striped()), (slot_of(sequence), true));
-        let byte_len = if size < EXACT_BELOW { nonsense } else { size % MAX_WRITE };
-        assert_eq!((imm.part_size(byte_len), imm.striped().part_size(byte_len)), (size, size));
-        assert!(size - imm.part_size(0) < LINE);
+fn immediates_alone_tell_any_size() {
+    let size = || prop_oneof![0..MIN_LONG, MIN_LONG - 2..MIN_LONG + 2, 0..=MAX_MESSAGE as u32];
+    for_all(500, (size(), size(), size()), |(whole, striped, cut)| {
+        let (mut receiver, handles) = receiver_with_capacity(&[2], MAX_MESSAGE as u32);
+        let cut = cut.min(striped);
+        let parts = [
+            (ImmData::new(0, 0), whole),
+            (ImmData::new(1, 0).striped(), cut),
+            (ImmData::new(1, 0).striped(), striped - cut),
+        ];
+        for (imm, size) in parts {
+            if size >= MIN_LONG {
+                receiver.on_imm(imm.prefix(size)).unwrap();
+            }
+            receiver.on_imm(imm.with_size(size)).unwrap();
+        }
+        assert_eq!(finish(&mut receiver, handles[0]), Some(vec![whole, striped]));
     });
 }
 
 #[test]
-fn a_message_has_its_size_whatever_byte_len_says() {
-    for byte_len in [0, 1, u32::MAX] {
-        let (mut receiver, handles) = receiver_of(&[2]);
-        for imm in [ImmData::new(0, 77), ImmData::new(1, 256).striped(), ImmData::new(1, 5).striped()] {
-            receiver.on_imm(imm, byte_len).unwrap();
-        }
-        let sizes = |receive: &Receive| receive.targets().iter().map(|target| target.size).collect();
-        assert_eq!(receiver.finish(handles[0], sizes), Some(vec![77, 261]));
+fn an_immediate_of_a_run_carries_its_slot_count_and_size() {
+    for_all(
+        500,
+        (any::<u64>(), 2..=MAX_GROUP as u8, prop_oneof![0..MAX_WRITE, Just(MAX_WRITE)]),
+        |(first, count, size)| {
+            let imm = ImmData::run(first, count, size);
+            assert_eq!((imm.slot(), imm.arrival()), (slot_of(first), Arrival::Run { count, size }));
+        },
+    );
+}
+
+#[test]
+fn a_run_is_an_error_unless_it_is_a_whole_group_that_is_awaited_and_fits() {
+    let (mut receiver, handles) = receiver_of(&[3, 3]);
+    receiver.on_imm(ImmData::new(5, 1)).unwrap();
+    for (first, count) in [(0, 2), (0, 4), (1, 3), (3, 3), (6, 2)] {
+        assert_violation(receiver.on_imm(ImmData::run(first, count, 1)), "no receive is open");
     }
+    assert_violation(receiver.on_imm(ImmData::run(0, 3, CAPACITY + 1)), "longer");
+    assert_eq!(receiver.arrived(), 1);
+    receiver.on_imm(ImmData::run(0, 3, CAPACITY)).unwrap();
+    assert_eq!(finish(&mut receiver, handles[0]), Some(vec![CAPACITY; 3]));
 }
 
 #[test]
 fn an_immediate_that_no_receive_awaits_is_an_error() {
     let (mut receiver, _) = receiver_of(&[1]);
-    receiver.on_imm(ImmData::new(0, 1), 1).unwrap();
+    receiver.on_imm(ImmData::new(0, 1)).unwrap();
     for imm in [0, 1].map(|sequence| ImmData::new(sequence, 1)) {
-        assert_violation(receiver.on_imm(imm, 1), "no receive is open");
-        assert_violation(receiver.on_imm(imm.striped(), 1), "no receive is open");
+        assert_violation(receiver.on_imm(imm), "no receive is open");
+        assert_violation(receiver.on_imm(imm.striped()), "no receive is open");
     }
 }
 
 #[test]
 fn a_message_longer_than_its_receive_is_an_error_however_it_is_told() {
     let (mut receiver, _) = receiver_of(&[4]);
-    assert_violation(receiver.on_imm(ImmData::new(0, CAPACITY + 1), 0), "longer");
-    assert_violation(receiver.on_imm(ImmData::new(1, EXACT_BELOW), 0), "longer");
-    receiver.on_imm(ImmData::new(2, CAPACITY).striped(), 0).unwrap();
-    assert_violation(receiver.on_imm(ImmData::new(2, 1).striped(), 1), "longer");
+    assert_violation(receiver.on_imm(ImmData::new(0, CAPACITY + 1)), "longer");
+    receiver.on_imm(ImmData::new(1, 0).prefix(MIN_LONG)).unwrap();
+    assert_violation(receiver.on_imm(ImmData::new(1, 0)), "longer");
+    receiver.on_imm(ImmData::new(2, CAPACITY).striped()).unwrap();
+    assert_violation(receiver.on_imm(ImmData::new(2, 1).striped()), "longer");
     assert_violation(receiver.settle(&report(&[(3, CAPACITY + 1)])), "longer");
     assert_eq!(receiver.arrived(), 0);
 }
@@ -94,7 +125,7 @@ fn a_report_of_a_message_beyond_the_window_is_an_error() {
 #[test]
 fn a_report_does_not_change_what_has_arrived() {
     let (mut receiver, handles) = receiver_of(&[2]);
-    receiver.on_imm(ImmData::new(1, 7), 7).unwrap();
+    receiver.on_imm(ImmData::new(1, 7)).unwrap();
     receiver.settle(&report(&[(1, 9), (0, 5), (0, 6)])).unwrap();
     let sizes: Vec<_> =
         receiver.request(handles[0]).unwrap().targets().iter().map(|target| target.size).collect();
@@ -104,16 +135,14 @@ fn a_report_does_not_change_what_has_arrived() {
 #[test]
 fn any_immediates_and_reports_give_an_error_or_a_size_that_fits() {
     let size = || prop_oneof![0..2 * CAPACITY, any::<u32>()];
-    let immediate = (prop_oneof![3 => 0..(2 * CAPACITY) << 8, 1 => any::<u32>()], size());
+    let immediate = prop_oneof![3 => 0..(2 * CAPACITY) << 8, 1 => any::<u32>()];
     let seen = vec((prop_oneof![3 => 0..100u64, 1 => any::<u64>()], size()), 0..2);
     let cases = (vec(1..=MAX_GROUP, 0..20), vec((immediate, any::<u64>(), seen), 0..100));
     for_all(500, cases, |(counts, nonsense)| {
         let (mut receiver, handles) = receiver_of(&counts);
-        for ((immediate, last_write), all_below, also) in nonsense {
-            let outcomes = [
-                receiver.on_imm(ImmData(immediate), last_write),
-                receiver.settle(&Delivered { all_below, also }),
-            ];
+        for (immediate, all_below, also) in nonsense {
+            let outcomes =
+                [receiver.on_imm(ImmData(immediate)), receiver.settle(&Delivered { all_below, also })];
             outcomes
                 .into_iter()
                 .filter(Result::is_err)

@@ -132,7 +132,7 @@ pub fn params() -> impl Strategy<Value = EpochParams> {
     )
 }
 
-/// Tags repeat, and receives are longer than their sends, as long, or shorter.
+/// Tags repeat, and receives are longer than their sends, as long, or shorter. Some groups are of one size.
 pub fn receives(longest: u32, count: Range<usize>) -> impl Strategy<Value = Vec<Vec<Message>>> {
     let len = prop_oneof![1 => Just(0), 2 => (1..4u32).prop_map(|lines| lines * LINE), 3 => 1..600u32, 3 => 0..longest];
     let spare = prop_oneof![Just(0), 0..300, -300..300];
@@ -143,7 +143,10 @@ pub fn receives(longest: u32, count: Range<usize>) -> impl Strategy<Value = Vec<
             capacity: len.saturating_add_signed(spare),
         })
         .boxed();
-    vec(prop_oneof![vec(message.clone(), 1), vec(message, 1..=MAX_GROUP)], count)
+    let group = || vec(message.clone(), 1..=MAX_GROUP);
+    let of_one_size = group()
+        .prop_map(|group| group.iter().map(|message| Message { tag: message.tag, ..group[0] }).collect());
+    vec(prop_oneof![2 => vec(message.clone(), 1), 1 => group(), 1 => of_one_size], count)
 }
 
 /// Each with the steps between it and the one before. Short gaps strike during a recovery.

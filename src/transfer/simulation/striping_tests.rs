@@ -10,10 +10,11 @@ use super::fabric::empty_ring;
 use super::for_all;
 use super::scenario::{EpochParams, layouts};
 use crate::transfer::credit::{Credit, Format, Ring};
+use crate::transfer::imm_data::ImmData;
 use crate::transfer::memory::Keys;
-use crate::transfer::sender::{SendCookie, SendQueues, Sender, Write};
+use crate::transfer::sender::{Extent, SendCookie, SendQueues, Sender, Write};
 use crate::transfer::stripes::{Part, Stripes, Turn};
-use crate::transfer::{LINE, MAX_MESSAGE, QpLayout, WINDOW};
+use crate::transfer::{LINE, MAX_MESSAGE, MAX_RAILS, QpLayout, WINDOW};
 
 const POLL_EVERY_NS: u64 = 200;
 const MESSAGES: u64 = 600;
@@ -23,28 +24,27 @@ const SIZES: [u32; 3] = [128 << 10, 1 << 20, 4 << 20];
 fn parts_cover_the_message_and_meet_on_lines() {
     let len = prop_oneof![0..100_000u32, 0..1u32 << 24, 0..=MAX_MESSAGE as u32, Just(MAX_MESSAGE as u32)];
     for_all(500, (layouts(), vec((len, any::<(u8, u32)>(), 0..40), 1..30)), |(layout, history)| {
-        let mut stripes = Stripes::new(layout);
+        let (mut stripes, mut in_flight) = (Stripes::new(layout), [0u64; MAX_RAILS]);
         for (len, (rail, acknowledged), times_last) in history {
-            let (mut qps, mut end) = (Vec::new(), 0);
-            let mut take = |Part { qp, rail, len: part }| {
+            let (mut qps, mut end, parts) = (Vec::new(), 0, stripes.parts(len));
+            let take = |Part { qp, rail, len: part, is_stripe }| {
                 assert!(end % LINE == 0, "a part begins at byte {end} of {len}");
                 assert!(qp < layout.qps() && !qps.contains(&qp), "QP {qp} after {qps:?}");
                 assert_eq!(rail, qp % usize::from(layout.rails));
+                assert_eq!(is_stripe, parts > 1);
                 qps.push(qp);
                 end += part;
+                in_flight[rail] += u64::from(part);
             };
-            let is_striped = stripes.is_striped(len);
-            if is_striped {
-                stripes.split(len, Turn::Pass, take)
-            } else {
-                take(stripes.assign(len, Turn::Pass))
-            }
-            assert_eq!(
-                (end, qps.len()),
-                (len, if is_striped { layout.parts_per_stripe().into() } else { 1 })
-            );
+            stripes.share(len, Turn::Pass, take);
+            assert_eq!((end, qps.len()), (len, parts.into()));
+            assert!(parts == 1 || parts == layout.parts_per_stripe());
             let rail = usize::from(rail % layout.rails);
-            stripes.on_acknowledged(rail, acknowledged);
+            if layout.rails > 1 {
+                let acknowledged = in_flight[rail].min(acknowledged.into());
+                in_flight[rail] -= acknowledged;
+                stripes.on_acknowledged(rail, acknowledged as u32);
+            }
             (0..times_last).for_each(|_| stripes.on_finished_last(rail));
         }
     });
@@ -55,7 +55,7 @@ fn a_single_rail_still_stripes_over_its_qps_after_petabytes() {
     let mut stripes =
         Stripes::new(QpLayout { qps_per_rail: 2, split_on_every_qp: true, ..QpLayout::SINGLE_QP });
     for _ in 0..(1 << 52) / MAX_MESSAGE + 2 {
-        stripes.split(MAX_MESSAGE as u32, Turn::Pass, |part| assert!(part.len.abs_diff(1 << 30) <= LINE));
+        stripes.share(MAX_MESSAGE as u32, Turn::Pass, |part| assert!(part.len.abs_diff(1 << 30) <= LINE));
     }
 }
 
@@ -93,10 +93,18 @@ impl SendQueues for TimedRails {
         let rail = &mut self.rails[qp];
         for write in writes {
             rail.busy_until =
-                rail.busy_until.max(self.now) + u64::from(write.len).div_ceil(rail.bytes_per_ns);
-            rail.carried += u64::from(write.len);
+                rail.busy_until.max(self.now) + u64::from(write.extent.len).div_ceil(rail.bytes_per_ns);
+            rail.carried += u64::from(write.extent.len);
             rail.completions.push_back((rail.busy_until, write.cookie()));
         }
+    }
+
+    fn stage(&mut self, _: usize, _: Extent) {
+        unreachable!("there are no groups");
+    }
+
+    fn try_post_staged(&mut self, _: usize, _: u8, _: ImmData, _: u8) -> bool {
+        unreachable!("there are no groups");
     }
 
     fn fetch_credits(&mut self, _: std::ops::Range<usize>) {
@@ -126,7 +134,9 @@ impl Model {
                 let credit = Credit { address: 1 << 40, capacity: size, tag: 0, first_key: 0, group_len: 1 };
                 format.write(&queues.ring, *sent, &credit, &Keys::default());
                 open.push_back(
-                    sender.send(queues, (buffer, sources.regions.of(&buffer)), 0, |_, _| {}).unwrap(),
+                    sender
+                        .send(queues, &sources.regions, (buffer, sources.regions.of(&buffer)), 0, |_, _| {})
+                        .unwrap(),
                 );
                 *sent += 1;
             }
@@ -136,12 +146,11 @@ impl Model {
             for (index, rail) in queues.rails.iter_mut().enumerate() {
                 let due = rail.completions.partition_point(|&(at, _)| at <= queues.now);
                 for (_, cookie) in rail.completions.drain(..due) {
-                    sender.weigh_rail(index, cookie);
-                    sender.on_acknowledged(cookie);
+                    sender.on_acknowledged_by(index, cookie);
                 }
             }
             sender.advance(queues, &sources.regions);
-            while open.front().is_some_and(|&oldest| sender.finish(oldest, |_| ()).is_some()) {
+            while open.front().is_some_and(|&oldest| sender.finish(oldest).is_some()) {
                 open.pop_front();
             }
         }

@@ -12,7 +12,8 @@ use super::scenario::{EpochParams, Fault, Workload};
 use crate::handle::Handle;
 use crate::transfer::MAX_GROUP;
 use crate::transfer::Role;
-use crate::transfer::receiver::{Receive, Receiver};
+use crate::transfer::imm_data::Arrival;
+use crate::transfer::receiver::Receiver;
 use crate::transfer::sender::Sender;
 
 /// Turns in a row in which nothing happens, before a run counts as hung.
@@ -28,6 +29,8 @@ pub struct RunStats {
     pub receives_settled: usize,
     pub replays: usize,
     pub late_writes: usize,
+    /// Groups that arrived with one immediate.
+    pub group_runs: usize,
 }
 
 struct OpenSend {
@@ -160,22 +163,27 @@ impl<'a> World<'a> {
         }
         let (regions, target) = (&self.targets.regions, |position: usize| Ok(targets[position]));
         let mut qps = self.control.is_running(Role::Receiver).then_some(&mut self.fabric);
-        let single = match (&mut qps, &targets[..]) {
-            (Some(qps), &[(buffer, tag)]) => {
-                self.receiver.receive_single::<false>(*qps, (buffer, regions.of(&buffer)), tag)
-            }
-            _ => None,
+        let with_region = |position: usize| {
+            let (buffer, tag) = targets[position];
+            Some(((buffer, regions.of(&buffer)), tag))
         };
+        let staged = qps.as_mut().and_then(|qps| {
+            if targets.len() > 1 {
+                self.receiver.make_room(*qps, targets.len());
+            }
+            self.receiver.try_receive::<false>(*qps, targets.len(), with_region)
+        });
         let handle =
-            single.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
+            staged.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
         self.receives.push(OpenReceive { handle, group, slots });
         self.groups_posted += 1;
     }
 
     pub fn take_immediates(&mut self) -> bool {
-        self.fabric
-            .link
-            .poll_immediates(&mut self.rng, |immediate, len| self.receiver.on_imm(immediate, len).unwrap())
+        self.fabric.link.poll_immediates(&mut self.rng, |imm| {
+            self.stats.group_runs += usize::from(matches!(imm.arrival(), Arrival::Run { .. }));
+            self.receiver.on_imm(imm).unwrap()
+        })
     }
 
     fn test_receives(&mut self) -> bool {
@@ -185,11 +193,8 @@ impl<'a> World<'a> {
             self.receiver.advance_if_due(&mut self.fabric, &self.targets.regions);
         }
         for position in (0..self.receives.len()).rev() {
-            let sizes =
-                |receive: &Receive| receive.targets().iter().map(|target| target.size).collect::<Vec<_>>();
-            let handle = self.receives[position].handle;
-            let single = self.receiver.finish_single(handle).map(|size| vec![size]);
-            if let Some(sizes) = single.or_else(|| self.receiver.finish(handle, sizes)) {
+            let mut sizes = Vec::new();
+            if self.receiver.finish(self.receives[position].handle, |_, size| sizes.push(size)) {
                 self.check_receive(position, &sizes);
             }
         }
@@ -225,13 +230,11 @@ impl<'a> World<'a> {
         }
         let (slot, buffer) = self.sources.open(message, messages[message].len);
         let (checked, mut sent) = ((buffer, self.sources.regions.of(&buffer)), buffer.len);
-        let single = self
-            .sender
-            .send_single::<true>(&mut self.fabric, checked, tag)
-            .or_else(|| self.sender.send_single::<false>(&mut self.fabric, checked, tag));
-        let Some(handle) = single
-            .flatten()
-            .or_else(|| self.sender.send(&mut self.fabric, checked, tag, |_, cut| sent = cut))
+        let (regions, route) = (&self.sources.regions, self.sender.route(buffer.len as usize));
+        let Some(handle) =
+            self.sender.try_send(route, &mut self.fabric, regions, || Some(checked), tag).unwrap_or_else(
+                || self.sender.send(&mut self.fabric, regions, checked, tag, |_, cut| sent = cut),
+            )
         else {
             self.sources.close(slot);
             self.now += Duration::from_micros(50);
@@ -253,9 +256,10 @@ impl<'a> World<'a> {
         self.sender.begin_poll();
         self.fabric.link.poll_acknowledgements(&mut self.rng, |rail, cookie| {
             if has_several_rails {
-                self.sender.weigh_rail(rail, cookie);
+                self.sender.on_acknowledged_by(rail, cookie);
+            } else {
+                self.sender.on_acknowledged(cookie);
             }
-            self.sender.on_acknowledged(cookie);
         })
     }
 
@@ -267,11 +271,9 @@ impl<'a> World<'a> {
         }
         let open = self.sends.len();
         self.sends.retain(|&OpenSend { handle, message, slot }| {
-            let Some(send) = self.sender.finish(handle, |send| *send) else { return true };
-            assert_eq!(
-                (send.sequence, send.buffer.len),
-                (message as u64, self.workload.messages[message].size())
-            );
+            let Some(size) = self.sender.finish(handle) else { return true };
+            let send = self.sender.finished(handle);
+            assert_eq!((send.sequence, size), (message as u64, self.workload.messages[message].size()));
             self.sources.close(slot);
             false
         });
