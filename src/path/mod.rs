@@ -28,6 +28,9 @@ pub struct Timing {
     /// The same for a primary pair or one in use: if it may only be congested, and for a new session in any case.
     pub late_grace_preferred: Duration,
     pub late_grace_at_connect: Duration,
+    /// At connect, no lesser pair is probed until the primary's probe has been late for this long. On a starved host
+    /// every probe is late, and more of them only make that worse.
+    pub primary_head_start: Duration,
     /// Sessions that leave a pair within this time of the first share the probes that were made since.
     pub same_fault_within: Duration,
     /// For a failback: the pause doubles with each failed probe, up to a limit. A port event ends it at once.

@@ -1,7 +1,7 @@
 //! Chooses a session's rails from the probe results, and says which probes are still wanted.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
 use super::table::{Lateness, PathTable, ProbeResult, ProbeState, Revisions};
@@ -79,6 +79,8 @@ impl Planner {
                 continue;
             }
             let preferred = tier == Tier::Primary || self.is_current(pair);
+            let head_start =
+                if preferred && self.current.is_empty() { timing.primary_head_start } else { Duration::ZERO };
             let running = table.probe(pair, self.priority);
             in_flight += usize::from(running.is_some());
             match (self.result(table, pair), running) {
@@ -97,7 +99,7 @@ impl Planner {
                         retries.push((!is_urgent, failed.at, pair));
                     }
                 }
-                (None, Some(ProbeState::Late(since, lateness))) if now >= since => {
+                (None, Some(ProbeState::Late(since, lateness))) if now >= since + head_start => {
                     passed_over += 1;
                     let grace = match preferred {
                         true if self.current.is_empty() => timing.late_grace_at_connect,

@@ -24,6 +24,7 @@ const TIMING: Timing = Timing {
     late_grace: Duration::ZERO,
     late_grace_preferred: Duration::from_secs(1),
     late_grace_at_connect: Duration::from_secs(5),
+    primary_head_start: Duration::ZERO,
     same_fault_within: Duration::from_secs(10),
     first_recheck: Duration::from_millis(250),
     max_recheck: Duration::from_secs(8),

@@ -64,6 +64,7 @@ pub const PATHS: Timing = Timing {
     late_grace: ms(150),
     late_grace_preferred: PROBE_WRITES_TIMEOUT,
     late_grace_at_connect: ms(5000),
+    primary_head_start: ms(700),
     same_fault_within: ms(10_000),
     first_recheck: ms(250),
     max_recheck: ms(8000),

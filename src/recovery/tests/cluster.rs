@@ -132,6 +132,7 @@ pub struct Connection {
 
 pub struct Cluster {
     pub config: Arc<Config>,
+    pub began: Instant,
     pub now: Instant,
     pub fabric: Fabric,
     pub processes: Vec<Process>,
@@ -168,6 +169,7 @@ impl Cluster {
         });
         Self {
             config: Arc::new(Config::from_vars(settings.iter().copied()).unwrap()),
+            began: now,
             now,
             fabric: Fabric::new(1 + peers.div_ceil(RANKS_PER_HOST), nics),
             processes: (0..=peers).map(process).collect(),

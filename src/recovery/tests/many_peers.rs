@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Counts, Fault, MS, RANKS_PER_HOST, RECEIVER, SECOND, SENDER};
+use super::end::End;
 use crate::path::Pair;
 use crate::recovery::timers::IDLE_MOVE_DELAY;
 
@@ -70,6 +71,7 @@ fn running(peers: usize, busy: usize, idle: usize, settings: &[(&str, &str)]) ->
 /// What a pulled cable costs process 0, and then the way back.
 #[derive(Debug)]
 struct Figures {
+    all_connected: Duration,
     busy_pause: Duration,
     all_moved: Duration,
     counts: Counts,
@@ -79,6 +81,8 @@ struct Figures {
 
 fn pull_cable(peers: usize, busy: usize, idle: usize) -> Figures {
     let mut cluster = running(peers, busy, idle, &[]);
+    let connected_at = |end: &End| end.reports.last().map(|(time, _)| *time);
+    let all_connected = cluster.ends().filter_map(connected_at).max().unwrap() - cluster.began;
     cluster.strike(Fault::PortDown(0, 0));
     let all_moved = settle(&mut cluster, 0..busy + idle, 1);
     let (busy_pause, counts) = (longest_pause(&cluster, 0..busy), cluster.processes[0].counts);
@@ -87,6 +91,7 @@ fn pull_cable(peers: usize, busy: usize, idle: usize) -> Figures {
     settle(&mut cluster, 0..busy + idle, 0);
     assert!(cluster.ends().all(|end| end.epoch() == 2));
     Figures {
+        all_connected,
         busy_pause,
         all_moved,
         counts,
@@ -230,7 +235,7 @@ fn in_the_background_a_pass_holds_for_all_ranks_that_share_the_remote_nic() {
 #[ignore = "a benchmark"]
 fn at_full_size() {
     println!(
-        "| Peers | Busy | Idle | Pause of the busy | All have moved | Pause to go back | Probes | Messages | Verbs calls | Most jobs queued |"
+        "| Peers | Busy | Idle | Start-up | Pause of the busy | All have moved | Pause to go back | Probes | Messages | Verbs calls | Most jobs queued |"
     );
     for (peers, busy, idle) in [
         (1000, 64, 0),
@@ -240,12 +245,13 @@ fn at_full_size() {
         (1000, 4000, 0),
         (10_000, 40_000, 0),
     ] {
-        let Figures { busy_pause, all_moved, counts, failback_pause, .. } = pull_cable(peers, busy, idle);
-        let [busy_pause, all_moved, failback_pause] =
-            [busy_pause, all_moved, failback_pause].map(|time| time.as_secs_f32());
+        let Figures { all_connected, busy_pause, all_moved, counts, failback_pause, .. } =
+            pull_cable(peers, busy, idle);
+        let [all_connected, busy_pause, all_moved, failback_pause] =
+            [all_connected, busy_pause, all_moved, failback_pause].map(|time| time.as_secs_f32());
         let Counts { probes, messages, verbs_calls, peak_queued, .. } = counts;
         println!(
-            "| {peers} | {busy} | {idle} | {busy_pause:.3} s | {all_moved:.2} s | {failback_pause:.3} s | {probes} | {messages} | \
+            "| {peers} | {busy} | {idle} | {all_connected:.1} s | {busy_pause:.3} s | {all_moved:.2} s | {failback_pause:.3} s | {probes} | {messages} | \
              {verbs_calls} | {peak_queued} |"
         );
     }

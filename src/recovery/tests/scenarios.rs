@@ -171,6 +171,15 @@ fn a_crowded_pool_delays_a_connect_but_fails_no_probe_and_starts_no_other() {
 }
 
 #[test]
+fn a_slow_first_probe_starts_no_other() {
+    let mut cluster = Cluster::new(&[]);
+    cluster.fabric.congestion = Some(600 * MS);
+    cluster.connect();
+    cluster.run_until(2 * SECOND, is_on_primary).unwrap();
+    assert_eq!(cluster.processes[SENDER].counts.probes, 1);
+}
+
+#[test]
 fn a_receiver_answers_a_bounded_number_of_probes() {
     let mut cluster = Cluster::running(&[]);
     for number in 100..300 {
