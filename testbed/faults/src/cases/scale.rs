@@ -69,6 +69,8 @@ pub fn cases(size: Size) -> Vec<Case> {
         test("failover_beside_silent_host", roce(100), failover_beside_silent_host, 6, 19),
         test("connect_beside_stopped_peer", one_handshake, connect_beside_stopped_peer, 2, 92),
         test("connect_beside_slow_query", ib(100), connect_beside_slow_query, 3, 6),
+        test("warnings", ib(100), warnings, 10, 70),
+        test("history", ib(500), history, 3, 2100),
         test("gpu_receivers", gpu_receivers.clone(), calls_to_move, 2, 90),
         bench("cable", ib(200), cable, 64, 256),
         bench("cable", ib(200), cable, 64, 2000),
