@@ -177,7 +177,8 @@ impl Format {
 
     #[inline(always)]
     fn checksum(self, sequence: u64, words: [u64; 3]) -> u64 {
-        self.extend(self.extend(words[0] ^ self.seed.wrapping_add(sequence), words[1]), words[2])
+        // The number comes in after a fold, where no change of the address can cancel a change of lap.
+        self.extend(self.extend(words[0] ^ self.seed, words[1]).wrapping_add(sequence), words[2])
     }
 
     #[inline(always)]

@@ -3,13 +3,13 @@
 use crate::transfer::MAX_GROUP;
 
 /// The polls for which they wait. NCCL's own transport holds them until the group is complete, but a caller may wait
-/// for one send before it makes the next.
-const HOLD_POLLS: u8 = 64;
+/// for one send before it makes the next. NCCL's proxy tests every held send in each of its rounds, so this is many.
+const HOLD_POLLS: u16 = 4096;
 
 pub struct HeldSends {
     /// A bit for each position in the group whose send is here.
     positions: usize,
-    polls: u8,
+    polls: u16,
     /// The bits that any of their sizes has, and that all have.
     any_size: u32,
     all_sizes: u32,
@@ -44,7 +44,7 @@ impl HeldSends {
 
     /// Counts a poll, and returns whether the hold is over.
     pub fn is_due(&mut self) -> bool {
-        self.polls = self.polls.saturating_add(u8::from(!self.is_empty()));
+        self.polls = self.polls.saturating_add(u16::from(!self.is_empty()));
         self.polls >= HOLD_POLLS
     }
 

@@ -34,6 +34,18 @@ fn rails() -> impl Strategy<Value = u8> {
 }
 
 #[test]
+fn no_nearby_address_makes_the_last_laps_checksum_fit() {
+    let (ring, old) =
+        (empty_ring(), Credit { address: 0x7f12_3456_7000, capacity: 1, tag: 2, first_key: 3, group_len: 1 });
+    for (seed, change) in (0..32).flat_map(|seed| (1..1024).map(move |change| (seed << 4, change))) {
+        let format = format(1, seed);
+        format.write(&ring, 0, &old, &Keys::default());
+        ring[0].store(old.address ^ change, std::sync::atomic::Ordering::Relaxed);
+        assert!(format.read(&ring, WINDOW as u64).is_none(), "seed {seed}, change {change:#x}");
+    }
+}
+
+#[test]
 fn a_credit_is_invisible_until_its_last_byte_has_landed() {
     // The slot holds the credit of the lap before, or this one's from the epoch before. Often it is the same buffer.
     let before = (proptest::option::of(credits()), any::<bool>());
