@@ -23,6 +23,8 @@ use crate::session::{Handover, Session};
 const WATCH_AFTER: Duration = Duration::from_millis(700);
 /// How long those must then go unacknowledged. By that time TCP has also sent its SYN a second time.
 const WARN_AFTER: Duration = Duration::from_millis(500);
+/// The most that one tick adds to that. After a longer one this process was stopped, and has had no chance to hear.
+const MAX_STEP: Duration = Duration::from_millis(150);
 /// The pause after an acknowledgement, so that losing the control network of thousands of peers costs little.
 const KEEPALIVE_PAUSE: Duration = Duration::from_secs(1);
 
@@ -153,7 +155,7 @@ impl Watch {
             (self.keepalives, self.silence, self.pause) =
                 (Keepalives::default(), Duration::ZERO, KEEPALIVE_PAUSE);
         } else if sessions.iter().any(|session| blames_peer(session, local)) {
-            self.silence += elapsed;
+            self.silence += elapsed.min(MAX_STEP);
         } else {
             self.silence = Duration::ZERO;
         }

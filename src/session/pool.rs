@@ -12,8 +12,8 @@ use crate::path::Priority;
 use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
 use crate::sys::thread;
 
-const THREAD_NAME: &str = "keel-worker";
-const MIN_THREADS: usize = 4;
+/// Enough that only a fault or a burst of connects needs more. Those that are never woken cost next to nothing.
+const MIN_THREADS: usize = 12;
 /// A thread beyond those ends when it has had no work for this long.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -26,7 +26,6 @@ pub struct Pool(Arc<Shared>);
 #[derive(Default)]
 struct Shared {
     state: Mutex<State>,
-    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -39,6 +38,8 @@ struct State {
     next_wake: Option<Instant>,
     /// Those that have ended too, until they are joined.
     threads: Vec<JoinHandle<()>>,
+    /// The last is woken first, so that few threads do all the work while there is little.
+    sleepers: Vec<Arc<Condvar>>,
     /// The threads that run no job.
     free: usize,
     stopped: bool,
@@ -49,7 +50,7 @@ impl Pool {
         let pool = Self(Arc::default());
         for _ in 0..MIN_THREADS {
             pool.0.state().free += 1;
-            pool.0.spawn(Duration::MAX)?;
+            pool.0.spawn("keel-worker", Duration::MAX)?;
         }
         Ok(pool)
     }
@@ -101,8 +102,8 @@ impl Pool {
         let mut state = self.0.state();
         state.stopped = true;
         let left = (std::mem::take(&mut state.queue), std::mem::take(&mut state.timers));
+        state.sleepers.drain(..).for_each(|sleeper| sleeper.notify_one());
         drop(state);
-        self.0.changed.notify_all();
         // A thread may add another until it is joined.
         while let Some(thread) = { self.0.state().threads.pop() } {
             thread::join(thread);
@@ -132,18 +133,19 @@ impl Shared {
     }
 
     /// Wakes a thread if there is work, now or at a time for which none will wake.
-    fn notify(&self, state: MutexGuard<State>, now: Instant) {
+    fn notify(&self, mut state: MutexGuard<State>, now: Instant) {
         let is_needed = state.queue.may_start(now) || state.unwatched_deadline(now).is_some();
+        let sleeper = state.sleepers.pop_if(|_| is_needed);
         drop(state);
-        if is_needed {
-            self.changed.notify_one();
+        if let Some(sleeper) = sleeper {
+            sleeper.notify_one();
         }
     }
 
     /// Adds a thread that has been counted as free.
-    fn spawn(self: &Arc<Self>, idle_timeout: Duration) -> Result<()> {
+    fn spawn(self: &Arc<Self>, name: &str, idle_timeout: Duration) -> Result<()> {
         let shared = self.clone();
-        let spawned = thread::spawn(THREAD_NAME, move || shared.work(idle_timeout));
+        let spawned = thread::spawn(name, move || shared.work(idle_timeout));
         let mut state = self.state();
         state.free -= usize::from(spawned.is_err());
         let ended: Vec<_> = state.threads.extract_if(.., |thread| thread.is_finished()).collect();
@@ -154,7 +156,7 @@ impl Shared {
     }
 
     fn work(self: &Arc<Self>, idle_timeout: Duration) {
-        let (mut state, mut idle_since) = (self.state(), Instant::now());
+        let (mut state, mut idle_since, woken) = (self.state(), Instant::now(), Arc::new(Condvar::new()));
         while !state.stopped {
             let now = Instant::now();
             let idle_left = idle_timeout.saturating_sub(now - idle_since);
@@ -167,7 +169,7 @@ impl Shared {
                 let is_last = state.free == 1;
                 state.free -= usize::from(!is_last);
                 self.notify(state, now);
-                if is_last && let Err(error) = self.spawn(IDLE_TIMEOUT) {
+                if is_last && let Err(error) = self.spawn("keel-extra", IDLE_TIMEOUT) {
                     log::debug!("{error}");
                 }
                 run(job);
@@ -182,7 +184,11 @@ impl Shared {
                 state.next_wake = deadline.or(state.next_wake);
                 let sleep = if idle_left.is_zero() { idle_timeout } else { idle_left };
                 let sleep = deadline.map_or(sleep, |time| sleep.min(time.saturating_duration_since(now)));
-                state = self.changed.wait_timeout(state, sleep).unwrap_or_else(PoisonError::into_inner).0;
+                // One that watches a deadline lets another go first, or it would have to hand that over.
+                let position = state.sleepers.len().saturating_sub(deadline.is_some().into());
+                state.sleepers.insert(position, woken.clone());
+                state = woken.wait_timeout(state, sleep).unwrap_or_else(PoisonError::into_inner).0;
+                state.sleepers.retain(|sleeper| !Arc::ptr_eq(sleeper, &woken));
                 state.next_wake.take_if(|time| Some(*time) == deadline);
             }
         }

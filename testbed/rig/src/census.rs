@@ -52,7 +52,23 @@ pub struct Usage {
     pub resident_kib: usize,
 }
 
+/// Keel's threads that end by themselves.
+const PASSING_THREADS: [&str; 3] = ["keel-extra", "keel-port", "keel-dump"];
+
 impl Usage {
+    /// For a baseline, in which a thread that is about to end would hide one that leaks.
+    pub fn at_rest() -> Self {
+        let is_passing = |task: fs::DirEntry| {
+            fs::read_to_string(task.path().join("comm"))
+                .is_ok_and(|name| PASSING_THREADS.contains(&name.trim()))
+        };
+        let began = Instant::now();
+        while entries("task").any(is_passing) && began.elapsed() < Duration::from_secs(10) {
+            sleep(Duration::from_millis(1));
+        }
+        Self::now()
+    }
+
     pub fn now() -> Self {
         let status = fs::read_to_string("/proc/self/status").expect("/proc is not mounted");
         let resident = status.split_whitespace().skip_while(|&word| word != "VmRSS:").nth(1);

@@ -163,7 +163,7 @@ impl Server {
             Order::RecordEvent(kind) => Keel::load().record_event(&kind),
             Order::DrainEvents => return Ok(json!(Keel::load().drain_events())),
             Order::CancelAll => return Ok(json!(Keel::load().cancel_all())),
-            Order::Usage => return Ok(json!(Usage::now())),
+            Order::Usage => return Ok(json!(Usage::at_rest())),
             Order::QpsCreated => {
                 return Ok(json!(Softverbs::loaded().map(|verbs| verbs.calls(Verb::CreateQp))));
             }

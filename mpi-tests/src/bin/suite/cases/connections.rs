@@ -110,7 +110,7 @@ pub fn rapid_without_leaks(job: &Job) -> Result<()> {
             Ok(())
         })?;
         job.barrier()?;
-        let baseline = Baseline::Exactly(Usage::now());
+        let baseline = Baseline::Exactly(Usage::at_rest());
         job.barrier()?;
 
         for _ in 0..100 {
