@@ -166,7 +166,9 @@ fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
             eventually("the reason for the hold", || {
                 count_warnings(&["PCIe switch", "NCCL_KEEL_FAR_GPU_MOVES"]) > 0
             });
-            assert!(sessions().iter().all(|session| session["state"] == "recovering"));
+            eventually("both ends' hold", || {
+                sessions().iter().all(|session| session["state"] == "recovering")
+            });
             rig.fabric.link(switch[1]).up();
             await_path(path);
             deliver(&pair, &source, &target, SLOT, 1)

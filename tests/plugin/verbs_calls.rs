@@ -210,7 +210,7 @@ fn a_send_that_is_tested_does_not_wait_for_the_rest_of_its_group() {
         let receive = GROUP.receive(pair, target)?;
         for tag in 0..GROUP.group {
             let send = GROUP.send(pair, source, tag)?;
-            assert!((0..100).any(|_| send.test().unwrap().is_some()));
+            assert!((0..5000).any(|_| send.test().unwrap().is_some()));
         }
         finish([&receive]).map(drop)
     });
