@@ -23,7 +23,7 @@ impl RecvComm {
         Self { flushes_itself: false, receiver: Receiver::new(slot) }
     }
 
-    /// [`Self::irecv`] on a comm that runs, if the credits can be staged at once. `None` has no effect.
+    /// [`Self::irecv`] on a comm that runs, if the credits can be prepared at once. `None` has no effect.
     #[inline(always)]
     pub fn try_irecv(
         &mut self,

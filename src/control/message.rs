@@ -203,7 +203,7 @@ pub struct EpochParams {
 pub struct QpSetInfo {
     pub params: EpochParams,
     pub qps: Vec<QpInfo>,
-    /// Where credits go at the sender, and where they are staged at the receiver.
+    /// Where credits go at the sender, and where they are prepared at the receiver.
     pub ring: RemoteBlock,
     /// By rail, what the peer's empty writes are to name.
     pub empty_targets: Vec<RemoteBlock>,

@@ -17,7 +17,7 @@ const ALL_FREE: u32 = u32::MAX;
 pub enum Exposure {
     /// Only its own NIC, as where a flush's byte lands.
     Private,
-    /// The credits that a receiver has staged, for its sender to fetch.
+    /// The credits that a receiver has prepared, for its sender to fetch.
     PeerReads,
     /// A sender's ring of credits, or a probe's target.
     PeerWrites,

@@ -83,11 +83,11 @@ impl SendQueues for Queues {
         }
     }
 
-    fn stage(&mut self, _: usize, extent: Extent) {
+    fn gather(&mut self, _: usize, extent: Extent) {
         check_source(extent);
     }
 
-    fn try_post_staged(&mut self, qp: usize, count: u8, _: ImmData, send: u8) -> bool {
+    fn try_post_gathered(&mut self, qp: usize, count: u8, _: ImmData, send: u8) -> bool {
         let has_room = self.room(qp) > 0;
         self.unacknowledged.extend(has_room.then_some((qp, SendCookie { send, ended: count, len: 0 })));
         has_room
@@ -105,7 +105,7 @@ fn check_source(Extent { source, len, .. }: Extent) {
 }
 
 impl RecvQueues for Queues {
-    fn staging(&self) -> &Ring {
+    fn own_ring(&self) -> &Ring {
         &self.ring
     }
 

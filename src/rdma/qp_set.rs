@@ -31,7 +31,7 @@ const _: () = assert!(size_of::<Ring>() <= ControlBlock::LEN);
 #[repr(C)]
 pub struct QpSet {
     fault: FirstFault,
-    /// The sender's credit ring, or the receiver's staging ring.
+    /// The sender's credit ring, or the receiver's own ring.
     ring_address: u64,
     ring_lkey: u32,
     /// Credits are signalled about twice in each round of their queue.
@@ -41,7 +41,7 @@ pub struct QpSet {
     first_cq: CqPoller,
     queues: Queues,
     /// The writes of the run that a sender is gathering.
-    staged: WriteList,
+    gathered: WriteList,
     max_write: u32,
 }
 
@@ -72,7 +72,7 @@ impl QpSet {
             remote_ring: RemoteBlock::default(),
             first_cq: CqPoller::new(queues.rails[0].cq.cq().clone()),
             queues,
-            staged: WriteList::new(if role == Role::Sender { MAX_GROUP } else { 0 }),
+            gathered: WriteList::new(if role == Role::Sender { MAX_GROUP } else { 0 }),
             max_write: LINE,
         };
         Ok((qps, info))
@@ -402,18 +402,19 @@ impl SendQueues for QpSet {
     }
 
     #[inline(always)]
-    fn stage(&mut self, position: usize, Extent { source, target, lkey, rkey, len, .. }: Extent) {
-        self.staged.set(position, (source, lkey), (target, rkey), len);
+    fn gather(&mut self, position: usize, Extent { source, target, lkey, rkey, len, .. }: Extent) {
+        self.gathered.set(position, (source, lkey), (target, rkey), len);
     }
 
     #[inline(always)]
-    fn try_post_staged(&mut self, index: usize, count: u8, imm: ImmData, send: u8) -> bool {
+    fn try_post_gathered(&mut self, index: usize, count: u8, imm: ImmData, send: u8) -> bool {
         let qp = &mut self.queues.qps[index];
         if !qp.has_room_for_run(count) {
             return false;
         }
         // SAFETY: see above.
-        let posted = unsafe { qp.post_run(&mut self.staged, imm, SendCookie { send, ended: count, len: 0 }) };
+        let posted =
+            unsafe { qp.post_run(&mut self.gathered, imm, SendCookie { send, ended: count, len: 0 }) };
         self.check_post(index, posted);
         true
     }
@@ -428,7 +429,7 @@ impl SendQueues for QpSet {
 
 impl RecvQueues for QpSet {
     #[inline(always)]
-    fn staging(&self) -> &Ring {
+    fn own_ring(&self) -> &Ring {
         self.shared_ring()
     }
 

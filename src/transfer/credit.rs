@@ -18,7 +18,7 @@ const WIDE: usize = 8;
 const CHECKSUM: usize = NARROW - 1;
 const SEED_MIX: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Where credits land at the sender, and where they are staged at the receiver.
+/// Where credits land at the sender, and where they are prepared at the receiver.
 pub type Ring = [AtomicU64; WINDOW * WIDE];
 
 /// The offset at which fetched credits land in the sender's ring. On one rail, written ones fill only its first half.

@@ -22,8 +22,8 @@ const NOTHING_REPORTED: u32 = u32::MAX;
 /// The QPs, as a receiver uses them. A refused post shows later, as a fault.
 pub trait RecvQueues {
     /// Where credits are laid out before they are sent.
-    fn staging(&self) -> &Ring;
-    /// Writes these bytes of the staging ring to the same place in the sender's. False if there is no room.
+    fn own_ring(&self) -> &Ring;
+    /// Writes these bytes of its own ring to the same place in the sender's. False if there is no room.
     fn try_send_credits(&mut self, bytes: Range<usize>) -> bool;
     /// Posts again the receive work requests that immediates have used up.
     fn replenish_recvs(&mut self);
@@ -40,7 +40,7 @@ pub struct Target {
 
 impl Target {
     #[inline(always)]
-    fn stage(&self, format: Format, ring: &Ring, sequence: u64, keys: &Keys, group_len: u8) {
+    fn prepare(&self, format: Format, ring: &Ring, sequence: u64, keys: &Keys, group_len: u8) {
         let Buffer { address, len: capacity, .. } = self.buffer;
         format.write(
             ring,
@@ -92,15 +92,15 @@ impl Receive {
     }
 }
 
-/// A message is posted, enters the window, has its credit staged, and has that advertised. Each step has a sequence
-/// number below which it is done: `advertised <= staged <= window.end() <= posted`.
+/// A message is posted, enters the window, has its credit prepared, and has that advertised. Each step has a sequence
+/// number below which it is done: `advertised <= prepared <= window.end() <= posted`.
 #[repr(C)]
 pub struct Receiver {
     receives: Slab<Receive, MAX_REQUESTS>,
     posted: u64,
-    staged: u64,
+    prepared: u64,
     advertised: u64,
-    /// Every QP holds the receive work requests for each message below this, so their credits may be staged.
+    /// Every QP holds the receive work requests for each message below this, so their credits may be prepared.
     limit: u64,
     replenish_at: u64,
     /// The first message whose credit may be coalesced. None may on several QPs, as the sender could not fetch it.
@@ -127,7 +127,7 @@ impl Receiver {
         Self {
             receives: Slab::fixed(Handle::first(Kind::Receive, slot)),
             posted: 0,
-            staged: 0,
+            prepared: 0,
             advertised: 0,
             limit: 0,
             replenish_at: 0,
@@ -150,7 +150,7 @@ impl Receiver {
         self.format.is_narrow()
     }
 
-    /// [`Self::receive`], if the credits can be staged at once. `None` leaves the receive to that.
+    /// [`Self::receive`], if the credits can be prepared at once. `None` leaves the receive to that.
     ///
     /// `buffer` gives each position's buffer, which is shorter than [`MIN_LONG`], and tag.
     #[inline(always)]
@@ -161,7 +161,7 @@ impl Receiver {
         buffer: impl Fn(usize) -> Option<((Buffer, &'a Region), i32)>,
     ) -> Option<Handle> {
         let (first, count) = (self.posted, count.min(MAX_GROUP));
-        if self.staged != first || first + count as u64 > self.limit {
+        if self.prepared != first || first + count as u64 > self.limit {
             return None;
         }
         let mut vacant = self.receives.vacant()?;
@@ -173,23 +173,23 @@ impl Receiver {
             (receive.targets[0].buffer, receive.targets[0].tag) = (buffer, tag);
             receive.open(1, first);
             self.window.assign(first, index, 0);
-            Target { buffer, tag, size: 0 }.stage(format, qps.staging(), first, &region.keys, 1);
+            Target { buffer, tag, size: 0 }.prepare(format, qps.own_ring(), first, &region.keys, 1);
             (handle, first + 1)
         } else {
-            let (ring, mut sequence) = (qps.staging(), first);
+            let (ring, mut sequence) = (qps.own_ring(), first);
             for (position, target) in vacant.value().targets[..count].iter_mut().enumerate() {
                 let ((buffer, region), tag) = buffer(position)?;
                 (target.buffer, target.tag) = (buffer, tag);
                 self.window.assign(sequence, index, position);
                 // If a later buffer is refused, this credit is never sent, and it does not count if it is fetched.
-                Target { buffer, tag, size: 0 }.stage(format, ring, sequence, &region.keys, count as u8);
+                Target { buffer, tag, size: 0 }.prepare(format, ring, sequence, &region.keys, count as u8);
                 sequence += 1;
             }
             vacant.value().open(count as u8, first);
             (vacant.claim().0, sequence)
         };
         self.window.admit(first, count);
-        (self.posted, self.staged) = (end, end);
+        (self.posted, self.prepared) = (end, end);
 
         // In a running stream of small messages, a credit is kept back while the sender holds more than are kept.
         // It is not if others wait for room: they may be the rest of a group, without which the sender can use none.
@@ -207,7 +207,7 @@ impl Receiver {
             && slot_of(first) + count <= WINDOW
             && qps.try_send_credits(format.bytes(first, count))
         {
-            self.advertised = self.staged;
+            self.advertised = self.prepared;
         } else {
             self.advertise(qps);
         }
@@ -290,22 +290,22 @@ impl Receiver {
     /// Sends all the credits that the window and the QPs have room for.
     #[inline(never)]
     pub fn advance(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
-        if self.staged != self.posted {
-            self.stage_waiting(qps, regions);
+        if self.prepared != self.posted {
+            self.prepare_waiting(qps, regions);
         }
         self.advertise(qps);
     }
 
     #[inline(never)]
-    fn stage_waiting(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
+    fn prepare_waiting(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
         if self.posted > self.limit && self.limit < self.window.oldest() + u64::from(self.max_awaited) {
             self.replenish(qps);
         }
-        if self.staged < self.window.end() {
-            self.stage_again(qps.staging(), regions);
+        if self.prepared < self.window.end() {
+            self.prepare_again(qps.own_ring(), regions);
         }
         // A group enters the window whole, or the sender could wait for a tag that is not advertised.
-        let (ring, format) = (qps.staging(), self.format);
+        let (ring, format) = (qps.own_ring(), self.format);
         while let Some(&index) = self.waiting.front()
             && let receive = &self.receives[index.into()]
             && self.window.end() + u64::from(receive.count) <= self.limit
@@ -313,39 +313,39 @@ impl Receiver {
             let first = self.window.end();
             for (position, target) in (0u8..).zip(receive.targets()) {
                 let sequence = first + u64::from(position);
-                target.stage(format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
+                target.prepare(format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
                 self.window.assign(sequence, index, position.into());
             }
             self.window.admit(first, receive.targets().len());
-            self.staged = self.window.end();
+            self.prepared = self.window.end();
             self.waiting.pop_front();
         }
     }
 
-    /// Stages the credits of an earlier epoch. There are gaps where messages had arrived, and the new queues may be
+    /// Prepares the credits of an earlier epoch. There are gaps where messages had arrived, and the new queues may be
     /// too shallow for all.
     #[cold]
-    fn stage_again(&mut self, ring: &Ring, regions: &Regions) {
+    fn prepare_again(&mut self, ring: &Ring, regions: &Regions) {
         let end = self.window.end().min(self.limit);
-        for sequence in self.staged.max(self.window.oldest())..end {
+        for sequence in self.prepared.max(self.window.oldest())..end {
             if let Some(slot) = self.window.awaited(slot_of(sequence)) {
                 let receive = &self.receives[slot.receive()];
                 let target = &receive.targets[slot.position()];
-                target.stage(self.format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
+                target.prepare(self.format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
             }
         }
-        self.staged = self.staged.max(end);
+        self.prepared = self.prepared.max(end);
     }
 
-    /// Sends the staged credits, as far as there is room.
+    /// Sends the prepared credits, as far as there is room.
     #[inline(never)]
     fn advertise(&mut self, qps: &mut impl RecvQueues) {
         self.is_coalescing = false;
         // The sender may have fetched a credit and used it.
-        self.advertised = self.advertised.max(self.window.oldest().min(self.staged));
-        while self.advertised < self.staged {
+        self.advertised = self.advertised.max(self.window.oldest().min(self.prepared));
+        while self.advertised < self.prepared {
             let first = self.advertised;
-            let count = ((self.staged - first) as usize).min(WINDOW - slot_of(first));
+            let count = ((self.prepared - first) as usize).min(WINDOW - slot_of(first));
             if !qps.try_send_credits(self.format.bytes(first, count)) {
                 break;
             }
@@ -356,7 +356,7 @@ impl Receiver {
     /// It follows the credits, which the sender may be waiting for.
     #[inline(always)]
     fn replenish_if_due(&mut self, qps: &mut impl RecvQueues) {
-        if self.staged >= self.replenish_at {
+        if self.prepared >= self.replenish_at {
             self.replenish(qps);
         }
     }
@@ -370,7 +370,7 @@ impl Receiver {
 
     fn note_full_queues(&mut self) {
         self.limit = self.window.oldest() + u64::from(self.max_awaited);
-        self.replenish_at = self.staged + u64::from(self.max_awaited / 2);
+        self.replenish_at = self.prepared + u64::from(self.max_awaited / 2);
     }
 
     /// Takes an immediate. An error means that the peer broke the protocol.
@@ -529,7 +529,7 @@ impl Receiver {
     /// Starts an epoch whose QPs each hold `recv_depth` receive work requests. Parts that had come will come again.
     pub fn resume(&mut self, layout: QpLayout, recv_depth: usize) {
         self.window.forget_parts();
-        (self.advertised, self.staged, self.is_coalescing) =
+        (self.advertised, self.prepared, self.is_coalescing) =
             (self.window.oldest(), self.window.oldest(), false);
         // A comm's first messages are never coalesced: it may not be a stream at all.
         self.coalesce_from = if layout.qps() == 1 { WINDOW as u64 } else { u64::MAX };

@@ -211,7 +211,7 @@ impl Sender {
         let (sequence, credit) = (self.matcher.first() + position as u64, self.matcher.credit_at(position));
         send.open(buffer, credit.tag, sequence);
         self.sizes[slot_of(sequence)] = buffer.len;
-        qps.stage(position, Extent::of(buffer, region, credit));
+        qps.gather(position, Extent::of(buffer, region, credit));
         self.held.push(position, handle.index() as u8, buffer.len);
         if self.matcher.take_grouped(position) {
             self.post_group(qps, regions);

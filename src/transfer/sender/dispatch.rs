@@ -51,7 +51,7 @@ impl Dispatcher {
         }
     }
 
-    /// Posts the staged writes of a whole group, if each is one write on the only rail and all have room.
+    /// Posts the gathered writes of a whole group, if each is one write on the only rail and all have room.
     #[inline(always)]
     pub fn try_post_run(
         &mut self,
@@ -63,7 +63,7 @@ impl Dispatcher {
     ) -> bool {
         let is_posted = (1..self.single_write_below).contains(&len)
             && self.backlog.is_empty()
-            && qps.try_post_staged(self.stripes.next_qp(0), count, ImmData::run(first, count, len), send);
+            && qps.try_post_gathered(self.stripes.next_qp(0), count, ImmData::run(first, count, len), send);
         if is_posted {
             self.stripes.pass_turn(0);
         }

@@ -28,9 +28,9 @@ pub trait SendQueues {
         self.try_post(0, &mut extent, len, imm, send)
     }
     /// Prepares the write at this position of a run.
-    fn stage(&mut self, position: usize, extent: Extent);
-    /// Posts the first `count` staged writes unsignalled, and an empty write with the immediate. Its cookie has `send`.
-    fn try_post_staged(&mut self, qp: usize, count: u8, imm: ImmData, send: u8) -> bool;
+    fn gather(&mut self, position: usize, extent: Extent);
+    /// Posts the first `count` gathered writes unsignalled, and an empty write with the immediate. Its cookie has `send`.
+    fn try_post_gathered(&mut self, qp: usize, count: u8, imm: ImmData, send: u8) -> bool;
     /// Reads these bytes of the receiver's ring, on QP 0, to [`crate::transfer::credit::FETCHED_AT`] further on in
     /// this one.
     fn fetch_credits(&mut self, bytes: Range<usize>);

@@ -51,22 +51,22 @@ fn a_credit_is_invisible_until_its_last_byte_has_landed() {
     let before = (proptest::option::of(credits()), any::<bool>());
     let cases = (rails(), any::<[u64; 3]>(), WINDOW as u64..1 << 40, credits(), before);
     for_all(4000, cases, |(rails, [seed, old_seed, order], sequence, (credit, keys), (old, same_epoch))| {
-        let (ring, staging, format_now) = (empty_ring(), empty_ring(), format(rails, seed));
+        let (ring, own_ring, format_now) = (empty_ring(), empty_ring(), format(rails, seed));
         let (old, old_keys) = old.unwrap_or((credit, keys));
         match same_epoch {
             true => format_now.write(&ring, sequence - WINDOW as u64, &old, &old_keys),
             false => format(rails, old_seed).write(&ring, sequence, &old, &old_keys),
         }
-        format_now.write(&staging, sequence, &credit, &keys);
+        format_now.write(&own_ring, sequence, &credit, &keys);
 
         let key_words = if rails > 1 { usize::from(rails.div_ceil(2)) } else { 0 };
         let used = format_now.bytes(sequence, 1).take(8 * (4 + key_words));
-        let mut missing: Vec<_> = used.filter(|&at| byte(&ring, at) != byte(&staging, at)).collect();
+        let mut missing: Vec<_> = used.filter(|&at| byte(&ring, at) != byte(&own_ring, at)).collect();
         let mut rng = Rng(order);
         while !missing.is_empty() {
             assert_eq!(format_now.read(&ring, sequence), None, "without the bytes {missing:?}");
             let at = rng.take(&mut missing);
-            set_byte(&ring, at, byte(&staging, at));
+            set_byte(&ring, at, byte(&own_ring, at));
         }
         assert_eq!(format_now.read(&ring, sequence), Some(credit));
         assert!((1..rails.into()).all(|rail| credit::key_on(&ring, sequence, rail) == keys[rail]));
@@ -111,13 +111,13 @@ fn an_empty_ring_and_an_impossible_group_are_no_credit() {
 }
 
 struct ShallowQueue {
-    staging: Box<Ring>,
+    own_ring: Box<Ring>,
     room: usize,
 }
 
 impl RecvQueues for ShallowQueue {
-    fn staging(&self) -> &Ring {
-        &self.staging
+    fn own_ring(&self) -> &Ring {
+        &self.own_ring
     }
 
     fn replenish_recvs(&mut self) {}
@@ -130,7 +130,7 @@ impl RecvQueues for ShallowQueue {
 #[test]
 fn a_credit_that_found_its_queue_full_goes_with_the_first_room() {
     let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
-    let mut queues = ShallowQueue { staging: empty_ring(), room: 10 };
+    let mut queues = ShallowQueue { own_ring: empty_ring(), room: 10 };
     receiver.resume(QpLayout::SINGLE_QP, WINDOW);
     for message in 0..=queues.room {
         let buffer = buffers.open(message, 8).1;
@@ -146,7 +146,7 @@ fn a_credit_that_found_its_queue_full_goes_with_the_first_room() {
 fn long_buffers_get_only_as_many_credits_as_have_two_receive_work_requests() {
     for (len, credits) in [(MIN_LONG - 1, WINDOW), (MIN_LONG, WINDOW / 2)] {
         let (mut receiver, mut buffers) = (Receiver::new(0), Buffers::new());
-        let mut queues = ShallowQueue { staging: empty_ring(), room: 2 * WINDOW };
+        let mut queues = ShallowQueue { own_ring: empty_ring(), room: 2 * WINDOW };
         receiver.resume(QpLayout::SINGLE_QP, WINDOW);
         for message in 0..2 * WINDOW {
             let buffer = buffers.open(message, len).1;

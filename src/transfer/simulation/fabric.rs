@@ -47,7 +47,7 @@ struct Qp {
 /// The rings outlive epochs, with whatever was left in them.
 pub struct Fabric {
     ring: Box<Ring>,
-    staging: Box<Ring>,
+    own_ring: Box<Ring>,
     pub link: Link,
 }
 
@@ -61,7 +61,7 @@ pub struct Link {
     /// For each write of credits, the bytes that have yet to land, with their places.
     credits: VecDeque<Vec<(usize, u8)>>,
     credits_unacknowledged: usize,
-    staged: [Extent; MAX_GROUP],
+    gathered: [Extent; MAX_GROUP],
     /// The same for the last fetch, which keeps no order with those.
     fetched: Vec<(usize, u8)>,
 }
@@ -77,7 +77,7 @@ impl Link {
             qps: (0..params.layout.qps()).map(|_| Qp::default()).collect(),
             credits: VecDeque::new(),
             credits_unacknowledged: 0,
-            staged: Default::default(),
+            gathered: Default::default(),
             fetched: Vec::new(),
         }
     }
@@ -186,7 +186,7 @@ impl Link {
 
 impl Fabric {
     pub fn new(params: EpochParams) -> Self {
-        Self { ring: empty_ring(), staging: empty_ring(), link: Link::new(params) }
+        Self { ring: empty_ring(), own_ring: empty_ring(), link: Link::new(params) }
     }
 
     /// The sender's NIC writes some bytes of the oldest write of credits, or acknowledges one.
@@ -239,18 +239,21 @@ impl SendQueues for Fabric {
         self.link.qps[qp].posted.extend(writes.into_iter().map(posted));
     }
 
-    fn stage(&mut self, position: usize, extent: Extent) {
-        self.link.staged[position] = extent;
+    fn gather(&mut self, position: usize, extent: Extent) {
+        self.link.gathered[position] = extent;
     }
 
-    fn try_post_staged(&mut self, qp: usize, count: u8, imm: ImmData, send: u8) -> bool {
-        let Link { params, qps, staged, .. } = &mut self.link;
+    fn try_post_gathered(&mut self, qp: usize, count: u8, imm: ImmData, send: u8) -> bool {
+        let Link { params, qps, gathered, .. } = &mut self.link;
         let (qp, places) = (&mut qps[qp], usize::from(count) + 1);
         if qp.places_taken + places > params.send_depth {
             return false;
         }
-        for &extent in &staged[..count.into()] {
-            assert!((1..=params.max_write).contains(&extent.len), "a staged write that is empty or too long");
+        for &extent in &gathered[..count.into()] {
+            assert!(
+                (1..=params.max_write).contains(&extent.len),
+                "a gathered write that is empty or too long"
+            );
             qp.posted.push_back(Posted { extent, imm: None, completion: None });
         }
         let completion = Some((SendCookie { send, ended: count, len: 0 }, places));
@@ -262,15 +265,15 @@ impl SendQueues for Fabric {
     fn fetch_credits(&mut self, bytes: Range<usize>) {
         assert!(self.room(0) > 0, "a fetch on a full QP");
         if self.link.receiver_is_open && self.link.fetched.is_empty() {
-            let staged = bytes.map(|at| (FETCHED_AT + at, byte(&self.staging, at)));
-            self.link.fetched = staged.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
+            let prepared = bytes.map(|at| (FETCHED_AT + at, byte(&self.own_ring, at)));
+            self.link.fetched = prepared.filter(|&(at, new)| byte(&self.ring, at) != new).collect();
         }
     }
 }
 
 impl RecvQueues for Fabric {
-    fn staging(&self) -> &Ring {
-        &self.staging
+    fn own_ring(&self) -> &Ring {
+        &self.own_ring
     }
 
     fn replenish_recvs(&mut self) {
@@ -282,7 +285,7 @@ impl RecvQueues for Fabric {
             return false;
         }
         self.link.credits_unacknowledged += 1;
-        self.link.credits.push_back(bytes.map(|at| (at, byte(&self.staging, at))).collect());
+        self.link.credits.push_back(bytes.map(|at| (at, byte(&self.own_ring, at))).collect());
         true
     }
 }

@@ -99,11 +99,11 @@ impl SendQueues for TimedRails {
         }
     }
 
-    fn stage(&mut self, _: usize, _: Extent) {
+    fn gather(&mut self, _: usize, _: Extent) {
         unreachable!("there are no groups");
     }
 
-    fn try_post_staged(&mut self, _: usize, _: u8, _: ImmData, _: u8) -> bool {
+    fn try_post_gathered(&mut self, _: usize, _: u8, _: ImmData, _: u8) -> bool {
         unreachable!("there are no groups");
     }
 

@@ -167,14 +167,14 @@ impl<'a> World<'a> {
             let (buffer, tag) = targets[position];
             Some(((buffer, regions.of(&buffer)), tag))
         };
-        let staged = qps.as_mut().and_then(|qps| {
+        let prepared = qps.as_mut().and_then(|qps| {
             if targets.len() > 1 {
                 self.receiver.make_room(*qps, targets.len());
             }
             self.receiver.try_receive::<false>(*qps, targets.len(), with_region)
         });
         let handle =
-            staged.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
+            prepared.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
         self.receives.push(OpenReceive { handle, group, slots });
         self.groups_posted += 1;
     }
