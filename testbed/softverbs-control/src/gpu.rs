@@ -14,6 +14,13 @@ pub struct GpuBuffer {
 }
 
 impl Softverbs {
+    /// Puts this process's later buffers on that GPU of the topology. Before this, every device is near to them.
+    ///
+    /// What a device beyond the GPU's PCIe switch writes shows only after a flush through it, but for some lines' flags.
+    pub fn use_gpu(self, gpu: usize) {
+        self.ask(&Command::UseGpu(gpu))
+    }
+
     pub fn gpu_buffer(self, len: usize) -> GpuBuffer {
         GpuBuffer::new(self, len, false)
     }

@@ -21,6 +21,7 @@ pub enum Command {
     LogWork(bool),
     TakeWorkLog,
     BytesWritten(String),
+    UseGpu(usize),
     AllocateGpu {
         len: usize,
         needs_flush: bool,

@@ -48,6 +48,9 @@ pub struct Device {
     /// The PCI chain below `devices/`, ending in the bus id. `None` makes a virtual device.
     pub pci_path: Option<String>,
     pub numa_node: i32,
+    /// As with PCIe ACS or an IOMMU, it cannot reach a GPU beyond its switch, though it registers its memory.
+    #[serde(default)]
+    pub is_isolated: bool,
     /// The devices of one card have the same. By default it is the node GUID, which no other device has.
     #[serde(default)]
     pub sys_image_guid: Option<u64>,
@@ -261,6 +264,7 @@ impl Device {
             ports: vec![Port::new(link_layer)],
             pci_path: Some(path_below_switch(root, pair, side)),
             numa_node: root as i32,
+            is_isolated: false,
             sys_image_guid: None,
             presence: Presence::Usable,
             max_qp: 1 << 16,
@@ -284,6 +288,12 @@ impl Gpu {
     /// A GPU on the third downstream port of a PCIe switch, which leaves two for NICs.
     pub(crate) fn below_switch(root: usize, switch: usize) -> Self {
         Self { pci_path: path_below_switch(root, switch, 2), numa_node: root as i32 }
+    }
+
+    /// Whether the two hang below one root port.
+    pub fn shares_switch(&self, device: &Device) -> bool {
+        let root_port = |path: &str| path.split('/').take(2).collect::<String>();
+        device.pci_path.as_deref().is_some_and(|path| root_port(path) == root_port(&self.pci_path))
     }
 
     /// Such as `0000:14:00.0`.

@@ -91,6 +91,8 @@ pub struct MrSlot {
     /// The pages with writes that await a flush.
     pub unflushed: AtomicU64,
     pub gpu: AtomicBool,
+    /// The device lies beyond the GPU's PCIe switch.
+    pub is_far: AtomicBool,
 }
 
 impl Arena {

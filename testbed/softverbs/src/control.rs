@@ -54,6 +54,7 @@ fn execute(command: Command) -> Result<Value, Box<dyn Error>> {
             let nic = node.nics().iter().find(|nic| nic.spec.name == device);
             json!(nic.ok_or(format!("no device {device}"))?.bytes_written.load(Relaxed))
         }
+        Command::UseGpu(gpu) => json!(process.gpu.select(gpu)),
         Command::AllocateGpu { len, needs_flush } => json!(process.gpu.allocate(len, needs_flush)?),
         Command::ExportDmaBuf { address, len } => {
             json!(process.gpu.export_dma_buf(address as u64, len as u64)?.into_raw_fd())

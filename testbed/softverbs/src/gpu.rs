@@ -1,6 +1,6 @@
 //! Imitation GPU memory.
 //!
-//! Memory that needs a flush has three planes of equal size: the visible bytes, the bytes written,
+//! Memory that needs a flush, if only from far devices, has three planes of equal size: the visible bytes, the bytes written,
 //! and for each written byte the port that wrote it. A flush moves its ports' bytes into view.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,10 @@ use crate::{Result, errno_of, lock, require};
 pub const PAGE: u64 = 4096;
 
 #[derive(Default)]
-pub struct GpuHeap(Mutex<BTreeMap<u64, (File, Arc<GpuMemory>)>>);
+pub struct GpuHeap {
+    allocations: Mutex<BTreeMap<u64, (File, Arc<GpuMemory>)>>,
+    selected: Mutex<Option<usize>>,
+}
 
 pub struct GpuMemory {
     _view: MmapRaw,
@@ -31,6 +34,8 @@ pub struct GpuMemory {
     inode: (u64, u64),
     pub len: u64,
     pub needs_flush: bool,
+    /// Its position among the topology's GPUs.
+    pub gpu: Option<usize>,
 }
 
 /// The part of an allocation that a dma-buf covers.
@@ -45,9 +50,14 @@ pub struct DmaBuf {
 type DmaBufRecord = [[u8; 8]; 4];
 
 impl GpuHeap {
+    pub fn select(&self, gpu: usize) {
+        *lock(&self.selected) = Some(gpu);
+    }
+
     pub fn allocate(&self, len: usize, needs_flush: bool) -> io::Result<GpuAllocation> {
         let len = len.max(1).next_multiple_of(PAGE as usize);
-        let size = if needs_flush { 3 * len } else { len };
+        let gpu = *lock(&self.selected);
+        let size = if needs_flush || gpu.is_some() { 3 * len } else { len };
         let file = anonymous_file(c"softverbs-gpu", size)?;
         // The extra page keeps neighbours apart.
         let (view, planes) = (map_file(&file, len + PAGE as usize)?, map_file(&file, size)?);
@@ -57,19 +67,19 @@ impl GpuHeap {
         }
         let (address, backdoor, fd) = (view.as_ptr() as usize, planes.as_ptr() as usize, file.as_raw_fd());
         let inode = inode_of(fd).map_err(io::Error::from_raw_os_error)?;
-        let memory = GpuMemory { _view: view, planes, inode, len: len as u64, needs_flush };
-        lock(&self.0).insert(address as u64, (file, Arc::new(memory)));
+        let memory = GpuMemory { _view: view, planes, inode, len: len as u64, needs_flush, gpu };
+        lock(&self.allocations).insert(address as u64, (file, Arc::new(memory)));
         Ok(GpuAllocation { address, backdoor, fd })
     }
 
     /// The memory itself lasts until its MRs are gone.
     pub fn free(&self, address: u64) {
-        lock(&self.0).remove(&address);
+        lock(&self.allocations).remove(&address);
     }
 
     /// The allocation that holds an address, and the offset in it.
     pub fn find(&self, address: u64) -> Option<(Arc<GpuMemory>, u64)> {
-        let heap = lock(&self.0);
+        let heap = lock(&self.allocations);
         let (start, (_, memory)) = heap.range(..=address).next_back()?;
         (address - start < memory.len + PAGE).then(|| (memory.clone(), address - start))
     }
@@ -100,7 +110,11 @@ impl GpuHeap {
     }
 
     fn find_inode(&self, inode: (u64, u64)) -> Option<Arc<GpuMemory>> {
-        lock(&self.0).values().map(|(_, memory)| memory).find(|memory| memory.inode == inode).cloned()
+        lock(&self.allocations)
+            .values()
+            .map(|(_, memory)| memory)
+            .find(|memory| memory.inode == inode)
+            .cloned()
     }
 }
 

@@ -7,7 +7,10 @@ use softverbs_control::Placement;
 use softverbs_control::shared::SharedState;
 
 const LINE: u64 = 128;
+/// RCCL's.
+const SHORT_LINE: u64 = 64;
 const FLAG: u64 = 8;
+const MAX_EARLY_FLAGS: u64 = 16;
 const MAX_TORN_WRITE: u64 = 1024;
 const MAX_RUNS_OF_LINES: u64 = 256;
 /// Long enough for a polling thread to run, even on the same core.
@@ -58,6 +61,25 @@ fn flags_last<E>(address: u64, len: u64, mut place: impl FnMut(u64, u64) -> Resu
     pass(0, LINE - FLAG)?;
     std::thread::sleep(PAUSE);
     pass(LINE - FLAG, LINE)
+}
+
+/// The pieces of a write that overtake the rest on the way through a root complex: the last 8 bytes of random lines.
+pub fn flags_early<E>(
+    shared: &SharedState,
+    address: u64,
+    len: u64,
+    mut place: impl FnMut(u64, u64) -> Result<(), E>,
+) -> Result<(), E> {
+    let (first, end) = (address.div_ceil(SHORT_LINE), (address + len) / SHORT_LINE);
+    let lines = end.saturating_sub(first);
+    for _ in 0..lines.min(MAX_EARLY_FLAGS) {
+        let line = first + random_below(shared, lines as usize) as u64;
+        place((line + 1) * SHORT_LINE - FLAG - address, FLAG)?;
+    }
+    if lines > 0 {
+        std::thread::sleep(PAUSE);
+    }
+    Ok(())
 }
 
 /// SplitMix64 on the fabric's seed.

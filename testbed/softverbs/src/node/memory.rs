@@ -113,13 +113,18 @@ impl Mr {
         let generation = handle % (RKEY_BIT / MAX_MRS as u32 - 1) + 1;
         let lkey = generation * MAX_MRS as u32 + objects.mr_indices.take()?;
         let rkey = lkey | RKEY_BIT;
-        let plane_stride = gpu.as_ref().filter(|memory| memory.needs_flush).map_or(0, |memory| memory.len);
+        let place = gpu.as_ref().and_then(|memory| nic.node.dir.topology.gpus.get(memory.gpu?));
+        let is_far = place.is_some_and(|gpu| !gpu.shares_switch(nic.spec));
+        let plane_stride =
+            gpu.as_ref().filter(|memory| memory.needs_flush || is_far).map_or(0, |memory| memory.len);
 
         let slot = nic.node.arena().mr(lkey);
         slot.pd.store(pd.handle, Relaxed);
         slot.access.store(access, Relaxed);
         slot.iova.store(iova, Relaxed);
-        slot.len.store(len, Relaxed);
+        // Nothing lies within an empty region, so every access is refused.
+        slot.len.store(if is_far && nic.spec.is_isolated { 0 } else { len }, Relaxed);
+        slot.is_far.store(is_far, Relaxed);
         slot.base.store(base, Relaxed);
         slot.plane_stride.store(plane_stride, Relaxed);
         slot.gpu.store(gpu.is_some(), Relaxed);
@@ -171,7 +176,7 @@ impl Mr {
     }
 
     fn flush(&self) {
-        if self.gpu.as_ref().is_some_and(|memory| memory.needs_flush) {
+        if self.slot().plane_stride.load(Relaxed) != 0 {
             // SAFETY: the slot is this MR's, which keeps the memory mapped.
             unsafe { gpu::flush(self.slot(), &self.pd.context.nic.port_ids) }
         }

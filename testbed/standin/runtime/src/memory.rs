@@ -11,6 +11,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use parking_lot::RwLock;
 use softverbs_control::{GpuBuffer, Softverbs};
 
+use crate::api::CURRENT_GPU;
 use crate::settings::{MemoryKind, SETTINGS};
 
 const PAGE: usize = 4096;
@@ -41,6 +42,9 @@ pub struct IpcHandle {
 impl Allocation {
     pub fn device(size: usize) -> io::Result<Self> {
         let size = size.max(1).next_multiple_of(PAGE);
+        if SETTINGS.memory != MemoryKind::Plain {
+            Softverbs::load().use_gpu(CURRENT_GPU.get() as usize);
+        }
         let buffer = match SETTINGS.memory {
             MemoryKind::Plain => {
                 let file = File::from(memfd_create("stand-in", MFdFlags::MFD_CLOEXEC)?);

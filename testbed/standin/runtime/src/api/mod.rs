@@ -51,7 +51,7 @@ const ERROR_TEXT: &CStr = c"an error of the stand-in";
 type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 thread_local! {
-    static CURRENT_GPU: Cell<c_int> = const { Cell::new(0) };
+    pub static CURRENT_GPU: Cell<c_int> = const { Cell::new(0) };
 }
 
 impl From<io::Error> for Status {

@@ -161,6 +161,11 @@ impl<'a> Attempt<'a> {
             if work.opcode == Opcode::Read {
                 window.copy(Direction::FromPeer, address, remote, len)?;
             } else if mr.plane_stride.load(Relaxed) != 0 {
+                if mr.is_far.load(Relaxed) {
+                    placement::flags_early(node.shared(), remote, len, |offset, len| {
+                        window.copy(Direction::ToPeer, address + offset, remote + offset, len)
+                    })?;
+                }
                 window.write_unflushed(address, remote, len, port)?;
             } else {
                 placement::in_pieces(node.shared(), remote, len, is_gpu, |offset, len| {
