@@ -162,8 +162,12 @@ settings! {
     socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
     /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet. A name is not looked up.
     comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
-    /// If this turns LL128 off for every collective, a connection with GPU memory may recover onto any NIC.
+    /// If this turns LL128 off for every collective, no receive on a far NIC is staged.
     proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;
+    /// When off, NCCL does not mark its LL128 receives, so Simple ones on a far NIC are staged too.
+    optional_recv_completion: bool = "NCCL_NET_OPTIONAL_RECV_COMPLETION", "1", Switch;
+    /// A longer receive is not LL128, and is not staged. Automatic: 4,915,200.
+    ll128_buffsize: Option<usize> = "NCCL_LL128_BUFFSIZE", "-2", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
 
     /// The most connections in a process.
     max_sessions: u64 = "NCCL_KEEL_MAX_SESSIONS", "262144", Int(1, MAX_SESSIONS);
@@ -177,6 +181,8 @@ settings! {
     max_registered_bytes: u64 = "NCCL_KEEL_MAX_REGISTERED_BYTES", "65536T", Bytes(1);
     /// The most memory registered for one peer process.
     max_registered_bytes_per_peer: u64 = "NCCL_KEEL_MAX_REGISTERED_BYTES_PER_PEER", "1024T", Bytes(1);
+    /// The most host memory in a process through which receives on far NICs are staged. It is taken only while needed.
+    max_staging_bytes: u64 = "NCCL_KEEL_MAX_STAGING_BYTES", "1G", Bytes(1);
     /// Handshakes that run at once. Further ones queue.
     max_handshakes: usize = "NCCL_KEEL_MAX_HANDSHAKES", "64", Int(1, INT_MAX);
     /// The most inbound TCP links that have not yet shown a token.
@@ -198,7 +204,7 @@ settings! {
     stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
     /// The first delay before failing back to a repaired port. It grows if the port flaps.
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
-    /// Lets a connection with GPU memory move to a NIC beyond its PCIe switch, although LL128 may be in use.
+    /// Lets a NIC beyond the GPU's PCIe switch write to it directly, with no staging, although LL128 may be in use.
     far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
     /// A peer's death is logged at once, but NCCL gets the error only after this long, so that `ncclCommShrink` with `NCCL_SHRINK_ABORT` can run first.
     error_delay: Duration = "NCCL_KEEL_ERROR_DELAY_MSEC", "0", Millis(0);

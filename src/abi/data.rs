@@ -8,6 +8,7 @@
 #![allow(improper_ctypes_definitions, reason = "only Rust calls the functions that take a lock")]
 
 use std::ffi::{c_int, c_void};
+use std::marker::PhantomData;
 use std::ptr::{NonNull, null_mut};
 
 use super::guard::{Size, guard, handle, null_argument, pointer, produce, required};
@@ -15,8 +16,8 @@ use super::nccl::{ncclResult_t, ncclSuccess};
 use super::profiler;
 use crate::error::{Error, Result};
 use crate::handle::Handle;
-use crate::plugin::data::{self, Answer, Locked, Profiler};
-use crate::plugin::{BufferDesc, Lookup, MAX_GROUP, Open, Route};
+use crate::plugin::data::{self, Answer, Locked, Profiler, RecvRequest};
+use crate::plugin::{BufferDesc, Hint, Lookup, MAX_GROUP, Open, Route};
 
 type Pointers = *mut *mut c_void;
 
@@ -137,6 +138,45 @@ unsafe fn acceptor(out: NonNull<*mut c_void>) -> impl FnOnce(Handle) {
     store
 }
 
+/// The last argument of `irecv`, in a table whose sizes are `S`.
+struct RequestSlot<S>(NonNull<*mut c_void>, PhantomData<S>);
+
+impl<S> RequestSlot<S> {
+    /// # Safety
+    /// `request` is null, or readable and writable for as long as the result lives.
+    #[inline(always)]
+    unsafe fn new(request: Pointers) -> Result<Self> {
+        Ok(Self(required(request, "request")?, PhantomData))
+    }
+
+    /// Leaves a null request for a call that fails.
+    #[inline(always)]
+    fn clear_on<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|_| _ = self.take_hint())
+    }
+}
+
+impl<S> RecvRequest for RequestSlot<S> {
+    #[inline(always)]
+    fn take_hint(&self) -> Hint {
+        /// `NCCL_NET_OPTIONAL_RECV_COMPLETION`.
+        const OPTIONAL_COMPLETION: usize = 1;
+        // SAFETY: the promise of `new`.
+        match unsafe { self.0.replace(null_mut()) }.addr() {
+            // The hint came with v9, as did sizes wider than `int`.
+            _ if size_of::<S>() == size_of::<c_int>() => Hint::Unknown,
+            OPTIONAL_COMPLETION => Hint::NeedsNoCompletion,
+            _ => Hint::Absent,
+        }
+    }
+
+    #[inline(always)]
+    fn set(self, request: Handle) {
+        // SAFETY: the promise of `new`.
+        unsafe { self.0.write(pointer(request)) };
+    }
+}
+
 /// The parallel arrays of `irecv` and `iflush`. A flush has no tags.
 #[derive(Clone, Copy)]
 struct Arrays<S> {
@@ -199,8 +239,6 @@ pub unsafe extern "C" fn irecv_v6<S: Size>(
     unsafe { irecv_v10::<S, 6>(comm, n, buffers, sizes, tags, memories, null_mut(), request) }
 }
 
-/// `*request` may hold NCCL's hint that no completion is needed. Ignoring it is always safe.
-///
 /// `V` gives each caller a copy of its own, which is what makes the compiler inline the guard.
 #[inline(always)]
 pub unsafe extern "C" fn irecv_v10<S: Size, const V: u8>(
@@ -222,15 +260,15 @@ pub unsafe extern "C" fn irecv_v10<S: Size, const V: u8>(
         move || {
             // SAFETY: the module's promise.
             unsafe {
-                let accept = acceptor(required(request, "request")?);
+                let out = RequestSlot::<S>::new(request)?;
                 // Read at once, so that the arrays need not be kept at hand.
-                let only = Arrays { buffers, sizes, tags: Some(tags), memories }.reader(1)?(0);
+                let only = out.clear_on(Arrays { buffers, sizes, tags: Some(tags), memories }.reader(1))?(0);
                 let length = only.len;
                 let buffer = move |at| {
                     (at == 0 && !parents.is_null())
                         .then(|| profiler::Buffer { parent: parents.read(), length })
                 };
-                data::irecv(handle(comm), 1, move |_| only, accept, profiler::Buffers::new(buffer))
+                data::irecv(handle(comm), 1, move |_| only, out, profiler::Buffers::new(buffer))
             }
         },
     )
@@ -253,15 +291,15 @@ unsafe extern "C" fn irecv_group<S: Size>(
             // SAFETY: the module's promise. `irecv` asks only for positions below a valid count, and the profiler is
             // offered only a receive that was accepted, and so has one.
             unsafe {
-                let accept = acceptor(required(request, "request")?);
-                let desc = Arrays { buffers, sizes, tags: Some(tags), memories }.reader(n)?;
+                let out = RequestSlot::<S>::new(request)?;
+                let desc = out.clear_on(Arrays { buffers, sizes, tags: Some(tags), memories }.reader(n))?;
                 let buffer = move |at| {
                     (at < n.widen() && !parents.is_null()).then(|| profiler::Buffer {
                         parent: parents.add(at).read(),
                         length: sizes.add(at).read().widen(),
                     })
                 };
-                data::irecv(handle(comm), n.widen(), desc, accept, profiler::Buffers::new(buffer))
+                data::irecv(handle(comm), n.widen(), desc, out, profiler::Buffers::new(buffer))
             }
         },
     )

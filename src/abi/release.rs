@@ -12,16 +12,28 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
-use crate::device::{AcrossNuma, Conventions, MixedCards};
+use crate::device::{AcrossNuma, Conventions, LineSize, MixedCards};
 
 /// The caller's release, as `ncclGetVersion` gives it: 2.27.3 is 22703.
 static RELEASE: AtomicI32 = AtomicI32::new(0);
 /// Whether the caller is certainly NCCL, and not a program that calls the tables itself.
 static IS_NCCL: AtomicBool = AtomicBool::new(false);
+/// Whether the caller has told its release, and links AMD's runtime or does not.
+static IS_RCCL: AtomicBool = AtomicBool::new(false);
+static IS_NVIDIAS: AtomicBool = AtomicBool::new(false);
+
+/// A library that has `ncclGetVersion`.
+struct Caller {
+    release: c_int,
+    links_hip: bool,
+}
 
 pub fn detect(logger: ncclDebugLogger_t, table: u32) {
     let file = logger.and_then(|logger| object_at(logger as *const c_void));
-    RELEASE.store(file.as_ref().and_then(release_of).unwrap_or(assumed_release(table)), Ordering::Relaxed);
+    let caller = file.as_ref().and_then(identify);
+    RELEASE.store(caller.as_ref().map_or(assumed_release(table), |caller| caller.release), Ordering::Relaxed);
+    IS_RCCL.store(caller.as_ref().is_some_and(|caller| caller.links_hip), Ordering::Relaxed);
+    IS_NVIDIAS.store(caller.is_some_and(|caller| !caller.links_hip), Ordering::Relaxed);
     IS_NCCL.store(file.is_some_and(|file| !is_executable(&file)), Ordering::Relaxed);
 }
 
@@ -42,6 +54,18 @@ pub fn conventions() -> Conventions {
     Conventions {
         keeps_verbs_order: nccl_release().is_some_and(|release| release < 22907),
         reads_pkey_value: release() >= 23200,
+        ll128_lines: ll128_lines(),
+    }
+}
+
+/// RCCL's lines had 64 bytes on every GPU until it gained gfx1250, some time after 2.26.
+fn ll128_lines() -> LineSize {
+    if IS_NVIDIAS.load(Ordering::Relaxed) {
+        LineSize::Of128
+    } else if IS_RCCL.load(Ordering::Relaxed) && release() < 22700 {
+        LineSize::Of64
+    } else {
+        LineSize::Either
     }
 }
 
@@ -87,7 +111,7 @@ fn is_executable(object: &libc::Dl_info) -> bool {
     object_at(headers as *const c_void).is_some_and(|executable| executable.dli_fbase == object.dli_fbase)
 }
 
-fn release_of(object: &libc::Dl_info) -> Option<c_int> {
+fn identify(object: &libc::Dl_info) -> Option<Caller> {
     // SAFETY: the name lasts as long as the library, which is calling. Nothing new is loaded, so no initialiser runs.
     let library = unsafe {
         let file = OsStr::from_bytes(CStr::from_ptr(object.dli_fname).to_bytes());
@@ -97,8 +121,9 @@ fn release_of(object: &libc::Dl_info) -> Option<c_int> {
     let get = unsafe { *library.get::<extern "C" fn(&mut c_int) -> ncclResult_t>(b"ncclGetVersion").ok()? };
     // The search also covers the library's dependencies: a test program may link NCCL without being it.
     let is_its_own = object_at(get as *const c_void)?.dli_fbase == object.dli_fbase;
-    let mut release = 0;
-    (is_its_own && get(&mut release) == nccl::ncclSuccess).then_some(release)
+    // SAFETY: the symbol is not used.
+    let (mut release, links_hip) = (0, unsafe { library.get::<*const c_void>(b"hipGetDevice") }.is_ok());
+    (is_its_own && get(&mut release) == nccl::ncclSuccess).then_some(Caller { release, links_hip })
 }
 
 /// The loaded file that holds an address, if it has a name.

@@ -18,6 +18,8 @@ pub struct Faults {
     pub label: String,
     /// There is something that the session has not been told of.
     pub wakes_session: bool,
+    /// Every `test` is to move staging on. It lies here so that one load serves both.
+    pub diverts_tests: bool,
     /// That is only the next request, if one comes.
     pub wakes_only_when_busy: bool,
     /// Sticky. Requests that were delivered before it are still reported done.
@@ -29,6 +31,7 @@ impl Faults {
         Self {
             failure: None,
             wakes_session: false,
+            diverts_tests: false,
             wakes_only_when_busy: false,
             stalled_rail: None,
             link: None,

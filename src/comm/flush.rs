@@ -264,12 +264,15 @@ impl Flusher {
         self.begun > 0
     }
 
-    /// Starts an epoch, with readers if they are open already. Returns the loopback of the last one.
-    pub fn resume(&mut self, loopback: Loopback, readers: Option<Box<Readers>>) -> Option<Loopback> {
+    /// Starts an epoch, with readers if they are open already. With no loopback it makes no flushes. Returns that of the
+    /// last epoch.
+    pub fn resume(&mut self, loopback: Option<Loopback>, readers: Option<Box<Readers>>) -> Option<Loopback> {
         debug_assert!(matches!(self.state, State::Settled));
-        self.state = readers.map_or(State::Unopened { failed: None }, State::Reading);
+        if loopback.is_some() {
+            self.state = readers.map_or(State::Unopened { failed: None }, State::Reading);
+        }
         (self.first, self.losses) = (self.begun, 0);
-        self.loopback.replace(loopback)
+        std::mem::replace(&mut self.loopback, loopback)
     }
 
     /// If a flush waits for readers, the arguments of [`Loopback::open`].

@@ -4,6 +4,7 @@
 //! it notes the fault, and the session does the rest. The session holds the lock only for moments, and makes its slow
 //! verbs calls on parts that it has taken out.
 
+mod far;
 mod faults;
 mod flush;
 mod observers;
@@ -17,6 +18,8 @@ mod test;
 
 use std::time::{Duration, Instant};
 
+use self::far::FarReceiver;
+pub use self::far::{Distance, StagingStatus};
 use self::faults::Faults;
 use self::flush::Flusher;
 use self::observers::RequestObservers;
@@ -34,11 +37,14 @@ use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
 use crate::observe::status::Objects;
+use crate::rdma::copier::Copier;
 use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::loopback::Readers;
 use crate::rdma::qp_set::QpSet;
 use crate::transfer::MAX_REQUESTS;
-use crate::transfer::memory::Regions;
+use crate::transfer::memory::{Keys, Regions};
+use crate::transfer::receiver::Receiver;
+use crate::transfer::receiver::staging::{Hint, Layout};
 use crate::transfer::sender::Route;
 use crate::transfer::{Delivered, QpLayout, Role};
 use crate::verbs::Wc;
@@ -126,12 +132,12 @@ impl Comm {
 
     /// `desc` is asked for each position below `count`, if that is valid.
     #[inline(never)]
-    pub fn irecv(&mut self, count: usize, desc: &dyn Fn(usize) -> BufferDesc) -> Result<Posted> {
+    pub fn irecv(&mut self, count: usize, hint: Hint, desc: &dyn Fn(usize) -> BufferDesc) -> Result<Posted> {
         if let Some(posted) = self.try_irecv(count, desc) {
             return Ok(posted);
         }
         let Endpoint::Recv(comm) = &mut self.endpoint else { return Err(self.wrong_end("irecv", "send")) };
-        match comm.irecv(self.qps.as_mut(), &self.regions, &self.faults, count, desc) {
+        match comm.irecv(self.qps.as_mut(), &self.regions, &mut self.faults, (count, hint), desc) {
             Ok(request) => Ok(self.accepted(request)),
             Err(error) => Err(self.faults.label_error(error)),
         }
@@ -258,8 +264,8 @@ impl Comm {
 
     /// Takes in completions, and posts what was waiting for them.
     pub fn progress(&mut self) {
+        self.endpoint.progress(self.qps.as_mut(), &self.regions, &mut self.faults);
         if let Some(qps) = &mut self.qps {
-            self.endpoint.progress(qps, &self.regions);
             self.faults.take_from(qps);
         }
         if self.flusher.is_busy() && !self.is_poisoned() {
@@ -279,6 +285,9 @@ impl Comm {
         }
         if self.endpoint.waits_for_data() || self.awaits_completion() || self.has_backlog() {
             self.progress();
+        }
+        if let Endpoint::Recv(RecvComm { far: Some(far), .. }) = &mut self.endpoint {
+            far.watch(elapsed, stall, &mut self.faults);
         }
         let waits = self.waits();
         self.stats.tick(waits, self.qps.as_ref(), self.endpoint.has_undelivered_sends(), now, elapsed);
@@ -367,7 +376,14 @@ impl Comm {
     pub fn objects(&self) -> Objects {
         let (qps, rails) = self.qps.as_ref().map_or((0, 0), |qps| (qps.qp_count(), qps.nics().count()));
         let (readers, mrs) = (self.flusher.qp_count(), self.regions.count() * self.stats.rails.len());
-        Objects { qps: (qps + readers) as u64, cqs: (rails + readers) as u64, mrs: mrs as u64 }
+        let copiers = match &self.endpoint {
+            Endpoint::Recv(RecvComm { far: Some(far), .. }) => {
+                far.copier.as_ref().map_or(0, Copier::qp_count)
+            }
+            _ => 0,
+        };
+        let [qps, cqs, mrs] = [qps + readers, rails + readers, mrs].map(|count| (count + copiers) as u64);
+        Objects { qps, cqs, mrs }
     }
 
     /// Returns the log that it had.
@@ -455,13 +471,28 @@ impl Comm {
         Ok(())
     }
 
-    /// Starts an epoch, and replays what was not delivered.
-    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, flushes_itself: bool) {
-        self.endpoint.resume(&qps, layout, flushes_itself);
+    /// Posts nothing more in this epoch, which is to end for this fault.
+    pub fn halt(&mut self, fault: PathFault) {
+        if let Some(qps) = &mut self.qps {
+            qps.stop_posting();
+        }
+        // A sender can fetch a credit that has only been prepared.
+        if let Some(staging) = self.far().and_then(|(_, receiver)| receiver.staging_mut()) {
+            staging.halt();
+        }
+        self.faults.note(Fault::Path(fault));
+    }
+
+    /// Starts an epoch, and replays what was not delivered, unless it is to `halt` at once.
+    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, distance: Distance, halt: Option<PathFault>) {
+        self.endpoint.resume(&qps, layout, distance, &mut self.faults);
         self.stats.begin_epoch(&qps);
         let nic = qps.nics().next().map_or(0, |nic| nic.index);
         self.observers.profiled_qp = ProfiledQp { nic, number: qps.first_qp_number() };
         (self.qps, self.faults.link) = (Some(qps), None);
+        if let Some(fault) = halt {
+            self.halt(fault);
+        }
         if self.has_backlog() {
             self.progress();
         }
@@ -472,6 +503,81 @@ impl Comm {
         let unwanted = self.flusher.install(&mut self.faults, opened);
         self.progress();
         unwanted
+    }
+}
+
+/// The session's part in staging. It drops the copiers that these return outside the comm's lock.
+impl Comm {
+    /// `None` unless it is a receiver on a far NIC, or has not yet copied all that came through one.
+    pub fn staging_status(&mut self) -> Option<StagingStatus> {
+        let (far, receiver) = self.far()?;
+        let (need, staging) = (far.need(receiver), receiver.staging()?);
+        let awaits_message = receiver.staged().any(|receive| !receive.is_delivered());
+        Some(StagingStatus { need, is_empty: staging.is_empty(), awaits_message, uses: staging.uses() })
+    }
+
+    /// Takes what came of making a copier, and returns it if that is not wanted any more.
+    pub fn install_copier(&mut self, made: Result<(Copier, Layout, Keys), Fault>) -> Option<Copier> {
+        let Some((far, receiver)) = self.far() else { return made.ok().map(|(copier, ..)| copier) };
+        far.has_asked = false;
+        match made {
+            Ok((copier, layout, keys)) => {
+                receiver.staging_mut()?.attach(layout, keys);
+                if far.is_stopped {
+                    return Some(copier);
+                }
+                far.copier = Some(copier);
+            }
+            Err(fault) => {
+                far.is_stopped = true;
+                self.faults.note(fault);
+            }
+        }
+        self.progress();
+        None
+    }
+
+    /// Copies wait from now until the next epoch. If the comm fails before that, so do their receives.
+    pub fn take_copier(&mut self) -> Option<Copier> {
+        let (far, receiver) = self.far()?;
+        receiver.staging_mut()?.detach();
+        far.is_stopped = true;
+        far.copier.take()
+    }
+
+    /// The session has ended, with its QPs destroyed. What has arrived is still copied.
+    pub fn finish_staging(&mut self) {
+        let Some((far, receiver)) = self.far() else { return };
+        // A fence has stopped it for a recovery that will not come.
+        (far.is_stopped, far.has_asked) = (far.is_stopped && far.copier.is_some(), false);
+        receiver.forget_awaited_staging();
+        if let Some(staging) = receiver.staging_mut() {
+            staging.resume(None);
+        }
+    }
+
+    /// Has the staging memory take no more receives. True if it holds none.
+    pub fn retire_staging(&mut self) -> bool {
+        let Some(staging) = self.far().and_then(|(_, receiver)| receiver.staging_mut()) else { return false };
+        staging.retire();
+        staging.is_empty()
+    }
+
+    /// Lets go of retired memory that holds no receive.
+    pub fn release_staging(&mut self) -> Option<Copier> {
+        let Endpoint::Recv(comm) = &mut self.endpoint else { return None };
+        comm.receiver.staging_mut()?.release();
+        let far = comm.far.as_mut()?;
+        far.has_asked = false;
+        let copier = far.copier.take();
+        comm.leave_far_if_done(&mut self.faults);
+        self.progress();
+        copier
+    }
+
+    fn far(&mut self) -> Option<(&mut FarReceiver, &mut Receiver)> {
+        let Endpoint::Recv(RecvComm { far, receiver }) = &mut self.endpoint else { return None };
+        Some((far.as_mut()?, receiver))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a comm's session asks of it in the same way at either end: to move, what it waits for, what it has delivered.
 
+use super::far::Distance;
+use super::faults::Faults;
 use super::recv::RecvComm;
 use super::send::SendComm;
 use super::stats::Waits;
@@ -7,6 +9,7 @@ use crate::error::Result;
 use crate::rdma::completion::CompletionSink;
 use crate::rdma::qp_set::{Polled, QpSet};
 use crate::transfer::memory::Regions;
+use crate::transfer::receiver::Receive;
 use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::Wc;
 
@@ -32,7 +35,7 @@ pub struct ProgressMark {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Use {
     None,
-    /// By a send or a flush, which finishes without the peer's help.
+    /// By a send, a flush or a copy from staging memory, which finishes without the peer's help.
     Read,
     Written,
 }
@@ -49,18 +52,15 @@ pub enum Endpoint {
 
 impl Endpoint {
     /// Takes in all completions, and posts what was waiting for them.
-    pub fn progress(&mut self, qps: &mut QpSet, regions: &Regions) {
-        match self {
-            Self::Send(SendComm { sender, .. }) => {
+    pub fn progress(&mut self, qps: Option<&mut QpSet>, regions: &Regions, faults: &mut Faults) {
+        match (self, qps) {
+            (Self::Send(SendComm { sender, .. }), Some(qps)) => {
                 while qps.poll(sender) == Polled::Batch {}
                 sender.end_hold();
                 sender.advance(qps, regions);
             }
-            Self::Recv(RecvComm { receiver, .. }) => {
-                while qps.poll(receiver) == Polled::Batch {}
-                receiver.advance_if_due(qps, regions);
-            }
-            Self::Poisoned => {}
+            (Self::Recv(comm), qps) => comm.progress(qps, regions, faults),
+            _ => {}
         }
     }
 
@@ -68,7 +68,9 @@ impl Endpoint {
     pub fn has_backlog(&self) -> bool {
         match self {
             Self::Send(comm) => comm.sender.has_backlog(),
-            Self::Recv(comm) => comm.receiver.has_backlog(),
+            Self::Recv(RecvComm { receiver, .. }) => {
+                receiver.has_backlog() || receiver.staged().any(Receive::is_delivered)
+            }
             Self::Poisoned => false,
         }
     }
@@ -117,6 +119,11 @@ impl Endpoint {
         match self {
             Self::Send(comm) if comm.sender.may_read(region) => Use::Read,
             Self::Recv(comm) if comm.receiver.may_be_written(region) => Use::Written,
+            Self::Recv(comm)
+                if comm.receiver.staged().flat_map(Receive::targets).any(|it| it.buffer.uses(region)) =>
+            {
+                Use::Read
+            }
             Self::Poisoned => Use::Written,
             _ => Use::None,
         }
@@ -138,12 +145,12 @@ impl Endpoint {
         }
     }
 
-    pub fn resume(&mut self, qps: &QpSet, layout: QpLayout, flushes_itself: bool) {
+    pub fn resume(&mut self, qps: &QpSet, layout: QpLayout, distance: Distance, faults: &mut Faults) {
         match self {
             Self::Send(comm) => comm.sender.resume(layout, qps.max_write()),
             Self::Recv(comm) => {
+                comm.set_distance(distance, faults);
                 comm.receiver.resume(layout, qps.recv_depth());
-                comm.flushes_itself = flushes_itself;
             }
             Self::Poisoned => {}
         }

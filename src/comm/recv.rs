@@ -1,26 +1,28 @@
 //! `irecv`.
 
+use super::far::{Distance, FarReceiver};
 use super::faults::Faults;
 use super::request::{BufferDesc, bad_count, bad_size};
 use crate::error::Result;
 use crate::handle::Handle;
-use crate::rdma::qp_set::QpSet;
+use crate::rdma::qp_set::{Polled, QpSet};
 use crate::transfer::imm_data::MIN_LONG;
 use crate::transfer::memory::{Buffer, Regions};
 use crate::transfer::receiver::Receiver;
+use crate::transfer::receiver::staging::Hint;
 use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 
 /// What only a receive comm has.
 #[repr(C)]
 pub struct RecvComm {
-    /// NCCL would not ask for the flush that this epoch's NICs need, so `test` makes it.
-    pub flushes_itself: bool,
+    /// Set together with the receiver's staging.
+    pub far: Option<Box<FarReceiver>>,
     pub receiver: Receiver,
 }
 
 impl RecvComm {
     pub fn new(slot: usize) -> Self {
-        Self { flushes_itself: false, receiver: Receiver::new(slot) }
+        Self { far: None, receiver: Receiver::new(slot) }
     }
 
     /// [`Self::irecv`] on a comm that runs, if the credits can be prepared at once. `None` has no effect.
@@ -65,8 +67,8 @@ impl RecvComm {
         &mut self,
         qps: Option<&mut QpSet>,
         regions: &Regions,
-        faults: &Faults,
-        count: usize,
+        faults: &mut Faults,
+        (count, hint): (usize, Hint),
         desc: impl Fn(usize) -> BufferDesc,
     ) -> Result<Handle> {
         if !(1..=MAX_GROUP).contains(&count) {
@@ -76,7 +78,48 @@ impl RecvComm {
         if let Some(failure) = faults.failure().filter(|failure| failure.remaining_delay().is_none()) {
             return Err(failure.clone());
         }
-        self.receiver.receive(qps, regions, count, |position| check(regions, desc(position)))
+        let request =
+            self.receiver.receive(qps, regions, (count, hint), |position| check(regions, desc(position)));
+        if let Some(far) = &mut self.far {
+            far.ask(&self.receiver, faults);
+        }
+        request
+    }
+
+    /// Takes in all completions, moves staged messages on, and posts what was waiting for either.
+    pub fn progress(&mut self, mut qps: Option<&mut QpSet>, regions: &Regions, faults: &mut Faults) {
+        let Self { far, receiver } = self;
+        while qps.as_mut().is_some_and(|qps| qps.poll(receiver) == Polled::Batch) {}
+        if let Some(far) = far {
+            far.copy(receiver, regions, faults);
+        }
+        if let Some(qps) = qps {
+            receiver.advance_if_due(qps, regions);
+        }
+        if let Some(far) = far {
+            far.ask(receiver, faults);
+        }
+    }
+
+    /// Before the receiver resumes.
+    pub fn set_distance(&mut self, distance: Distance, faults: &mut Faults) {
+        let policy = match distance {
+            Distance::Near if self.far.is_none() => return,
+            Distance::Near => None,
+            Distance::Far(policy) => policy,
+        };
+        self.far = Some(Box::new(FarReceiver::new(distance)));
+        self.receiver.begin_staging().resume(policy);
+        self.leave_far_if_done(faults);
+    }
+
+    /// Returns to the fast paths on a near NIC, once the staging memory has gone.
+    pub fn leave_far_if_done(&mut self, faults: &mut Faults) {
+        let has_memory = self.receiver.staging().is_some_and(|staging| staging.has_memory());
+        if self.far.take_if(|far| far.is_near && !has_memory).is_some() {
+            self.receiver.end_staging();
+        }
+        faults.diverts_tests = self.far.is_some();
     }
 }
 

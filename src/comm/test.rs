@@ -93,8 +93,8 @@ impl<S: Fn(usize, u32)> Test<'_, S> {
     }
 
     #[inline(always)]
-    pub fn report_receive(mut self, RecvComm { receiver, flushes_itself }: &mut RecvComm) -> Option<Tested> {
-        if *flushes_itself {
+    pub fn report_receive(mut self, RecvComm { receiver, far }: &mut RecvComm) -> Option<Tested> {
+        if far.is_some() {
             return None;
         }
         if self.release_receive(receiver) { Some(self.done()) } else { self.pending_if_well() }
@@ -115,11 +115,12 @@ impl<S: Fn(usize, u32)> Test<'_, S> {
         let Some(receive) = comm.receiver.request(self.request) else {
             return flusher.test(self.regions, self.faults, self.request);
         };
-        if !receive.is_delivered() {
+        if comm.far.is_some() {
+            if !is_visible_from_afar(self.request, comm, flusher, self.qps, self.regions, self.faults)? {
+                return Ok(false);
+            }
+        } else if !receive.is_delivered() {
             return self.pending();
-        }
-        if comm.flushes_itself && !flusher.flush_receive(self.regions, self.faults, receive)? {
-            return Ok(false);
         }
         Ok(self.release_receive(&mut comm.receiver))
     }
@@ -155,7 +156,8 @@ impl<S: Fn(usize, u32)> Test<'_, S> {
     #[inline(always)]
     fn pending_if_well(&self) -> Option<Tested> {
         let is_well = !self.qps.as_ref()?.has_fault() && self.faults.failure().is_none();
-        (is_well && !self.faults.wakes_session).then_some(Tested::Pending)
+        (is_well && [self.faults.wakes_session, self.faults.diverts_tests] == [false; 2])
+            .then_some(Tested::Pending)
     }
 
     fn pending(self) -> Result<bool> {
@@ -163,5 +165,33 @@ impl<S: Fn(usize, u32)> Test<'_, S> {
             self.faults.take_from(qps);
         }
         self.faults.check().map(|()| false)
+    }
+}
+
+/// Moves a comm on a far NIC on, and returns whether the GPU can see all of an open receive. NCCL would not ask for the
+/// flush that such a NIC needs.
+#[cold]
+#[inline(never)]
+fn is_visible_from_afar(
+    request: Handle,
+    comm: &mut RecvComm,
+    flusher: &mut Flusher,
+    qps: &mut Option<QpSet>,
+    regions: &Regions,
+    faults: &mut Faults,
+) -> Result<bool> {
+    comm.progress(qps.as_mut(), regions, faults);
+    if let Some(qps) = qps {
+        faults.take_from(qps);
+    }
+    let (staging, index) = (comm.receiver.staging(), request.index());
+    let (is_staged, is_flushed) =
+        staging.map_or((false, false), |it| (it.holds(index), it.is_flushed(index)));
+    let can_copy = comm.far.as_ref().is_some_and(|far| !far.is_stopped);
+    match comm.receiver.request(request).filter(|receive| receive.is_delivered()) {
+        // What a peer sent before it left can still be copied.
+        Some(_) if is_staged && can_copy => Ok(false),
+        Some(receive) if !is_staged => Ok(is_flushed || flusher.flush_receive(regions, faults, receive)?),
+        _ => faults.check().map(|()| false),
     }
 }

@@ -1,4 +1,4 @@
-//! One warning for each variable in a process, although NCCL may initialise the plugin for every communicator.
+//! One warning for each variable, or other topic, in a process, although NCCL may initialise the plugin for every communicator.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;

@@ -82,11 +82,12 @@ pub enum SessionMsg {
     Hold(Duration),
     /// To the sender: the acknowledgements came after all.
     StallCleared,
-    /// To the sender: the receiver gives this epoch up for a drill.
-    Drill {
+    /// To the sender: the receiver gives this epoch up with no fault, as for a drill.
+    Rebuild {
         epoch: u32,
+        reason: ErrorInfo,
     },
-    /// To the sender: the NICs that the receiver's GPU memory lets it use.
+    /// To the sender: the receiver's NICs, without those that have proved unable to reach its GPU memory.
     AllowedNics(NicSet),
     /// To the receiver: connect a QP on your `nic` to this one. `recovery/probes.rs` has the rest.
     Probe {

@@ -158,7 +158,7 @@ impl Region {
             | match (self.rights, self.kind) {
                 (Rights::Send, _) => Access::LOCAL_READ,
                 (Rights::Receive, MemoryKind::Host) => writable,
-                (Rights::Receive, MemoryKind::Gpu) => writable | nic.flush_access(),
+                (Rights::Receive, MemoryKind::Gpu) => writable | Access::REMOTE_READ,
             };
         let mr = match &self.dma_buf {
             Some(_) if !nic.dma_buf => Err(no_dma_buf(&nic.name)),

@@ -22,7 +22,7 @@ use parking_lot::RwLock;
 pub use self::blocks::{ControlBlock, Exposure};
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
-pub(crate) use self::conventions::{AcrossNuma, Conventions, MixedCards};
+pub(crate) use self::conventions::{AcrossNuma, Conventions, LineSize, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
@@ -42,6 +42,7 @@ pub struct Devices {
     /// What [`Devices::cards`] returns.
     cards: OnceLock<Vec<i32>>,
     cache: Arc<Cache>,
+    pub(crate) ll128_lines: LineSize,
 }
 
 impl Devices {
@@ -72,6 +73,7 @@ impl Devices {
             physical,
             cards: OnceLock::new(),
             cache,
+            ll128_lines: conventions.ll128_lines,
         })
     }
 

@@ -387,9 +387,9 @@ impl Nic {
         Ok(page)
     }
 
-    /// The access flag that a flush needs on GPU memory.
-    pub(super) fn flush_access(&self) -> Access {
-        if self.config.gdr_flush_disable { Access::LOCAL_READ } else { Access::REMOTE_READ }
+    /// The ordering flag for host memory that peers write.
+    pub(crate) fn host_ordering(&self) -> Access {
+        self.ordering
     }
 
     /// A distance for ranking only: 0 for a port of the same device, and more the farther apart.

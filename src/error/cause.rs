@@ -47,7 +47,7 @@ pub enum Cause {
     HoldExpired,
     /// A fault occurred with `NCCL_KEEL_RECOVERY=0`.
     RecoveryDisabled,
-    /// GPU memory rules out the only NIC that works.
+    /// A NIC beyond the GPU's PCIe switch cannot reach its memory.
     GpuTooFar,
     /// The peer's control address cannot be reached.
     TcpUnreachable,
@@ -72,6 +72,8 @@ pub enum Cause {
     Drill,
     /// A planned move back to a repaired primary path.
     Failback,
+    /// A planned rebuild, by which a connection gives up staging memory that others wait for.
+    StagingLimit,
 
     /// A cause that a later release has added.
     #[serde(other)]
@@ -96,7 +98,7 @@ impl Cause {
             System | LimitReached => (Kind::System, End::Local),
             Internal | Unknown => (Kind::Internal, End::Local),
             InvalidArgument => (Kind::InvalidArgument, End::Local),
-            InvalidUsage | BufferDeregistered | Cancelled | Closed | Drill | Failback => {
+            InvalidUsage | BufferDeregistered | Cancelled | Closed | Drill | Failback | StagingLimit => {
                 (Kind::InvalidUsage, End::Local)
             }
             VersionMismatch => (Kind::InvalidUsage, End::Peer),

@@ -242,7 +242,10 @@ impl Ends {
         let checked = (buffer, self.regions.of(&buffer));
         let handle = match self.receiver.try_receive::<false>(qps, group_len, |_| Some((checked, 0))) {
             Some(handle) => handle,
-            None => self.receiver.receive(Some(qps), &self.regions, group_len, |_| Ok((buffer, 0)))?,
+            None => {
+                self.receiver
+                    .receive(Some(qps), &self.regions, (group_len, Default::default()), |_| Ok((buffer, 0)))?
+            }
         };
         self.receives.push(handle);
         Ok(())

@@ -16,9 +16,9 @@ use crate::device::{Devices, MemoryKind};
 use crate::error::{Kind, Result, error};
 use crate::handle::Handle;
 use crate::plugin::connects::ConnectArgs;
-use crate::plugin::data::{self, Answer, Locked, Profiler};
+use crate::plugin::data::{self, Answer, Locked, Profiler, RecvRequest};
 use crate::plugin::instance::{Globals, Instance};
-use crate::plugin::{BufferDesc, ProfiledQp, RegMrArgs};
+use crate::plugin::{BufferDesc, Hint, ProfiledQp, RegMrArgs};
 use crate::session::{COMMS, Session, memory};
 use crate::transfer::Delivered;
 
@@ -102,13 +102,7 @@ pub fn signals(input: &[u8]) {
             }
             Act::Traffic { len } => {
                 let posting = BufferDesc { len: usize::from(len).min(LEN), ..sender.posting };
-                judge(data::irecv(
-                    receiver.comm,
-                    1,
-                    |_| receiver.posting,
-                    |request| requests.push(request),
-                    NoProfiler,
-                ));
+                judge(data::irecv(receiver.comm, 1, |_| receiver.posting, &mut requests, NoProfiler));
                 judge(isend(sender.comm, posting, |request| requests.push(request)));
             }
             Act::Pause => std::thread::sleep(Duration::from_micros(200)),
@@ -168,6 +162,16 @@ fn isend(comm: Handle, desc: BufferDesc, accept: impl FnOnce(Handle)) -> Result<
 }
 
 struct NoProfiler;
+
+impl RecvRequest for &mut Vec<Handle> {
+    fn take_hint(&self) -> Hint {
+        Hint::Unknown
+    }
+
+    fn set(self, request: Handle) {
+        self.push(request);
+    }
+}
 
 impl Profiler for NoProfiler {
     fn start(&self, _: Handle, _: ProfiledQp, _: usize) -> Option<usize> {

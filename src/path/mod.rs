@@ -94,6 +94,10 @@ pub struct NicSet(u64);
 impl NicSet {
     pub const ALL: Self = Self(u64::MAX);
 
+    pub fn without(self, others: Self) -> Self {
+        Self(self.0 & !others.0)
+    }
+
     pub fn contains(self, nic: u8) -> bool {
         self.0.checked_shr(nic.into()).is_some_and(|rest| rest & 1 != 0)
     }

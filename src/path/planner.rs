@@ -331,8 +331,8 @@ impl Side {
     }
 }
 
-pub const TOO_FAR_FOR_GPU: &str = "GPU memory keeps the connection under the PCIe switch of the NIC that NCCL chose, \
-    since LL128 is only safe there; set NCCL_PROTO=^LL128 or NCCL_KEEL_FAR_GPU_MOVES=1 to allow any NIC";
+pub const TOO_FAR_FOR_GPU: &str = "a NIC beyond the GPU's PCIe switch cannot reach its memory; turn PCIe ACS off, and set \
+    the IOMMU to passthrough";
 
 fn shorten(mut items: Vec<String>, separator: &str) -> String {
     if items.len() > MAX_EXPLAINED {

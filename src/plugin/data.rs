@@ -4,7 +4,7 @@
 //! [`out_of_line`]. Results go to closures, so that the usual case has none to build or take apart.
 
 use super::report::unless_delayed;
-use super::{BufferDesc, Lookup, Open, ProfiledQp, Route};
+use super::{BufferDesc, Hint, Lookup, Open, ProfiledQp, Route};
 use crate::comm::{Comm, Posted, Tested, poison_on_panic, stale_request};
 use crate::error::{Error, Result, error};
 use crate::handle::{Handle, Kind};
@@ -17,6 +17,13 @@ use crate::transfer::{MAX_GROUP, Role};
 pub trait Profiler {
     /// Returns the event that it has started for the buffer at this position, or 0. `None` follows the last buffer.
     fn start(&self, request: Handle, qp: ProfiledQp, position: usize) -> Option<usize>;
+}
+
+/// Where `irecv` stores its request.
+pub trait RecvRequest {
+    /// What NCCL has left there. It leaves a null request.
+    fn take_hint(&self) -> Hint;
+    fn set(self, request: Handle);
 }
 
 /// A locked slot that has a comm.
@@ -124,31 +131,32 @@ pub fn irecv(
     comm: Handle,
     count: usize,
     desc: impl Fn(usize) -> BufferDesc + Copy,
-    accept: impl FnOnce(Handle),
+    out: impl RecvRequest,
     profiler: impl Profiler,
 ) -> Result<()> {
     let Some(mut locked) = Locked::try_comm(comm) else {
-        return out_of_line(move || irecv_any(Locked::comm(comm)?, count, &desc, accept, profiler));
+        return out_of_line(move || irecv_any(Locked::comm(comm), count, &desc, out, profiler));
     };
     match locked.run(
         #[inline(always)]
         |comm| comm.try_irecv(count, desc),
     ) {
-        Some(posted) => finish_post(locked, posted, accept, profiler),
-        None => out_of_line(move || irecv_any(locked, count, &desc, accept, profiler)),
+        Some(posted) => finish_post(locked, posted, move |request| out.set(request), profiler),
+        None => out_of_line(move || irecv_any(Ok(locked), count, &desc, out, profiler)),
     }
 }
 
 #[inline(always)]
 fn irecv_any(
-    mut locked: Locked,
+    locked: Result<Locked>,
     count: usize,
     desc: &dyn Fn(usize) -> BufferDesc,
-    accept: impl FnOnce(Handle),
+    out: impl RecvRequest,
     profiler: impl Profiler,
 ) -> Result<()> {
-    let posted = locked.run(|comm| comm.irecv(count, desc))?;
-    finish_post(locked, posted, accept, profiler)
+    let (hint, mut locked) = (out.take_hint(), locked?);
+    let posted = locked.run(|comm| comm.irecv(count, hint, desc))?;
+    finish_post(locked, posted, move |request| out.set(request), profiler)
 }
 
 #[inline(always)]

@@ -76,7 +76,7 @@ impl Instance {
         let (peers, sessions) = (control.peers.clone(), Arc::new(SessionTable::default()));
         let ports = PortMonitor::new(config, devices, inventory, &peers, &sessions);
         let workers = Arc::new(Pool::start()?);
-        let nics = Arc::new(Nics::new(devices, ports.clone(), &workers));
+        let nics = Arc::new(Nics::new(config, devices, ports.clone(), &workers));
         let (limits, log_dedup) = (Arc::new(Limits::new(config)), Arc::new(LogDedup::default()));
         let (handshakes, listener_count) = (Semaphore::new(config.max_handshakes as u64), Arc::default());
 

@@ -23,6 +23,7 @@ pub use crate::comm::{BufferDesc, Lookup, Open, ProfiledQp};
 pub use crate::control::connect_handle::HANDLE_LEN;
 pub use crate::observe::last_error::{ERROR_TARGET, MAX_LINE};
 pub use crate::session::memory::RegMrArgs;
+pub use crate::transfer::receiver::staging::Hint;
 pub use crate::transfer::sender::Route;
 pub use crate::transfer::{MAX_GROUP, MAX_MESSAGE};
 

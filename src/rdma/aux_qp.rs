@@ -52,6 +52,12 @@ impl AuxQp {
         self
     }
 
+    /// Holds its faults against this rail.
+    pub fn on_rail(mut self, rail: u8) -> Self {
+        self.label.rail = rail;
+        self
+    }
+
     pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
         self.label.set_remote(theirs);
         factory.connect(&self.qp, &self.info, theirs, attrs)
@@ -67,21 +73,42 @@ impl AuxQp {
         self.posted - self.completed < self.depth.into()
     }
 
+    /// How many more requests it takes.
+    pub fn room(&self) -> u64 {
+        u64::from(self.depth) - (self.posted - self.completed)
+    }
+
     /// Moves `len` bytes between its control block and `remote`.
     #[inline(always)]
     pub fn post(&mut self, verb: Verb, remote: RemoteBlock, len: u32) -> Result<(), Fault> {
+        // SAFETY: the only local memory is the control block, which the QP holds.
+        unsafe { self.post_from(verb, self.local, remote, len.min(ControlBlock::LEN as u32)) }
+    }
+
+    /// Moves `len` bytes between an address with its local key and `remote`.
+    ///
+    /// # Safety
+    /// The local bytes stay registered until the request has completed, or the QP is destroyed.
+    #[inline(always)]
+    pub unsafe fn post_from(
+        &mut self,
+        verb: Verb,
+        local: (u64, u32),
+        remote: RemoteBlock,
+        len: u32,
+    ) -> Result<(), Fault> {
         let mut space = [MaybeUninit::uninit()];
         let mut chain = SendChain::new(&mut space);
         chain.push(&Operation {
             id: WrId::new(verb, 0, 0).0,
             verb,
-            local: self.local,
+            local,
             remote: (remote.address, remote.key),
-            len: len.min(ControlBlock::LEN as u32),
+            len,
             signalled: true,
             inline: false,
         });
-        // SAFETY: the only local memory is the control block, which the QP holds.
+        // SAFETY: the caller's promise.
         match unsafe { self.qp.post_chain(chain) } {
             0 => self.posted += 1,
             code => return Err(self.label.refusal("ibv_post_send", code)),

@@ -12,9 +12,11 @@ use super::loopback_qp::LoopbackQp;
 pub use super::loopback_reader::ReadError;
 use super::loopback_reader::Reader;
 use super::one_or_many::OneOrMany;
+use crate::control::message::RemoteBlock;
 use crate::device::Nic;
 use crate::error::{Error, Kind, Result};
 use crate::observe::origin::at_this_host;
+use crate::transfer::Role;
 use crate::transfer::memory::Keys;
 use crate::verbs::Address;
 
@@ -107,11 +109,14 @@ impl SharedQp {
         self.nic.address().ok().as_ref() != Some(&self.address)
     }
 
-    fn final_flush(&self, rail: u8, samples: &[(u64, Keys)]) -> Result<(), Fault> {
+    fn read_all(&self, rail: u8, samples: &[(u64, Keys)], sink: Option<RemoteBlock>) -> Result<(), Fault> {
         let mut losses = 0;
         loop {
             let reader = self.reader(rail, losses);
-            match reader.map_err(|error| Fault::Path(PathFault { rail: None, error }))?.read_all(samples) {
+            match reader
+                .map_err(|error| Fault::Path(PathFault { rail: None, error }))?
+                .read_all(samples, sink)
+            {
                 Ok(()) => return Ok(()),
                 // The QP that was there may be what failed, or its address may be gone.
                 Err(ReadError::Fault(Fault::Path(_))) if losses == 0 => losses += 1,
@@ -145,6 +150,28 @@ impl Loopback {
         Ok(Box::new(Readers(OneOrMany::new(self.0.iter().map(open).collect::<Result<_, _>>()?))))
     }
 
+    /// Keeps the NICs that are `wanted`.
+    pub fn only(mut self, wanted: impl Fn(&Nic) -> bool) -> Self {
+        self.0.retain(|(_, shared)| wanted(&shared.nic));
+        self
+    }
+
+    /// Has each NIC read each of `samples`, whose keys are those of an end with this role. It can block.
+    ///
+    /// Returns the first NIC that could not, with its rail. The fault is fatal if the NIC refused a read.
+    pub fn check_reach(&self, role: Role, samples: &[(u64, Keys)]) -> Result<(), (u8, Arc<Nic>, Fault)> {
+        for (rail, shared) in self.0.iter().filter(|_| !samples.is_empty()) {
+            let failed = |fault| (*rail, shared.nic.clone(), fault);
+            // A sender's memory is open to no remote access.
+            let page = (role == Role::Sender).then(|| shared.nic.empty_write_target()).transpose();
+            let page = page.map_err(|error| failed(Fault::Path(PathFault { rail: None, error })))?;
+            let sink =
+                page.as_ref().map(|page| RemoteBlock { address: page.addr() as u64, key: page.mr().rkey() });
+            shared.read_all(*rail, samples, sink).map_err(failed)?;
+        }
+        Ok(())
+    }
+
     /// Drops it without blocking. Returns the QPs that nobody else uses, which are destroyed as the result is dropped.
     pub fn release(self) -> Option<Box<dyn Send>> {
         let unused =
@@ -163,7 +190,7 @@ impl Loopback {
             if samples.is_empty() || shared.failed_at.lock().is_some_and(|time| time.elapsed() < BACKOFF) {
                 continue;
             }
-            let Err(fault) = shared.final_flush(*rail, samples) else { continue };
+            let Err(fault) = shared.read_all(*rail, samples, None) else { continue };
             // A bad key says nothing of the NIC.
             if matches!(fault, Fault::Path(_)) {
                 *shared.failed_at.lock() = Some(Instant::now());

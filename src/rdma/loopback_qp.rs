@@ -41,7 +41,8 @@ impl LoopbackQp {
     /// It can block. `address` may be gone by now.
     pub fn new(factory: &QpFactory, nic: &Arc<Nic>, address: &Address) -> Result<Arc<Self>> {
         let address = &nic.loopback_address(address);
-        let qp = AuxQp::new(factory, nic, address, DEPTH, Access::REMOTE_READ)?.with_concurrent_reads();
+        let qp = AuxQp::new(factory, nic, address, DEPTH, Access::REMOTE_READ | Access::REMOTE_WRITE)?
+            .with_concurrent_reads();
         qp.connect(factory, &qp.info, factory.attrs(address.mtu, TrafficClass::default()))?;
         Ok(Arc::new(Self {
             queue: SpinLock::new(Queue { running: Some(qp), failed: None }),
@@ -54,10 +55,24 @@ impl LoopbackQp {
     /// Posts a read of one byte, and returns its number. `None` if the QP is in use, full or failed.
     #[inline(always)]
     pub fn try_read(&self, byte: RemoteBlock) -> Option<u64> {
+        self.try_post(
+            #[inline(always)]
+            |qp| qp.post(Verb::Read, byte, 1),
+        )
+    }
+
+    /// The same for a byte that has only a local key. The NIC reads it to write it to `sink`.
+    pub fn try_read_local(&self, address: u64, lkey: u32, sink: RemoteBlock) -> Option<u64> {
+        // SAFETY: a reader waits for its reads or destroys the QP, and its session deregisters nothing meanwhile.
+        self.try_post(|qp| unsafe { qp.post_from(Verb::Write, (address, lkey), sink, 1) })
+    }
+
+    #[inline(always)]
+    fn try_post(&self, post: impl FnOnce(&mut AuxQp) -> Result<(), Fault>) -> Option<u64> {
         let mut queue = self.queue.try_lock()?;
         let qp = queue.running.as_mut().filter(|qp| qp.has_room())?;
         let number = qp.posted();
-        match qp.post(Verb::Read, byte, 1) {
+        match post(qp) {
             Ok(()) => return Some(number),
             Err(fault) => self.fail(&mut queue, fault),
         }

@@ -52,11 +52,21 @@ impl Reader {
     /// Reads the byte at `address`. False if that cannot be posted now; [`Self::poll`] makes room, or tells why not.
     #[inline(always)]
     pub fn read(&mut self, address: u64, keys: &Keys) -> bool {
+        self.read_into(None, address, keys)
+    }
+
+    /// With a `sink` the keys are local ones.
+    #[inline(always)]
+    fn read_into(&mut self, sink: Option<RemoteBlock>, address: u64, keys: &Keys) -> bool {
         if self.posted - self.completed == WINDOW {
             return false;
         }
-        let byte = RemoteBlock { address, key: keys[usize::from(self.rail) % MAX_RAILS] };
-        let Some(number) = self.qp.try_read(byte) else { return false };
+        let key = keys[usize::from(self.rail) % MAX_RAILS];
+        let posted = match sink {
+            None => self.qp.try_read(RemoteBlock { address, key }),
+            Some(sink) => self.qp.try_read_local(address, key, sink),
+        };
+        let Some(number) = posted else { return false };
         self.numbers[(self.posted % WINDOW) as usize] = number;
         self.posted += 1;
         true
@@ -98,11 +108,17 @@ impl Reader {
     }
 
     /// Reads each of `bytes`, and waits for all of its reads. It destroys a QP that does not answer.
-    pub fn read_all(&mut self, mut bytes: &[(u64, Keys)]) -> Result<(), ReadError> {
+    ///
+    /// With a `sink` their keys are local ones, and they are written there.
+    pub fn read_all(
+        &mut self,
+        mut bytes: &[(u64, Keys)],
+        sink: Option<RemoteBlock>,
+    ) -> Result<(), ReadError> {
         let (mut completed, mut deadline) = (self.qp.completed(), Instant::now() + TIMEOUT);
         loop {
             while let [(address, keys), rest @ ..] = bytes
-                && self.read(*address, keys)
+                && self.read_into(sink, *address, keys)
             {
                 (bytes, deadline) = (rest, Instant::now() + TIMEOUT);
             }
@@ -130,7 +146,7 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        if self.read_all(&[]).is_err() || self.qp.failure().is_some() {
+        if self.read_all(&[], None).is_err() || self.qp.failure().is_some() {
             self.qp.destroy();
         }
     }

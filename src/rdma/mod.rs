@@ -2,6 +2,7 @@
 
 pub mod aux_qp;
 pub mod completion;
+pub mod copier;
 pub mod cq_cache;
 mod data_qp;
 pub mod factory;

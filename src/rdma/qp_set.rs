@@ -96,6 +96,11 @@ impl QpSet {
         self.queues.stop()
     }
 
+    /// Has every QP seem full.
+    pub fn stop_posting(&mut self) {
+        self.queues.qps.iter_mut().for_each(DataQp::stop_posting);
+    }
+
     /// The longest write that both ends take, in whole lines.
     pub fn max_write(&self) -> u32 {
         self.max_write

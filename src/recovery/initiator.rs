@@ -12,7 +12,7 @@ use super::timers::PATHS;
 use super::{failback, hold};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
-use crate::error::{Cause, End, Error, Result, error};
+use crate::error::{Cause, Error, Result, error};
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Priority, Rail, warnings};
@@ -99,10 +99,10 @@ impl Initiator {
                     self.on_failed_qps(machine, fault, health)?;
                 }
             }
-            Event::Message(SessionMsg::Drill { epoch }) if epoch == machine.epoch() => {
-                self.drill(machine, End::Peer)
+            Event::Message(SessionMsg::Rebuild { epoch, reason }) if epoch == machine.epoch() => {
+                self.rebuild(machine, &reason.to_error(""))
             }
-            Event::Drill if machine.qps_are_up() => self.drill(machine, End::Local),
+            Event::Drill if machine.qps_are_up() => self.rebuild(machine, &outage::drill()),
             Event::Fenced { delivered, made_progress, has_next } => {
                 let is_relapse = machine.on_fenced(delivered, made_progress, has_next);
                 self.on_fenced(machine, is_relapse, made_progress, health)?
@@ -249,10 +249,12 @@ impl Initiator {
         prepared.or_else(|fault| self.on_failed_qps(machine, fault, health))
     }
 
-    fn drill(&mut self, machine: &mut Machine, started_at: End) {
-        let (reason, now) = (outage::drill().at(started_at), machine.now);
-        machine.suspect(OutageKind::Planned, &reason).ignore_probes_before = Some(now);
-        self.abandon_epoch(machine, &reason);
+    /// Gives the epoch up with no fault. A drill probes anew, as a failover does.
+    fn rebuild(&mut self, machine: &mut Machine, reason: &Error) {
+        let probed_since = Some(machine.now).filter(|_| reason.cause() == Cause::Drill);
+        let outage = machine.suspect(OutageKind::Planned, reason);
+        outage.ignore_probes_before = outage.ignore_probes_before.max(probed_since);
+        self.abandon_epoch(machine, reason);
     }
 
     /// Tells the receiver why, and fences.

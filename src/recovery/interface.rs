@@ -58,6 +58,8 @@ pub enum Event {
     Poll(QpStatus),
     Message(SessionMsg),
     Drill,
+    /// The receiver is to give its epoch up, with no fault, for this reason.
+    Rebuild(Error),
     /// A close, a dead peer, an error that no path cures, or an action that failed. Actions not yet polled are dropped.
     End(Outcome, Error),
 

@@ -133,8 +133,9 @@ pub fn rank_for(event: &Event, now: Instant) -> Rank {
             (Priority::Connect, Stage::UnderWay)
         }
         Event::Drill
+        | Event::Rebuild(_)
         | Event::Message(
-            Recovering { is_urgent: true, .. } | Suspect { is_urgent: true, .. } | Expedite | Drill { .. },
+            Recovering { is_urgent: true, .. } | Suspect { is_urgent: true, .. } | Expedite | Rebuild { .. },
         ) => (Priority::Failover, Stage::Beginning),
         Event::Message(Accept) => (Priority::Connect, Stage::UnderWay),
         Event::Start | Event::End(..) | Event::Message(Close { .. }) => (Priority::Connect, Stage::Beginning),

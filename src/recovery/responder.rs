@@ -6,7 +6,7 @@ use super::outage::{self, OutageKind};
 use super::probes::Answers;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::path::Priority;
 use crate::rdma::fault::PathFault;
 
@@ -37,11 +37,8 @@ impl Responder {
                     on_failed_qps(machine, fault, health)?;
                 }
             }
-            Event::Drill if machine.qps_are_up() => {
-                machine.suspect(OutageKind::Planned, &outage::drill());
-                machine.send(SessionMsg::Drill { epoch: machine.epoch() });
-                machine.fence();
-            }
+            Event::Drill if machine.qps_are_up() => ask_for_rebuild(machine, &outage::drill()),
+            Event::Rebuild(reason) if machine.qps_are_up() => ask_for_rebuild(machine, &reason),
             Event::Fenced { delivered, made_progress, has_next } => {
                 machine.on_fenced(delivered, made_progress, has_next);
                 hold::check_responder(machine, health)?;
@@ -98,6 +95,13 @@ fn ask_for_failover(machine: &mut Machine, fault: PathFault, is_busy: bool, heal
     machine.send(suspicion(machine, &fault, true));
     machine.fence();
     Ok(())
+}
+
+/// The same with no fault.
+fn ask_for_rebuild(machine: &mut Machine, reason: &Error) {
+    machine.suspect(OutageKind::Planned, reason);
+    machine.send(SessionMsg::Rebuild { epoch: machine.epoch(), reason: reason.into() });
+    machine.fence();
 }
 
 fn suspicion(machine: &Machine, fault: &PathFault, is_certain: bool) -> SessionMsg {

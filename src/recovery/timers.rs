@@ -77,6 +77,13 @@ pub const PATHS: Timing = Timing {
 /// One whose port has changed waits this long for it to come back, unless it is used.
 pub const IDLE_MOVE_DELAY: Duration = ms(2000);
 
+// Staging.
+
+/// A connection gives its staging memory back once that has been empty for this long.
+pub const STAGING_IDLE: Duration = ms(5000);
+/// While others wait for that memory, its credits may stay unanswered for this long.
+pub const STAGING_TURN: Duration = ms(200);
+
 // Stalls.
 
 /// A queue that has just drained lets a probe through before a tick has seen the data go.

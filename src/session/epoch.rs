@@ -6,8 +6,9 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::nics::Nics;
-use super::{Session, flush, memory};
-use crate::comm::ProgressMark;
+use super::staging::{self, StagingMemory, Step};
+use super::{Session, flush, memory, reach};
+use crate::comm::{Distance, ProgressMark};
 use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
 use crate::error::{Cause, Error, Result, error};
@@ -17,12 +18,17 @@ use crate::path::routes::Route;
 use crate::rdma::cq_cache::CqCache;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::fault::PathFault;
+use crate::rdma::loopback::Loopback;
 use crate::rdma::qp_set::QpSet;
 use crate::rdma::setup::RetiredQps;
 use crate::recovery::Event;
 use crate::recovery::timers::UNRESOLVED_FOR;
-use crate::transfer::Delivered;
+use crate::transfer::receiver::staging::{Need, StagingPolicy};
+use crate::transfer::{Delivered, Role};
 use crate::verbs::Address;
+
+/// The size of LL128's buffer in NCCL, unless the user sets it. RCCL's is smaller.
+const LL128_BUFFSIZE: usize = 4_915_200;
 
 pub struct EpochResources {
     factory: QpFactory,
@@ -36,6 +42,7 @@ pub struct EpochResources {
     retired: Vec<Doomed>,
     /// Of the epoch that runs, or ran last. `None` until one has.
     progress_at_resume: Option<ProgressMark>,
+    staging: Option<Box<StagingMemory>>,
 }
 
 /// Data QPs or loopback QPs, until they are destroyed.
@@ -59,6 +66,7 @@ impl EpochResources {
             next: None,
             retired,
             progress_at_resume: None,
+            staging: None,
         }
     }
 
@@ -85,12 +93,23 @@ impl EpochResources {
             .build(session, &rails, params)
             .map_err(|error| PathFault { rail: None, error })
             .and_then(|(qps, ours)| {
-                let register = if self.running.is_empty() { memory::move_to } else { memory::prepare_move };
-                register(session, nics_of(&rails))?;
+                match self.running.is_empty() {
+                    true => self.move_memory(session, &rails)?,
+                    false => memory::prepare_move(session, nics_of(&rails))?,
+                }
                 Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
             });
         self.cqs.keep_only(&session.device.members);
         Ok(Event::QpsCreated(created))
+    }
+
+    fn move_memory(&mut self, session: &Session, rails: &[(Arc<Nic>, Address)]) -> Result<(), PathFault> {
+        let is_far = |nic: &Nic| !reach::is_near(session, nic);
+        let loopback = || flush::loopback(session, &self.nics, &self.factory, rails).only(is_far);
+        let mut far = rails.iter().any(|(nic, _)| is_far(nic)).then(loopback);
+        let moved = memory::move_to(session, nics_of(rails), &mut far);
+        self.destroy_loopback_later(session, far.and_then(Loopback::release));
+        moved
     }
 
     fn build(
@@ -151,10 +170,14 @@ impl EpochResources {
     pub fn resume(&mut self, session: &Session) {
         self.running = self.next_nics().collect();
         let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
-        let (flushes_itself, unused) = flush::resume(session, &self.nics, &self.factory, &rails);
-        if let Some(unused) = unused {
-            let left = session.nics().first().map_or(0, |&nic| nic as u8);
-            self.destroy_later(session, left, unused);
+        let distance = self.distance(session, &rails);
+        if session.role == Role::Receiver {
+            // The setting speaks of the NIC that NCCL chose.
+            let flushes = !self.factory.config.gdr_flush_disable
+                || matches!(distance, Distance::Far(_))
+                || self.staging.is_some();
+            let loopback = flushes.then(|| flush::loopback(session, &self.nics, &self.factory, &rails));
+            self.destroy_loopback_later(session, flush::resume(session, loopback));
         }
         session.collect_counters();
         if self.progress_at_resume.is_some() {
@@ -163,10 +186,38 @@ impl EpochResources {
         }
         let progress = session.with_comm(|comm| {
             let arrived = comm.progress_mark().arrived;
-            comm.resume(qps, ours.params.layout, flushes_itself);
+            comm.resume(qps, ours.params.layout, distance, session.memory.reach.fault());
             ProgressMark { acknowledged: 0, arrived }
         });
         self.progress_at_resume = Some(progress.unwrap_or_default());
+    }
+
+    fn distance(&self, session: &Session, rails: &[(Arc<Nic>, Address)]) -> Distance {
+        if rails.iter().all(|(nic, _)| reach::is_near(session, nic)) {
+            return Distance::Near;
+        }
+        let config = &self.factory.config;
+        Distance::Far((!config.far_gpu_moves && !config.proto_excludes_ll128).then(|| StagingPolicy {
+            lines: session.devices.ll128_lines,
+            max_len: config.ll128_buffsize.unwrap_or(0).max(LL128_BUFFSIZE) as u64,
+            trusts_absent_hint: config.optional_recv_completion,
+        }))
+    }
+
+    /// What staging waits for. After the session has ended, what has arrived is still copied.
+    pub fn staging_step(&mut self, session: &Session, has_ended: bool) -> Step {
+        staging::next_step(session, &mut self.staging, &self.nics, has_ended || !self.running.is_empty())
+    }
+
+    /// It can block. False if the session must wait for its turn.
+    pub fn serve_staging(&mut self, session: &Session, need: Need) -> Result<bool> {
+        staging::serve(session, &mut self.staging, need, &self.nics, &self.factory)
+    }
+
+    /// Gives back the staging memory of a session that is reaped.
+    pub fn release_staging(&mut self, session: &Session) {
+        staging::stop(session);
+        self.staging = None;
     }
 
     /// Stops the QPs for a recovery, and flushes what their NICs wrote to the GPU.
@@ -189,9 +240,10 @@ impl EpochResources {
             stopped.and(fatal.map_or(Ok(()), Err))?;
         }
         let delivered = session.with_comm(|comm| comm.delivered())?;
+        staging::stop(session);
         flush::final_flush(session)?;
         // Only memory that was registered since the move was prepared can fail here. A rebuild then says why.
-        self.next = next.filter(|next| memory::move_to(session, nics_of(&next.rails)).is_ok());
+        self.next = next.filter(|next| self.move_memory(session, &next.rails).is_ok());
         Ok(Event::Fenced { delivered, made_progress, has_next: self.next.is_some() })
     }
 
@@ -223,6 +275,13 @@ impl EpochResources {
     fn destroy_now(&self, session: &Session, retired: RetiredQps) -> Result<()> {
         let destroyed = retired.destroy(|nic| self.nics.ports.is_lost(nic));
         destroyed.inspect_err(|error| session.status.lock().failed_fence = Some(error.clone()))
+    }
+
+    fn destroy_loopback_later(&mut self, session: &Session, unused: Option<Box<dyn Send>>) {
+        if let Some(unused) = unused {
+            let left = session.nics().first().map_or(0, |&nic| nic as u8);
+            self.destroy_later(session, left, unused);
+        }
     }
 
     /// Destroying a QP can take seconds on a dead link, so a recovery leaves drained ones to another thread.

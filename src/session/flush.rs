@@ -5,35 +5,35 @@
 
 use std::sync::Arc;
 
+use super::Session;
 use super::nics::Nics;
-use super::{Session, memory};
 use crate::device::Nic;
 use crate::error::Result;
 use crate::rdma::factory::QpFactory;
 use crate::rdma::loopback::Loopback;
-use crate::transfer::Role;
 use crate::verbs::Address;
 
-/// Gives a receiver the loopback of an epoch that is about to run. Returns whether Keel must flush each receive itself,
-/// and any loopback QPs that it was the last to use.
-pub(super) fn resume(
+/// The loopback QPs of an epoch on `rails`. It makes no verbs call.
+pub(super) fn loopback(
     session: &Session,
     nics: &Nics,
     factory: &QpFactory,
     rails: &[(Arc<Nic>, Address)],
-) -> (bool, Option<Box<dyn Send>>) {
-    if session.role != Role::Receiver || factory.config.gdr_flush_disable {
-        return (false, None);
-    }
+) -> Loopback {
     // A QP that all peers share counts against none of them.
     let factory = QpFactory { owner: session.peers.me.key, ..factory.clone() };
     let inventory = nics.ports.inventory();
-    let loopback = nics.loopbacks.loopback(&factory, rails, |nic| inventory.nics[nic.index].revision);
+    nics.loopbacks.loopback(&factory, rails, |nic| inventory.nics[nic.index].revision)
+}
+
+/// Gives a receiver the loopback of an epoch that is about to run, unless it is not to flush. Returns any loopback QPs
+/// that it was the last to use.
+pub(super) fn resume(session: &Session, loopback: Option<Loopback>) -> Option<Box<dyn Send>> {
     // Its next flush would otherwise queue for a worker, behind the other moves. That flush reports any failure.
     let has_flushed = session.with_comm(|comm| comm.flusher.has_flushed()).unwrap_or(false);
-    let readers = has_flushed.then(|| loopback.open(0).ok()).flatten();
+    let readers = loopback.as_ref().filter(|_| has_flushed).and_then(|loopback| loopback.open(0).ok());
     let last = session.with_comm(|comm| comm.flusher.resume(loopback, readers)).ok().flatten();
-    (rails.iter().any(|(nic, _)| !memory::is_near(session, nic)), last.and_then(Loopback::release))
+    last.and_then(Loopback::release)
 }
 
 pub(super) fn awaits_readers(session: &Session) -> bool {

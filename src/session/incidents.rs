@@ -30,7 +30,8 @@ const MAX_NAMED_PEERS: usize = 3;
 pub enum Kind {
     Fault,
     Failback,
-    Drill,
+    /// New QPs on the same path, as for a drill.
+    Rebuild,
     /// Something is amiss with a path that works, and this is its topic.
     PathWarning(String),
 }
@@ -40,7 +41,7 @@ impl Kind {
     pub fn of_move(cause: Cause) -> Self {
         match cause {
             Cause::Failback => Self::Failback,
-            Cause::Drill => Self::Drill,
+            Cause::Drill | Cause::StagingLimit => Self::Rebuild,
             _ => Self::Fault,
         }
     }
@@ -158,7 +159,7 @@ impl Member {
         incident.resumed == 1
     }
 
-    /// Only NICs that are too far from the session's GPU still work. True for the incident's first.
+    /// Only NICs that cannot reach the session's GPU still work. True for the incident's first.
     pub fn note_far_nics(&self) -> bool {
         !std::mem::replace(&mut self.incident.lock().has_told_of_far_nics, true)
     }
@@ -202,7 +203,7 @@ impl Incident {
         self.waiting += 1;
         (self.last_report, self.has_news) = (now, true);
         // With one peer, the first session's lines have said it all. A drill has a summary of its own.
-        if (self.peers.len() > 1 || self.is_mixed) && self.kind != Kind::Drill {
+        if (self.peers.len() > 1 || self.is_mixed) && self.kind != Kind::Rebuild {
             self.widespread_since.get_or_insert(now);
         }
     }
@@ -230,7 +231,7 @@ impl Display for Incident {
         let now_on = self.now_on.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
         match &self.kind {
             Kind::PathWarning(topic) => write!(f, "summary: {peers} had the warning about {topic}")?,
-            Kind::Failback | Kind::Drill => write!(
+            Kind::Failback | Kind::Rebuild => write!(
                 f,
                 "summary: {sessions} connections with {peers} have moved back, the slowest in {longest} ms, and are on \
                  {now_on}"

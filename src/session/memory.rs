@@ -1,25 +1,21 @@
-//! `regMr` and `deregMr`, and the NICs that a session's memory lets it use.
+//! `regMr` and `deregMr`, and the move of a session's memory to other NICs.
 
 use std::os::fd::RawFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::limits::Limit;
+use super::reach::Reach;
 use super::registrations::{Entry, Registrations};
-use super::{Session, flush};
+use super::{Session, flush, staging};
 use crate::comm::{Comm, Use};
-use crate::config::Config;
-use crate::control::message::SessionMsg;
 use crate::device::{MemoryKind, Nic, Request, Rights};
-use crate::error::{Kind, Result, error};
+use crate::error::{Result, error};
 use crate::handle::Handle;
-use crate::observe::origin::at_this_host;
-use crate::path::NicSet;
-use crate::path::planner::TOO_FAR_FOR_GPU;
 use crate::rdma::fault::PathFault;
+use crate::rdma::loopback::Loopback;
 use crate::recovery::Outcome;
 use crate::transfer::Role;
 use crate::transfer::memory::{Region, unknown_handle};
@@ -40,25 +36,21 @@ pub struct RegMrArgs {
 /// What a session has registered, and on what terms.
 pub(super) struct Memory {
     pub registrations: Mutex<Registrations>,
-    /// A copy of what `registrations` says, for those who must not wait for a slow `regMr`.
-    has_gpu_memory: AtomicBool,
-    /// GPU memory may go beyond the PCIe switch of the NIC for which NCCL chose LL128, and whether to flush.
-    allows_far_nics: bool,
+    pub reach: Reach,
     /// The peer is this process.
     is_loopback: bool,
     limit: Arc<Limit>,
 }
 
 impl Memory {
-    pub fn new(config: &Config, role: Role, limit: &Arc<Limit>, is_loopback: bool) -> Self {
+    pub fn new(role: Role, limit: &Arc<Limit>, is_loopback: bool) -> Self {
         Self {
             registrations: Mutex::new(Registrations::new(if role == Role::Sender {
                 Mr::lkey
             } else {
                 Mr::rkey
             })),
-            has_gpu_memory: AtomicBool::new(false),
-            allows_far_nics: config.far_gpu_moves || config.proto_excludes_ll128,
+            reach: Reach::default(),
             is_loopback,
             limit: limit.clone(),
         }
@@ -87,12 +79,6 @@ fn register_with(session: &Session, args: &RegMrArgs, rights: Rights) -> Result<
     let reservation = session.memory.limit.take_shared(session.peer.key, bytes, region)?;
 
     let mut registrations = session.memory.registrations.lock();
-    if let Some(far) = registrations.rails().iter().find(|nic| on_gpu && !may_hold_gpu_memory(session, nic)) {
-        let far = at_this_host(&far.name);
-        let error =
-            error!(GpuTooFar, "it runs on {far}, as the NIC that NCCL chose has no path. {TOO_FAR_FOR_GPU}");
-        return Err(error.with_kind(Kind::InvalidUsage));
-    }
     let handle = registrations.add(Entry::new(registration, on_gpu, reservation), |keys| {
         session.with_comm(|comm| {
             if on_gpu && session.role == Role::Receiver {
@@ -101,7 +87,9 @@ fn register_with(session: &Session, args: &RegMrArgs, rights: Rights) -> Result<
             comm.regions.insert(Region { address: address as u64, len: len as u64, on_gpu, keys })
         })?
     })?;
-    update_allowed_nics(session, &registrations);
+    if on_gpu {
+        session.memory.reach.check_new(session, handle);
+    }
     Ok(handle)
 }
 
@@ -125,6 +113,7 @@ pub fn deregister(session: &Session, memory: Handle) -> Result<()> {
              that process's log"
         );
         session.abort(Outcome::Failed, error.secondary());
+        staging::stop(session);
         if session.with_comm(|comm| comm.flusher.is_busy())? {
             flush::stop(session);
         }
@@ -132,7 +121,9 @@ pub fn deregister(session: &Session, memory: Handle) -> Result<()> {
     let mut registrations = session.memory.registrations.lock();
     session.with_comm(|comm| comm.regions.remove(memory))?;
     let entry = registrations.remove(memory);
-    update_allowed_nics(session, &registrations);
+    if !registrations.has_gpu_memory() {
+        session.memory.reach.allow_all(session);
+    }
     drop(registrations);
     session.count_incidents(|| entry.map(drop)).ok_or_else(|| unknown_handle(memory))?;
     // Another holder may keep the MR alive. After an error, NCCL does not free the buffer.
@@ -172,35 +163,27 @@ pub(super) fn linger(session: &Session, is_busy: impl Fn(&Comm) -> bool) -> bool
 /// Registers all of a running session's memory on the NICs of a move too. With none, it gives that move up.
 pub(super) fn prepare_move(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
     let mut registrations = session.memory.registrations.lock();
-    check_distance(session, &registrations, &rails)?;
     let prepared = registrations.prepare(rails);
     trim_later(session, &registrations);
     prepared
 }
 
 /// Registers all of a fenced session's memory on the NICs of its next epoch, and gives the comm the new keys.
-pub(super) fn move_to(session: &Session, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
+///
+/// `far` is the loopback of those that are far from the GPU. It is left with the one that is no longer needed.
+pub(super) fn move_to(
+    session: &Session,
+    rails: Vec<Arc<Nic>>,
+    far: &mut Option<Loopback>,
+) -> Result<(), PathFault> {
     let mut registrations = session.memory.registrations.lock();
-    check_distance(session, &registrations, &rails)?;
     let keys = registrations.move_to(rails);
     trim_later(session, &registrations);
     let keys = keys?;
     let rekey =
         |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
-    session.with_comm(rekey).map_err(|error| PathFault { rail: None, error })
-}
-
-fn check_distance(
-    session: &Session,
-    registrations: &Registrations,
-    rails: &[Arc<Nic>],
-) -> Result<(), PathFault> {
-    match rails.iter().position(|nic| !may_hold_gpu_memory(session, nic)) {
-        Some(rail) if registrations.has_gpu_memory() => {
-            Err(PathFault { rail: Some(rail as u8), error: error!(GpuTooFar, "{TOO_FAR_FOR_GPU}") })
-        }
-        _ => Ok(()),
-    }
+    session.with_comm(rekey).map_err(|error| PathFault { rail: None, error })?;
+    session.memory.reach.check_all(session, far)
 }
 
 /// Deregistering can block, above all on a NIC that the session has left for a fault.
@@ -213,36 +196,4 @@ fn trim_later(session: &Session, registrations: &Registrations) {
             session.count_incidents(|| session.memory.registrations.lock().trim(&session.device.members));
         }
     });
-}
-
-/// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.
-pub(super) fn is_near(session: &Session, nic: &Nic) -> bool {
-    session.device.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
-}
-
-fn may_hold_gpu_memory(session: &Session, nic: &Nic) -> bool {
-    session.memory.allows_far_nics || is_near(session, nic)
-}
-
-pub(super) fn allowed_nics(session: &Session) -> NicSet {
-    if !session.memory.has_gpu_memory.load(Ordering::Acquire) {
-        return NicSet::ALL;
-    }
-    session
-        .devices
-        .nics()
-        .iter()
-        .filter(|nic| may_hold_gpu_memory(session, nic))
-        .map(|nic| nic.index)
-        .collect()
-}
-
-/// The sender chooses the path, so a receiver tells it.
-fn update_allowed_nics(session: &Session, registrations: &Registrations) {
-    let has_some = registrations.has_gpu_memory();
-    if session.memory.has_gpu_memory.swap(has_some, Ordering::AcqRel) != has_some
-        && session.role == Role::Receiver
-    {
-        session.send(SessionMsg::AllowedNics(allowed_nics(session)));
-    }
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::pool::Pool;
+use super::staging_budget::StagingBudget;
+use crate::config::Config;
 use crate::device::{Devices, Nic};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
@@ -28,13 +30,15 @@ pub struct Nics {
     pub ports: Arc<dyn Ports>,
     pub workers: Arc<Pool>,
     pub loopbacks: LoopbackTable,
+    pub staging: Arc<StagingBudget>,
     pub routes: Mutex<RouteTable>,
 }
 
 impl Nics {
-    pub fn new(devices: &Arc<Devices>, ports: Arc<dyn Ports>, workers: &Arc<Pool>) -> Self {
+    pub fn new(config: &Config, devices: &Arc<Devices>, ports: Arc<dyn Ports>, workers: &Arc<Pool>) -> Self {
         let (devices, workers) = (devices.clone(), workers.clone());
-        Self { devices, ports, workers, loopbacks: Default::default(), routes: Mutex::default() }
+        let staging = StagingBudget::new(config.max_staging_bytes);
+        Self { devices, ports, workers, staging, loopbacks: Default::default(), routes: Mutex::default() }
     }
 
     /// The NIC at a position in this process's inventory.

@@ -60,6 +60,7 @@ impl Reaper {
         if session.status.lock().end.is_some() {
             self.observer.on_remove(session);
         }
+        epoch.release_staging(session);
         flush::stop(session);
         self.observer.on_reap(session);
         session.collect_counters();
@@ -67,7 +68,7 @@ impl Reaper {
         registrations.clear();
         let slot = session.lease.slot.lock().take();
         drop(registrations);
-        drop((slot, self.sessions.remove(session), reservation));
+        drop((slot, session.memory.reach.release(), self.sessions.remove(session), reservation));
         session.status.lock().handover = Handover::Reaped;
     }
 }

@@ -11,8 +11,9 @@ use super::log::SessionLog;
 use super::nics::Nics;
 use super::probe::ProbeQps;
 use super::reaper::Reaper;
+use super::staging::Step;
 use super::table::SessionTable;
-use super::{Handover, Notification, Session, flush, memory};
+use super::{Handover, Notification, Session, flush};
 use crate::comm::Comm;
 use crate::control::message::{EpochMsg, SessionMsg};
 use crate::control::peer::Liveness;
@@ -86,8 +87,8 @@ impl SessionTask {
             return Ok(Progress::AwaitsShares);
         }
         if self.pending.has_ended {
-            // What a peer sent before it left must still be flushed.
-            return Ok(self.open_readers(session));
+            // What a peer sent before it left must still be copied and flushed.
+            return self.serve_comm(session);
         }
         let has_run = self.recovery.machine().has_run();
         let death = death.map(|death| if has_run { death } else { death.context("cannot connect") });
@@ -109,27 +110,39 @@ impl SessionTask {
         }
         let next_poll =
             self.pending.next_poll.take().into_iter().chain(self.probes.next_poll(Instant::now())).min();
-        if let Some(time) = next_poll.filter(|&time| self.pending.timer.is_none_or(|timer| time < timer)) {
-            session.at(*self.pending.timer.insert(time), |session| session.wake_as(Priority::Background));
-        }
+        self.wake_at(session, next_poll);
         // Last, since a fence finishes every flush by itself.
-        Ok(self.open_readers(session))
+        self.serve_comm(session)
     }
 
-    /// Gives the comm its loopback QPs, if a flush waits for them.
-    fn open_readers(&self, session: &Session) -> Progress {
+    fn wake_at(&mut self, session: &Session, time: Option<Instant>) {
+        if let Some(time) = time.filter(|&time| self.pending.timer.is_none_or(|timer| time < timer)) {
+            session.at(*self.pending.timer.insert(time), |session| session.wake_as(Priority::Background));
+        }
+    }
+
+    /// Gives the comm the loopback QPs and the staging memory for which its requests wait.
+    fn serve_comm(&mut self, session: &Arc<Session>) -> Result<Progress> {
+        let acquire = || {
+            let shares =
+                Share::of_qps(session.nics().into_iter().map(|nic| nic as u8), session.peer.host_id());
+            session.workers.acquire(session.id, shares, Priority::Failover)
+        };
         if flush::awaits_readers(session) {
-            let nics = session.nics().into_iter().map(|nic| nic as u8);
-            if !session.workers.acquire(
-                session.id,
-                Share::of_qps(nics, session.peer.host_id()),
-                Priority::Failover,
-            ) {
-                return Progress::AwaitsShares;
+            if !acquire() {
+                return Ok(Progress::AwaitsShares);
             }
             flush::open_readers(session);
         }
-        Progress::Done
+        match self.epoch.staging_step(session, self.pending.has_ended) {
+            Step::Serve(_) if !acquire() => return Ok(Progress::AwaitsShares),
+            // It runs again for the next need, or for the fault that it has met.
+            Step::Serve(need) if self.epoch.serve_staging(session, need)? => session.wake(),
+            Step::Serve(_) => {}
+            Step::Rebuild(reason) => session.post(Event::Rebuild(reason)),
+            Step::WaitUntil(time) => self.wake_at(session, time),
+        }
+        Ok(Progress::Done)
     }
 
     /// Carries out the actions that are left, and then handles the events that are in the inbox now.
@@ -218,7 +231,7 @@ impl SessionTask {
             },
         };
         let (local, remote) = (self.nics.ports.inventory(), peer.inventory.lock().clone());
-        let (allowed_nics, paths) = (memory::allowed_nics(session), &mut *peer.paths.lock());
+        let (allowed_nics, paths) = (session.memory.reach.allowed_nics(), &mut *peer.paths.lock());
         let routes = &self.nics.routes;
         self.recovery.handle(
             event,
@@ -311,6 +324,7 @@ impl SessionTask {
                 drop(session.with_comm(|comm| comm.accept_late_sends(session.handle.slot())));
             }
         }
+        drop(session.with_comm(Comm::finish_staging));
         let failure = self.log.fail_comm(session, outcome, error);
         if outcome != Outcome::PeerClosed {
             let failure = outcome.is_failure().then(|| (&failure).into());

@@ -10,5 +10,6 @@ pub mod hint;
 pub mod interface;
 pub mod lock;
 pub mod mappings;
+pub mod pages;
 pub mod random;
 pub mod thread;

@@ -65,6 +65,10 @@ impl Regions {
         handle.index() != 0 && self.0.get(handle).is_some()
     }
 
+    pub fn get(&self, handle: Handle) -> Option<&Region> {
+        self.0.get(handle)
+    }
+
     pub fn set_keys(&mut self, handle: Handle, keys: Keys) {
         if let Some(region) = self.0.get_mut(handle) {
             region.keys = keys;

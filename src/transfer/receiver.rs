@@ -1,10 +1,12 @@
 //! The receiving end: advertises buffers as credits, and adds up what arrives in them.
 
+pub mod staging;
 mod window;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use self::staging::{CopyQueues, Hint, Landing, Staging};
 use self::window::Window;
 use super::credit::{Credit, Format, Ring};
 use super::imm_data::{Arrival, ImmData, MIN_LONG};
@@ -85,6 +87,23 @@ impl Receive {
         self.unfilled == 0
     }
 
+    fn has_arrived(&self, position: usize, window: &Window) -> bool {
+        window.has_arrived(self.first_sequence + position as u64)
+    }
+
+    /// Writes the credit of one of its buffers.
+    fn prepare(&self, position: usize, landing: &Landing, format: Format, ring: &Ring, regions: &Regions) {
+        let mut target = self.targets[position];
+        let keys = match landing.addresses[position] {
+            Some(address) => {
+                target.buffer.address = address;
+                &landing.keys
+            }
+            None => &regions.of(&target.buffer).keys,
+        };
+        target.prepare(format, ring, self.first_sequence + position as u64, keys, self.count);
+    }
+
     #[inline(always)]
     fn open(&mut self, count: u8, first_sequence: u64) {
         (self.count, self.unfilled) = (count, count);
@@ -115,11 +134,14 @@ pub struct Receiver {
     parts_per_stripe: u32,
     /// The depth of each QP's receive queue.
     recv_depth: u8,
-    /// How many messages full receive queues can take.
+    /// How many messages full receive queues can take. With `staging` it is 0, and so `limit` turns every receive
+    /// away from [`Self::try_receive`].
     max_awaited: u8,
     window: Window,
     /// The indices of the receives that have not entered the window.
     waiting: VecDeque<u8>,
+    /// Only on a NIC that is far from the GPU, and until what came through it has been copied.
+    staging: Option<Box<Staging>>,
 }
 
 impl Receiver {
@@ -141,6 +163,7 @@ impl Receiver {
             max_awaited: WINDOW as u8,
             window: Window::new(),
             waiting: VecDeque::with_capacity(MAX_REQUESTS),
+            staging: None,
         }
     }
 
@@ -232,7 +255,7 @@ impl Receiver {
         &mut self,
         qps: Option<&mut impl RecvQueues>,
         regions: &Regions,
-        count: usize,
+        (count, hint): (usize, Hint),
         mut buffer_and_tag: impl FnMut(usize) -> Result<(Buffer, i32)>,
     ) -> Result<Handle> {
         let (first, count) = (self.posted, count.min(MAX_GROUP));
@@ -247,6 +270,9 @@ impl Receiver {
             }
         }
         receive.open(count as u8, first);
+        if let Some(staging) = &mut self.staging {
+            staging.note_post(handle.index(), hint);
+        }
         if receive.targets().iter().any(|target| target.buffer.len >= MIN_LONG) {
             self.expect_long_parts();
         }
@@ -268,9 +294,13 @@ impl Receiver {
         self.limit = self.limit.saturating_sub((before - self.max_awaited).into());
     }
 
-    /// A group must fit. Where that overdraws a very shallow queue, the sender's NIC retries until this end polls.
     fn set_max_awaited(&mut self) {
-        self.max_awaited = (self.recv_depth >> u8::from(self.expects_long_parts)).max(MAX_GROUP as u8);
+        self.max_awaited = if self.staging.is_some() { 0 } else { self.queue_capacity() };
+    }
+
+    /// A group must fit. Where that overdraws a very shallow queue, the sender's NIC retries until this end polls.
+    fn queue_capacity(&self) -> u8 {
+        (self.recv_depth >> u8::from(self.expects_long_parts)).max(MAX_GROUP as u8)
     }
 
     /// Whether as many credits are kept back as the sender holds.
@@ -298,25 +328,26 @@ impl Receiver {
 
     #[inline(never)]
     fn prepare_waiting(&mut self, qps: &mut impl RecvQueues, regions: &Regions) {
-        if self.posted > self.limit && self.limit < self.window.oldest() + u64::from(self.max_awaited) {
+        let full = self.window.oldest() + u64::from(self.queue_capacity());
+        if self.posted > self.limit && self.limit < full {
             self.replenish(qps);
         }
+        let limit = if self.staging.is_some() { full } else { self.limit };
         if self.prepared < self.window.end() {
-            self.prepare_again(qps.own_ring(), regions);
+            self.prepare_again(qps.own_ring(), regions, limit);
         }
         // A group enters the window whole, or the sender could wait for a tag that is not advertised.
-        let (ring, format) = (qps.own_ring(), self.format);
         while let Some(&index) = self.waiting.front()
-            && let receive = &self.receives[index.into()]
-            && self.window.end() + u64::from(receive.count) <= self.limit
+            && let count = self.receives[index.into()].targets().len()
+            && self.prepared == self.window.end()
+            && self.prepared + count as u64 <= limit
+            && let Some(landing) = self.landing(index, regions)
         {
-            let first = self.window.end();
-            for (position, target) in (0u8..).zip(receive.targets()) {
-                let sequence = first + u64::from(position);
-                target.prepare(format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
-                self.window.assign(sequence, index, position.into());
+            for position in 0..count {
+                self.receives[index.into()].prepare(position, &landing, self.format, qps.own_ring(), regions);
+                self.window.assign(self.prepared + position as u64, index, position);
             }
-            self.window.admit(first, receive.targets().len());
+            self.window.admit(self.prepared, count);
             self.prepared = self.window.end();
             self.waiting.pop_front();
         }
@@ -325,16 +356,21 @@ impl Receiver {
     /// Prepares the credits of an earlier epoch. There are gaps where messages had arrived, and the new queues may be
     /// too shallow for all.
     #[cold]
-    fn prepare_again(&mut self, ring: &Ring, regions: &Regions) {
-        let end = self.window.end().min(self.limit);
-        for sequence in self.prepared.max(self.window.oldest())..end {
-            if let Some(slot) = self.window.awaited(slot_of(sequence)) {
-                let receive = &self.receives[slot.receive()];
-                let target = &receive.targets[slot.position()];
-                target.prepare(self.format, ring, sequence, &regions.of(&target.buffer).keys, receive.count);
+    fn prepare_again(&mut self, ring: &Ring, regions: &Regions, limit: u64) {
+        self.prepared = self.prepared.max(self.window.oldest());
+        while self.prepared < self.window.end().min(limit) {
+            if let Some(&mut slot) = self.window.awaited(slot_of(self.prepared)) {
+                let Some(landing) = self.landing(slot.receive() as u8, regions) else { return };
+                self.receives[slot.receive()].prepare(slot.position(), &landing, self.format, ring, regions);
             }
+            self.prepared += 1;
         }
-        self.prepared = self.prepared.max(end);
+    }
+
+    /// `None` if the receive must wait for staging memory.
+    fn landing(&mut self, index: u8, regions: &Regions) -> Option<Landing> {
+        let Some(staging) = &mut self.staging else { return Some(Landing::default()) };
+        staging.landing(index, &self.receives[index.into()], &self.window, regions)
     }
 
     /// Sends the prepared credits, as far as there is room.
@@ -523,6 +559,7 @@ impl Receiver {
                 self.deliver(slot_of(sequence), size)?;
             }
         }
+        self.forget_awaited_staging();
         Ok(())
     }
 
@@ -537,6 +574,46 @@ impl Receiver {
         self.recv_depth = recv_depth.clamp(MAX_GROUP, WINDOW) as u8;
         self.set_max_awaited();
         self.note_full_queues();
+    }
+}
+
+/// Staging.
+impl Receiver {
+    pub fn staging(&self) -> Option<&Staging> {
+        self.staging.as_deref()
+    }
+
+    pub fn staging_mut(&mut self) -> Option<&mut Staging> {
+        self.staging.as_deref_mut()
+    }
+
+    /// Has every receive go through [`Self::receive`] and staging. [`Self::resume`] must follow.
+    pub fn begin_staging(&mut self) -> &mut Staging {
+        self.staging.get_or_insert_with(|| Box::new(Staging::new()))
+    }
+
+    /// No receive may hold a slot.
+    pub fn end_staging(&mut self) {
+        self.staging = None;
+        self.set_max_awaited();
+    }
+
+    pub fn copy_staged(&mut self, qps: &mut impl CopyQueues, regions: &Regions) {
+        if let Some(staging) = &mut self.staging {
+            staging.advance(&self.receives, &self.window, qps, regions);
+        }
+    }
+
+    /// Frees the staging memory of messages that have not arrived, and now never will in this epoch.
+    pub fn forget_awaited_staging(&mut self) {
+        if let Some(staging) = &mut self.staging {
+            staging.forget_awaited(&self.receives, &self.window);
+        }
+    }
+
+    /// The receives that hold staging memory.
+    pub fn staged(&self) -> impl Iterator<Item = &Receive> {
+        self.staging.iter().flat_map(|staging| staging.held()).map(|index| &self.receives[index])
     }
 }
 

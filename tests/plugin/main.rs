@@ -31,6 +31,7 @@ mod registration;
 mod released;
 mod rig;
 mod sessions;
+mod staging;
 mod transfers;
 mod traps;
 mod verbs_calls;

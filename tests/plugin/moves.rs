@@ -7,7 +7,7 @@ use softverbs_control::{CallFault, Loss};
 use crate::rig::*;
 
 const SLOT: usize = 20_000;
-const ALLOWING_FAR_MOVES: [(&str, &str); 3] =
+const WITHOUT_STAGING: [(&str, &str); 3] =
     [("NCCL_PROTO", "^LL128"), ("NCCL_PROTO", "Simple"), ("NCCL_KEEL_FAR_GPU_MOVES", "1")];
 
 #[test]
@@ -157,41 +157,8 @@ fn cut_switch(rig: &Rig, devices: [&str; 2]) {
 }
 
 #[test]
-fn gpu_memory_holds_a_session_under_its_pcie_switch_until_a_port_returns() {
-    for (switch, path) in [(["soft0", "soft1"], "soft1 -> soft2"), (["soft2", "soft3"], "soft0 -> soft3")] {
-        case().run(|rig, net| {
-            let pair = net.pair(0, 2)?;
-            let (source, target) = rig.allocate_both(&pair, Memory::Gpu, SLOT)?;
-            cut_switch(rig, switch);
-            eventually("the reason for the hold", || {
-                count_warnings(&["PCIe switch", "NCCL_KEEL_FAR_GPU_MOVES"]) > 0
-            });
-            eventually("both ends' hold", || {
-                sessions().iter().all(|session| session["state"] == "recovering")
-            });
-            rig.fabric.link(switch[1]).up();
-            await_path(path);
-            deliver(&pair, &source, &target, SLOT, 1)
-        });
-    }
-}
-
-#[test]
-fn a_hold_for_gpu_memory_ends_with_its_reason_and_spares_host_memory() {
-    case().set("NCCL_KEEL_HOLD_MSEC", 1000).set("NCCL_PROTO", "LL128,Simple").run(|rig, net| {
-        let (pair, on_host) = (net.pair(0, 2)?, net.pair(0, 2)?);
-        let target = Memory::DmaBuf.allocate(&pair.recv, SLOT, true)?;
-        let receive = pair.recv.recv(target.all(), 0)?;
-        cut_switch(rig, ["soft2", "soft3"]);
-        let cause = ["NCCL_KEEL_HOLD_MSEC", "PCIe switch", "NCCL_PROTO=^LL128"];
-        refused(receive.wait_for(TIMEOUT), Code::REMOTE_ERROR, &cause);
-        on_host.transfer(SLOT, 1)
-    });
-}
-
-#[test]
-fn a_far_move_can_be_allowed_and_keel_then_flushes_by_itself() {
-    for (variable, value) in ALLOWING_FAR_MOVES {
+fn on_a_far_nic_keel_flushes_by_itself() {
+    for (variable, value) in WITHOUT_STAGING {
         case().set(variable, value).run(|rig, net| {
             let pair = net.pair(0, 2)?;
             let early = rig.allocate_both(&pair, Memory::Gpu, SLOT)?;
@@ -208,30 +175,9 @@ fn a_far_move_can_be_allowed_and_keel_then_flushes_by_itself() {
 }
 
 #[test]
-fn a_session_that_has_moved_far_takes_no_gpu_memory() {
-    case().run(|rig, net| {
-        let pair = net.pair(0, 2)?;
-        rig.fabric.link("soft2").down();
-        await_path("-> soft3");
-        rig.allocate_both(&pair, Memory::Gpu, SLOT)
-            .and_then(|(source, target)| deliver(&pair, &source, &target, SLOT, 1))?;
-        rig.fabric.link("soft3").down();
-        await_far_move();
-        for memory in [Memory::Gpu, Memory::DmaBuf] {
-            refused(
-                memory.allocate(&pair.recv, SLOT, true),
-                Code::INVALID_USAGE,
-                &["it runs on soft", "PCIe switch"],
-            );
-        }
-        pair.transfer(SLOT, 2)
-    });
-}
-
-#[test]
 fn a_move_passes_over_a_nic_that_cannot_take_the_memory() {
     let topology = Topology::infiniband(4).device(3, |device| device.dma_buf = false);
-    case_on(topology).set("NCCL_KEEL_FAR_GPU_MOVES", 1).run(|rig, net| {
+    case_on(topology).run(|rig, net| {
         let pair = net.pair(0, 2)?;
         let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, SLOT)?;
         rig.fabric.link("soft2").down();

@@ -33,16 +33,6 @@ fn memory_gets_the_fewest_rights_and_only_its_own_bytes() {
 }
 
 #[test]
-fn gpu_memory_that_is_never_flushed_cannot_be_read() {
-    case().set("NCCL_GDR_FLUSH_DISABLE", 1).run(|rig, net| {
-        let pair = net.pair(0, 1)?;
-        let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, 1000)?;
-        assert_eq!(mrs_of(rig, &target)[0].access & !RELAXED_ORDERING, LOCAL_WRITE | REMOTE_WRITE);
-        finish(&begin(&pair, &source, &target, 1000)?).map(drop)
-    });
-}
-
-#[test]
 fn control_memory_and_queue_pairs_get_the_fewest_rights() {
     case().run(|rig, net| {
         let pair = net.pair(0, 1)?;
@@ -59,7 +49,7 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
         };
         let [sender, receiver] =
             ["soft0", "soft1"].map(|device| move |rights: u32| (device.to_owned(), rights));
-        let (ring, flushed_byte, staging) = (LOCAL_WRITE | REMOTE_WRITE, LOCAL_WRITE, REMOTE_READ);
+        let (ring, flushed_byte, own_ring) = (LOCAL_WRITE | REMOTE_WRITE, LOCAL_WRITE, REMOTE_READ);
         let empty_target = LOCAL_WRITE | REMOTE_WRITE;
         assert_eq!(
             sorted(mrs.collect()),
@@ -68,10 +58,10 @@ fn control_memory_and_queue_pairs_get_the_fewest_rights() {
                 sender(empty_target),
                 receiver(flushed_byte),
                 receiver(empty_target),
-                receiver(staging)
+                receiver(own_ring)
             ]
         );
-        let (flusher, fetched_qp) = (REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
+        let (flusher, fetched_qp) = (REMOTE_WRITE | REMOTE_READ, REMOTE_WRITE | REMOTE_READ);
         assert_eq!(sorted(qps.collect()), [sender(REMOTE_WRITE), receiver(flusher), receiver(fetched_qp)]);
         Ok(())
     });

@@ -193,14 +193,24 @@ impl RecvComm {
     /// One call of `irecv` for a group of tagged buffers; `None` if it declined.
     #[inline]
     pub fn irecv(&self, group: &[(Slice<'_>, c_int)]) -> Result<Option<Request>> {
+        self.irecv_over(Raw::JUNK, group)
+    }
+
+    /// Posts one buffer as NCCL posts LL and LL128 from v9.
+    pub fn recv_needing_no_completion(&self, slice: Slice<'_>, tag: c_int) -> Result<Request> {
+        self.irecv_over(Raw::OPTIONAL_COMPLETION, &[(slice, tag)])?.ok_or(Error::Contract("irecv declined"))
+    }
+
+    /// `slot` is what the request holds before the call.
+    #[inline]
+    fn irecv_over(&self, slot: Raw, group: &[(Slice<'_>, c_int)]) -> Result<Option<Request>> {
         let columns = Columns::of(group.iter().map(|&(slice, _)| slice));
         let mut tags = [JUNK_INT; MAX_RECVS];
         tags.iter_mut().zip(group).for_each(|(to, &(_, tag))| *to = tag);
         let Columns { count, data, sizes, handles } = &columns;
         let sizes = &sizes[..group.len()];
         // SAFETY: the slices are registered, and their memory stays until they are deregistered.
-        let outcome =
-            unsafe { self.0.0.table.irecv(self.raw(), *count, data, sizes, &tags, handles, Raw::JUNK) };
+        let outcome = unsafe { self.0.0.table.irecv(self.raw(), *count, data, sizes, &tags, handles, slot) };
         self.request("irecv", group.len(), outcome)
     }
 

@@ -134,7 +134,9 @@ fn a_credit_that_found_its_queue_full_goes_with_the_first_room() {
     receiver.resume(QpLayout::SINGLE_QP, WINDOW);
     for message in 0..=queues.room {
         let buffer = buffers.open(message, 8).1;
-        receiver.receive(Some(&mut queues), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
+        receiver
+            .receive(Some(&mut queues), &buffers.regions, (1, Default::default()), |_| Ok((buffer, 0)))
+            .unwrap();
     }
     assert!(receiver.has_backlog());
     queues.room = 1;
@@ -150,7 +152,9 @@ fn long_buffers_get_only_as_many_credits_as_have_two_receive_work_requests() {
         receiver.resume(QpLayout::SINGLE_QP, WINDOW);
         for message in 0..2 * WINDOW {
             let buffer = buffers.open(message, len).1;
-            receiver.receive(Some(&mut queues), &buffers.regions, 1, |_| Ok((buffer, 0))).unwrap();
+            receiver
+                .receive(Some(&mut queues), &buffers.regions, (1, Default::default()), |_| Ok((buffer, 0)))
+                .unwrap();
         }
         assert_eq!(2 * WINDOW - queues.room, credits);
     }

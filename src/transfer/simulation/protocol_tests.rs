@@ -25,7 +25,11 @@ fn receiver_with_capacity(counts: &[usize], len: u32) -> (Receiver, Vec<Handle>)
     let (mut fabric, regions, buffer) =
         (Fabric::new(params), Regions::new(0), Buffer { len, ..Buffer::default() });
     receiver.resume(params.layout, WINDOW);
-    let receive = |&count| receiver.receive(Some(&mut fabric), &regions, count, |_| Ok((buffer, 0))).unwrap();
+    let receive = |&count| {
+        receiver
+            .receive(Some(&mut fabric), &regions, (count, Default::default()), |_| Ok((buffer, 0)))
+            .unwrap()
+    };
     let handles = counts.iter().map(receive).collect();
     (receiver, handles)
 }

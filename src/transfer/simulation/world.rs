@@ -173,8 +173,9 @@ impl<'a> World<'a> {
             }
             self.receiver.try_receive::<false>(*qps, targets.len(), with_region)
         });
-        let handle =
-            prepared.unwrap_or_else(|| self.receiver.receive(qps, regions, targets.len(), target).unwrap());
+        let handle = prepared.unwrap_or_else(|| {
+            self.receiver.receive(qps, regions, (targets.len(), Default::default()), target).unwrap()
+        });
         self.receives.push(OpenReceive { handle, group, slots });
         self.groups_posted += 1;
     }

@@ -1,4 +1,4 @@
-/* A library that holds a logger, as NCCL does. With RELEASE defined it also tells its version. */
+/* A library that holds a logger, as NCCL does. With RELEASE defined it also tells its version. With HIP it is RCCL. */
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -25,4 +25,8 @@ int ncclGetVersion(int *version) {
   *version = RELEASE;
   return 0;
 }
+#endif
+
+#ifdef HIP
+int hipGetDevice(int *device) { return *device = 0; }
 #endif

@@ -3,9 +3,8 @@
 use std::thread;
 use std::time::Duration;
 
-use keel_rig::Memory;
 use keel_rig::fabric::Fault::{self, *};
-use keel_rig::fabric::Wiring::{Flat, Rails};
+use keel_rig::fabric::Wiring::Rails;
 use keel_rig::fabric::{A0, B0, B1, Backend, Nic, Side};
 use nix::sys::signal::Signal;
 
@@ -25,7 +24,6 @@ pub fn cases() -> Vec<Case> {
     let on = Setup::on;
     let short_hold = || Setup::one_nic().with("NCCL_KEEL_HOLD_MSEC", "2500");
     let no_recovery = || on(Rails).with("NCCL_KEEL_RECOVERY", "0");
-    let on_gpu = || Setup { memory: [Memory::Gpu; 2], ..on(Flat) };
     vec![
         Case::new("jam_on_one_rail", on(Rails), |job| jam(job, &[(B0, JAM)])),
         Case::new("jam_on_every_rail", on(Rails), |job| jam(job, &[(B0, JAM), (B1, JAM)])),
@@ -35,15 +33,6 @@ pub fn cases() -> Vec<Case> {
         load("slow_member_of_a_fused_device", on(Rails).fused(), (B1, SLOW)),
         hold("hold_ends_after_a_pulled_cable", short_hold(), (B0, Cable), "is not usable"),
         hold("hold_ends_after_silent_loss", short_hold(), (A0, DataLost), "was acknowledged"),
-        hold(
-            "hold_ends_under_gpu_memory",
-            on_gpu().with("NCCL_KEEL_HOLD_MSEC", "2500"),
-            (B0, Cable),
-            "LL128",
-        )
-        .only_on(Backend::Softverbs),
-        Case::new("gpu_memory_moves_far_without_ll128", on_gpu().with("NCCL_PROTO", "^LL128"), far_move)
-            .only_on(Backend::Softverbs),
         refusal("no_recovery_from_a_pulled_cable", no_recovery(), (B0, Cable)),
         refusal("no_recovery_from_silent_loss", no_recovery(), (A0, DataLost)),
     ]
@@ -88,15 +77,13 @@ fn jam(job: &mut Scenario, faults: &[(Nic, Fault)]) {
 }
 
 fn hold(name: &str, setup: Setup, fault: (Nic, Fault), cause: &'static str) -> Case {
-    let is_on_gpu = setup.memory.contains(&Memory::Gpu);
     Case::new(name, setup, move |job| {
         job.start();
         job.inject(&[fault]);
         let words =
             ["no path came back within 2.5 s", "NCCL_KEEL_HOLD_MSEC", "History: at 0.0 s", "Tried:", cause];
         job.expect_failure(&words);
-        let lines: [&[&str]; 2] = [&[FAULT], &["holding, although other NICs are up", "NCCL_PROTO"]];
-        job.end(Side::A).expect_warnings(&lines[..1 + usize::from(is_on_gpu)])
+        job.end(Side::A).expect_warnings(&[&[FAULT]])
     })
 }
 
@@ -110,12 +97,6 @@ fn stopped_peer(job: &mut Scenario) {
     thread::sleep(2 * LOAD_TIME);
     job.end(Side::B).rank.signal(Signal::SIGCONT);
     expect_recovery(job, &[A0, B0])
-}
-
-fn far_move(job: &mut Scenario) {
-    job.start();
-    job.inject(&[(B0, Cable)]);
-    expect_recovery(job, &[B1])
 }
 
 fn refusal(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {

@@ -31,11 +31,21 @@ fn a_cable_fails_over_to_the_nic_beside_it() {
 }
 
 #[test]
-fn without_ll128_an_h100_host_fails_over_to_a_far_nic() {
-    let steps = "init all-reduce=400000 start=400000 0@link-down=soft0 finish sizes=100000 destroy no-leaks";
-    Job::new("")
-        .env("NCCL_PROTO", "^LL128")
-        .run("keel", steps)
-        .assert_passed()
-        .assert_says("recovered after");
+fn ll128_on_a_far_nic_is_right_only_with_staging() {
+    let steps =
+        "init all-reduce=100000 start=100000 0@link-down=soft0 finish all-reduce=100000,5 destroy no-leaks";
+    let job = Job::new("").env("NCCL_PROTO", "LL128").env("NCCL_MAX_NCHANNELS", "2");
+    job.run("keel", steps).assert_passed().assert_says("recovered after");
+    job.env("NCCL_KEEL_FAR_GPU_MOVES", "1").run("keel", steps).assert_failed().assert_says("is wrong");
+}
+
+/// Without PXN, each GPU sends through its own NIC to every other's.
+#[test]
+fn an_all_to_all_crosses_rails_that_do_not_meet() {
+    for (machine, release) in [("rail-only", "2.32.3"), ("rail-only-roce", "2.23.4")] {
+        let job = Job::new(&format!("--machine {machine} --gpus 2 --nccl {release}"));
+        let job = job.env("NCCL_PXN_DISABLE", "1").env("NCCL_MAX_NCHANNELS", "2");
+        let outcome = job.run("keel", "init all-to-all=100 all-to-all=100000 destroy no-leaks");
+        outcome.assert_passed().assert_says("which NCCL chose, does not work");
+    }
 }
