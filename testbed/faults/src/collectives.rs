@@ -1,15 +1,15 @@
 //! Checked collectives under real NCCL, which `keel-job` runs with one rank on each side. It needs softverbs.
 
-use std::fs;
 use std::io::{BufRead, BufReader, pipe};
-use std::process::Child;
+use std::process::{Child, Command};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, fs, thread};
 
 use keel_driver::{DEFAULT_TIMEOUT, build_dir};
 use keel_rig::fabric::{Fault, Layout, Nic, Side};
 use keel_rig::{Cluster, Keel};
+use serde_json::Value;
 use softverbs_control::Placement;
 
 use crate::cases::recovering::{MOVED, RECOVERED};
@@ -33,6 +33,8 @@ const SETTINGS: [(&str, &str); 4] = [
 pub struct Setup {
     pub layout: Layout,
     pub sides: &'static [Side],
+    /// NCCL's, with its table.
+    pub release: (u32, &'static str),
     pub settings: Vec<(&'static str, &'static str)>,
 }
 
@@ -58,13 +60,17 @@ impl Collectives {
             cluster.command(Side::A, &variables, &[build_dir().join("keel-job").to_str().unwrap()]);
         // Each wait here has its own limit.
         command.args(["--hosts", &setup.sides.len().to_string(), "--timeout", "1000000"]);
+        command.args(["--nccl", setup.release.1]);
         for (rank, &side) in setup.sides.iter().enumerate() {
             command.arg(format!(
                 "{rank}@env=NCCL_IB_HCA=={}",
                 cluster.names(&setup.layout.nics_of(side)).join(",")
             ));
         }
-        command.arg(format!("env=NCCL_NET_PLUGIN={}", Keel::path().display()));
+        // Not every release takes a path.
+        if env::var_os(Keel::PATH_VARIABLE).is_some() {
+            command.arg(format!("env=NCCL_NET_PLUGIN={}", Keel::path().display()));
+        }
         let rounds = format!("sizes-until={MAX_WORDS},{}", cluster.path(STOP_FILE).display());
         command.args(["init", &rounds, "destroy", "no-leaks"]);
 
@@ -75,6 +81,28 @@ impl Collectives {
             BufReader::new(reader).lines().map_while(Result::ok).try_for_each(|line| sender.send(line))
         });
         Self { launcher, lines, cluster, transcript: Transcript::new(), totals: Totals::default() }
+    }
+
+    /// Waits until every connection between the hosts of these two NICs runs on them.
+    pub fn await_failback(&mut self, one: Nic, other: Nic) {
+        let ([one, other], began) = ([one, other].map(|nic| self.cluster.name(nic)), Instant::now());
+        let primaries = [format!("{one} -> {other} (MTU 4096)"), format!("{other} -> {one} (MTU 4096)")];
+        loop {
+            let mut status = Command::new(build_dir().join("keel"));
+            status.args(["status", "--json", "--dir"]).arg(self.cluster.path("sockets"));
+            let status: Value = serde_json::from_slice(&status.output().unwrap().stdout).unwrap();
+            let sessions = status["processes"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .flat_map(|rank| rank["sessions"].as_array().unwrap());
+            let paths: Vec<_> = sessions.map(|session| session["path"].as_str().unwrap()).collect();
+            if !paths.is_empty() && paths.iter().all(|path| primaries.iter().any(|primary| path == primary)) {
+                return;
+            }
+            assert!(began.elapsed() < DEFAULT_TIMEOUT, "hang: no failback from {paths:?}");
+            self.sleep(Duration::from_millis(300));
+        }
     }
 
     /// Takes in one line of output, if one comes by the deadline.

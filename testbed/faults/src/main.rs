@@ -35,7 +35,12 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Mode {
     /// Runs the cases whose names contain one of the filters, or all.
-    Test { filters: Vec<String> },
+    Test {
+        filters: Vec<String>,
+        /// Also those that CI leaves out for their time.
+        #[arg(long)]
+        all: bool,
+    },
     /// Repeats the cases that measure a pause, and prints the ranges against the targets.
     Bench {
         filters: Vec<String>,
@@ -55,9 +60,9 @@ fn main() -> Result<()> {
         unsafe { env::set_var(Keel::PATH_VARIABLE, path) };
     }
     match mode {
-        Mode::Test { filters } => {
+        Mode::Test { filters, all } => {
             let mut cases = cases::matching(&filters, size);
-            cases.retain(|case| case.is_test);
+            cases.retain(|case| case.is_test && (all || !case.is_slow));
             runner.run(&cases).map(drop)
         }
         Mode::Bench { filters, repeats } => {

@@ -109,7 +109,7 @@ fn table_for(case: &Case) -> u32 {
         Body::Pair(setup, _) if setup.chosen.len() > 2 => FUSION_SINCE,
         Body::Pair(..) | Body::Star(..) => *VERSIONS.start(),
         // NCCL chooses it.
-        Body::Collectives(..) => *VERSIONS.end(),
+        Body::Collectives(setup, _) => return setup.release.0,
     };
     oldest + case.name.bytes().map(u32::from).sum::<u32>() % (VERSIONS.end() - oldest + 1)
 }

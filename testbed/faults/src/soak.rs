@@ -143,7 +143,7 @@ impl Draw {
 
     /// Three hosts with GPUs, where the fabric has them.
     fn gpu_layout(&self) -> Layout {
-        let hosts = if self.is_on_softverbs { Hosts::Gpu(LinkLayer::Ethernet) } else { Hosts::Plain };
+        let hosts = if self.is_on_softverbs { Hosts::Twins(LinkLayer::Ethernet) } else { Hosts::Plain };
         Layout { hosts, ..self.layout }
     }
 
@@ -234,7 +234,7 @@ fn nccl(draw: Draw, mut rng: Rng) -> Case {
     // The second fuses the two NICs of a host.
     settings.push(("NCCL_NET_MERGE_LEVEL", rng.pick(&["LOC", "PXB"])));
     let sides = &[Side::A, Side::B, Side::C][..rng.pick(&[2, 3])];
-    let setup = collectives::Setup { layout: draw.gpu_layout(), sides, settings };
+    let setup = collectives::Setup { layout: draw.gpu_layout(), sides, release: (12, "2.32.3"), settings };
     Case::collectives(draw.name("nccl"), setup, move |job| {
         job.await_traffic();
         draw.set_costs(&job.cluster);

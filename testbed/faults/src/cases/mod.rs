@@ -1,6 +1,7 @@
 //! The cases. After each, the runner ends the streams and checks the processes for leaks.
 
 mod finding;
+mod hgx;
 mod hosts;
 mod limits;
 pub mod recovering;
@@ -26,6 +27,8 @@ pub struct Case {
     pub name: String,
     pub body: Body,
     pub is_test: bool,
+    /// It is tested only with `--all`.
+    pub is_slow: bool,
     /// It records a figure for the benchmark.
     pub is_timed: bool,
     /// The other back end cannot show it.
@@ -50,7 +53,7 @@ impl Case {
     }
 
     fn of(name: String, body: Body) -> Self {
-        Self { name, body, is_test: true, is_timed: false, only_on: None }
+        Self { name, body, is_test: true, is_slow: false, is_timed: false, only_on: None }
     }
 
     pub fn runs_on(&self, backend: Backend) -> bool {
@@ -72,6 +75,7 @@ impl Case {
 
 pub fn matching(filters: &[String], size: Size) -> Vec<Case> {
     let groups = [
+        ("hgx", hgx::cases()),
         ("limits", limits::cases()),
         ("finding", finding::cases()),
         ("recovering", recovering::cases()),

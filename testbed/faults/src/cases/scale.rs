@@ -99,7 +99,12 @@ pub fn cases(size: Size) -> Vec<Case> {
 fn setup(link_layer: LinkLayer, gap_ms: u64) -> Setup {
     let gap = Duration::from_millis(gap_ms);
     Setup {
-        layout: Layout { hosts: Hosts::Gpu(link_layer), wiring: Wiring::Flat, rails: 8, ..Layout::ONE_RAIL },
+        layout: Layout {
+            hosts: Hosts::Twins(link_layer),
+            wiring: Wiring::Flat,
+            rails: 8,
+            ..Layout::ONE_RAIL
+        },
         traffic: Traffic { depth: 4, max_size: 512, is_pooled: true, gap: Some(gap), ..Traffic::default() },
         hub_only_receives: false,
         poll_interval: gap / 10,

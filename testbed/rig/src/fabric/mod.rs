@@ -15,7 +15,7 @@ use crate::in_guest;
 pub enum Side {
     A,
     B,
-    /// Only among [`Hosts::Gpu`].
+    /// Not among [`Hosts::Plain`].
     C,
 }
 
@@ -29,6 +29,8 @@ pub const A0: Nic = Nic { side: Side::A, rail: 0 };
 pub const A1: Nic = Nic { side: Side::A, rail: 1 };
 pub const B0: Nic = Nic { side: Side::B, rail: 0 };
 pub const B1: Nic = Nic { side: Side::B, rail: 1 };
+/// The rail of an `hgx` host's front-end NIC, which has a switch and a subnet of its own.
+pub const FRONT_END: usize = 8;
 pub const NICS: [Nic; 4] = [A0, A1, B0, B1];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,8 +47,10 @@ pub enum Wiring {
 pub enum Hosts {
     /// Two, with one or two RoCE NICs. On softverbs, side a's share a PCIe switch and side b's do not.
     Plain,
-    /// On softverbs: three that are alike, with up to eight NICs. Each two share a PCIe switch with a GPU.
-    Gpu(LinkLayer),
+    /// On softverbs: three of its `hgx` machine. Each of eight NICs is alone with a GPU, and [`FRONT_END`] is slow.
+    Hgx(LinkLayer),
+    /// On softverbs: three with up to eight NICs, of which each two share a PCIe switch with a GPU.
+    Twins(LinkLayer),
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +69,10 @@ impl Layout {
 
     pub const fn two_rails(wiring: Wiring) -> Self {
         Self { hosts: Hosts::Plain, wiring, small_mtu: None, rails: 2, is_instant: false }
+    }
+
+    pub const fn hgx(link_layer: LinkLayer, wiring: Wiring) -> Self {
+        Self { hosts: Hosts::Hgx(link_layer), rails: FRONT_END + 1, ..Self::two_rails(wiring) }
     }
 
     pub fn nics_of(self, side: Side) -> Vec<Nic> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use softverbs_control::{Device, Gid, GidType, LinkLayer, Loss, Placement, Topology};
 
-use super::{Fabric, Fault, Hosts, Layout, Nic, Wiring};
+use super::{FRONT_END, Fabric, Fault, Hosts, Layout, Nic, Wiring};
 
 /// Without a delay no work would ever be in flight when a fault strikes.
 const CABLE_DELAY: Duration = Duration::from_micros(300);
@@ -24,8 +24,10 @@ impl Soft {
     pub fn new(layout: Layout) -> Self {
         let mut topology = Topology::default();
         topology.devices = layout.nics().map(|nic| device(nic, layout)).collect();
-        if layout.hosts == Hosts::Plain {
-            topology.gpus.clear();
+        match layout.hosts {
+            Hosts::Plain => topology.gpus.clear(),
+            Hosts::Hgx(link_layer) => topology.gpus = Topology::hgx(link_layer).gpus,
+            Hosts::Twins(_) => {}
         }
         let fabric = topology.start();
         let (placement, delay) = if layout.is_instant {
@@ -90,7 +92,8 @@ impl Fabric for Soft {
 fn device(nic: Nic, layout: Layout) -> Device {
     let mut device = match layout.hosts {
         Hosts::Plain => Device::new([[0, 1], [4, 6]][nic.side as usize][nic.rail], LinkLayer::Ethernet),
-        Hosts::Gpu(link_layer) => Device::new(nic.rail, link_layer),
+        Hosts::Hgx(link_layer) => Topology::hgx(link_layer).devices.swap_remove(nic.rail),
+        Hosts::Twins(link_layer) => Device::new(nic.rail, link_layer),
     };
     device.name = name(nic);
     let port = &mut device.ports[0];
@@ -99,7 +102,7 @@ fn device(nic: Nic, layout: Layout) -> Device {
         port.gids =
             vec![Some(Gid { address: link_local, kind: GidType::RoceV2 }), Some(gid(nic, layout.wiring))];
     }
-    port.switch = if layout.wiring == Wiring::Flat { 0 } else { nic.rail as u8 };
+    port.switch = if layout.wiring == Wiring::Flat && nic.rail != FRONT_END { 0 } else { nic.rail as u8 };
     if layout.small_mtu == Some(nic) {
         port.mtu = SMALL_MTU;
     }
@@ -111,6 +114,6 @@ fn name(nic: Nic) -> String {
 }
 
 fn gid(nic: Nic, wiring: Wiring) -> Gid {
-    let subnet = if wiring == Wiring::Rails { nic.rail as u8 } else { 0 };
+    let subnet = if wiring == Wiring::Rails || nic.rail == FRONT_END { nic.rail as u8 } else { 0 };
     Gid::ipv4([10, 77, subnet, 10 * nic.rail as u8 + nic.side as u8 + 1], GidType::RoceV2)
 }
