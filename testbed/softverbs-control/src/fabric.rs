@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use crate::dir::FabricDir;
 use crate::instance::{Softverbs, library_dir, library_path};
 use crate::protocol::{Command, Verb};
-use crate::shared::{Costs, Event, PortState, SharedState};
+use crate::shared::{Costs, Event, GID_TABLE_LEN, PortState, SharedState};
 use crate::sysfs;
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
@@ -39,6 +39,20 @@ pub enum Loss {
     Data = 1,
     /// Writes land and the receiver gets its completions, but the sender never hears of it.
     Acks = 2,
+}
+
+/// What is wrong with one entry of a RoCE port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum GidFault {
+    None = 0,
+    /// Nothing resolves from it or to it, as on a VLAN that the switch lacks. Its own port still reaches it.
+    Unresolved = 1,
+    /// It resolves, and RoCE from it or to it is dropped.
+    Dropped = 2,
+    /// It is another network namespace's: verbs lists it, and sysfs hides it.
+    Foreign = 3,
+    /// The same, and a move to RTR from it gives `ENODEV`.
+    ForeignAndRefused = 4,
 }
 
 /// The order in which the bytes of one write land.
@@ -252,6 +266,34 @@ impl Link<'_> {
             .expect("cannot update sysfs");
         self.state().set_gid(index, gid);
         self.raise_event(EVENT_GID_CHANGE);
+    }
+
+    /// Adds an entry as Linux does, at the first empty index to which no QP still refers. Returns that index.
+    pub fn add_gid(self, gid: Gid) -> usize {
+        let is_free =
+            |&index: &usize| self.gid(index).is_none() && self.state().gid_users(index).load(Relaxed) == 0;
+        let index = (0..GID_TABLE_LEN).find(is_free).expect("the GID table is full");
+        self.set_gid(index, Some(gid));
+        index
+    }
+
+    /// It lasts until the entry is next changed.
+    pub fn set_gid_fault(self, index: usize, fault: GidFault) {
+        let is_hidden = matches!(fault, GidFault::Foreign | GidFault::ForeignAndRefused);
+        let shown = self.gid(index).filter(|_| !is_hidden);
+        sysfs::set_gid(&self.fabric.sysfs(), self.device, self.number, index, shown)
+            .expect("cannot update sysfs");
+        self.state().set_gid_fault(index, fault);
+        self.fabric.shared().changed();
+    }
+
+    /// Gives this port's interface an `arp_ignore` of 0, in the imitation of `/proc` beside that of `/sys`, and has it
+    /// answer for `other`. Addresses of `other` then resolve, but what is sent to them is lost. False mends that.
+    pub fn answer_arp_for(self, other: Link, answers: bool) {
+        sysfs::set_arp_ignore(&self.fabric.sysfs(), self.device, self.number, (!answers).into())
+            .expect("cannot update procfs");
+        other.state().is_misresolved.store(answers, Relaxed);
+        self.fabric.shared().changed();
     }
 
     /// Kills the whole device for good: an event, all its QPs in error, and `EIO` for new objects.

@@ -16,7 +16,7 @@ pub mod shared;
 mod sysfs;
 mod topology;
 
-pub use fabric::{EVENT_DEVICE_FATAL, Fabric, Link, Loss, Placement};
+pub use fabric::{EVENT_DEVICE_FATAL, Fabric, GidFault, Link, Loss, Placement};
 pub use gpu::GpuBuffer;
 pub use instance::{Softverbs, library_dir, library_path};
 pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, SlowCalls, Verb, WorkFault, WorkRecord};

@@ -12,12 +12,13 @@ use std::{io, ptr};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
+use crate::fabric::GidFault;
 use crate::protocol::Verb;
 pub use crate::topology::GID_TABLE_LEN;
 use crate::topology::{Gid, GidType, MAX_PORTS, Topology};
 
 /// Raised with any change to this file's layout or to the library's arena.
-pub const LAYOUT_VERSION: u32 = 2;
+pub const LAYOUT_VERSION: u32 = 7;
 /// A member's number is the top byte of its QP numbers; 0 is not used.
 pub const MAX_MEMBERS: usize = 256;
 const EVENT_RING_LEN: usize = 4096;
@@ -59,6 +60,8 @@ pub struct PortState {
     /// When the rate-limited wire is next free: outwards, inwards.
     pub free_at_ns: [AtomicU64; 2],
     pub ignores_arp: AtomicBool,
+    /// Its addresses resolve to another port's MAC address.
+    pub is_misresolved: AtomicBool,
     /// Those of a device's first port count for the device.
     pub costs: Costs,
     gids: [GidEntry; GID_TABLE_LEN],
@@ -81,6 +84,9 @@ pub struct AtomicDuration {
 struct GidEntry {
     /// 0 for a hole, else the type plus 1.
     kind: AtomicU8,
+    fault: AtomicU8,
+    /// The QPs that were connected from this index.
+    users: AtomicU32,
     halves: [AtomicU64; 2],
 }
 
@@ -193,9 +199,24 @@ impl PortState {
         Some(Gid { address: Ipv6Addr::from_bits(high << 64 | low), kind })
     }
 
+    pub fn gid_users(&self, index: usize) -> &AtomicU32 {
+        &self.gids[index].users
+    }
+
+    pub fn gid_fault(&self, index: usize) -> GidFault {
+        use GidFault::*;
+        [None, Unresolved, Dropped, Foreign, ForeignAndRefused]
+            [usize::from(self.gids[index].fault.load(Relaxed))]
+    }
+
+    pub(crate) fn set_gid_fault(&self, index: usize, fault: GidFault) {
+        self.gids[index].fault.store(fault as u8, Relaxed);
+    }
+
     pub(crate) fn set_gid(&self, index: usize, gid: Option<Gid>) {
         let entry = &self.gids[index];
         entry.kind.store(0, SeqCst);
+        self.set_gid_fault(index, GidFault::None);
         if let Some(Gid { address, kind }) = gid {
             entry.halves[0].store((address.to_bits() >> 64) as u64, Relaxed);
             entry.halves[1].store(address.to_bits() as u64, Relaxed);

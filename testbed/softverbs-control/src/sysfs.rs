@@ -78,6 +78,11 @@ pub(crate) fn set_gid(
     if gid.kind == GidType::InfiniBand { Ok(()) } else { write(&interface, &netdev(device, number)) }
 }
 
+pub(crate) fn set_arp_ignore(root: &Path, device: &Device, number: u8, mode: u8) -> io::Result<()> {
+    let conf = root.with_file_name("proc/sys/net/ipv4/conf");
+    write(&conf.join(netdev(device, number)).join("arp_ignore"), &mode.to_string())
+}
+
 fn port_folder(root: &Path, device: &Device, number: u8) -> PathBuf {
     root.join(format!("class/infiniband/{}/ports/{number}", device.name))
 }

@@ -174,6 +174,9 @@ impl Qp {
                 slot.mtu.store(mtu_bytes(&new), Relaxed);
                 slot.pkey.store(node.ports[address.port].pkeys[usize::from(new.pkey_index)], Relaxed);
                 slot.open(new.rq_psn);
+                if let Some(users) = address.source_users(node) {
+                    users.fetch_add(1, Relaxed);
+                }
                 state.address = address;
             }
             (IBV_QPS_RTR, IBV_QPS_RTS) => state.sends.psn = new.sq_psn & COUNT_MASK,
@@ -200,6 +203,9 @@ impl Qp {
             self.recv_cq.forget(self.qpn);
         }
         self.slot().clear();
+        if let Some(users) = state.address.source_users(self.nic().node) {
+            users.fetch_sub(1, Relaxed);
+        }
         *state = State::new(self.capacity, state.listed);
         reusable
     }

@@ -1,12 +1,13 @@
 //! Addressing, and what the fabric does to the traffic of one QP.
 
 use std::net::Ipv6Addr;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use libc::{EINVAL, ENODATA, ETIMEDOUT};
+use libc::{EINVAL, ENODATA, ENODEV, ETIMEDOUT};
 use rdma_sys::ibv_ah_attr;
 use softverbs_control::shared::{GID_TABLE_LEN, SharedState};
-use softverbs_control::{Gid, LinkLayer, Loss};
+use softverbs_control::{Gid, GidFault, LinkLayer, Loss};
 
 use crate::node::Node;
 use crate::node::device::Nic;
@@ -67,6 +68,8 @@ impl Address {
         let mut address = Self { port, dlid: vector.dlid, global: None, to_itself };
         if vector.is_global != 0 {
             let source = nic.gid(vector.port_num.into(), vector.grh.sgid_index.into())?.ok_or(ENODATA)?;
+            let fault = nic.node.shared().ports[port].gid_fault(vector.grh.sgid_index.into());
+            require(fault != GidFault::ForeignAndRefused, ENODEV)?;
             let destination = Gid { address: destination_gid(vector), kind: source.kind };
             let is_ipv4 = |gid: Gid| gid.address.to_ipv4_mapped().is_some();
             require(is_ipv4(source) == is_ipv4(destination), EINVAL)?;
@@ -96,7 +99,38 @@ impl Address {
     /// A port's own address needs no ARP.
     fn resolves(&self, node: &Node) -> bool {
         let answers = |port: usize| !node.shared().ports[port].ignores_arp.load(Relaxed);
-        self.reachable_port(node).is_some_and(|to| to == self.port || answers(self.port) && answers(to))
+        self.reachable_port(node).is_some_and(|to| {
+            to == self.port
+                || answers(self.port) && answers(to) && !self.has_fault(node, to, GidFault::Unresolved)
+        })
+    }
+
+    /// Whether the GID at either end has the fault.
+    fn has_fault(&self, node: &Node, to: usize, fault: GidFault) -> bool {
+        let (from, to) = (&node.shared().ports[self.port], &node.shared().ports[to]);
+        self.global.is_some_and(|global| {
+            from.gid_fault(global.source_index) == fault
+                || (0..GID_TABLE_LEN)
+                    .any(|index| to.gid_fault(index) == fault && to.gid(index) == Some(global.destination))
+        })
+    }
+
+    /// What the two ends' addresses do to requests for another port.
+    fn loss(&self, node: &Node, to: usize) -> Option<Loss> {
+        let is_misresolved = |port: usize| node.shared().ports[port].is_misresolved.load(Relaxed);
+        let is_dropped = [GidFault::Unresolved, GidFault::Dropped]
+            .into_iter()
+            .any(|fault| self.has_fault(node, to, fault));
+        match to != self.port {
+            true if is_dropped || is_misresolved(to) => Some(Loss::Data),
+            true if is_misresolved(self.port) => Some(Loss::Acks),
+            _ => None,
+        }
+    }
+
+    /// The count of QPs that keep its source's index from being used again.
+    pub fn source_users<'a>(&self, node: &'a Node) -> Option<&'a AtomicU32> {
+        Some(node.shared().ports[self.port].gid_users(self.global?.source_index))
     }
 
     fn reachable_port(&self, node: &Node) -> Option<usize> {
@@ -126,7 +160,10 @@ impl Route {
         }
         let Some(to) = address.reachable_port(node) else { return clear };
         let ends = [address.port, to];
-        let loss = shared.loss[address.port][to].load(Relaxed);
+        let loss = match shared.loss[address.port][to].load(Relaxed) {
+            lost if lost == Loss::Data as u8 => lost,
+            other => address.loss(node, to).map_or(other, |loss| loss as u8),
+        };
         let [mtu_here, mtu_there] =
             ends.map(|id| node.ports[id].mtu.min(shared.ports[id].switch_mtu.load(Relaxed)));
         let cables = if to == address.port { &ends[..1] } else { &ends };

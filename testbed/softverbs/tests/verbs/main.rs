@@ -1,5 +1,6 @@
 //! Drives the built library through its C interface. Run `testbed/softverbs/build` first.
 
+mod addresses;
 mod costs;
 mod devices;
 mod enforcement;
