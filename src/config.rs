@@ -84,7 +84,7 @@ settings! {
     timeout: u8 = "NCCL_IB_TIMEOUT", "20", AckTimeout;
     /// How often the NIC retransmits before it reports an error.
     retry_cnt: u8 = "NCCL_IB_RETRY_CNT", "7", Clamped(7);
-    /// Pins the GID on RoCE ports. Automatic: chosen by address, for each port.
+    /// Pins RoCE ports to the address that has this index at `init`. Automatic: chosen by address and by probes, for each port.
     gid_index: Option<u8> = "NCCL_IB_GID_INDEX", "-1", OrAuto(Int(0, 255));
     /// The RoCE version to prefer.
     roce_version_num: u8 = "NCCL_IB_ROCE_VERSION_NUM", "2", Int(1, 2);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::ProcessKey;
 use crate::config::Config;
-use crate::device::MAX_NICS;
+use crate::device::{MAX_ADDRESSES, MAX_NICS};
 use crate::error::{Cause, End, Error, Kind};
 use crate::path::inventory::Inventory;
 use crate::path::table::Lateness;
@@ -89,10 +89,11 @@ pub enum SessionMsg {
     },
     /// To the sender: the receiver's NICs, without those that have proved unable to reach its GPU memory.
     AllowedNics(NicSet),
-    /// To the receiver: connect a QP on your `nic` to this one. `recovery/probes.rs` has the rest.
+    /// To the receiver: connect a QP at this GID of your `nic` to this one. `recovery/probes.rs` has the rest.
     Probe {
         number: u32,
         nic: u8,
+        gid_index: u8,
         mtu: u32,
         class: TrafficClass,
         from: QpInfo,
@@ -219,8 +220,9 @@ pub(super) fn sanitize(inventory: &mut Inventory) {
     inventory.nics.truncate(MAX_NICS);
     for nic in &mut inventory.nics {
         cut(&mut nic.name, MAX_NAME_LEN);
-        if let Err(reason) = &mut nic.address {
-            cut(reason, MAX_REASON_LEN);
+        nic.other_addresses.list.truncate(MAX_ADDRESSES - 1);
+        for text in nic.address.as_mut().err().into_iter().chain(&mut nic.arp_flux) {
+            cut(text, MAX_REASON_LEN);
         }
     }
 }

@@ -92,7 +92,15 @@ fn inventory(revision: u32) -> Inventory {
     let (name, address) = ("nic".to_owned(), Err("it is down".to_owned()));
     Inventory {
         host: "host".to_owned(),
-        nics: vec![NicState { name, address, revision, bond_members: 1, distances: vec![0] }],
+        nics: vec![NicState {
+            name,
+            address,
+            revision,
+            other_addresses: Default::default(),
+            arp_flux: None,
+            bond_members: 1,
+            distances: vec![0],
+        }],
     }
 }
 

@@ -1,5 +1,6 @@
 //! The host's NICs, the devices that NCCL sees, and the memory registered with them.
 
+mod arp;
 mod blocks;
 mod cables;
 mod cache;
@@ -8,6 +9,7 @@ mod diagnosis;
 mod discovery;
 mod gid;
 mod intern;
+mod netns;
 mod nic;
 mod offer;
 mod ranges;
@@ -19,11 +21,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
 
+pub use self::arp::ArpFlux;
 pub use self::blocks::{ControlBlock, Exposure};
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
 pub(crate) use self::conventions::{AcrossNuma, Conventions, LineSize, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
+pub(crate) use self::gid::MAX_ADDRESSES;
 pub use self::nic::Nic;
 pub use self::offer::{Device, MAX_MEMBERS};
 use crate::config::Config;
@@ -87,6 +91,11 @@ impl Devices {
         let rdma: Vec<_> = self.nics.iter().flat_map(|nic| nic.gid_addresses()).collect();
         let dirs: Vec<_> = self.nics.iter().map(|nic| &nic.dir).collect();
         cables::addresses_apart(&interface::named_addresses(), &rdma, &dirs)
+    }
+
+    /// For each of [`Self::nics`], another interface that may answer ARP for it.
+    pub fn arp_flux(&self) -> Vec<Option<ArpFlux>> {
+        arp::survey(&self.nics)
     }
 
     /// Why NCCL is told no plane ids, although `NCCL_IB_HCA` has some.

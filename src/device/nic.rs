@@ -9,13 +9,14 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::blocks::{ControlBlock, Exposure, Pools};
+use super::gid::{GidTable, Pin};
 use super::sysfs::{Bond, DeviceDir};
 use super::topology::PciLocation;
-use super::{Conventions, diagnosis, gid};
+use super::{Conventions, diagnosis, gid, netns};
 use crate::config::{Config, warn_once};
 use crate::error::{Cause, Error, Kind, Result, error};
 use crate::sys::descriptors::has_spare_descriptor;
-use crate::sys::interface::Interface;
+use crate::sys::interface::Interfaces;
 use crate::verbs::{Access, Address, Caps, Context, Gid, LinkLayer, Pd, PinnedPages, Port};
 
 /// The longest message of a port that reports no limit. Every known NIC takes this much.
@@ -66,16 +67,17 @@ pub struct Nic {
 
 /// What queries and events have shown of a port. No query runs under its lock.
 struct PortCache {
-    address: Result<Address>,
-    /// The last GID in use.
+    /// Those that the settings allow, best first. There is at least one.
+    addresses: Result<Vec<Address>>,
+    /// The last GID that was the best.
     last_gid: Option<[u8; 16]>,
     /// The last LID that was not 0.
     lid: u16,
     /// The GID table, also of a port that is down.
-    gids: Vec<Gid>,
+    gids: GidTable,
     /// Numbers the queries as they begin, and the events.
     last_number: u64,
-    /// The number of the one that `address` comes from, so that an older answer cannot overwrite it.
+    /// The number of the one that `addresses` come from, so that an older answer cannot overwrite it.
     source: u64,
 }
 
@@ -101,10 +103,10 @@ impl Nic {
         let nic = Self {
             index,
             cache: Mutex::new(PortCache {
-                address: Err(error!(Internal, "it has not been queried")),
+                addresses: Err(error!(Internal, "it has not been queried")),
                 last_gid: None,
                 lid: state.lid,
-                gids,
+                gids: GidTable::default(),
                 last_number: 0,
                 source: 0,
             }),
@@ -137,14 +139,20 @@ impl Nic {
         nic
     }
 
-    /// The address as of the last refresh or event, or why the NIC cannot be used now.
+    /// The best address as of the last refresh or event, or why the NIC cannot be used now.
     pub fn address(&self) -> Result<Address> {
-        self.address_or_reason().map_err(|error| error.context(format_args!("{self} is not usable")))
+        let best = self.addresses().map(|mut all| all.swap_remove(0));
+        best.map_err(|error| error.context(format_args!("{self} is not usable")))
     }
 
-    /// The same, with an error that does not name the NIC.
-    pub(crate) fn address_or_reason(&self) -> Result<Address> {
-        self.cache.lock().address.clone()
+    /// Every address that the settings allow, best first, and at least one. The error does not name the NIC.
+    pub fn addresses(&self) -> Result<Vec<Address>> {
+        self.cache.lock().addresses.clone()
+    }
+
+    /// The network interface that has one of its RoCE addresses, if sysfs tells.
+    pub fn interface_of(&self, address: &Address) -> Option<String> {
+        self.dir.gid_interface(self.port, address.gid_index).ok()?
     }
 
     /// The entry of the partition table for new QPs, as of the last refresh.
@@ -176,30 +184,37 @@ impl Nic {
     /// The IP addresses in its GID table.
     pub(super) fn gid_addresses(&self) -> Vec<IpAddr> {
         let is_roce = self.link_layer == LinkLayer::Ethernet;
-        self.cache.lock().gids.iter().filter(|_| is_roce).map(gid::ip).collect()
+        self.cache.lock().gids.all().filter(|_| is_roce).map(|entry| gid::ip(&entry)).collect()
     }
 
     /// Why the GID in use may not reach the peers.
     pub fn gid_warning(&self) -> Option<String> {
         let address = self.address().ok().filter(|_| self.link_layer == LinkLayer::Ethernet)?;
         let table = self.cache.lock().gids.clone();
-        let chosen = table.iter().find(|gid| gid.index == address.gid_index)?;
-        gid::routing_warning(chosen, &table, &self.config).map(|warning| format!("{self}: {warning}"))
+        let chosen = table.all().find(|gid| gid.index == address.gid_index)?;
+        table.routing_warning(&chosen, &self.config).map(|warning| format!("{self}: {warning}"))
     }
 
-    /// Queries the port and its tables again, which can block for a minute. True if [`Nic::address`] has changed.
+    /// Queries the port and its tables again, which can block for a minute. True if [`Nic::addresses`] have changed.
     pub fn refresh(&self) -> bool {
         let mut cache = self.cache.lock();
-        let (number, last_gid) = (cache.next_number(), cache.last_gid);
+        let (number, last_gid, mut table) = (cache.next_number(), cache.last_gid, cache.gids.clone());
         drop(cache);
         let state = self.context.query_port(self.port);
         let gids = state.as_ref().ok().and_then(|state| self.query_gids(state));
-        let address = match &state {
+        let is_roce = self.link_layer == LinkLayer::Ethernet;
+        let (is_fresh, interfaces) = (gids.is_some(), is_roce.then(|| Interfaces::list().ok()).flatten());
+        if let Some(gids) = gids {
+            table.update(gids, &self.config, |entry| {
+                netns::ownership(&self.dir, self.port, entry, interfaces.as_ref()?)
+            });
+        }
+        let addresses = match &state {
             Err(cause) => Err(error!(PortDown, "its port cannot be queried ({cause}); look in dmesg")),
             Ok(state) if !state.active => Err(self.inactive(state.state)),
-            Ok(state) => self.choose_address(state, gids.as_deref(), last_gid),
+            Ok(state) => self.choose_addresses(state, (&table, is_fresh), interfaces.as_ref(), last_gid),
         };
-        let address = address.map_err(|error| {
+        let addresses = addresses.map_err(|error| {
             // To NCCL a port of this host is no remote error.
             let kind = if error.cause() == Cause::PortDown { Kind::System } else { error.kind() };
             error.with_kind(kind)
@@ -213,21 +228,21 @@ impl Nic {
         if let Ok(Port { lid: lid @ 1.., .. }) = state {
             cache.lid = lid;
         }
-        if let Some(gids) = gids {
-            cache.gids = gids;
+        if is_fresh {
+            cache.gids = table;
         }
-        if let Ok(address) = &address {
-            cache.last_gid = Some(address.gid);
+        if let Ok(addresses) = &addresses {
+            cache.last_gid = Some(addresses[0].gid);
         }
-        std::mem::replace(&mut cache.address, address.clone()) != address
+        std::mem::replace(&mut cache.addresses, addresses.clone()) != addresses
     }
 
     /// Takes the port for down, as an event has said, until a refresh that begins later finds otherwise.
     pub(crate) fn note_port_error(&self) {
         let mut cache = self.cache.lock();
         cache.source = cache.next_number();
-        if cache.address.is_ok() {
-            cache.address = Err(self.inactive("down"));
+        if cache.addresses.is_ok() {
+            cache.addresses = Err(self.inactive("down"));
         }
     }
 
@@ -241,54 +256,69 @@ impl Nic {
             .then(|| self.context.gids(self.port, state, |index| self.dir.is_roce_v2(self.port, index)))
     }
 
-    /// The address of an active port.
-    fn choose_address(
+    /// The addresses of an active port.
+    fn choose_addresses(
         &self,
         state: &Port,
-        table: Option<&[Gid]>,
+        (table, is_fresh): (&GidTable, bool),
+        interfaces: Option<&Interfaces>,
         last_gid: Option<[u8; 16]>,
-    ) -> Result<Address> {
+    ) -> Result<Vec<Address>> {
         let link_layer = self.link_layer;
         // What cannot be read for lack of a descriptor has not changed, as far as anyone can tell.
-        let before = self.address().ok();
-        if before.is_none() || self.config.pkey_value.is_some() && has_spare_descriptor() {
+        let before = self.addresses().unwrap_or_default();
+        if before.is_empty() || self.config.pkey_value.is_some() && has_spare_descriptor() {
             self.find_pkey(state)?;
         }
-        let table = match (table, &before) {
-            (Some(table), _) => table.to_vec(),
-            (None, Some(before)) => return Ok(before.clone()),
-            (None, None) => self.cache.lock().gids.clone(),
-        };
-        let chosen = gid::choose(&table, link_layer, &self.config, last_gid)?;
-        let roce = link_layer == LinkLayer::Ethernet;
-        if roce && self.config.gid_index.is_some_and(|pinned| pinned != chosen.index) {
-            self.note_empty_entry("NCCL_IB_GID_INDEX");
+        if !is_fresh && !before.is_empty() {
+            return Ok(before);
         }
-        if roce
-            && last_gid != Some(chosen.raw)
-            && let Some(warning) = gid::routing_warning(&chosen, &table, &self.config)
+        let chosen = table.choose(link_layer, &self.config, last_gid)?;
+        let roce = link_layer == LinkLayer::Ethernet;
+        if roce {
+            self.warn_of_gid(table, &chosen[0], last_gid);
+        }
+        let prefix_len = |entry: &Gid| match interfaces {
+            Some(interfaces) => interfaces.with(gid::ip(entry))?.prefix_len(),
+            None => before.iter().find(|before| before.gid == entry.raw)?.prefix_len,
+        };
+        let address = |entry: &Gid| Address {
+            link_layer,
+            lid: state.lid,
+            gid: entry.raw,
+            gid_index: entry.index,
+            roce_v2: roce && entry.roce_v2,
+            needs_grh: state.needs_grh,
+            mtu: state.mtu,
+            prefix_len: prefix_len(entry),
+        };
+        Ok(chosen.iter().map(address).collect())
+    }
+
+    /// Warns of a setting that the best RoCE GID does not follow, or follows to its harm.
+    fn warn_of_gid(&self, table: &GidTable, best: &Gid, last_gid: Option<[u8; 16]>) {
+        const PIN: &str = "NCCL_IB_GID_INDEX";
+        match table.pin() {
+            Pin::Nothing if self.config.gid_index.is_some() => self.note_empty_entry(PIN),
+            Pin::Foreign(entry) => self.note_fallback(
+                PIN,
+                format_args!(
+                    "{PIN} picks {}, which belongs to another network namespace, so it uses {}; unset it",
+                    gid::describe(&entry),
+                    gid::describe(best)
+                ),
+            ),
+            Pin::Nothing | Pin::Follows(_) => {}
+        }
+        if last_gid != Some(best.raw)
+            && let Some(warning) = table.routing_warning(best, &self.config)
         {
-            let variable =
-                if self.config.gid_index.is_some() { "NCCL_IB_GID_INDEX" } else { "NCCL_IB_ADDR_RANGE" };
+            let variable = if let Pin::Follows(_) = table.pin() { PIN } else { "NCCL_IB_ADDR_RANGE" };
             match last_gid {
                 None => warn_once(variable, format_args!("{self}: {warning}")),
                 Some(_) => log::warn!("{self}: {warning}"),
             }
         }
-        let prefix_len = || match Interface::with(gid::ip(&chosen)) {
-            Ok(interface) => interface?.prefix_len(),
-            Err(_) => before.filter(|before| before.gid == chosen.raw)?.prefix_len,
-        };
-        Ok(Address {
-            link_layer,
-            lid: state.lid,
-            gid: chosen.raw,
-            gid_index: chosen.index,
-            roce_v2: roce && chosen.roce_v2,
-            needs_grh: state.needs_grh,
-            mtu: state.mtu,
-            prefix_len: roce.then(prefix_len).flatten(),
-        })
     }
 
     /// Looks up the P_Key index. The subnet manager gives each port its own table, and may change it.
@@ -349,8 +379,9 @@ impl Nic {
     /// An address at which the NIC can reach itself as of the last refresh, even if its port is down or `before` is gone.
     pub fn loopback_address(&self, before: &Address) -> Address {
         let cache = self.cache.lock();
-        let similarity = |gid: &&Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2);
-        cache.gids.iter().max_by_key(similarity).map_or(before.clone(), |gid| Address {
+        let similarity =
+            |gid: &Gid| (gid.raw == before.gid, gid.roce_v2 == before.roce_v2, gid.index == before.gid_index);
+        cache.gids.usable().max_by_key(similarity).map_or(before.clone(), |gid| Address {
             lid: if cache.lid == 0 { before.lid } else { cache.lid },
             gid: gid.raw,
             gid_index: gid.index,

@@ -1,7 +1,7 @@
 //! What sysfs tells about the host and its RDMA devices.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use super::topology::PciLocation;
@@ -47,6 +47,19 @@ impl DeviceDir {
 
     pub fn is_roce_v2(&self, port: u8, gid_index: u8) -> bool {
         self.gid_attribute(port, "types", gid_index).is_some_and(|kind| kind.ends_with("v2"))
+    }
+
+    /// The name of a GID's interface. `None` if sysfs hides the entry, as it may another network namespace's.
+    pub fn gid_interface(&self, port: u8, gid_index: u8) -> io::Result<Option<String>> {
+        match fs::read_to_string(self.0.join(format!("ports/{port}/gid_attrs/ndevs/{gid_index}"))) {
+            Ok(name) => Ok(Some(name.trim().to_owned())),
+            Err(cause)
+                if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) =>
+            {
+                Err(cause)
+            }
+            Err(_) => Ok(None),
+        }
     }
 
     /// The bond that this GID's interface is, if the RDMA device spreads its traffic over it.

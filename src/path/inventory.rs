@@ -21,13 +21,43 @@ pub struct Inventory {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicState {
     pub name: String,
-    /// Or why it cannot be used now.
+    /// The best one, or why it cannot be used now.
     pub address: Result<Address, String>,
     /// Goes up with every change of `address`, which voids what was known about paths through this NIC.
     pub revision: u32,
+    pub other_addresses: OtherAddresses,
+    /// Another interface of its host that may answer ARP for it, in words.
+    pub arp_flux: Option<String>,
     pub bond_members: u8,
     /// To each NIC of the same process, for ranking.
     pub distances: Vec<u32>,
+}
+
+/// A RoCE port's addresses besides its best. They come and go without harm to QPs that do not use them.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OtherAddresses {
+    pub list: Vec<Address>,
+    revision: u32,
+}
+
+impl From<Vec<Address>> for OtherAddresses {
+    fn from(list: Vec<Address>) -> Self {
+        Self { list, revision: 0 }
+    }
+}
+
+impl OtherAddresses {
+    pub fn set(&mut self, list: Vec<Address>) {
+        self.revision = self.revision.wrapping_add((list != self.list).into());
+        self.list = list;
+    }
+}
+
+impl NicState {
+    /// Best first. It has none while it cannot be used.
+    pub fn addresses(&self) -> impl Iterator<Item = &Address> {
+        self.address.iter().flat_map(|best| std::iter::once(best).chain(&self.other_addresses.list))
+    }
 }
 
 impl Inventory {
@@ -44,7 +74,13 @@ impl Inventory {
         format!("{}@{}", self.name(nic), self.host)
     }
 
+    /// Goes up with every change of any of the NIC's addresses.
     pub fn revision(&self, nic: u8) -> u32 {
+        self.get(nic).map_or(0, |state| state.revision.wrapping_add(state.other_addresses.revision))
+    }
+
+    /// Goes up with every change of the port, or of its best address.
+    pub fn port_revision(&self, nic: u8) -> u32 {
         self.get(nic).map_or(0, |state| state.revision)
     }
 
@@ -54,14 +90,21 @@ impl Inventory {
         self.get(nic).ok_or_else(missing)?.address.clone().map_err(|reason| error!(PortDown, "{reason}"))
     }
 
-    /// How a NIC has changed, if its revision is no longer this one.
-    pub fn change_since(&self, nic: u8, revision: u32) -> Option<Error> {
-        (self.revision(nic) != revision).then(|| self.describe_change(nic))
+    /// The address at an index of a NIC's GID table.
+    pub fn address_at(&self, nic: u8, gid_index: u8) -> Result<Address> {
+        let found =
+            self.get(nic).and_then(|state| state.addresses().find(|known| known.gid_index == gid_index));
+        found.cloned().ok_or_else(|| self.describe_change(nic))
     }
 
-    /// How a NIC has changed, if its address is no longer this one.
+    /// How a NIC has changed, if its [`Self::port_revision`] is no longer this one.
+    pub fn change_since(&self, nic: u8, revision: u32) -> Option<Error> {
+        (self.port_revision(nic) != revision).then(|| self.describe_change(nic))
+    }
+
+    /// How a NIC has changed, if it no longer has this address.
     pub fn change_from(&self, nic: u8, address: &Address) -> Option<Error> {
-        (self.get(nic)?.address.as_ref() != Ok(address)).then(|| self.describe_change(nic))
+        self.get(nic)?.addresses().all(|known| known != address).then(|| self.describe_change(nic))
     }
 
     fn describe_change(&self, nic: u8) -> Error {

@@ -1,6 +1,8 @@
 //! Which NIC pairs, addresses and MTUs a session may run on, and how healthy each is. Does no I/O.
 #![forbid(unsafe_code)]
 
+pub mod gid_search;
+pub mod gids;
 pub mod inventory;
 pub mod planner;
 pub mod routes;
@@ -13,6 +15,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use self::gids::GidPair;
 use self::inventory::Inventory;
 
 /// The smallest that verbs knows.
@@ -74,10 +77,11 @@ impl Pair {
     }
 }
 
-/// A pair that a session runs on, with the MTU that passed its probe. A path is one rail, or several for a fused device.
+/// A pair that a session runs on, with the GIDs and the MTU that passed its probe. A path is one rail, or several for a fused device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rail {
     pub pair: Pair,
+    pub gids: GidPair,
     pub mtu: u32,
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::inventory::{BEYOND_SWITCH, Inventory};
 use super::table::{Lateness, PathTable, ProbeResult, ProbeState, Revisions};
-use super::{NicSet, Pair, Priority, Rail, Timing};
+use super::{NicSet, Pair, Priority, Rail, Timing, gids};
 use crate::verbs::Address;
 
 /// Probes of lesser pairs that start together, once better ones have failed or are late.
@@ -62,7 +62,7 @@ enum Tier {
 impl Planner {
     pub fn decide(&self, table: &PathTable, timing: &Timing, now: Instant) -> Decision {
         let primary = self.primary_pairs();
-        let proven = |&pair: &Pair| Some(Rail { pair, mtu: self.result(table, pair)?.outcome.clone().ok()? });
+        let proven = |&pair: &Pair| self.result(table, pair)?.rail(pair);
         if let Some(rails) = primary.iter().map(proven).collect() {
             return Decision { rails, ..Decision::default() };
         }
@@ -84,9 +84,9 @@ impl Planner {
             let running = table.probe(pair, self.priority);
             in_flight += usize::from(running.is_some());
             match (self.result(table, pair), running) {
-                (Some(&ProbeResult { outcome: Ok(mtu), .. }), _) => {
+                (Some(&ProbeResult { outcome: Ok(mtu), gids, .. }), _) => {
                     undecided |= tier == Tier::Far && is_near_pair_late;
-                    rails.push(Rail { pair, mtu });
+                    rails.push(Rail { pair, gids, mtu });
                 }
                 (Some(failed), _) => {
                     passed_over += 1;
@@ -164,7 +164,10 @@ impl Planner {
 
     /// Whether some rail in use is known not to work.
     pub fn current_has_failed(&self, table: &PathTable) -> bool {
-        self.current.iter().any(|rail| self.failure_reason(table, rail.pair).is_some())
+        self.current.iter().any(|rail| {
+            self.failure_reason(table, rail.pair).is_some()
+                || self.result(table, rail.pair).is_some_and(|result| result.gids != rail.gids)
+        })
     }
 
     /// When the last of the rails in use passed its probe. `None` if one passed only after a wait.
@@ -262,10 +265,8 @@ impl Planner {
         if ours.link_layer != theirs.link_layer {
             return Err("one is InfiniBand and the other Ethernet");
         }
-        if ours.ip().map(|ip| ip.is_ipv4()) != theirs.ip().map(|ip| ip.is_ipv4()) {
-            return Err("one has an IPv4 address and the other none; check `ip address` at both ends");
-        }
-        Ok((ours, theirs))
+        let first = gids::of_one_family(&self.sender.inventory, &self.receiver.inventory, pair).next();
+        first.ok_or("one has an IPv4 address and the other none; check `ip address` at both ends")
     }
 
     pub fn revisions(&self, pair: Pair) -> Revisions {

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::HostId;
+use super::gids::WorkingGids;
 use crate::error::{Cause, Error, Result};
 use crate::verbs::Address;
 
@@ -13,24 +14,31 @@ const MIN_LOST_HOSTS: usize = 3;
 /// Probes that begin within this time of the last loss fail with it. Later ones try the NIC again.
 const NIC_FAULT_LIFETIME: Duration = Duration::from_secs(1);
 
-/// A local NIC and a remote one, which the ranks of its host share.
+/// An address of a local NIC and one of a remote NIC, which the ranks of its host share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub nic: u8,
+    gid_index: u8,
     gid: [u8; 16],
     lid: u16,
 }
 
 impl Route {
-    pub fn new(nic: u8, remote: &Address) -> Self {
-        Self { nic, gid: remote.gid, lid: remote.lid }
+    pub fn new(nic: u8, local: &Address, remote: &Address) -> Self {
+        Self { nic, gid_index: local.gid_index, gid: remote.gid, lid: remote.lid }
+    }
+
+    /// A VLAN can fail while its NIC's other addresses work.
+    fn source(self) -> (u8, u8) {
+        (self.nic, self.gid_index)
     }
 }
 
 #[derive(Default)]
 pub struct RouteTable {
     routes: HashMap<Route, Record>,
-    nics: HashMap<u8, LostHosts>,
+    nics: HashMap<(u8, u8), LostHosts>,
+    pub working_gids: WorkingGids,
 }
 
 enum Record {
@@ -54,7 +62,7 @@ impl RouteTable {
         }
         match outcome {
             Ok(()) => {
-                self.nics.remove(&route.nic);
+                self.nics.remove(&route.source());
                 if !matches!(self.routes.get(&route), Some(Record::Resolved(_))) {
                     self.routes.insert(route, Record::Resolved(None));
                 }
@@ -63,9 +71,10 @@ impl RouteTable {
                 // One that has never resolved says nothing of the NIC: it may be on another rail.
                 let before = self.routes.insert(route, Record::Unresolved(now, error.clone()));
                 if let Some(Record::Resolved(_)) = before {
-                    let mut hosts = self.nics.remove(&route.nic).map(|lost| lost.hosts).unwrap_or_default();
+                    let mut hosts =
+                        self.nics.remove(&route.source()).map(|lost| lost.hosts).unwrap_or_default();
                     hosts.insert(host);
-                    self.nics.insert(route.nic, LostHosts { hosts, at: now, error: error.clone() });
+                    self.nics.insert(route.source(), LostHosts { hosts, at: now, error: error.clone() });
                 }
             }
             Err(_) => {}
@@ -88,7 +97,7 @@ impl RouteTable {
         if let Some(error) = self.failure_since(route, since) {
             return Some(error);
         }
-        let lost = self.nics.get(&route.nic)?;
+        let lost = self.nics.get(&route.source())?;
         let context = format!("its NIC has just lost {} hosts, the last with this", lost.hosts.len());
         (lost.hosts.len() >= MIN_LOST_HOSTS && lost.at + NIC_FAULT_LIFETIME >= since)
             .then(|| lost.error.context(context))

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Pair, Priority, Timing};
+use super::gids::GidPair;
+use super::{Pair, Priority, Rail, Timing};
 
 /// Of the failback delay, for a pair that flaps.
 const MAX_DOUBLINGS: u32 = 6;
@@ -20,7 +21,16 @@ pub struct ProbeResult {
     pub at: Instant,
     /// Its writes had to queue, or were retransmitted.
     pub was_slow: bool,
+    /// The addresses that passed.
+    pub gids: GidPair,
     revisions: Revisions,
+}
+
+impl ProbeResult {
+    /// `None` unless it passed.
+    pub fn rail(&self, pair: Pair) -> Option<Rail> {
+        Some(Rail { pair, gids: self.gids, mtu: *self.outcome.as_ref().ok()? })
+    }
 }
 
 #[derive(Default)]
@@ -126,7 +136,13 @@ impl PathTable {
             record.good_since = None;
             record.failures_in_a_row += 1;
         }
-        record.result.insert(ProbeResult { outcome, at: now, was_slow: false, revisions })
+        record.result.insert(ProbeResult {
+            outcome,
+            at: now,
+            was_slow: false,
+            gids: GidPair::default(),
+            revisions,
+        })
     }
 
     /// A session left this pair because it failed. It counts once for all that had trusted the pair from before.

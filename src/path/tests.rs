@@ -62,6 +62,8 @@ impl Host {
                 prefix_len: Some(24),
             }),
             revision: 0,
+            other_addresses: Default::default(),
+            arp_flux: None,
             bond_members: 1,
             distances: (0..nics).map(|other| if other / 2 == index / 2 { 1 } else { 4 }).collect(),
         };

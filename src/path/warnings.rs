@@ -1,8 +1,11 @@
 //! What is amiss with a path that works.
 
-use super::Rail;
+use super::gids::Candidate;
+use super::inventory::Inventory;
 use super::planner::Planner;
 use super::table::PathTable;
+use super::{Pair, Rail};
+use crate::device::ArpFlux;
 
 pub struct Warning {
     /// Equal for warnings that say the same.
@@ -29,7 +32,7 @@ pub fn detours(planner: &Planner, table: &PathTable) -> Vec<Warning> {
 /// MTUs that differ along the rails, and rails that join unlike NICs if the user wants to hear of those.
 pub fn of_rails(planner: &Planner, rails: &[Rail], warn_rail_local: bool) -> Vec<Warning> {
     let mut texts = Vec::new();
-    for &Rail { pair, mtu } in rails {
+    for &Rail { pair, mtu, .. } in rails {
         let Ok((ours, theirs)) = planner.addresses(pair) else { continue };
         let (name, ours, theirs) = (planner.name(pair), ours.mtu, theirs.mtu);
         if mtu < ours.max(theirs) {
@@ -48,4 +51,36 @@ pub fn of_rails(planner: &Planner, rails: &[Rail], warn_rail_local: bool) -> Vec
         }
     }
     texts.into_iter().map(|text| Warning { topic: text.clone(), text }).collect()
+}
+
+/// A pair of NICs runs on other addresses than those that were tried `first`, which failed or else were late.
+pub fn other_gids(
+    [sender, receiver]: [&Inventory; 2],
+    pair: Pair,
+    first: &Candidate,
+    failure: Option<&str>,
+    chosen: &Candidate,
+) -> Warning {
+    let (verdict, reason) = failure.map_or(("is late", String::new()), |reason| {
+        ("does not carry RoCE", format!(". The first failed thus: {reason}"))
+    });
+    let name = pair.name_with_hosts(sender, receiver);
+    Warning {
+        text: format!(
+            "on {name}, {first} {verdict}, so it uses {chosen}. Set NCCL_IB_ADDR_RANGE to spare this search{reason}"
+        ),
+        topic: format!("addresses of {}", sender.name(pair.sender)),
+    }
+}
+
+/// That ARP may send a pair's packets to another NIC, at either end, and the remedy.
+pub fn arp_flux(sender: &Inventory, receiver: &Inventory, pair: Pair) -> Option<String> {
+    let at =
+        |(end, nic): (&Inventory, u8)| Some(format!("on {}, {}", end.host, end.get(nic)?.arp_flux.as_ref()?));
+    let mut ends: Vec<_> =
+        [(receiver, pair.receiver), (sender, pair.sender)].into_iter().filter_map(at).collect();
+    ends.dedup();
+    (!ends.is_empty()).then(|| {
+        format!("ARP probably sends RoCE to the wrong NIC: {}; {}", ends.join(", and "), ArpFlux::REMEDY)
+    })
 }

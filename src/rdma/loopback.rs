@@ -106,7 +106,7 @@ impl SharedQp {
     /// Asks the device itself, as the event may not have come yet. The port monitor learns of the change on its own.
     fn has_moved(&self) -> bool {
         self.nic.refresh();
-        self.nic.address().ok().as_ref() != Some(&self.address)
+        !self.nic.addresses().is_ok_and(|all| all.contains(&self.address))
     }
 
     fn read_all(&self, rail: u8, samples: &[(u64, Keys)], sink: Option<RemoteBlock>) -> Result<(), Fault> {

@@ -4,6 +4,7 @@
 //! what [`Recovery::poll_action`] returns. Start with `state.rs`, which has a whole recovery.
 #![forbid(unsafe_code)]
 
+mod answers;
 mod failback;
 mod hold;
 mod initiator;

@@ -4,127 +4,149 @@
 //! writes. The receiver sends `ProbeDone` when its write is acknowledged, and the sender when it has a result. A pair
 //! passes with the largest of the sender's packets that was acknowledged.
 //!
+//! NICs with several addresses may take several probes. `path/gid_search.rs` says which, and gives the pair one result.
+//!
 //! No probe has a deadline, since it may be waiting for a thread. It is *late* once an end has seen one of its calls
 //! block, or its writes go unacknowledged.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::interface::{Action, Event, Health, Report};
 use super::state::Machine;
-use super::timers::{PATHS, PROBE_LIFETIME, SHARED_PASS_LIFETIME};
-use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass, printable};
-use crate::error::{Error, Result, error};
+use super::timers::{PATHS, SHARED_PASS_LIFETIME};
+use crate::control::message::{RemoteBlock, SessionMsg, TrafficClass, printable};
+use crate::error::Result;
+use crate::path::gid_search::{Failure, GidSearch, Pace, Pass};
+use crate::path::gids::Candidate;
 use crate::path::inventory::Inventory;
 use crate::path::planner::Planner;
 use crate::path::routes::Route;
 use crate::path::table::{PathTable, ProbeState, Revisions};
-use crate::path::{MIN_MTU, Pair, Priority};
+use crate::path::{Pair, Priority, warnings};
 
 /// For one session, at the receiver.
 pub const MAX_ANSWERED_PROBES: usize = 64;
+/// With this many probes running, a pair's further addresses wait. The rest is for first probes, which do not.
+const MAX_PROBES_WITH_OTHER_GIDS: usize = 32;
 
 /// The sender's probes.
 pub struct Prober {
     class: TrafficClass,
-    running: Vec<Probe>,
-    /// Pairs that passed only smaller packets, once. A fault in the middle of a probe looks the same.
-    unconfirmed: Vec<(Pair, u32)>,
+    searches: Vec<Search>,
     last_number: u32,
     has_created_qp: bool,
 }
 
-struct Probe {
-    number: u32,
+/// The probing of one pair of NICs.
+struct Search {
     pair: Pair,
+    /// The sender's and the receiver's, as it began.
+    inventories: [Arc<Inventory>; 2],
     revisions: Revisions,
-    /// The smaller of the two ports'.
-    mtu: u32,
-    route: Route,
-    began: Instant,
     priority: Priority,
     /// The pair's last probe failed.
     is_retry: bool,
     is_late: bool,
+    gids: GidSearch,
+    probes: Vec<Probe>,
+}
+
+struct Probe {
+    number: u32,
+    /// Its place in the [`GidSearch`].
+    trial: usize,
+    began: Instant,
     /// Where to write, once the receiver has answered.
     target: Option<RemoteBlock>,
-    /// The largest packet that was acknowledged, once the writes are done.
-    passed: Option<u32>,
-    was_slow: bool,
+    is_connected: bool,
+    /// Once the writes are done.
+    pass: Option<Pass>,
     return_path_works: bool,
 }
 
-impl Probe {
-    /// A call has returned, so it is no longer late.
-    fn resume(&mut self, paths: &mut PathTable) {
-        self.is_late = false;
-        paths.set_probe(self.pair, self.priority, Some(ProbeState::Running));
-    }
-}
+/// A trial that has passed, or why none has.
+type Outcome = Result<(usize, Pass), String>;
 
 impl Prober {
     pub fn new(class: TrafficClass) -> Self {
-        Self { class, running: Vec::new(), unconfirmed: Vec::new(), last_number: 0, has_created_qp: false }
+        Self { class, searches: Vec::new(), last_number: 0, has_created_qp: false }
     }
 
-    /// A probe from before a NIC changed would take a second to fail, and keep a new one from starting.
+    /// A probe from before a NIC changed would take a second to fail, and keep a new one from starting. So would one
+    /// from before another session found the addresses that work.
     pub fn cancel_stale(&mut self, machine: &mut Machine, planner: &Planner, health: &mut Health) {
-        while let Some(index) =
-            self.running.iter().position(|probe| probe.revisions != planner.revisions(probe.pair))
-        {
+        let is_stale = |search: &Search, health: &Health| {
+            search.revisions != planner.revisions(search.pair)
+                || search.gids.has_others()
+                    && candidates(search.pair, planner, health).first() != Some(search.gids.leader())
+        };
+        while let Some(index) = self.searches.iter().position(|search| is_stale(search, health)) {
             self.finish(machine, index, None, health);
         }
     }
 
     pub fn start(&mut self, machine: &mut Machine, pairs: Vec<Pair>, planner: &Planner, health: &mut Health) {
         let priority = planner.priority;
-        for pair in pairs {
-            let Ok((ours, theirs)) = planner.addresses(pair) else { continue };
-            let (route, mtu) = (Route::new(pair.sender, theirs), ours.mtu.min(theirs.mtu));
-            if let Some(at) = shared_pass(pair, (route, mtu), planner, health, machine.now) {
-                health.paths.record(pair, planner.revisions(pair), Ok(mtu), at);
+        for pair in pairs.into_iter().filter(|&pair| planner.addresses(pair).is_ok()) {
+            let pace = match priority {
+                Priority::Connect => Pace::Exhaustive,
+                Priority::Failover if !planner.is_current(pair) => Pace::Urgent,
+                _ => Pace::Usual,
+            };
+            let Some(gids) = GidSearch::new(candidates(pair, planner, health), pace) else { continue };
+            let (leader, revisions) = (gids.leader(), planner.revisions(pair));
+            if let Some(at) =
+                shared_pass(pair, (route(pair, leader), leader.mtu()), planner, health, machine.now)
+            {
+                health.paths.record(pair, revisions, Ok(leader.mtu()), at).gids = leader.gids();
                 machine.act(Action::PollAt(machine.now));
                 continue;
             }
-            self.last_number += 1;
-            let number = self.last_number;
             health.paths.set_probe(pair, priority, Some(ProbeState::Running));
-            machine.act(Action::CreateProbeQp { number, nic: pair.sender, address: ours.clone(), priority });
-            self.running.push(Probe {
-                number,
+            self.searches.push(Search {
                 pair,
-                revisions: planner.revisions(pair),
-                mtu,
-                route,
-                began: machine.now,
+                inventories: [planner.sender.inventory.clone(), planner.receiver.inventory.clone()],
+                revisions,
                 priority,
                 is_retry: planner.failure_reason(health.paths, pair).is_some(),
                 is_late: false,
-                target: None,
-                passed: None,
-                was_slow: false,
-                return_path_works: false,
+                gids,
+                probes: Vec::new(),
             });
         }
+        self.advance(machine, health.paths);
     }
 
     /// That of its most urgent probe.
     pub fn priority(&self) -> Option<Priority> {
-        self.running.iter().map(|probe| probe.priority).min()
+        self.searches.iter().map(|search| search.priority).min()
     }
 
     /// Ignores an event that is about none of its probes.
     pub fn handle(&mut self, machine: &mut Machine, event: Event, health: &mut Health) -> Result<()> {
-        let number = number_in(&event);
-        let Some(index) = self.running.iter().position(|probe| Some(probe.number) == number) else {
-            return Ok(());
+        let Some(number) = number_in(&event) else { return Ok(()) };
+        let find = |(index, search): (usize, &Search)| {
+            Some((index, search.probes.iter().position(|probe| probe.number == number)?))
         };
-        let (probe, class) = (&mut self.running[index], self.class);
-        let Probe { number, pair, mtu, priority, .. } = *probe;
+        let Some((index, at)) = self.searches.iter().enumerate().find_map(find) else { return Ok(()) };
+        let Search { pair, priority, ref mut gids, ref mut probes, .. } = self.searches[index];
+        let (probe, class) = (&mut probes[at], self.class);
+        let (trial, candidate) = (probe.trial, gids.candidate(probe.trial));
+        let (route, mtu, gid_index) = (route(pair, candidate), candidate.mtu(), candidate.theirs.gid_index);
         let mut failure = None;
         match event {
             Event::ProbeQpCreated { qp: Ok(from), .. } => {
                 self.has_created_qp = true;
-                machine.send(SessionMsg::Probe { number, nic: pair.receiver, mtu, class, from, priority });
+                machine.send(SessionMsg::Probe {
+                    number,
+                    nic: pair.receiver,
+                    gid_index,
+                    mtu,
+                    class,
+                    from,
+                    priority,
+                });
             }
             Event::ProbeQpCreated { qp: Err(error), .. } => {
                 // If a session cannot make its very first QP, the fault is this host's and not the path's.
@@ -137,7 +159,7 @@ impl Prober {
                 if probe.target.is_none() =>
             {
                 probe.target = Some(target);
-                probe.resume(health.paths);
+                gids.set_lateness(trial, None);
                 machine.act(Action::ConnectProbeQp { number, remote, mtu, class });
             }
             Event::Message(SessionMsg::ProbeReady { answer: Err(reason), .. }) => {
@@ -146,22 +168,16 @@ impl Prober {
             Event::ProbeQpConnected { answer, .. } => {
                 failure = answer.err();
                 if let (None, Some(target)) = (&failure, probe.target) {
-                    probe.resume(health.paths);
+                    probe.is_connected = true;
+                    gids.set_lateness(trial, None);
                     machine.act(Action::WriteProbe { number, target, mtu });
                 }
             }
-            Event::ProbeWritten { mtu, was_slow, .. } => {
-                (probe.passed, probe.was_slow, failure) = (mtu.clone().ok(), was_slow, mtu.err());
-            }
+            Event::ProbeWritten { mtu: Ok(mtu), was_slow, .. } => probe.pass = Some(Pass { mtu, was_slow }),
+            Event::ProbeWritten { mtu: Err(reason), .. } => failure = Some(reason),
             Event::Message(SessionMsg::ProbeDone { .. }) => probe.return_path_works = true,
-            Event::ProbeLate { lateness, .. } | Event::Message(SessionMsg::ProbeLate { lateness, .. })
-                if !probe.is_late =>
-            {
-                probe.is_late = true;
-                health.paths.set_probe(pair, priority, Some(ProbeState::Late(machine.now, lateness)));
-                if !probe.is_retry {
-                    health.paths.announce();
-                }
+            Event::ProbeLate { lateness, .. } | Event::Message(SessionMsg::ProbeLate { lateness, .. }) => {
+                gids.set_lateness(trial, Some(lateness))
             }
             // Without a result, the planner asks for the probe again.
             Event::Message(SessionMsg::ProbeExpired { .. }) => {
@@ -170,76 +186,150 @@ impl Prober {
             }
             _ => {}
         }
-        if let Some(result) = failure.map(Err).or(probe.passed.filter(|_| probe.return_path_works).map(Ok)) {
-            let result = self.confirm(index, result);
-            self.finish(machine, index, result, health);
+        let failure = failure.map(|reason| Failure { reason, was_in_writes: probe.is_connected });
+        if let Some(result) = failure.map(Err).or(probe.pass.filter(|_| probe.return_path_works).map(Ok)) {
+            if result.is_ok() {
+                health.paths.pass_time = machine.now.saturating_duration_since(probe.began);
+            }
+            free(machine, probes.swap_remove(at));
+            health.routes.lock().note_probe(route, result.as_ref().ok().map(|pass| pass.mtu), machine.now);
+            gids.record(trial, result);
+            if let Some(outcome) = gids.outcome() {
+                self.finish(machine, index, Some(outcome), health);
+            }
         }
+        self.advance(machine, health.paths);
         Ok(())
     }
 
-    /// `None` the first time that a pair passes only packets under its ports' MTU.
-    fn confirm(&mut self, index: usize, result: Result<u32, String>) -> Option<Result<u32, String>> {
-        let Probe { pair, mtu, .. } = self.running[index];
-        let earlier = self.unconfirmed.extract_if(.., |(other, _)| *other == pair).next();
-        match result {
-            Ok(passed) if passed < mtu && earlier != Some((pair, passed)) => {
-                self.unconfirmed.push((pair, passed));
-                None
+    /// Starts the probes that the searches want, and tells the table which pairs are late.
+    fn advance(&mut self, machine: &mut Machine, paths: &mut PathTable) {
+        let mut running: usize = self.searches.iter().map(|search| search.probes.len()).sum();
+        for search in &mut self.searches {
+            let Search { pair, priority, .. } = *search;
+            while let Some(trial) = search.gids.next_probe(running < MAX_PROBES_WITH_OTHER_GIDS) {
+                (self.last_number, running) = (self.last_number + 1, running + 1);
+                let (number, address) = (self.last_number, search.gids.candidate(trial).ours.clone());
+                machine.act(Action::CreateProbeQp { number, nic: pair.sender, address, priority });
+                search.probes.push(Probe {
+                    number,
+                    trial,
+                    began: machine.now,
+                    target: None,
+                    is_connected: false,
+                    pass: None,
+                    return_path_works: false,
+                });
             }
-            result => Some(result),
+            let lateness = search.gids.lateness();
+            if std::mem::replace(&mut search.is_late, lateness.is_some()) != lateness.is_some() {
+                let state =
+                    lateness.map_or(ProbeState::Running, |lateness| ProbeState::Late(machine.now, lateness));
+                paths.set_probe(pair, priority, Some(state));
+                if search.is_late && !search.is_retry {
+                    paths.announce();
+                }
+            }
         }
     }
 
     /// A path has been found. Probes that are late count as failed, so that later connections do not wait for them.
     pub fn cancel_for_path(&mut self, machine: &mut Machine, health: &mut Health) {
-        while let Some(probe) = self.running.first() {
-            let result = probe.is_late.then(|| Err("its probe was slower than another pair's".to_owned()));
-            self.finish(machine, 0, result, health);
+        while let Some(search) = self.searches.first() {
+            let outcome = search.is_late.then(|| Err("its probe was slower than another pair's".to_owned()));
+            if search.is_late {
+                health.routes.lock().note_probe(route(search.pair, search.gids.leader()), None, machine.now);
+            }
+            self.finish(machine, 0, outcome, health);
         }
     }
 
     pub fn cancel(&mut self, machine: &mut Machine, health: &mut Health) {
-        while !self.running.is_empty() {
+        while !self.searches.is_empty() {
             self.finish(machine, 0, None, health);
         }
     }
 
     /// Leaves its pairs to other sessions, when this one has ended.
     pub fn release(&mut self, paths: &mut PathTable) {
-        for probe in self.running.drain(..) {
-            paths.set_probe(probe.pair, probe.priority, None);
+        for search in self.searches.drain(..) {
+            paths.set_probe(search.pair, search.priority, None);
             paths.announce();
         }
     }
 
-    fn finish(
-        &mut self,
-        machine: &mut Machine,
-        index: usize,
-        result: Option<Result<u32, String>>,
-        health: &mut Health,
-    ) {
-        let Probe { number, pair, revisions, route, began, priority, is_retry, was_slow, .. } =
-            self.running.swap_remove(index);
+    fn finish(&mut self, machine: &mut Machine, index: usize, outcome: Option<Outcome>, health: &mut Health) {
+        let mut search = self.searches.swap_remove(index);
+        let Search { pair, revisions, priority, is_retry, .. } = search;
+        let outcome = outcome.map(|outcome| outcome.map_err(|reason| search.explain(machine, reason)));
+        let result = outcome.clone().map(|outcome| outcome.map(|(_, pass)| pass.mtu));
         machine.report(Report::Probed { pair, result: result.clone() });
-        machine.send(SessionMsg::ProbeDone { number });
-        machine.act(Action::DestroyProbeQp { number });
+        search.probes.drain(..).for_each(|probe| free(machine, probe));
         health.paths.set_probe(pair, priority, None);
         let has_failed = matches!(result, Some(Err(_)));
         if has_failed {
             machine.act(Action::PollAt(machine.now + PATHS.retry_preferred));
         }
-        if let Some(Ok(_)) = result {
-            health.paths.pass_time = machine.now.saturating_duration_since(began);
-        }
         if !(has_failed && is_retry) {
             health.paths.announce();
         }
-        if let Some(result) = result {
-            health.routes.lock().note_probe(route, result.clone().ok(), machine.now);
-            health.paths.record(pair, revisions, result, machine.now).was_slow = was_slow;
+        let recorded = result.map(|result| health.paths.record(pair, revisions, result, machine.now));
+        if let (Some(recorded), Some(Ok((trial, pass)))) = (recorded, outcome) {
+            (recorded.gids, recorded.was_slow) = (search.gids.candidate(trial).gids(), pass.was_slow);
+            if trial != 0 {
+                search.note_other_gids(machine, trial, health);
+            }
         }
     }
+}
+
+impl Search {
+    /// Names ARP in the reason for a failure, where that is the likely cause.
+    fn explain(&self, machine: &mut Machine, reason: String) -> String {
+        let [sender, receiver] = &self.inventories;
+        let arp = warnings::arp_flux(sender, receiver, self.pair).filter(|_| self.gids.has_lost_writes());
+        let Some(arp) = arp else { return reason };
+        // A new connection gives the reason in the warning of its detour, or in its error.
+        if machine.has_run() && !self.is_retry {
+            let name = self.pair.name_with_hosts(sender, receiver);
+            let text = format!("{name} loses its packets. {arp}");
+            machine.report(Report::PathWarning { topic: format!("ARP of {name}"), text });
+        }
+        format!("{arp}. Otherwise: {reason}")
+    }
+
+    /// A trial other than the leader is to be used.
+    fn note_other_gids(&self, machine: &mut Machine, trial: usize, health: &Health) {
+        let ([sender, receiver], pair, chosen) = (&self.inventories, self.pair, self.gids.candidate(trial));
+        let failure = self.gids.leaders_failure();
+        if failure.is_some() {
+            let gids = chosen.gids();
+            let (own, remote) =
+                ((&**sender, pair.sender, gids.sender), (&**receiver, pair.receiver, gids.receiver));
+            health.routes.lock().working_gids.note(own, remote);
+        }
+        let warnings::Warning { topic, text } =
+            warnings::other_gids([sender, receiver], pair, self.gids.leader(), failure, chosen);
+        machine.report(Report::PathWarning { topic, text });
+    }
+}
+
+fn free(machine: &mut Machine, Probe { number, .. }: Probe) {
+    machine.send(SessionMsg::ProbeDone { number });
+    machine.act(Action::DestroyProbeQp { number });
+}
+
+fn route(pair: Pair, candidate: &Candidate) -> Route {
+    Route::new(pair.sender, &candidate.ours, &candidate.theirs)
+}
+
+/// A pair's addresses in the order of probing. Those in use lead, or else those that last passed with this peer.
+fn candidates(pair: Pair, planner: &Planner, health: &Health) -> Vec<Candidate> {
+    let passed = health.paths.result(pair, planner.revisions(pair)).and_then(|result| result.rail(pair));
+    let known =
+        planner.current.iter().find(|rail| rail.pair == pair).or(passed.as_ref()).map(|rail| rail.gids);
+    let (sender, receiver) = (&planner.sender.inventory, &planner.receiver.inventory);
+    health.routes.lock().working_gids.candidates(sender, receiver, pair, known)
 }
 
 /// The time to record for a pair whose NICs have just passed a probe with another rank, if that is proof enough.
@@ -256,111 +346,8 @@ fn shared_pass(
     (is_new && is_enough).then(|| planner.ignore_probes_before.map_or(at, |from| from.max(at)))
 }
 
-/// The receiver's side of the sender's probes.
-#[derive(Default)]
-pub struct Answers {
-    running: Vec<Answer>,
-    /// How many the sender has asked for.
-    requests: u64,
-}
-
-struct Answer {
-    number: u32,
-    remote: QpInfo,
-    mtu: u32,
-    class: TrafficClass,
-    priority: Priority,
-    /// `None` while its QP is being connected.
-    expires: Option<Instant>,
-}
-
-impl Answers {
-    /// Ignores an event that is about none of its probes.
-    pub fn handle(&mut self, machine: &mut Machine, event: Event, local: &Inventory) -> Result<()> {
-        let Some(number) = number_in(&event) else { return Ok(()) };
-        let refuse = |machine: &mut Machine, error: Error| {
-            machine.send(SessionMsg::ProbeReady { number, answer: Err(error.to_string()) })
-        };
-        match (self.running.iter().position(|answer| answer.number == number), event) {
-            (None, Event::Message(SessionMsg::Probe { nic, mtu, class, from, priority, .. })) => {
-                self.requests += 1;
-                match local.address(nic) {
-                    _ if self.running.len() == MAX_ANSWERED_PROBES => refuse(
-                        machine,
-                        error!(ProbeFailed, "{MAX_ANSWERED_PROBES} probes are already running"),
-                    ),
-                    Err(error) => refuse(machine, error),
-                    Ok(address) => {
-                        // Its write stands for the credits, which may have a traffic class of their own.
-                        let class = class.for_credits(&machine.config);
-                        self.running.push(Answer {
-                            number,
-                            remote: from,
-                            mtu,
-                            class,
-                            priority,
-                            expires: None,
-                        });
-                        machine.act(Action::CreateProbeQp { number, nic, address, priority });
-                    }
-                }
-            }
-            (Some(index), Event::ProbeQpCreated { qp: Ok(_), .. }) => {
-                let Answer { ref remote, mtu, class, .. } = self.running[index];
-                machine.act(Action::ConnectProbeQp { number, remote: remote.clone(), mtu, class });
-            }
-            (Some(index), Event::ProbeQpCreated { qp: Err(error), .. }) => {
-                if self.requests == 1 {
-                    machine.check_retriable(&error)?;
-                }
-                self.running.swap_remove(index);
-                refuse(machine, error);
-            }
-            (Some(index), Event::ProbeQpConnected { .. }) => {
-                self.running[index].expires = Some(machine.now + PROBE_LIFETIME);
-            }
-            (Some(index), Event::Message(SessionMsg::ProbeReady { answer: Ok((_, target)), .. }))
-                if self.running[index].expires.is_some() =>
-            {
-                machine.act(Action::WriteProbe { number, target, mtu: MIN_MTU });
-            }
-            (Some(_), Event::ProbeLate { lateness, .. }) => {
-                machine.send(SessionMsg::ProbeLate { number, lateness })
-            }
-            (Some(_), Event::ProbeWritten { mtu, .. }) => machine.send(match mtu {
-                Ok(_) => SessionMsg::ProbeDone { number },
-                Err(reason) => SessionMsg::ProbeReady { number, answer: Err(reason) },
-            }),
-            (Some(index), Event::Message(SessionMsg::ProbeDone { .. })) => {
-                self.running.swap_remove(index);
-                machine.act(Action::DestroyProbeQp { number });
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    /// That of its most urgent probe.
-    pub fn priority(&self) -> Option<Priority> {
-        self.running.iter().map(|answer| answer.priority).min()
-    }
-
-    /// Frees the probes that the sender has not finished in time, and asks for a poll when the next is due.
-    pub fn expire(&mut self, machine: &mut Machine) {
-        let now = machine.now;
-        let has_expired = |answer: &mut Answer| answer.expires.is_some_and(|expires| now >= expires);
-        for Answer { number, .. } in self.running.extract_if(.., has_expired) {
-            machine.send(SessionMsg::ProbeExpired { number });
-            machine.act(Action::DestroyProbeQp { number });
-        }
-        if let Some(next) = self.running.iter().filter_map(|answer| answer.expires).min() {
-            machine.act(Action::PollAt(next));
-        }
-    }
-}
-
 /// The number of the probe that an event is about.
-fn number_in(event: &Event) -> Option<u32> {
+pub fn number_in(event: &Event) -> Option<u32> {
     match event {
         Event::ProbeQpCreated { number, .. }
         | Event::ProbeQpConnected { number, .. }

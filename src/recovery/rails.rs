@@ -14,7 +14,7 @@ pub struct Rails(Vec<(Rail, Nics)>);
 struct Nics {
     own: u8,
     own_revision: u32,
-    own_address: Option<Address>,
+    own_address: Result<Address, Error>,
     peer: u8,
     peer_address: Option<Address>,
 }
@@ -22,11 +22,13 @@ struct Nics {
 impl Rails {
     pub fn new(rails: &[Rail], role: Role, local: &Inventory, remote: Option<&Inventory>) -> Self {
         let with_nics = |&rail: &Rail| {
-            let (sender, receiver) = (rail.pair.sender, rail.pair.receiver);
-            let (own, peer) = if role == Role::Sender { (sender, receiver) } else { (receiver, sender) };
-            let peer_address = remote.and_then(|remote| remote.address(peer).ok());
-            let own_address = local.address(own).ok();
-            (rail, Nics { own, own_revision: local.revision(own), own_address, peer, peer_address })
+            let (sender, receiver) =
+                ((rail.pair.sender, rail.gids.sender), (rail.pair.receiver, rail.gids.receiver));
+            let ((own, own_gid), (peer, peer_gid)) =
+                if role == Role::Sender { (sender, receiver) } else { (receiver, sender) };
+            let peer_address = remote.and_then(|remote| remote.address_at(peer, peer_gid).ok());
+            let own_address = local.address_at(own, own_gid);
+            (rail, Nics { own, own_revision: local.port_revision(own), own_address, peer, peer_address })
         };
         Self(rails.iter().map(with_nics).collect())
     }
@@ -41,14 +43,19 @@ impl Rails {
     }
 
     /// An error means that one of this end's NICs is down.
-    pub fn own_addresses(&self, local: &Inventory) -> Result<Vec<(u8, Address)>, PathFault> {
-        let address = |(rail, nic)| Ok((nic, local.address(nic).map_err(|error| on_rail(rail, error))?));
-        self.own_nics().enumerate().map(address).collect()
+    pub fn own_addresses(&self) -> Result<Vec<(u8, Address)>, PathFault> {
+        let address = |(rail, (_, nics)): (usize, &(Rail, Nics))| {
+            Ok((nics.own, nics.own_address.clone().map_err(|error| on_rail(rail, error))?))
+        };
+        self.0.iter().enumerate().map(address).collect()
     }
 
     /// A change of a port since the QPs were made: this end's first, and then the peer's.
     pub fn port_fault(&self, role: Role, health: &Health) -> Option<PathFault> {
-        let own = |nics: &Nics| health.local.change_since(nics.own, nics.own_revision);
+        let own = |nics: &Nics| {
+            let lost_address = || health.local.change_from(nics.own, nics.own_address.as_ref().ok()?);
+            health.local.change_since(nics.own, nics.own_revision).or_else(lost_address)
+        };
         let peer = |nics: &Nics| {
             let change = health.remote.as_ref()?.change_from(nics.peer, nics.peer_address.as_ref()?)?;
             let end = if role == Role::Sender { "at the receiver, " } else { "" };
@@ -63,8 +70,13 @@ impl Rails {
     /// Passes over each port that has come back as it was. QPs that had nothing under way outlive that.
     pub fn ignore_flaps(&mut self, local: &Inventory) {
         for (_, nics) in &mut self.0 {
-            let revision = local.revision(nics.own);
-            if revision != nics.own_revision && local.address(nics.own).ok() == nics.own_address {
+            let revision = local.port_revision(nics.own);
+            if revision != nics.own_revision
+                && nics
+                    .own_address
+                    .as_ref()
+                    .is_ok_and(|address| local.change_from(nics.own, address).is_none())
+            {
                 nics.own_revision = revision;
             }
         }

@@ -1,13 +1,13 @@
 //! The receiver's policy: it answers probes, reports what it suspects, and follows the sender from epoch to epoch.
 
+use super::answers::Answers;
 use super::hold;
 use super::interface::{Event, Health, QpStatus};
 use super::outage::{self, OutageKind};
-use super::probes::Answers;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
 use crate::error::{Error, Result};
-use crate::path::Priority;
+use crate::path::{Priority, Rail};
 use crate::rdma::fault::PathFault;
 
 #[derive(Default)]
@@ -44,7 +44,12 @@ impl Responder {
                 hold::check_responder(machine, health)?;
             }
             Event::QpsCreated(Ok(ours)) => machine.on_qps_created(ours),
-            Event::QpsConnected(Ok(ours)) => machine.on_qps_connected(ours),
+            Event::QpsConnected(Ok(ours)) => {
+                if !machine.has_run() {
+                    learn_gids(&ours.params.rails, health);
+                }
+                machine.on_qps_connected(ours)
+            }
             Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
                 machine.check_retriable(&fault.error)?;
                 on_failed_qps(machine, fault, health)?;
@@ -77,6 +82,16 @@ impl Responder {
             _ => {}
         }
         hold::check_responder(machine, health)
+    }
+}
+
+/// The addresses that a sender has found will serve this process's own connects too.
+fn learn_gids(rails: &[Rail], health: &Health) {
+    let Some(remote) = &health.remote else { return };
+    for Rail { pair, gids, .. } in rails {
+        let (own, theirs) =
+            ((&*health.local, pair.receiver, gids.receiver), (&**remote, pair.sender, gids.sender));
+        health.routes.lock().working_gids.note_peers_choice(own, theirs);
     }
 }
 

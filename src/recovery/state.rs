@@ -296,7 +296,7 @@ impl Machine {
         }
         self.enter(|outage| State::Rebuilding(outage, RebuildStep::Creating));
         self.attempt = Rails::new(&params.rails, self.role, local, remote);
-        let nics = self.attempt.own_addresses(local)?;
+        let nics = self.attempt.own_addresses()?;
         self.act(Action::CreateQps { params, nics });
         Ok(())
     }
@@ -313,7 +313,7 @@ impl Machine {
             self.send_epoch_msg(EpochMsg::PrepareMove { params: params.clone(), reason: (&reason).into() });
         }
         let rails = Rails::new(&params.rails, self.role, local, remote);
-        let (nics, step) = (rails.own_addresses(local), RebuildStep::Creating);
+        let (nics, step) = (rails.own_addresses(), RebuildStep::Creating);
         self.state =
             State::Preparing(Box::new(Move { params: params.clone(), reason, began: self.now, rails, step }));
         self.act(Action::CreateQps { params, nics: nics? });

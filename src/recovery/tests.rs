@@ -1,5 +1,6 @@
 //! The real policy and the real queue of jobs, on simulated hosts and a virtual clock.
 
+mod addresses;
 mod cluster;
 mod end;
 mod fabric;

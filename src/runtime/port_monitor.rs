@@ -67,9 +67,12 @@ pub fn first_inventory(devices: &Devices) -> Inventory {
     let distance = |nic: &Nic, other: &Nic| {
         nic.pci_distance(other) + if nic.shares_pcie_switch(other) { 0 } else { BEYOND_SWITCH }
     };
+    let arp_flux = devices.arp_flux();
     let state = |nic: &Arc<Nic>| NicState {
         name: nic.name.clone(),
         address: address_of(nic),
+        other_addresses: other_addresses_of(nic).into(),
+        arp_flux: arp_flux[nic.index].as_ref().map(ToString::to_string),
         revision: 0,
         bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
         distances: devices.nics().iter().map(|other| distance(nic, other)).collect(),
@@ -196,6 +199,7 @@ impl PortMonitor {
                 true => Err(format!("{name} had a fatal error; look in dmesg")),
                 false => address_of(nic),
             };
+            state.other_addresses.set(other_addresses_of(nic));
             if address == state.address {
                 continue;
             }
@@ -254,7 +258,12 @@ impl Ports for PortMonitor {
 
 /// The port's address as last seen, or why it has none.
 fn address_of(nic: &Nic) -> Result<verbs::Address, String> {
-    nic.address_or_reason().map_err(|reason| format!("{} is not usable: {reason}", at_this_host(&nic.name)))
+    let best = nic.addresses().map(|mut all| all.swap_remove(0));
+    best.map_err(|reason| format!("{} is not usable: {reason}", at_this_host(&nic.name)))
+}
+
+fn other_addresses_of(nic: &Nic) -> Vec<verbs::Address> {
+    nic.addresses().into_iter().flatten().skip(1).collect()
 }
 
 fn record(device: &str, event: &verbs::Event) {

@@ -138,7 +138,8 @@ impl EpochResources {
         let NextEpoch { qps, ours, rails } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
         // QP `n` is the first on rail `n`.
         let route = |rail: u8| {
-            Route::new(rails[usize::from(rail)].0.index as u8, &theirs.qps[usize::from(rail)].address)
+            let (nic, address) = &rails[usize::from(rail)];
+            Route::new(nic.index as u8, address, &theirs.qps[usize::from(rail)].address)
         };
         let (routes, all_rails, now) = (&self.nics.routes, 0..rails.len() as u8, Instant::now());
         let known = |rail| Some((rail, routes.lock().failure_since(route(rail), now - UNRESOLVED_FOR)?));

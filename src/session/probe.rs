@@ -41,6 +41,7 @@ pub struct ProbeQps {
 struct Probe {
     number: u32,
     nic: u8,
+    address: Address,
     priority: Priority,
     shared: Arc<SharedQp>,
     last_call: Option<JobId>,
@@ -78,6 +79,7 @@ impl ProbeQps {
         let mut probe = Probe {
             number,
             nic,
+            address: address.clone(),
             priority,
             shared,
             last_call: None,
@@ -99,7 +101,7 @@ impl ProbeQps {
 
     pub fn connect(&mut self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
         let Some(probe) = self.probes.iter_mut().find(|probe| probe.number == number) else { return };
-        let (route, host) = (Route::new(probe.nic, &remote.address), session.peer.host_id());
+        let (route, host) = (Route::new(probe.nic, &probe.address, &remote.address), session.peer.host_id());
         let (factory, nics, queued_at) = (self.factory.clone(), self.nics.clone(), Instant::now());
         let shares = Share::of_probe(route, host, nics.routes.lock().is_unresolved(route));
         let connect = move |qp: &mut Option<AuxQp>| {

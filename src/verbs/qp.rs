@@ -206,6 +206,11 @@ impl Qp {
                     "{failure}. That address does not answer on this NIC: check cables, VLANs and routes"
                 )
             }
+            Some(libc::ENODEV) if local.ip().is_some() => error!(
+                System,
+                "{failure}. Check that this GID is not another network namespace's: a pod needs an address of its own \
+                 on the NIC"
+            ),
             _ => error!(
                 System,
                 "{failure}. Check that the GID still exists, and that both ends use one address family"

@@ -2,6 +2,7 @@
 
 // It replaces `malloc`, as a sanitizer does.
 #[cfg(not(sanitized))]
+mod addresses;
 mod allocation;
 mod bad_input;
 mod blocked_verbs;

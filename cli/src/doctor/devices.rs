@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::features::Hardware;
 use super::finding::{Check, Finding, Level};
-use super::{gpu, memlock};
+use super::{addresses, gpu, memlock};
 use crate::logger::Warnings;
 use crate::nccl::Flavor;
 use crate::units::plural;
@@ -60,7 +59,7 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
         }));
     }
     let usable: Vec<&Nic> = offered.iter().map(Arc::as_ref).filter(|nic| nic.address().is_ok()).collect();
-    findings.extend(usable.iter().filter_map(|nic| lacks_address(nic, &config)));
+    findings.extend(addresses::check(&devices, &config));
     findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
     findings.extend(tight_limits(&config));
     findings.extend(mismatches(&usable));
@@ -129,16 +128,6 @@ fn port(nic: &Nic, is_offered: bool) -> Finding {
 
 fn speed(nic: &Nic) -> String {
     format!("{} Gbit/s", f64::from(nic.speed) / 1000.0)
-}
-
-fn lacks_address(nic: &Nic, config: &Config) -> Option<Finding> {
-    let is_link_local = matches!(nic.address().ok()?.ip()?, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    (is_link_local && config.gid_index.is_none()).then(|| {
-        Check::Ports.warn(
-            format!("{nic} has only a link-local address, which no router forwards and no IPv4 peer reaches"),
-            "give its interface an IP address, or leave it out with NCCL_IB_HCA",
-        )
-    })
 }
 
 fn capacity(nic: &Nic, config: &Config) -> Option<Finding> {

@@ -1,5 +1,6 @@
 //! `keel doctor`
 
+mod addresses;
 mod devices;
 mod features;
 mod finding;

@@ -16,7 +16,7 @@ fn a_working_primary_is_all_that_is_probed() {
 fn a_rail_has_the_mtu_that_passed() {
     let mut search = Search::new(1, &[0], &[0]);
     search.table.record(pair((0, 0)), (0, 0), Ok(1024), search.now);
-    assert_eq!(search.decide().rails, [Rail { pair: pair((0, 0)), mtu: 1024 }]);
+    assert_eq!(search.decide().rails, [Rail { pair: pair((0, 0)), gids: Default::default(), mtu: 1024 }]);
 }
 
 #[test]

@@ -74,7 +74,11 @@ fn a_probe_of_primary_that_never_returns_is_given_up_and_sooner_once_traffic_wai
     {
         let mut search = Search::new(2, &[0], &[0]);
         (search.lateness, search.table.pass_time) = (lateness, Duration::from_millis(100));
-        search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
+        search.current.extend(has_run.then_some(Rail {
+            pair: pair((0, 0)),
+            gids: Default::default(),
+            mtu: MTU,
+        }));
         search.launch();
         search.now += DUE_AFTER;
         let standby = search.launch()[0];
@@ -100,7 +104,7 @@ fn a_lesser_standby_waits_for_a_better_one_only_until_that_is_late() {
 #[test]
 fn the_present_path_is_probed_at_once_beside_primary() {
     let mut search = Search::new(4, &[0], &[0]);
-    search.current = vec![Rail { pair: pair((3, 3)), mtu: MTU }];
+    search.current = vec![Rail { pair: pair((3, 3)), gids: Default::default(), mtu: MTU }];
     assert_eq!(search.launch(), [(0, 0), (3, 3)]);
 }
 
@@ -140,7 +144,11 @@ fn only_a_new_connection_waits_for_a_late_pair_before_it_leaves_the_pcie_switch(
     for has_run in [false, true] {
         let mut search = Search::new(4, &[0], &[0]);
         search.sender.inventory.nics[2].distances[0] += BEYOND_SWITCH;
-        search.current.extend(has_run.then_some(Rail { pair: pair((0, 0)), mtu: MTU }));
+        search.current.extend(has_run.then_some(Rail {
+            pair: pair((0, 0)),
+            gids: Default::default(),
+            mtu: MTU,
+        }));
         search.sender.unplug(0);
         search.sender.unplug(3);
         search.receiver.allowed = [0].into_iter().collect();

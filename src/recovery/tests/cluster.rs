@@ -15,7 +15,7 @@ use crate::error::{Error, Result, error};
 use crate::path::inventory::Inventory;
 use crate::path::routes::{Route, RouteTable};
 use crate::path::table::{Lateness, PathTable};
-use crate::path::{HostId, NicSet, Pair, Priority};
+use crate::path::{HostId, NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
 use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
 use crate::recovery::state::State;
@@ -378,9 +378,13 @@ impl Cluster {
     }
 
     fn set_port(&mut self, port @ (host, _): Port, is_up: bool) {
-        if !self.fabric.set_port(port, is_up) {
-            return;
+        if self.fabric.set_port(port, is_up) {
+            self.announce_ports(host);
         }
+    }
+
+    /// Tells a host's sessions and their peers that its inventory has changed.
+    pub fn announce_ports(&mut self, host: usize) {
         for process in 0..self.processes.len() {
             if self.processes[process].host == host {
                 let peers: Vec<_> = self.processes[process].peers.keys().copied().collect();
@@ -402,10 +406,12 @@ impl Cluster {
         else {
             return None;
         };
-        let pair = sender.pair();
+        let (pair, gids) = (sender.pair(), sender.params.rails[0].gids);
         let is_clear = !self.fabric.bad_qps.contains_key(&pair) && self.fabric.congestion.is_none();
-        (sender.params == receiver.params && is_clear && self.fabric.carries(self.ports(number, pair)))
-            .then_some(pair)
+        (sender.params == receiver.params
+            && is_clear
+            && self.fabric.carries(self.ports(number, pair), [gids.sender, gids.receiver]))
+        .then_some(pair)
     }
 
     fn watch_pause(&mut self, number: usize) {
@@ -599,8 +605,8 @@ impl Cluster {
     fn end_probe_call(&mut self, id: EndId, number: u32) -> Option<QpInfo> {
         let probe = self.at(id).probe_qps.get_mut(&number)?;
         probe.call.take()?;
-        let nic = probe.nic;
-        Some(QpInfo { address: fabric::address(self.port(id, nic)), qpn: 0, psn: 0, ece: None })
+        let (nic, gid_index) = (probe.nic, probe.gids[0]);
+        Some(QpInfo { address: fabric::address_at(self.port(id, nic), gid_index), qpn: 0, psn: 0, ece: None })
     }
 
     fn pay(&mut self, process: usize, nic: u8, (calls, microseconds): Cost) -> Duration {
@@ -741,8 +747,10 @@ impl Cluster {
 
     fn next_route(&self, id: EndId) -> Route {
         let [end, peer] = [id, other(id)].map(|(number, side)| &self.connections[number].ends[side]);
-        let pair = end.next.as_ref().expect("QPs to connect").pair();
-        Route::new(end.nic(pair), &fabric::address(self.port(other(id), peer.nic(pair))))
+        let Rail { pair, gids, .. } = end.next.as_ref().expect("QPs to connect").params.rails[0];
+        let address =
+            |id: EndId, nic| fabric::address_at(self.port(id, nic), [gids.sender, gids.receiver][id.1]);
+        Route::new(end.nic(pair), &address(id, end.nic(pair)), &address(other(id), peer.nic(pair)))
     }
 
     fn handle(&mut self, id: EndId, event: Event) {
@@ -810,7 +818,7 @@ impl Cluster {
                 }
             }
             Action::Resume => end.resume(peer),
-            Action::CreateProbeQp { number, nic, priority, .. } => {
+            Action::CreateProbeQp { number, nic, address, priority } => {
                 self.processes[process].counts.probes += 1;
                 let shares = Shares::from_slice(&[Share::NewProbes(nic)]);
                 let call = Some(self.call(
@@ -822,6 +830,7 @@ impl Cluster {
                 let probe = ProbeQp {
                     nic,
                     remote_nic: 0,
+                    gids: [address.gid_index, 0],
                     priority,
                     call,
                     route: None,
@@ -832,8 +841,9 @@ impl Cluster {
                 self.poll_at(id, now + PROBE_CALL_POLL_INTERVAL);
             }
             Action::ConnectProbeQp { number, remote, .. } => {
-                let ProbeQp { nic, priority, .. } = end.probe_qps[&number];
-                let route = Route::new(nic, &remote.address);
+                let ProbeQp { nic, priority, gids, .. } = end.probe_qps[&number];
+                let route =
+                    Route::new(nic, &fabric::address_at(self.port(id, nic), gids[0]), &remote.address);
                 let is_unresolved = self.processes[process].routes.lock().is_unresolved(route);
                 let shares = Share::of_probe(route, self.peer_of(id).host_id, is_unresolved);
                 let call = self.call(
@@ -845,14 +855,15 @@ impl Cluster {
                 let probe = self.at(id).probe_qps.get_mut(&number).unwrap();
                 (probe.remote_nic, probe.call) = (fabric::nic_at(&remote.address), Some(call));
                 (probe.route, probe.is_late) = (Some((route, now)), false);
+                probe.gids[1] = remote.address.gid_index;
             }
             Action::WriteProbe { number, mtu, .. } => {
                 let probe = end.probe_qps.get_mut(&number).unwrap();
                 (probe.written_at, probe.is_late) = (Some(now), false);
-                let (nic, remote_nic, has_target) =
-                    (probe.nic, probe.remote_nic, peer.probe_qps.contains_key(&number));
+                let (nic, remote_nic, gids, has_target) =
+                    (probe.nic, probe.remote_nic, probe.gids, peer.probe_qps.contains_key(&number));
                 let (takes, mtu) = match has_target
-                    && self.fabric.carries([self.port(id, nic), self.port(other(id), remote_nic)])
+                    && self.fabric.carries([self.port(id, nic), self.port(other(id), remote_nic)], gids)
                 {
                     true => (self.fabric.congestion.unwrap_or(LATENCY), Ok(mtu.min(self.fabric.mtu))),
                     false => (PROBE_WRITES_TIMEOUT, Err("no acknowledgement".to_owned())),

@@ -39,6 +39,8 @@ pub struct End {
 pub struct ProbeQp {
     pub nic: u8,
     pub remote_nic: u8,
+    /// Its own GID index, and its peer's.
+    pub gids: [u8; 2],
     pub priority: Priority,
     pub call: Option<JobId>,
     /// Where it is to be connected to, and since when.

@@ -28,6 +28,8 @@ pub struct Fabric {
     pub silent: HashSet<Port>,
     /// Every call on each takes a minute.
     pub hung: HashSet<Port>,
+    /// By host, an index of its NICs' GID tables whose address resolves, and carries no RoCE.
+    pub cut_gids: HashSet<(usize, u8)>,
     pub bad_qps: HashMap<Pair, BadQps>,
     /// Data makes no progress, and probes take this long.
     pub congestion: Option<Duration>,
@@ -43,6 +45,8 @@ impl Fabric {
                 name: format!("nic{nic}"),
                 address: Ok(address((host, nic))),
                 revision: 0,
+                other_addresses: Default::default(),
+                arp_flux: None,
                 bond_members: 1,
                 distances: (0..nics).map(|other| if other / 2 == nic / 2 { 1 } else { 4 }).collect(),
             };
@@ -54,6 +58,7 @@ impl Fabric {
             cut: HashSet::new(),
             silent: HashSet::new(),
             hung: HashSet::new(),
+            cut_gids: HashSet::new(),
             bad_qps: HashMap::new(),
             congestion: None,
             mtu: 4096,
@@ -71,8 +76,24 @@ impl Fabric {
         true
     }
 
-    pub fn carries(&self, ports: [Port; 2]) -> bool {
-        self.resolves(ports) && ports.iter().all(|&port| self.is_up(port) && !self.cut.contains(&port))
+    /// Gives every NIC addresses up to this index of its GID table.
+    pub fn add_addresses(&mut self, last_index: u8) {
+        for (host, inventory) in self.inventories.iter_mut().enumerate() {
+            for (state, nic) in Arc::make_mut(inventory).nics.iter_mut().zip(0..) {
+                state
+                    .other_addresses
+                    .set((2..=last_index).map(|index| address_at((host, nic), index)).collect());
+            }
+        }
+    }
+
+    /// Only addresses of one index share a subnet.
+    pub fn carries(&self, ports: [Port; 2], gids: [u8; 2]) -> bool {
+        let is_open =
+            gids[0] == gids[1] && ports.iter().all(|port| !self.cut_gids.contains(&(port.0, gids[0])));
+        is_open
+            && self.resolves(ports)
+            && ports.iter().all(|&port| self.is_up(port) && !self.cut.contains(&port))
     }
 
     pub fn resolves(&self, ports: [Port; 2]) -> bool {
@@ -89,12 +110,17 @@ impl Fabric {
     }
 }
 
-pub fn address((host, nic): Port) -> Address {
+/// A NIC's best address.
+pub fn address(port: Port) -> Address {
+    address_at(port, 1)
+}
+
+pub fn address_at((host, nic): Port, gid_index: u8) -> Address {
     Address {
         link_layer: LinkLayer::Ethernet,
         lid: 0,
-        gid: Ipv4Addr::new(10, (host / 256) as u8, host as u8, nic).to_ipv6_mapped().octets(),
-        gid_index: 1,
+        gid: Ipv4Addr::new(9 + gid_index, (host / 256) as u8, host as u8, nic).to_ipv6_mapped().octets(),
+        gid_index,
         roce_v2: true,
         needs_grh: false,
         mtu: 4096,

@@ -154,7 +154,8 @@ fn a_probe_that_the_sender_does_not_finish_expires_and_counts_against_no_pair() 
     assert!(kept.is_some_and(|kept| kept.abs_diff(PROBE_LIFETIME) < 10 * MS), "{kept:?}");
     cluster.repair();
     cluster.run_until(SECOND, is_on_primary).unwrap();
-    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [None, Some(true)]);
+    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [Some(true)]);
+    assert_eq!(cluster.processes[SENDER].counts.probes, 2);
 }
 
 #[test]
@@ -187,6 +188,7 @@ fn a_receiver_answers_a_bounded_number_of_probes() {
         let probe = SessionMsg::Probe {
             number,
             nic: 0,
+            gid_index: 1,
             mtu: 4096,
             class: Default::default(),
             from,

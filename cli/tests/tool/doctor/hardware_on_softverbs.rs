@@ -1,6 +1,6 @@
 //! What Soft-RoCE cannot show: InfiniBand, bonds, limits of devices, GPUs and the PCI tree.
 
-use softverbs_control::{LinkLayer, Loss, PeerMemory, Port, Presence, Speed, Topology};
+use softverbs_control::{Gid, GidType, LinkLayer, Loss, PeerMemory, Port, Presence, Speed, Topology};
 
 use super::{Host, PLUGIN, stub};
 
@@ -152,6 +152,29 @@ fn a_port_with_no_ip_address_gets_a_warning() {
     let host = Host::simple();
     [2, 3].into_iter().for_each(|index| host.fabric().link("soft0").set_gid(index, None));
     host.doctor(&[]).warns("ports", &["only a link-local address", "-> an IP address"]);
+}
+
+#[test]
+fn addresses_that_may_not_carry_roce_get_a_warning_until_a_setting_chooses() {
+    let with = |addresses: &[[u8; 4]]| {
+        let gids = addresses.iter().map(|&address| Some(Gid::ipv4(address, GidType::RoceV2)));
+        Host::on(Topology::roce(1).port(0, |port| port.gids = gids.collect()))
+    };
+    with(&[[169, 254, 0, 1]]).doctor(&[]).warns("ports", &["only a link-local address"]);
+    let mut host = with(&[[169, 254, 0, 1], [192, 168, 0, 1], [10, 0, 0, 1]]);
+    let listed = "192.168.0.1 on soft0p1, 10.0.0.1 on soft0p1, 169.254.0.1 on soft0p1";
+    host.doctor(&[]).warns("ports", &["several subnets", listed, "-> NCCL_IB_ADDR_RANGE"]);
+    host.set("NCCL_IB_ADDR_RANGE", "10.0.0.0/8").doctor(&[]).is_healthy();
+}
+
+#[test]
+fn an_interface_that_answers_arp_for_another_gets_a_warning() {
+    let host = Host::on(Topology::roce(2));
+    let answer = |answers| host.fabric().link("soft1").answer_arp_for(host.fabric().link("soft0"), answers);
+    answer(true);
+    host.doctor(&[]).warns("ports", &["soft0 may lose its RoCE", "soft1p1 shares", "ARP", "-> arp_ignore=1"]);
+    answer(false);
+    host.doctor(&[]).is_healthy();
 }
 
 #[test]
