@@ -42,3 +42,4 @@ pub mod config;
 pub mod error;
 
 pub use control::interfaces::allowed_addresses;
+pub use path::standbys::{Standby, standbys};

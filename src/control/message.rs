@@ -121,6 +121,10 @@ pub enum SessionMsg {
         delivered: Delivered,
         failure: Option<ErrorInfo>,
     },
+    /// To the receiver: may the next epoch be striped over several standbys?
+    StripeRequest(Priority),
+    /// To the sender: whether it may.
+    StripeReply(bool),
 }
 
 /// A step of the handshake that ends one epoch and begins the next.

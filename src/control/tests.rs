@@ -99,6 +99,8 @@ fn inventory(revision: u32) -> Inventory {
             other_addresses: Default::default(),
             arp_flux: None,
             bond_members: 1,
+            speed: 0,
+            pci_order: 0,
             distances: vec![0],
         }],
     }

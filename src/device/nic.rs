@@ -73,6 +73,9 @@ struct PortCache {
     last_gid: Option<[u8; 16]>,
     /// The last LID that was not 0.
     lid: u16,
+    /// The link's speed at discovery, and when the port was last active. One that is down reports any speed.
+    first_speed: u32,
+    active_speed: u32,
     /// The GID table, also of a port that is down.
     gids: GidTable,
     /// Numbers the queries as they begin, and the events.
@@ -106,6 +109,8 @@ impl Nic {
                 addresses: Err(error!(Internal, "it has not been queried")),
                 last_gid: None,
                 lid: state.lid,
+                first_speed: state.speed,
+                active_speed: state.speed,
                 gids: GidTable::default(),
                 last_number: 0,
                 source: 0,
@@ -227,6 +232,9 @@ impl Nic {
         cache.source = number;
         if let Ok(Port { lid: lid @ 1.., .. }) = state {
             cache.lid = lid;
+        }
+        if let Ok(Port { active: true, speed, .. }) = state {
+            cache.active_speed = speed;
         }
         if is_fresh {
             cache.gids = table;
@@ -421,6 +429,22 @@ impl Nic {
     /// The ordering flag for host memory that peers write.
     pub(crate) fn host_ordering(&self) -> Access {
         self.ordering
+    }
+
+    /// [`Nic::speed`], unless the link has since come up at another rate.
+    pub(crate) fn current_speed(&self) -> u32 {
+        let PortCache { first_speed, active_speed, .. } = *self.cache.lock();
+        if active_speed == first_speed {
+            self.speed
+        } else {
+            active_speed.saturating_mul(self.bond_members as u32)
+        }
+    }
+
+    /// Orders the NICs of a host in the same way whichever of them are up.
+    pub(crate) fn pci_order(&self) -> impl Ord {
+        let (id, name) = (self.location.pci_id(), &self.context.name);
+        (id.is_none(), id, name.len(), name, self.port)
     }
 
     /// A distance for ranking only: 0 for a port of the same device, and more the farther apart.

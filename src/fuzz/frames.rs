@@ -8,10 +8,10 @@ use super::{assert_printable, script};
 use crate::control::channel::Channel;
 use crate::control::frame::{self, Decoder, Frame, Violation};
 use crate::control::message::Message;
-use crate::path::NicSet;
 use crate::path::inventory::Inventory;
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
+use crate::path::{NicSet, search};
 use crate::transfer::MAX_RAILS;
 
 pub fn frames(input: &[u8]) {
@@ -69,17 +69,17 @@ fn plan(theirs: &Inventory, choices: u64) {
     let ours = Inventory { host: String::new(), nics: theirs.nics.iter().take(2).cloned().collect() };
     let primary = &choices.to_le_bytes()[..=choices as usize / 3 % MAX_RAILS];
     let planner = Planner {
-        sender: Side { inventory: ours.into(), primary: vec![0, 1], allowed: NicSet::ALL },
-        receiver: Side { inventory: theirs.clone().into(), primary: primary.to_vec(), allowed: NicSet::ALL },
-        current: Vec::new(),
-        ignore_probes_before: None,
-        doubts_current_since: None,
-        priority: crate::path::Priority::Connect,
+        width: Some(MAX_RAILS),
+        seed: choices,
         subnet_prefix: (choices & 1 << 9 != 0).then_some(24),
+        ..Planner::new(
+            Side { inventory: ours.into(), primary: vec![0, 1], allowed: NicSet::ALL },
+            Side { inventory: theirs.clone().into(), primary: primary.to_vec(), allowed: NicSet::ALL },
+        )
     };
     let (mut table, now) = (PathTable::default(), Instant::now());
     for round in 0..4 {
-        let decision = planner.decide(&table, &crate::recovery::timers::PATHS, now);
+        let decision = search::decide(&planner, &table, &crate::recovery::timers::PATHS, now);
         assert!(decision.rails.len() <= MAX_RAILS);
         for pair in decision.probe {
             assert!(planner.addresses(pair).is_ok(), "a probe of a NIC that is not there");

@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-use super::HostId;
-use crate::device::MAX_NICS;
+use super::{HostId, NicSet};
+use crate::device::{Devices, MAX_NICS, Nic};
 use crate::error::{Error, Result, error};
 use crate::verbs::Address;
 
@@ -29,6 +29,11 @@ pub struct NicState {
     /// Another interface of its host that may answer ARP for it, in words.
     pub arp_flux: Option<String>,
     pub bond_members: u8,
+    /// In Mbit/s, when it last had an address.
+    pub speed: u32,
+    /// Its place among the NICs of its process, by PCI address. Unlike its position, that is the same if it was down at
+    /// `init`.
+    pub pci_order: u8,
     /// To each NIC of the same process, for ranking.
     pub distances: Vec<u32>,
 }
@@ -61,6 +66,26 @@ impl NicState {
 }
 
 impl Inventory {
+    /// The NICs as they were when last queried.
+    pub fn of(devices: &Devices, host: String) -> Self {
+        let nics = || devices.nics().iter().map(|nic| &**nic);
+        let distance = |nic: &Nic, other| {
+            nic.pci_distance(other) + if nic.shares_pcie_switch(other) { 0 } else { BEYOND_SWITCH }
+        };
+        let state = |nic: &Nic| NicState {
+            name: nic.name.clone(),
+            address: address_of(nic, &host),
+            other_addresses: other_addresses_of(nic).into(),
+            arp_flux: None,
+            revision: 0,
+            bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
+            speed: nic.current_speed(),
+            pci_order: nics().filter(|other| other.pci_order() < nic.pci_order()).count() as u8,
+            distances: nics().map(|other| distance(nic, other)).collect(),
+        };
+        Self { nics: nics().map(state).collect(), host }
+    }
+
     pub fn get(&self, nic: u8) -> Option<&NicState> {
         self.nics.get(usize::from(nic))
     }
@@ -82,6 +107,24 @@ impl Inventory {
     /// Goes up with every change of the port, or of its best address.
     pub fn port_revision(&self, nic: u8) -> u32 {
         self.get(nic).map_or(0, |state| state.revision)
+    }
+
+    pub fn speed(&self, nic: u8) -> u32 {
+        self.get(nic).map_or(0, |state| state.speed)
+    }
+
+    /// Each NIC counts once.
+    pub fn total_speed(&self, nics: impl Iterator<Item = u8>) -> u32 {
+        let nics: NicSet = nics.map(usize::from).collect();
+        self.indices()
+            .filter(|&nic| nics.contains(nic))
+            .map(|nic| self.speed(nic))
+            .fold(0, u32::saturating_add)
+    }
+
+    /// Whether the NIC exists, and has no address.
+    pub fn is_down(&self, nic: u8) -> bool {
+        self.get(nic).is_some_and(|state| state.address.is_err())
     }
 
     /// The address of a NIC whose number may come from a peer.
@@ -138,4 +181,14 @@ impl Inventory {
         };
         primary.iter().filter_map(to).min().unwrap_or(u32::MAX)
     }
+}
+
+/// The port's address as last seen, or why it has none.
+pub fn address_of(nic: &Nic, host: &str) -> Result<Address, String> {
+    let best = nic.addresses().map(|mut all| all.swap_remove(0));
+    best.map_err(|reason| format!("{nic}@{host} is not usable: {reason}"))
+}
+
+pub fn other_addresses_of(nic: &Nic) -> Vec<Address> {
+    nic.addresses().into_iter().flatten().skip(1).collect()
 }

@@ -5,7 +5,11 @@ pub mod gid_search;
 pub mod gids;
 pub mod inventory;
 pub mod planner;
+mod ranking;
 pub mod routes;
+pub mod search;
+pub mod standbys;
+pub mod stripe_budget;
 pub mod table;
 #[cfg(test)]
 mod tests;
@@ -34,6 +38,8 @@ pub struct Timing {
     /// At connect, no lesser pair is probed until the primary's probe has been late for this long. On a starved host
     /// every probe is late, and more of them only make that worse.
     pub primary_head_start: Duration,
+    /// A new connection waits for a primary pair until that has failed, or its port has been down, for this long.
+    pub second_try: Duration,
     /// Sessions that leave a pair within this time of the first share the probes that were made since.
     pub same_fault_within: Duration,
     /// For a failback: the pause doubles with each failed probe, up to a limit. A port event ends it at once.
@@ -77,7 +83,8 @@ impl Pair {
     }
 }
 
-/// A pair that a session runs on, with the GIDs and the MTU that passed its probe. A path is one rail, or several for a fused device.
+/// A pair that a session runs on, with the GIDs and the MTU that passed its probe. A path is one rail, or several for a fused
+/// device or a stripe over standbys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rail {
     pub pair: Pair,

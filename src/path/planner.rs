@@ -1,16 +1,14 @@
-//! Chooses a session's rails from the probe results, and says which probes are still wanted.
+//! Both ends' NICs as one session sees them, and what the probe results say of their pairs.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::inventory::{BEYOND_SWITCH, Inventory};
-use super::table::{Lateness, PathTable, ProbeResult, ProbeState, Revisions};
+use super::inventory::Inventory;
+use super::ranking::{self, Ranking};
+use super::table::{PathTable, ProbeResult, ProbeState, Revisions};
 use super::{NicSet, Pair, Priority, Rail, Timing, gids};
 use crate::verbs::Address;
 
-/// Probes of lesser pairs that start together, once better ones have failed or are late.
-const MAX_BATCH: usize = 4;
-const MAX_IN_FLIGHT: usize = 16;
 /// A new connection does not give up before this many pairs have failed. All of them could take minutes.
 const MIN_TRIED: usize = 8;
 const MAX_EXPLAINED: usize = 12;
@@ -26,6 +24,7 @@ pub struct Side {
 }
 
 /// Both ends' NICs at one moment, and what follows for a session from the [`PathTable`].
+#[derive(Clone)]
 pub struct Planner {
     pub sender: Side,
     pub receiver: Side,
@@ -35,105 +34,35 @@ pub struct Planner {
     pub ignore_probes_before: Option<Instant>,
     /// An older pass of a pair in use proves nothing either.
     pub doubts_current_since: Option<Instant>,
+    /// Older failures have expired.
+    pub ignore_failures_before: Option<Instant>,
+    /// Until then, a new connection waits for the second try of a primary pair.
+    pub second_try_until: Option<Instant>,
+    /// The most standbys to stripe over, once the two ends have agreed on that.
+    pub width: Option<usize>,
+    /// Random for each session, so that those of all processes spread over equal standbys.
+    pub seed: u64,
     pub priority: Priority,
     /// Subnet-aware routing, with the length of a subnet's prefix.
     pub subnet_prefix: Option<u8>,
 }
 
-#[derive(Debug, Default, PartialEq, Eq)]
-pub struct Decision {
-    /// Empty while a better pair may still pass, or none has.
-    pub rails: Vec<Rail>,
-    pub probe: Vec<Pair>,
-    /// When it will stop waiting for a late probe.
-    pub next_change: Option<Instant>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Tier {
-    Primary,
-    /// Members of the same two devices, paired otherwise.
-    Crossed,
-    Standby,
-    /// Beyond the PCIe switch, for a new connection: NCCL may yet register GPU memory, which must not go there.
-    Far,
-}
-
 impl Planner {
-    pub fn decide(&self, table: &PathTable, timing: &Timing, now: Instant) -> Decision {
-        let primary = self.primary_pairs();
-        let proven = |&pair: &Pair| self.result(table, pair)?.rail(pair);
-        if let Some(rails) = primary.iter().map(proven).collect() {
-            return Decision { rails, ..Decision::default() };
+    /// For a session that has never run, and believes every result.
+    pub fn new(sender: Side, receiver: Side) -> Self {
+        Self {
+            sender,
+            receiver,
+            current: Vec::new(),
+            ignore_probes_before: None,
+            doubts_current_since: None,
+            ignore_failures_before: None,
+            second_try_until: None,
+            width: None,
+            seed: 0,
+            priority: Priority::Connect,
+            subnet_prefix: None,
         }
-
-        let (mut rails, mut probe, mut retries) = (Vec::<Rail>::new(), Vec::new(), Vec::new());
-        let (mut undecided, mut in_flight, mut awaited, mut passed_over) = (false, 0, 0, 0);
-        let (mut is_near_pair_late, mut awaits_first_result, mut next_change) = (false, false, None);
-        for (rank, (tier, pair)) in self.ranked(&primary).into_iter().enumerate() {
-            let shares_a_nic =
-                |rail: &Rail| rail.pair.sender == pair.sender || rail.pair.receiver == pair.receiver;
-            if tier == Tier::Crossed && rails.iter().any(shares_a_nic)
-                || tier >= Tier::Standby && !rails.is_empty()
-            {
-                continue;
-            }
-            let preferred = tier == Tier::Primary || self.is_current(pair);
-            let head_start =
-                if preferred && self.current.is_empty() { timing.primary_head_start } else { Duration::ZERO };
-            let running = table.probe(pair, self.priority);
-            in_flight += usize::from(running.is_some());
-            match (self.result(table, pair), running) {
-                (Some(&ProbeResult { outcome: Ok(mtu), gids, .. }), _) => {
-                    undecided |= tier == Tier::Far && is_near_pair_late;
-                    rails.push(Rail { pair, gids, mtu });
-                }
-                (Some(failed), _) => {
-                    passed_over += 1;
-                    // With the preferred NICs down, the best pair that is left is the likeliest way out.
-                    let is_urgent = preferred || rank == 0;
-                    if running.is_none()
-                        && now
-                            >= failed.at + if is_urgent { timing.retry_preferred } else { timing.retry_other }
-                    {
-                        retries.push((!is_urgent, failed.at, pair));
-                    }
-                }
-                (None, Some(ProbeState::Late(since, lateness))) if now >= since + head_start => {
-                    passed_over += 1;
-                    let grace = match preferred {
-                        true if self.current.is_empty() => timing.late_grace_at_connect,
-                        true if lateness == Lateness::UnacknowledgedWrites => timing.late_grace_preferred,
-                        // On a starved host, calls look blocked that are not.
-                        _ => (4 * table.pass_time).clamp(timing.late_grace, timing.late_grace_preferred),
-                    };
-                    let grace_ends = Some(since + grace).filter(|&end| now < end);
-                    next_change = next_change.max(grace_ends);
-                    undecided |= grace_ends.is_some();
-                    is_near_pair_late |= tier != Tier::Far;
-                }
-                (None, _) => {
-                    undecided = true;
-                    awaits_first_result |= rails.is_empty() && passed_over < MAX_BATCH;
-                    let has_room = awaited <= passed_over.min(MAX_BATCH - 1) && in_flight < MAX_IN_FLIGHT;
-                    if running.is_none() && (preferred || has_room) {
-                        probe.push(pair);
-                        in_flight += 1;
-                    }
-                    awaited += 1;
-                }
-            }
-        }
-        if !undecided && !rails.is_empty() {
-            return Decision { rails, ..Decision::default() };
-        }
-        // While one of the best pairs is likely to pass, those that have failed are left alone.
-        retries.retain(|_| !awaits_first_result);
-        retries.sort();
-        let room = MAX_IN_FLIGHT.saturating_sub(in_flight);
-        let retries = retries.iter().enumerate().filter(|&(rank, &(lesser, ..))| !lesser || rank < room);
-        probe.extend(retries.map(|(_, &(.., pair))| pair));
-        Decision { rails: Vec::new(), probe, next_change }
     }
 
     /// The pairs that NCCL's choice of devices implies. The end with fewer members repeats them.
@@ -178,12 +107,12 @@ impl Planner {
 
     /// Whether so many of the best pairs have failed that a new connection may.
     pub fn best_have_failed(&self, table: &PathTable) -> bool {
-        self.best_pairs().into_iter().all(|pair| self.failure_reason(table, pair).is_some())
+        self.best_pairs(table).into_iter().all(|pair| self.failure_reason(table, pair).is_some())
     }
 
     /// Whether one of the best pairs has passed, or has a probe to come that nothing has yet gone wrong with.
     pub fn has_prospect(&self, table: &PathTable) -> bool {
-        self.best_pairs().into_iter().any(|pair| self.is_promising(table, pair))
+        self.best_pairs(table).into_iter().any(|pair| self.is_promising(table, pair))
     }
 
     /// The same of every rail in use.
@@ -197,10 +126,53 @@ impl Planner {
             && self.result(table, pair).map_or(!is_late(), |result| result.outcome.is_ok())
     }
 
-    pub(super) fn best_pairs(&self) -> Vec<Pair> {
-        let mut pairs = self.primary_pairs();
-        pairs.extend(self.ranked(&pairs).into_iter().take(MIN_TRIED).map(|(_, pair)| pair));
-        pairs
+    /// The first to be probed, with one of every group, and all that have passed.
+    fn best_pairs(&self, table: &PathTable) -> Vec<Pair> {
+        let ranking = Ranking::new(self, table);
+        let count = MIN_TRIED.max(ranking.primary.len() + ranking.crossed.len() + ranking.standbys.len());
+        let has_passed = |pair| self.result(table, pair).is_some_and(|result| result.outcome.is_ok());
+        let best =
+            ranking.probe_order().enumerate().filter(|&(place, pair)| place < count || has_passed(pair));
+        best.map(|(_, pair)| pair).collect()
+    }
+
+    /// Whether a new connection waits for another probe of a primary pair, whose failures may be one short fault.
+    pub fn is_owed_second_try(&self, table: &PathTable, pair: Pair, timing: &Timing, now: Instant) -> bool {
+        let failures = table.failures(pair, self.revisions(pair));
+        self.second_try_until.is_some_and(|until| now < until)
+            && failures.is_some_and(|failures| failures.last < failures.first + timing.second_try)
+            && self.primary_pairs().contains(&pair)
+    }
+
+    /// Whether the pair is of other NICs than those of the devices that NCCL chose.
+    pub fn is_standby(&self, pair: Pair) -> bool {
+        !(self.sender.primary.contains(&pair.sender) && self.receiver.primary.contains(&pair.receiver)
+            || self.primary_pairs().contains(&pair))
+    }
+
+    /// The standbys that are faster than those in use, in the order in which to probe them.
+    pub fn faster_standbys(&self, table: &PathTable) -> Vec<Pair> {
+        let Some(pair) = self.current.first().map(|rail| rail.pair) else { return Vec::new() };
+        let speed = self.speed([pair]);
+        if !self.is_standby(pair) || speed >= self.speed(self.primary_pairs()) {
+            return Vec::new();
+        }
+        let mut groups = Ranking::new(self, table).standbys;
+        groups.retain(|group| group.merit.speed.0 > speed);
+        ranking::interleave(&groups, |group| group.pairs.len()).map(|(_, pair)| pair).collect()
+    }
+
+    /// What a path of these pairs can carry, in Mbit/s: the sum of its NICs' speeds, at the end where that is less.
+    pub fn speed(&self, pairs: impl IntoIterator<Item = Pair, IntoIter: Clone>) -> u32 {
+        let pairs = pairs.into_iter();
+        let senders = self.sender.inventory.total_speed(pairs.clone().map(|pair| pair.sender));
+        senders.min(self.receiver.inventory.total_speed(pairs.map(|pair| pair.receiver)))
+    }
+
+    /// How many rails apart the pair's NICs are, if the hosts are alike, as they usually are.
+    pub(super) fn skew(&self, pair: Pair) -> u8 {
+        let place = |side: &Side, nic| side.inventory.get(nic).map_or(nic, |state| state.pci_order);
+        place(&self.sender, pair.sender).abs_diff(place(&self.receiver, pair.receiver))
     }
 
     /// Whether GPU memory keeps the session off a NIC that is up.
@@ -225,35 +197,7 @@ impl Planner {
         local.min_by_key(|other| self.sender.inventory.distance(other.sender, &[pair.sender])).unwrap_or(pair)
     }
 
-    /// Every pair that could work, best first.
-    fn ranked(&self, primary: &[Pair]) -> Vec<(Tier, Pair)> {
-        let mut ranked = Vec::new();
-        for pair in self.all_pairs() {
-            let Ok((ours, theirs)) = self.addresses(pair) else { continue };
-            let at_sender = self.sender.inventory.distance(pair.sender, &self.sender.primary);
-            let at_receiver = self.receiver.inventory.distance(pair.receiver, &self.receiver.primary);
-            let tier = match at_sender.max(at_receiver) {
-                _ if primary.contains(&pair) => Tier::Primary,
-                0 => Tier::Crossed,
-                BEYOND_SWITCH.. if self.current.is_empty() => Tier::Far,
-                _ => Tier::Standby,
-            };
-            // Hosts are usually alike, so NICs at the same position usually share a rail.
-            let skew = pair.sender.abs_diff(pair.receiver);
-            ranked.push((
-                tier,
-                !ours.same_subnet(theirs),
-                at_sender.max(at_receiver),
-                at_sender.saturating_add(at_receiver),
-                skew,
-                pair,
-            ));
-        }
-        ranked.sort();
-        ranked.into_iter().map(|(tier, .., pair)| (tier, pair)).collect()
-    }
-
-    fn all_pairs(&self) -> impl Iterator<Item = Pair> + use<> {
+    pub(super) fn all_pairs(&self) -> impl Iterator<Item = Pair> + use<> {
         let receivers = self.receiver.inventory.indices();
         let senders = self.sender.inventory.indices();
         senders.flat_map(move |sender| receivers.clone().map(move |receiver| Pair { sender, receiver }))
@@ -277,7 +221,10 @@ impl Planner {
     pub fn result<'b>(&self, table: &'b PathTable, pair: Pair) -> Option<&'b ProbeResult> {
         self.addresses(pair).ok()?;
         let result = table.result(pair, self.revisions(pair))?;
-        let doubted = self.doubts_current_since.filter(|_| result.outcome.is_ok() && self.is_current(pair));
+        let doubted = match result.outcome {
+            Ok(_) => self.doubts_current_since.filter(|_| self.is_current(pair)),
+            Err(_) => self.ignore_failures_before,
+        };
         (Some(result.at) >= self.ignore_probes_before.max(doubted)).then_some(result)
     }
 
@@ -297,12 +244,7 @@ impl Planner {
     pub fn explain(&self, table: &PathTable) -> String {
         let primary = self.primary_pairs();
         let mut pairs = primary.clone();
-        pairs.extend(
-            self.ranked(&primary)
-                .into_iter()
-                .filter(|(tier, _)| *tier != Tier::Primary)
-                .map(|(_, pair)| pair),
-        );
+        pairs.extend(Ranking::new(self, table).probe_order().filter(|pair| !primary.contains(pair)));
         pairs.extend(
             self.all_pairs().filter(|pair| !primary.contains(pair) && self.addresses(*pair).is_err()),
         );

@@ -39,6 +39,8 @@ pub struct RouteTable {
     routes: HashMap<Route, Record>,
     nics: HashMap<(u8, u8), LostHosts>,
     pub working_gids: WorkingGids,
+    /// When a session first found each local NIC down, and at which revision.
+    down: HashMap<u8, (u32, Instant)>,
 }
 
 enum Record {
@@ -79,6 +81,15 @@ impl RouteTable {
             }
             Err(_) => {}
         }
+    }
+
+    /// Since when a local NIC that is down now has been known to be so.
+    pub fn down_since(&mut self, nic: u8, revision: u32, now: Instant) -> Instant {
+        let known = self.down.entry(nic).or_insert((revision, now));
+        if known.0 != revision {
+            *known = (revision, now);
+        }
+        known.1
     }
 
     /// Connecting a QP to it will probably block for a second.

@@ -66,12 +66,22 @@ struct Record {
     suspected_at: Option<Instant>,
     good_since: Option<Instant>,
     ever_good: bool,
-    failures_in_a_row: u32,
+    failures: Option<Failures>,
+    /// Since when one of its ports has been down, at these revisions.
+    down: Option<(Revisions, Instant)>,
     faults: u32,
     last_fault: Option<Instant>,
 }
 
-/// What to do about a primary pair that a session is not using.
+/// A pair's failed probes since its last pass.
+#[derive(Clone, Copy)]
+pub struct Failures {
+    pub count: u32,
+    pub first: Instant,
+    pub last: Instant,
+}
+
+/// What to do about a better pair that a session is not using.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Failback {
     Probe,
@@ -82,6 +92,24 @@ pub enum Failback {
 impl PathTable {
     pub fn result(&self, pair: Pair, revisions: Revisions) -> Option<&ProbeResult> {
         self.records.get(&pair)?.result.as_ref().filter(|result| result.revisions == revisions)
+    }
+
+    pub fn failures(&self, pair: Pair, revisions: Revisions) -> Option<Failures> {
+        self.result(pair, revisions).and(self.records.get(&pair)?.failures)
+    }
+
+    pub fn has_ever_passed(&self, pair: Pair) -> bool {
+        self.records.get(&pair).is_some_and(|record| record.ever_good)
+    }
+
+    pub fn down_since(&self, pair: Pair, revisions: Revisions) -> Option<Instant> {
+        self.records.get(&pair)?.down.filter(|&(then, _)| then == revisions).map(|(_, since)| since)
+    }
+
+    /// One of the pair's ports is down. The first time that is given for these revisions stands.
+    pub fn note_port_down(&mut self, pair: Pair, revisions: Revisions, since: Instant) {
+        let since = self.down_since(pair, revisions).unwrap_or(since);
+        self.records.entry(pair).or_default().down = Some((revisions, since));
     }
 
     /// Whatever the NICs' revisions were then.
@@ -127,14 +155,15 @@ impl PathTable {
     ) -> &mut ProbeResult {
         let record = self.records.entry(pair).or_default();
         if record.result.as_ref().is_some_and(|result| result.revisions != revisions) {
-            (record.good_since, record.failures_in_a_row) = (None, 0);
+            (record.good_since, record.failures) = (None, None);
         }
         if outcome.is_ok() {
             record.good_since.get_or_insert(now);
-            (record.ever_good, record.failures_in_a_row) = (true, 0);
+            (record.ever_good, record.failures) = (true, None);
         } else {
             record.good_since = None;
-            record.failures_in_a_row += 1;
+            let failures = record.failures.get_or_insert(Failures { count: 0, first: now, last: now });
+            (failures.count, failures.last) = (failures.count.saturating_add(1), now);
         }
         record.result.insert(ProbeResult {
             outcome,
@@ -168,7 +197,12 @@ impl PathTable {
         let (Some(record), Some(result)) = (self.records.get(&pair), self.result(pair, revisions)) else {
             return Failback::Probe;
         };
-        let backoff = |max: Duration| max.min(timing.first_recheck * (1 << record.failures_in_a_row.min(16)));
+        let backoff = |max: Duration| {
+            let Some(Failures { count, first, last }) = record.failures else { return Duration::ZERO };
+            // A search's quick retries do not lengthen it.
+            let by_time = last.saturating_duration_since(first) + 2 * timing.first_recheck;
+            max.min(timing.first_recheck * (1 << count.min(16))).min(by_time)
+        };
         let next_probe = match (&result.outcome, record.good_since) {
             (Ok(_), Some(since)) => {
                 let proven_at = since + delay * (1 << record.faults.min(MAX_DOUBLINGS));

@@ -3,13 +3,15 @@
 mod choice;
 mod failback;
 mod probing;
+mod spreading;
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::inventory::{Inventory, NicState};
-use super::planner::{Decision, Planner, Side};
+use super::inventory::{BEYOND_SWITCH, Inventory, NicState};
+use super::planner::{Planner, Side};
+use super::search::{self, Decision};
 use super::table::{Lateness, PathTable, ProbeState};
 use super::{NicSet, Pair, Priority, Rail, Timing};
 use crate::verbs::{Address, LinkLayer};
@@ -25,6 +27,7 @@ const TIMING: Timing = Timing {
     late_grace_preferred: Duration::from_secs(1),
     late_grace_at_connect: Duration::from_secs(5),
     primary_head_start: Duration::ZERO,
+    second_try: Duration::from_millis(900),
     same_fault_within: Duration::from_secs(10),
     first_recheck: Duration::from_millis(250),
     max_recheck: Duration::from_secs(8),
@@ -65,12 +68,25 @@ impl Host {
             other_addresses: Default::default(),
             arp_flux: None,
             bond_members: 1,
-            distances: (0..nics).map(|other| if other / 2 == index / 2 { 1 } else { 4 }).collect(),
+            speed: 400_000,
+            pci_order: index,
+            distances: (0..nics)
+                .map(|other| if other / 2 == index / 2 { 1 } else { BEYOND_SWITCH })
+                .collect(),
         };
         Self {
             inventory: Inventory { host: name.to_owned(), nics: (0..nics).map(nic).collect() },
             primary: primary.to_vec(),
             allowed: NicSet::ALL,
+        }
+    }
+
+    /// Puts each NIC under a PCIe switch of its own, and each four on a NUMA node.
+    fn separate_switches(&mut self) {
+        for (index, nic) in self.inventory.nics.iter_mut().enumerate() {
+            for (other, distance) in nic.distances.iter_mut().enumerate() {
+                *distance = BEYOND_SWITCH + if other / 4 == index / 4 { 8 } else { 110 };
+            }
         }
     }
 
@@ -104,6 +120,8 @@ struct Search {
     current: Vec<Rail>,
     ignore_probes_before: Option<Instant>,
     subnet_prefix: Option<u8>,
+    width: Option<usize>,
+    seed: u64,
     /// How each probe that gets no result becomes late.
     lateness: Lateness,
     table: PathTable,
@@ -119,6 +137,8 @@ impl Search {
             current: Vec::new(),
             ignore_probes_before: None,
             subnet_prefix: None,
+            width: Some(1),
+            seed: 0,
             lateness: Lateness::UnacknowledgedWrites,
             table: PathTable::default(),
             now: Instant::now(),
@@ -126,20 +146,30 @@ impl Search {
         }
     }
 
+    /// Eight NICs at each end, each alone under its PCIe switch, and a ninth of 25 Gb/s.
+    fn on_hgx(sender_primary: u8, receiver_primary: u8) -> Self {
+        let mut search = Self::new(9, &[sender_primary], &[receiver_primary]);
+        for host in [&mut search.sender, &mut search.receiver] {
+            host.separate_switches();
+            host.inventory.nics[8].speed = 25_000;
+        }
+        search
+    }
+
     fn planner(&self) -> Planner {
         Planner {
-            sender: self.sender.side(),
-            receiver: self.receiver.side(),
             current: self.current.clone(),
             ignore_probes_before: self.ignore_probes_before,
-            doubts_current_since: None,
+            width: self.width,
+            seed: self.seed,
             priority: Priority::Failover,
             subnet_prefix: self.subnet_prefix,
+            ..Planner::new(self.sender.side(), self.receiver.side())
         }
     }
 
     fn decide(&self) -> Decision {
-        self.planner().decide(&self.table, &TIMING, self.now)
+        search::decide(&self.planner(), &self.table, &TIMING, self.now)
     }
 
     fn rails(&self) -> Vec<(u8, u8)> {

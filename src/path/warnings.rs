@@ -29,7 +29,26 @@ pub fn detours(planner: &Planner, table: &PathTable) -> Vec<Warning> {
         .collect()
 }
 
-/// MTUs that differ along the rails, and rails that join unlike NICs if the user wants to hear of those.
+/// Standbys that are slower than the NICs that NCCL chose.
+fn slower(planner: &Planner, rails: &[Rail]) -> Option<Warning> {
+    let speed = planner.speed(rails.iter().map(|rail| rail.pair));
+    let chosen = planner.speed(planner.primary_pairs());
+    if !(1..chosen).contains(&speed) || !rails.iter().any(|rail| planner.is_standby(rail.pair)) {
+        return None;
+    }
+    let factor = (10.0 * f64::from(chosen) / f64::from(speed)).round() / 10.0;
+    let [speed, chosen] = [speed, chosen].map(|speed| f64::from(speed) / 1000.0);
+    let path = super::describe(rails, |pair| planner.name(pair));
+    Some(Warning {
+        topic: format!("{speed} for {chosen} Gbit/s"),
+        text: format!(
+            "{path} is {factor} times slower than the NICs that NCCL chose: {speed} Gbit/s, not {chosen}. No faster \
+             pair works; Keel keeps probing them, and moves when one does"
+        ),
+    })
+}
+
+/// A slower path, MTUs that differ along the rails, and rails that join unlike NICs if the user wants to hear of those.
 pub fn of_rails(planner: &Planner, rails: &[Rail], warn_rail_local: bool) -> Vec<Warning> {
     let mut texts = Vec::new();
     for &Rail { pair, mtu, .. } in rails {
@@ -50,7 +69,8 @@ pub fn of_rails(planner: &Planner, rails: &[Rail], warn_rail_local: bool) -> Vec
             texts.push(format!("{name} is not rail-local (NCCL_IB_WARN_RAIL_LOCAL)"));
         }
     }
-    texts.into_iter().map(|text| Warning { topic: text.clone(), text }).collect()
+    let others = texts.into_iter().map(|text| Warning { topic: text.clone(), text });
+    slower(planner, rails).into_iter().chain(others).collect()
 }
 
 /// A pair of NICs runs on other addresses than those that were tried `first`, which failed or else were late.

@@ -8,14 +8,15 @@ use super::outage::{self, OutageKind};
 use super::probes::Prober;
 use super::stall::StallPolicy;
 use super::state::{Machine, State};
-use super::timers::PATHS;
+use super::striping::Striping;
+use super::timers::{FAILURE_LIFETIME, MAX_SECOND_TRY_WAIT, PATHS};
 use super::{failback, hold};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
 use crate::error::{Cause, Error, Result, error};
 use crate::path::planner::{Planner, Side};
 use crate::path::table::PathTable;
-use crate::path::{NicSet, Priority, Rail, warnings};
+use crate::path::{NicSet, Priority, Rail, search, warnings};
 use crate::rdma::fault::PathFault;
 use crate::transfer::{MAX_QPS, QpLayout};
 
@@ -27,7 +28,7 @@ pub struct ConnectParams {
     pub local_nics: Vec<u8>,
     pub remote_nics: Vec<u8>,
     pub class: TrafficClass,
-    /// Random. Each epoch's seed is derived from it.
+    /// Random. Each epoch's seed is derived from it, and so is the choice among equal standbys.
     pub seed: u64,
 }
 
@@ -41,6 +42,7 @@ pub struct Initiator {
     builds: u32,
     prober: Prober,
     stalls: StallPolicy,
+    striping: Striping,
     /// A stall that the receiver has reported in this epoch, and not taken back.
     remote_stall: Option<PathFault>,
     /// The fault for which this end is fencing, until the fence shows whether the epoch moved anything.
@@ -65,6 +67,7 @@ impl Initiator {
             remote_hold: Duration::MAX,
             builds: 0,
             stalls: StallPolicy::default(),
+            striping: Striping::default(),
             remote_stall: None,
             fencing_for: None,
         }
@@ -92,6 +95,7 @@ impl Initiator {
             Event::Message(SessionMsg::Hold(hold)) => self.remote_hold = hold,
             Event::Message(SessionMsg::StallCleared) => self.remote_stall = None,
             Event::Message(SessionMsg::AllowedNics(allowed)) => self.remote_allowed = allowed,
+            Event::Message(SessionMsg::StripeReply(is_granted)) => self.striping.on_reply(is_granted),
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
                 if let Err(fault) =
                     machine.on_epoch_msg(epoch, message, &health.local, health.remote.as_deref())
@@ -110,7 +114,9 @@ impl Initiator {
             Event::QpsCreated(Ok(ours)) => machine.on_qps_created(ours),
             Event::QpsConnected(Ok(ours)) => self.resume(machine, ours, health),
             Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
-                machine.check_retriable(&fault.error)?;
+                if !self.has_tried_stripe(machine, health) {
+                    machine.check_retriable(&fault.error)?;
+                }
                 self.on_failed_qps(machine, fault, health)?;
             }
             event => self.prober.handle(machine, event, health)?,
@@ -140,6 +146,7 @@ impl Initiator {
             if machine.outage().is_some() {
                 self.prober.cancel(machine, health);
                 machine.clear_stall();
+                self.striping = Striping::default();
             }
             self.check_failback(machine, health)?;
         }
@@ -216,7 +223,8 @@ impl Initiator {
         Ok(())
     }
 
-    /// All is well. If the session is away from a primary pair, it probes that, and goes back once it is repaired.
+    /// All is well. A session that is away from a primary pair, or on a slow standby, probes better ones and moves once
+    /// one works.
     fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
         let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else {
             return Ok(());
@@ -243,7 +251,8 @@ impl Initiator {
         }
         self.prober.cancel_for_path(machine, health);
         warn(machine, warnings::of_rails(&planner, &rails, machine.config.warn_rail_local));
-        let reason = error!(Failback, "{} works again", planner.name(pair));
+        let news = if planner.is_standby(pair) { "is faster, and works" } else { "works again" };
+        let reason = error!(Failback, "{} {news}", planner.name(pair));
         let params = self.epoch_params(machine, &planner, rails);
         let prepared = machine.prepare_move(params, reason, &health.local, health.remote.as_deref());
         prepared.or_else(|fault| self.on_failed_qps(machine, fault, health))
@@ -276,6 +285,12 @@ impl Initiator {
     ) -> Result<()> {
         let now = machine.now;
         self.stalls.no_progress_since.take_if(|_| made_progress);
+        if let Some((PathFault { rail: None, .. }, Evidence::FailedRebuild)) = self.fencing_for
+            && self.has_tried_stripe(machine, health)
+        {
+            // No rail is to blame. There may be room for the QPs of one.
+            (self.striping, self.fencing_for) = (Striping::Refused, None);
+        }
         if let (Some((fault, evidence)), Some(planner)) =
             (self.fencing_for.take(), self.planner(machine, health))
             && (is_relapse && evidence != Evidence::PortChange || evidence == Evidence::FailedRebuild)
@@ -315,20 +330,35 @@ impl Initiator {
     /// Starts the probes that are wanted. Returns no rails while a better pair may still pass, or none has.
     fn best_path(&mut self, machine: &mut Machine, planner: &Planner, health: &mut Health) -> Vec<Rail> {
         self.prober.cancel_stale(machine, planner, health);
-        let decision = planner.decide(health.paths, &PATHS, machine.now);
+        note_down_ports(planner, health, machine.now);
+        let decision = search::decide(planner, health.paths, &PATHS, machine.now);
         self.prober.start(machine, decision.probe, planner, health);
         if let Some(time) = decision.next_change {
             machine.act(Action::PollAt(time));
         }
+        if decision.needs_width {
+            self.striping.ask(machine, health);
+            if let Some(width) = self.striping.width() {
+                return self.best_path(machine, &Planner { width: Some(width), ..planner.clone() }, health);
+            }
+        }
         decision.rails
+    }
+
+    /// Whether the latest QPs were for several standbys.
+    fn has_tried_stripe(&self, machine: &Machine, health: &Health) -> bool {
+        let second = machine.attempted_rails().nth(1);
+        second.zip(self.planner(machine, health)).is_some_and(|(rail, planner)| planner.is_standby(rail.pair))
     }
 
     fn epoch_params(&mut self, machine: &Machine, planner: &Planner, rails: Vec<Rail>) -> EpochParams {
         self.builds += 1;
+        // Standbys share the QPs of the NIC that they stand in for.
+        let sharers = if planner.is_standby(rails[0].pair) { rails.len() } else { 1 };
+        let wanted = machine.config.qps_per_connection.div_ceil(sharers);
         // A bond hashes each QP onto one member.
         let bond_members = rails.iter().map(|rail| planner.bond_members(rail.pair));
-        let qps_per_rail =
-            bond_members.fold(machine.config.qps_per_connection, usize::max).min(MAX_QPS / rails.len());
+        let qps_per_rail = bond_members.fold(wanted, usize::max).min(MAX_QPS / rails.len());
         let layout = QpLayout {
             rails: rails.len() as u8,
             qps_per_rail: qps_per_rail as u8,
@@ -343,6 +373,7 @@ impl Initiator {
         let (kind, trusted_since) = (machine.outage().map(|outage| outage.kind), machine.trusted_since());
         let before = machine.rails().to_vec();
         machine.on_qps_connected(ours);
+        self.striping = Striping::default();
         let (Some(kind), Some(planner)) = (kind, self.planner(machine, health)) else { return };
         for rail in before.iter().filter(|rail| kind == OutageKind::Fault && !planner.is_current(rail.pair)) {
             health.paths.note_fault(rail.pair, trusted_since, &PATHS, machine.now);
@@ -373,6 +404,7 @@ impl Initiator {
     /// `None` until the peer has sent its inventory.
     fn planner(&self, machine: &Machine, health: &Health) -> Option<Planner> {
         let (ConnectParams { local_nics, remote_nics, .. }, config) = (&self.params, &machine.config);
+        let connecting_since = machine.outage().filter(|_| !machine.has_run()).map(|outage| outage.began);
         Some(Planner {
             sender: Side {
                 inventory: health.local.clone(),
@@ -387,6 +419,13 @@ impl Initiator {
             current: machine.rails().to_vec(),
             ignore_probes_before: machine.outage().and_then(|outage| outage.ignore_probes_before),
             doubts_current_since: machine.outage().and_then(|outage| outage.doubts_current_since),
+            ignore_failures_before: connecting_since.and_then(|since| since.checked_sub(FAILURE_LIFETIME)),
+            // Data QPs that fail twice have had their second try, whatever the probes say.
+            second_try_until: connecting_since
+                .filter(|_| self.builds < 2)
+                .map(|since| since + MAX_SECOND_TRY_WAIT),
+            width: self.striping.width(),
+            seed: self.params.seed,
             priority: machine.priority(),
             subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
         })
@@ -396,6 +435,19 @@ impl Initiator {
 fn warn(machine: &mut Machine, found: Vec<warnings::Warning>) {
     for warnings::Warning { topic, text } in found {
         machine.report(Report::PathWarning { topic, text });
+    }
+}
+
+/// Records since when the primary pairs' ports have been down, so that only the first connections wait for them.
+fn note_down_ports(planner: &Planner, health: &mut Health, now: Instant) {
+    for pair in planner.primary_pairs() {
+        let revisions = planner.revisions(pair);
+        if planner.sender.inventory.is_down(pair.sender) {
+            let since = health.routes.lock().down_since(pair.sender, revisions.0, now);
+            health.paths.note_port_down(pair, revisions, since);
+        } else if planner.receiver.inventory.is_down(pair.receiver) {
+            health.paths.note_port_down(pair, revisions, now);
+        }
     }
 }
 

@@ -13,6 +13,7 @@ use crate::control::refusal::{AddressOwner, Refusal};
 use crate::error::{Error, Result};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
+use crate::path::stripe_budget::StripeBudget;
 use crate::path::table::{Lateness, PathTable};
 use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
@@ -30,6 +31,7 @@ pub struct Health<'a> {
     pub paths: &'a mut PathTable,
     /// Shared by all sessions of the process.
     pub routes: &'a Mutex<RouteTable>,
+    pub stripes: &'a Mutex<StripeBudget>,
     pub peer: PeerStatus,
 }
 

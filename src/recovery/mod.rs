@@ -16,6 +16,7 @@ mod rails;
 mod responder;
 mod stall;
 pub mod state;
+mod striping;
 #[cfg(test)]
 mod tests;
 pub mod timers;
@@ -128,7 +129,7 @@ impl Recovery {
 pub fn rank_for(event: &Event, now: Instant) -> Rank {
     use SessionMsg::*;
     let (priority, stage) = match event {
-        Event::Message(Probe { priority, .. }) => (*priority, Stage::Probe),
+        Event::Message(Probe { priority, .. } | StripeRequest(priority)) => (*priority, Stage::Probe),
         Event::Message(Epoch { message: EpochMsg::Switch(_), .. }) => (Priority::Failover, Stage::UnderWay),
         Event::Message(Epoch { epoch: 0, message: EpochMsg::Prepare(_) }) => {
             (Priority::Connect, Stage::UnderWay)

@@ -45,7 +45,7 @@ struct Search {
     inventories: [Arc<Inventory>; 2],
     revisions: Revisions,
     priority: Priority,
-    /// The pair's last probe failed.
+    /// The pair's last probe failed, and no session waits for this one.
     is_retry: bool,
     is_late: bool,
     gids: GidSearch,
@@ -109,7 +109,8 @@ impl Prober {
                 inventories: [planner.sender.inventory.clone(), planner.receiver.inventory.clone()],
                 revisions,
                 priority,
-                is_retry: planner.failure_reason(health.paths, pair).is_some(),
+                is_retry: planner.failure_reason(health.paths, pair).is_some()
+                    && !planner.is_owed_second_try(health.paths, pair, &PATHS, machine.now),
                 is_late: false,
                 gids,
                 probes: Vec::new(),

@@ -5,6 +5,7 @@ use super::hold;
 use super::interface::{Event, Health, QpStatus};
 use super::outage::{self, OutageKind};
 use super::state::Machine;
+use super::striping;
 use crate::control::message::SessionMsg;
 use crate::error::{Error, Result};
 use crate::path::{Priority, Rail};
@@ -13,6 +14,8 @@ use crate::rdma::fault::PathFault;
 #[derive(Default)]
 pub struct Responder {
     probes: Answers,
+    /// It has let the sender stripe over standbys.
+    has_granted_stripe: bool,
 }
 
 impl Responder {
@@ -37,6 +40,10 @@ impl Responder {
                     on_failed_qps(machine, fault, health)?;
                 }
             }
+            Event::Message(SessionMsg::StripeRequest(priority)) => {
+                self.has_granted_stripe = striping::has_room(machine, priority, health);
+                machine.send(SessionMsg::StripeReply(self.has_granted_stripe));
+            }
             Event::Drill if machine.qps_are_up() => ask_for_rebuild(machine, &outage::drill()),
             Event::Rebuild(reason) if machine.qps_are_up() => ask_for_rebuild(machine, &reason),
             Event::Fenced { delivered, made_progress, has_next } => {
@@ -51,7 +58,10 @@ impl Responder {
                 machine.on_qps_connected(ours)
             }
             Event::QpsCreated(Err(fault)) | Event::QpsConnected(Err(fault)) => {
-                machine.check_retriable(&fault.error)?;
+                // There may be room for the QPs of one standby.
+                if !self.has_granted_stripe || machine.attempted_rails().count() == 1 {
+                    machine.check_retriable(&fault.error)?;
+                }
                 on_failed_qps(machine, fault, health)?;
             }
             event => self.probes.handle(machine, event, &health.local)?,

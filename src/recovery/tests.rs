@@ -8,3 +8,4 @@ mod faults_at_every_step;
 mod many_peers;
 mod queue;
 mod scenarios;
+mod standbys;

@@ -20,6 +20,11 @@ pub const JOB_BLOCKED_AFTER: Duration = ms(100);
 /// A handshake that takes longer gives its permit to the next one.
 pub const PERMIT_TIMEOUT: Duration = ms(250);
 
+/// A new connection probes a pair again whose last failure is older than this.
+pub const FAILURE_LIFETIME: Duration = ms(3000);
+/// It waits for second tries no longer than this, however the primary pair flaps.
+pub const MAX_SECOND_TRY_WAIT: Duration = ms(5000);
+
 /// For a peer that cannot be dialled: as long as NCCL's own sockets try, whose nth pause is n times the first.
 pub fn dial_timeout(config: &Config) -> Duration {
     let pauses = u64::from(config.socket_retry_cnt) * (u64::from(config.socket_retry_cnt) + 1) / 2;
@@ -65,6 +70,8 @@ pub const PATHS: Timing = Timing {
     late_grace_preferred: PROBE_WRITES_TIMEOUT,
     late_grace_at_connect: ms(5000),
     primary_head_start: ms(700),
+    // Under the time in which one probe times out, so that two of those are enough.
+    second_try: ms(900),
     same_fault_within: ms(10_000),
     first_recheck: ms(250),
     max_recheck: ms(8000),
@@ -121,5 +128,5 @@ pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
 
 // Failback.
 
-/// The pause between polls while a primary pair is being probed.
+/// The pause between polls while a better pair is being probed.
 pub const FAILBACK_POLL_INTERVAL: Duration = ms(250);

@@ -17,7 +17,7 @@ use crate::error::error;
 use crate::observe::event::Event;
 use crate::observe::origin::{Origin, at_this_host};
 use crate::observe::recorder::BURST_GAP;
-use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
+use crate::path::inventory::{Inventory, address_of, other_addresses_of};
 use crate::session::Session;
 use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
@@ -64,20 +64,11 @@ impl EventHistory {
 
 /// The ports as `init` found them. The events of later changes are queued.
 pub fn first_inventory(devices: &Devices) -> Inventory {
-    let distance = |nic: &Nic, other: &Nic| {
-        nic.pci_distance(other) + if nic.shares_pcie_switch(other) { 0 } else { BEYOND_SWITCH }
-    };
-    let arp_flux = devices.arp_flux();
-    let state = |nic: &Arc<Nic>| NicState {
-        name: nic.name.clone(),
-        address: address_of(nic),
-        other_addresses: other_addresses_of(nic).into(),
-        arp_flux: arp_flux[nic.index].as_ref().map(ToString::to_string),
-        revision: 0,
-        bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
-        distances: devices.nics().iter().map(|other| distance(nic, other)).collect(),
-    };
-    Inventory { host: Origin::here().host, nics: devices.nics().iter().map(state).collect() }
+    let mut inventory = Inventory::of(devices, Origin::here().host);
+    for (state, arp_flux) in inventory.nics.iter_mut().zip(devices.arp_flux()) {
+        state.arp_flux = arp_flux.as_ref().map(ToString::to_string);
+    }
+    inventory
 }
 
 impl PortMonitor {
@@ -197,9 +188,10 @@ impl PortMonitor {
             let (name, state) = (at_this_host(&nic.name), &mut after.nics[nic.index]);
             let address = match device.is_lost.load(Relaxed) {
                 true => Err(format!("{name} had a fatal error; look in dmesg")),
-                false => address_of(nic),
+                false => address_of(nic, &before.host),
             };
             state.other_addresses.set(other_addresses_of(nic));
+            state.speed = nic.current_speed();
             if address == state.address {
                 continue;
             }
@@ -254,16 +246,6 @@ impl Ports for PortMonitor {
         let mut lost = self.devices.iter().filter(|device| device.is_lost.load(Relaxed));
         lost.any(|device| Arc::ptr_eq(&device.context, &nic.context))
     }
-}
-
-/// The port's address as last seen, or why it has none.
-fn address_of(nic: &Nic) -> Result<verbs::Address, String> {
-    let best = nic.addresses().map(|mut all| all.swap_remove(0));
-    best.map_err(|reason| format!("{} is not usable: {reason}", at_this_host(&nic.name)))
-}
-
-fn other_addresses_of(nic: &Nic) -> Vec<verbs::Address> {
-    nic.addresses().into_iter().flatten().skip(1).collect()
 }
 
 fn record(device: &str, event: &verbs::Event) {

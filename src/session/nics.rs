@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::device::{Devices, Nic};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
+use crate::path::stripe_budget::StripeBudget;
 use crate::rdma::loopback::LoopbackTable;
 
 /// The state of the local ports. `runtime/port_monitor.rs` keeps it.
@@ -32,13 +33,22 @@ pub struct Nics {
     pub loopbacks: LoopbackTable,
     pub staging: Arc<StagingBudget>,
     pub routes: Mutex<RouteTable>,
+    pub stripes: Mutex<StripeBudget>,
 }
 
 impl Nics {
     pub fn new(config: &Config, devices: &Arc<Devices>, ports: Arc<dyn Ports>, workers: &Arc<Pool>) -> Self {
         let (devices, workers) = (devices.clone(), workers.clone());
         let staging = StagingBudget::new(config.max_staging_bytes);
-        Self { devices, ports, workers, staging, loopbacks: Default::default(), routes: Mutex::default() }
+        Self {
+            devices,
+            ports,
+            workers,
+            staging,
+            loopbacks: Default::default(),
+            routes: Mutex::default(),
+            stripes: Mutex::default(),
+        }
     }
 
     /// The NIC at a position in this process's inventory.

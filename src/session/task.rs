@@ -232,11 +232,11 @@ impl SessionTask {
         };
         let (local, remote) = (self.nics.ports.inventory(), peer.inventory.lock().clone());
         let (allowed_nics, paths) = (session.memory.reach.allowed_nics(), &mut *peer.paths.lock());
-        let routes = &self.nics.routes;
+        let Nics { routes, stripes, .. } = &*self.nics;
         self.recovery.handle(
             event,
             now,
-            &mut Health { local, remote, allowed_nics, paths, routes, peer: status },
+            &mut Health { local, remote, allowed_nics, paths, routes, stripes, peer: status },
         );
         // Under the table's lock, so that a sibling that changes the table later knows that this one waits.
         *session.rank.lock() = self.recovery.rank();

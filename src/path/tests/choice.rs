@@ -2,7 +2,7 @@
 
 use super::{NO_ANSWER, Search, ends, pair};
 use crate::path::planner::TOO_FAR_FOR_GPU;
-use crate::path::{NicSet, Rail};
+use crate::path::{NicSet, Rail, warnings};
 use crate::verbs::LinkLayer;
 
 #[test]
@@ -44,10 +44,95 @@ fn on_a_rail_only_fabric_both_ends_move() {
 #[test]
 fn pairs_on_one_subnet_go_before_nearer_ones_behind_a_router() {
     let mut search = Search::new(4, &[0], &[0]);
-    search.sender.set_subnets(&[0, 9, 2, 3]);
+    search.sender.set_subnets(&[0, 9, 1, 3]);
     search.receiver.set_subnets(&[0, 1, 2, 3]);
     search.sender.unplug(0);
-    assert_eq!(search.settle(|_| true), [(2, 2)]);
+    assert_eq!(search.settle(|_| true), [(2, 1)]);
+}
+
+#[test]
+fn a_receiver_stays_under_its_pcie_switch_if_a_router_lets_it_and_that_is_tried_beside_the_rest() {
+    for (is_routed, expected) in [(true, (1, 0)), (false, (1, 1))] {
+        let mut search = Search::on_hgx(0, 0);
+        for host in [&mut search.sender, &mut search.receiver] {
+            host.set_subnets(&[0, 1, 2, 3, 4, 5, 6, 7, 8]);
+        }
+        search.sender.unplug(0);
+        assert_eq!(search.decide().probe.into_iter().map(ends).collect::<Vec<_>>(), [(1, 0), (1, 1)]);
+        assert_eq!(search.settle(|(sender, receiver)| is_routed || sender == receiver), [expected]);
+    }
+}
+
+#[test]
+fn a_receiver_takes_a_near_nic_before_its_sender_does() {
+    let mut search = Search::new(4, &[0], &[0]);
+    assert_eq!(search.settle(|pair| [(1, 2), (2, 1)].contains(&pair)), [(2, 1)]);
+}
+
+/// Each rail's NIC has a /31, and the front-end NICs share a /24.
+fn on_routed_rails() -> Search {
+    let mut search = Search::on_hgx(0, 0);
+    for (number, host) in [&mut search.sender, &mut search.receiver].into_iter().enumerate() {
+        for nic in 0..8 {
+            let address = host.address(nic);
+            (address.gid[13], address.prefix_len) = (1 + number as u8, Some(31));
+        }
+    }
+    search.sender.unplug(0);
+    search
+}
+
+#[test]
+fn a_fast_pair_behind_a_router_goes_before_a_slow_one_on_one_subnet() {
+    let mut search = on_routed_rails();
+    assert_eq!((search.settle(|_| true), &search.probed[..]), (vec![(1, 0)], &[(1, 0)][..]));
+    assert!(warnings::of_rails(&search.planner(), &search.decide().rails, false).is_empty());
+    assert_eq!(on_routed_rails().settle(|pair| [(6, 6), (8, 8)].contains(&pair)), [(6, 6)]);
+}
+
+#[test]
+fn a_slower_path_is_the_last_resort_and_its_warning_says_how_much_slower() {
+    let mut search = on_routed_rails();
+    assert_eq!(search.settle(|pair| pair == (8, 8)), [(8, 8)]);
+    search.current = search.decide().rails;
+    let [warning] = &warnings::of_rails(&search.planner(), &search.current, false)[..] else { panic!() };
+    assert!(warning.text.contains("is 16 times slower") && warning.text.contains("25 Gbit/s, not 400"));
+    assert_eq!(search.planner().faster_standbys(&search.table).len(), 7 * 8);
+}
+
+#[test]
+fn speed_goes_before_distance_up_to_that_of_the_nics_that_nccl_chose() {
+    for (chosen, expected) in [(400_000, (2, 0)), (200_000, (1, 0))] {
+        let mut search = Search::new(4, &[0], &[0]);
+        search.sender.inventory.nics[0].speed = chosen;
+        search.sender.inventory.nics[1].speed = 200_000;
+        search.sender.unplug(0);
+        assert_eq!(search.settle(|_| true), [expected]);
+    }
+}
+
+#[test]
+fn across_rails_that_do_not_meet_the_sender_takes_the_receivers_rail() {
+    for (sender, receiver) in (0..8).flat_map(|sender| (0..8).map(move |receiver| (sender, receiver))) {
+        for is_unplugged in [false, true] {
+            let mut search = Search::on_hgx(sender, receiver);
+            (search.width, search.seed) = (Some(8), (sender + 3 * receiver).into());
+            if is_unplugged && sender != receiver {
+                search.sender.unplug(sender.into());
+            }
+            assert_eq!(search.settle(|(sender, receiver)| sender == receiver), [(receiver, receiver)]);
+            assert!(search.probed.len() <= if is_unplugged { 12 } else { 3 }, "{:?}", search.probed);
+        }
+    }
+}
+
+#[test]
+fn rails_are_told_by_pci_order_on_a_host_that_began_with_a_port_down() {
+    let mut search = Search::on_hgx(3, 3);
+    // The first NIC was down, and so is numbered last.
+    (0..9).for_each(|nic| search.sender.inventory.nics[nic].pci_order = (nic as u8 + 1) % 9);
+    assert_eq!(search.settle(|(sender, receiver)| sender + 1 == receiver), [(2, 3)]);
+    assert!(search.probed.len() <= 3, "{:?}", search.probed);
 }
 
 #[test]

@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use super::{DUE_AFTER, MTU, Search, pair};
+use super::{DUE_AFTER, MTU, Search, TIMING, pair};
 use crate::path::Rail;
-use crate::path::inventory::BEYOND_SWITCH;
 use crate::path::table::Lateness::{BlockedCall, UnacknowledgedWrites};
 
 const MOMENT: Duration = Duration::from_millis(1);
@@ -140,24 +139,17 @@ fn retries_are_bounded_and_reach_every_pair_in_turn() {
 }
 
 #[test]
-fn only_a_new_connection_waits_for_a_late_pair_before_it_leaves_the_pcie_switch() {
-    for has_run in [false, true] {
-        let mut search = Search::new(4, &[0], &[0]);
-        search.sender.inventory.nics[2].distances[0] += BEYOND_SWITCH;
-        search.current.extend(has_run.then_some(Rail {
-            pair: pair((0, 0)),
-            gids: Default::default(),
-            mtu: MTU,
-        }));
+fn a_slower_pair_waits_longer_for_a_late_one() {
+    for (speed, waits) in [(400_000, Duration::ZERO), (25_000, TIMING.late_grace_preferred)] {
+        let mut search = Search::new(3, &[0], &[0]);
+        search.sender.inventory.nics[2].speed = speed;
         search.sender.unplug(0);
-        search.sender.unplug(3);
         search.receiver.allowed = [0].into_iter().collect();
         assert_eq!(search.launch(), [(1, 0)]);
-        search.now += DUE_AFTER;
-        assert_eq!(search.launch(), [(2, 0)]);
         search.finish((2, 0), true);
-        assert_eq!(search.rails().is_empty(), !has_run);
-        search.finish((1, 0), false);
+        search.now += DUE_AFTER + waits - MOMENT;
+        assert_eq!(search.rails(), []);
+        search.now += MOMENT;
         assert_eq!(search.rails(), [(2, 0)]);
     }
 }

@@ -14,6 +14,7 @@ use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
 use crate::path::inventory::Inventory;
 use crate::path::routes::{Route, RouteTable};
+use crate::path::stripe_budget::StripeBudget;
 use crate::path::table::{Lateness, PathTable};
 use crate::path::{HostId, NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
@@ -97,6 +98,7 @@ pub struct Process {
     pub counts: Counts,
     queue: Queue<Job>,
     routes: Mutex<RouteTable>,
+    stripes: Mutex<StripeBudget>,
     next_dispatch: Option<Instant>,
     fails_next_call: bool,
     is_stopped: bool,
@@ -760,7 +762,7 @@ impl Cluster {
             true => Liveness::Stopped,
             false => Liveness::Responsive,
         };
-        let Process { host, peers, routes, .. } = &mut self.processes[process];
+        let Process { host, peers, routes, stripes, .. } = &mut self.processes[process];
         let Peer { paths, inventory, .. } = peers.entry(peer).or_default();
         let mut health = Health {
             local: self.fabric.inventories[*host].clone(),
@@ -768,6 +770,7 @@ impl Cluster {
             allowed_nics: NicSet::ALL,
             paths,
             routes,
+            stripes,
             peer: PeerStatus { liveness, refusal: None, dial_failure: "no route".to_owned() },
         };
         let end = &mut self.connections[id.0].ends[id.1];

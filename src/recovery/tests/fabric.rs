@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::path::Pair;
-use crate::path::inventory::{Inventory, NicState};
+use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
 use crate::verbs::{Address, LinkLayer};
 
 /// A host and one of its NICs.
@@ -17,6 +17,16 @@ pub type Port = (usize, u8);
 pub enum BadQps {
     Fail,
     Stall,
+}
+
+/// What becomes of traffic between NICs of different numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum AcrossRails {
+    Carried,
+    /// As on InfiniBand.
+    Lost,
+    /// As on RoCE.
+    Unresolved,
 }
 
 pub struct Fabric {
@@ -30,6 +40,7 @@ pub struct Fabric {
     pub hung: HashSet<Port>,
     /// By host, an index of its NICs' GID tables whose address resolves, and carries no RoCE.
     pub cut_gids: HashSet<(usize, u8)>,
+    pub across_rails: AcrossRails,
     pub bad_qps: HashMap<Pair, BadQps>,
     /// Data makes no progress, and probes take this long.
     pub congestion: Option<Duration>,
@@ -48,7 +59,11 @@ impl Fabric {
                 other_addresses: Default::default(),
                 arp_flux: None,
                 bond_members: 1,
-                distances: (0..nics).map(|other| if other / 2 == nic / 2 { 1 } else { 4 }).collect(),
+                speed: 400_000,
+                pci_order: nic,
+                distances: (0..nics)
+                    .map(|other| if other / 2 == nic / 2 { 1 } else { BEYOND_SWITCH })
+                    .collect(),
             };
             let host = ["a", "b"].get(host).map_or_else(|| format!("host{host}"), |&name| name.to_owned());
             Arc::new(Inventory { host, nics: (0..nics).map(nic).collect() })
@@ -59,9 +74,17 @@ impl Fabric {
             silent: HashSet::new(),
             hung: HashSet::new(),
             cut_gids: HashSet::new(),
+            across_rails: AcrossRails::Carried,
             bad_qps: HashMap::new(),
             congestion: None,
             mtu: 4096,
+        }
+    }
+
+    /// Changes every NIC of every host.
+    pub fn edit_nics(&mut self, edit: impl Fn(usize, &mut NicState)) {
+        for inventory in &mut self.inventories {
+            Arc::make_mut(inventory).nics.iter_mut().enumerate().for_each(|(nic, state)| edit(nic, state));
         }
     }
 
@@ -92,12 +115,14 @@ impl Fabric {
         let is_open =
             gids[0] == gids[1] && ports.iter().all(|port| !self.cut_gids.contains(&(port.0, gids[0])));
         is_open
+            && (ports[0].1 == ports[1].1 || self.across_rails == AcrossRails::Carried)
             && self.resolves(ports)
             && ports.iter().all(|&port| self.is_up(port) && !self.cut.contains(&port))
     }
 
     pub fn resolves(&self, ports: [Port; 2]) -> bool {
-        !ports.iter().any(|port| self.silent.contains(port))
+        (ports[0].1 == ports[1].1 || self.across_rails != AcrossRails::Unresolved)
+            && !ports.iter().any(|port| self.silent.contains(port))
     }
 
     /// How long verbs calls take that cost this many microseconds on a healthy NIC.
