@@ -162,6 +162,9 @@ settings! {
     socket_sndbuf: Option<usize> = "NCCL_SOCKET_SNDBUF", "-1", OrAuto(Converted(Bytes(0), |n| if n > 0 { n } else { -1 }));
     /// Without `NCCL_SOCKET_IFNAME`, control links prefer the interface on this address's subnet. A name is not looked up.
     comm_id: Option<String> = "NCCL_COMM_ID", "", Optional(Text("`host:port`"));
+    /// NCCL's description of the PCI tree, from which Keel learns which NICs share a PCIe switch. Unset:
+    /// `/var/run/nvidia-topologyd/virtualTopology.xml`, if that exists.
+    topo_file: Option<PathBuf> = "NCCL_TOPO_FILE", "", Optional(Text("a path"));
     /// If this turns LL128 off for every collective, no receive on a far NIC is staged.
     proto_excludes_ll128: bool = "NCCL_PROTO", "", proto::ExcludesLl128;
     /// When off, NCCL does not mark its LL128 receives, so Simple ones on a far NIC are staged too.

@@ -22,6 +22,18 @@ struct Row {
     problem: Option<String>,
     /// What NCCL is told, or `None` for a port that is only a standby for failover.
     nccl: Option<Offer>,
+    /// Where its connections go if it fails, best first.
+    standbys: Vec<Standby>,
+}
+
+#[derive(Serialize)]
+struct Standby {
+    name: String,
+    /// Connections are spread over those of one rank.
+    rank: usize,
+    speed_mbps: u32,
+    is_slower: bool,
+    shares_pcie_switch: bool,
 }
 
 /// The properties that NCCL is told.
@@ -40,11 +52,15 @@ struct Offer {
 pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
     let devices = Devices::discover(&Arc::new(nccl.environment()?.config()?))?;
     let rows: Vec<_> =
-        (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(nic, devices.get(dev).ok())).collect();
+        (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(&devices, nic, devices.get(dev).ok())).collect();
     let header = ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"];
     let text = match as_json {
         true => pretty(json!({ "version": 1, "devices": rows })),
-        false => table(header, rows.iter().map(Row::cells)),
+        false => {
+            let offered = rows.iter().filter(|row| row.nccl.is_some());
+            let standbys = table(["NAME", "STANDBYS, BEST FIRST"], offered.map(Row::standby_cells));
+            format!("{}\n{standbys}", table(header, rows.iter().map(Row::cells)))
+        }
     };
     let usable = rows.iter().any(|row| row.address.is_some());
     let failure = "no device has a usable address, so no connection would succeed";
@@ -52,8 +68,15 @@ pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
 }
 
 impl Row {
-    fn new(nic: &Nic, device: Option<Arc<Device>>) -> Self {
+    fn new(devices: &Devices, nic: &Nic, device: Option<Arc<Device>>) -> Self {
         let address = nic.address();
+        let standby = |standby: keel::Standby| Standby {
+            name: standby.nic.name.clone(),
+            rank: standby.rank,
+            speed_mbps: standby.nic.speed,
+            is_slower: standby.is_slower,
+            shares_pcie_switch: standby.nic.shares_pcie_switch(nic),
+        };
         Self {
             name: nic.name.clone(),
             link_layer: nic.link_layer.to_string(),
@@ -73,7 +96,24 @@ impl Row {
                 peer_memory: device.gpu_direct,
                 dma_buf: device.dma_buf,
             }),
+            standbys: keel::standbys(devices, nic).into_iter().map(standby).collect(),
         }
+    }
+
+    fn standby_cells(&self) -> [String; 2] {
+        let describe = |equals: &[Standby]| {
+            let names: Vec<_> = equals.iter().map(|standby| &*standby.name).collect();
+            let Standby { speed_mbps, is_slower, shares_pcie_switch, .. } = equals[0];
+            let notes = [
+                shares_pcie_switch.then(|| "same PCIe switch".to_owned()),
+                is_slower.then(|| format!("{} Gbit/s", f64::from(speed_mbps) / 1000.0)),
+            ];
+            let notes: String = notes.into_iter().flatten().map(|note| format!(" ({note})")).collect();
+            names.join(" ") + &notes
+        };
+        let ranks: Vec<_> =
+            self.standbys.chunk_by(|one, other| one.rank == other.rank).map(describe).collect();
+        [self.name.clone(), if ranks.is_empty() { "none".into() } else { ranks.join(", then ") }]
     }
 
     fn cells(&self) -> [String; 8] {

@@ -9,6 +9,7 @@ use super::Conventions;
 use super::diagnosis::{self, Reason};
 use super::nic::{Candidate, Nic};
 use super::sysfs::{self, DeviceDir};
+use super::topo_file::TopoFile;
 use crate::config::Config;
 use crate::error::{Result, error};
 use crate::verbs::{Library, Listed, Pd};
@@ -40,6 +41,8 @@ pub struct Survey {
     passed_over: Vec<Reason>,
     /// `config` has NCCL's reading of `NCCL_IB_HCA`, in place of Keel's.
     is_verbatim: bool,
+    /// Or the warning of why it is ignored.
+    topo_file: Result<TopoFile, String>,
 }
 
 const EXCLUDED: &str = "excluded by NCCL_IB_HCA; correct or unset it";
@@ -82,6 +85,7 @@ impl Survey {
             faults: Vec::new(),
             passed_over: Vec::new(),
             is_verbatim: false,
+            topo_file: TopoFile::load(config.topo_file.as_deref()),
         };
         for device in &listed {
             survey.add_device(device);
@@ -139,6 +143,11 @@ impl Survey {
         warnings.map(|warning| format!("NCCL_IB_HCA: {warning}")).collect()
     }
 
+    /// Why NCCL's topology file is ignored.
+    pub fn topo_file_warning(&self) -> Option<&str> {
+        self.topo_file.as_ref().err().map(String::as_str)
+    }
+
     fn has_active_port(&self) -> bool {
         self.found.iter().any(|candidate| candidate.state.active)
     }
@@ -193,7 +202,10 @@ impl Survey {
             let dir = DeviceDir::new(&device.sysfs);
             let dma_buf =
                 *dma_buf.get_or_insert_with(|| Pd::new(context).is_ok_and(|pd| pd.supports_dma_buf()));
-            let location = dir.location();
+            let location = match &self.topo_file {
+                Ok(file) => dir.location().described_by(file, self.config.merge_vfs),
+                Err(_) => dir.location(),
+            };
             self.found.push(Candidate {
                 context: context.clone(),
                 port,
@@ -214,6 +226,9 @@ impl Survey {
         }
         if let Some(obstacles) = self.obstacles() {
             return Err(error!(System, "no usable RDMA device. {}", obstacles.join(". ")));
+        }
+        if let Some(warning) = self.topo_file_warning() {
+            crate::config::warn_once("NCCL_TOPO_FILE", warning);
         }
         if !self.faults.is_empty() {
             warn!("some RDMA devices are not usable. {}", self.faults().join(". "));

@@ -14,6 +14,7 @@ mod nic;
 mod offer;
 mod ranges;
 mod sysfs;
+mod topo_file;
 mod topology;
 
 use std::net::IpAddr;

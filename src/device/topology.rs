@@ -1,5 +1,7 @@
 //! Where a device sits in the PCI tree.
 
+use super::topo_file::TopoFile;
+
 /// The distance added between NUMA nodes: more than any route within one.
 const OTHER_NUMA_NODE: u32 = 100;
 
@@ -8,11 +10,34 @@ pub(super) struct PciLocation {
     /// The resolved sysfs path.
     path: String,
     pub numa_node: Option<u32>,
+    described: Option<Described>,
+}
+
+/// A place in NCCL's topology file: a number for each element from the CPU down to the function.
+#[derive(Clone, Debug)]
+pub(super) struct Described(Vec<u64>);
+
+impl Described {
+    pub fn new(chain: Vec<u64>) -> Self {
+        Self(chain)
+    }
+
+    /// How many elements are above both: 1 if they meet only at the CPU.
+    fn shared(&self, other: &Self) -> usize {
+        self.0.iter().zip(&other.0).take_while(|(ours, theirs)| ours == theirs).count()
+    }
 }
 
 impl PciLocation {
     pub fn new(path: &str, numa_node: Option<u32>) -> Self {
-        Self { path: path.into(), numa_node }
+        Self { path: path.into(), numa_node, described: None }
+    }
+
+    /// Between two devices that the file lists, it counts and sysfs does not. NCCL looks a NIC up by its card's path.
+    pub fn described_by(self, file: &TopoFile, merge_vfs: bool) -> Self {
+        let card = Self::new(&self.card_path(merge_vfs), None);
+        let described = [card.pci_id(), self.pci_id()].into_iter().find_map(|id| file.get(id?)).cloned();
+        Self { described, ..self }
     }
 
     pub fn path(&self) -> &str {
@@ -36,6 +61,10 @@ impl PciLocation {
 
     /// The hops between the two in the tree, and many more across NUMA nodes.
     pub fn distance(&self, other: &Self) -> u32 {
+        if let (Some(ours), Some(theirs)) = (&self.described, &other.described) {
+            let hops = ours.0.len() + theirs.0.len() - 2 * ours.shared(theirs);
+            return hops as u32 + if ours.shared(theirs) > 0 { 0 } else { OTHER_NUMA_NODE };
+        }
         let hops =
             self.path.split('/').count() + other.path.split('/').count() - 2 * self.shared(other).count();
         hops as u32 + if self.numa_node == other.numa_node { 0 } else { OTHER_NUMA_NODE }
@@ -44,6 +73,9 @@ impl PciLocation {
     /// Whether traffic between the two stays off the CPU. Below a root port there is either one card or a switch, so
     /// any common bridge will do.
     pub fn shares_switch(&self, other: &Self) -> bool {
+        if let (Some(ours), Some(theirs)) = (&self.described, &other.described) {
+            return ours.shared(theirs) > 1;
+        }
         let on_pci = self.pci_id().is_some() && other.pci_id().is_some();
         on_pci
             && (self.shared(other).any(|step| pci_id(step).is_some())
@@ -59,7 +91,7 @@ impl PciLocation {
 }
 
 /// Reads `0000:3b:00.1`.
-fn pci_id(name: &str) -> Option<u64> {
+pub(super) fn pci_id(name: &str) -> Option<u64> {
     let (domain, rest) = name.split_once(':')?;
     let (bus, rest) = rest.split_once(':')?;
     let (device, function) = rest.split_once('.')?;

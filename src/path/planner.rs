@@ -129,11 +129,11 @@ impl Planner {
     /// The first to be probed, with one of every group, and all that have passed.
     fn best_pairs(&self, table: &PathTable) -> Vec<Pair> {
         let ranking = Ranking::new(self, table);
-        let count = MIN_TRIED.max(ranking.primary.len() + ranking.crossed.len() + ranking.standbys.len());
         let has_passed = |pair| self.result(table, pair).is_some_and(|result| result.outcome.is_ok());
-        let best =
-            ranking.probe_order().enumerate().filter(|&(place, pair)| place < count || has_passed(pair));
-        best.map(|(_, pair)| pair).collect()
+        let is_first = |pair| ranking.standbys.iter().any(|group| group.probe_order[0] == pair);
+        let is_best =
+            |&(place, pair): &(usize, Pair)| place < MIN_TRIED || is_first(pair) || has_passed(pair);
+        ranking.probe_order().enumerate().filter(is_best).map(|(_, pair)| pair).collect()
     }
 
     /// Whether a new connection waits for another probe of a primary pair, whose failures may be one short fault.
@@ -142,6 +142,12 @@ impl Planner {
         self.second_try_until.is_some_and(|until| now < until)
             && failures.is_some_and(|failures| failures.last < failures.first + timing.second_try)
             && self.primary_pairs().contains(&pair)
+    }
+
+    /// Whether a new connection is to probe a pair again that failed some time ago.
+    pub(super) fn has_expired_failure(&self, table: &PathTable, pair: Pair) -> bool {
+        let failures = table.failures(pair, self.revisions(pair));
+        failures.is_some_and(|failures| Some(failures.last) < self.ignore_failures_before)
     }
 
     /// Whether the pair is of other NICs than those of the devices that NCCL chose.

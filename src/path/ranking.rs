@@ -86,7 +86,7 @@ impl Ranking {
         ranked.sort();
         let groups = ranked.chunk_by(|(one, _), (other, _)| one == other);
         let group = |equals: &[(Merit, Pair)]| {
-            Group::new(planner, equals[0].0, equals.iter().map(|&(_, pair)| pair).collect())
+            Group::new(planner, table, equals[0].0, equals.iter().map(|&(_, pair)| pair).collect())
         };
         Self { primary, crossed, standbys: groups.map(group).collect() }
     }
@@ -99,7 +99,7 @@ impl Ranking {
 }
 
 impl Group {
-    fn new(planner: &Planner, merit: Merit, mut pairs: Vec<Pair>) -> Self {
+    fn new(planner: &Planner, table: &PathTable, merit: Merit, mut pairs: Vec<Pair>) -> Self {
         let first = (planner.seed % pairs.len() as u64) as usize;
         pairs.rotate_left(first);
         let place_in_use = |pair| planner.current.iter().position(|rail| rail.pair == pair);
@@ -109,8 +109,14 @@ impl Group {
 
         let in_use = pairs.iter().filter(|&&pair| planner.is_current(pair)).count();
         let (mut probe_order, mut samples) = (pairs.clone(), in_use.max(MIN_SAMPLES).min(pairs.len()));
+        // The sessions with a peer share their samples.
+        probe_order[in_use..].sort_by_key(|&pair| {
+            let is_sampled =
+                planner.result(table, pair).is_some() || table.probe(pair, planner.priority).is_some();
+            (!is_sampled, !planner.has_expired_failure(table, pair))
+        });
         // Where rails do not meet, only the pair on one rail can work.
-        let on_one_rail = pairs.iter().position(|&pair| planner.skew(pair) == 0);
+        let on_one_rail = probe_order.iter().position(|&pair| planner.skew(pair) == 0);
         if let Some(place) = on_one_rail.filter(|&place| place >= samples) {
             probe_order[in_use.max(1)..=place].rotate_right(1);
             samples += 1;
@@ -121,12 +127,14 @@ impl Group {
 
 /// The first pair of each group, then the second of each, and so on up to the group's `depth`.
 ///
-/// A group mostly works or fails as a whole, so this finds a path after few probes.
+/// A group mostly works or fails as a whole, so this finds a path after few probes. Slower groups begin only once the
+/// fastest have had their samples.
 pub fn interleave(groups: &[Group], depth: impl Fn(&Group) -> usize) -> impl Iterator<Item = (&Group, Pair)> {
     let mut pairs = Vec::new();
     for group in groups {
         let first = group.probe_order.iter().take(depth(group));
-        pairs.extend(first.enumerate().map(|(turn, &pair)| (turn, group, pair)));
+        let first_turn = if group.merit.speed == groups[0].merit.speed { 0 } else { MIN_SAMPLES - 1 };
+        pairs.extend((first_turn..).zip(first).map(|(turn, &pair)| (turn, group, pair)));
     }
     pairs.sort_by_key(|&(turn, ..)| turn);
     pairs.into_iter().map(|(_, group, pair)| (group, pair))

@@ -139,7 +139,8 @@ impl Search<'_> {
             }
         };
         let passed: Vec<_> = group.pairs.iter().filter_map(|&pair| self.passed(pair)).collect();
-        let failed = group.pairs.iter().filter(|&&pair| self.has_failed(pair)).count();
+        let failed =
+            group.pairs.iter().filter(|&&pair| planner.failure_reason(self.table, pair).is_some()).count();
         // As where rails do not meet: more probes would only block.
         let is_sparse = failed >= MIN_SAMPLES && failed > passed.len();
         for &pair in group.pairs.iter().take(width) {
@@ -184,7 +185,8 @@ impl Search<'_> {
         running: Option<ProbeState>,
     ) {
         let is_new = self.planner.current.is_empty();
-        let is_unlikely = purpose == Purpose::Routed && !is_preferred || is_new && self.has_failed(pair);
+        let is_unlikely =
+            purpose == Purpose::Routed && !is_preferred || self.planner.has_expired_failure(self.table, pair);
         let head_start = if is_preferred && is_new && !is_unlikely {
             self.timing.primary_head_start
         } else {
@@ -196,7 +198,11 @@ impl Search<'_> {
             let grace = match purpose {
                 _ if is_unlikely => Duration::ZERO,
                 Purpose::Primary if is_new => self.timing.late_grace_at_connect,
+                // The session would be slower for as long as it is away.
                 Purpose::Faster => self.timing.late_grace_preferred,
+                Purpose::Equal if !is_preferred && self.planner.width > Some(1) => {
+                    self.timing.late_grace_preferred
+                }
                 _ => self.grace(is_preferred, lateness),
             };
             self.tally.passed_over += 1;
@@ -267,14 +273,6 @@ impl Search<'_> {
 
     fn passed(&self, pair: Pair) -> Option<Rail> {
         self.planner.result(self.table, pair)?.rail(pair)
-    }
-
-    /// Whether its last probe failed, however long ago.
-    fn has_failed(&self, pair: Pair) -> bool {
-        let is_void = |at| Some(at) < self.planner.ignore_probes_before;
-        self.table
-            .failures(pair, self.planner.revisions(pair))
-            .is_some_and(|failures| !is_void(failures.last))
     }
 
     fn conclude(self, rails: Vec<Rail>) -> Decision {

@@ -33,6 +33,7 @@ mod released;
 mod rig;
 mod sessions;
 mod staging;
+mod standbys;
 mod transfers;
 mod traps;
 mod verbs_calls;

@@ -63,6 +63,7 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
     findings.extend(tight_limits(&config));
     findings.extend(mismatches(&usable));
+    findings.extend(super::standbys::check(&devices, &usable, &config));
     findings.push(memlock::check(usable.first().copied()));
     findings.extend(gpu::check(&sysfs, &devices, flavor));
     let filter = |nic: &Nic| format!("={}:{}", nic.context.name, nic.port);
@@ -90,6 +91,7 @@ fn discover(config: &Arc<Config>, findings: &mut Vec<Finding>) -> Result<(Device
     }
     findings.extend(survey.faults().into_iter().map(warn(SEE_DEVINFO)));
     findings.extend(survey.passed_over().into_iter().map(|why| Check::Devices.note(warn("")(why).text)));
+    findings.extend(survey.topo_file_warning().map(str::to_owned).map(warn("correct it")));
     let sysfs = survey.root.clone();
     // What it logs, the survey and the ports report too.
     let devices = Warnings::ignore_in(|| Devices::of(survey))

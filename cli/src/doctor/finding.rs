@@ -12,6 +12,7 @@ pub enum Check {
     Verbs,
     Devices,
     Ports,
+    Standbys,
     Memlock,
     GpuDirect,
     Features,

@@ -11,6 +11,7 @@ mod plugin;
 mod report;
 mod settings;
 mod sockets;
+mod standbys;
 mod sysfs;
 
 use std::time::Duration;

@@ -17,10 +17,32 @@ fn one_port_down() -> Topology {
 #[test]
 fn devices_lists_what_nccl_is_offered_and_then_the_standbys() {
     let run = keel(one_port_down(), &[], &["devices"]);
-    let rows: Vec<Vec<_>> = run.out.lines().map(|line| line.split_whitespace().take(2).collect()).collect();
+    let rows: Vec<Vec<_>> = run
+        .out
+        .lines()
+        .take_while(|line| !line.is_empty())
+        .map(|line| line.split_whitespace().take(2).collect())
+        .collect();
     assert_eq!(rows, [["DEV", "NAME"], ["0", "soft1"], ["1", "soft2"], ["standby", "soft0"]]);
     assert!(run.out.contains("10.0.0.2") && run.out.contains("check the cable"), "{}", run.out);
     assert_eq!((run.status, &*run.err), (Some(0), ""));
+}
+
+#[test]
+fn devices_shows_each_nics_standbys_by_speed_and_then_distance() {
+    let standbys_of = |topology, settings: &[_], nic: &str| {
+        let out = keel(topology, settings, &["devices"]).out;
+        out.lines().find_map(|line| Some(line.strip_prefix(nic)?.trim().to_owned())).expect(&out)
+    };
+    let hgx = || Topology::named("hgx-roce").unwrap();
+    let far = "soft0 soft1 soft3 soft4 soft5 soft6 soft7";
+    assert_eq!(standbys_of(hgx(), &[], "soft2"), format!("{far}, then soft8 (25 Gbit/s)"));
+    assert_eq!(standbys_of(hgx(), &[("NCCL_IB_HCA", "soft2")], "soft2"), "none");
+    assert_eq!(standbys_of(Topology::roce(4), &[], "soft2"), "soft3 (same PCIe switch), then soft0 soft1");
+
+    let standbys = keel(hgx(), &[], &["devices", "--json"]).json()["devices"][2]["standbys"].take();
+    let standby = |name, rank, speed: u32| json!({ "name": name, "rank": rank, "speed_mbps": speed, "is_slower": rank > 1, "shares_pcie_switch": false });
+    assert_eq!([&standbys[6], &standbys[7]], [&standby("soft7", 1, 400_000), &standby("soft8", 2, 25_000)]);
 }
 
 #[test]

@@ -110,7 +110,9 @@ fn on_rails_that_do_not_meet_a_failover_finds_the_other_rails_soon() {
             assert!(took.unwrap() < limit, "{across_rails:?}, {:?}: {took:?}", fault(host, 0));
             assert_eq!(
                 rails(&cluster, 0),
-                Vec::from_iter((1..8).map(|nic| Pair { sender: nic, receiver: nic }))
+                Vec::from_iter((1..8).map(|nic| Pair { sender: nic, receiver: nic })),
+                "{across_rails:?}, {:?}",
+                fault(host, 0)
             );
         }
     }

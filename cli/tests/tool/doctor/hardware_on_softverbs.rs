@@ -135,6 +135,22 @@ fn ports_that_differ() {
 }
 
 #[test]
+fn a_nic_with_no_standby_or_only_slower_ones() {
+    let mut host = Host::on(Topology::hgx(LinkLayer::InfiniBand));
+    let mut with = |list: &str| host.set("NCCL_IB_HCA", list).doctor(&[]);
+    with("soft0").warns("standbys", &["soft0 has no standby", "-> NCCL_IB_HCA"]);
+    with("soft0,soft7").has("ok", "standbys", &[]).count(0, "warning", "standbys", &[]);
+    with("soft0,soft8").warns("standbys", &["soft0 has only slower standbys"]);
+}
+
+#[test]
+fn a_topology_file_that_cannot_be_read() {
+    let mut host = Host::simple();
+    let file = host.write("topo.xml", "<system version=\"1\">");
+    host.set("NCCL_TOPO_FILE", file).doctor(&[]).warns("devices", &["topo.xml", "ends inside", "-> correct"]);
+}
+
+#[test]
 fn a_switch_that_drops_large_packets() {
     let host = Host::simple();
     host.fabric().link("soft0").set_switch_mtu(1024);

@@ -198,9 +198,11 @@ impl Diagnosis {
         self.count(0, "failure", "", &[]).has("warning", check, words)
     }
 
-    /// Asserts that the only warning is that the tests keep to loopback.
+    /// Asserts that the only warnings are that the tests keep to loopback, and that a host's one NIC has no standby.
     #[track_caller]
     fn is_healthy(&self) -> &Self {
-        self.warns("sockets", &["lo (127.0.0.1)", "-> NCCL_SOCKET_IFNAME"]).has("warning", "", &[])
+        self.warns("sockets", &["lo (127.0.0.1)", "-> NCCL_SOCKET_IFNAME"]);
+        let is_alone = self.matching("ok", "devices", &["offered 1 port"]);
+        self.count(is_alone, "warning", "standbys", &[]).count(1 + is_alone, "warning", "", &[])
     }
 }

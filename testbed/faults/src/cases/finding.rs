@@ -12,6 +12,10 @@ use crate::figures::{self, Figure};
 use crate::job::Job;
 use crate::scenario::{Scenario, Setup};
 
+const USING: &str = "Using ";
+/// A failure counts for 3 s, but a standby's may be half as old when the first connection is made.
+const FAILURE_LIFETIME: Duration = Duration::from_millis(1500);
+
 pub fn cases() -> Vec<Case> {
     let across = |wiring| Setup { chosen: vec![A1, B0], ..Setup::on(wiring) };
     let small_mtu =
@@ -36,16 +40,25 @@ pub fn cases() -> Vec<Case> {
     ]
 }
 
-/// The sender says it once. Later connections say nothing, and make no queue pair but their own.
+/// The sender says it once. Later connections say nothing, and make no queue pair but their own until
+/// the failed probes have expired.
 fn expect_one_warning(job: &mut Scenario, faults: &[(Nic, Fault)], words: &[&str]) {
     const LATER: u64 = 3;
     job.inject(faults);
-    job.start();
+    job.open();
+    job.connect(Side::A);
+    let began = Instant::now();
+    job.await_traffic();
     let made = |job: &Scenario| job.ends.each_ref().map(|end| end.rank.ask::<Option<u64>>(Order::QpsCreated));
     let expected = made(job).map(|count| count.map(|count| count + LATER));
     (0..LATER).for_each(|_| job.connect(Side::A));
     job.await_traffic();
-    assert!(made(job) == expected, "later connections probed: {:?} queue pairs, not {expected:?}", made(job));
+    let has_expired = words.contains(&USING) && began.elapsed() > FAILURE_LIFETIME;
+    assert!(
+        made(job) == expected || has_expired,
+        "later connections probed: {:?} queue pairs, not {expected:?}",
+        made(job)
+    );
     job.end(Side::A).expect_warnings(&[words]);
     job.end(Side::B).expect_warnings(&[])
 }
@@ -53,7 +66,7 @@ fn expect_one_warning(job: &mut Scenario, faults: &[(Nic, Fault)], words: &[&str
 fn detour(name: &str, setup: Setup, faults: &'static [(Nic, Fault)], chosen: (Nic, Nic)) -> Case {
     Case::new(name, setup, move |job| {
         let chosen = format!("{}, which NCCL chose, does not work", job.path(chosen.0, chosen.1));
-        expect_one_warning(job, faults, &[&chosen, "Using "])
+        expect_one_warning(job, faults, &[&chosen, USING])
     })
 }
 
@@ -76,7 +89,7 @@ fn no_path(job: &mut Scenario) {
     job.expect_warnings(&[])
 }
 
-/// A far pair passes its probe first, but the GPU memory that is registered next could not go there.
+/// A far pair passes its probe first, but there the receiver would have to stage its GPU memory.
 fn near_pair(job: &mut Scenario) {
     job.open();
     job.inject(&[(A0, Cable), (B0, Congested(Duration::from_millis(150)))]);
