@@ -142,7 +142,7 @@ soak: test-programs
 bench-recovery: test-programs
 	@testbed/install guest
 	$(CARGO_TEST) --lib -- --ignored --nocapture recovery::tests::many_peers::at_full_size
-	$(OUT)/keel-faults bench scale::
+	$(OUT)/keel-faults bench scale:: spreading::
 	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
 
 # Gives the test programs that the guest runs names that do not change.

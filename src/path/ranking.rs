@@ -39,6 +39,7 @@ pub struct Merit {
     receiver_is_far: bool,
     /// It joins two subnets, although others of its speed do not.
     pub is_routed: bool,
+    sender_is_far: bool,
     /// It joins two rails, where those may not meet.
     crosses_rails: bool,
     /// The greater, the sum, and the receiver's. All NICs beyond the switch count as equally far: those of one NUMA
@@ -77,6 +78,7 @@ impl Ranking {
                 speed: Reverse(speed(pair)),
                 receiver_is_far: at_receiver == BEYOND_SWITCH,
                 is_routed: !on_one_subnet(pair) && unrouted_speeds.contains(&speed(pair)),
+                sender_is_far: at_sender == BEYOND_SWITCH,
                 crosses_rails: is_skewed && rails_may_not_meet,
                 distances: [at_sender.max(at_receiver), at_sender + at_receiver, at_receiver],
                 is_skewed: is_skewed && at_sender.min(at_receiver) > 0,

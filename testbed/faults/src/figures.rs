@@ -39,6 +39,8 @@ pub enum Unit {
     /// The outage itself does not count. The clock starts just before the command that ends it.
     SecondsFromRepair,
     Count,
+    /// Its target is the least that will do.
+    Fraction,
 }
 
 const fn one_connection(title: &'static str, target: f32, unit: Unit) -> Row {
@@ -65,6 +67,7 @@ impl Unit {
     fn show(self, value: f32) -> String {
         match self {
             Self::Count => ((value * 100.0).round() / 100.0).to_string(),
+            Self::Fraction => format!("{value:.2}"),
             Self::Seconds | Self::SecondsFromRepair => format!("{value:.2} s"),
         }
     }
@@ -101,7 +104,8 @@ pub fn print(backend: Backend, figures: &[Figure]) {
         values.sort_by(f32::total_cmp);
         let (samples, most) = (values.len(), values[values.len() - 1]);
         let shown = [values[0], values[samples / 2], most, target].map(|value| unit.show(value)).join(" | ");
-        let met = if most <= target { "yes" } else { "NO" };
+        let is_met = if unit == Unit::Fraction { values[0] >= target } else { most <= target };
+        let met = if is_met { "yes" } else { "NO" };
         println!("| {title} | {peers} | {connections} | {samples} | {shown} | {met} |");
     }
 }

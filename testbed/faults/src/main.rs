@@ -3,6 +3,7 @@
 mod cases;
 mod collectives;
 mod figures;
+mod full_hosts;
 mod job;
 mod runner;
 mod scenario;

@@ -13,6 +13,7 @@ use keel_rig::fabric::Backend;
 use crate::cases::{Body, Case, Steps};
 use crate::collectives::Collectives;
 use crate::figures::Figure;
+use crate::full_hosts::FullHosts;
 use crate::job::Job;
 use crate::scenario::Scenario;
 use crate::star::Star;
@@ -67,6 +68,9 @@ impl Runner {
             Body::Collectives(setup, steps) => {
                 self.report(case, || Collectives::new(cluster(setup.layout), setup), steps)
             }
+            Body::FullHosts(setup, steps) => {
+                self.report(case, || FullHosts::new(cluster(setup.layout), setup.clone(), table), steps)
+            }
             Body::Star(setup, steps) => {
                 self.report(case, || Star::new(cluster(setup.layout), setup.clone(), table), steps)
             }
@@ -107,7 +111,7 @@ impl Runner {
 fn table_for(case: &Case) -> u32 {
     let oldest = match &case.body {
         Body::Pair(setup, _) if setup.chosen.len() > 2 => FUSION_SINCE,
-        Body::Pair(..) | Body::Star(..) => *VERSIONS.start(),
+        Body::Pair(..) | Body::Star(..) | Body::FullHosts(..) => *VERSIONS.start(),
         // NCCL chooses it.
         Body::Collectives(setup, _) => return setup.release.0,
     };

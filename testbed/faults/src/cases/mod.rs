@@ -6,11 +6,13 @@ mod hosts;
 mod limits;
 pub mod recovering;
 mod scale;
+mod spreading;
 
 use keel_rig::fabric::Backend;
 
 pub use self::scale::Size;
 use crate::collectives::{self, Collectives};
+use crate::full_hosts::{self, FullHosts};
 use crate::scenario::{Scenario, Setup};
 use crate::star::{self, Star};
 
@@ -21,6 +23,7 @@ pub enum Body {
     Pair(Setup, Steps<Scenario>),
     Star(star::Setup, Steps<Star>),
     Collectives(collectives::Setup, Steps<Collectives>),
+    FullHosts(full_hosts::Setup, Steps<FullHosts>),
 }
 
 pub struct Case {
@@ -52,6 +55,14 @@ impl Case {
         Self::of(name, Body::Collectives(setup, Box::new(run))).only_on(Backend::Softverbs)
     }
 
+    pub fn full_hosts(
+        name: String,
+        setup: full_hosts::Setup,
+        run: impl Fn(&mut FullHosts) + Sync + 'static,
+    ) -> Self {
+        Self::of(name, Body::FullHosts(setup, Box::new(run))).only_on(Backend::Softverbs)
+    }
+
     fn of(name: String, body: Body) -> Self {
         Self { name, body, is_test: true, is_slow: false, is_timed: false, only_on: None }
     }
@@ -81,6 +92,7 @@ pub fn matching(filters: &[String], size: Size) -> Vec<Case> {
         ("recovering", recovering::cases()),
         ("hosts", hosts::cases()),
         ("scale", scale::cases(size)),
+        ("spreading", spreading::cases()),
     ];
     let named = |(group, cases): (&'static str, Vec<Case>)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}::{}", case.name), ..case })
