@@ -95,18 +95,22 @@ fn a_port_that_was_down_at_init_is_striped_over_like_the_rest() {
 }
 
 #[test]
-fn a_stripe_that_finds_no_room_for_its_qps_gives_way_to_one_standby() {
+fn a_stripe_that_finds_no_room_for_its_qps_at_either_end_gives_way_to_one_standby() {
     case_on(hgx_roce()).set("NCCL_IB_HCA", "soft0,soft1,soft2").run(|rig, net| {
+        let first = net.pair(0, 0)?;
         rig.fabric.link("soft0").down();
-        // Each has two probe QPs first.
-        for device in ["soft1", "soft2"] {
-            let no_room = CallFault { nth: 3, errno: Some(libc::ENOMEM), ..CallFault::next(Verb::CreateQp) };
-            rig.verbs.inject_call(CallFault { device: Some(device.into()), ..no_room });
+        first.transfer(4096, 1)?;
+        await_path("soft2 -> soft2");
+        // Both standbys have passed their probes, so the next QPs are for data.
+        for nth in [1, 2] {
+            let no_room = CallFault { nth, errno: Some(libc::ENOMEM), ..CallFault::next(Verb::CreateQp) };
+            rig.verbs.inject_call(CallFault { device: Some("soft2".into()), ..no_room });
+            let pair = net.pair(0, 0)?;
+            let rails: Vec<_> = sessions().iter().map(|end| end["rails"].as_array().unwrap().len()).collect();
+            assert_eq!((rails.iter().sum::<usize>(), rig.verbs.clear_faults()), (2 * 2 + 2, 0), "{rails:?}");
+            pair.transfer(100_000, 1)?;
         }
-        let pair = net.pair(0, 0)?;
-        assert_eq!(sessions()[0]["rails"].as_array().unwrap().len(), 1);
-        rig.verbs.clear_faults();
-        pair.transfer(100_000, 1)
+        Ok(())
     });
 }
 
