@@ -135,7 +135,7 @@ fn a_bad_value_of_nccls_is_a_warning_with_its_reading() {
     report.warns("settings", &["NCCL_IB_TIMEOUT=\"50\" is read as 0", "(environment)", "-> no timeout"]);
     report.warns("settings", &["NCCL_SOCKET_IFNAME", "is read as lo"]);
     report.warns("settings", &["RCCL_IB_QPS_PER_P2P", "no effect"]);
-    report.count(5, "warning", "", &[]).has("ok", "loopback", &[]);
+    report.count(6, "warning", "", &[]).has("ok", "loopback", &[]);
     let shown = Run::of(&mut host.command(&["settings", "--json"])).json();
     assert_eq!(setting(&shown, "NCCL_IB_SL")["text"], "3");
 }

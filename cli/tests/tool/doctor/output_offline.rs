@@ -11,7 +11,7 @@ fn the_table_gives_each_remedy_and_the_verdict_and_keeps_outside_text_harmless()
     let mut host = Host::simple();
     let run = Run::of(&mut host.command(&["doctor"]));
     assert!(
-        run.status == Some(0) && run.out.ends_with("would run on Keel here: 0 failures, 1 warning.\n"),
+        run.status == Some(0) && run.out.ends_with("would run on Keel here: 0 failures, 2 warnings.\n"),
         "{run:?}"
     );
     let run =
