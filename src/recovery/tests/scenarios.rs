@@ -154,8 +154,7 @@ fn a_probe_that_the_sender_does_not_finish_expires_and_counts_against_no_pair() 
     assert!(kept.is_some_and(|kept| kept.abs_diff(PROBE_LIFETIME) < 10 * MS), "{kept:?}");
     cluster.repair();
     cluster.run_until(SECOND, is_on_primary).unwrap();
-    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [Some(true)]);
-    assert_eq!(cluster.processes[SENDER].counts.probes, 2);
+    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [None, Some(true)]);
 }
 
 #[test]
@@ -274,7 +273,8 @@ fn a_small_mtu_is_believed_only_the_second_time() {
     cluster.fabric.mtu = 1024;
     cluster.connect();
     cluster.run_until(SECOND, is_on_primary).unwrap();
-    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [None, Some(true)]);
+    assert_eq!(cluster.end(SENDER).probes_of(PRIMARY), [Some(true)]);
+    assert_eq!(cluster.processes[SENDER].counts.probes, 2);
     assert_eq!(cluster.end(RECEIVER).recovery.machine().rails()[0].mtu, 1024);
 }
 
