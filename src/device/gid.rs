@@ -1,6 +1,9 @@
 //! Choosing a port's GIDs by what they hold, not by where they sit in the table.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv6Addr};
+
+use parking_lot::Mutex;
 
 use super::netns::Ownership;
 use crate::config::{Config, Family};
@@ -10,6 +13,10 @@ use crate::verbs::{Address, Gid, LinkLayer};
 /// The most addresses of one port that are offered to peers.
 pub const MAX_ADDRESSES: usize = 16;
 
+/// What `NCCL_IB_GID_INDEX` has chosen on each port, since NCCL may call `init` again after `finalize`. Nobody waits for
+/// it: after a fork, the holder may be a thread that this process does not have.
+static PINS: Mutex<BTreeMap<String, Gid>> = Mutex::new(BTreeMap::new());
+
 /// A port's GID table, and what must be remembered of its earlier states.
 #[derive(Clone, Default)]
 pub(super) struct GidTable {
@@ -18,6 +25,8 @@ pub(super) struct GidTable {
     /// The strongest that an address has ever had. Entries with less are other namespaces', also while ours is away.
     own: Ownership,
     pin: Pin,
+    /// What the pin chose before this `init`. It holds if the port still has that address.
+    earlier_pin: Option<Gid>,
 }
 
 /// What `NCCL_IB_GID_INDEX` has chosen.
@@ -33,6 +42,19 @@ pub(super) enum Pin {
 }
 
 impl GidTable {
+    /// An empty table for the port of this name.
+    pub fn of_port(name: &str, config: &Config) -> Self {
+        let earlier = PINS.try_lock().and_then(|pins| pins.get(name).copied());
+        Self { earlier_pin: earlier.filter(|gid| Some(gid.index) == config.gid_index), ..Self::default() }
+    }
+
+    /// Keeps the pin for a later [`Self::of_port`].
+    pub fn save_pin(&self, name: &str) {
+        if let (Pin::Follows(gid), Some(mut pins)) = (self.pin, PINS.try_lock()) {
+            pins.insert(name.to_owned(), gid);
+        }
+    }
+
     /// Takes in the entries that the port has now.
     pub fn update(&mut self, gids: Vec<Gid>, config: &Config, ownership: impl Fn(&Gid) -> Option<Ownership>) {
         // A listing of the interfaces can miss an address while others change, so evidence is not taken back.
@@ -44,6 +66,9 @@ impl GidTable {
         self.entries = gids.into_iter().map(judge).collect();
         let addresses = self.entries.iter().filter(|(gid, _)| !is_ipv6_link_local(gid));
         self.own = addresses.filter_map(|entry| entry.1).fold(self.own, Ownership::min);
+        if let Some(earlier) = self.earlier_pin.take().filter(|&earlier| self.follow(earlier).is_ok()) {
+            self.pin = Pin::Follows(earlier);
+        }
         let at_pin = self.all().find(|gid| Some(gid.index) == config.gid_index);
         if let (Pin::Nothing, Some(gid)) = (self.pin, at_pin) {
             self.pin =

@@ -111,7 +111,7 @@ impl Nic {
                 lid: state.lid,
                 first_speed: state.speed,
                 active_speed: state.speed,
-                gids: GidTable::default(),
+                gids: GidTable::of_port(&name, config),
                 last_number: 0,
                 source: 0,
             }),
@@ -237,6 +237,7 @@ impl Nic {
             cache.active_speed = speed;
         }
         if is_fresh {
+            table.save_pin(&self.name);
             cache.gids = table;
         }
         if let Ok(addresses) = &addresses {

@@ -61,6 +61,23 @@ fn a_pinned_address_is_followed_to_another_index() {
 }
 
 #[test]
+fn a_later_init_keeps_the_pinned_address_while_the_port_has_it() {
+    case_on(Topology::roce(2)).set("NCCL_IB_GID_INDEX", 3).run_bare(|rig| {
+        rig.open()?.finalize()?;
+        let other = |host| Some(Gid::ipv4([10, 0, 0, host], GidType::RoceV2));
+        let [moved, renumbered] = ["soft0", "soft1"].map(|name| rig.fabric.link(name));
+        moved.set_gid(4, moved.gid(3));
+        moved.set_gid(3, other(98));
+        renumbered.set_gid(3, other(99));
+        let net = rig.open()?;
+        let pair = net.pair(0, 1)?;
+        await_gids(rig, ["soft0/4", "soft1/3"]);
+        pair.close()?;
+        net.finalize()
+    });
+}
+
+#[test]
 fn a_link_local_ipv4_address_comes_last() {
     case_on(hosts(2, &[[169, 254], [10, 0]])).run(|rig, net| {
         let _pair = net.pair(0, 1)?;
