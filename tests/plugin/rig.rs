@@ -211,7 +211,9 @@ pub fn is_blank(memory: &Buffer, range: Range<usize>) -> bool {
 /// The writes among `work` that land in this memory, each with its offset.
 pub fn writes_in<'a>(memory: &Buffer, work: &'a [WorkRecord]) -> Vec<(u64, &'a WorkRecord)> {
     let placed = work.iter().map(|work| (work.remote_address.wrapping_sub(memory.as_ptr() as u64), work));
-    placed.filter(|(offset, work)| *offset <= memory.size() as u64 && work.opcode != Opcode::Read).collect()
+    // Only an empty write at its end is its own: other registered memory may follow at once.
+    let end = |work: &WorkRecord| memory.size() as u64 + u64::from(work.len == 0);
+    placed.filter(|(offset, work)| *offset < end(work) && work.opcode != Opcode::Read).collect()
 }
 
 pub fn snapshot() -> Value {
