@@ -5,6 +5,7 @@ use std::process::Command;
 use keel_rig::in_guest;
 
 use super::{Diagnosis, Host};
+use crate::harness::Run;
 
 /// The release to name. That, like naming the plugin's file, spares a slow machine some child processes.
 const RELEASE: [&str; 2] = ["--nccl", "2.30.7"];
@@ -165,4 +166,45 @@ fn differing_mtus_and_ports_that_are_down() {
     let report = rxe.doctor();
     report.fails("devices", &["scratch1:1: no active port", "-> check the cable"]);
     report.has("warning", "devices", &["\"mlx5_0\" matches nothing"]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_vlan_a_bond_an_interface_that_answers_for_another_and_a_pod() {
+    let mut rxe = RxeHost::new(1);
+    rxe.nics = 2;
+    rxe.run_script(
+        "ip -batch - <<<'link add scratchnic0.7 link scratchnic0 up type vlan id 7
+            address add 10.79.0.1/24 dev scratchnic0.7
+            link add scratchnic1 mtu 4200 type bond mode balance-xor
+            link add scratchleg0 mtu 4200 type veth peer name scratchleg1 mtu 4200
+            link set scratchleg0 master scratchnic1
+            link set scratchleg1 master scratchnic1
+            address add 10.78.0.2/24 dev scratchnic1
+            link set scratchnic1 up'
+        echo 0 >/proc/sys/net/ipv4/conf/scratchnic1/arp_ignore
+        rdma link add scratch1 type rxe netdev scratchnic1",
+    );
+    rxe.await_port(1, "ACTIVE");
+    let report = rxe.doctor();
+    shell("ip link delete scratchleg0");
+    report.warns("ports", &["scratch0 has", "10.78.0.1 on scratchnic0, 10.79.0.1 on scratchnic0.7"]);
+    report.warns("ports", &["scratch0 may lose", "scratchnic1 shares 10.78.0.0/24", "-> arp_ignore=1"]);
+    report.count(0, "warning", "ports", &["scratch1 may lose"]);
+    report.has("ok", "ports", &["scratch1", "20 Gbit/s over a bond of 2 links"]).count(
+        2,
+        "ok",
+        "loopback",
+        &[],
+    );
+
+    // Soft-RoCE carries no traffic for a macvlan, so only the choice of its GID shows.
+    let in_pod = r#"nsenter --net=/proc/$PPID/ns/net ip link add net1 link scratchnic0 netns $$ type macvlan
+        ip -batch - <<<'address add 10.80.0.9/24 dev net1
+            link set net1 up'
+        for _ in {1..500}; do grep -qs 0a50:0009 /sys/class/infiniband/scratch0/ports/1/gids/? && break; sleep 0.02; done
+        exec "$1" devices"#;
+    let mut pod = rxe.host.command_after(&["unshare", "--net"], in_pod, &[]);
+    let listed = Run::of(pod.env("NCCL_IB_HCA", "scratch0"));
+    assert!(listed.out.contains("10.80.0.9 (RoCE v2"), "{listed:?}");
 }

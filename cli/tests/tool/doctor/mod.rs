@@ -123,7 +123,11 @@ impl Host {
 
     /// Runs `script` first, in a shell that `wrapper` starts. It ends with `exec "$@"`.
     fn doctor_after(&self, wrapper: &[&str], script: &str, options: &[&str]) -> Diagnosis {
-        let tool = self.command(&[&["doctor", "--json"], options].concat());
+        Diagnosis::of(&mut self.command_after(wrapper, script, &[&["doctor", "--json"], options].concat()))
+    }
+
+    fn command_after(&self, wrapper: &[&str], script: &str, arguments: &[&str]) -> Command {
+        let tool = self.command(arguments);
         let mut command = Command::new(wrapper[0]);
         command
             .args(&wrapper[1..])
@@ -131,7 +135,7 @@ impl Host {
             .arg(tool.get_program())
             .args(tool.get_args());
         command.env_clear().envs(tool.get_envs().filter_map(|(name, value)| Some((name, value?))));
-        Diagnosis::of(&mut command)
+        command
     }
 }
 

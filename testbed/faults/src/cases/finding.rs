@@ -35,6 +35,15 @@ pub fn cases() -> Vec<Case> {
             near_pair,
         )
         .only_on(Backend::Softverbs),
+        Case::new("untagged_address_ahead_of_its_vlan", Setup::one_nic(), |job| {
+            let words = ["10.77.", "does not carry RoCE, so it uses 10.79.", "NCCL_IB_ADDR_RANGE"];
+            expect_one_warning(job, &[(A0, VlanOnly), (B0, VlanOnly)], &words)
+        }),
+        Case::new("one_nic_answers_arp_for_another", Setup::on(Flat), |job| {
+            let words =
+                ["which NCCL chose, does not work (ARP", "lets it answer ARP for 10.77.", "all.arp_ignore=1"];
+            expect_one_warning(job, &[(A0, ArpFlux)], &words)
+        }),
         Case::new("gid_behind_a_hole", Setup::one_nic(), gid_behind_a_hole),
         Case::new("gid_index_pinned_to_a_hole", pinned("1"), pinned_to_a_hole),
     ]
@@ -99,7 +108,7 @@ fn near_pair(job: &mut Scenario) {
     job.end(Side::A).expect_warnings(&[&[&detour]])
 }
 
-/// The two NICs have their addresses at different inrngs.
+/// The two NICs have their addresses at different indices.
 fn gid_behind_a_hole(job: &mut Scenario) {
     job.inject(&[(B0, GidMoved)]);
     job.start();

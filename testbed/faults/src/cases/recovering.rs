@@ -47,7 +47,12 @@ pub fn cases() -> Vec<Case> {
         outage("outage_without_an_event", short_retries(), (B0, RoceDropped), figures::ONLY_NIC),
         outage("address_re_added", Setup::one_nic(), (A0, NoAddress), figures::ADDRESS),
         outage("address_lost_with_its_interface", Setup::one_nic(), (B0, InterfaceDown), figures::ADDRESS),
-        Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).timed(),
+        Case::new("address_at_another_gid_index", Setup::one_nic(), gid_moves).only_timed(),
+        Case::new(
+            "pinned_address_at_another_gid_index",
+            Setup::one_nic().with("NCCL_IB_GID_INDEX", "1"),
+            gid_moves,
+        ),
         Case::new(
             "gpu_memory_outlives_its_gid",
             Setup { memory: [Memory::Gpu; 2], ..Setup::one_nic() },

@@ -94,6 +94,10 @@ pub enum Fault {
     NoAddress,
     /// The address is at a later index of the GID table, behind a hole.
     GidMoved,
+    /// It has a second address, on a VLAN, and its first carries no RoCE.
+    VlanOnly,
+    /// The other NIC of its side has answered ARP for it. Only with [`Wiring::Flat`].
+    ArpFlux,
     /// The requests that it sends vanish. Its acknowledgements pass.
     DataLost,
     /// The requests that it sends land, but it never hears so.

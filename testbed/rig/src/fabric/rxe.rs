@@ -47,8 +47,13 @@ impl Rxe {
     }
 
     fn address(&self, nic: Nic, wiring: Wiring) -> String {
-        let prefix = if wiring == Wiring::Rails { 24 } else { 16 };
-        format!("10.77.{}.{}/{prefix} dev {}", self.first_rail + nic.rail, nic.side as u8 + 1, self.link(nic))
+        // The wider subnet has just this slot's two rails.
+        let prefix = if wiring == Wiring::Rails { 24 } else { 23 };
+        format!("{}/{prefix} dev {}", self.ip(77, nic), self.link(nic))
+    }
+
+    fn ip(&self, network: u8, nic: Nic) -> String {
+        format!("10.{network}.{}.{}", self.first_rail + nic.rail, nic.side as u8 + 1)
     }
 
     /// Goes from plain rails to the layout, or back if not `apply`.
@@ -105,12 +110,34 @@ impl Rxe {
             }
             Fault::GidMoved => {
                 // A new address takes the first free index.
-                let filler =
-                    format!("10.78.{}.{}/32 dev {link}", self.first_rail + nic.rail, nic.side as u8 + 1);
+                let filler = format!("{}/32 dev {link}", self.ip(78, nic));
                 script.ip.push(format!("address del {address}"));
                 script.ip.extend(present.then(|| format!("address add {filler}")));
                 script.ip.push(format!("address add {address}"));
                 script.ip.extend(present.then(|| format!("address del {filler}")));
+            }
+            Fault::VlanOnly => {
+                // These filters do not match tagged frames.
+                filter(&[("ingress", ROCE, "drop"), ("egress", ROCE, "drop")]);
+                script.ip.extend(match present {
+                    true => vec![
+                        format!("link add {link}.7 link {link} up type vlan id 7"),
+                        format!("address add {}/24 dev {link}.7", self.ip(79, nic)),
+                    ],
+                    false => vec![format!("link del {link}.7")],
+                });
+            }
+            Fault::ArpFlux => {
+                let other = self.link(Nic { rail: nic.rail ^ 1, ..nic });
+                let arp_ignore = if present { "0" } else { "1" };
+                fs::write(format!("/proc/sys/net/ipv4/conf/{other}/arp_ignore"), arp_ignore)
+                    .expect("no sysctl");
+                // Both NICs answer. These entries settle that race.
+                let mac =
+                    fs::read_to_string(format!("/sys/class/net/{other}/address")).expect("no such link");
+                let (verb, ip, mac) = (if present { "replace" } else { "del" }, self.ip(77, nic), mac.trim());
+                let entry = |peer| format!("neighbour {verb} {ip} lladdr {mac} dev {}", self.link(peer));
+                script.ip.extend(self.layout.nics_of(nic.side.other()).into_iter().map(entry));
             }
             Fault::SwitchMtu => script.ip.push(format!("link set sw{link} mtu {}", mtu(present))),
             Fault::Slow { .. } | Fault::Congested(_) if !present => {

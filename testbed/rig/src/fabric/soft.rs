@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use softverbs_control::{Device, Gid, GidType, LinkLayer, Loss, Placement, Topology};
+use softverbs_control::{Device, Gid, GidFault, GidType, LinkLayer, Loss, Placement, Topology};
 
 use super::{FRONT_END, Fabric, Fault, Hosts, Layout, Nic, Wiring};
 
 /// Without a delay no work would ever be in flight when a fault strikes.
 const CABLE_DELAY: Duration = Duration::from_micros(300);
 const USUAL_INDEX: usize = 1;
+const VLAN_INDEX: usize = 2;
 const LATER_INDEX: usize = 3;
 /// The largest RoCE payload in a frame of 1500 bytes.
 const SMALL_MTU: u32 = 1024;
@@ -56,6 +57,14 @@ impl Soft {
                     if present { (USUAL_INDEX, LATER_INDEX) } else { (LATER_INDEX, USUAL_INDEX) };
                 link.set_gid(from, None);
                 link.set_gid(to, Some(gid));
+            }
+            Fault::VlanOnly => {
+                let tagged = Gid::ipv4([10, 79, nic.rail as u8, nic.side as u8 + 1], GidType::RoceV2);
+                link.set_gid(VLAN_INDEX, present.then_some(tagged));
+                link.set_gid_fault(USUAL_INDEX, if present { GidFault::Dropped } else { GidFault::None });
+            }
+            Fault::ArpFlux => {
+                self.fabric.link(&name(Nic { rail: nic.rail ^ 1, ..nic })).answer_arp_for(link, present)
             }
             Fault::DataLost => link.lose_sent(loss(Loss::Data)),
             Fault::AcksLost => link.lose_sent(loss(Loss::Acks)),

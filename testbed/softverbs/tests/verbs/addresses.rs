@@ -45,5 +45,6 @@ fn a_port_that_another_answers_for_gets_neither_requests_nor_acknowledgements() 
     let (a, b) = pair(SHORT_RETRIES);
     assert_eq!((a.run(a.write(b.endpoint(), 8)), b.count_of(1)), (IBV_WC_RETRY_EXC_ERR, 8));
     let (a, b) = pair(SHORT_RETRIES);
-    assert_eq!((b.run(b.write(a.endpoint(), 8)), a.count_of(0)), (IBV_WC_RETRY_EXC_ERR, 0));
+    b.post(&[b.write(a.endpoint(), 8)]).unwrap();
+    assert!(b.stays_quiet() && a.count_of(0) == 0);
 }
