@@ -5,7 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use keel_driver::{Code, DEFAULT_TIMEOUT};
-use keel_rig::fabric::{A0, B0, Fault, Layout, NICS, Nic, Wiring};
+use keel_rig::fabric::{A0, B0, Backend, Fault, Hosts, Layout, LinkLayer, NICS, Nic, Wiring};
 use keel_rig::{Cluster, ENDLESS, Flow, LogLine, Memory, Order, Progress, Rank, Side, Stream, Traffic};
 
 use crate::figures::{Figure, Row, Unit};
@@ -40,15 +40,28 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// `hgx` hosts with GPU memory. The guest has two rails and host memory.
     pub fn on(wiring: Wiring) -> Self {
-        Self {
-            layout: Layout::two_rails(wiring),
-            chosen: vec![A0, B0],
-            allowed: NICS.to_vec(),
-            memory: [Memory::Host; 2],
-            settings: Vec::new(),
-            confinement: None,
-        }
+        Self::on_hosts(Hosts::Hgx(LinkLayer::Ethernet), wiring)
+    }
+
+    pub fn on_hosts(hosts: Hosts, wiring: Wiring) -> Self {
+        let (layout, memory) = match (Backend::at_hand(), hosts) {
+            (Backend::SoftRoce, _) => (Layout::two_rails(wiring), [Memory::Host; 2]),
+            (_, Hosts::Hgx(link_layer)) => (Layout::hgx(link_layer, wiring), [Memory::Gpu, Memory::DmaBuf]),
+            (_, hosts) => (Layout { hosts, ..Layout::two_rails(wiring) }, [Memory::DmaBuf, Memory::Gpu]),
+        };
+        let allowed = [Side::A, Side::B].map(|side| layout.nics_of(side)).concat();
+        Self { layout, chosen: vec![A0, B0], allowed, memory, settings: Vec::new(), confinement: None }
+    }
+
+    /// Two NICs under one PCIe switch.
+    pub fn twins(wiring: Wiring) -> Self {
+        Self::on_hosts(Hosts::Twins(LinkLayer::Ethernet), wiring)
+    }
+
+    pub fn one_standby(wiring: Wiring) -> Self {
+        Self { allowed: NICS.to_vec(), ..Self::on(wiring) }
     }
 
     pub fn one_nic() -> Self {
@@ -136,6 +149,11 @@ impl Scenario {
 
     pub fn name(&self, nic: Nic) -> String {
         self.cluster.name(nic)
+    }
+
+    /// The NICs that may be used, and that NCCL did not choose.
+    pub fn standbys(&self) -> Vec<Nic> {
+        self.setup.allowed.iter().copied().filter(|nic| !self.setup.chosen.contains(nic)).collect()
     }
 
     /// As the log names a NIC.

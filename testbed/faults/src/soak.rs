@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use keel_driver::pattern::scramble;
-use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Hosts, Layout, LinkLayer, Nic, Side, Wiring};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, Fault, Hosts, LinkLayer, Nic, Side, Wiring};
 use keel_rig::{Cluster, Memory, Rank, Traffic};
 
 use crate::cases::Case;
@@ -59,7 +59,8 @@ enum Kind {
 
 /// What is drawn for every kind of job.
 struct Draw {
-    layout: Layout,
+    /// Its layout serves every kind.
+    pair: scenario::Setup,
     settings: Vec<(&'static str, &'static str)>,
     /// The multiple of their assumed costs that softverbs' calls take.
     cost_scale: u32,
@@ -116,12 +117,16 @@ pub fn run(runner: &Runner, options: &Options) -> Result<()> {
 
 impl Draw {
     fn new(rng: &mut Rng, backend: Backend, faults: u64, seed: u64, slow_verbs: bool) -> Self {
+        // Some of the faults are of addresses, which only RoCE has.
+        let (hgx, twins) = (Hosts::Hgx(LinkLayer::Ethernet), Hosts::Twins(LinkLayer::Ethernet));
+        let wiring = rng.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails]);
         Self {
-            layout: Layout::two_rails(rng.pick(&[Wiring::Flat, Wiring::Rails, Wiring::HiddenRails])),
+            pair: scenario::Setup::on_hosts(rng.pick(&[hgx, hgx, hgx, twins]), wiring),
             settings: vec![
                 ("NCCL_KEEL_STALL_MSEC", "200"),
                 ("NCCL_KEEL_FAILBACK_MSEC", "2"),
-                ("NCCL_KEEL_FAR_GPU_MOVES", "1"),
+                ("NCCL_KEEL_MAX_STAGING_BYTES", rng.pick(&["1G", "1G", "1M"])),
+                ("NCCL_NET_OPTIONAL_RECV_COMPLETION", rng.pick(&["0", "1"])),
                 ("NCCL_IB_QPS_PER_CONNECTION", rng.pick(&["1", "1", "2"])),
                 ("NCCL_IB_SPLIT_DATA_ON_QPS", rng.pick(&["0", "1"])),
             ],
@@ -137,14 +142,8 @@ impl Draw {
     }
 
     fn memory(&self, rng: &mut Rng) -> Memory {
-        let memory = rng.pick(&[Memory::Host, Memory::Host, Memory::Gpu, Memory::DmaBuf]);
+        let memory = rng.pick(&[Memory::Host, Memory::Gpu, Memory::DmaBuf]);
         if self.is_on_softverbs { memory } else { Memory::Host }
-    }
-
-    /// Three hosts with GPUs, where the fabric has them.
-    fn gpu_layout(&self) -> Layout {
-        let hosts = if self.is_on_softverbs { Hosts::Twins(LinkLayer::Ethernet) } else { Hosts::Plain };
-        Layout { hosts, ..self.layout }
     }
 
     fn set_costs(&self, cluster: &Cluster) {
@@ -171,7 +170,7 @@ fn pair(draw: Draw, mut rng: Rng) -> Case {
     let mut setup = scenario::Setup {
         settings: draw.settings.clone(),
         memory: [(); 2].map(|()| draw.memory(&mut rng)),
-        ..scenario::Setup::on(draw.layout.wiring)
+        ..draw.pair.clone()
     };
     if rng.pick(&[false, true]) {
         setup = setup.fused();
@@ -197,7 +196,7 @@ fn star(draw: Draw, mut rng: Rng) -> Case {
         ..Traffic::default()
     };
     let setup = star::Setup {
-        layout: draw.gpu_layout(),
+        layout: draw.pair.layout,
         traffic,
         hub_only_receives: false,
         poll_interval: Duration::from_millis(30),
@@ -231,10 +230,10 @@ fn star(draw: Draw, mut rng: Rng) -> Case {
 fn nccl(draw: Draw, mut rng: Rng) -> Case {
     let mut settings = draw.settings.clone();
     settings.push(("NCCL_PROTO", rng.pick(&["LL,LL128,Simple", "LL128,Simple", "Simple"])));
-    // The second fuses the two NICs of a host.
+    // The second fuses twins.
     settings.push(("NCCL_NET_MERGE_LEVEL", rng.pick(&["LOC", "PXB"])));
     let sides = &[Side::A, Side::B, Side::C][..rng.pick(&[2, 3])];
-    let setup = collectives::Setup { layout: draw.gpu_layout(), sides, release: (12, "2.32.3"), settings };
+    let setup = collectives::Setup { layout: draw.pair.layout, sides, release: (12, "2.32.3"), settings };
     Case::collectives(draw.name("nccl"), setup, move |job| {
         job.await_traffic();
         draw.set_costs(&job.cluster);

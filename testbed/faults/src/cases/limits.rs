@@ -26,11 +26,11 @@ pub fn cases() -> Vec<Case> {
     let no_recovery = || on(Rails).with("NCCL_KEEL_RECOVERY", "0");
     vec![
         Case::new("jam_on_one_rail", on(Rails), |job| jam(job, &[(B0, JAM)])),
-        Case::new("jam_on_every_rail", on(Rails), |job| jam(job, &[(B0, JAM), (B1, JAM)])),
+        Case::new("jam_on_every_rail", Setup::one_standby(Rails), |job| jam(job, &[(B0, JAM), (B1, JAM)])),
         Case::new("hold_waits_for_a_stopped_peer", short_hold(), stopped_peer).only_on(Backend::Softverbs),
         load("congestion", on(Rails), (B0, Congested(Duration::from_millis(200)))),
         load("slow_rail", on(Rails), (B0, SLOW)),
-        load("slow_member_of_a_fused_device", on(Rails).fused(), (B1, SLOW)),
+        load("slow_member_of_a_fused_device", Setup::twins(Rails).fused(), (B1, SLOW)),
         hold("hold_ends_after_a_pulled_cable", short_hold(), (B0, Cable), "is not usable"),
         hold("hold_ends_after_silent_loss", short_hold(), (A0, DataLost), "was acknowledged"),
         refusal("no_recovery_from_a_pulled_cable", no_recovery(), (B0, Cable)),

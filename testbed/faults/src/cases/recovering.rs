@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use keel_rig::Memory;
 use keel_rig::fabric::Fault::{self, *};
+use keel_rig::fabric::LinkLayer::InfiniBand;
 use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
-use keel_rig::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, FRONT_END, Hosts, Nic, Side};
 
 use super::Case;
 use crate::figures::{self, Row};
@@ -24,23 +25,25 @@ const OUTAGE: Duration = Duration::from_millis(1500);
 pub fn cases() -> Vec<Case> {
     let on = Setup::on;
     let short_retries = || Setup { settings: SHORT_RETRIES.to_vec(), ..Setup::one_nic() };
-    let on_gpu = |memory| Setup { memory, ..on(Flat) };
+    let (twins, infiniband) = (Setup::twins, |wiring| Setup::on_hosts(Hosts::Hgx(InfiniBand), wiring));
+    let on_softverbs = |case: Case| case.only_on(Backend::Softverbs);
+    let host_memory = Setup { memory: [Memory::Host; 2], ..on(Flat) };
     vec![
-        cable("cable_at_the_sender_flat", on(Flat), A0, &[A1]),
-        cable("cable_at_the_receiver_flat", on(Flat), B0, &[B1]),
-        cable("cable_at_the_sender_on_rails", on(Rails), A0, &[A1, B1]),
-        cable("cable_at_the_receiver_on_rails", on(Rails), B0, &[A1, B1]),
-        cable("cable_on_rails_of_one_subnet", on(HiddenRails), B0, &[A1, B1]),
-        cable("cable_at_the_sender_fused_on_rails", on(Rails).fused(), A0, &[A1, B1]),
-        cable("cable_at_the_receiver_fused_flat", on(Flat).fused(), B1, &[A0, B0]),
-        cable("cable_under_gpu_memory", on_gpu([Memory::Gpu, Memory::DmaBuf]), A0, &[A1])
-            .only_on(Backend::Softverbs),
-        cable("cable_under_dma_buf", on_gpu([Memory::DmaBuf, Memory::Gpu]), A0, &[A1])
-            .only_on(Backend::Softverbs),
+        cable("cable_at_the_sender_flat", on(Flat), A0),
+        cable("cable_at_the_receiver_flat", on(Flat), B0),
+        cable("cable_at_the_sender_on_rails", on(Rails), A0),
+        cable("cable_at_the_receiver_on_rails", on(Rails), B0),
+        cable("cable_on_rails_of_one_subnet", on(HiddenRails), B0),
+        cable("cable_at_the_sender_fused_on_rails", twins(Rails).fused(), A0),
+        cable("cable_at_the_receiver_fused_flat", twins(Flat).fused(), B1),
+        on_softverbs(cable("cable_at_the_sender_on_infiniband", infiniband(Flat), A0)),
+        on_softverbs(cable("cable_at_the_receiver_on_infiniband_rails", infiniband(Rails), B0)),
+        on_softverbs(cable("cable_beside_a_twin", twins(Flat), B0)),
+        on_softverbs(cable("cable_under_host_memory", host_memory, B0)),
         silent("silent_loss_of_data", on(Rails), (A0, DataLost)),
         silent("silent_loss_of_credits", on(Rails), (B0, DataLost)),
-        silent("silent_loss_of_acks_of_data", on(Rails).fused(), (A0, AcksLost)),
-        silent("silent_loss_of_acks_of_credits", on(Rails), (B0, AcksLost)),
+        silent("silent_loss_of_acks_of_data", twins(Rails).fused(), (A0, AcksLost)),
+        silent("silent_loss_of_acks_of_credits", infiniband(Rails), (B0, AcksLost)),
         silent("silent_loss_of_everything", on(HiddenRails), (B0, BlackHole)),
         outage("outage_of_the_senders_only_nic", short_retries(), (A0, Cable), figures::ONLY_NIC),
         outage("outage_of_the_receivers_only_nic", Setup::one_nic(), (B0, Cable), figures::ONLY_NIC),
@@ -53,14 +56,9 @@ pub fn cases() -> Vec<Case> {
             Setup::one_nic().with("NCCL_IB_GID_INDEX", "1"),
             gid_moves,
         ),
-        Case::new(
-            "gpu_memory_outlives_its_gid",
-            Setup { memory: [Memory::Gpu; 2], ..Setup::one_nic() },
-            gpu_without_gid,
-        )
-        .only_on(Backend::Softverbs),
+        on_softverbs(Case::new("gpu_memory_outlives_its_gid", Setup::one_nic(), gpu_without_gid)),
         Case::new("two_cables_at_once", on(Flat), both_ends_at_once).timed(),
-        Case::new("two_faults_in_a_row", on(Rails), second_fault).timed(),
+        Case::new("two_faults_in_a_row", Setup::one_standby(Rails), second_fault).timed(),
         Case::new("flapping_is_damped", on(Rails).with("NCCL_KEEL_FAILBACK_MSEC", "100"), flapping),
         Case::new("many_connections_share_a_line", on(Rails), many_connections),
         Case::new("switch_mtu_shrinks", Setup::one_nic(), switch_mtu_shrinks),
@@ -80,6 +78,22 @@ pub fn expect_recovery(job: &mut Scenario, through: &[Nic]) {
     job.expect_warnings(&[&[FAULT, REMEDY], &recovered])
 }
 
+/// The same through any NICs but these, and but the front-end NICs.
+fn expect_failover(job: &mut Scenario, from: &[Nic]) {
+    job.await_warning(RECOVERED);
+    job.await_traffic();
+    assert!(has_left(job, from), "it has not moved to a fast standby");
+    job.expect_warnings(&[&[FAULT, REMEDY], &[RECOVERED]])
+}
+
+fn has_left(job: &Scenario, nics: &[Nic]) -> bool {
+    let front_ends = job.standbys().into_iter().filter(|nic| nic.rail == FRONT_END);
+    let names: Vec<_> = front_ends.chain(nics.iter().copied()).map(|nic| job.name_at_host(nic)).collect();
+    let is_elsewhere =
+        |line: &String| line.contains(RECOVERED) && names.iter().all(|name| !line.contains(name));
+    job.ends.iter().all(|end| end.warnings.last().is_some_and(is_elsewhere))
+}
+
 fn expect_failback(job: &mut Scenario, rail: usize) {
     job.await_warning(MOVED);
     job.await_traffic();
@@ -87,21 +101,18 @@ fn expect_failback(job: &mut Scenario, rail: usize) {
     job.expect_warnings(&[&[MOVED, &format!("{primary} works again")]])
 }
 
-fn cable(name: &str, setup: Setup, nic: Nic, standby: &'static [Nic]) -> Case {
-    let is_fused = setup.chosen.len() > 2;
+fn cable(name: &str, setup: Setup, nic: Nic) -> Case {
     let run = move |job: &mut Scenario| {
         job.start();
         job.inject(&[(nic, Cable)]);
-        expect_recovery(job, standby);
+        expect_failover(job, &[nic]);
         job.record(figures::CABLE);
         job.repair(&[(nic, Cable)]);
         expect_failback(job, nic.rail);
         job.record(figures::FAILBACK);
-        if !is_fused {
-            // The stream has really left the standby NICs if it does not miss them.
-            job.inject(&[(A1, Cable), (B1, Cable)]);
-            job.await_traffic();
-        }
+        // The stream has really left the standby NICs if it does not miss them.
+        job.inject(&Vec::from_iter(job.standbys().into_iter().map(|nic| (nic, Cable))));
+        job.await_traffic();
         job.expect_warnings(&[])
     };
     Case::new(name, setup, run).timed()
@@ -111,7 +122,7 @@ fn silent(name: &str, setup: Setup, fault: (Nic, Fault)) -> Case {
     let run = move |job: &mut Scenario| {
         job.start();
         job.inject(&[fault]);
-        expect_recovery(job, &[A1, B1]);
+        expect_failover(job, &[A0, B0]);
         job.record(figures::SILENT_LOSS);
         job.repair(&[fault]);
         expect_failback(job, 0);
@@ -134,14 +145,9 @@ fn outage(name: &str, setup: Setup, fault: (Nic, Fault), row: Row) -> Case {
 }
 
 /// The table passes through several states, and a quick recovery may meet the next. Lines then come in pairs.
-fn expect_paired_lines(job: &mut Scenario, max_pairs: usize, path: &str) {
+fn expect_paired_lines(job: &mut Scenario, max_pairs: usize, is_settled: impl Fn(&Scenario) -> bool) {
     job.await_warning(RECOVERED);
     job.await_traffic();
-    let is_settled = |job: &Scenario| {
-        job.ends.iter().all(|end| {
-            end.warnings.last().is_some_and(|line| line.contains(RECOVERED) && line.contains(path))
-        })
-    };
     job.wait("recovery", is_settled);
     job.ends.iter_mut().for_each(|end| {
         let pair: [&[&str]; 2] = [&[FAULT, REMEDY], &[RECOVERED]];
@@ -153,7 +159,7 @@ fn gid_moves(job: &mut Scenario) {
     job.start();
     for nic in [A0, B0] {
         job.inject(&[(nic, GidMoved)]);
-        expect_paired_lines(job, 2, &job.path(A0, B0));
+        expect_paired_lines(job, 2, |job| has_left(job, &[]));
         job.record(figures::ADDRESS);
     }
 }
@@ -172,7 +178,7 @@ fn gpu_without_gid(job: &mut Scenario) {
 fn both_ends_at_once(job: &mut Scenario) {
     job.start();
     job.inject(&[(A0, Cable), (B0, Cable)]);
-    expect_paired_lines(job, 2, &job.path(A1, B1));
+    expect_paired_lines(job, 2, |job| has_left(job, &[A0, B0]));
     job.record(figures::TWO_FAULTS)
 }
 
@@ -220,7 +226,7 @@ fn many_connections(job: &mut Scenario) {
     (0..5).for_each(|_| job.connect(Side::A));
     job.await_traffic();
     job.inject(&[(B0, Cable)]);
-    expect_recovery(job, &[A1, B1])
+    expect_failover(job, &[A0, B0])
 }
 
 fn switch_mtu_shrinks(job: &mut Scenario) {
