@@ -11,6 +11,7 @@ use crate::config::Config;
 use crate::device::{MAX_ADDRESSES, MAX_NICS};
 use crate::error::{Cause, End, Error, Kind};
 use crate::path::inventory::Inventory;
+use crate::path::spread::Spread;
 use crate::path::table::Lateness;
 use crate::path::{NicSet, Priority, Rail};
 use crate::transfer::Role;
@@ -123,8 +124,8 @@ pub enum SessionMsg {
     },
     /// To the receiver: may the next epoch be striped over several standbys?
     StripeRequest(Priority),
-    /// To the sender: whether it may.
-    StripeReply(bool),
+    /// To the sender: the finest spread that the receiver allows.
+    StripeReply(Spread),
 }
 
 /// A step of the handshake that ends one epoch and begins the next.

@@ -8,8 +8,8 @@ pub mod planner;
 mod ranking;
 pub mod routes;
 pub mod search;
+pub mod spread;
 pub mod standbys;
-pub mod stripe_budget;
 pub mod table;
 #[cfg(test)]
 mod tests;

@@ -40,7 +40,7 @@ pub struct Planner {
     pub second_try_until: Option<Instant>,
     /// The most standbys to stripe over, once the two ends have agreed on that.
     pub width: Option<usize>,
-    /// Random for each session, so that those of all processes spread over equal standbys.
+    /// Random, so that the sessions of all processes spread over equal standbys.
     pub seed: u64,
     pub priority: Priority,
     /// Subnet-aware routing, with the length of a subnet's prefix.

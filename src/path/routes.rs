@@ -28,6 +28,11 @@ impl Route {
         Self { nic, gid_index: local.gid_index, gid: remote.gid, lid: remote.lid }
     }
 
+    /// The remote address.
+    pub fn destination(self) -> ([u8; 16], u16) {
+        (self.gid, self.lid)
+    }
+
     /// A VLAN can fail while its NIC's other addresses work.
     fn source(self) -> (u8, u8) {
         (self.nic, self.gid_index)

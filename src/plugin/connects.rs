@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -92,6 +93,8 @@ impl Connects {
                 tc: config.tc.or(*traffic_class).unwrap_or(0),
             },
             seed: random::nonce(),
+            peer_seed: BuildHasherDefault::<DefaultHasher>::new()
+                .hash_one((self.factory.peers.me.key, peer.key)),
         };
         let session =
             self.factory.create(Origin::Connect(params), &peer, *context, device).map_err(cannot_connect)?;

@@ -15,6 +15,7 @@ use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
 use crate::error::{Cause, Error, Result, error};
 use crate::path::planner::{Planner, Side};
+use crate::path::spread::Spread;
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Priority, Rail, search, warnings};
 use crate::rdma::fault::PathFault;
@@ -30,6 +31,8 @@ pub struct ConnectParams {
     pub class: TrafficClass,
     /// Random. Each epoch's seed is derived from it, and so is the choice among equal standbys.
     pub seed: u64,
+    /// Random too, but the same for all of this process's connections to the peer.
+    pub peer_seed: u64,
 }
 
 pub struct Initiator {
@@ -95,7 +98,7 @@ impl Initiator {
             Event::Message(SessionMsg::Hold(hold)) => self.remote_hold = hold,
             Event::Message(SessionMsg::StallCleared) => self.remote_stall = None,
             Event::Message(SessionMsg::AllowedNics(allowed)) => self.remote_allowed = allowed,
-            Event::Message(SessionMsg::StripeReply(is_granted)) => self.striping.on_reply(is_granted),
+            Event::Message(SessionMsg::StripeReply(spread)) => self.striping.on_reply(spread),
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
                 if let Err(fault) =
                     machine.on_epoch_msg(epoch, message, &health.local, health.remote.as_deref())
@@ -289,7 +292,7 @@ impl Initiator {
             && self.has_tried_stripe(machine, health)
         {
             // No rail is to blame. There may be room for the QPs of one.
-            (self.striping, self.fencing_for) = (Striping::Refused, None);
+            (self.striping, self.fencing_for) = (Striping::Decided(Spread::Connection), None);
         }
         if let (Some((fault, evidence)), Some(planner)) =
             (self.fencing_for.take(), self.planner(machine, health))
@@ -339,10 +342,20 @@ impl Initiator {
         if decision.needs_width {
             self.striping.ask(machine, health);
             if let Some(width) = self.striping.width() {
-                return self.best_path(machine, &Planner { width: Some(width), ..planner.clone() }, health);
+                let planner = Planner { width: Some(width), seed: self.standby_seed(), ..planner.clone() };
+                return self.best_path(machine, &planner, health);
             }
         }
         decision.rails
+    }
+
+    /// Until it is to have a standby of its own, it looks where its siblings do, and so shares their probes.
+    fn standby_seed(&self) -> u64 {
+        if self.striping == Striping::Decided(Spread::Connection) {
+            self.params.seed
+        } else {
+            self.params.peer_seed
+        }
     }
 
     /// Whether the latest QPs were for several standbys.
@@ -425,7 +438,7 @@ impl Initiator {
                 .filter(|_| self.builds < 2)
                 .map(|since| since + MAX_SECOND_TRY_WAIT),
             width: self.striping.width(),
-            seed: self.params.seed,
+            seed: self.standby_seed(),
             priority: machine.priority(),
             subnet_prefix: config.subnet_aware_routing.then_some(config.subnet_prefix_len),
         })

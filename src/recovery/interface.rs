@@ -13,7 +13,7 @@ use crate::control::refusal::{AddressOwner, Refusal};
 use crate::error::{Error, Result};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
-use crate::path::stripe_budget::StripeBudget;
+use crate::path::spread::{Load, StripeBudget};
 use crate::path::table::{Lateness, PathTable};
 use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
@@ -32,6 +32,8 @@ pub struct Health<'a> {
     /// Shared by all sessions of the process.
     pub routes: &'a Mutex<RouteTable>,
     pub stripes: &'a Mutex<StripeBudget>,
+    /// Of the NIC that NCCL chose at this end.
+    pub load: Load,
     pub peer: PeerStatus,
 }
 

@@ -56,10 +56,13 @@ pub enum Share {
     Nic(u8),
     Host(HostId),
     NicAndHost(u8, HostId),
-    /// Creating probe QPs. The next three are for connecting them.
+    /// Creating probe QPs. The next six are for connecting them.
     NewProbes(u8),
     ProbesOnNic(u8),
     ProbesToHost(HostId),
+    /// Each of a silent NIC's standby pairs blocks too. These two keep room for the host's other pairs.
+    ProbesOnNicToHost(u8, HostId),
+    ProbesToAddress(([u8; 16], u16)),
     /// One at a time, since the first to block answers for the rest.
     ProbesOfRoute(Route),
     /// Of addresses that did not resolve last time.
@@ -81,18 +84,24 @@ impl Share {
         let mut shares = Shares::from_slice(&[Self::ProbesOfRoute(route)]);
         match is_unresolved {
             true => shares.push(Self::UnresolvedProbes),
-            false => shares.extend([Self::ProbesOnNic(route.nic), Self::ProbesToHost(host)]),
+            false => shares.extend([
+                Self::ProbesOnNic(route.nic),
+                Self::ProbesToHost(host),
+                Self::ProbesOnNicToHost(route.nic, host),
+                Self::ProbesToAddress(route.destination()),
+            ]),
         }
         shares
     }
 
     fn limit(self) -> usize {
         match self {
-            // Those of three hosts, which is how many it takes to show that the NIC is at fault.
+            // Those of more than three hosts, which is how many it takes to show that the NIC is at fault.
             Self::ProbesOnNic(_) => 24,
-            Self::Nic(_) | Self::Host(_) => 14,
-            Self::NewProbes(_) | Self::ProbesToHost(_) | Self::UnresolvedProbes => 8,
+            Self::Nic(_) | Self::Host(_) | Self::ProbesToHost(_) => 14,
+            Self::NewProbes(_) | Self::UnresolvedProbes => 8,
             Self::NicAndHost(..) | Self::Cleanup(_) => 6,
+            Self::ProbesOnNicToHost(..) | Self::ProbesToAddress(_) => 4,
             Self::ProbesOfRoute(_) => 1,
         }
     }

@@ -8,6 +8,7 @@ use super::state::Machine;
 use super::striping;
 use crate::control::message::SessionMsg;
 use crate::error::{Error, Result};
+use crate::path::spread::Spread;
 use crate::path::{Priority, Rail};
 use crate::rdma::fault::PathFault;
 
@@ -41,8 +42,9 @@ impl Responder {
                 }
             }
             Event::Message(SessionMsg::StripeRequest(priority)) => {
-                self.has_granted_stripe = striping::has_room(machine, priority, health);
-                machine.send(SessionMsg::StripeReply(self.has_granted_stripe));
+                let spread = striping::finest(machine, priority, health);
+                self.has_granted_stripe = spread == Spread::Stripe;
+                machine.send(SessionMsg::StripeReply(spread));
             }
             Event::Drill if machine.qps_are_up() => ask_for_rebuild(machine, &outage::drill()),
             Event::Rebuild(reason) if machine.qps_are_up() => ask_for_rebuild(machine, &reason),

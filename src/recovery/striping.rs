@@ -4,6 +4,7 @@ use super::interface::Health;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
 use crate::path::Priority;
+use crate::path::spread::Spread;
 use crate::transfer::MAX_RAILS;
 
 /// Under a lower limit on QPs, stripes might take those that other connections need.
@@ -15,8 +16,7 @@ pub enum Striping {
     #[default]
     Unasked,
     Asked,
-    Granted,
-    Refused,
+    Decided(Spread),
 }
 
 impl Striping {
@@ -24,8 +24,8 @@ impl Striping {
     pub fn width(self) -> Option<usize> {
         match self {
             Self::Unasked | Self::Asked => None,
-            Self::Granted => Some(MAX_RAILS),
-            Self::Refused => Some(1),
+            Self::Decided(Spread::Stripe) => Some(MAX_RAILS),
+            Self::Decided(Spread::Connection | Spread::Peer) => Some(1),
         }
     }
 
@@ -34,21 +34,25 @@ impl Striping {
         if *self != Self::Unasked {
             return;
         }
-        *self = if has_room(machine, priority, health) { Self::Asked } else { Self::Refused };
-        if *self == Self::Asked {
-            machine.send(SessionMsg::StripeRequest(priority));
-        }
+        *self = match finest(machine, priority, health) {
+            Spread::Stripe => {
+                machine.send(SessionMsg::StripeRequest(priority));
+                Self::Asked
+            }
+            coarser => Self::Decided(coarser),
+        };
     }
 
-    pub fn on_reply(&mut self, is_granted: bool) {
+    pub fn on_reply(&mut self, spread: Spread) {
         if *self == Self::Asked {
-            *self = if is_granted { Self::Granted } else { Self::Refused };
+            *self = Self::Decided(spread);
         }
     }
 }
 
-/// Takes this end's share of the process's budget.
-pub fn has_room(machine: &Machine, priority: Priority, health: &Health) -> bool {
-    machine.config.max_qps.min(machine.config.max_qps_per_peer) >= MIN_QP_LIMIT
-        && health.stripes.lock().take(priority, machine.now)
+/// The finest spread that this end allows. A stripe takes its share of the process's budget.
+pub fn finest(machine: &Machine, priority: Priority, health: &Health) -> Spread {
+    let has_qps = machine.config.max_qps.min(machine.config.max_qps_per_peer) >= MIN_QP_LIMIT;
+    let spread = health.stripes.lock().take(priority, health.load, machine.now);
+    if has_qps { spread } else { spread.min(Spread::Connection) }
 }

@@ -22,6 +22,7 @@ use crate::device::Devices;
 use crate::error::{Result, error};
 use crate::observe::event::Event;
 use crate::recovery;
+use crate::session::loads::Census;
 use crate::session::log::LogDedup;
 use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
@@ -156,11 +157,14 @@ impl EventLoop {
         }
         self.log_dedup.log_due_summaries(now);
         self.handler.tick(now);
-        let mut traced = Vec::new();
+        let (mut traced, mut census) = (Vec::new(), Census::default());
         COMMS.visit_active(|CommSlot { comm, session, .. }| {
             let result = poison_on_panic(comm, |comm| comm.tick(now, elapsed, self.config.stall));
             if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
+            }
+            if !result.is_at_rest {
+                census.add_busy(session);
             }
             if result.wake {
                 session.wake();
@@ -170,6 +174,7 @@ impl EventLoop {
             }
             result.is_at_rest
         });
+        self.sessions.loads.update(census, now);
         for session in traced {
             self.handler.on_trace_records(&session);
         }

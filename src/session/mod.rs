@@ -9,6 +9,7 @@ pub mod factory;
 mod flush;
 mod incidents;
 pub mod limits;
+pub mod loads;
 pub mod log;
 pub mod memory;
 pub mod nics;

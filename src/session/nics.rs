@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::device::{Devices, Nic};
 use crate::path::inventory::Inventory;
 use crate::path::routes::RouteTable;
-use crate::path::stripe_budget::StripeBudget;
+use crate::path::spread::StripeBudget;
 use crate::rdma::loopback::LoopbackTable;
 
 /// The state of the local ports. `runtime/port_monitor.rs` keeps it.

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::Session;
+use super::loads::Loads;
 use crate::control::ProcessKey;
 use crate::transfer::Role;
 
@@ -21,6 +22,7 @@ fn key(peer: ProcessKey, role: Role, number: u64) -> Key {
 pub struct SessionTable {
     sessions: Mutex<BTreeMap<Key, Arc<Session>>>,
     last_id: AtomicU64,
+    pub loads: Loads,
 }
 
 impl SessionTable {

@@ -236,7 +236,16 @@ impl SessionTask {
         self.recovery.handle(
             event,
             now,
-            &mut Health { local, remote, allowed_nics, paths, routes, stripes, peer: status },
+            &mut Health {
+                local,
+                remote,
+                allowed_nics,
+                paths,
+                routes,
+                stripes,
+                load: self.sessions.loads.beside(session),
+                peer: status,
+            },
         );
         // Under the table's lock, so that a sibling that changes the table later knows that this one waits.
         *session.rank.lock() = self.recovery.rank();

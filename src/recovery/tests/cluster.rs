@@ -14,7 +14,7 @@ use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
 use crate::path::inventory::Inventory;
 use crate::path::routes::{Route, RouteTable};
-use crate::path::stripe_budget::StripeBudget;
+use crate::path::spread::{Load, StripeBudget};
 use crate::path::table::{Lateness, PathTable};
 use crate::path::{HostId, NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
@@ -99,6 +99,8 @@ pub struct Process {
     queue: Queue<Job>,
     routes: Mutex<RouteTable>,
     stripes: Mutex<StripeBudget>,
+    /// As of the last fault.
+    load: Load,
     next_dispatch: Option<Instant>,
     fails_next_call: bool,
     is_stopped: bool,
@@ -212,6 +214,7 @@ impl Cluster {
             remote_nics,
             class: Default::default(),
             seed: number as u64,
+            peer_seed: processes.iter().sum::<usize>() as u64,
         };
         let ends = [
             End::new(processes[SENDER], Recovery::initiator(&self.config, params, self.now), is_busy),
@@ -274,6 +277,11 @@ impl Cluster {
     }
 
     pub fn strike(&mut self, fault: Fault) {
+        for Process { peers, load, .. } in &mut self.processes {
+            let is_busy = |&&(number, side): &&EndId| self.connections[number].ends[side].is_busy;
+            let busy = peers.values().map(|peer| peer.ends.iter().filter(is_busy).count());
+            *load = Load { connections: busy.clone().sum(), peers: busy.filter(|&count| count > 0).count() };
+        }
         match fault {
             Fault::PortDown(host, nic) => self.set_port((host, nic), false),
             Fault::CableCut(host, nic) => _ = self.fabric.cut.insert((host, nic)),
@@ -762,7 +770,7 @@ impl Cluster {
             true => Liveness::Stopped,
             false => Liveness::Responsive,
         };
-        let Process { host, peers, routes, stripes, .. } = &mut self.processes[process];
+        let Process { host, peers, routes, stripes, load, .. } = &mut self.processes[process];
         let Peer { paths, inventory, .. } = peers.entry(peer).or_default();
         let mut health = Health {
             local: self.fabric.inventories[*host].clone(),
@@ -771,6 +779,7 @@ impl Cluster {
             paths,
             routes,
             stripes,
+            load: *load,
             peer: PeerStatus { liveness, refusal: None, dial_failure: "no route".to_owned() },
         };
         let end = &mut self.connections[id.0].ends[id.1];

@@ -108,8 +108,10 @@ fn on_rails_that_do_not_meet_a_failover_finds_the_other_rails_soon() {
                 cluster.run_until(20 * SECOND, |cluster| cluster.path(0).is_some_and(|pair| pair != PRIMARY));
             let limit = if matches!(fault(host, 0), Fault::PortDown(..)) { 500 * MS } else { 2500 * MS };
             assert!(took.unwrap() < limit, "{across_rails:?}, {:?}: {took:?}", fault(host, 0));
+            let mut taken = rails(&cluster, 0);
+            taken.sort();
             assert_eq!(
-                rails(&cluster, 0),
+                taken,
                 Vec::from_iter((1..8).map(|nic| Pair { sender: nic, receiver: nic })),
                 "{across_rails:?}, {:?}",
                 fault(host, 0)
@@ -202,5 +204,26 @@ fn of_many_connections_the_busy_are_striped_and_the_rest_take_one_standby_each()
             loads[1..8].iter().all(|load| (0.1..0.2).contains(load)) && loads[0] + loads[8] == 0.0,
             "{loads:?}"
         );
+    }
+}
+
+#[test]
+fn many_busy_connections_are_not_striped_and_those_of_many_peers_share_a_probe_with_each() {
+    for (hub, peers) in [(SENDER, 2), (RECEIVER, 2), (SENDER, 70), (RECEIVER, 70)] {
+        let mut cluster = hgx(peers, AcrossRails::Carried);
+        for peer in (0..280).map(|number| 1 + number / (280 / peers)) {
+            cluster.connect_between(if hub == SENDER { [0, peer] } else { [peer, 0] }, PRIMARY, true);
+        }
+        cluster.run_for(2 * SECOND);
+        cluster.reset_figures();
+        cluster.strike(Fault::PortDown(0, 0));
+        cluster.run_for(SECOND);
+        let mut loads = [0; 9];
+        for rails in (0..280).map(|number| rails(&cluster, number)) {
+            let [pair] = rails[..] else { panic!("{rails:?}") };
+            loads[usize::from(if hub == SENDER { pair.sender } else { pair.receiver })] += 1;
+        }
+        assert_eq!(loads, [0, 40, 40, 40, 40, 40, 40, 40, 0]);
+        assert_eq!(cluster.processes[0].counts.probes, if peers == 2 { 2 * 7 } else { peers });
     }
 }
