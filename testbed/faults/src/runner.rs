@@ -40,15 +40,17 @@ impl Runner {
         ensure!(!cases.is_empty(), "no such case runs on {:?}", self.backend);
         // A failed check is reported with its case.
         panic::set_hook(Box::new(|_| {}));
+        let (alone, cases): (Vec<_>, Vec<&Case>) = cases.into_iter().partition(|case| case.runs_alone);
         let next = AtomicUsize::new(0);
         let work = |job| {
             let queue = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
             queue.map(|case| self.run_one(job, case)).collect::<Vec<_>>()
         };
-        let outcomes: Vec<_> = thread::scope(|scope| {
+        let mut outcomes: Vec<_> = thread::scope(|scope| {
             let jobs: Vec<_> = (0..self.jobs.into()).map(|job| scope.spawn(move || work(job))).collect();
             jobs.into_iter().flat_map(|job| job.join().unwrap_or(vec![None])).collect()
         });
+        outcomes.extend(alone.into_iter().map(|case| self.run_one(0, case)));
         drop(panic::take_hook());
         let failed = outcomes.iter().filter(|figures| figures.is_none()).count();
         if !others.is_empty() {

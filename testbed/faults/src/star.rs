@@ -267,15 +267,16 @@ impl Star {
         serde_json::from_value(self.hub().snapshot()["sessions"].take()).unwrap()
     }
 
-    /// How many of the hub's connections do not run from its own NIC to the peer's.
-    pub fn count_not_on(&self, own: Nic, peers: Nic) -> usize {
+    /// How many of the hub's connections have a rail that does not run from one of its `own` NICs to the peer's.
+    pub fn count_not_on(&self, own: &[Nic], peers: Nic) -> usize {
+        let own = self.cluster.names(own);
         let is_on = |rail: &Value| {
-            rail["nic"] == self.cluster.name(own) && rail["peer_nic"] == self.cluster.name(peers)
+            own.iter().any(|nic| rail["nic"] == *nic) && rail["peer_nic"] == self.cluster.name(peers)
         };
-        self.sessions()
-            .iter()
-            .filter(|session| session["state"] != "running" || !is_on(&session["rails"][0]))
-            .count()
+        let has_strayed = |session: &&Value| {
+            session["state"] != "running" || !session["rails"].as_array().unwrap().iter().all(is_on)
+        };
+        self.sessions().iter().filter(has_strayed).count()
     }
 
     pub fn record_time(&mut self, title: &'static str, time: Duration, target: f32) {

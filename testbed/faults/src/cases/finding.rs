@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use keel_rig::fabric::Fault::{self, *};
 use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
-use keel_rig::fabric::{A0, A1, B0, B1, Backend, Layout, Nic, Side};
+use keel_rig::fabric::{A0, A1, B0, B1, Backend, Nic, Side};
 use keel_rig::{Memory, Order};
 
 use super::Case;
@@ -18,32 +18,27 @@ const FAILURE_LIFETIME: Duration = Duration::from_millis(1500);
 
 pub fn cases() -> Vec<Case> {
     let across = |wiring| Setup { chosen: vec![A1, B0], ..Setup::on(wiring) };
-    let small_mtu =
-        Setup { layout: Layout { small_mtu: Some(B0), ..Layout::two_rails(Rails) }, ..Setup::on(Rails) };
+    let mut small_mtu = Setup::on(Rails);
+    small_mtu.layout.small_mtu = Some(B0);
     let pinned = |index| Setup::one_nic().with("NCCL_IB_GID_INDEX", index);
     vec![
-        Case::new("no_path_at_all", Setup::on(Rails), no_path).timed(),
+        Case::new("no_path_at_all", Setup::one_standby(Rails), no_path).timed(),
         detour("separate_switches", across(Rails), &[], (A1, B0)),
         detour("separate_switches_of_one_subnet", across(HiddenRails), &[], (A1, B0)),
         detour("roce_dropped_on_one_rail", Setup::on(Rails), &[(B0, RoceDropped)], (A0, B0)),
         detour("roce_dropped_one_way", Setup::on(Rails), &[(B0, DataLost)], (A0, B0)),
         mtu("mtus_differ", small_mtu, &[], "they differ"),
         mtu("mtu_of_a_switch_port", Setup::on(Rails), &[(B0, SwitchMtu)], "a switch between them drops"),
-        Case::new(
-            "near_pair_for_gpu_memory",
-            Setup { memory: [Memory::Gpu; 2], ..Setup::on(Flat) },
-            near_pair,
-        )
-        .only_on(Backend::Softverbs),
         Case::new("untagged_address_ahead_of_its_vlan", Setup::one_nic(), |job| {
             let words = ["10.77.", "does not carry RoCE, so it uses 10.79.", "NCCL_IB_ADDR_RANGE"];
             expect_one_warning(job, &[(A0, VlanOnly), (B0, VlanOnly)], &words)
         }),
-        Case::new("one_nic_answers_arp_for_another", Setup::on(Flat), |job| {
+        Case::new("one_nic_answers_arp_for_another", Setup::one_standby(Flat), |job| {
             let words =
                 ["which NCCL chose, does not work (ARP", "lets it answer ARP for 10.77.", "all.arp_ignore=1"];
             expect_one_warning(job, &[(A0, ArpFlux)], &words)
         }),
+        Case::new("near_pair_for_gpu_memory", Setup::twins(Flat), near_pair).only_on(Backend::Softverbs),
         Case::new("gid_behind_a_hole", Setup::one_nic(), gid_behind_a_hole),
         Case::new("gid_index_pinned_to_a_hole", pinned("1"), pinned_to_a_hole),
     ]
@@ -59,7 +54,8 @@ fn expect_one_warning(job: &mut Scenario, faults: &[(Nic, Fault)], words: &[&str
     let began = Instant::now();
     job.await_traffic();
     let made = |job: &Scenario| job.ends.each_ref().map(|end| end.rank.ask::<Option<u64>>(Order::QpsCreated));
-    let expected = made(job).map(|count| count.map(|count| count + LATER));
+    let rails = job.ends[0].rank.each("sessions", "rails")[0].as_array().unwrap().len() as u64;
+    let expected = made(job).map(|count| count.map(|count| count + LATER * rails));
     (0..LATER).for_each(|_| job.connect(Side::A));
     job.await_traffic();
     let has_expired = words.contains(&USING) && began.elapsed() > FAILURE_LIFETIME;
@@ -73,7 +69,8 @@ fn expect_one_warning(job: &mut Scenario, faults: &[(Nic, Fault)], words: &[&str
 }
 
 fn detour(name: &str, setup: Setup, faults: &'static [(Nic, Fault)], chosen: (Nic, Nic)) -> Case {
-    Case::new(name, setup, move |job| {
+    // Staging would make QPs too.
+    Case::new(name, Setup { memory: [Memory::Host; 2], ..setup }, move |job| {
         let chosen = format!("{}, which NCCL chose, does not work", job.path(chosen.0, chosen.1));
         expect_one_warning(job, faults, &[&chosen, USING])
     })

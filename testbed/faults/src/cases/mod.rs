@@ -7,6 +7,7 @@ mod limits;
 pub mod recovering;
 mod scale;
 mod spreading;
+mod staging;
 
 use keel_rig::fabric::Backend;
 
@@ -32,6 +33,8 @@ pub struct Case {
     pub is_test: bool,
     /// It is tested only with `--all`.
     pub is_slow: bool,
+    /// It counts probes, of which a starved host makes more.
+    pub runs_alone: bool,
     /// It records a figure for the benchmark.
     pub is_timed: bool,
     /// The other back end cannot show it.
@@ -64,11 +67,15 @@ impl Case {
     }
 
     fn of(name: String, body: Body) -> Self {
-        Self { name, body, is_test: true, is_slow: false, is_timed: false, only_on: None }
+        Self { name, body, is_test: true, is_slow: false, runs_alone: false, is_timed: false, only_on: None }
     }
 
     pub fn runs_on(&self, backend: Backend) -> bool {
         self.only_on.is_none_or(|only| only == backend)
+    }
+
+    fn alone(self) -> Self {
+        Self { runs_alone: true, ..self }
     }
 
     fn timed(self) -> Self {
@@ -93,6 +100,7 @@ pub fn matching(filters: &[String], size: Size) -> Vec<Case> {
         ("hosts", hosts::cases()),
         ("scale", scale::cases(size)),
         ("spreading", spreading::cases()),
+        ("staging", staging::cases()),
     ];
     let named = |(group, cases): (&'static str, Vec<Case>)| {
         cases.into_iter().map(move |case| Case { name: format!("{group}::{}", case.name), ..case })

@@ -10,7 +10,7 @@ use clap::Args;
 use keel_driver::build_dir;
 use keel_rig::fabric::Fault::{Cable, Unreachable};
 use keel_rig::fabric::LinkLayer::{Ethernet, InfiniBand};
-use keel_rig::fabric::{A0, A1, B0, Backend, Hosts, Layout, LinkLayer, Nic, Side, Wiring};
+use keel_rig::fabric::{A0, B0, Backend, FRONT_END, Hosts, Layout, LinkLayer, Nic, Side, Wiring};
 use keel_rig::{Memory, Order, Traffic};
 use softverbs_control::{Fabric, Verb};
 
@@ -57,11 +57,19 @@ pub fn cases(size: Size) -> Vec<Case> {
         setup
     };
     let short_hold = Setup { settings: vec![("NCCL_KEEL_HOLD_MSEC", "10000")], ..on_gpu(roce(300)) };
-    let gpu_receivers = Setup { hub_only_receives: true, ..on_gpu(ib(100)) };
+    let mut staging_receivers = Setup { hub_only_receives: true, ..on_gpu(ib(100)) };
+    // What the connections on a standby share is left out of the count only if they are many.
+    staging_receivers.layout.rails = 2;
+    let gpu_receivers = Setup { settings: vec![("NCCL_PROTO", "^LL128")], ..staging_receivers.clone() };
     let in_guest = Setup { layout: Layout::two_rails(Wiring::Rails), ..roce(500) };
+    let twins = |setup: Setup| Setup {
+        layout: Layout { hosts: Hosts::Twins(InfiniBand), rails: 8, ..setup.layout },
+        ..setup
+    };
     let one_handshake = Setup { settings: vec![("NCCL_KEEL_MAX_HANDSHAKES", "1")], ..ib(200) };
     let mut cases = vec![
-        test("cable", ib(100), cable, 20, 140),
+        test("cable", ib(100), cable, 50, 200).alone(),
+        test("cable_beside_a_twin", twins(ib(100)), cable, 6, 40).alone(),
         test("busy_beside_idle", ib(100), busy_beside_idle, 3, 150),
         test("silent_nic", on_gpu(roce(200)), silent_nic, 10, 60),
         test("short_outage", ib(50), short_outage, 3, 100),
@@ -72,6 +80,7 @@ pub fn cases(size: Size) -> Vec<Case> {
         test("warnings", ib(100), warnings, 10, 70),
         test("history", ib(500), history, 3, 2100),
         test("gpu_receivers", gpu_receivers.clone(), calls_to_move, 2, 90),
+        test("staging_receivers", staging_receivers.clone(), calls_to_move, 2, 90),
         bench("cable", ib(200), cable, 64, 256),
         bench("cable", ib(200), cable, 64, 2000),
         bench("busy_beside_idle", ib(50), busy_beside_idle, 4, 2016),
@@ -89,22 +98,18 @@ pub fn cases(size: Size) -> Vec<Case> {
         bench("warnings", ib(200), warnings, 32, 128),
         bench("history", ib(500), history, 2, 2200),
         bench("gpu_receivers", gpu_receivers, calls_to_move, 1, 128),
+        bench("staging_receivers", staging_receivers, calls_to_move, 1, 128),
         bench("first_and_last", in_guest, first_and_last, 1, 256).only_on(Backend::SoftRoce),
     ];
     cases.dedup_by(|one, other| one.name == other.name && one.is_test == other.is_test);
     cases
 }
 
-/// Hosts of eight NICs on one switch, and small messages from a shared buffer, one in each `gap_ms`.
+/// `hgx` hosts on one switch, and small messages from a shared buffer, one in each `gap_ms`.
 fn setup(link_layer: LinkLayer, gap_ms: u64) -> Setup {
     let gap = Duration::from_millis(gap_ms);
     Setup {
-        layout: Layout {
-            hosts: Hosts::Twins(link_layer),
-            wiring: Wiring::Flat,
-            rails: 8,
-            ..Layout::ONE_RAIL
-        },
+        layout: Layout { is_instant: true, ..Layout::hgx(link_layer, Wiring::Flat) },
         traffic: Traffic { depth: 4, max_size: 512, is_pooled: true, gap: Some(gap), ..Traffic::default() },
         hub_only_receives: false,
         poll_interval: gap / 10,
@@ -165,9 +170,18 @@ fn silence(job: &mut Star, nics: &[Nic]) {
 fn heal(job: &mut Star) {
     if !job.setup.is_benchmark {
         softverbs(job).set_cost(Verb::QueryPort, Duration::ZERO);
+        // The front-end NICs never resolve the others.
+        softverbs(job).set_resolve_timeout(Duration::ZERO);
         softverbs(job).heal();
         job.await_traffic();
     }
+}
+
+/// The hub's connections that are not on the best pairs that its first NIC leaves: its twin, or else any fast NIC, with
+/// the peer's first.
+fn count_off_best(job: &Star) -> usize {
+    let last = if matches!(job.setup.layout.hosts, Hosts::Twins(_)) { 1 } else { FRONT_END - 1 };
+    job.count_not_on(&Vec::from_iter((1..=last).map(|rail| Nic { rail, ..A0 })), B0)
 }
 
 fn cable(job: &mut Star, peers: usize, connections: usize) {
@@ -177,7 +191,7 @@ fn cable(job: &mut Star, peers: usize, connections: usize) {
     job.inject(&[(A0, Cable)]);
     job.await_traffic();
     job.record_time("Cable pulled", job.longest_pause(&all), 5.0);
-    job.record_count("Cable pulled: connections not on the best pair", job.count_not_on(A1, B0), 0);
+    job.record_count("Cable pulled: connections not on the best pair", count_off_best(job), 0);
     job.sleep(AFTERMATH);
     // Each connection needs one QP. Any other is a probe's.
     job.record_count(
@@ -204,7 +218,7 @@ fn busy_beside_idle(job: &mut Star, peers: usize, connections: usize) {
     job.await_traffic_of(&busy);
     job.record_time("Cable pulled: 16 busy connections, the rest idle", job.longest_pause(&busy), 0.5);
     job.wake(&idle);
-    job.record_count("Cable pulled: idle ones not on the best pair once used", job.count_not_on(A1, B0), 0);
+    job.record_count("Cable pulled: idle ones not on the best pair once used", count_off_best(job), 0);
 }
 
 fn silent_nic(job: &mut Star, peers: usize, connections: usize) {
@@ -212,7 +226,7 @@ fn silent_nic(job: &mut Star, peers: usize, connections: usize) {
     silence(job, &[A0]);
     job.await_traffic();
     job.record_time("A NIC falls silent, ARP too", job.longest_pause(&all), 3.0);
-    job.record_count("A NIC falls silent: connections not on the best pair", job.count_not_on(A1, B0), 0);
+    job.record_count("A NIC falls silent: connections not on the best pair", count_off_best(job), 0);
     heal(job);
 }
 
@@ -230,7 +244,7 @@ fn failback(job: &mut Star, peers: usize, connections: usize) {
     job.await_traffic();
     job.mark();
     job.repair(&[(A0, Cable)]);
-    job.wait("failback", |job| job.count_not_on(A0, B0) == 0);
+    job.wait("failback", |job| job.count_not_on(&[A0], B0) == 0);
     job.await_traffic();
     job.record_time("Going back to a repaired port", job.longest_pause(&all), 0.1);
 }
@@ -350,7 +364,12 @@ fn calls_to_move(job: &mut Star, peers: usize, connections: usize) {
     job.await_traffic();
     job.sleep(AFTERMATH);
     // Rounding down leaves out what all the connections share, such as probes.
-    job.record_count("Verbs calls to move a GPU receiver", (calls(job) - before) / connections, 8);
+    let (title, limit) = match job.setup.settings.is_empty() {
+        // A region, a CQ, and a QP that takes four calls.
+        true => ("Verbs calls to move a GPU receiver, and to begin staging", 8 + 6),
+        false => ("Verbs calls to move a GPU receiver", 8),
+    };
+    job.record_count(title, (calls(job) - before) / connections, limit);
 }
 
 fn first_and_last(job: &mut Star, peers: usize, connections: usize) {
