@@ -58,8 +58,9 @@ pub(super) fn survey(nics: &[Arc<Nic>]) -> Vec<Option<ArpFlux>> {
     let own: Vec<_> = nics.iter().map(of_nic).collect();
     let listed = Interfaces::list().unwrap_or_default();
     let all: Vec<_> = own.iter().flatten().chain(listed.running()).collect();
-    let first =
-        |(nic, own): (&Arc<Nic>, &Vec<Interface>)| own.iter().find_map(|own| find(nic.dir.root(), own, &all));
+    let first = |(nic, own): (&Arc<Nic>, &Vec<Interface>)| {
+        own.iter().find_map(|own| find(&nic.dir.root(), own, &all))
+    };
     nics.iter().zip(&own).map(first).collect()
 }
 

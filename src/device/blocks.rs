@@ -78,10 +78,10 @@ impl Pool {
 
     fn take_free(&self) -> Option<ControlBlock> {
         let mut open = self.0.lock();
-        let chunk = open.last()?.clone();
+        let chunk = open.iter().rfind(|chunk| !chunk.pages.mr().is_lost())?.clone();
         let slot = chunk.free.load(Relaxed).trailing_zeros();
         if chunk.free.fetch_xor(1 << slot, Relaxed) == 1 << slot {
-            open.pop();
+            remove_from_pool(&mut open, &chunk);
         }
         Some(ControlBlock { addr: chunk.pages.addr() + slot as usize * ControlBlock::LEN, chunk })
     }
@@ -90,6 +90,14 @@ impl Pool {
 fn add_to_pool(open: &mut Vec<Arc<Chunk>>, chunk: &Arc<Chunk>) {
     chunk.position.store(open.len(), Relaxed);
     open.push(chunk.clone());
+}
+
+fn remove_from_pool(open: &mut Vec<Arc<Chunk>>, chunk: &Chunk) {
+    let position = chunk.position.load(Relaxed);
+    open.swap_remove(position);
+    if let Some(moved) = open.get(position) {
+        moved.position.store(position, Relaxed);
+    }
 }
 
 impl ControlBlock {
@@ -126,11 +134,7 @@ impl Drop for ControlBlock {
         if free_before == 0 {
             add_to_pool(&mut open, chunk);
         } else if free_before | bit == ALL_FREE {
-            let position = chunk.position.load(Relaxed);
-            open.swap_remove(position);
-            if let Some(moved) = open.get(position) {
-                moved.position.store(position, Relaxed);
-            }
+            remove_from_pool(&mut open, chunk);
         }
     }
 }

@@ -20,7 +20,7 @@ pub(super) fn addresses_apart(
     let Some(net) = devices.first().map(|device| device.root().join("class/net")) else { return Vec::new() };
     let with_gids = addresses.iter().filter(|(_, address)| rdma.contains(address));
     let rdma_interfaces: BTreeSet<_> = with_gids.flat_map(|(name, _)| with_lower(&net, name)).collect();
-    let functions: Vec<_> = devices.iter().filter_map(|device| physical_function(device.path())).collect();
+    let functions: Vec<_> = devices.iter().filter_map(|device| physical_function(&device.path())).collect();
     let is_rdma = |name: &String| {
         rdma_interfaces.contains(name)
             || read(net.join(name).join("type")).is_some_and(|kind| kind == IPOIB)

@@ -191,8 +191,8 @@ impl Registration {
         let mut mrs = region.mrs.lock();
         while let Some(at) = mrs.iter().position(|(index, _)| *index == nic.index) {
             match mrs[at].1.as_ref().map(Weak::upgrade) {
-                Some(Some(mr)) => return Ok(mr),
-                Some(None) => drop(mrs.swap_remove(at)),
+                Some(Some(mr)) if !mr.is_lost() => return Ok(mr),
+                Some(_) => drop(mrs.swap_remove(at)),
                 None => region.registered.wait(&mut mrs),
             }
         }

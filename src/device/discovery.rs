@@ -77,9 +77,7 @@ impl Survey {
         };
         let mut survey = Self {
             config: config.clone(),
-            root: listed
-                .first()
-                .map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root().to_owned()),
+            root: listed.first().map_or("/sys".into(), |device| DeviceDir::new(&device.sysfs).root()),
             found: Vec::new(),
             seen: Vec::new(),
             faults: Vec::new(),
@@ -170,7 +168,7 @@ impl Survey {
             Ok(context) => context,
             Err(cause) => {
                 let dir = DeviceDir::new(&device.sysfs);
-                let reason = diagnosis::why_unopened(dir.root(), "/dev".as_ref(), &device.name, cause);
+                let reason = diagnosis::why_unopened(&dir.root(), "/dev".as_ref(), &device.name, cause);
                 return self.add_fault(&device.name, reason);
             }
         };

@@ -51,6 +51,8 @@ pub struct Nic {
     pub adaptive_routing: bool,
     pub dma_buf: bool,
     pub(super) location: PciLocation,
+    /// The PCI function that the verbs device belongs to.
+    pub(super) function: PciLocation,
     /// `IBV_ACCESS_RELAXED_ORDERING` or nothing, which is added to a user buffer's access flags.
     pub(super) ordering: Access,
     pub(super) dir: DeviceDir,
@@ -127,6 +129,7 @@ impl Nic {
             dma_buf,
             context,
             location,
+            function: dir.location(),
             ordering: if config.pci_relaxed_ordering { Access::RELAXED_ORDERING } else { Access::LOCAL_READ },
             dir,
             config: config.clone(),
@@ -401,7 +404,7 @@ impl Nic {
     /// The NIC's protection domain. Only its users keep it alive, so an idle process holds none.
     pub fn pd(&self) -> Result<Arc<Pd>> {
         let mut shared = self.pd.lock();
-        if let Some(pd) = shared.upgrade() {
+        if let Some(pd) = shared.upgrade().filter(|pd| !pd.is_lost()) {
             return Ok(pd);
         }
         Pd::new(&self.context).inspect(|pd| *shared = Arc::downgrade(pd))
@@ -414,7 +417,8 @@ impl Nic {
     /// The page at which peers aim their empty writes, as some adapters check the key even of those. Every peer gets
     /// that key, so it opens nothing else. Connections share the page, and it goes with the last of them.
     pub(crate) fn empty_write_target(&self) -> Result<Arc<PinnedPages>> {
-        if let Some(shared) = self.empty_write_target.lock().upgrade() {
+        let shared = self.empty_write_target.lock().upgrade();
+        if let Some(shared) = shared.filter(|page| !page.mr().is_lost()) {
             return Ok(shared);
         }
         // Registering can block, so the lock is not held. A race only makes a second page.

@@ -4,6 +4,8 @@ use std::fs;
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use parking_lot::RwLock;
+
 use super::topology::PciLocation;
 
 const PEER_MEMORY_MODULES: [&str; 6] = [
@@ -15,8 +17,8 @@ const PEER_MEMORY_MODULES: [&str; 6] = [
     "memory_peers/amdkfd",
 ];
 
-/// `ROOT/class/infiniband/NAME`.
-pub(super) struct DeviceDir(PathBuf);
+/// `ROOT/class/infiniband/NAME`. The name may change at a reset.
+pub(super) struct DeviceDir(RwLock<PathBuf>);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Bond {
@@ -28,21 +30,26 @@ pub(super) struct Bond {
 
 impl DeviceDir {
     pub fn new(path: &Path) -> Self {
-        Self(path.into())
+        Self(RwLock::new(path.into()))
     }
 
-    pub fn root(&self) -> &Path {
-        self.0.ancestors().nth(3).unwrap_or("/sys".as_ref())
+    pub fn move_to(&self, path: &Path) {
+        *self.0.write() = path.into();
     }
 
-    pub fn path(&self) -> &Path {
-        &self.0
+    pub fn root(&self) -> PathBuf {
+        self.path().ancestors().nth(3).unwrap_or("/sys".as_ref()).into()
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.0.read().clone()
     }
 
     pub fn location(&self) -> PciLocation {
-        let resolved = fs::canonicalize(self.0.join("device")).or_else(|_| fs::canonicalize(&self.0));
-        let numa_node = read(self.0.join("device/numa_node")).and_then(|node| node.parse().ok());
-        PciLocation::new(&resolved.unwrap_or_else(|_| self.0.clone()).to_string_lossy(), numa_node)
+        let dir = self.path();
+        let resolved = fs::canonicalize(dir.join("device")).or_else(|_| fs::canonicalize(&dir));
+        let numa_node = read(dir.join("device/numa_node")).and_then(|node| node.parse().ok());
+        PciLocation::new(&resolved.unwrap_or(dir).to_string_lossy(), numa_node)
     }
 
     pub fn is_roce_v2(&self, port: u8, gid_index: u8) -> bool {
@@ -51,7 +58,7 @@ impl DeviceDir {
 
     /// The name of a GID's interface. `None` if sysfs hides the entry, as it may another network namespace's.
     pub fn gid_interface(&self, port: u8, gid_index: u8) -> io::Result<Option<String>> {
-        match fs::read_to_string(self.0.join(format!("ports/{port}/gid_attrs/ndevs/{gid_index}"))) {
+        match fs::read_to_string(self.path().join(format!("ports/{port}/gid_attrs/ndevs/{gid_index}"))) {
             Ok(name) => Ok(Some(name.trim().to_owned())),
             Err(cause)
                 if matches!(cause.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) =>
@@ -73,7 +80,7 @@ impl DeviceDir {
         // Without hardware aggregation each slave keeps an RDMA device of its own, which counts for itself.
         let is_ours = |slave: &PathBuf| {
             let devices = names_in(slave.join("device/infiniband"));
-            devices.is_empty() || devices.iter().any(|device| self.0.ends_with(device))
+            devices.is_empty() || devices.iter().any(|device| self.path().ends_with(device))
         };
         let members: Vec<_> =
             slaves.split_whitespace().map(|slave| net.join(slave)).filter(is_ours).collect();
@@ -83,7 +90,7 @@ impl DeviceDir {
     }
 
     fn gid_attribute(&self, port: u8, attribute: &str, gid_index: u8) -> Option<String> {
-        read(self.0.join(format!("ports/{port}/gid_attrs/{attribute}/{gid_index}")))
+        read(self.path().join(format!("ports/{port}/gid_attrs/{attribute}/{gid_index}")))
     }
 }
 

@@ -21,7 +21,9 @@ impl CqCache {
     /// An empty CQ that nothing else uses.
     pub(super) fn get(&mut self, nic: &Arc<Nic>, entries: u32) -> Result<Arc<Cq>> {
         let kept = self.0.extract_if(.., |entry| Arc::ptr_eq(&entry.nic, nic)).next();
-        let reused = kept.filter(|kept| kept.entries == entries).and_then(|kept| emptied(kept.cq));
+        let reused = kept
+            .filter(|kept| kept.entries == entries && !kept.cq.is_lost())
+            .and_then(|kept| emptied(kept.cq));
         let cq = reused.map_or_else(|| Cq::new(&nic.context, entries), Ok)?;
         self.0.reserve_exact(1);
         self.0.push(Entry { nic: nic.clone(), entries, cq: cq.clone() });

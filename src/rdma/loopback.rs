@@ -18,7 +18,7 @@ use crate::error::{Error, Kind, Result};
 use crate::observe::origin::at_this_host;
 use crate::transfer::Role;
 use crate::transfer::memory::Keys;
-use crate::verbs::Address;
+use crate::verbs::{Address, Association};
 
 /// After this many shared QPs in a row have failed under it, a comm takes one of its own. There any fault is its own,
 /// so a comm that breaks QPs is found even if no completion names it, and the others get past it.
@@ -56,6 +56,7 @@ impl LoopbackTable {
             let shared = Arc::new(SharedQp {
                 factory: factory.clone(),
                 nic: nic.clone(),
+                association: nic.context.association(),
                 address: port.0.clone(),
                 current: Mutex::default(),
                 failed_at: Mutex::default(),
@@ -70,6 +71,8 @@ impl LoopbackTable {
 struct SharedQp {
     factory: QpFactory,
     nic: Arc<Nic>,
+    /// That of its users' keys, which mean nothing to a device that has been reset since.
+    association: Arc<Association>,
     address: Address,
     current: Mutex<Option<Arc<LoopbackQp>>>,
     /// When a final flush last failed. The other connections that leave the NIC do not each wait again.
@@ -100,13 +103,14 @@ impl SharedQp {
     }
 
     fn create(&self) -> Result<Arc<LoopbackQp>> {
-        LoopbackQp::new(&self.factory, &self.nic, &self.address)
+        let created = LoopbackQp::new(&self.factory, &self.nic, &self.address);
+        if self.association.is_lost() { Err(self.association.loss()) } else { created }
     }
 
     /// Asks the device itself, as the event may not have come yet. The port monitor learns of the change on its own.
     fn has_moved(&self) -> bool {
         self.nic.refresh();
-        !self.nic.addresses().is_ok_and(|all| all.contains(&self.address))
+        self.association.is_lost() || !self.nic.addresses().is_ok_and(|all| all.contains(&self.address))
     }
 
     fn read_all(&self, rail: u8, samples: &[(u64, Keys)], sink: Option<RemoteBlock>) -> Result<(), Fault> {

@@ -184,12 +184,11 @@ pub struct RetiredQps {
 
 impl RetiredQps {
     /// Destroys them. An error means that one may still be running.
-    pub fn destroy(self, is_lost: impl Fn(&Nic) -> bool) -> Result<()> {
+    pub fn destroy(self) -> Result<()> {
         let mut outcome = Ok(());
-        for (DataQp { qp, label, .. }, stopped) in self.queues.qps.into_items().zip(self.stopped) {
-            // After a reset or an unplug, verbs refuses everything, but the kernel has destroyed it all.
+        for (DataQp { qp, .. }, stopped) in self.queues.qps.into_items().zip(self.stopped) {
             let fenced = qp.destroy().or(stopped);
-            if fenced.is_err() && !is_lost(&label.nic) {
+            if fenced.is_err() {
                 outcome = fenced;
             }
         }

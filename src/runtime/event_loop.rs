@@ -7,11 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Events, Interest, Poll, Registry, Token};
+use mio::{Events, Poll, Registry, Token};
 
 use super::dead_peers::{DeadPeerDetector, Verdict};
-use super::port_monitor::PortMonitor;
+use super::port_monitor::{PortMonitor, watch_events};
 use super::silent_hosts::SilentHostDetector;
 use crate::comm::poison_on_panic;
 use crate::config::Config;
@@ -76,8 +75,7 @@ pub fn open_poll(devices: &Devices) -> Result<Poll> {
     let refused = |cause: io::Error| error!(System, "cannot watch for events: {cause}; check `ulimit -n`");
     let poll = Poll::new().map_err(refused)?;
     for (index, context) in devices.contexts().iter().enumerate() {
-        let source = &mut SourceFd(&context.async_fd());
-        poll.registry().register(source, Token(index), Interest::READABLE).map_err(refused)?;
+        watch_events(poll.registry(), index, &context.association()).map_err(refused)?;
     }
     Ok(poll)
 }
@@ -149,7 +147,7 @@ impl EventLoop {
 
     fn tick(&mut self, backlogs: &mut Backlogs, now: Instant, elapsed: Duration) {
         self.control.tick(now);
-        self.ports.tick();
+        self.ports.tick(self.poll.registry(), now);
         for (peer, death) in
             self.silent_hosts.tick(self.control.unanswered(now), &self.ports.inventory(), elapsed)
         {

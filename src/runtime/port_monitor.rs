@@ -1,18 +1,22 @@
 //! Keeps this process's inventory current, and tells peers and sessions when a port changes.
 //!
-//! A port query can block for a minute, so each device has a thread for its own, and nobody waits for the answer.
+//! A port query can block for a minute, so each device has a thread for its own, and nobody waits for the answer. That
+//! thread also opens the device anew after a reset.
 
+use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use log::Level;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
 use parking_lot::Mutex;
 
 use super::on_demand::OnDemandThread;
 use crate::config::Config;
 use crate::control::peer_table::PeerTable;
-use crate::device::{Devices, Nic};
+use crate::device::{self, Devices, Nic};
 use crate::error::error;
 use crate::observe::event::Event;
 use crate::observe::origin::{Origin, at_this_host};
@@ -21,10 +25,12 @@ use crate::path::inventory::{Inventory, address_of, other_addresses_of};
 use crate::session::Session;
 use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
-use crate::verbs::{self, Context};
+use crate::verbs::{self, Association, Context};
 
 /// How long `finalize` waits for the queries that are running.
 const STOP_TIMEOUT: Duration = Duration::from_millis(500);
+/// A lost device is looked for at every tick at first, and then less and less often, down to this.
+const MAX_REOPEN_INTERVAL: Duration = Duration::from_secs(2);
 
 pub struct PortMonitor {
     /// In the order of [`Devices::contexts`].
@@ -42,7 +48,7 @@ pub struct PortMonitor {
 struct WatchedDevice {
     context: Arc<Context>,
     nics: Vec<Arc<Nic>>,
-    /// It has had a fatal event.
+    /// It has had a fatal event or refuses all calls, and has not been opened anew. It changes under `reading`.
     is_lost: AtomicBool,
     /// Held from reading events until they are published, so that whoever finds none queued finds them in the inventory.
     reading: Mutex<EventHistory>,
@@ -52,14 +58,30 @@ struct WatchedDevice {
 #[derive(Default)]
 struct EventHistory {
     last_queue_error: Option<Instant>,
+    /// The one whose events the event loop waits for.
+    watched: Weak<Association>,
+    /// When a lost device was lost, and when it was last looked for.
+    search: Option<(Instant, Instant)>,
 }
 
 impl EventHistory {
+    fn is_search_due(&mut self, now: Instant) -> bool {
+        let Some((began, last)) = &mut self.search else { return false };
+        let is_due = now >= *last + ((*last - *began) / 8).min(MAX_REOPEN_INTERVAL);
+        *last = if is_due { now } else { *last };
+        is_due
+    }
+
     /// A sick device may report on each of its QPs and CQs, and only the first of a burst is a warning.
     fn queue_error_level(&mut self) -> Level {
         let last = self.last_queue_error.replace(Instant::now());
         if last.is_some_and(|last| last.elapsed() < BURST_GAP) { Level::Info } else { Level::Warn }
     }
+}
+
+/// Has the event loop woken by the events of the device at this position in [`Devices::contexts`].
+pub fn watch_events(registry: &Registry, device: usize, association: &Association) -> io::Result<()> {
+    registry.register(&mut SourceFd(&association.async_fd()), Token(device), Interest::READABLE)
 }
 
 /// The ports as `init` found them. The events of later changes are queued.
@@ -83,7 +105,10 @@ impl PortMonitor {
             context: context.clone(),
             nics: devices.nics().iter().filter(|nic| Arc::ptr_eq(&nic.context, context)).cloned().collect(),
             is_lost: AtomicBool::new(false),
-            reading: Mutex::default(),
+            reading: Mutex::new(EventHistory {
+                watched: Arc::downgrade(&context.association()),
+                ..Default::default()
+            }),
             queries: OnDemandThread::new("keel-port", move || {
                 if let Some(monitor) = me.upgrade() {
                     monitor.query(&monitor.devices[index]);
@@ -107,16 +132,13 @@ impl PortMonitor {
         let device = &self.devices[device];
         let mut reading = device.reading.lock();
         let (mut down_ports, mut has_changed) = (Vec::new(), false);
-        while let Some(event) = device.context.next_event() {
+        let association = device.context.association();
+        while let Some(event) = association.next_event() {
             let name = at_this_host(&device.context.name);
             has_changed |= event.port().is_some();
             record(&device.context.name, &event);
             match event {
-                verbs::Event::DeviceFatal if self.heeds_fatal => {
-                    log::warn!("{name} had a fatal error and is not used any more; look in dmesg");
-                    device.is_lost.store(true, Relaxed);
-                    has_changed = true;
-                }
+                verbs::Event::DeviceFatal if self.heeds_fatal => association.mark_lost(),
                 verbs::Event::DeviceFatal => log::warn!("{name} reports {event:?}; look in dmesg"),
                 verbs::Event::CqError => {
                     log::log!(reading.queue_error_level(), "{name} reports {event:?}; look in dmesg")
@@ -134,7 +156,14 @@ impl PortMonitor {
                 _ => {}
             }
         }
-        if !has_changed {
+        let is_newly_lost = association.is_lost() && !device.is_lost.swap(true, Relaxed);
+        if is_newly_lost {
+            let name = at_this_host(&device.context.name);
+            log::warn!(
+                "{name} had a fatal error and is not used any more, unless its driver brings it back; look in dmesg"
+            );
+            reading.search = Some((Instant::now(), Instant::now()));
+        } else if !has_changed {
             return;
         }
         for nic in device.nics.iter().filter(|nic| down_ports.contains(&nic.port)) {
@@ -143,14 +172,31 @@ impl PortMonitor {
         let is_published = self.publish(device);
         drop(reading);
         device.queries.request();
-        if is_published {
+        if is_published || is_newly_lost {
             self.wake_sessions();
         }
     }
 
-    /// Starts the queries for which there was no thread.
-    pub fn tick(&self) {
-        self.devices.iter().for_each(|device| device.queries.retry());
+    /// Follows devices through their resets, and starts the queries for which there was no thread.
+    pub fn tick(&self, registry: &Registry, now: Instant) {
+        for (index, device) in self.devices.iter().enumerate() {
+            let (association, mut reading) = (device.context.association(), device.reading.lock());
+            // A failure is tried again at the next tick.
+            let is_watched = std::ptr::eq(reading.watched.as_ptr(), &*association)
+                || watch_events(registry, index, &association).is_ok();
+            if is_watched {
+                reading.watched = Arc::downgrade(&association);
+            }
+            if reading.is_search_due(now) {
+                device.queries.request();
+            }
+            drop(reading);
+            device.queries.retry();
+            // A thread whose call has failed may have been the first to learn of a loss, and to read the events.
+            if association.has_queued_events() || association.is_lost() && !device.is_lost.load(Relaxed) {
+                self.on_events(index);
+            }
+        }
     }
 
     /// Lets no query begin. One that stays blocked is left behind, and keeps the devices open until it returns.
@@ -167,6 +213,9 @@ impl PortMonitor {
 
     /// Runs on the device's own thread.
     fn query(&self, device: &WatchedDevice) {
+        if device.is_lost.load(Relaxed) {
+            return self.reopen(device);
+        }
         for nic in &device.nics {
             if device.is_lost.load(Relaxed) || device.queries.is_cancelled() {
                 return;
@@ -179,6 +228,30 @@ impl PortMonitor {
         }
     }
 
+    /// Puts a lost device back in use, if it has returned.
+    fn reopen(&self, device: &WatchedDevice) {
+        if !device::reopen(&device.nics) {
+            return;
+        }
+        for nic in &device.nics {
+            nic.refresh();
+        }
+        if device.queries.is_cancelled() {
+            return;
+        }
+        let (name, now_named) = (&device.context.name, &device.context.association().name);
+        let renamed = if name == now_named { String::new() } else { format!(", as {now_named}") };
+        log::info!("{} is back after its reset{renamed}", at_this_host(name));
+        let mut reading = device.reading.lock();
+        reading.search = None;
+        device.is_lost.store(false, Relaxed);
+        let is_published = self.publish(device);
+        drop(reading);
+        if is_published {
+            self.wake_sessions();
+        }
+    }
+
     /// Brings the inventory up to what is known of a device's NICs. True if that changed it.
     fn publish(&self, device: &WatchedDevice) -> bool {
         let _in_order = self.publishing.lock();
@@ -187,7 +260,7 @@ impl PortMonitor {
         for nic in &device.nics {
             let (name, state) = (at_this_host(&nic.name), &mut after.nics[nic.index]);
             let address = match device.is_lost.load(Relaxed) {
-                true => Err(format!("{name} had a fatal error; look in dmesg")),
+                true => Err(format!("{name} had a fatal error or was reset; look in dmesg")),
                 false => address_of(nic, &before.host),
             };
             state.other_addresses.set(other_addresses_of(nic));
@@ -240,11 +313,6 @@ impl Ports for PortMonitor {
             drop(last_refresh);
             self.devices.iter().for_each(|device| device.queries.request());
         }
-    }
-
-    fn is_lost(&self, nic: &Nic) -> bool {
-        let mut lost = self.devices.iter().filter(|device| device.is_lost.load(Relaxed));
-        lost.any(|device| Arc::ptr_eq(&device.context, &nic.context))
     }
 }
 

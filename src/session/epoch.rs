@@ -25,7 +25,7 @@ use crate::recovery::Event;
 use crate::recovery::timers::UNRESOLVED_FOR;
 use crate::transfer::receiver::staging::{Need, StagingPolicy};
 use crate::transfer::{Delivered, Role};
-use crate::verbs::Address;
+use crate::verbs::{Address, Association};
 
 /// The size of LL128's buffer in NCCL, unless the user sets it. RCCL's is smaller.
 const LL128_BUFFSIZE: usize = 4_915_200;
@@ -36,6 +36,8 @@ pub struct EpochResources {
     cqs: CqCache,
     /// The NICs of the QPs that the comm has.
     running: Vec<u8>,
+    /// Those NICs' devices, as they were open when the QPs were made.
+    associations: Vec<Arc<Association>>,
     /// The next epoch's QPs, until they run.
     next: Option<NextEpoch>,
     /// QPs that another thread is to destroy.
@@ -53,6 +55,7 @@ struct NextEpoch {
     ours: QpSetInfo,
     /// This end's NIC on each rail.
     rails: Vec<(Arc<Nic>, Address)>,
+    associations: Vec<Arc<Association>>,
 }
 
 impl EpochResources {
@@ -63,6 +66,7 @@ impl EpochResources {
             nics,
             cqs: CqCache::default(),
             running,
+            associations: Vec::new(),
             next: None,
             retired,
             progress_at_resume: None,
@@ -78,6 +82,11 @@ impl EpochResources {
         self.next.iter().flat_map(|next| &next.rails).map(|(nic, _)| nic.index as u8)
     }
 
+    /// A device that has been reset under the running QPs. They are gone, though no completion may tell.
+    pub fn lost_device(&self) -> Option<PathFault> {
+        first_lost(&self.associations)
+    }
+
     pub fn create(
         &mut self,
         session: &Session,
@@ -89,6 +98,7 @@ impl EpochResources {
         }
         let rails: Vec<_> =
             nics.into_iter().map(|(nic, address)| (self.nics.get(nic).clone(), address)).collect();
+        let associations: Vec<_> = rails.iter().map(|(nic, _)| nic.context.association()).collect();
         let created = self
             .build(session, &rails, params)
             .map_err(|error| PathFault { rail: None, error })
@@ -97,7 +107,9 @@ impl EpochResources {
                     true => self.move_memory(session, &rails)?,
                     false => memory::prepare_move(session, nics_of(&rails))?,
                 }
-                Ok(self.next.insert(NextEpoch { qps, ours, rails }).ours.clone())
+                // Otherwise some of what was made may be from before a reset, and some from after it.
+                first_lost(&associations).map_or(Ok(()), Err)?;
+                Ok(self.next.insert(NextEpoch { qps, ours, rails, associations }).ours.clone())
             });
         self.cqs.keep_only(&session.device.members);
         Ok(Event::QpsCreated(created))
@@ -135,7 +147,7 @@ impl EpochResources {
                 && next.ours.qps.len() == theirs.qps.len()
                 && next.ours.empty_targets.len() == theirs.empty_targets.len()
         };
-        let NextEpoch { qps, ours, rails } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
+        let NextEpoch { qps, ours, rails, .. } = self.next.as_mut().filter(fits).ok_or_else(mismatch)?;
         // QP `n` is the first on rail `n`.
         let route = |rail: u8| {
             let (nic, address) = &rails[usize::from(rail)];
@@ -170,7 +182,8 @@ impl EpochResources {
 
     pub fn resume(&mut self, session: &Session) {
         self.running = self.next_nics().collect();
-        let Some(NextEpoch { qps, ours, rails }) = self.next.take() else { return };
+        let Some(NextEpoch { qps, ours, rails, associations }) = self.next.take() else { return };
+        self.associations = associations;
         let distance = self.distance(session, &rails);
         if session.role == Role::Receiver {
             // The setting speaks of the NIC that NCCL chose.
@@ -270,12 +283,12 @@ impl EpochResources {
     fn take_qps(&mut self, session: &Session) -> Result<(ProgressMark, Option<QpSet>)> {
         self.next = None;
         self.running.clear();
+        self.associations.clear();
         session.with_comm(|comm| (comm.progress_mark(), comm.take_qps()))
     }
 
     fn destroy_now(&self, session: &Session, retired: RetiredQps) -> Result<()> {
-        let destroyed = retired.destroy(|nic| self.nics.ports.is_lost(nic));
-        destroyed.inspect_err(|error| session.status.lock().failed_fence = Some(error.clone()))
+        retired.destroy().inspect_err(|error| session.status.lock().failed_fence = Some(error.clone()))
     }
 
     fn destroy_loopback_later(&mut self, session: &Session, unused: Option<Box<dyn Send>>) {
@@ -297,6 +310,11 @@ impl EpochResources {
         };
         self.nics.workers.clean_up(nic, || thread_counters::during(move || *retired.lock() = None, count));
     }
+}
+
+fn first_lost(associations: &[Arc<Association>]) -> Option<PathFault> {
+    let (lost, rail) = associations.iter().zip(0..).find(|(association, _)| association.is_lost())?;
+    Some(PathFault { rail: Some(rail), error: lost.loss() })
 }
 
 fn nics_of(rails: &[(Arc<Nic>, Address)]) -> Vec<Arc<Nic>> {

@@ -22,8 +22,6 @@ pub trait Ports: Send + Sync {
     /// Asks for a query of every port, unless some caller has this recently, and returns at once. A change wakes all
     /// sessions.
     fn refresh_if_older_than(&self, age: Duration);
-    /// Whether the NIC's device has had a fatal event.
-    fn is_lost(&self, nic: &Nic) -> bool;
 }
 
 pub struct Nics {

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::limits::Reservation;
 use crate::device::{Nic, Registration};
-use crate::error::Result;
+use crate::error::{Cause, Result};
 use crate::handle::Handle;
 use crate::rdma::fault::PathFault;
 use crate::transfer::memory::Keys;
@@ -37,18 +37,34 @@ impl Entry {
         Self { mrs: SmallVec::new(), registration, on_gpu, _reservation: reservation }
     }
 
-    /// Registers on the NICs where it is not yet.
+    /// Its MR on a NIC, which is registered if there is none, or only one from before a reset.
+    fn mr(&mut self, nic: &Arc<Nic>) -> Result<&Mr> {
+        self.mrs.retain(|(index, mr)| *index != nic.index || !mr.is_lost());
+        let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
+        if known.is_none() {
+            self.mrs.push((nic.index, self.registration.on(nic)?));
+        }
+        Ok(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1)
+    }
+
+    /// Registers on the NICs of a move.
     fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, PathFault> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
-            let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
-            if known.is_none() {
-                self.mrs.push((
-                    nic.index,
-                    self.registration.on(nic).map_err(|error| PathFault { rail: Some(rail as u8), error })?,
-                ));
+            keys[rail] = key(self.mr(nic).map_err(|error| PathFault { rail: Some(rail as u8), error })?);
+        }
+        Ok(keys)
+    }
+
+    /// Registers on the NICs in use. One that has been reset gets no key: its QPs are gone, and the move will register.
+    fn first_keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys> {
+        let mut keys = Keys::default();
+        for (rail, nic) in rails.iter().enumerate() {
+            match self.mr(nic) {
+                Ok(mr) => keys[rail] = key(mr),
+                Err(error) if error.cause() == Cause::PortDown => {}
+                Err(error) => return Err(error),
             }
-            keys[rail] = key(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1);
         }
         Ok(keys)
     }
@@ -70,7 +86,7 @@ impl Registrations {
 
     /// `publish` makes the keys known to the data path.
     pub fn add(&mut self, mut entry: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
-        let handle = publish(entry.keys(&self.rails, self.key).map_err(|fault| fault.error)?)?;
+        let handle = publish(entry.first_keys(&self.rails, self.key)?)?;
         self.on_gpu += usize::from(entry.on_gpu);
         self.entries.insert(handle, entry);
         Ok(handle)

@@ -166,7 +166,7 @@ impl SessionTask {
     fn qp_status(&self, session: &Session) -> Result<QpStatus> {
         let is_up = self.recovery.machine().qps_are_up();
         let status = session.with_comm(|comm| QpStatus {
-            fault: comm.path_fault().filter(|_| is_up),
+            fault: self.epoch.lost_device().or_else(|| comm.path_fault()).filter(|_| is_up),
             stalled_rail: comm.stalled_rail().filter(|_| is_up),
             is_busy: comm.is_busy(),
         })?;

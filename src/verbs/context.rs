@@ -3,20 +3,19 @@
 use std::ffi::{c_char, c_int};
 use std::io;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rdma_sys::{ibv_context, ibv_device_attr, ibv_transport_type};
+use parking_lot::RwLock;
+use rdma_sys::{ibv_context, ibv_transport_type};
 use serde::Serialize;
 
-use super::event::{Event, RawEvent};
+use super::event::Event;
 use super::port::{Gid, Port, RawGid, RawPort, is_configured};
-use super::{Handle, Library, check, destroyed, memlock_limit};
+use super::{Association, Handle, Library, check, memlock_limit};
 use crate::error::{Error, error};
-use crate::observe::leaks::Kind;
 use crate::observe::status::Objects;
-use crate::sys::fork::ParentOnlyDevice;
 
 /// The bit of a partition key that tells a full member from a limited one.
 const FULL_MEMBER: u16 = 0x8000;
@@ -36,20 +35,26 @@ pub struct Listed {
 impl Library {
     /// Opens every device.
     pub fn devices(self: &Arc<Self>) -> io::Result<Vec<Listed>> {
+        self.devices_where(|_| true)
+    }
+
+    /// Opens the devices whose directory in sysfs `is_wanted`.
+    fn devices_where(self: &Arc<Self>, is_wanted: impl Fn(&Path) -> bool) -> io::Result<Vec<Listed>> {
         let mut count = 0;
         // SAFETY: the list holds `count` valid devices until it is freed, and open contexts outlive it.
         unsafe {
             let list = Handle::new((self.ibv_get_device_list)(&mut count))?;
             let devices = std::slice::from_raw_parts(list.as_ptr(), count.try_into().unwrap_or(0));
-            let listed = devices.iter().map(|&device| {
-                let name = text(&(*device).name);
-                Listed {
-                    sysfs: text(&(*device).ibdev_path).into(),
+            let listed = devices.iter().filter_map(|&device| {
+                let (name, sysfs) = (text(&(*device).name), PathBuf::from(text(&(*device).ibdev_path)));
+                is_wanted(&sysfs).then(|| Listed {
                     iwarp: (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP,
                     context: Handle::new((self.ibv_open_device)(device))
-                        .and_then(|raw| Context::adopt(self.clone(), raw, name.clone())),
+                        .and_then(|raw| Association::new(self.clone(), raw, name.clone(), sysfs.clone()))
+                        .and_then(Context::new),
+                    sysfs,
                     name,
-                }
+                })
             });
             let listed = listed.collect();
             (self.ibv_free_device_list)(list.as_ptr());
@@ -80,55 +85,63 @@ pub struct Caps {
     pub max_cqe: u32,
 }
 
-/// An `ibv_context`.
+/// An open device. It outlives a reset, after which it has another `ibv_context`.
 pub struct Context {
     pub(super) library: Arc<Library>,
-    pub(super) raw: Handle<ibv_context>,
+    association: RwLock<Arc<Association>>,
+    /// The name under which it was first opened.
     pub name: String,
     /// The system image GUID, in network byte order as NCCL reports it.
     pub guid: u64,
+    pub(crate) node_guid: u64,
     pub ports: u8,
     pub caps: Caps,
     /// The reads that a QP can have under way, both as requester and as responder.
     pub(super) max_reads: u8,
     pub(super) held: ObjectCounts,
-    /// Keeps the device from forked children. `None` if the library has no device file, like softverbs.
-    parent_only: Option<ParentOnlyDevice>,
 }
 
 impl Context {
-    fn adopt(library: Arc<Library>, raw: Handle<ibv_context>, name: String) -> io::Result<Arc<Self>> {
-        // SAFETY: the context is open.
-        let (file, events) = unsafe { ((*raw.as_ptr()).cmd_fd, (*raw.as_ptr()).async_fd) };
-        let parent_only = (file >= 0).then(|| ParentOnlyDevice::new(file, events));
-        let (caps, held) = Default::default();
-        let mut context =
-            Self { library, raw, name, guid: 0, ports: 0, caps, max_reads: 0, held, parent_only };
-        // SAFETY: the attributes are plain integers, and the context is open and owns the descriptor.
-        let device = unsafe {
-            let mut device: ibv_device_attr = std::mem::zeroed();
-            check((context.library.ibv_query_device)(context.raw.as_ptr(), &mut device))?;
-            check(libc::fcntl(context.async_fd(), libc::F_SETFL, libc::O_NONBLOCK))?;
-            check(libc::fcntl(context.async_fd(), libc::F_SETFD, libc::FD_CLOEXEC))?;
-            device
-        };
+    fn new(association: Association) -> io::Result<Arc<Self>> {
+        let device = association.query_device()?;
         let cap = |value: i32| value.try_into().unwrap_or(0);
-        context.guid = if device.sys_image_guid != 0 { device.sys_image_guid } else { device.node_guid };
-        context.ports = device.phys_port_cnt;
-        context.max_reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 255) as u8;
-        context.caps = Caps {
-            max_qp: cap(device.max_qp),
-            max_qp_wr: cap(device.max_qp_wr),
-            max_cq: cap(device.max_cq),
-            max_cqe: cap(device.max_cqe),
-        };
-        Ok(Arc::new(context))
+        Ok(Arc::new(Self {
+            library: association.library.clone(),
+            name: association.name.clone(),
+            association: RwLock::new(Arc::new(association)),
+            guid: if device.sys_image_guid != 0 { device.sys_image_guid } else { device.node_guid },
+            node_guid: device.node_guid,
+            ports: device.phys_port_cnt,
+            caps: Caps {
+                max_qp: cap(device.max_qp),
+                max_qp_wr: cap(device.max_qp_wr),
+                max_cq: cap(device.max_cq),
+                max_cqe: cap(device.max_cqe),
+            },
+            max_reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, 255) as u8,
+            held: ObjectCounts::default(),
+        }))
     }
 
-    /// A non-blocking descriptor that is readable while [`Context::next_event`] has something.
+    /// The `ibv_context` on which new objects are made.
+    pub(crate) fn association(&self) -> Arc<Association> {
+        self.association.read().clone()
+    }
+
+    /// Goes over to the device with its node GUID, among those whose directory in sysfs `is_in_place`. It can block.
+    pub(crate) fn reopen(&self, is_in_place: impl Fn(&Path) -> bool) -> Option<Arc<Association>> {
+        let listed = self.library.devices_where(is_in_place).ok()?;
+        let mut opened = listed.into_iter().filter_map(|device| device.context.ok());
+        let association = opened.find(|found| found.node_guid == self.node_guid)?.association();
+        // The old one may close here, and so not under the lock.
+        let lost = std::mem::replace(&mut *self.association.write(), association.clone());
+        drop(lost);
+        Some(association)
+    }
+
+    /// A non-blocking descriptor that becomes readable when [`Context::next_event`] has something. A reset changes it.
     pub fn async_fd(&self) -> RawFd {
-        // SAFETY: the context is open.
-        unsafe { (*self.raw.as_ptr()).async_fd }
+        self.association().async_fd()
     }
 
     pub fn objects(&self) -> Objects {
@@ -138,37 +151,29 @@ impl Context {
 
     /// The next asynchronous event, without blocking. It is already acknowledged, so it cannot hold up a destroy.
     pub fn next_event(&self) -> Option<Event> {
-        let mut raw = RawEvent::empty();
-        // SAFETY: the context is open, and the event is decoded between these two calls.
-        unsafe {
-            if (self.library.ibv_get_async_event)(self.raw.as_ptr(), &mut raw) != 0 {
-                return None;
-            }
-            let event = raw.decode();
-            (self.library.ibv_ack_async_event)(&mut raw);
-            Some(event)
-        }
+        self.association().next_event()
     }
 
     pub fn query_port(&self, port: u8) -> io::Result<Port> {
-        let mut raw = RawPort::default();
+        let (association, mut raw) = (self.association(), RawPort::default());
         // SAFETY: the context is open, and `raw` is no smaller than what either call writes.
         check(unsafe {
-            match self.extended_query_port() {
-                Some(query) => query(self.raw.as_ptr(), port, &mut raw, size_of::<RawPort>()),
-                None => (self.library.ibv_query_port)(self.raw.as_ptr(), port, &mut raw),
+            match Self::extended_query_port(&association) {
+                Some(query) => query(association.as_ptr(), port, &mut raw, size_of::<RawPort>()),
+                None => (self.library.ibv_query_port)(association.as_ptr(), port, &mut raw),
             }
-        })?;
+        })
+        .inspect_err(|_| association.check_for_loss())?;
         Ok(raw.into())
     }
 
     /// The provider's own `query_port`, which knows the newer fields. An extended context is the last field of a
     /// `verbs_context`, right after that struct's size. The struct grows towards lower addresses, so each function
     /// keeps its distance from the context.
-    fn extended_query_port(&self) -> Option<QueryPort> {
+    fn extended_query_port(association: &Association) -> Option<QueryPort> {
         use rdma_sys::verbs_context;
         use std::mem::offset_of;
-        let context = self.raw.as_ptr();
+        let context = association.as_ptr();
         let back = |offset| context.wrapping_byte_sub(offset_of!(verbs_context, context) - offset);
         let needed = size_of::<verbs_context>() - offset_of!(verbs_context, query_port);
         // SAFETY: `abi_compat` proves that the size is there, and the size proves that the function is.
@@ -187,7 +192,7 @@ impl Context {
         let query = self.library.ibv_query_port_speed?;
         let mut hundreds = 0;
         // SAFETY: the context is open.
-        check(unsafe { query(self.raw.as_ptr(), port.into(), &mut hundreds) }).ok()?;
+        check(unsafe { query(self.association().as_ptr(), port.into(), &mut hundreds) }).ok()?;
         hundreds.checked_mul(100)?.try_into().ok().filter(|speed| *speed > 0)
     }
 
@@ -197,8 +202,9 @@ impl Context {
         let one_by_one = (0..=u8::MAX).take(state.gid_table_len).filter_map(|index| {
             let mut entry = RawGid::default();
             // SAFETY: the context is open, and the entry begins with room for a GID.
-            let code =
-                unsafe { (self.library.ibv_query_gid)(self.raw.as_ptr(), port, index.into(), &mut entry) };
+            let code = unsafe {
+                (self.library.ibv_query_gid)(self.association().as_ptr(), port, index.into(), &mut entry)
+            };
             (code == 0 && is_configured(&entry.gid)).then(|| Gid {
                 index,
                 raw: entry.gid,
@@ -226,7 +232,9 @@ impl Context {
     fn pkey(&self, port: u8, index: u16) -> io::Result<u16> {
         let mut entry = 0;
         // SAFETY: the context is open, and the call writes one key.
-        check(unsafe { (self.library.ibv_query_pkey)(self.raw.as_ptr(), port, index.into(), &mut entry) })?;
+        check(unsafe {
+            (self.library.ibv_query_pkey)(self.association().as_ptr(), port, index.into(), &mut entry)
+        })?;
         Ok(u16::from_be(entry))
     }
 
@@ -242,7 +250,9 @@ impl Context {
             (state.gid_table_len * usize::from(self.ports)).min(usize::from(u16::MAX) / size_of::<RawGid>());
         let mut table = vec![RawGid::default(); capacity];
         // SAFETY: the context is open, and the table has `capacity` entries of the size given.
-        let count = unsafe { query(self.raw.as_ptr(), table.as_mut_ptr(), capacity, 0, size_of::<RawGid>()) };
+        let count = unsafe {
+            query(self.association().as_ptr(), table.as_mut_ptr(), capacity, 0, size_of::<RawGid>())
+        };
         table.truncate(count.try_into().ok()?);
         Some(table.iter().filter_map(|entry| entry.on_port(port)).collect())
     }
@@ -259,14 +269,5 @@ impl Context {
             self.objects().cqs,
             memlock_limit(),
         )
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        drop(self.parent_only.take());
-        // SAFETY: every child holds the context, so none is left.
-        let code = unsafe { (self.library.ibv_close_device)(self.raw.as_ptr()) };
-        let _ = destroyed(code, Kind::Context, &self.name, ());
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::{ibv_cq, ibv_wc};
 
-use super::{Context, Handle, Wc, destroyed};
+use super::{Association, Context, Handle, Wc};
 use crate::error::Result;
 use crate::observe::leaks::Kind;
 use crate::sys::hint::unlikely;
@@ -92,24 +92,37 @@ pub struct Cq {
     pub(super) raw: Handle<ibv_cq>,
     poll: PollCq,
     context: Arc<Context>,
+    pub(super) association: Arc<Association>,
 }
 
 impl Cq {
     pub fn new(context: &Arc<Context>, entries: u32) -> Result<Arc<Self>> {
+        let association = context.association();
         let create = || {
             let entries = entries.try_into().unwrap_or(c_int::MAX);
             // SAFETY: the context is open, and a CQ needs neither user data nor a channel.
             unsafe {
-                let poll = (*context.raw.as_ptr()).ops.poll_cq.ok_or(io::ErrorKind::Unsupported)?;
+                let poll = (*association.as_ptr()).ops.poll_cq.ok_or(io::ErrorKind::Unsupported)?;
                 let raw =
-                    (context.library.ibv_create_cq)(context.raw.as_ptr(), entries, null_mut(), null_mut(), 0);
-                Ok(Self { raw: Handle::new(raw)?, poll, context: context.clone() })
+                    (context.library.ibv_create_cq)(association.as_ptr(), entries, null_mut(), null_mut(), 0);
+                Ok(Self {
+                    raw: Handle::new(raw)?,
+                    poll,
+                    context: context.clone(),
+                    association: association.clone(),
+                })
             }
         };
-        let cq = create()
-            .map_err(|cause| context.cannot_create(format_args!("a CQ of {entries} entries"), cause))?;
+        let cq = create().map_err(|cause| {
+            association.explain(context.cannot_create(format_args!("a CQ of {entries} entries"), cause))
+        })?;
         context.held.cqs.fetch_add(1, Relaxed);
         Ok(Arc::new(cq))
+    }
+
+    /// Whether its device has been reset or removed under it.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.association.is_lost()
     }
 
     /// Returns what has completed, or the provider's code if the queue is broken. A field that the provider does not
@@ -183,7 +196,7 @@ impl Drop for Cq {
     fn drop(&mut self) {
         // SAFETY: every QP holds its queue, so none is left.
         let code = unsafe { (self.context.library.ibv_destroy_cq)(self.raw.as_ptr()) };
-        if destroyed(code, Kind::Cq, &self.context.name, self.context.clone()).is_ok() {
+        if self.association.destroyed(code, Kind::Cq, self.association.clone()).is_ok() {
             self.context.held.cqs.fetch_sub(1, Relaxed);
         }
     }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rdma_sys::{ibv_access_flags as Flags, ibv_mr, ibv_pd};
 
-use super::{Context, Handle, destroyed, memlock_limit};
+use super::{Association, Context, Handle, memlock_limit};
 use crate::error::{Result, error};
 use crate::observe::leaks::{self, Kind};
 
@@ -119,14 +119,14 @@ impl Mr {
                      systemd: LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK"
                 }
             };
-            error!(
+            pd.association.explain(error!(
                 System,
                 "cannot register {len} bytes at {addr:#x} on {}: {cause}. The memlock limit is {}, and Keel has \
                  pinned {} bytes so far. {remedy}",
                 pd.context.name,
                 memlock_limit(),
                 PINNED_BYTES.load(Relaxed)
-            )
+            ))
         })
     }
 
@@ -139,12 +139,12 @@ impl Mr {
     ) -> Result<Self> {
         let offset = (addr as u64).wrapping_sub(buffer.origin);
         let raw = pd.register_dma_buf(buffer.fd.as_raw_fd(), offset, addr, len, access).map_err(|cause| {
-            error!(
+            pd.association.explain(error!(
                 System,
                 "cannot register {len} bytes at {addr:#x} (dma-buf offset {offset:#x}) on {}: {cause}. Check that \
                  the range lies inside the dma-buf and that the NIC's driver supports it, or set NCCL_DMABUF_ENABLE=0",
                 pd.context.name
-            )
+            ))
         })?;
         Ok(Self::adopt(pd, raw, len))
     }
@@ -167,11 +167,17 @@ impl Mr {
         self.rkey
     }
 
+    /// Whether its device has been reset or removed under it.
+    #[inline]
+    pub(crate) fn is_lost(&self) -> bool {
+        self.pd.is_lost()
+    }
+
     fn deregister(&mut self) -> Result<()> {
         let Some(raw) = self.raw.take() else { return Ok(()) };
         // SAFETY: the handle was taken, so this runs once.
         let code = unsafe { (self.pd.context.library.ibv_dereg_mr)(raw.as_ptr()) };
-        destroyed(code, Kind::Mr, &self.pd.context.name, self.pd.clone())?;
+        self.pd.association.destroyed(code, Kind::Mr, self.pd.clone())?;
         PINNED_BYTES.fetch_sub(self.len, Relaxed);
         self.pd.context.held.mrs.fetch_sub(1, Relaxed);
         Ok(())
@@ -187,23 +193,30 @@ impl Drop for Mr {
 /// A protection domain.
 pub struct Pd {
     pub(super) context: Arc<Context>,
+    pub(super) association: Arc<Association>,
     pub(super) raw: Handle<ibv_pd>,
 }
 
 impl Pd {
     pub fn new(context: &Arc<Context>) -> Result<Arc<Self>> {
+        let association = context.association();
         // SAFETY: the context is open.
-        let raw = Handle::new(unsafe { (context.library.ibv_alloc_pd)(context.raw.as_ptr()) }).map_err(
-            |cause| {
-                error!(
-                    System,
-                    "cannot allocate a protection domain on {}: {cause}. See what holds the device with \
+        let raw = Handle::new(unsafe { (context.library.ibv_alloc_pd)(association.as_ptr()) });
+        let raw = raw.map_err(|cause| {
+            association.explain(error!(
+                System,
+                "cannot allocate a protection domain on {}: {cause}. See what holds the device with \
                  `rdma resource show`, and look in dmesg",
-                    context.name
-                )
-            },
-        )?;
-        Ok(Arc::new(Self { context: context.clone(), raw }))
+                context.name
+            ))
+        })?;
+        Ok(Arc::new(Self { context: context.clone(), association, raw }))
+    }
+
+    /// Whether its device has been reset or removed under it.
+    #[inline]
+    pub(crate) fn is_lost(&self) -> bool {
+        self.association.is_lost()
     }
 
     /// Whether `ibv_reg_dmabuf_mr` works. A driver that has it rejects a bad descriptor; any other, the call itself.
@@ -235,7 +248,7 @@ impl Drop for Pd {
     fn drop(&mut self) {
         // SAFETY: every child holds the domain, so none is left.
         let code = unsafe { (self.context.library.ibv_dealloc_pd)(self.raw.as_ptr()) };
-        let _ = destroyed(code, Kind::Pd, &self.context.name, self.context.clone());
+        let _ = self.association.destroyed(code, Kind::Pd, self.association.clone());
     }
 }
 

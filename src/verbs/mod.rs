@@ -4,6 +4,7 @@
 //! logged, counted and leaked together with them. Verbs objects may be used from any thread.
 
 mod address;
+mod association;
 mod context;
 mod cq;
 mod event;
@@ -22,6 +23,7 @@ use std::ptr::NonNull;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 pub use self::address::{Address, LinkLayer};
+pub(crate) use self::association::Association;
 pub use self::context::{Caps, Context, Listed};
 pub(crate) use self::cq::CqPoller;
 pub use self::cq::{Completion, Cq, opcode, status};
@@ -66,9 +68,9 @@ fn check(code: c_int) -> io::Result<()> {
     }
 }
 
-/// Converts the return code of a destroy call. After a failure the object still exists, so its parents are leaked too.
-fn destroyed(code: c_int, kind: leaks::Kind, device: &str, parents: impl Sized) -> Result<()> {
-    check(code).map_err(|cause| {
+/// Converts the outcome of a destroy call. After a failure the object still exists, so its parents are leaked too.
+fn destroyed(outcome: io::Result<()>, kind: leaks::Kind, device: &str, parents: impl Sized) -> Result<()> {
+    outcome.map_err(|cause| {
         std::mem::forget(parents);
         leaks::record(kind);
         let error = error!(

@@ -14,7 +14,7 @@ use rdma_sys::{
 
 use super::{
     Access, Context, Cq, Ece, Handle, Operation, Pd, ReceiveBatch, RetryPolicy, Route, SendChain,
-    SendRequest, WriteList, check, destroyed,
+    SendRequest, WriteList, check,
 };
 use crate::error::{Error, Result, error};
 use crate::observe::leaks::{self, Kind};
@@ -62,6 +62,10 @@ impl Qp {
     /// Leaves the QP in INIT, where it already takes receives. A work request has one SGE at most.
     pub fn new(pd: &Arc<Pd>, cq: &Arc<Cq>, spec: QpSpec) -> Result<Self> {
         let QpSpec { port, pkey_index, send_depth, recv_depth, .. } = spec;
+        // Also if the device has returned since, when the two may be of different contexts.
+        if let Some(lost) = [&pd.association, &cq.association].into_iter().find(|parent| parent.is_lost()) {
+            return Err(lost.loss());
+        }
         let created = match Self::create(pd, cq, spec) {
             Err(cause)
                 if spec.inline > 0
@@ -71,10 +75,13 @@ impl Qp {
             }
             created => created,
         };
-        let qp = created.map_err(|cause| {
-            pd.context
-                .cannot_create(format_args!("a QP of {send_depth} sends and {recv_depth} receives"), cause)
-        })?;
+        let qp =
+            created.map_err(|cause| {
+                pd.association.explain(pd.context.cannot_create(
+                    format_args!("a QP of {send_depth} sends and {recv_depth} receives"),
+                    cause,
+                ))
+            })?;
         let init = ibv_qp_attr {
             port_num: port,
             pkey_index,
@@ -82,12 +89,12 @@ impl Qp {
             ..in_state(IBV_QPS_INIT)
         };
         qp.modify(init, Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS).map_err(|cause| {
-            error!(
+            pd.association.explain(error!(
                 System,
                 "cannot initialise a QP on {} port {port}: {cause}. Check that the port's partition table has an \
                  entry at NCCL_IB_PKEY={pkey_index}",
                 at_this_host(&pd.context.name)
-            )
+            ))
         })?;
         Ok(qp)
     }
@@ -110,7 +117,7 @@ impl Qp {
         };
         // SAFETY: the context, the domain and the queue are alive, and so is the new QP once it is not null.
         let (raw, number, (post_send, post_recv)) = unsafe {
-            let ops = &(*pd.context.raw.as_ptr()).ops;
+            let ops = &(*pd.association.as_ptr()).ops;
             let posts = ops.post_send.zip(ops.post_recv).ok_or(io::ErrorKind::Unsupported)?;
             let raw = Handle::new((pd.context.library.ibv_create_qp)(pd.raw.as_ptr(), &mut attributes))?;
             let number = (*raw.as_ptr()).qp_num;
@@ -211,10 +218,10 @@ impl Qp {
                 "{failure}. Check that this GID is not another network namespace's: a pod needs an address of its own \
                  on the NIC"
             ),
-            _ => error!(
+            _ => self.pd.association.explain(error!(
                 System,
                 "{failure}. Check that the GID still exists, and that both ends use one address family"
-            ),
+            )),
         }
     }
 
@@ -235,12 +242,12 @@ impl Qp {
         // SAFETY: the QP is alive, and the call may write to this copy, which has the layout of `ibv_ece`.
         match check(unsafe { set(self.raw.as_ptr(), &mut { *ece }) }) {
             Err(cause) if !matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT)) => {
-                Err(error!(
+                Err(self.pd.association.explain(error!(
                     System,
                     "{} refused the peer's ECE options {:#x}: {cause}. Set NCCL_IB_ECE_ENABLE=0",
                     at_this_host(&self.context().name),
                     ece.options
-                ))
+                )))
             }
             _ => Ok(()),
         }
@@ -250,10 +257,10 @@ impl Qp {
     pub fn set_error(&self) -> Result<()> {
         self.modify(in_state(IBV_QPS_ERR), Mask(0)).map_err(|cause| {
             let name = at_this_host(&self.context().name);
-            error!(
+            self.pd.association.explain(error!(
                 System,
                 "cannot stop QP {} on {name}: {cause}. Look in dmesg for a driver fault", self.number
-            )
+            ))
         })
     }
 
@@ -335,7 +342,7 @@ impl Qp {
         // SAFETY: this runs once, and only as the QP is dropped.
         let code = unsafe { (self.context().library.ibv_destroy_qp)(self.raw.as_ptr()) };
         let parents = (self.pd.clone(), self.cq.clone(), self.memory.clone());
-        destroyed(code, Kind::Qp, &self.context().name, parents).inspect_err(|_| {
+        self.pd.association.destroyed(code, Kind::Qp, parents).inspect_err(|_| {
             if self.memory.is_some() {
                 leaks::record(Kind::Memory);
             }

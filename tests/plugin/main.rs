@@ -30,6 +30,7 @@ mod proxy;
 mod queue_pairs;
 mod registration;
 mod released;
+mod resets;
 mod rig;
 mod sessions;
 mod staging;

@@ -9,13 +9,14 @@ use std::time::{Duration, SystemTime};
 use crate::dir::FabricDir;
 use crate::instance::{Softverbs, library_dir, library_path};
 use crate::protocol::{Command, Verb};
+use crate::reset::{Reset, ResetState, ResetStyle};
 use crate::shared::{Costs, Event, GID_TABLE_LEN, PortState, SharedState};
 use crate::sysfs;
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
 pub const EVENT_DEVICE_FATAL: u16 = 8;
 const EVENT_PORT_ACTIVE: u16 = 9;
-const EVENT_PORT_ERR: u16 = 10;
+pub(crate) const EVENT_PORT_ERR: u16 = 10;
 const EVENT_GID_CHANGE: u16 = 18;
 
 pub struct Fabric {
@@ -186,7 +187,7 @@ impl Fabric {
     }
 }
 
-impl Link<'_> {
+impl<'a> Link<'a> {
     /// Pulls the cable. Only this port's device gets an event.
     pub fn down(self) {
         self.set_up(false);
@@ -298,10 +299,13 @@ impl Link<'_> {
 
     /// Kills the whole device for good: an event, all its QPs in error, and `EIO` for new objects.
     pub fn kill_device(self) {
-        for link in self.fabric.links().filter(|link| link.device.name == self.device.name) {
-            link.state().fatal.store(true, Relaxed);
-        }
+        self.set_fatal(true);
         self.raise_event(EVENT_DEVICE_FATAL);
+    }
+
+    /// The steps of a reset of this port's device.
+    pub fn reset(self, style: ResetStyle) -> Reset<'a> {
+        Reset { link: self, style }
     }
 
     /// Sends a port event of any number, known or not, and changes nothing else.
@@ -309,9 +313,31 @@ impl Link<'_> {
         self.fabric.shared().announce(Event { port: self.id, kind });
     }
 
+    pub(crate) fn set_fatal(self, is_fatal: bool) {
+        for link in self.fabric.links().filter(|link| link.device.name == self.device.name) {
+            link.state().fatal.store(is_fatal, Relaxed);
+        }
+        self.fabric.shared().changed();
+    }
+
+    pub(crate) fn fabric(self) -> &'a Fabric {
+        self.fabric
+    }
+
+    pub(crate) fn device(self) -> &'a Device {
+        self.device
+    }
+
+    pub(crate) fn reset_state(self) -> &'a ResetState {
+        &self.first_port().reset
+    }
+
     fn costs(&self) -> &Costs {
-        let first_port = self.id + 1 - usize::from(self.number);
-        &self.fabric.shared().ports[first_port].costs
+        &self.first_port().costs
+    }
+
+    fn first_port(self) -> &'a PortState {
+        &self.fabric.shared().ports[self.id + 1 - usize::from(self.number)]
     }
 
     fn state(&self) -> &PortState {

@@ -11,6 +11,7 @@ mod gpu;
 mod instance;
 mod machines;
 mod protocol;
+mod reset;
 #[doc(hidden)]
 pub mod shared;
 mod sysfs;
@@ -22,6 +23,9 @@ pub use instance::{Softverbs, library_dir, library_path};
 pub use protocol::{CallFault, LiveObjects, MrInfo, Opcode, QpInfo, SlowCalls, Verb, WorkFault, WorkRecord};
 #[doc(hidden)]
 pub use protocol::{Command, GpuAllocation};
+#[doc(hidden)]
+pub use reset::{EVENT_QP_FATAL, ResetState};
+pub use reset::{FirstEvent, Reset, ResetStyle};
 pub use topology::{
     Device, FABRIC_VARIABLE, Gid, GidType, Gpu, LinkLayer, PeerMemory, Port, Presence, Speed, Topology,
 };

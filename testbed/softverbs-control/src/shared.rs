@@ -14,11 +14,12 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::fabric::GidFault;
 use crate::protocol::Verb;
+use crate::reset::ResetState;
 pub use crate::topology::GID_TABLE_LEN;
 use crate::topology::{Gid, GidType, MAX_PORTS, Topology};
 
 /// Raised with any change to this file's layout or to the library's arena.
-pub const LAYOUT_VERSION: u32 = 7;
+pub const LAYOUT_VERSION: u32 = 8;
 /// A member's number is the top byte of its QP numbers; 0 is not used.
 pub const MAX_MEMBERS: usize = 256;
 const EVENT_RING_LEN: usize = 4096;
@@ -64,6 +65,8 @@ pub struct PortState {
     pub is_misresolved: AtomicBool,
     /// Those of a device's first port count for the device.
     pub costs: Costs,
+    /// So does this.
+    pub reset: ResetState,
     gids: [GidEntry; GID_TABLE_LEN],
 }
 

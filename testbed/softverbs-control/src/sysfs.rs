@@ -84,7 +84,9 @@ pub(crate) fn set_arp_ignore(root: &Path, device: &Device, number: u8, mode: u8)
 }
 
 fn port_folder(root: &Path, device: &Device, number: u8) -> PathBuf {
-    root.join(format!("class/infiniband/{}/ports/{number}", device.name))
+    // Not by way of `class/infiniband`, where a reset may change the name.
+    let parent = root.join("devices").join(device.pci_path.as_deref().unwrap_or("virtual"));
+    parent.join(format!("infiniband/{}/ports/{number}", device.name))
 }
 
 fn netdev(device: &Device, number: u8) -> String {

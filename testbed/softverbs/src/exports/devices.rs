@@ -7,7 +7,7 @@ use std::time::Duration;
 use libc::{EINVAL, ENODATA, ENOMEM, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_gid, ibv_gid_entry, ibv_port_attr};
 use softverbs_control::shared::GID_TABLE_LEN;
-use softverbs_control::{Gid, Presence, Verb};
+use softverbs_control::{Gid, Verb};
 
 use super::{code, context_of, minus_one, pointer};
 use crate::events::{self, AsyncEvent};
@@ -21,8 +21,9 @@ const ACTIVE_SPEED_EX_OFFSET: usize = 52;
 
 unsafe fn begin(context: *mut ibv_context, verb: Verb) -> Result<&'static Nic> {
     // SAFETY: the context is live.
-    let nic = unsafe { context_of(context) }.nic;
-    nic.call(verb).map(|()| nic)
+    let context = unsafe { context_of(context) };
+    context.nic.call(verb)?;
+    context.association.require().map(|()| context.nic)
 }
 
 #[unsafe(no_mangle)]
@@ -41,8 +42,7 @@ unsafe extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> *mut *mut
     let process = Process::get();
     pointer(|| {
         process.faults.call(Verb::GetDeviceList, "", Duration::default)?;
-        let listed = process.node()?.nics().iter().filter(|nic| nic.spec.presence != Presence::Unlisted);
-        let devices: Vec<_> = listed.map(|nic| nic.raw.get()).collect();
+        let devices: Vec<_> = process.node()?.nics().iter().filter_map(Nic::list).collect();
         // SAFETY: the new list has room for the devices and a null.
         let list = unsafe {
             let list = libc::calloc(devices.len() + 1, size_of::<usize>()).cast::<*mut ibv_device>();
@@ -203,8 +203,9 @@ unsafe extern "C" fn ibv_query_pkey(
 unsafe extern "C" fn ibv_get_async_event(context: *mut ibv_context, out: *mut AsyncEvent) -> c_int {
     // SAFETY: the context is live and the output is writable.
     minus_one(|| unsafe {
-        begin(context, Verb::GetAsyncEvent)?;
-        context_of(context).events.pop().map(|event| out.write(event))
+        let context = context_of(context);
+        context.nic.call(Verb::GetAsyncEvent)?;
+        context.events.pop().map(|event| out.write(event))
     })
 }
 

@@ -3,19 +3,31 @@
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
-use libc::{EINVAL, EOPNOTSUPP};
+use libc::{EINVAL, EIO, EOPNOTSUPP};
 use rdma_sys::{ibv_context, ibv_cq, ibv_ece, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr, ibv_qp_init_attr};
 
 use super::{code, context_of, pointer, share};
 use crate::node::cq::Cq;
+use crate::node::device::Context;
 use crate::node::memory::{Mr, Pd};
 use crate::node::qp::Qp;
 use crate::{Result, require};
 
 /// Drops the caller's reference to a live object if `release` agrees.
-unsafe fn destroy<T>(object: *const T, release: fn(&T) -> Result<()>) -> c_int {
+unsafe fn destroy<T: Send + Sync + 'static>(
+    object: *const T,
+    context: fn(&T) -> &Context,
+    release: fn(&T) -> Result<()>,
+) -> c_int {
     // SAFETY: the pointer came from `Arc::into_raw`, and the caller gives it up on success.
-    code(|| unsafe { release(&*object).map(|()| drop(Arc::from_raw(object))) })
+    code(|| unsafe {
+        let association = &context(&*object).association;
+        if association.refuses_destroys() {
+            association.refuse(object, release);
+            return Err(EIO);
+        }
+        release(&*object).map(|()| drop(Arc::from_raw(object)))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -27,7 +39,7 @@ unsafe extern "C" fn ibv_alloc_pd(context: *mut ibv_context) -> *mut ibv_pd {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dealloc_pd(pd: *const Pd) -> c_int {
     // SAFETY: the PD is live.
-    unsafe { destroy(pd, Pd::release) }
+    unsafe { destroy(pd, |pd| &pd.context, Pd::release) }
 }
 
 #[unsafe(no_mangle)]
@@ -64,7 +76,7 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_dereg_mr(mr: *const Mr) -> c_int {
     // SAFETY: the MR is live.
-    unsafe { destroy(mr, Mr::release) }
+    unsafe { destroy(mr, |mr| &mr.pd.context, Mr::release) }
 }
 
 #[unsafe(no_mangle)]
@@ -83,7 +95,7 @@ unsafe extern "C" fn ibv_create_cq(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_cq(cq: *const Cq) -> c_int {
     // SAFETY: the CQ is live.
-    unsafe { destroy(cq, Cq::release) }
+    unsafe { destroy(cq, |cq| &cq.context, Cq::release) }
 }
 
 #[unsafe(no_mangle)]
@@ -119,7 +131,7 @@ unsafe extern "C" fn ibv_query_qp(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ibv_destroy_qp(qp: *const Qp) -> c_int {
     // SAFETY: the QP is live.
-    unsafe { destroy(qp, Qp::release) }
+    unsafe { destroy(qp, |qp| &qp.pd.context, Qp::release) }
 }
 
 #[unsafe(no_mangle)]

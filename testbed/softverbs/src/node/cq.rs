@@ -61,6 +61,7 @@ impl Cq {
     pub fn create(context: Arc<Context>, entries: i32, cq_context: *mut libc::c_void) -> Result<*mut ibv_cq> {
         let nic = context.nic;
         nic.call_alive(Verb::CreateCq)?;
+        context.association.require()?;
         require(entries > 0 && entries as u32 <= nic.spec.max_cqe, EINVAL)?;
         let mut objects = lock(&nic.node.objects);
         nic.cqs.require_below(nic.spec.max_cq)?;
@@ -185,6 +186,9 @@ impl Cq {
     }
 
     fn append(&self, queue: &mut Queue, completion: Completion) {
+        if completion.status != ibv_wc_status::IBV_WC_SUCCESS && self.context.association.is_torn_down() {
+            return;
+        }
         if queue.completions.is_empty() {
             // Starting over at the front keeps a deep, idle queue out of resident memory.
             queue.completions.clear();

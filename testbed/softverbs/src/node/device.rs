@@ -2,18 +2,19 @@
 
 use std::ffi::c_char;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::{Arc, Mutex};
 
 use libc::{EACCES, EBUSY, EINVAL, EIO, ENOMEM, EPERM};
 use rdma_sys::{ibv_context, ibv_device, ibv_device_attr, ibv_port_attr, ibv_port_state, verbs_context};
 use softverbs_control::shared::{Costs, GID_TABLE_LEN};
-use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, Speed, Verb};
+use softverbs_control::{Device, Gid, LinkLayer, Port, Presence, ResetState, Speed, Verb};
 
 use crate::events::Events;
 use crate::node::Node;
 use crate::node::process::Process;
+use crate::node::reset::Association;
 use crate::{CStruct, Result, Zeroed, lock, require};
 
 pub const MAX_SGE: usize = 4;
@@ -28,6 +29,8 @@ pub struct Nic {
     pub spec: &'static Device,
     pub port_ids: Range<usize>,
     costs: &'static Costs,
+    /// The name in `raw`.
+    listed_name: Mutex<String>,
     pub pds: Users,
     pub mrs: Users,
     pub cqs: Users,
@@ -39,6 +42,7 @@ pub struct Nic {
 pub struct Context {
     raw: CStruct<verbs_context>,
     pub nic: &'static Nic,
+    pub association: Association,
     pub events: Events,
     pub events_before_open: u32,
     pub users: Users,
@@ -77,22 +81,44 @@ impl Nic {
         let first_port: usize = devices[..index].iter().map(|device| device.ports.len()).sum();
         let sysfs = node.dir.sysfs().display().to_string();
         let mut raw = ibv_device { node_type: rdma_sys::ibv_node_type::IBV_NODE_CA, ..Zeroed::zeroed() };
-        fill(&mut raw.name, &spec.name);
         fill(&mut raw.dev_name, &format!("uverbs{index}"));
         fill(&mut raw.dev_path, &format!("{sysfs}/class/infiniband_verbs/uverbs{index}"));
-        fill(&mut raw.ibdev_path, &format!("{sysfs}/class/infiniband/{}", spec.name));
         Self {
             raw: CStruct::new(raw),
             node,
             spec,
             port_ids: first_port..first_port + spec.ports.len(),
             costs: &node.shared().ports[first_port].costs,
+            listed_name: Mutex::default(),
             pds: Users::default(),
             mrs: Users::default(),
             cqs: Users::default(),
             qps: Users::default(),
             bytes_written: AtomicU64::new(0),
         }
+    }
+
+    /// Its entry in a list of devices, under its present name. `None` if it is not listed.
+    pub fn list(&self) -> Option<*mut ibv_device> {
+        if self.spec.presence == Presence::Unlisted || self.reset_state().is_absent.load(Relaxed) {
+            return None;
+        }
+        let (name, mut listed) = (self.reset_state().name(self.spec), lock(&self.listed_name));
+        if *listed != name {
+            // SAFETY: these fields are written only under the lock. A name only grows, so they stay terminated.
+            let raw = unsafe { &mut *self.raw.get() };
+            fill(&mut raw.name, &name);
+            fill(
+                &mut raw.ibdev_path,
+                &format!("{}/class/infiniband/{name}", self.node.dir.sysfs().display()),
+            );
+            *listed = name;
+        }
+        Some(self.raw.get())
+    }
+
+    fn reset_state(&self) -> &'static ResetState {
+        &self.node.shared().ports[self.port_ids.start].reset
     }
 
     /// Begins a verb: counts it, applies its cost and faults, and keeps a forked child off its parent's objects.
@@ -203,6 +229,7 @@ impl Context {
     ) -> Result<*mut ibv_context> {
         nic.call_alive(Verb::OpenDevice)?;
         require(nic.spec.presence == Presence::Usable, EACCES)?;
+        let association = Association::new(nic.reset_state())?;
         let events = Events::new()?;
         let mut raw = verbs_context { sz: size_of::<verbs_context>(), ..Zeroed::zeroed() };
         raw.context.device = nic.raw.get();
@@ -214,6 +241,7 @@ impl Context {
         let context = Arc::new(Self {
             raw: CStruct::new(raw),
             nic,
+            association,
             events,
             events_before_open,
             users: Users::default(),
@@ -224,6 +252,9 @@ impl Context {
 
     pub fn close(self: Arc<Self>) -> Result<()> {
         self.nic.call(Verb::CloseDevice)?;
+        if self.association.is_lost() {
+            self.association.close();
+        }
         self.users.require_none()?;
         lock(&self.nic.node.objects).contexts.retain(|context| !Arc::ptr_eq(context, &self));
         Ok(())

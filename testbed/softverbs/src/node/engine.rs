@@ -1,16 +1,16 @@
 //! The one thread of a node. It retries held work and delivers events, and otherwise sleeps.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr, thread};
 
-use softverbs_control::EVENT_DEVICE_FATAL;
 use softverbs_control::shared::{Event, SharedState};
+use softverbs_control::{EVENT_DEVICE_FATAL, EVENT_QP_FATAL};
 
 use crate::events::AsyncEvent;
 use crate::lock;
-use crate::node::Node;
+use crate::node::{Node, memory};
 
 const TICK: Duration = Duration::from_micros(200);
 const SLOWEST_TICK: Duration = Duration::from_millis(20);
@@ -77,13 +77,23 @@ fn retry_held_work(node: &Node) -> Option<Duration> {
 
 fn deliver(node: &Node, event: Event, events_so_far: u32) {
     let Some(nic) = node.nics().iter().find(|nic| nic.port_ids.contains(&event.port)) else { return };
-    if event.kind == EVENT_DEVICE_FATAL && node.shared().ports[event.port].fatal.load(Relaxed) {
-        node.qps().iter().filter(|qp| ptr::eq(qp.nic(), nic)).for_each(|qp| qp.fail());
-    }
-    let port_number = event.port - nic.port_ids.start + 1;
-    for context in &lock(&node.objects).contexts {
-        if ptr::eq(context.nic, nic) && context.events_before_open < events_so_far {
-            context.events.push(AsyncEvent { element: port_number, kind: event.kind.into() });
+    let mut contexts = lock(&node.objects).contexts.clone();
+    contexts.retain(|context| ptr::eq(context.nic, nic) && context.events_before_open < events_so_far);
+    for context in contexts.iter().filter(|context| !context.association.is_torn_down()) {
+        let qps = || node.qps().into_iter().filter(|qp| Arc::ptr_eq(&qp.pd.context, context));
+        if event.kind == EVENT_QP_FATAL {
+            qps().for_each(|qp| qp.fail_with_event(event.kind));
+            continue;
         }
+        if event.kind == EVENT_DEVICE_FATAL && context.association.is_lost() {
+            context.association.tear_down();
+            qps().for_each(|qp| qp.fail());
+            memory::flush_writes_of(nic);
+        } else if event.kind == EVENT_DEVICE_FATAL && node.shared().ports[event.port].fatal.load(Relaxed) {
+            qps().for_each(|qp| qp.fail());
+        }
+        context
+            .events
+            .push(AsyncEvent { element: event.port - nic.port_ids.start + 1, kind: event.kind.into() });
     }
 }

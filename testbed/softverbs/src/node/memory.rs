@@ -28,7 +28,7 @@ pub struct Pd {
 #[repr(C)]
 pub struct Mr {
     raw: CStruct<ibv_mr>,
-    pd: Arc<Pd>,
+    pub pd: Arc<Pd>,
     handle: u32,
     pub info: MrInfo,
     gpu: Option<Arc<GpuMemory>>,
@@ -44,6 +44,7 @@ struct Backing {
 impl Pd {
     pub fn allocate(context: Arc<Context>) -> Result<*mut ibv_pd> {
         context.nic.call_alive(Verb::AllocPd)?;
+        context.association.require()?;
         context.users.add();
         context.nic.pds.add();
         let handle = context.nic.node.new_handle();
@@ -66,6 +67,7 @@ impl Pd {
     pub fn register(self: Arc<Self>, address: u64, len: u64, iova: u64, access: u32) -> Result<*mut ibv_mr> {
         let node = self.context.nic.node;
         self.context.nic.call_to_register(Verb::RegMr, len)?;
+        self.context.association.require()?;
         require(len > 0 && address.checked_add(len).is_some(), EINVAL)?;
         let backing = match node.process.gpu.find(address) {
             Some((memory, offset)) => {
@@ -91,6 +93,7 @@ impl Pd {
     ) -> Result<*mut ibv_mr> {
         let nic = self.context.nic;
         nic.call_to_register(Verb::RegDmabufMr, len)?;
+        self.context.association.require()?;
         require(nic.spec.dma_buf, EOPNOTSUPP)?;
         let dma_buf = nic.node.process.gpu.find_dma_buf(fd)?;
         require(gpu::is_within(offset, len, dma_buf.len), EINVAL)?;

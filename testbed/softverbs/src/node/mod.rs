@@ -6,6 +6,7 @@ mod engine;
 pub mod memory;
 pub mod process;
 pub mod qp;
+pub mod reset;
 mod route;
 mod transition;
 

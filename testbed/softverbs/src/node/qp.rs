@@ -56,6 +56,7 @@ impl Qp {
         let (nic, capacity) = (pd.context.nic, init.cap);
         let node = nic.node;
         nic.call_alive(Verb::CreateQp)?;
+        pd.context.association.require()?;
         require(init.qp_type == ibv_qp_type::IBV_QPT_RC && init.srq.is_null(), EOPNOTSUPP)?;
         let fits = capacity.max_send_wr.max(capacity.max_recv_wr) <= nic.spec.max_qp_wr
             && capacity.max_send_sge.max(capacity.max_recv_sge) as usize <= MAX_SGE
@@ -146,6 +147,7 @@ impl Qp {
     fn try_modify(&self, change: &ibv_qp_attr, mask: u32) -> Result<()> {
         let nic = self.nic();
         let state = &mut *lock(&self.state);
+        self.pd.context.association.require()?;
         let new = transition::apply(nic, &state.attributes, change, mask)?;
         match new.qp_state {
             IBV_QPS_RESET => drop(self.reset(state, false)),
@@ -229,6 +231,15 @@ impl Qp {
         let state = &mut *lock(&self.state);
         if state.attributes.qp_state != IBV_QPS_RESET {
             self.enter_error(state);
+        }
+    }
+
+    /// Goes to error, with an event.
+    pub fn fail_with_event(&self, kind: u16) {
+        let state = &mut *lock(&self.state);
+        if state.attributes.qp_state != IBV_QPS_RESET {
+            self.enter_error(state);
+            self.pd.context.events.push(AsyncEvent { element: self.raw.get() as usize, kind: kind.into() });
         }
     }
 
