@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::nic::Nic;
 use super::ranges::RangeMap;
-use crate::error::{Result, error};
+use crate::error::{Cause, Result, error};
 use crate::sys::thread::contain;
 use crate::verbs::{Access, DmaBuf, Mr};
 
@@ -184,8 +184,8 @@ impl Registration {
 
     /// The region's MR on this NIC, which lasts while anybody keeps it. Drop it before the registration.
     ///
-    /// If the region has lost its last whole holder and can no longer be registered, because part of it was freed,
-    /// the MR covers only this holder's range. So each holder asks for its own.
+    /// If the region can no longer be registered, because part of it was freed, the MR covers only this holder's
+    /// range. So each holder asks for its own.
     pub fn on(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
         let region = &self.region;
         let mut mrs = region.mrs.lock();
@@ -204,9 +204,21 @@ impl Registration {
         drop(mrs);
         region.registered.notify_all();
         match result {
-            Err(_) if region.whole_holders.load(Relaxed) == 0 => region.register(nic, &self.range),
+            Err(error)
+                if self.range != region.range
+                    && (error.cause() == Cause::BadAddress || region.whole_holders.load(Relaxed) == 0) =>
+            {
+                region.register(nic, &self.range)
+            }
             result => result,
         }
+    }
+
+    /// Whether the NIC on which it has this MR would no longer find the memory. It can block.
+    pub(crate) fn is_unmapped_for(&self, mr: &Mr) -> bool {
+        // SAFETY: nobody gets the keys.
+        let again = unsafe { Mr::register(mr.pd(), self.range.start, self.range.len(), Access::LOCAL_READ) };
+        again.is_err_and(|error| error.cause() == Cause::BadAddress)
     }
 }
 

@@ -75,6 +75,9 @@ pub enum Cause {
     /// A planned rebuild, by which a connection gives up staging memory that others wait for.
     StagingLimit,
 
+    /// A NIC finds no memory to pin at a buffer's address.
+    BadAddress,
+
     /// A cause that a later release has added.
     #[serde(other)]
     Unknown,
@@ -95,7 +98,7 @@ impl Cause {
     pub(super) fn defaults(self) -> (Kind, End) {
         use Cause::*;
         match self {
-            System | LimitReached => (Kind::System, End::Local),
+            System | LimitReached | BadAddress => (Kind::System, End::Local),
             Internal | Unknown => (Kind::Internal, End::Local),
             InvalidArgument => (Kind::InvalidArgument, End::Local),
             InvalidUsage | BufferDeregistered | Cancelled | Closed | Drill | Failback | StagingLimit => {

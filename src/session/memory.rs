@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::limits::Limit;
 use super::reach::Reach;
-use super::registrations::{Entry, Registrations};
+use super::registrations::{Entry, Moved, Registrations};
 use super::{Session, flush, staging};
 use crate::comm::{Comm, Use};
 use crate::device::{MemoryKind, Nic, Request, Rights};
@@ -180,10 +180,25 @@ pub(super) fn move_to(
     let keys = registrations.move_to(rails);
     trim_later(session, &registrations);
     let keys = keys?;
-    let rekey =
-        |comm: &mut Comm| keys.into_iter().for_each(|(handle, keys)| comm.regions.set_keys(handle, keys));
+    let rekey = |comm: &mut Comm| keys.into_iter().for_each(|(handle, moved)| rekey(comm, handle, moved));
     session.with_comm(rekey).map_err(|error| PathFault { rail: None, error })?;
     session.memory.reach.check_all(session, far)
+}
+
+/// Gives the comm a registration's new keys. Without any it refuses that buffer, and fails if a request has it already.
+fn rekey(comm: &mut Comm, memory: Handle, moved: Moved) {
+    match moved {
+        Moved::Keys(keys) => comm.regions.set_keys(memory, keys),
+        Moved::Unmapped(cause) => {
+            let error = cause.context(
+                "the buffer was unmapped before deregMr, so it could not follow a move to another NIC",
+            );
+            if comm.use_of(memory) != Use::None {
+                comm.fail(&error);
+            }
+            comm.regions.suspend(memory, error);
+        }
+    }
 }
 
 /// Deregistering can block, above all on a NIC that the session has left for a fault.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::limits::Reservation;
 use crate::device::{Nic, Registration};
-use crate::error::{Cause, Result};
+use crate::error::{Cause, Error, Result};
 use crate::handle::Handle;
 use crate::rdma::fault::PathFault;
 use crate::transfer::memory::Keys;
@@ -32,6 +32,13 @@ pub struct Entry {
     _reservation: Reservation,
 }
 
+/// What a move has made of one registration.
+pub enum Moved {
+    Keys(Keys),
+    /// Its memory was unmapped. Only the MRs that it has already still hold the pages.
+    Unmapped(Error),
+}
+
 impl Entry {
     pub fn new(registration: Registration, on_gpu: bool, reservation: Reservation) -> Self {
         Self { mrs: SmallVec::new(), registration, on_gpu, _reservation: reservation }
@@ -39,21 +46,36 @@ impl Entry {
 
     /// Its MR on a NIC, which is registered if there is none, or only one from before a reset.
     fn mr(&mut self, nic: &Arc<Nic>) -> Result<&Mr> {
-        self.mrs.retain(|(index, mr)| *index != nic.index || !mr.is_lost());
         let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
-        if known.is_none() {
-            self.mrs.push((nic.index, self.registration.on(nic)?));
+        match known {
+            Some(at) if self.mrs[at].1.is_lost() => self.mrs[at].1 = self.registration.on(nic)?,
+            Some(_) => {}
+            None => self.mrs.push((nic.index, self.registration.on(nic)?)),
         }
         Ok(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1)
     }
 
     /// Registers on the NICs of a move.
-    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys, PathFault> {
+    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Moved, PathFault> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
-            keys[rail] = key(self.mr(nic).map_err(|error| PathFault { rail: Some(rail as u8), error })?);
+            match self.mr(nic).map(key) {
+                Ok(key) => keys[rail] = key,
+                Err(error) if error.cause() == Cause::BadAddress && self.is_unmapped(nic) => {
+                    return Ok(Moved::Unmapped(error));
+                }
+                Err(error) => return Err(PathFault { rail: Some(rail as u8), error }),
+            }
         }
-        Ok(keys)
+        Ok(Moved::Keys(keys))
+    }
+
+    /// Whether the buffer is to blame that `nic` finds no memory. A NIC whose driver has no peer-memory interface says
+    /// the same of all GPU memory, so there it takes the word of one that has registered this buffer before.
+    fn is_unmapped(&self, nic: &Nic) -> bool {
+        let confirms =
+            |(index, mr): &(usize, Arc<Mr>)| *index == nic.index || self.registration.is_unmapped_for(mr);
+        !self.on_gpu || self.mrs.iter().any(confirms)
     }
 
     /// Registers on the NICs in use. One that has been reset gets no key: its QPs are gone, and the move will register.
@@ -107,7 +129,7 @@ impl Registrations {
     }
 
     /// Registers everything on new rails, and returns the new keys.
-    pub fn move_to(&mut self, rails: Vec<Arc<Nic>>) -> Result<Vec<(Handle, Keys)>, PathFault> {
+    pub fn move_to(&mut self, rails: Vec<Arc<Nic>>) -> Result<Vec<(Handle, Moved)>, PathFault> {
         self.next_rails = Vec::new();
         let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, self.key)?));
         let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>()?;

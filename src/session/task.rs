@@ -260,7 +260,11 @@ impl SessionTask {
             Action::CreateQps { params, nics } => return self.epoch.create(session, params, nics).map(Some),
             Action::ConnectQps(theirs) => return self.epoch.connect(session, &theirs).map(Some),
             Action::DiscardQps => self.epoch.discard(session),
-            Action::Resume => self.epoch.resume(session),
+            Action::Resume => {
+                // It may have failed for a request that cannot be replayed.
+                session.with_comm(|comm| comm.failure().cloned())?.map_or(Ok(()), Err)?;
+                self.epoch.resume(session)
+            }
             Action::CreateProbeQp { number, nic, address, priority } => {
                 self.probes.create(session, number, (nic, address), priority)
             }

@@ -1,5 +1,7 @@
 //! What the data path knows about a comm's registrations.
 
+use std::collections::BTreeMap;
+
 use super::MAX_RAILS;
 use crate::error::{Error, Result, error};
 use crate::handle::slab::Slab;
@@ -33,57 +35,81 @@ impl Buffer {
 }
 
 /// A comm's regions, by memory handle.
-pub struct Regions(Slab<Region>);
+#[repr(C)]
+pub struct Regions {
+    slab: Slab<Region>,
+    /// By index, those that have no keys for the NICs in use. In `slab` they are empty, so that no buffer is found there.
+    suspended: BTreeMap<usize, Suspended>,
+}
+
+struct Suspended {
+    len: u64,
+    reason: Error,
+}
 
 impl Regions {
     pub fn new(slot: usize) -> Self {
         let mut slab = Slab::growing(Handle::first(Kind::Memory, slot));
         // Entry 0 stands for no memory, so that empty buffers need no case of their own.
         slab.claim();
-        Self(slab)
+        Self { slab, suspended: BTreeMap::new() }
     }
 
     pub fn insert(&mut self, region: Region) -> Result<Handle> {
         let full = || error!(System, "a connection holds at most a million memory handles");
-        let (handle, entry) = self.0.claim().ok_or_else(full)?;
+        let (handle, entry) = self.slab.claim().ok_or_else(full)?;
         *entry = region;
         Ok(handle)
     }
 
     pub fn remove(&mut self, handle: Handle) {
-        if let Some(region) = self.0.get_mut(handle) {
+        if let Some(region) = self.slab.get_mut(handle) {
             *region = Region::default();
-            self.0.release(handle);
+            self.slab.release(handle);
+            self.suspended.remove(&handle.index());
         }
     }
 
     pub fn count(&self) -> usize {
-        self.0.in_use() - 1
+        self.slab.in_use() - 1
     }
 
     pub fn contains(&self, handle: Handle) -> bool {
-        handle.index() != 0 && self.0.get(handle).is_some()
+        handle.index() != 0 && self.slab.get(handle).is_some()
     }
 
     pub fn get(&self, handle: Handle) -> Option<&Region> {
-        self.0.get(handle)
+        self.slab.get(handle)
     }
 
+    /// It also ends a suspension.
     pub fn set_keys(&mut self, handle: Handle, keys: Keys) {
-        if let Some(region) = self.0.get_mut(handle) {
+        if let Some(region) = self.slab.get_mut(handle) {
             region.keys = keys;
+            if let Some(Suspended { len, .. }) = self.suspended.remove(&handle.index()) {
+                region.len = len;
+            }
+        }
+    }
+
+    /// Refuses its buffers with `reason`, until it has keys again.
+    pub fn suspend(&mut self, handle: Handle, reason: Error) {
+        if let Some(region) = self.slab.get_mut(handle) {
+            let earlier = self.suspended.get(&handle.index()).map(|earlier| earlier.len);
+            let len = earlier.unwrap_or(std::mem::take(&mut region.len));
+            self.suspended.insert(handle.index(), Suspended { len, reason });
         }
     }
 
     #[inline(always)]
     pub fn of(&self, buffer: &Buffer) -> &Region {
-        &self.0[buffer.region as usize]
+        &self.slab[buffer.region as usize]
     }
 
     /// A buffer that lies inside its registration, with that registration.
     #[inline(always)]
     pub fn find(&self, handle: Handle, address: u64, len: u32) -> Option<(Buffer, &Region)> {
-        let region = self.0.get(handle)?;
+        let region = self.slab.get(handle)?;
         let end = address.wrapping_sub(region.address).checked_add(len.into())?;
         (end <= region.len).then_some((Buffer { address, len, region: handle.index() as u32 }, region))
     }
@@ -100,11 +126,14 @@ impl Regions {
     #[cold]
     #[inline(never)]
     fn check_outside(&self, handle: Handle, address: u64, len: u32) -> Result<&Region> {
-        let region = self.0.get(handle);
+        let region = self.slab.get(handle);
         Err(match region {
-            _ if len == 0 && (handle.is_null() || region.is_some()) => return Ok(&self.0[0]),
+            _ if len == 0 && (handle.is_null() || region.is_some()) => return Ok(&self.slab[0]),
             _ if address == 0 => error!(InvalidArgument, "the buffer is NULL but its size is {len} bytes"),
             None => unknown_handle(handle),
+            Some(_) if self.suspended.contains_key(&handle.index()) => {
+                self.suspended[&handle.index()].reason.clone()
+            }
             Some(region) => error!(
                 InvalidArgument,
                 "the buffer of {len} bytes at {address:#x} lies outside its registration of {} bytes at {:#x}",
@@ -121,7 +150,7 @@ impl Regions {
     }
 
     pub fn on_gpu(&self) -> impl Iterator<Item = &Region> {
-        self.0.iter().map(|(_, region)| region).filter(|region| region.on_gpu && region.len > 0)
+        self.slab.iter().map(|(_, region)| region).filter(|region| region.on_gpu && region.len > 0)
     }
 }
 

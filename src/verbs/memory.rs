@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rdma_sys::{ibv_access_flags as Flags, ibv_mr, ibv_pd};
 
 use super::{Association, Context, Handle, memlock_limit};
-use crate::error::{Result, error};
+use crate::error::{Cause, Error, Result, error};
 use crate::observe::leaks::{self, Kind};
 
 static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -47,9 +47,8 @@ pub struct DmaBuf {
 impl DmaBuf {
     /// Duplicates `fd`. `offset` is that of `addr` if the two agree within a page, and otherwise that of `addr`'s page.
     pub fn duplicate(fd: RawFd, offset: u64, addr: usize) -> Result<Self> {
-        // SAFETY: neither call touches memory, and a new descriptor has no other owner.
-        let (page, fd) = unsafe {
-            let page = libc::sysconf(libc::_SC_PAGESIZE) as u64;
+        // SAFETY: the call touches no memory, and a new descriptor has no other owner.
+        let fd = unsafe {
             let copy = libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, 0);
             if copy < 0 {
                 let cause = io::Error::last_os_error();
@@ -60,15 +59,29 @@ impl DmaBuf {
                     }
                 });
             }
-            (page, OwnedFd::from_raw_fd(copy))
+            OwnedFd::from_raw_fd(copy)
         };
-        Ok(Self { fd, origin: origin(addr as u64, offset, page) })
+        Ok(Self { fd, origin: origin(addr as u64, offset, page_size() as u64) })
     }
 }
 
 fn origin(addr: u64, offset: u64, page: u64) -> u64 {
     let at_offset = if offset % page == addr % page { addr } else { addr - addr % page };
     at_offset.wrapping_sub(offset)
+}
+
+fn page_size() -> usize {
+    // SAFETY: the call touches no memory.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// Whether part of a range is not mapped.
+fn has_gap(addr: usize, len: usize) -> bool {
+    let in_page = addr % page_size();
+    // SAFETY: with this flag the call only checks the range.
+    let code =
+        unsafe { libc::msync((addr - in_page) as *mut c_void, len.saturating_add(in_page), libc::MS_ASYNC) };
+    code != 0 && io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM)
 }
 
 /// A memory region, addressed by virtual addresses. Whoever hands out its keys must keep the memory valid.
@@ -109,24 +122,28 @@ impl Mr {
             }
         });
         raw.map(|raw| Self::adopt(pd, raw, len)).map_err(|cause| {
-            let remedy = match cause.raw_os_error() {
-                Some(libc::EFAULT) => {
+            // Fork protection meets a gap first, and gives `ENOMEM`.
+            let (reason, remedy) = if cause.raw_os_error() == Some(libc::EFAULT) || has_gap(addr, len) {
+                (
+                    Cause::BadAddress,
                     "Check that the whole range is mapped, and writable if it receives. GPU memory also needs a \
-                     working peer-memory module"
-                }
-                _ => {
+                     working peer-memory module",
+                )
+            } else {
+                (
+                    Cause::System,
                     "Raise the limit with `ulimit -l unlimited` where the ranks start (Docker: --ulimit memlock=-1; \
-                     systemd: LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK"
-                }
+                     systemd: LimitMEMLOCK=infinity), or grant CAP_IPC_LOCK",
+                )
             };
-            pd.association.explain(error!(
-                System,
+            let text = format!(
                 "cannot register {len} bytes at {addr:#x} on {}: {cause}. The memlock limit is {}, and Keel has \
                  pinned {} bytes so far. {remedy}",
                 pd.context.name,
                 memlock_limit(),
                 PINNED_BYTES.load(Relaxed)
-            ))
+            );
+            pd.association.explain(Error::caused_by(reason, text))
         })
     }
 
@@ -165,6 +182,10 @@ impl Mr {
     #[inline]
     pub fn rkey(&self) -> u32 {
         self.rkey
+    }
+
+    pub(crate) fn pd(&self) -> &Arc<Pd> {
+        &self.pd
     }
 
     /// Whether its device has been reset or removed under it.

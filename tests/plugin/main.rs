@@ -37,4 +37,5 @@ mod staging;
 mod standbys;
 mod transfers;
 mod traps;
+mod unmapped;
 mod verbs_calls;

@@ -33,6 +33,20 @@ impl Buffer {
         Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(mapping) }
     }
 
+    /// Host memory that the caller has mapped.
+    ///
+    /// # Safety
+    /// The `size` bytes at `data` must be mapped whenever the buffer's bytes are used.
+    pub unsafe fn mapped(data: *mut u8, size: usize) -> Self {
+        Self {
+            data: Raw(data.cast()),
+            host_view: Raw(data.cast()),
+            size,
+            kind: PTR_HOST,
+            _owner: Arc::new(()),
+        }
+    }
+
     /// GPU memory at `data`, which the CPU reaches at `host_view`.
     ///
     /// # Safety

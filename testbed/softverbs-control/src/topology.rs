@@ -65,6 +65,9 @@ pub struct Device {
     pub max_inline: u32,
     pub ece: bool,
     pub dma_buf: bool,
+    /// Its driver has no peer-memory interface, so `ibv_reg_mr` gives `EFAULT` for GPU memory.
+    #[serde(default)]
+    pub lacks_peer_memory: bool,
     /// Whether the context is a `verbs_context`, which alone reports XDR in `active_speed_ex`.
     pub extended_context: bool,
     /// Whether `ibv_query_port_speed` answers.
@@ -276,6 +279,7 @@ impl Device {
             max_inline: 828,
             ece: true,
             dma_buf: true,
+            lacks_peer_memory: false,
             extended_context: true,
             port_speed_verb: true,
             flushes_late: false,

@@ -11,7 +11,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::MmapRaw;
 use softverbs_control::GpuAllocation;
@@ -26,6 +26,8 @@ pub const PAGE: u64 = 4096;
 pub struct GpuHeap {
     allocations: Mutex<BTreeMap<u64, (File, Arc<GpuMemory>)>>,
     selected: Mutex<Option<usize>>,
+    /// The allocations that were freed under an MR, by address.
+    freed: Mutex<Vec<(u64, Weak<GpuMemory>)>>,
 }
 
 pub struct GpuMemory {
@@ -74,7 +76,18 @@ impl GpuHeap {
 
     /// The memory itself lasts until its MRs are gone.
     pub fn free(&self, address: u64) {
-        lock(&self.allocations).remove(&address);
+        let memory = lock(&self.allocations).remove(&address).map(|(_, memory)| Arc::downgrade(&memory));
+        let mut freed = lock(&self.freed);
+        freed.extend(memory.map(|memory| (address, memory)));
+        freed.retain(|(_, memory)| memory.strong_count() > 0);
+    }
+
+    /// Whether an address is in an allocation that only its MRs still keep.
+    pub fn was_freed(&self, address: u64) -> bool {
+        let holds = |(start, memory): &(u64, Weak<GpuMemory>)| {
+            memory.upgrade().is_some_and(|memory| address.wrapping_sub(*start) < memory.len)
+        };
+        lock(&self.freed).iter().any(holds)
     }
 
     /// The allocation that holds an address, and the offset in it.

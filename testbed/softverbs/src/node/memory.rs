@@ -72,11 +72,12 @@ impl Pd {
         let backing = match node.process.gpu.find(address) {
             Some((memory, offset)) => {
                 require(node.dir.topology.peer_memory != PeerMemory::None, EFAULT)?;
+                require(!self.context.nic.spec.lacks_peer_memory, EFAULT)?;
                 require(offset + len <= memory.len, EFAULT)?;
                 Backing { base: memory.base() + offset, gpu: Some(memory), dma_buf_offset: None }
             }
             None => {
-                require(is_mapped(address, len), EFAULT)?;
+                require(is_mapped(address, len) && !node.process.gpu.was_freed(address), EFAULT)?;
                 Backing { base: address, gpu: None, dma_buf_offset: None }
             }
         };
