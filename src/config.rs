@@ -148,6 +148,8 @@ settings! {
     verbs_lib: Option<PathBuf> = "NCCL_IBVERBS_LIB", "", Optional(Text("a path"));
     /// Skips the read that flushes received data into GPU memory.
     gdr_flush_disable: bool = "NCCL_GDR_FLUSH_DISABLE", "0", Switch;
+    /// On AMD GPUs, registers receive buffers without relaxed ordering, so that a flush is safe.
+    amd_strict_ordering: bool = "RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "1", Switch;
     /// The interfaces for control links, with `^` and `=` as in `NCCL_IB_HCA`. Unset: chosen as NCCL does.
     socket_ifname: Option<NameFilter> = "NCCL_SOCKET_IFNAME", "", Optional(filter::Interfaces);
     /// Restricts control links to one address family.

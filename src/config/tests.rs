@@ -139,7 +139,7 @@ fn only_the_variables_of_the_replaced_transports_are_said_to_have_no_effect() {
         ("RCCL_AINIC_ROCE", "replaces RCCL's"),
         ("RCCL_CTS_OFFLOAD_ENABLED", "replaces RCCL's"),
         ("RCCL_IB_QPS_PER_P2P", "replaces RCCL's"),
-        ("RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", "replaces RCCL's"),
+        ("RCCL_GDR_FLUSH_GPU_MEM", "replaces RCCL's"),
         ("RCCL_FORCE_ENABLE_GDRDMA", "replaces RCCL's"),
         ("RCCL_IB_HCA", "did you mean NCCL_IB_HCA?"),
         ("NCCL_IB_RESILIENCY_PORT_FAILOVER", "own failover"),

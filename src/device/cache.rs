@@ -11,6 +11,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use smallvec::SmallVec;
 
+use super::gpu::GpuOrdering;
 use super::nic::Nic;
 use super::ranges::RangeMap;
 use crate::error::{Cause, Result, error};
@@ -47,6 +48,7 @@ pub(super) struct Cache {
     index: Mutex<Index>,
     peer_memory: bool,
     dma_buf: bool,
+    gpu_ordering: GpuOrdering,
 }
 
 #[derive(Default)]
@@ -81,8 +83,8 @@ pub struct Registration {
 }
 
 impl Cache {
-    pub fn new(peer_memory: bool, dma_buf: bool) -> Arc<Self> {
-        Arc::new(Self { index: Mutex::default(), peer_memory, dma_buf })
+    pub fn new(peer_memory: bool, dma_buf: bool, gpu_ordering: GpuOrdering) -> Arc<Self> {
+        Arc::new(Self { index: Mutex::default(), peer_memory, dma_buf, gpu_ordering })
     }
 
     pub fn register(self: &Arc<Self>, request: Request) -> Result<Registration> {
@@ -154,12 +156,14 @@ fn no_dma_buf(what: &str) -> crate::error::Error {
 impl Region {
     fn register(&self, nic: &Nic, range: &Range<usize>) -> Result<Arc<Mr>> {
         let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let access = nic.ordering
-            | match (self.rights, self.kind) {
-                (Rights::Send, _) => Access::LOCAL_READ,
-                (Rights::Receive, MemoryKind::Host) => writable,
-                (Rights::Receive, MemoryKind::Gpu) => writable | Access::REMOTE_READ,
-            };
+        let access = match (self.rights, self.kind, self.cache.gpu_ordering) {
+            (Rights::Send, ..) => Access::LOCAL_READ | nic.ordering,
+            (Rights::Receive, MemoryKind::Host, _) => writable | nic.ordering,
+            (Rights::Receive, MemoryKind::Gpu, GpuOrdering::AsForHost) => {
+                writable | Access::REMOTE_READ | nic.ordering
+            }
+            (Rights::Receive, MemoryKind::Gpu, GpuOrdering::Strict) => writable | Access::REMOTE_READ,
+        };
         let mr = match &self.dma_buf {
             Some(_) if !nic.dma_buf => Err(no_dma_buf(&nic.name)),
             Some(buffer) => Mr::from_dma_buf(&nic.pd()?, buffer, range.start, range.len(), access),
@@ -255,7 +259,7 @@ mod tests {
 
     #[test]
     fn only_contained_ranges_of_the_same_kind_and_enough_rights_hit() {
-        let cache = Cache::new(true, true);
+        let cache = Cache::new(true, true, GpuOrdering::AsForHost);
         let id = |request| cache.register(request).unwrap().region_id();
         let whole = cache.register(request(100..200)).unwrap();
         assert_eq!(id(request(100..200)), whole.region_id());
@@ -268,7 +272,7 @@ mod tests {
 
     #[test]
     fn a_region_is_findable_only_while_all_of_it_is_held() {
-        let cache = Cache::new(false, false);
+        let cache = Cache::new(false, false, GpuOrdering::AsForHost);
         let hold = |range| cache.register(request(range)).unwrap();
         let narrow = hold(120..130);
         let (wide, twin, part) = (hold(100..200), hold(100..200), hold(150..160));
@@ -283,8 +287,12 @@ mod tests {
 
     #[test]
     fn what_the_host_cannot_do_is_refused() {
-        let refusal =
-            |request| Cache::new(false, false).register(request).err().map(|error| error.to_string());
+        let refusal = |request| {
+            Cache::new(false, false, GpuOrdering::AsForHost)
+                .register(request)
+                .err()
+                .map(|error| error.to_string())
+        };
         let gpu = Request { kind: MemoryKind::Gpu, ..request(100..200) };
         assert!(refusal(gpu).unwrap().contains("nvidia_peermem"));
         assert!(refusal(Request { dma_buf: Some((0, 0)), ..gpu }).unwrap().contains("dma-buf"));
@@ -298,7 +306,9 @@ mod tests {
         nix::fcntl::fcntl(&reader, nix::fcntl::F_SETFL(nix::fcntl::OFlag::O_NONBLOCK)).unwrap();
         let is_closed = || std::io::Read::read(&mut &reader, &mut [0]).is_ok();
         let dma_buf = Some((writer.as_raw_fd(), 0));
-        let held = Cache::new(false, true).register(Request { dma_buf, ..request(100..200) }).unwrap();
+        let held = Cache::new(false, true, GpuOrdering::AsForHost)
+            .register(Request { dma_buf, ..request(100..200) })
+            .unwrap();
         drop(writer);
         assert!(!is_closed());
         drop(held);

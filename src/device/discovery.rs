@@ -7,6 +7,7 @@ use log::warn;
 
 use super::Conventions;
 use super::diagnosis::{self, Reason};
+use super::gpu::GpuOrdering;
 use super::nic::{Candidate, Nic};
 use super::sysfs::{self, DeviceDir};
 use super::topo_file::TopoFile;
@@ -25,6 +26,7 @@ pub(super) struct Discovered {
     /// How many of the NICs, from the first on, NCCL sees.
     pub physical: usize,
     pub peer_memory: bool,
+    pub gpu_ordering: GpuOrdering,
 }
 
 /// The devices and ports that verbs and sysfs show, usable or not.
@@ -254,6 +256,7 @@ impl Survey {
             .map(|(index, found)| Nic::new(index, found, &config, conventions));
         let nics = nics.map(Arc::new).collect();
         Ok(Discovered {
+            gpu_ordering: GpuOrdering::detect(&config, &root),
             config,
             nics,
             physical: active.min(MAX_PHYSICAL),

@@ -8,6 +8,7 @@ mod conventions;
 mod diagnosis;
 mod discovery;
 mod gid;
+mod gpu;
 mod intern;
 mod netns;
 mod nic;
@@ -63,7 +64,8 @@ impl Devices {
     }
 
     pub(crate) fn following(survey: Survey, conventions: Conventions) -> Result<Self> {
-        let discovery::Discovered { config, nics, physical, peer_memory } = survey.finish(conventions)?;
+        let discovery::Discovered { config, nics, physical, peer_memory, gpu_ordering } =
+            survey.finish(conventions)?;
         let offered = offer::physical(&nics[..physical], &config, peer_memory);
         let mut contexts: Vec<Arc<Context>> = Vec::new();
         for nic in &nics {
@@ -71,7 +73,7 @@ impl Devices {
                 contexts.push(nic.context.clone());
             }
         }
-        let cache = Cache::new(peer_memory, nics.iter().any(|nic| nic.dma_buf));
+        let cache = Cache::new(peer_memory, nics.iter().any(|nic| nic.dma_buf), gpu_ordering);
         Ok(Self {
             config,
             nics,

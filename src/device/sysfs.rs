@@ -16,6 +16,7 @@ const PEER_MEMORY_MODULES: [&str; 6] = [
     "kernel/memory_peers/amdkfd",
     "memory_peers/amdkfd",
 ];
+const AMD_GPU_DRIVER: &str = "class/kfd/kfd";
 
 /// `ROOT/class/infiniband/NAME`. The name may change at a reset.
 pub(super) struct DeviceDir(RwLock<PathBuf>);
@@ -116,7 +117,13 @@ pub(super) fn has_peer_memory(root: &Path) -> bool {
         })
     };
     PEER_MEMORY_MODULES.iter().any(|module| root.join(module).join("version").exists())
-        || root.join("class/kfd/kfd").exists() && kernel_offers_it()
+        || root.join(AMD_GPU_DRIVER).exists() && kernel_offers_it()
+}
+
+/// Whether the kernel has ROCm's driver.
+pub(super) fn has_amd_gpu_driver(root: &Path) -> bool {
+    let marks = PEER_MEMORY_MODULES.into_iter().filter(|module| module.ends_with("amdkfd"));
+    marks.chain([AMD_GPU_DRIVER]).any(|mark| root.join(mark).exists())
 }
 
 pub(super) fn read(path: PathBuf) -> Option<String> {

@@ -8,6 +8,7 @@ pub mod exit;
 pub mod fork;
 pub mod hint;
 pub mod interface;
+pub mod libraries;
 pub mod lock;
 pub mod mappings;
 pub mod pages;

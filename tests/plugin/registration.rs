@@ -93,6 +93,35 @@ fn buffers_have_relaxed_ordering_and_control_memory_does_not() {
 }
 
 #[test]
+fn on_amd_gpus_only_receive_buffers_are_strictly_ordered_and_so_a_flush_shows_their_data() {
+    case_on(Topology::infiniband(4).amd_gpus()).run(|rig, net| {
+        let peer = rig.open_peer()?;
+        let pair = peer.pair_with(0, net, 2)?;
+        for memory in Memory::ALL {
+            let (source, target) = rig.allocate_both(&pair, memory, 4096)?;
+            deliver(&pair, &source, &target, 4096, 1)?;
+            let is_relaxed = |held| mrs_of(rig, held)[0].access & RELAXED_ORDERING != 0;
+            assert_eq!((is_relaxed(&source), is_relaxed(&target)), (true, memory == Memory::Host));
+        }
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
+        rig.fabric.link("soft2").down();
+        await_path("soft0 -> soft3");
+        deliver(&pair, &source, &target, 4096, 2)
+    });
+}
+
+#[test]
+fn on_amd_gpus_a_flush_misses_what_was_written_with_relaxed_ordering() {
+    let case = case_on(Topology::infiniband(2).amd_gpus());
+    case.set("RCCL_GDR_FLUSH_GPU_MEM_NO_RELAXED_ORDERING", 0).run(|rig, net| {
+        let pair = net.pair(0, 1)?;
+        let (source, target) = rig.allocate_both(&pair, Memory::Gpu, 4096)?;
+        assert!(deliver(&pair, &source, &target, 4096, 1).is_err() && is_blank(&target, 0..4096));
+        Ok(())
+    });
+}
+
+#[test]
 fn a_pool_is_registered_once_on_each_nic_however_many_comms_share_it() {
     case().run(|rig, net| {
         let (fused, pool) = (net.fuse(&[0, 1])?, Buffer::new(1 << 20));

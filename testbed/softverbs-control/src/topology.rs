@@ -23,6 +23,10 @@ pub struct Topology {
     /// They show in sysfs. GPU memory can be allocated without any.
     #[serde(default)]
     pub gpus: Vec<Gpu>,
+    /// As on AMD's GPUs, a read does not flush what was written with relaxed ordering, unless a strictly ordered write
+    /// to GPU memory waits for the same read.
+    #[serde(default)]
+    pub reads_pass_relaxed_writes: bool,
 }
 
 /// A GPU's place in the host.
@@ -169,6 +173,7 @@ impl Topology {
             devices: (0..devices).map(|index| Device::new(index, link_layer)).collect(),
             peer_memory: PeerMemory::Nvidia,
             gpus: Vec::new(),
+            reads_pass_relaxed_writes: false,
         }
     }
 
@@ -205,6 +210,11 @@ impl Topology {
 
     pub fn peer_memory(self, peer_memory: PeerMemory) -> Self {
         Self { peer_memory, ..self }
+    }
+
+    /// With AMD's peer-memory module, and [`Self::reads_pass_relaxed_writes`].
+    pub fn amd_gpus(self) -> Self {
+        Self { peer_memory: PeerMemory::Amd, reads_pass_relaxed_writes: true, ..self }
     }
 
     /// The value for [`FABRIC_VARIABLE`].

@@ -16,6 +16,7 @@ pub const LOCAL_WRITE: u32 = ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0;
 pub const REMOTE_WRITE: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
 pub const REMOTE_READ: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_READ.0;
 const REMOTE_ATOMIC: u32 = ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0;
+const RELAXED_ORDERING: u32 = 1 << 20;
 
 #[repr(C)]
 pub struct Pd {
@@ -195,6 +196,21 @@ pub fn flush_writes_of(nic: &Nic) {
         .values()
         .filter(|mr| std::ptr::eq(mr.pd.context.nic, nic))
         .for_each(|mr| mr.flush());
+}
+
+/// Makes visible what a read of GPU memory through a device pushes ahead of it.
+pub fn flush_by_read(nic: &Nic) {
+    let is_ordered = || {
+        let is_strict_write = |mr: &Arc<Mr>| {
+            std::ptr::eq(mr.pd.context.nic, nic)
+                && mr.info.access & RELAXED_ORDERING == 0
+                && mr.slot().unflushed.load(SeqCst) != 0
+        };
+        lock(&nic.node.objects).mrs_needing_flush.values().any(is_strict_write)
+    };
+    if !nic.node.dir.topology.reads_pass_relaxed_writes || is_ordered() {
+        flush_writes_of(nic);
+    }
 }
 
 fn is_mapped(address: u64, len: u64) -> bool {

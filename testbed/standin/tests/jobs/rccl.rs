@@ -1,5 +1,7 @@
 //! RCCL, which loads `librccl-net-keel.so` and takes its v6 table.
 
+use softverbs_control::{FABRIC_VARIABLE, LinkLayer, Topology};
+
 use crate::job::Job;
 
 /// This release drops what its proxy has not yet sent when a communicator is destroyed, on any transport.
@@ -31,6 +33,16 @@ fn data_is_right_only_if_flushed() {
     let job = Job::needing_flush("--rccl");
     job.passes_on_both(SIZES);
     job.env("NCCL_GDR_FLUSH_DISABLE", "1").run("keel", SIZES).assert_failed().assert_says("is wrong");
+}
+
+/// This release's own transport flushes with a plain read.
+#[test]
+fn data_is_right_where_a_read_passes_relaxed_writes() {
+    let fabric = Topology::hgx(LinkLayer::InfiniBand).amd_gpus().start();
+    let job = Job::needing_flush("--rccl").env(FABRIC_VARIABLE, &fabric.topology().encode());
+    let steps = "init all-reduce=100000 barrier destroy";
+    job.run("IB", steps).assert_failed().assert_says("is wrong");
+    job.run("keel", steps).assert_passed();
 }
 
 #[test]

@@ -154,7 +154,7 @@ impl<'a> Attempt<'a> {
         let (is_gpu, port) = (mr.gpu.load(Relaxed), usize::from(responder.slot.port.load(Relaxed)));
         let window = Window { responder, copy_slot, mr, lkey };
         if work.opcode == Opcode::Read && is_gpu && responder.peer.is_local {
-            node.nics().iter().filter(|nic| nic.port_ids.contains(&port)).for_each(memory::flush_writes_of);
+            node.nics().iter().filter(|nic| nic.port_ids.contains(&port)).for_each(memory::flush_by_read);
         }
         for (segment, &address) in work.segments().iter().zip(&local.addresses) {
             let len = u64::from(segment.length);
