@@ -116,6 +116,9 @@ settings! {
     ar_threshold: usize = "NCCL_IB_AR_THRESHOLD", "8192", Converted(Bytes(0), |n| if n == -2 { 8192 } else { n.max(0) });
     /// Registers buffers with PCIe relaxed ordering, where libibverbs offers it.
     pci_relaxed_ordering: bool = "NCCL_IB_PCI_RELAXED_ORDERING", "2", Converted(Switch, |n| matches!(n, 1 | 2).into());
+    /// Reaches GPU memory through an mlx5 NIC's data-direct function, where it has one. 1 offers such a port as `NAME_dma`,
+    /// and 2 also under its own name, without data-direct.
+    data_direct: u8 = "NCCL_IB_DATA_DIRECT", "1", Converted(Int(0, 2), |n| (n > 0).into());
     /// Puts small writes from host memory inside the work request. NCCL's own default is 0.
     use_inline: bool = "NCCL_IB_USE_INLINE", "1", Switch;
     /// Negotiates vendor options (enhanced connection establishment) where the NICs support it.

@@ -36,6 +36,7 @@ impl Properties for ncclNetProperties_v12_t {
         let bit = |supported, kind: u32| if supported { kind as c_int } else { 0 };
         let devs = std::array::from_fn(|at| device.members.get(at).map_or(0, |nic| nic.index as c_int));
         let pci_path = if release::wants_function_paths() { device.function_path } else { device.pci_path };
+        let has_data_direct = device.members.iter().any(|nic| nic.data_direct);
         Self {
             name: device.name.as_ptr().cast_mut(),
             pciPath: pci_path.as_ptr().cast_mut(),
@@ -44,7 +45,7 @@ impl Properties for ncclNetProperties_v12_t {
                 | bit(device.gpu_direct, NCCL_PTR_CUDA)
                 | bit(device.dma_buf, NCCL_PTR_DMABUF),
             regIsGlobal: 1,
-            forceFlush: 0,
+            forceFlush: (has_data_direct && release::forces_data_direct_flush()).into(),
             speed: device.speed,
             port: device.port,
             latency: 0.0,

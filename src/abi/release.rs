@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use libloading::os::unix::{Library, RTLD_NOW};
 
 use super::nccl::{self, ncclDebugLogger_t, ncclResult_t};
-use crate::device::{AcrossNuma, Conventions, LineSize, MixedCards};
+use crate::device::{AcrossNuma, Conventions, DataDirect, LineSize, MixedCards};
 
 /// The caller's release, as `ncclGetVersion` gives it: 2.27.3 is 22703.
 static RELEASE: AtomicI32 = AtomicI32::new(0);
@@ -55,6 +55,11 @@ pub fn conventions() -> Conventions {
         keeps_verbs_order: nccl_release().is_some_and(|release| release < 22907),
         reads_pkey_value: release() >= 23200,
         ll128_lines: ll128_lines(),
+        data_direct: match release() {
+            ..22703 => DataDirect::Never,
+            22703..22706 => DataDirect::AlwaysTwice,
+            22706.. => DataDirect::AsSet,
+        },
     }
 }
 
@@ -77,6 +82,11 @@ pub fn mixed_cards() -> MixedCards {
 /// In 2.24 to 2.26, NCCL's own transport reports each PCI function's path, and otherwise the card's.
 pub fn wants_function_paths() -> bool {
     (22400..22700).contains(&release())
+}
+
+/// Whether a data-direct NIC must ask for flushes. In 2.32, NCCL's own transport leaves that to the topology.
+pub fn forces_data_direct_flush() -> bool {
+    release() < 23200
 }
 
 /// From 2.27, NCCL loses a fused device that it cannot place in the PCI tree, and its members with it.

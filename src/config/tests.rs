@@ -144,7 +144,6 @@ fn only_the_variables_of_the_replaced_transports_are_said_to_have_no_effect() {
         ("RCCL_IB_HCA", "did you mean NCCL_IB_HCA?"),
         ("NCCL_IB_RESILIENCY_PORT_FAILOVER", "own failover"),
         ("NCCL_IB_RAIL_POLICY", "lists the variables"),
-        ("NCCL_IB_DATA_DIRECT", "lists the variables"),
         ("NCCL_IB_EVENT_BASED_LB", "lists the variables"),
     ] {
         let warnings = with(name, "1").warnings;

@@ -58,9 +58,16 @@ struct Index {
     last_id: u64,
 }
 
-/// A region's MRs, each with its NIC's index, and `None` while it is being registered. The first is stored inline, which
+/// The PCI function through which an MR reaches its memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Function {
+    Ordinary,
+    DataDirect,
+}
+
+/// A region's MRs, each with its NIC's index and function, and `None` while it is being registered. The first is stored inline, which
 /// saves a look-up a cache miss.
-type MrsByNic = SmallVec<[(usize, Option<Weak<Mr>>); 1]>;
+type MrsByNic = SmallVec<[((u8, Function), Option<Weak<Mr>>); 1]>;
 
 /// A range of memory that one or more registrations share.
 struct Region {
@@ -154,7 +161,7 @@ fn no_dma_buf(what: &str) -> crate::error::Error {
 }
 
 impl Region {
-    fn register(&self, nic: &Nic, range: &Range<usize>) -> Result<Arc<Mr>> {
+    fn register(&self, nic: &Nic, function: Function, range: &Range<usize>) -> Result<Arc<Mr>> {
         let writable = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
         let access = match (self.rights, self.kind, self.cache.gpu_ordering) {
             (Rights::Send, ..) => Access::LOCAL_READ | nic.ordering,
@@ -166,6 +173,9 @@ impl Region {
         };
         let mr = match &self.dma_buf {
             Some(_) if !nic.dma_buf => Err(no_dma_buf(&nic.name)),
+            Some(buffer) if function == Function::DataDirect => {
+                Mr::through_data_direct(&nic.pd()?, buffer, range.start, range.len(), access)
+            }
             Some(buffer) => Mr::from_dma_buf(&nic.pd()?, buffer, range.start, range.len(), access),
             // SAFETY: the caller of `regMr` gave the range to the NIC, until its `deregMr`.
             None => unsafe { Mr::register(&nic.pd()?, range.start, range.len(), access) },
@@ -191,9 +201,31 @@ impl Registration {
     /// If the region can no longer be registered, because part of it was freed, the MR covers only this holder's
     /// range. So each holder asks for its own.
     pub fn on(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
-        let region = &self.region;
+        self.through(nic, self.usual_function(nic))
+    }
+
+    /// As [`Self::on`], for a NIC that is far from the GPU in any case. Its data-direct function is beside another GPU,
+    /// and if that refuses the memory, the ordinary one may still reach it.
+    pub(crate) fn on_far(&self, nic: &Arc<Nic>) -> Result<Arc<Mr>> {
+        self.on(nic).or_else(|error| match self.usual_function(nic) {
+            Function::DataDirect => self.through(nic, Function::Ordinary),
+            Function::Ordinary => Err(error),
+        })
+    }
+
+    fn usual_function(&self, nic: &Nic) -> Function {
+        if nic.data_direct && self.region.dma_buf.is_some() {
+            Function::DataDirect
+        } else {
+            Function::Ordinary
+        }
+    }
+
+    #[inline]
+    fn through(&self, nic: &Nic, function: Function) -> Result<Arc<Mr>> {
+        let (region, place) = (&self.region, (nic.index as u8, function));
         let mut mrs = region.mrs.lock();
-        while let Some(at) = mrs.iter().position(|(index, _)| *index == nic.index) {
+        while let Some(at) = mrs.iter().position(|(known, _)| *known == place) {
             match mrs[at].1.as_ref().map(Weak::upgrade) {
                 Some(Some(mr)) if !mr.is_lost() => return Ok(mr),
                 Some(_) => drop(mrs.swap_remove(at)),
@@ -201,10 +233,11 @@ impl Registration {
             }
         }
         // Registering can block, and only those who want this NIC too may wait for it.
-        mrs.push((nic.index, None));
-        let result = MutexGuard::unlocked(&mut mrs, || contain(|| region.register(nic, &region.range)));
-        mrs.retain(|(index, _)| *index != nic.index);
-        mrs.extend(result.iter().map(|mr| (nic.index, Some(Arc::downgrade(mr)))));
+        mrs.push((place, None));
+        let result =
+            MutexGuard::unlocked(&mut mrs, || contain(|| region.register(nic, function, &region.range)));
+        mrs.retain(|(known, _)| *known != place);
+        mrs.extend(result.iter().map(|mr| (place, Some(Arc::downgrade(mr)))));
         drop(mrs);
         region.registered.notify_all();
         match result {
@@ -212,7 +245,7 @@ impl Registration {
                 if self.range != region.range
                     && (error.cause() == Cause::BadAddress || region.whole_holders.load(Relaxed) == 0) =>
             {
-                region.register(nic, &self.range)
+                region.register(nic, function, &self.range)
             }
             result => result,
         }

@@ -8,6 +8,19 @@ pub(crate) struct Conventions {
     /// This NCCL reads `NCCL_IB_PKEY_VALUE`. Under one that does not, a bad value must not stop the job.
     pub reads_pkey_value: bool,
     pub ll128_lines: LineSize,
+    pub data_direct: DataDirect,
+}
+
+/// How a port that has mlx5 data-direct is offered, unless `NCCL_IB_DATA_DIRECT` is 0.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum DataDirect {
+    /// The caller would neither map GPU memory for it nor flush.
+    Never,
+    /// Once without it, and once with it.
+    AlwaysTwice,
+    /// Twice only if the setting is 2.
+    #[default]
+    AsSet,
 }
 
 /// The size of the lines in which the caller's GPU takes LL128.

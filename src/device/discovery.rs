@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use log::warn;
 
-use super::Conventions;
 use super::diagnosis::{self, Reason};
 use super::gpu::GpuOrdering;
 use super::nic::{Candidate, Nic};
 use super::sysfs::{self, DeviceDir};
 use super::topo_file::TopoFile;
+use super::topology::PciLocation;
+use super::{Conventions, DataDirect};
 use crate::config::Config;
 use crate::error::{Result, error};
-use crate::verbs::{Library, Listed, Pd};
+use crate::verbs::{Context, Library, Listed, Pd};
 
 /// The most ports that NCCL is offered. Further ones only serve failover.
 const MAX_PHYSICAL: usize = 32;
@@ -174,7 +175,7 @@ impl Survey {
                 return self.add_fault(&device.name, reason);
             }
         };
-        let mut dma_buf = None;
+        let (mut dma_buf, mut data_direct) = (None, None);
         for port in 1..=context.ports {
             self.seen.push((device.name.clone(), port));
             let label = format!("{}:{port}", device.name);
@@ -202,10 +203,8 @@ impl Survey {
             let dir = DeviceDir::new(&device.sysfs);
             let dma_buf =
                 *dma_buf.get_or_insert_with(|| Pd::new(context).is_ok_and(|pd| pd.supports_dma_buf()));
-            let location = match &self.topo_file {
-                Ok(file) => dir.location().described_by(file, self.config.merge_vfs),
-                Err(_) => dir.location(),
-            };
+            let data_direct = data_direct.get_or_insert_with(|| self.data_direct_function(context)).clone();
+            let location = self.described(dir.location());
             self.found.push(Candidate {
                 context: context.clone(),
                 port,
@@ -214,8 +213,22 @@ impl Survey {
                 dma_buf,
                 dir,
                 location,
+                data_direct,
             });
         }
+    }
+
+    fn described(&self, location: PciLocation) -> PciLocation {
+        match &self.topo_file {
+            Ok(file) => location.described_by(file, self.config.merge_vfs),
+            Err(_) => location,
+        }
+    }
+
+    fn data_direct_function(&self, context: &Arc<Context>) -> Option<PciLocation> {
+        let path = (self.config.data_direct > 0).then(|| context.data_direct_path())??;
+        let works = Pd::new(context).is_ok_and(|pd| pd.supports_data_direct());
+        works.then(|| self.described(sysfs::function_at(&self.root.join(path))))
     }
 
     /// Logs the warnings, and numbers the usable ports.
@@ -233,7 +246,9 @@ impl Survey {
         if !self.faults.is_empty() {
             warn!("some RDMA devices are not usable. {}", self.faults().join(". "));
         }
-        let Self { config, root, mut found, .. } = self;
+        let Self { config, root, found, .. } = self;
+        let offers = |candidate| with_and_without_data_direct(candidate, &config, conventions.data_direct);
+        let mut found: Vec<_> = found.into_iter().flat_map(offers).collect();
         let active = found.iter().filter(|candidate| candidate.state.active).count();
         if active > MAX_PHYSICAL {
             warn!(
@@ -263,6 +278,17 @@ impl Survey {
             peer_memory: sysfs::has_peer_memory(&root),
         })
     }
+}
+
+/// The one or two NICs that a port becomes.
+fn with_and_without_data_direct(port: Candidate, config: &Config, convention: DataDirect) -> Vec<Candidate> {
+    if port.data_direct.is_none() || convention == DataDirect::AsSet && config.data_direct == 1 {
+        return vec![port];
+    }
+    let (context, dir, location) =
+        (port.context.clone(), DeviceDir::new(&port.dir.path()), port.location.clone());
+    let without = Candidate { context, dir, location, data_direct: None, ..port };
+    if convention == DataDirect::Never { vec![without] } else { vec![without, port] }
 }
 
 /// Fails without a few free descriptors. NICs would then seem broken, and the job would start on what was left.

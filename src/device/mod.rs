@@ -28,7 +28,7 @@ pub use self::arp::ArpFlux;
 pub use self::blocks::{ControlBlock, Exposure};
 use self::cache::Cache;
 pub use self::cache::{MemoryKind, Registration, Request, Rights};
-pub(crate) use self::conventions::{AcrossNuma, Conventions, LineSize, MixedCards};
+pub(crate) use self::conventions::{AcrossNuma, Conventions, DataDirect, LineSize, MixedCards};
 pub use self::discovery::{MAX_NICS, Survey};
 pub(crate) use self::gid::MAX_ADDRESSES;
 pub use self::nic::Nic;

@@ -31,12 +31,14 @@ pub(super) struct Candidate {
     pub dma_buf: bool,
     pub dir: DeviceDir,
     pub location: PciLocation,
+    /// Its data-direct function, if it has one and is to use it.
+    pub data_direct: Option<PciLocation>,
 }
 
 pub struct Nic {
     /// The position in [`super::Devices::nics`].
     pub index: usize,
-    /// The device's name, with `_p2` and so on for ports after the first.
+    /// The device's name, with `_p2` and so on for ports after the first, and `_dma` for data-direct.
     pub name: String,
     pub context: Arc<Context>,
     pub port: u8,
@@ -50,6 +52,9 @@ pub struct Nic {
     pub numa_node: Option<u32>,
     pub adaptive_routing: bool,
     pub dma_buf: bool,
+    /// It reaches dma-bufs through an mlx5 data-direct function.
+    pub data_direct: bool,
+    /// The PCI function through which it reaches GPU memory.
     pub(super) location: PciLocation,
     /// The PCI function that the verbs device belongs to.
     pub(super) function: PciLocation,
@@ -100,8 +105,9 @@ impl Nic {
         config: &Arc<Config>,
         conventions: Conventions,
     ) -> Self {
-        let Candidate { context, port, state, link_layer, dma_buf, dir, location } = candidate;
+        let Candidate { context, port, state, link_layer, dma_buf, dir, location, data_direct } = candidate;
         let name = if port == 1 { context.name.clone() } else { format!("{}_p{port}", context.name) };
+        let name = if data_direct.is_some() { name + "_dma" } else { name };
         let gids = context.gids(port, &state, |index| dir.is_roce_v2(port, index));
         let bond = gids.iter().find_map(|gid| dir.bond(port, gid.index));
         let effective = config.query_port_speed.then(|| context.effective_speed(port)).flatten();
@@ -128,8 +134,9 @@ impl Nic {
             adaptive_routing: config.adaptive_routing.unwrap_or(link_layer == LinkLayer::InfiniBand),
             dma_buf,
             context,
-            location,
-            function: dir.location(),
+            data_direct: data_direct.is_some(),
+            location: data_direct.unwrap_or_else(|| location.clone()),
+            function: location,
             ordering: if config.pci_relaxed_ordering { Access::RELAXED_ORDERING } else { Access::LOCAL_READ },
             dir,
             config: config.clone(),
@@ -459,7 +466,11 @@ impl Nic {
 
     /// Whether a GPU reaches `other` as directly as it reaches this NIC.
     pub fn shares_pcie_switch(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.context, &other.context) || self.location.shares_switch(&other.location)
+        let is_one_function =
+            Arc::ptr_eq(&self.context, &other.context) && self.data_direct == other.data_direct;
+        // Data-direct needs a flush, for which NCCL asks only if its own choice has it.
+        is_one_function
+            || self.location.shares_switch(&other.location) && (self.data_direct || !other.data_direct)
     }
 }
 

@@ -45,14 +45,25 @@ pub struct Device<Member = Arc<Nic>> {
     on_pci: bool,
 }
 
+impl Device {
+    /// Whether a GPU reaches `nic` as it reaches the members.
+    pub(crate) fn is_near(&self, nic: &Nic) -> bool {
+        self.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
+    }
+}
+
 /// One device for each of these NICs.
 pub(super) fn physical(nics: &[Arc<Nic>], config: &Config, peer_memory: bool) -> Vec<Arc<Device>> {
     let mut devices: Vec<Arc<Device>> = Vec::new();
     for nic in nics {
         let entry = config.hca.as_ref().and_then(|hca| hca.entry(&nic.context.name, nic.port));
-        let pci_path = intern(&nic.location.card_path(config.merge_vfs));
+        let card = nic.location.card_path(config.merge_vfs);
+        let pci_path = intern(if nic.data_direct { nic.location.path() } else { &card });
         let on_pci = nic.location.pci_id().is_some();
-        let earlier_ports = devices.iter().filter(|earlier| on_pci && earlier.pci_path == pci_path).count();
+        let is_on_card = |earlier: &&Arc<Device>| {
+            on_pci && earlier.members[0].location.card_path(config.merge_vfs) == card
+        };
+        let earlier_ports = devices.iter().filter(is_on_card).count();
         devices.push(Arc::new(Device {
             members: vec![nic.clone()],
             name: intern(&nic.name),

@@ -95,6 +95,12 @@ impl DeviceDir {
     }
 }
 
+/// The place of the PCI function with this directory.
+pub(super) fn function_at(dir: &Path) -> PciLocation {
+    let numa_node = read(dir.join("numa_node")).and_then(|node| node.parse().ok());
+    PciLocation::new(&fs::canonicalize(dir).unwrap_or_else(|_| dir.into()).to_string_lossy(), numa_node)
+}
+
 pub(super) fn device_names(root: &Path) -> Vec<String> {
     names_in(root.join("class/infiniband"))
 }

@@ -100,7 +100,7 @@ impl SessionFactory {
             status: Mutex::default(),
             counters: Mutex::default(),
             peers: self.peers.clone(),
-            memory: Memory::new(role, &limits.registered_bytes, peer.key == self.peers.me.key),
+            memory: Memory::new(role, device, &limits.registered_bytes, peer.key == self.peers.me.key),
             totals: self.totals,
             lease,
             task: Mutex::new(task),

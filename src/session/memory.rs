@@ -11,7 +11,7 @@ use super::reach::Reach;
 use super::registrations::{Entry, Moved, Registrations};
 use super::{Session, flush, staging};
 use crate::comm::{Comm, Use};
-use crate::device::{MemoryKind, Nic, Request, Rights};
+use crate::device::{Device, MemoryKind, Nic, Request, Rights};
 use crate::error::{Result, error};
 use crate::handle::Handle;
 use crate::rdma::fault::PathFault;
@@ -43,13 +43,12 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn new(role: Role, limit: &Arc<Limit>, is_loopback: bool) -> Self {
+    pub fn new(role: Role, device: &Arc<Device>, limit: &Arc<Limit>, is_loopback: bool) -> Self {
         Self {
-            registrations: Mutex::new(Registrations::new(if role == Role::Sender {
-                Mr::lkey
-            } else {
-                Mr::rkey
-            })),
+            registrations: Mutex::new(Registrations::new(
+                if role == Role::Sender { Mr::lkey } else { Mr::rkey },
+                device,
+            )),
             reach: Reach::default(),
             is_loopback,
             limit: limit.clone(),

@@ -33,7 +33,7 @@ struct State {
 
 /// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.
 pub(super) fn is_near(session: &Session, nic: &Nic) -> bool {
-    session.device.members.iter().any(|member| member.index == nic.index || member.shares_pcie_switch(nic))
+    session.device.is_near(nic)
 }
 
 impl Reach {

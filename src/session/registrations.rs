@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::limits::Reservation;
-use crate::device::{Nic, Registration};
+use crate::device::{Device, Nic, Registration};
 use crate::error::{Cause, Error, Result};
 use crate::handle::Handle;
 use crate::rdma::fault::PathFault;
@@ -18,9 +18,16 @@ pub struct Registrations {
     rails: Vec<Arc<Nic>>,
     /// Those of a move that is being prepared.
     next_rails: Vec<Arc<Nic>>,
-    key: fn(&Mr) -> u32,
+    owner: Owner,
     entries: FxHashMap<Handle, Entry>,
     on_gpu: usize,
+}
+
+/// What an entry needs to know of its session.
+struct Owner {
+    key: fn(&Mr) -> u32,
+    /// The one that NCCL chose.
+    device: Arc<Device>,
 }
 
 /// Fields drop in this order, as they must.
@@ -44,22 +51,26 @@ impl Entry {
         Self { mrs: SmallVec::new(), registration, on_gpu, _reservation: reservation }
     }
 
-    /// Its MR on a NIC, which is registered if there is none, or only one from before a reset.
-    fn mr(&mut self, nic: &Arc<Nic>) -> Result<&Mr> {
+    /// Its key on a NIC. It registers there if it has no MR, or only one from before a reset.
+    fn key(&mut self, nic: &Arc<Nic>, owner: &Owner) -> Result<u32> {
+        let register = || match nic.data_direct && !owner.device.is_near(nic) {
+            true => self.registration.on_far(nic),
+            false => self.registration.on(nic),
+        };
         let known = self.mrs.iter().position(|(index, _)| *index == nic.index);
         match known {
-            Some(at) if self.mrs[at].1.is_lost() => self.mrs[at].1 = self.registration.on(nic)?,
+            Some(at) if self.mrs[at].1.is_lost() => self.mrs[at].1 = register()?,
             Some(_) => {}
-            None => self.mrs.push((nic.index, self.registration.on(nic)?)),
+            None => self.mrs.push((nic.index, register()?)),
         }
-        Ok(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1)
+        Ok((owner.key)(&self.mrs[known.unwrap_or(self.mrs.len() - 1)].1))
     }
 
     /// Registers on the NICs of a move.
-    fn keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Moved, PathFault> {
+    fn keys(&mut self, rails: &[Arc<Nic>], owner: &Owner) -> Result<Moved, PathFault> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
-            match self.mr(nic).map(key) {
+            match self.key(nic, owner) {
                 Ok(key) => keys[rail] = key,
                 Err(error) if error.cause() == Cause::BadAddress && self.is_unmapped(nic) => {
                     return Ok(Moved::Unmapped(error));
@@ -79,11 +90,11 @@ impl Entry {
     }
 
     /// Registers on the NICs in use. One that has been reset gets no key: its QPs are gone, and the move will register.
-    fn first_keys(&mut self, rails: &[Arc<Nic>], key: fn(&Mr) -> u32) -> Result<Keys> {
+    fn first_keys(&mut self, rails: &[Arc<Nic>], owner: &Owner) -> Result<Keys> {
         let mut keys = Keys::default();
         for (rail, nic) in rails.iter().enumerate() {
-            match self.mr(nic) {
-                Ok(mr) => keys[rail] = key(mr),
+            match self.key(nic, owner) {
+                Ok(key) => keys[rail] = key,
                 Err(error) if error.cause() == Cause::PortDown => {}
                 Err(error) => return Err(error),
             }
@@ -94,8 +105,9 @@ impl Entry {
 
 impl Registrations {
     /// `key` picks the key that this end's data path needs.
-    pub fn new(key: fn(&Mr) -> u32) -> Self {
-        Self { rails: Vec::new(), next_rails: Vec::new(), key, entries: FxHashMap::default(), on_gpu: 0 }
+    pub fn new(key: fn(&Mr) -> u32, device: &Arc<Device>) -> Self {
+        let owner = Owner { key, device: device.clone() };
+        Self { rails: Vec::new(), next_rails: Vec::new(), owner, entries: FxHashMap::default(), on_gpu: 0 }
     }
 
     pub fn rails(&self) -> &[Arc<Nic>] {
@@ -108,7 +120,7 @@ impl Registrations {
 
     /// `publish` makes the keys known to the data path.
     pub fn add(&mut self, mut entry: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
-        let handle = publish(entry.first_keys(&self.rails, self.key)?)?;
+        let handle = publish(entry.first_keys(&self.rails, &self.owner)?)?;
         self.on_gpu += usize::from(entry.on_gpu);
         self.entries.insert(handle, entry);
         Ok(handle)
@@ -125,13 +137,13 @@ impl Registrations {
     /// Registers everything on the rails of a move too, or with none gives that move up.
     pub fn prepare(&mut self, rails: Vec<Arc<Nic>>) -> Result<(), PathFault> {
         self.next_rails = rails;
-        self.entries.values_mut().try_for_each(|entry| entry.keys(&self.next_rails, self.key).map(drop))
+        self.entries.values_mut().try_for_each(|entry| entry.keys(&self.next_rails, &self.owner).map(drop))
     }
 
     /// Registers everything on new rails, and returns the new keys.
     pub fn move_to(&mut self, rails: Vec<Arc<Nic>>) -> Result<Vec<(Handle, Moved)>, PathFault> {
         self.next_rails = Vec::new();
-        let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, self.key)?));
+        let rekey = |(&handle, entry): (&Handle, &mut Entry)| Ok((handle, entry.keys(&rails, &self.owner)?));
         let keys = self.entries.iter_mut().map(rekey).collect::<Result<_, _>>()?;
         self.rails = rails;
         Ok(keys)

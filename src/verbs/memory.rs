@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use rdma_sys::{ibv_access_flags as Flags, ibv_mr, ibv_pd};
 
-use super::{Association, Context, Handle, memlock_limit};
+use super::{Association, Context, Handle, memlock_limit, mlx5};
 use crate::error::{Cause, Error, Result, error};
 use crate::observe::leaks::{self, Kind};
 
@@ -166,6 +166,27 @@ impl Mr {
         Ok(Self::adopt(pd, raw, len))
     }
 
+    /// As [`Mr::from_dma_buf`], through the device's data-direct function. The region begins with the page of `addr`.
+    pub(crate) fn through_data_direct(
+        pd: &Arc<Pd>,
+        buffer: &DmaBuf,
+        addr: usize,
+        len: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let (addr, len) = (addr - addr % page_size(), len + addr % page_size());
+        let offset = (addr as u64).wrapping_sub(buffer.origin);
+        let raw = mlx5::register_dma_buf(pd, buffer.fd.as_raw_fd(), offset, addr, len, access).map_err(|cause| {
+            pd.association.explain(error!(
+                System,
+                "cannot register {len} bytes at {addr:#x} (dma-buf offset {offset:#x}) for data-direct on {}: {cause}. \
+                 Look in dmesg, or set NCCL_IB_DATA_DIRECT=0",
+                pd.context.name
+            ))
+        })?;
+        Ok(Self::adopt(pd, raw, len))
+    }
+
     fn adopt(pd: &Arc<Pd>, raw: Handle<ibv_mr>, len: usize) -> Self {
         // SAFETY: the region has just been made.
         let &ibv_mr { lkey, rkey, .. } = unsafe { raw.0.as_ref() };
@@ -240,9 +261,19 @@ impl Pd {
         self.association.is_lost()
     }
 
-    /// Whether `ibv_reg_dmabuf_mr` works. A driver that has it rejects a bad descriptor; any other, the call itself.
+    /// Whether `ibv_reg_dmabuf_mr` works.
     pub fn supports_dma_buf(self: &Arc<Self>) -> bool {
-        match self.register_dma_buf(-1, 0, 0, 0, Access::LOCAL_READ) {
+        self.knows_call(self.register_dma_buf(-1, 0, 0, 0, Access::LOCAL_READ))
+    }
+
+    /// Whether `mlx5dv_reg_dmabuf_mr` works.
+    pub(crate) fn supports_data_direct(self: &Arc<Self>) -> bool {
+        self.knows_call(mlx5::register_dma_buf(self, -1, 0, 0, 0, Access::LOCAL_READ))
+    }
+
+    /// Judges a registration of a bad descriptor. A driver that has the call rejects that; any other, the call itself.
+    fn knows_call(self: &Arc<Self>, attempt: io::Result<Handle<ibv_mr>>) -> bool {
+        match attempt {
             Ok(raw) => Mr::adopt(self, raw, 0).deregister().is_ok(),
             Err(cause) => {
                 !matches!(cause.raw_os_error(), Some(libc::EOPNOTSUPP | libc::EPROTONOSUPPORT | libc::ENOSYS))

@@ -10,6 +10,7 @@ mod cq;
 mod event;
 mod library;
 mod memory;
+mod mlx5;
 mod port;
 mod qp;
 mod qp_attrs;

@@ -9,6 +9,7 @@ mod blocked_verbs;
 mod causes;
 mod counters;
 mod credits;
+mod data_direct;
 mod devices;
 mod diagnoses;
 mod exhaustion;

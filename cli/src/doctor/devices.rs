@@ -68,7 +68,7 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     findings.extend(gpu::check(&sysfs, &devices, flavor));
     let filter = |nic: &Nic| format!("={}:{}", nic.context.name, nic.port);
     let nics = usable.iter().map(|nic| Port { name: nic.name.clone(), hca_filter: filter(nic) }).collect();
-    Ok(DeviceReport { findings, nics, hardware: Hardware::of(&sysfs, &usable) })
+    Ok(DeviceReport { findings, nics, hardware: Hardware::of(&sysfs, &usable, devices.nics()) })
 }
 
 /// Opens the devices, and returns them with the root of sysfs. The error is the failures that prevent that.

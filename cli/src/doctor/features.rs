@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 use keel::device::Nic;
 use serde::{Deserialize, Serialize};
@@ -19,13 +20,19 @@ const COMPARE: &str = "measure the job's bandwidth with Keel and without";
 /// The NICs for which the built-in transports have more than plain verbs.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Hardware {
+    /// It shows in sysfs.
     has_data_direct: bool,
+    /// The NICs that use it.
+    data_direct_nics: Vec<String>,
+    /// Those of them whose dma-bufs no other port can register.
+    without_standby: Vec<String>,
     is_mostly_ainic: bool,
     has_ainic: bool,
 }
 
 impl Hardware {
-    pub fn of(sysfs: &Path, nics: &[&Nic]) -> Self {
+    /// `nics` are the usable ones that NCCL is offered, and `all` has the standbys too.
+    pub fn of(sysfs: &Path, nics: &[&Nic], all: &[Arc<Nic>]) -> Self {
         let mut by_vendor = BTreeMap::<String, usize>::new();
         for nic in nics {
             *by_vendor.entry(read(&nic_dir(sysfs, &nic.context.name), "vendor")).or_default() += 1;
@@ -34,7 +41,16 @@ impl Hardware {
             read(device, "vendor") == MELLANOX && read(device, "device") == DATA_DIRECT_FUNCTION
         };
         let ainics = by_vendor.remove(PENSANDO).unwrap_or(0);
+        let direct = || nics.iter().filter(|nic| nic.data_direct);
+        let has_standby = |nic: &Nic| {
+            let is_other_port =
+                |other: &Nic| !Arc::ptr_eq(&other.context, &nic.context) || other.port != nic.port;
+            all.iter()
+                .any(|other| is_other_port(other) && other.dma_buf && other.link_layer == nic.link_layer)
+        };
         Self {
+            data_direct_nics: direct().map(|nic| nic.name.clone()).collect(),
+            without_standby: direct().filter(|nic| !has_standby(nic)).map(|nic| nic.name.clone()).collect(),
             has_data_direct: by_vendor.contains_key(MELLANOX)
                 && pci_devices(sysfs).any(|device| is_data_direct(&device)),
             is_mostly_ainic: ainics > by_vendor.into_values().max().unwrap_or(0),
@@ -85,13 +101,32 @@ fn gin(nccl: &Nccl, environment: &Environment) -> Option<Finding> {
 fn data_direct(nccl: &Nccl, environment: &Environment, hardware: &Hardware) -> Option<Finding> {
     let is_on =
         nccl.rules() >= Release::DATA_DIRECT && environment.is_on("NCCL_IB_DATA_DIRECT") != Some(false);
-    (hardware.has_data_direct && is_on).then(|| {
-        Check::Features.warn(
-            "this host has mlx5 data-direct, which NCCL's own transport uses and Keel does not, so traffic to GPU \
-             memory takes a longer way",
-            COMPARE,
-        )
-    })
+    match (&hardware.data_direct_nics[..], &hardware.without_standby[..]) {
+        _ if !is_on => None,
+        ([], _) => hardware.has_data_direct.then(|| {
+            Check::Features.warn(
+                "this host has an mlx5 data-direct function, but libmlx5 offers it for no NIC, so traffic to GPU memory \
+                 takes a longer way",
+                "update rdma-core and the kernel, until `mlx5dv_get_data_direct_sysfs_path` works",
+            )
+        }),
+        (nics, []) => Some(Check::Features.advise(
+            Level::Note,
+            format!(
+                "data-direct is used on {}, which Keel has not done on hardware. A standby takes such GPU memory only if \
+                 the GPU's driver allows that way to it",
+                nics.join(", ")
+            ),
+            "take a port down under a test job; if that holds instead of moving, set NCCL_IB_DATA_DIRECT=0",
+        )),
+        (_, nics) => Some(Check::Features.warn(
+            format!(
+                "GPU memory cannot move from {}: with data-direct it is a dma-buf, which no other NIC can register",
+                nics.join(", ")
+            ),
+            "allow a second NIC with dma-buf in NCCL_IB_HCA, or set NCCL_IB_DATA_DIRECT=0 and NCCL_DMABUF_ENABLE=0",
+        )),
+    }
 }
 
 /// Warns if RCCL would use its AINIC transport: where AINICs are the most common NIC, or where it is asked to.

@@ -159,6 +159,7 @@ pub struct MrInfo {
     pub rkey: u32,
     pub gpu: bool,
     pub dma_buf_offset: Option<u64>,
+    pub data_direct: bool,
 }
 
 /// A QP's attributes, as the caller set them.

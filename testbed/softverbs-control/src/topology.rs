@@ -69,6 +69,9 @@ pub struct Device {
     pub max_inline: u32,
     pub ece: bool,
     pub dma_buf: bool,
+    /// The PCI chain of its mlx5 data-direct function.
+    #[serde(default)]
+    pub data_direct: Option<String>,
     /// Its driver has no peer-memory interface, so `ibv_reg_mr` gives `EFAULT` for GPU memory.
     #[serde(default)]
     pub lacks_peer_memory: bool,
@@ -212,6 +215,14 @@ impl Topology {
         Self { peer_memory, ..self }
     }
 
+    /// Puts a data-direct function in each device's place, and moves the devices to one PCIe switch of their own.
+    pub fn with_data_direct(self) -> Self {
+        self.each_device(|index, device| {
+            let below_last_switch = path_below_switch(device.numa_node as usize, 11, index);
+            device.data_direct = device.pci_path.replace(below_last_switch);
+        })
+    }
+
     /// With AMD's peer-memory module, and [`Self::reads_pass_relaxed_writes`].
     pub fn amd_gpus(self) -> Self {
         Self { peer_memory: PeerMemory::Amd, reads_pass_relaxed_writes: true, ..self }
@@ -289,6 +300,7 @@ impl Device {
             max_inline: 828,
             ece: true,
             dma_buf: true,
+            data_direct: None,
             lacks_peer_memory: false,
             extended_context: true,
             port_speed_verb: true,
@@ -304,10 +316,10 @@ impl Gpu {
         Self { pci_path: path_below_switch(root, switch, 2), numa_node: root as i32 }
     }
 
-    /// Whether the two hang below one root port.
-    pub fn shares_switch(&self, device: &Device) -> bool {
+    /// Whether it hangs below the same root port as the function with this PCI chain.
+    pub fn shares_switch(&self, function: Option<&str>) -> bool {
         let root_port = |path: &str| path.split('/').take(2).collect::<String>();
-        device.pci_path.as_deref().is_some_and(|path| root_port(path) == root_port(&self.pci_path))
+        function.is_some_and(|path| root_port(path) == root_port(&self.pci_path))
     }
 
     /// Such as `0000:14:00.0`.

@@ -64,7 +64,7 @@ fn sharp_is_lost_if_it_is_asked_for() {
 }
 
 #[test]
-fn data_direct_is_lost_where_nccl_would_use_it() {
+fn data_direct_is_lost_where_libmlx5_does_not_offer_it() {
     let mut host = with_nics(&["0x15b3", "0x14e4"]);
     let is_lost = |host: &Host, options| is_warned(host, options, "features", &["data-direct"]);
     let newest = ["--nccl", "2.32.3"];
@@ -76,6 +76,17 @@ fn data_direct_is_lost_where_nccl_would_use_it() {
     assert!(!is_lost(&host, ["--nccl", "2.26.6"]) && !is_lost(&host, ["--rccl", "2.30"]));
     assert!(!is_lost(host.set("NCCL_IB_HCA", "soft1"), newest));
     assert!(!is_lost(host.unset("NCCL_IB_HCA").set("NCCL_IB_DATA_DIRECT", "0"), newest));
+}
+
+#[test]
+fn data_direct_memory_that_no_standby_can_register_is_warned_of() {
+    for standby_has_dma_buf in [true, false] {
+        let topology = Topology::infiniband(2).with_data_direct();
+        let host = Host::on(topology.device(1, |standby| standby.dma_buf = standby_has_dma_buf));
+        host.link("lib/libmlx5.so.1", &softverbs_control::library_path());
+        let is_stuck = is_warned(&host, ["--nccl", "2.32.3"], "features", &["cannot move from soft0_dma"]);
+        assert_eq!(is_stuck, !standby_has_dma_buf);
+    }
 }
 
 #[test]

@@ -21,6 +21,7 @@ const BRIDGE: Identity = Identity { class: 0x06_0400, vendor: 0x11f8, device: 0x
 const GPU: Identity = Identity { class: 0x03_0200, vendor: 0x10de, device: 0x2330 };
 const INFINIBAND_NIC: Identity = Identity { class: 0x02_0700, vendor: 0x15b3, device: 0x1021 };
 const ETHERNET_NIC: Identity = Identity { class: 0x02_0000, ..INFINIBAND_NIC };
+const DATA_DIRECT: Identity = Identity { class: 0x08_0100, vendor: 0x15b3, device: 0x2100 };
 
 pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
     let nics = topology.devices.iter().filter_map(|device| {
@@ -29,8 +30,12 @@ pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
         Some((device.pci_path.as_deref()?, identity, device.numa_node))
     });
     let gpus = topology.gpus.iter().map(|gpu| (gpu.pci_path.as_str(), GPU, gpu.numa_node));
+    let data_direct = topology
+        .devices
+        .iter()
+        .filter_map(|device| Some((device.data_direct.as_deref()?, DATA_DIRECT, device.numa_node)));
     let mut functions = BTreeMap::new();
-    for (path, identity, numa_node) in nics.chain(gpus) {
+    for (path, identity, numa_node) in nics.chain(data_direct).chain(gpus) {
         functions.insert(path, (identity, numa_node));
         // The first part of a path is the root complex, which is no function.
         for (end, _) in path.match_indices('/').skip(1) {

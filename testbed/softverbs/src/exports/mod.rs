@@ -1,6 +1,7 @@
 //! The C interface. As with libibverbs, the caller promises live objects and valid pointers.
 
 mod devices;
+mod mlx5;
 mod objects;
 mod work;
 

@@ -9,7 +9,7 @@ use rdma_sys::{ibv_context, ibv_cq, ibv_ece, ibv_mr, ibv_pd, ibv_qp, ibv_qp_attr
 use super::{code, context_of, pointer, share};
 use crate::node::cq::Cq;
 use crate::node::device::Context;
-use crate::node::memory::{Mr, Pd};
+use crate::node::memory::{Function, Mr, Pd};
 use crate::node::qp::Qp;
 use crate::{Result, require};
 
@@ -70,7 +70,9 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
     access: u32,
 ) -> *mut ibv_mr {
     // SAFETY: the PD is live.
-    pointer(|| unsafe { share::<Pd, _>(pd) }.register_dma_buf(fd, offset, len, iova, access))
+    pointer(|| {
+        unsafe { share::<Pd, _>(pd) }.register_dma_buf(fd, offset, len, iova, access, Function::Ordinary)
+    })
 }
 
 #[unsafe(no_mangle)]

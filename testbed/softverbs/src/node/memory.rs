@@ -35,6 +35,13 @@ pub struct Mr {
     gpu: Option<Arc<GpuMemory>>,
 }
 
+/// The PCI function through which a device reaches memory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Function {
+    Ordinary,
+    DataDirect,
+}
+
 /// The memory behind a registration.
 struct Backing {
     base: u64,
@@ -82,7 +89,7 @@ impl Pd {
                 Backing { base: address, gpu: None, dma_buf_offset: None }
             }
         };
-        Mr::create(self, backing, iova, len, access)
+        Mr::create(self, backing, iova, len, access, Function::Ordinary)
     }
 
     pub fn register_dma_buf(
@@ -92,21 +99,33 @@ impl Pd {
         len: u64,
         iova: u64,
         access: u32,
+        function: Function,
     ) -> Result<*mut ibv_mr> {
         let nic = self.context.nic;
         nic.call_to_register(Verb::RegDmabufMr, len)?;
         self.context.association.require()?;
         require(nic.spec.dma_buf, EOPNOTSUPP)?;
+        if function == Function::DataDirect {
+            require(iova.is_multiple_of(PAGE), EOPNOTSUPP)?;
+            require(nic.spec.data_direct.is_some(), EINVAL)?;
+        }
         let dma_buf = nic.node.process.gpu.find_dma_buf(fd)?;
         require(gpu::is_within(offset, len, dma_buf.len), EINVAL)?;
         let base = dma_buf.memory.base() + dma_buf.start + offset;
         let backing = Backing { base, gpu: Some(dma_buf.memory), dma_buf_offset: Some(offset) };
-        Mr::create(self, backing, iova, len, access)
+        Mr::create(self, backing, iova, len, access, function)
     }
 }
 
 impl Mr {
-    fn create(pd: Arc<Pd>, backing: Backing, iova: u64, len: u64, access: u32) -> Result<*mut ibv_mr> {
+    fn create(
+        pd: Arc<Pd>,
+        backing: Backing,
+        iova: u64,
+        len: u64,
+        access: u32,
+        function: Function,
+    ) -> Result<*mut ibv_mr> {
         require(access & (REMOTE_WRITE | REMOTE_ATOMIC) == 0 || access & LOCAL_WRITE != 0, EINVAL)?;
         require(iova % PAGE == backing.base % PAGE, EINVAL)?;
         let Backing { base, gpu, dma_buf_offset } = backing;
@@ -119,7 +138,9 @@ impl Mr {
         let lkey = generation * MAX_MRS as u32 + objects.mr_indices.take()?;
         let rkey = lkey | RKEY_BIT;
         let place = gpu.as_ref().and_then(|memory| nic.node.dir.topology.gpus.get(memory.gpu?));
-        let is_far = place.is_some_and(|gpu| !gpu.shares_switch(nic.spec));
+        let data_direct = function == Function::DataDirect;
+        let path = if data_direct { &nic.spec.data_direct } else { &nic.spec.pci_path };
+        let is_far = place.is_some_and(|gpu| !gpu.shares_switch(path.as_deref()));
         let plane_stride =
             gpu.as_ref().filter(|memory| memory.needs_flush || is_far).map_or(0, |memory| memory.len);
 
@@ -148,8 +169,17 @@ impl Mr {
             rkey,
         });
         let device = nic.spec.name.clone();
-        let info =
-            MrInfo { device, address: iova, len, access, lkey, rkey, gpu: gpu.is_some(), dma_buf_offset };
+        let info = MrInfo {
+            device,
+            address: iova,
+            len,
+            access,
+            lkey,
+            rkey,
+            gpu: gpu.is_some(),
+            dma_buf_offset,
+            data_direct,
+        };
         let mr = Arc::new(Self { raw, pd, handle, info, gpu });
         objects.mrs.insert(handle, mr.clone());
         if plane_stride != 0 {

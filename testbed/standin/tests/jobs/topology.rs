@@ -5,7 +5,7 @@
 
 use std::fs;
 
-use softverbs_control::Topology;
+use softverbs_control::{FABRIC_VARIABLE, LinkLayer, Topology};
 
 use crate::job::Job;
 
@@ -107,6 +107,24 @@ fn rails_that_do_not_meet() {
 fn one_port_behind_two_pcie_endpoints() {
     for release in [NEWEST, V8] {
         same_plan_on_both(&job(release, "socket-direct"));
+    }
+}
+
+/// The data is right only if the transport registers for data-direct, as no other way leads to a GPU. Under
+/// the older release it must also force a flush.
+#[test]
+fn data_direct() {
+    let mut host = Topology::hgx(LinkLayer::InfiniBand);
+    host.devices.truncate(2);
+    let fabric = host.with_data_direct().each_device(|_, device| device.is_isolated = true).start();
+    for (release, value, has_ordinary) in [(NEWEST, "1", false), (NEWEST, "2", true), ("2.27.3", "1", true)] {
+        let options = format!("--nccl {release} --sm 90 --dma-buf");
+        let job = if release == NEWEST { Job::new(&options) } else { Job::needing_flush(&options) };
+        let job = job.env("NCCL_PROTO", "Simple").env("NCCL_MAX_NCHANNELS", "2");
+        let job = job.env(FABRIC_VARIABLE, &fabric.topology().encode()).env("NCCL_IB_DATA_DIRECT", value);
+        let plan = same_plan_on_both(&job);
+        assert!(plan.says("<net name=\"soft0_dma\"") && plan.says("/GDRDMA"));
+        assert_eq!(plan.says("<net name=\"soft0\""), has_ordinary);
     }
 }
 
