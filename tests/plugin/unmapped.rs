@@ -1,7 +1,6 @@
 //! The application unmaps a buffer that is still registered, and then the connection has to move.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use keel_driver::Comm;
 
@@ -10,23 +9,14 @@ use crate::rig::*;
 const SIZE: usize = 8192;
 const WHY: [&str; 2] = ["unmapped before deregMr", "Bad address"];
 
-/// Takes away the last `SIZE` bytes of a host buffer.
+/// Takes away the last `SIZE` bytes of a secluded buffer.
 fn unmap_end(buffer: &Buffer) {
     // SAFETY: the test touches those pages no more.
-    assert_eq!(unsafe { libc::munmap(buffer.as_ptr().add(buffer.size() - SIZE).cast(), SIZE) }, 0);
+    unsafe { buffer.part(buffer.size() - SIZE..buffer.size()).unmap() }
 }
 
-/// Host memory at an address that no later mapping takes by chance.
 fn secluded(comm: &Comm, size: usize) -> Result<Registration> {
-    static NEXT: AtomicUsize = AtomicUsize::new(0x3a_0000_0000);
-    let wanted = NEXT.fetch_add(1 << 20, Relaxed) as *mut libc::c_void;
-    let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: without `MAP_FIXED` the mapping replaces nothing, and only `unmap_end` takes it away.
-    let buffer = unsafe {
-        let start = libc::mmap(wanted, size, rights, flags, -1, 0).cast();
-        Buffer::mapped(start, size)
-    };
-    comm.register(&buffer)
+    comm.register(&Buffer::secluded(size))
 }
 
 /// GPU memory that has been freed. Its MR keeps it.

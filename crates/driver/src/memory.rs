@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{ptr, slice};
 
 use memmap2::MmapMut;
@@ -33,18 +34,23 @@ impl Buffer {
         Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(mapping) }
     }
 
-    /// Host memory that the caller has mapped.
-    ///
+    /// As [`Self::new`], for a test that will [`Self::unmap`] it. It lies where no later mapping comes by chance, and a
+    /// drop leaves it alone.
+    pub fn secluded(size: usize) -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x3a_0000_0000);
+        let wanted = NEXT.fetch_add(size.next_multiple_of(1 << 20), Ordering::Relaxed) as *mut _;
+        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: without `MAP_FIXED` the mapping replaces nothing.
+        let data = Raw(unsafe { libc::mmap(wanted, size, rights, flags, -1, 0) });
+        assert_ne!(data.0, libc::MAP_FAILED, "cannot map {size} bytes");
+        Self { data, host_view: data, size, kind: PTR_HOST, _owner: Arc::new(()) }
+    }
+
     /// # Safety
-    /// The `size` bytes at `data` must be mapped whenever the buffer's bytes are used.
-    pub unsafe fn mapped(data: *mut u8, size: usize) -> Self {
-        Self {
-            data: Raw(data.cast()),
-            host_view: Raw(data.cast()),
-            size,
-            kind: PTR_HOST,
-            _owner: Arc::new(()),
-        }
+    /// It is whole pages of a [`Self::secluded`] buffer, whose bytes are not used afterwards.
+    pub unsafe fn unmap(&self) {
+        // SAFETY: by the caller's promise.
+        assert_eq!(unsafe { libc::munmap(self.data.0, self.size) }, 0);
     }
 
     /// GPU memory at `data`, which the CPU reaches at `host_view`.

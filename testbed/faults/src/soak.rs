@@ -15,7 +15,7 @@ use crate::runner::Runner;
 use crate::star::Load;
 use crate::{collectives, scenario, star};
 
-const FAULTS: [Fault; 13] = [
+const FAULTS: [Fault; 14] = [
     Fault::Cable,
     Fault::Cable,
     Fault::InterfaceDown,
@@ -29,6 +29,7 @@ const FAULTS: [Fault; 13] = [
     Fault::Unreachable,
     Fault::SwitchMtu,
     Fault::Congested(Duration::from_millis(150)),
+    Fault::Reset,
 ];
 /// The first rail carries most of the traffic, so it gets most of the faults.
 const TARGETS: [Nic; 6] = [A0, B0, A0, B0, A1, B1];
@@ -246,7 +247,10 @@ fn nccl(draw: Draw, mut rng: Rng) -> Case {
 fn round<J: Job>(job: &mut J, rng: &mut Rng, max_faults: u64, use_paths: impl Fn(&mut J, &mut Rng)) -> u64 {
     let mut present: Vec<(Nic, Fault)> = Vec::new();
     for _ in 0..rng.pick(&[1, 1, 2, 3]).min(max_faults) {
-        let fault = (rng.pick(&TARGETS), rng.pick(&FAULTS));
+        let fault = match (rng.pick(&TARGETS), rng.pick(&FAULTS)) {
+            (nic, Fault::Reset) if Backend::at_hand() == Backend::SoftRoce => (nic, Fault::Cable),
+            fault => fault,
+        };
         if present.iter().all(|&(nic, _)| nic != fault.0) {
             job.inject(&[fault]);
             present.push(fault);

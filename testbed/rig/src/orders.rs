@@ -49,6 +49,8 @@ pub enum Order {
     ResetLongestPauses,
     /// Registers this many bytes on a flow's comm, and deregisters them.
     Register(usize, usize),
+    /// Registers this many bytes on a flow's comm, and unmaps them. They stay registered until [`Order::CloseAll`].
+    RegisterAndUnmap(usize, usize),
     CloseAll,
     Reduce(Reduction),
     /// Calls `minibatch_begin_hook`.

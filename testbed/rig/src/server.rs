@@ -36,6 +36,7 @@ struct State {
     flows: Vec<Flow>,
     net: Option<Net>,
     pool: Pool,
+    unmapped: Vec<keel_driver::Registration>,
     poll_interval: Duration,
     forbids_growth: bool,
     at_first_connection: Option<Usage>,
@@ -151,6 +152,12 @@ impl Server {
                 self.state().flows.iter_mut().filter_map(Flow::stream).for_each(|it| it.reset_longest_pause())
             }
             Order::Register(flow, size) => self.end_of(flow).allocate(size)?.deregister()?,
+            Order::RegisterAndUnmap(flow, size) => {
+                let registration = self.end_of(flow).register(&keel_driver::Buffer::secluded(size))?;
+                // SAFETY: nothing uses the buffer.
+                unsafe { registration.unmap() };
+                self.state().unmapped.push(registration);
+            }
             Order::CloseAll => self.close_all(),
             Order::Reduce(part) => {
                 let ends = (self.end_of(part.from_left), self.end_of(part.to_right));
@@ -217,6 +224,7 @@ impl Server {
 
     fn close_all(&self) {
         let mut state = self.state();
+        state.unmapped.clear();
         state.flows.drain(..).for_each(Flow::close);
         state.pool = Pool::default();
     }

@@ -1,6 +1,6 @@
 //! Checked collectives under real NCCL on H100-class hosts, where every standby is far from the GPU.
 
-use keel_rig::fabric::Fault::Cable;
+use keel_rig::fabric::Fault::{self, Cable, Reset};
 use keel_rig::fabric::LinkLayer::{Ethernet, InfiniBand};
 use keel_rig::fabric::{A0, B0, Layout, Side, Wiring};
 
@@ -29,21 +29,28 @@ pub fn cases() -> Vec<Case> {
                 };
                 let name = format!("v{table}_{protocol}_{link}");
                 let is_in_ci = IN_CI.contains(&name.as_str());
-                cases.push(Case { is_slow: !is_in_ci, ..Case::collectives(name, setup, dead_cables) });
+                cases.push(Case {
+                    is_slow: !is_in_ci,
+                    ..Case::collectives(name, setup, |job| lose_nics(job, Cable))
+                });
             }
         }
     }
+    let layout = Layout::hgx(Ethernet, Wiring::Flat);
+    let settings = vec![("NCCL_PROTO", "LL128")];
+    let setup = Setup { layout, sides: &[Side::A, Side::B], release: RELEASES[4], settings };
+    cases.push(Case::collectives("resets".into(), setup, |job| lose_nics(job, Reset)));
     cases
 }
 
-/// A host's cable carries a sender and a receiver. With both hosts' gone, every connection has lost both of its ends.
-fn dead_cables(job: &mut Collectives) {
+/// A host's NIC carries a sender and a receiver. With both hosts' gone, every connection has lost both of its ends.
+fn lose_nics(job: &mut Collectives, fault: Fault) {
     job.await_traffic();
     for nic in [A0, B0] {
-        job.inject(&[(nic, Cable)]);
+        job.inject(&[(nic, fault)]);
         job.await_traffic();
     }
-    job.repair(&[(A0, Cable), (B0, Cable)]);
+    job.repair(&[(A0, fault), (B0, fault)]);
     job.await_failback(A0, B0);
     job.await_traffic();
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use keel_rig::Memory;
 use keel_rig::fabric::Fault::{self, *};
 use keel_rig::fabric::LinkLayer::InfiniBand;
 use keel_rig::fabric::Wiring::{Flat, HiddenRails, Rails};
 use keel_rig::fabric::{A0, A1, B0, B1, Backend, FRONT_END, Hosts, Nic, Side};
+use keel_rig::{Memory, Order};
 
 use super::Case;
 use crate::figures::{self, Row};
@@ -57,6 +57,7 @@ pub fn cases() -> Vec<Case> {
             gid_moves,
         ),
         on_softverbs(Case::new("gpu_memory_outlives_its_gid", Setup::one_nic(), gpu_without_gid)),
+        Case::new("cable_beside_an_unmapped_buffer", on(Rails), unmapped_buffer),
         Case::new("two_cables_at_once", on(Flat), both_ends_at_once).timed(),
         Case::new("two_faults_in_a_row", Setup::one_standby(Rails), second_fault).timed(),
         Case::new("flapping_is_damped", on(Rails).with("NCCL_KEEL_FAILBACK_MSEC", "100"), flapping),
@@ -180,6 +181,13 @@ fn both_ends_at_once(job: &mut Scenario) {
     job.inject(&[(A0, Cable), (B0, Cable)]);
     expect_paired_lines(job, 2, |job| has_left(job, &[A0, B0]));
     job.record(figures::TWO_FAULTS)
+}
+
+fn unmapped_buffer(job: &mut Scenario) {
+    job.start();
+    job.ends.iter().for_each(|end| end.rank.order(Order::RegisterAndUnmap(0, 1 << 16)));
+    job.inject(&[(A0, Cable)]);
+    expect_failover(job, &[A0, B0])
 }
 
 /// The search meets a silent standby rail, which then loses its cable as well. It returns before the first does.

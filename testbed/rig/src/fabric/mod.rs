@@ -115,6 +115,8 @@ pub enum Fault {
     },
     /// What is sent to it waits this long in the switch.
     Congested(Duration),
+    /// Its driver resets it, and it returns with the repair. Only on softverbs.
+    Reset,
 }
 
 pub trait Fabric {

@@ -103,6 +103,7 @@ impl Rxe {
                     script.ip.extend(self.layout.nics().map(flush));
                 }
             }
+            Fault::Reset => panic!("Linux does not remove an rxe device while a process has it open"),
             Fault::Cable => script.ip.push(format!("link set sw{link} {state}")),
             Fault::InterfaceDown => script.ip.push(format!("link set {link} {state}")),
             Fault::NoAddress => {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use softverbs_control::{Device, Gid, GidFault, GidType, LinkLayer, Loss, Placement, Topology};
+use softverbs_control::{Device, Gid, GidFault, GidType, LinkLayer, Loss, Placement, ResetStyle, Topology};
 
 use super::{FRONT_END, Fabric, Fault, Hosts, Layout, Nic, Wiring};
 
@@ -45,6 +45,10 @@ impl Soft {
         let (link, gid) = (self.fabric.link(&name(nic)), gid(nic, self.wiring));
         let loss = |loss| if present { loss } else { Loss::None };
         match fault {
+            Fault::Reset => {
+                let reset = link.reset(ResetStyle { refuses_destroys: true, ..ResetStyle::default() });
+                if present { reset.run() } else { reset.finish() }
+            }
             Fault::Cable if present => link.down(),
             Fault::Cable => link.up(),
             Fault::InterfaceDown => {

@@ -69,8 +69,8 @@ unsafe extern "C" fn ibv_reg_dmabuf_mr(
     fd: c_int,
     access: u32,
 ) -> *mut ibv_mr {
-    // SAFETY: the PD is live.
     pointer(|| {
+        // SAFETY: the PD is live.
         unsafe { share::<Pd, _>(pd) }.register_dma_buf(fd, offset, len, iova, access, Function::Ordinary)
     })
 }
