@@ -477,8 +477,9 @@ impl Comm {
             qps.stop_posting();
         }
         // A sender can fetch a credit that has only been prepared.
-        if let Some(staging) = self.far().and_then(|(_, receiver)| receiver.staging_mut()) {
-            staging.halt();
+        if let Endpoint::Recv(RecvComm { far, receiver }) = &mut self.endpoint {
+            far.get_or_insert_with(|| Box::new(FarReceiver::new(Distance::Near)));
+            receiver.halt();
         }
         self.faults.note(Fault::Path(fault));
     }

@@ -99,6 +99,10 @@ impl CommStats {
         self.bytes_done += u64::from(size);
     }
 
+    pub fn bytes_done(&self) -> u64 {
+        self.bytes_done
+    }
+
     pub fn record_latency(&mut self, latency: Duration) {
         self.latest_latency = latency;
         self.undrained.latency.record(latency);

@@ -70,7 +70,7 @@ impl GidTable {
             self.pin = Pin::Follows(earlier);
         }
         let at_pin = self.all().find(|gid| Some(gid.index) == config.gid_index);
-        if let (Pin::Nothing, Some(gid)) = (self.pin, at_pin) {
+        if let (Pin::Nothing | Pin::Foreign(_), Some(gid)) = (self.pin, at_pin) {
             self.pin =
                 if self.usable().any(|own| own == gid) { Pin::Follows(gid) } else { Pin::Foreign(gid) };
         }

@@ -66,10 +66,10 @@ impl Ranking {
         let others = planner.all_pairs().filter(|pair| is_usable(pair) && !primary.contains(pair));
         let (mut crossed, mut others): (Vec<_>, Vec<_>) = others.partition(|&pair| distances(pair) == [0, 0]);
         crossed.sort_by_key(|&pair| (!on_one_subnet(pair), planner.skew(pair)));
-        primary.retain(is_usable);
-
         let rails_may_not_meet =
             primary.iter().any(|&pair| planner.skew(pair) > 0 && !table.has_ever_passed(pair));
+        primary.retain(is_usable);
+
         let unrouted_speeds: Vec<_> =
             others.iter().copied().filter(|&pair| on_one_subnet(pair)).map(speed).collect();
         let merit = |&pair: &Pair| {
@@ -111,6 +111,10 @@ impl Group {
 
         let in_use = pairs.iter().filter(|&&pair| planner.is_current(pair)).count();
         let (mut probe_order, mut samples) = (pairs.clone(), in_use.max(MIN_SAMPLES).min(pairs.len()));
+        // Neighbours fail together, as the ports of storage cards do on a fabric of their own.
+        if in_use == 0 && !merit.is_skewed && pairs.len() > 2 {
+            probe_order.swap(1, pairs.len() / 2);
+        }
         // The sessions with a peer share their samples.
         probe_order[in_use..].sort_by_key(|&pair| {
             let is_sampled =

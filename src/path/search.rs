@@ -133,17 +133,19 @@ impl Search<'_> {
             // A better pair may yet pass.
             _ if self.tally.awaited > 0 => return Vec::new(),
             Some(width) => width,
+            None if self.tally.is_undecided => return Vec::new(),
             None => {
                 (self.tally.decision.needs_width, self.tally.is_undecided) = (true, true);
                 return Vec::new();
             }
         };
         let passed: Vec<_> = group.pairs.iter().filter_map(|&pair| self.passed(pair)).collect();
-        let failed =
-            group.pairs.iter().filter(|&&pair| planner.failure_reason(self.table, pair).is_some()).count();
+        let has_failed = |pair| planner.failure_reason(self.table, pair).is_some();
+        let (failed, others): (Vec<Pair>, Vec<Pair>) =
+            group.pairs.iter().partition(|&&pair| has_failed(pair));
         // As where rails do not meet: more probes would only block.
-        let is_sparse = failed >= MIN_SAMPLES && failed > passed.len();
-        for &pair in group.pairs.iter().take(width) {
+        let is_sparse = failed.len() >= MIN_SAMPLES && failed.len() > passed.len();
+        for &pair in others.iter().take(width) {
             if !is_sparse || planner.is_current(pair) {
                 self.visit(pair, Purpose::Equal);
             }

@@ -63,6 +63,12 @@ impl AuxQp {
         factory.connect(&self.qp, &self.info, theirs, attrs)
     }
 
+    /// Stops and destroys it. After an error the NIC may still carry out its requests.
+    pub fn fence(self) -> Result<()> {
+        let stopped = self.qp.set_error();
+        self.qp.destroy().or(stopped)
+    }
+
     /// Its control block, as its peer names it.
     pub fn block(&self) -> RemoteBlock {
         self.memory.remote_block()

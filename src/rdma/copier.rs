@@ -63,6 +63,16 @@ impl Copier {
         Ok((Self { qps, next: 0, fault: None, finished: 0, memory: memory.clone() }, keys))
     }
 
+    /// Whether all that it has posted has completed.
+    pub fn is_idle(&self) -> bool {
+        self.qps.iter().all(|qp| qp.qp.is_idle())
+    }
+
+    /// Stops its copies. After an error a NIC may still write to the GPU.
+    pub fn fence(self) -> Result<()> {
+        self.qps.into_iter().map(|CopyQp { qp, mr: _mr, .. }| qp.fence()).fold(Ok(()), Result::and)
+    }
+
     pub fn fault(&self) -> Option<&Fault> {
         self.fault.as_ref()
     }

@@ -161,9 +161,7 @@ impl EventLoop {
             if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
             }
-            if !result.is_at_rest {
-                census.add_busy(session);
-            }
+            census.add(session, !result.is_at_rest, comm.stats.bytes_done());
             if result.wake {
                 session.wake();
             }

@@ -88,7 +88,7 @@ pub fn watch_events(registry: &Registry, device: usize, association: &Associatio
 pub fn first_inventory(devices: &Devices) -> Inventory {
     let mut inventory = Inventory::of(devices, Origin::here().host);
     for (state, arp_flux) in inventory.nics.iter_mut().zip(devices.arp_flux()) {
-        state.arp_flux = arp_flux.as_ref().map(ToString::to_string);
+        state.arp_flux = arp_flux.as_ref().filter(|flux| !flux.is_filtered).map(ToString::to_string);
     }
     inventory
 }

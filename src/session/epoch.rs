@@ -230,7 +230,7 @@ impl EpochResources {
 
     /// Gives back the staging memory of a session that is reaped.
     pub fn release_staging(&mut self, session: &Session) {
-        staging::stop(session);
+        drop(staging::stop(session));
         self.staging = None;
     }
 
@@ -254,7 +254,10 @@ impl EpochResources {
             stopped.and(fatal.map_or(Ok(()), Err))?;
         }
         let delivered = session.with_comm(|comm| comm.delivered())?;
-        staging::stop(session);
+        if let Some(idle) = staging::stop(session)? {
+            let claim = self.staging.as_ref().map(|memory| memory.claim());
+            self.destroy_later(session, nic, Box::new((idle, claim)));
+        }
         flush::final_flush(session)?;
         // Only memory that was registered since the move was prepared can fail here. A rebuild then says why.
         self.next = next.filter(|next| self.move_memory(session, &next.rails).is_ok());

@@ -99,6 +99,7 @@ impl SessionFactory {
             created: now,
             status: Mutex::default(),
             counters: Mutex::default(),
+            bytes_at_tick: 0.into(),
             peers: self.peers.clone(),
             memory: Memory::new(role, device, &limits.registered_bytes, peer.key == self.peers.me.key),
             totals: self.totals,

@@ -1,5 +1,6 @@
-//! How many connections and peers have lately been busy, for each NIC that NCCL chose.
+//! For each NIC that NCCL chose: how many connections and peers have lately been busy, and what all have carried.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,22 +14,40 @@ use crate::path::spread::{Load, MANY};
 const LIFETIME: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Loads(Mutex<FxHashMap<usize, (Load, Instant)>>);
+pub struct Loads(Mutex<FxHashMap<usize, NicLoad>>);
+
+/// Counts are by role.
+#[derive(Default)]
+struct NicLoad {
+    /// The most connections and their peers, and when they were counted.
+    peak: Option<(usize, usize, Instant)>,
+    /// The sum of its sessions' `bytes_at_tick`.
+    bytes: [u64; 2],
+}
 
 /// One tick's count.
 #[derive(Default)]
-pub struct Census(FxHashMap<usize, (usize, FxHashSet<ProcessKey>)>);
+pub struct Census(FxHashMap<usize, Count>);
+
+#[derive(Default)]
+struct Count {
+    connections: [usize; 2],
+    peers: FxHashSet<ProcessKey>,
+    new_bytes: [u64; 2],
+}
 
 fn chosen_nic(session: &Session) -> usize {
     session.device.members[0].index
 }
 
 impl Census {
-    pub fn add_busy(&mut self, session: &Session) {
-        let (connections, peers) = self.0.entry(chosen_nic(session)).or_default();
-        *connections += 1;
-        if peers.len() < MANY {
-            peers.insert(session.peer.key);
+    /// `bytes` is all that the session has carried.
+    pub fn add(&mut self, session: &Session, is_busy: bool, bytes: u64) {
+        let (count, role) = (self.0.entry(chosen_nic(session)).or_default(), session.role as usize);
+        count.new_bytes[role] += bytes - session.bytes_at_tick.swap(bytes, Relaxed);
+        count.connections[role] += usize::from(is_busy);
+        if is_busy && count.peers.len() < MANY {
+            count.peers.insert(session.peer.key);
         }
     }
 }
@@ -36,16 +55,32 @@ impl Census {
 impl Loads {
     pub fn update(&self, census: Census, now: Instant) {
         let mut loads = self.0.lock();
-        loads.retain(|_, (_, counted)| now < *counted + LIFETIME);
-        for (nic, (connections, peers)) in census.0 {
-            if loads.get(&nic).is_none_or(|(load, _)| load.connections <= connections) {
-                loads.insert(nic, (Load { connections, peers: peers.len() }, now));
+        for load in loads.values_mut() {
+            load.peak.take_if(|(.., counted)| now >= *counted + LIFETIME);
+        }
+        for (nic, Count { connections: by_role, peers, new_bytes }) in census.0 {
+            let (load, connections) = (loads.entry(nic).or_default(), by_role[0].max(by_role[1]));
+            load.bytes.iter_mut().zip(new_bytes).for_each(|(sum, new)| *sum = sum.wrapping_add(new));
+            if load.peak.is_none_or(|(peak, ..)| peak <= connections) {
+                load.peak = Some((connections, peers.len(), now));
             }
         }
     }
 
+    /// Takes a session that is reaped out of the sums.
+    pub fn forget(&self, session: &Session) {
+        let mut loads = self.0.lock();
+        let sum = &mut loads.entry(chosen_nic(session)).or_default().bytes[session.role as usize];
+        // Its last bytes may be in a census that is still to be added.
+        *sum = sum.wrapping_sub(session.bytes_at_tick.load(Relaxed));
+    }
+
     /// That of the NIC which NCCL chose for the session.
     pub fn beside(&self, session: &Session) -> Load {
-        self.0.lock().get(&chosen_nic(session)).map_or_else(Load::default, |&(load, _)| load)
+        let loads = self.0.lock();
+        let Some(load) = loads.get(&chosen_nic(session)) else { return Load::default() };
+        let (connections, peers) = load.peak.map_or((0, 0), |(connections, peers, _)| (connections, peers));
+        let is_minor = session.bytes_at_tick.load(Relaxed) < load.bytes[session.role as usize] / MANY as u64;
+        Load { connections, peers, is_minor }
     }
 }

@@ -78,7 +78,10 @@ fn register_with(session: &Session, args: &RegMrArgs, rights: Rights) -> Result<
     let reservation = session.memory.limit.take_shared(session.peer.key, bytes, region)?;
 
     let mut registrations = session.memory.registrations.lock();
-    let handle = registrations.add(Entry::new(registration, on_gpu, reservation), |keys| {
+    let handle = registrations.add(Entry::new(registration, on_gpu, reservation), |keys, refusal| {
+        if let Some(fault) = refusal {
+            session.memory.reach.leave(session, fault);
+        }
         session.with_comm(|comm| {
             if on_gpu && session.role == Role::Receiver {
                 comm.flusher.reserve();
@@ -112,7 +115,8 @@ pub fn deregister(session: &Session, memory: Handle) -> Result<()> {
              that process's log"
         );
         session.abort(Outcome::Failed, error.secondary());
-        staging::stop(session);
+        // A failure is in the status.
+        drop(staging::stop(session));
         if session.with_comm(|comm| comm.flusher.is_busy())? {
             flush::stop(session);
         }

@@ -27,6 +27,7 @@ pub mod totals;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -109,6 +110,8 @@ pub struct Session {
     pub created: Instant,
     pub status: Mutex<Status>,
     pub counters: Mutex<Counters>,
+    /// What it had carried at its last tick.
+    bytes_at_tick: AtomicU64,
     peers: Arc<PeerTable>,
     memory: Memory,
     totals: &'static Totals,

@@ -25,7 +25,7 @@ pub(super) struct Reach(Mutex<State>);
 struct State {
     /// The far NICs among those on which the memory is registered.
     far: Option<Loopback>,
-    /// Why one of those must not be used, as `regMr` has found.
+    /// Why one of the NICs must not be used, as `regMr` has found.
     fault: Option<Box<PathFault>>,
     /// The indices of the NICs that have refused a read.
     barred: Vec<usize>,
@@ -59,7 +59,7 @@ impl Reach {
         })
     }
 
-    /// Checks a new registration. If a NIC cannot reach it, the session leaves that before it posts anything more.
+    /// Checks a new registration.
     pub fn check_new(&self, session: &Session, memory: Handle) {
         let sample = || {
             let found = session.with_comm(|comm| {
@@ -67,12 +67,20 @@ impl Reach {
             });
             found.into_iter().flatten().collect()
         };
-        if let Err(fault) = self.check(session, sample) {
-            self.0.lock().fault = Some(Box::new(fault.clone()));
-            drop(session.with_comm(|comm| comm.halt(fault)));
-            if let Some(session) = session.me.upgrade() {
-                session.wake();
-            }
+        // The keys of a session that is leaving may be missing.
+        if self.fault().is_none()
+            && let Err(fault) = self.check(session, sample)
+        {
+            self.leave(session, fault);
+        }
+    }
+
+    /// Has the session give up its NICs, or those that it is moving to, before it posts anything more.
+    pub fn leave(&self, session: &Session, fault: PathFault) {
+        self.0.lock().fault = Some(Box::new(fault.clone()));
+        drop(session.with_comm(|comm| comm.halt(fault)));
+        if let Some(session) = session.me.upgrade() {
+            session.wake();
         }
     }
 

@@ -90,16 +90,22 @@ impl Entry {
     }
 
     /// Registers on the NICs in use. One that has been reset gets no key: its QPs are gone, and the move will register.
-    fn first_keys(&mut self, rails: &[Arc<Nic>], owner: &Owner) -> Result<Keys> {
-        let mut keys = Keys::default();
+    ///
+    /// Neither does a standby that refuses a buffer which the NIC that NCCL chose would take. The session must leave it.
+    fn first_keys(&mut self, rails: &[Arc<Nic>], owner: &Owner) -> Result<(Keys, Option<PathFault>)> {
+        let (mut keys, mut refusal, chosen) = (Keys::default(), None, &owner.device.members);
+        let unless_reset = |error: Error| if error.cause() == Cause::PortDown { Ok(0) } else { Err(error) };
         for (rail, nic) in rails.iter().enumerate() {
-            match self.key(nic, owner) {
+            match self.key(nic, owner).or_else(unless_reset) {
                 Ok(key) => keys[rail] = key,
-                Err(error) if error.cause() == Cause::PortDown => {}
-                Err(error) => return Err(error),
+                Err(error) if chosen.iter().any(|member| member.index == nic.index) => return Err(error),
+                Err(error) => {
+                    self.key(&chosen[0], owner).or_else(unless_reset)?;
+                    refusal.get_or_insert(PathFault { rail: Some(rail as u8), error });
+                }
             }
         }
-        Ok(keys)
+        Ok((keys, refusal))
     }
 }
 
@@ -118,9 +124,14 @@ impl Registrations {
         self.on_gpu > 0
     }
 
-    /// `publish` makes the keys known to the data path.
-    pub fn add(&mut self, mut entry: Entry, publish: impl FnOnce(Keys) -> Result<Handle>) -> Result<Handle> {
-        let handle = publish(entry.first_keys(&self.rails, &self.owner)?)?;
+    /// `publish` makes the keys known to the data path, and gets the refusal of a standby.
+    pub fn add(
+        &mut self,
+        mut entry: Entry,
+        publish: impl FnOnce(Keys, Option<PathFault>) -> Result<Handle>,
+    ) -> Result<Handle> {
+        let (keys, refusal) = entry.first_keys(&self.rails, &self.owner)?;
+        let handle = publish(keys, refusal)?;
         self.on_gpu += usize::from(entry.on_gpu);
         self.entries.insert(handle, entry);
         Ok(handle)

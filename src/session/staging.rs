@@ -21,7 +21,7 @@ use crate::transfer::receiver::staging::{Layout, Need};
 /// What a session holds for staging. The pages go before the claim.
 pub(super) struct StagingMemory {
     pages: Option<(Arc<Pages>, Layout)>,
-    claim: Claim,
+    claim: Arc<Claim>,
     /// The comm's count of uses when it was last seen to change.
     last_use: (u64, Instant),
     /// Since when others have waited for its memory.
@@ -87,50 +87,63 @@ pub(super) fn serve(
     nics: &Nics,
     factory: &QpFactory,
 ) -> Result<bool> {
-    let memory = match need {
-        Need::Release => {
-            drop(session.with_comm(Comm::release_staging)?);
-            *held = None;
-            return Ok(true);
-        }
-        Need::Memory(slot_len) => {
-            let memory = held.get_or_insert_with(|| StagingMemory::new(session, nics));
+    if need == Need::Release {
+        drop(session.with_comm(Comm::release_staging)?);
+        *held = None;
+        return Ok(true);
+    }
+    // The rails change only on this task, so they are the same afterwards.
+    let rails = session.memory.registrations.lock().rails().to_vec();
+    let open = |(pages, layout): &(Arc<Pages>, Layout)| {
+        Copier::new(factory, &rails, pages).map(|(copier, keys)| (copier, *layout, keys))
+    };
+    let memory = held.get_or_insert_with(|| StagingMemory::new(session, nics));
+    let opened = match (need, &memory.pages) {
+        (_, Some(pages)) => open(pages),
+        (Need::Memory(slot_len), None) => {
             let Some(slots) = memory.claim.take(slot_len as u64)? else {
                 let warning = "staging memory is used up, so connections take turns with it, which is slow; raise NCCL_KEEL_MAX_STAGING_BYTES";
                 warn_once("NCCL_KEEL_MAX_STAGING_BYTES", warning);
                 return Ok(false);
             };
-            Pages::new(slots * slot_len).map(|pages| {
+            let mut attempt = |slots: usize| {
+                let pages = Pages::new(slots * slot_len).map_err(|error| PathFault { rail: None, error })?;
                 let layout = Layout { address: pages.address() as u64, slot_len, slots };
-                memory.pages.insert((Arc::new(pages), layout)).clone()
-            })
+                let pages = (Arc::new(pages), layout);
+                open(&pages).inspect(|_| memory.pages = Some(pages))
+            };
+            // The memlock limit may have room for less.
+            attempt(slots).or_else(|fault| if slots > 1 { attempt(1) } else { Err(fault) })
         }
-        Need::Keys => held
-            .as_ref()
-            .and_then(|held| held.pages.clone())
-            .ok_or_else(|| error!(Internal, "staging has no memory")),
+        (_, None) => return Err(error!(Internal, "staging has lost its memory")),
     };
-    // The rails change only on this task, so they are the same afterwards.
-    let rails = session.memory.registrations.lock().rails().to_vec();
-    let opened = memory.map_err(|error| PathFault { rail: None, error }).and_then(|(pages, layout)| {
-        let (copier, keys) = Copier::new(factory, &rails, &pages)?;
-        Ok((copier, layout, keys))
-    });
-    if opened.is_err() && need != Need::Keys {
-        *held = None;
-    }
+    // Even a shortage is a path fault: the NIC that NCCL chose may come back, and needs no staging.
+    held.take_if(|held| held.pages.is_none());
     let _registrations = session.memory.registrations.lock();
     drop(session.with_comm(|comm| comm.install_copier(opened.map_err(Fault::Path)))?);
     Ok(true)
 }
 
-/// When this returns, no NIC copies for the session until its next epoch. Its data QPs must be fenced.
-pub(super) fn stop(session: &Session) {
+/// Once this succeeds, no NIC copies for the session until its next epoch. Its data QPs must be fenced.
+///
+/// Returns a copier that was idle, and only remains to be destroyed.
+pub(super) fn stop(session: &Session) -> Result<Option<Copier>> {
     let _registrations = session.memory.registrations.lock();
-    drop(session.with_comm(Comm::take_copier));
+    match session.with_comm(Comm::take_copier)? {
+        Some(copier) if !copier.is_idle() => {
+            copier.fence().inspect_err(|error| session.status.lock().failed_fence = Some(error.clone()))?;
+            Ok(None)
+        }
+        idle => Ok(idle),
+    }
 }
 
 impl StagingMemory {
+    /// Keeps the memory counted for as long as a retired copier holds it.
+    pub fn claim(&self) -> Arc<Claim> {
+        self.claim.clone()
+    }
+
     fn new(session: &Session, nics: &Nics) -> Box<Self> {
         let me = session.me.clone();
         let wake = move || {
@@ -138,7 +151,7 @@ impl StagingMemory {
                 session.wake();
             }
         };
-        let claim = nics.staging.claim(session.id, wake);
+        let claim = Arc::new(nics.staging.claim(wake));
         Box::new(Self { pages: None, claim, last_use: (0, Instant::now()), wanted_since: None })
     }
 }

@@ -18,10 +18,10 @@ pub struct StagingBudget {
     state: Mutex<State>,
 }
 
-/// Connections are known by their session's id.
 #[derive(Default)]
 struct State {
     used: u64,
+    last_claim: u64,
     holders: BTreeMap<u64, (u64, Waker)>,
     waiters: VecDeque<(u64, Waker)>,
 }
@@ -39,8 +39,10 @@ impl StagingBudget {
     }
 
     /// `wake` is called when it is this connection's turn, and when others begin to wait for its memory.
-    pub fn claim(self: &Arc<Self>, id: u64, wake: impl Fn() + Send + Sync + 'static) -> Claim {
-        Claim { budget: self.clone(), id, waker: Arc::new(wake) }
+    pub fn claim(self: &Arc<Self>, wake: impl Fn() + Send + Sync + 'static) -> Claim {
+        let mut state = self.state.lock();
+        state.last_claim += 1;
+        Claim { budget: self.clone(), id: state.last_claim, waker: Arc::new(wake) }
     }
 
     pub fn is_contended(&self) -> bool {
@@ -110,7 +112,7 @@ mod tests {
         let (budget, woken) = (StagingBudget::new(limit), Arc::new(Mutex::new(Vec::new())));
         let claims = std::array::from_fn(|id| {
             let woken = woken.clone();
-            budget.claim(id as u64, move || woken.lock().push(id as u64))
+            budget.claim(move || woken.lock().push(id as u64))
         });
         (budget, claims, woken)
     }

@@ -35,6 +35,7 @@ impl SessionTable {
     }
 
     pub(super) fn remove(&self, session: &Session) -> Option<Arc<Session>> {
+        self.loads.forget(session);
         self.sessions.lock().remove(&key(session.peer.key, session.role, session.number))
     }
 

@@ -592,6 +592,12 @@ impl Receiver {
         self.staging.get_or_insert_with(|| Box::new(Staging::new()))
     }
 
+    /// Prepares no more credits in this epoch.
+    pub fn halt(&mut self) {
+        self.begin_staging().halt();
+        (self.max_awaited, self.limit) = (0, 0);
+    }
+
     /// No receive may hold a slot.
     pub fn end_staging(&mut self) {
         self.staging = None;

@@ -12,6 +12,7 @@ use rdma_sys::{ibv_access_flags as Flags, ibv_mr, ibv_pd};
 use super::{Association, Context, Handle, memlock_limit, mlx5};
 use crate::error::{Cause, Error, Result, error};
 use crate::observe::leaks::{self, Kind};
+use crate::sys::pages::Pages;
 
 static PINNED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
@@ -304,37 +305,24 @@ impl Drop for Pd {
     }
 }
 
-/// Registered pages of our own. They share no page with the heap, which fork protection would hide from a child.
+/// Registered pages of our own.
 pub struct PinnedPages {
-    addr: usize,
+    /// `None` only as it is dropped.
+    pages: Option<Pages>,
     mr: Mr,
 }
 
 impl PinnedPages {
     pub fn new(pd: &Arc<Pd>, len: usize, access: Access) -> Result<Self> {
-        let (protection, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping overlaps nothing.
-        let start = unsafe { libc::mmap(std::ptr::null_mut(), len, protection, flags, -1, 0) };
-        if start == libc::MAP_FAILED {
-            let cause = io::Error::last_os_error();
-            return Err(error!(
-                System,
-                "cannot map {len} bytes: {cause}. Free memory, or raise vm.max_map_count"
-            ));
-        }
-        let addr = start as usize;
+        let pages = Pages::new(len)?;
         // SAFETY: the pages are reached only by address, and are unmapped only after the region has gone.
-        let mr = unsafe { Mr::register(pd, addr, len, access) }.inspect_err(|_| {
-            // SAFETY: nobody else has seen the mapping.
-            unsafe { libc::munmap(start, len) };
-        })?;
-        Ok(Self { addr, mr })
+        let mr = unsafe { Mr::register(pd, pages.address(), len, access) }?;
+        Ok(Self { pages: Some(pages), mr })
     }
 
     #[inline]
     pub fn addr(&self) -> usize {
-        self.addr
+        self.pages.as_ref().map_or(0, Pages::address)
     }
 
     #[inline]
@@ -346,10 +334,9 @@ impl PinnedPages {
 impl Drop for PinnedPages {
     fn drop(&mut self) {
         if self.mr.deregister().is_err() {
-            return leaks::record(Kind::Memory);
+            std::mem::forget(self.pages.take());
+            leaks::record(Kind::Memory);
         }
-        // SAFETY: the mapping is ours, and the NIC can no longer reach it.
-        unsafe { libc::munmap(self.addr as *mut c_void, self.mr.len) };
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 use std::thread;
 use std::time::Instant;
 
-use softverbs_control::{LinkLayer, WorkFault};
+use softverbs_control::{CallFault, LinkLayer, WorkFault};
 
 use crate::rig::*;
 
@@ -70,6 +70,23 @@ impl Ring {
         let words = (0..STEP / 8).flat_map(|index| Self::word(step, index, self.line).to_ne_bytes());
         self.source.write(Self::bytes(step).start, &words.collect::<Vec<_>>());
         self.pair.send.send(self.source.slice(Self::bytes(step)), 0)
+    }
+
+    /// Transfers a step, whose first pass gets no answer. Returns its receive, and the device that copies it.
+    fn hang_a_copy(&self, rig: &Rig, step: u64) -> Result<(Request, String)> {
+        let (receive, send) = (self.post(step)?, self.send(step)?);
+        let work = rig.work_of(|| {
+            rig.verbs.inject_work(WorkFault {
+                nth: 1,
+                status: WorkFault::NO_ANSWER,
+                device: None,
+                opcode: Some(Opcode::Read),
+            });
+            send.wait_for(TIMEOUT)?;
+            assert!(receive.test()?.is_none());
+            Ok(())
+        })?;
+        Ok((receive, writes_in(&self.target, &work)[0].1.device.clone()))
     }
 
     /// How much of this work went to the GPU.
@@ -159,10 +176,12 @@ fn without_staging_it_does() {
 #[test]
 fn a_second_fault_in_any_pass_shows_no_stale_data() {
     for (caller, line, passes) in &CALLERS[..3] {
-        // A pass's flush fails; or it hangs, with or without a dead cable to explain that.
-        for (status, cuts_cable) in
-            [(RETRY_EXCEEDED, false), (WorkFault::NO_ANSWER, true), (WorkFault::NO_ANSWER, false)]
-        {
+        // A pass's write or flush fails; or it hangs, with or without a dead cable to explain that.
+        for (opcode, status, cuts_cable) in [
+            (Opcode::Read, RETRY_EXCEEDED, false),
+            (Opcode::Read, WorkFault::NO_ANSWER, true),
+            (Opcode::Write, WorkFault::NO_ANSWER, false),
+        ] {
             hgx().called_by(*caller).set("NCCL_KEEL_STALL_MSEC", 150).run(|rig, net| {
                 let ring = Ring::far(rig, net, *line)?;
                 assert_eq!(ring.lap(0)?, 0);
@@ -176,7 +195,7 @@ fn a_second_fault_in_any_pass_shows_no_stale_data() {
                             nth: pass,
                             status,
                             device: None,
-                            opcode: Some(Opcode::Read),
+                            opcode: Some(opcode),
                         });
                         send.wait_for(TIMEOUT)?;
                         let mut flushes = Vec::new();
@@ -347,16 +366,8 @@ fn deregistering_stops_a_copy_that_hangs() {
     hgx().set("NCCL_KEEL_STALL_MSEC", 60_000).run(|rig, net| {
         let ring = Ring::far(rig, net, 128)?;
         assert_eq!(ring.lap(0)?, 0);
-        let receive = ring.post(9)?;
-        let send = ring.send(9)?;
-        rig.verbs.inject_work(WorkFault {
-            nth: 1,
-            status: WorkFault::NO_ANSWER,
-            device: None,
-            opcode: Some(Opcode::Read),
-        });
-        send.wait_for(TIMEOUT)?;
-        assert!(receive.test()?.is_none() && staging_bytes(rig) > 0);
+        let (receive, _) = ring.hang_a_copy(rig, 9)?;
+        assert_ne!(staging_bytes(rig), 0);
         ring.target.deregister()?;
         assert_eq!(staging_bytes(rig), 0);
         refused(receive.test(), Code::INVALID_USAGE, &["deregistered"]);
@@ -416,5 +427,73 @@ fn a_hold_beside_nics_that_cannot_reach_the_gpu_says_so_and_spares_host_memory()
             &["NCCL_KEEL_HOLD_MSEC", "cannot reach", "ACS"],
         );
         on_host.transfer(STEP, 1)
+    });
+}
+
+#[test]
+fn reg_mr_succeeds_although_a_standby_refuses_the_buffer() {
+    for machine in [Topology::hgx(LinkLayer::InfiniBand), Topology::infiniband(4)] {
+        case_on(machine.device(3, |device| device.dma_buf = false)).run(|rig, net| {
+            let pair = net.pair(0, 2)?;
+            rig.fabric.link("soft2").down();
+            pair.transfer(STEP, 1)?;
+            assert!(receivers_nics().contains(&"soft3".into()));
+            let (source, target) = rig.allocate_both(&pair, Memory::DmaBuf, STEP)?;
+            deliver(&pair, &source, &target, STEP, 2)?;
+            assert!(!receivers_nics().contains(&"soft3".into()));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_standby_that_is_reset_during_a_copy_loses_nothing() {
+    hgx().run(|rig, net| {
+        let ring = Ring::far(rig, net, 128)?;
+        assert_eq!(ring.lap(0)?, 0);
+        let (receive, device) = ring.hang_a_copy(rig, 9)?;
+        rig.fabric.link(&device).kill_device();
+        assert_eq!(ring.poll_during(&[9], || receive.wait_for(TIMEOUT).map(drop))?, 0);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_copy_that_cannot_be_stopped_fails_dereg_mr() {
+    hgx().set("NCCL_KEEL_STALL_MSEC", 60_000).run_bare(|rig| {
+        let net = rig.open()?;
+        let ring = Ring::far(rig, &net, 128)?;
+        assert_eq!(ring.lap(0)?, 0);
+        let (_receive, _) = ring.hang_a_copy(rig, 9)?;
+        let Ring { source, target, pair: Pair { send, recv }, .. } = ring;
+        source.deregister().and(send.close())?;
+        // With the data QPs gone, only the copier is left to stop.
+        eventually("the peer's close", || sessions().iter().all(|session| session["state"] != "running"));
+        for verb in [Verb::ModifyQp, Verb::DestroyQp] {
+            rig.verbs.inject_call(CallFault { errno: Some(libc::EBUSY), times: 8, ..CallFault::next(verb) });
+        }
+        refused(target.deregister(), Code::SYSTEM_ERROR, &["may still use the buffer"]);
+        rig.verbs.clear_faults();
+        drop(recv.close());
+        net.finalize()?;
+        rig.allow_leaks();
+        Ok(())
+    });
+}
+
+#[test]
+fn an_idle_ring_is_striped_ahead_of_many_connections_that_were_hardly_used() {
+    hgx().run(|rig, net| {
+        let _idle = (0..110).map(|_| net.pair(0, 1)).collect::<Result<Vec<_>>>()?;
+        let ring = Ring::new(rig, net, 128)?;
+        let is_ring =
+            |session: &serde_json::Value| session["role"] == "receiver" && session["registrations"] == 1;
+        finish(&[ring.post(1)?, ring.send(1)?])?;
+        rig.fabric.link("soft1").down();
+        eventually("every move", || sessions().iter().all(|session| session["recoveries"] == 1));
+        let is_striped =
+            |it: &&serde_json::Value| it["role"] == "receiver" && it["rails"].as_array().unwrap().len() > 1;
+        assert_eq!(Vec::from_iter(sessions().iter().filter(is_striped).map(is_ring)), [true]);
+        Ok(())
     });
 }

@@ -280,7 +280,11 @@ impl Cluster {
         for Process { peers, load, .. } in &mut self.processes {
             let is_busy = |&&(number, side): &&EndId| self.connections[number].ends[side].is_busy;
             let busy = peers.values().map(|peer| peer.ends.iter().filter(is_busy).count());
-            *load = Load { connections: busy.clone().sum(), peers: busy.filter(|&count| count > 0).count() };
+            *load = Load {
+                connections: busy.clone().sum(),
+                peers: busy.filter(|&count| count > 0).count(),
+                is_minor: false,
+            };
         }
         match fault {
             Fault::PortDown(host, nic) => self.set_port((host, nic), false),

@@ -192,7 +192,7 @@ fn of_many_connections_the_busy_are_striped_and_the_rest_take_one_standby_each()
         cluster.run_for(5 * SECOND);
         let paths: Vec<_> = (0..400).map(|number| rails(&cluster, number)).collect();
         assert!(paths[400 - BUSY..].iter().all(|rails| rails.len() == 7));
-        assert_eq!(paths.iter().filter(|rails| rails.len() > 1).count(), 32);
+        assert_eq!(paths.iter().filter(|rails| rails.len() > 1).count(), 96);
         let mut loads = [0.0; 9];
         for rails in &paths {
             for pair in rails {

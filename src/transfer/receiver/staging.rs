@@ -168,7 +168,7 @@ impl Staging {
     pub fn resume(&mut self, policy: Option<StagingPolicy>) {
         self.lines = policy.map_or(self.lines, |policy| policy.lines);
         (self.policy, self.wanted, self.is_halted) = (policy, None, false);
-        self.is_retiring |= self.layout.is_some() && (policy.is_none() || self.is_empty());
+        self.is_retiring |= self.layout.is_some() && policy.is_none();
     }
 
     pub(super) fn note_post(&mut self, receive: usize, hint: Hint) {
