@@ -15,16 +15,18 @@ fn both_ends_give_a_fault_one_cause_and_each_its_own_view_of_where_it_is() {
     case().run(|rig, net| {
         let pair = net.pair(0, 2)?;
         assert_eq!(causes(&sessions()), ["none none"; 2]);
-        // GPU memory leaves the receiver only these two.
-        let _held = rig.allocate_both(&pair, Memory::Gpu, 64)?;
-        eventually("the receiver's NICs", || sessions().iter().all(|end| end["registrations"] == 1));
+        // No other pair is to work.
+        ["soft0", "soft1"]
+            .iter()
+            .for_each(|nic| rig.fabric.link(nic).lose_sent(softverbs_control::Loss::Data));
         ["soft3", "soft2"].iter().for_each(|nic| rig.fabric.link(nic).down());
         eventually("the fault", || causes(&sessions()) == ["port_down peer", "port_down local"]);
 
         let ends = Keel::load().watch_ends();
         Keel::load().cancel_all();
         Keel::load().stop_watching_ends();
-        assert_eq!(causes(&ends.lock().unwrap()[..1]), ["cancelled local"]);
+        // The other end may hear of it first, from this one.
+        assert!(causes(ends.lock().unwrap().iter()).contains(&"cancelled local".into()));
 
         let status = snapshot();
         let faults = status["recent_faults"].as_array().unwrap();

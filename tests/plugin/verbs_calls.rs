@@ -225,6 +225,8 @@ fn a_message_outlives_a_fault_or_a_refusal_at_any_work_request_of_its_chain() {
         for status in [RETRY_EXCEEDED, WorkFault::REFUSED] {
             shape.run_in(case_on(garbling()), |rig, pair, buffers| {
                 for (recoveries, &nth) in (1..).zip(chain) {
+                    // A path on which nothing has moved would be blamed, and left.
+                    shape.deliver(pair, buffers, 0)?;
                     rig.verbs.inject_work(WorkFault {
                         nth,
                         status,
