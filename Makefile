@@ -136,13 +136,14 @@ SEED := 1
 soak: test-programs
 	@testbed/install guest wheels
 	$(OUT)/keel-faults soak --jobs 18 --faults 792 --kinds pair,pair,star --slow-verbs --seed $(SEED)
+	$(OUT)/keel-faults test --all --jobs 4 hgx::
 	$(OUT)/keel-faults soak --jobs 4 --faults 88 --kinds nccl --slow-verbs --seed $(SEED)
 	testbed/rxe-vm --rails 8 $(OUT)/keel-faults soak --jobs 4 --faults 120 --kinds pair,pair,pair,star --seed $(SEED)
 
 bench-recovery: test-programs
 	@testbed/install guest
 	$(CARGO_TEST) --lib -- --ignored --nocapture recovery::tests::many_peers::at_full_size
-	$(OUT)/keel-faults bench scale:: spreading::
+	$(OUT)/keel-faults bench scale:: spreading:: staging::
 	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
 
 # Gives the test programs that the guest runs names that do not change.
