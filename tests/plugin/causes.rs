@@ -13,7 +13,7 @@ fn causes<'a>(items: impl IntoIterator<Item = &'a Value>) -> Vec<String> {
 #[test]
 fn both_ends_give_a_fault_one_cause_and_each_its_own_view_of_where_it_is() {
     case().run(|rig, net| {
-        let pair = net.pair(0, 2)?;
+        let _pair = net.pair(0, 2)?;
         assert_eq!(causes(&sessions()), ["none none"; 2]);
         // No other pair is to work.
         ["soft0", "soft1"]
