@@ -23,10 +23,10 @@ fn the_last_error_after_a_death_has_both_ends_the_cause_and_the_remedy() {
     assert_one_line_has(&outcome, &["NET/Keel: connection", " of ", " pid ", DEATH, "Look in its log"]);
 }
 
-/// With eight NICs at each end, the list of what was tried is longer than NCCL's buffer.
+/// With nine NICs at each end, the list of what was tried is longer than NCCL's buffer.
 #[test]
 fn the_last_error_after_a_lost_network_is_the_start_of_the_message() {
-    let outage: String = (0..8).map(|nic| format!("0@link-down=soft{nic} ")).collect();
+    let outage: String = (0..9).map(|nic| format!("0@link-down=soft{nic} ")).collect();
     let steps = format!("init all-reduce=1000 barrier {outage} barrier until-error=200000 barrier abort");
     let outcome = quiet("").env("NCCL_KEEL_HOLD_MSEC", "500").run("keel", &steps);
     outcome.assert_passed().assert_lacks("(continued)");
