@@ -59,7 +59,7 @@ pub struct Nic {
     /// The PCI function that the verbs device belongs to.
     pub(super) function: PciLocation,
     /// `IBV_ACCESS_RELAXED_ORDERING` or nothing, which is added to a user buffer's access flags.
-    pub(super) ordering: Access,
+    pub(crate) ordering: Access,
     pub(super) dir: DeviceDir,
     config: Arc<Config>,
     conventions: Conventions,
@@ -436,11 +436,6 @@ impl Nic {
         )?);
         *self.empty_write_target.lock() = Arc::downgrade(&page);
         Ok(page)
-    }
-
-    /// The ordering flag for host memory that peers write.
-    pub(crate) fn host_ordering(&self) -> Access {
-        self.ordering
     }
 
     /// [`Nic::speed`], unless the link has since come up at another rate.

@@ -274,13 +274,13 @@ impl Side {
         let state = self.inventory.get(nic).ok_or("the handle names a NIC that its process does not have")?;
         let address = state.address.as_ref().map_err(String::as_str)?;
         if !self.allowed.contains(nic) {
-            return Err(TOO_FAR_FOR_GPU);
+            return Err(CANNOT_REACH_GPU);
         }
         Ok(address)
     }
 }
 
-pub const TOO_FAR_FOR_GPU: &str = "a NIC beyond the GPU's PCIe switch cannot reach its memory; turn PCIe ACS off, and set \
+pub const CANNOT_REACH_GPU: &str = "a NIC beyond the GPU's PCIe switch cannot reach its memory; turn PCIe ACS off, and set \
     the IOMMU to passthrough";
 
 fn shorten(mut items: Vec<String>, separator: &str) -> String {

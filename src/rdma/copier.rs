@@ -95,7 +95,7 @@ impl Copier {
 
 impl CopyQp {
     fn new(factory: &QpFactory, nic: &Arc<Nic>, rail: u8, memory: &Pages) -> Result<Self> {
-        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | nic.host_ordering();
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | nic.ordering;
         // SAFETY: the pages are reached only by address, and the copier holds them for longer than the region.
         let mr = unsafe { Mr::register(&nic.pd()?, memory.address(), memory.len(), access) }?;
         let (address, depth) = (nic.address()?, MAX_SLOTS as u32 * REQUESTS_PER_COPY as u32);

@@ -409,7 +409,7 @@ impl Initiator {
             && planner.best_have_failed(health.paths)
         {
             outage.has_reported_gpu_limit = true;
-            machine.report(Report::OnlyFarNicsWork);
+            machine.report(Report::OnlyBarredNicsWork);
         }
         hold::check_initiator(machine, machine.config.hold.min(self.remote_hold), planner.as_ref(), health)
     }

@@ -173,8 +173,8 @@ pub enum Report {
     Resumed { epoch: u32, rails: Vec<Rail>, kind: OutageKind, lasted: Duration },
     /// A connect ends for want of a path, and this is why the pair that NCCL chose does not work.
     PairFailed { name: String, reason: String },
-    /// Only NICs that are too far from the GPU still work.
-    OnlyFarNicsWork,
+    /// Only NICs that cannot reach the GPU still work.
+    OnlyBarredNicsWork,
     /// Something is amiss with the path in use. It is said once for each peer and topic.
     PathWarning { topic: String, text: String },
     /// The result is `None` if the probe proved nothing.

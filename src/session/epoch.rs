@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::nics::Nics;
 use super::staging::{self, StagingMemory, Step};
-use super::{Session, flush, memory, reach};
+use super::{Session, flush, memory};
 use crate::comm::{Distance, ProgressMark};
 use crate::control::message::{EpochParams, QpSetInfo};
 use crate::device::Nic;
@@ -116,7 +116,7 @@ impl EpochResources {
     }
 
     fn move_memory(&mut self, session: &Session, rails: &[(Arc<Nic>, Address)]) -> Result<(), PathFault> {
-        let is_far = |nic: &Nic| !reach::is_near(session, nic);
+        let is_far = |nic: &Nic| !session.device.is_near(nic);
         let loopback = || flush::loopback(session, &self.nics, &self.factory, rails).only(is_far);
         let mut far = rails.iter().any(|(nic, _)| is_far(nic)).then(loopback);
         let moved = memory::move_to(session, nics_of(rails), &mut far);
@@ -207,7 +207,7 @@ impl EpochResources {
     }
 
     fn distance(&self, session: &Session, rails: &[(Arc<Nic>, Address)]) -> Distance {
-        if rails.iter().all(|(nic, _)| reach::is_near(session, nic)) {
+        if rails.iter().all(|(nic, _)| session.device.is_near(nic)) {
             return Distance::Near;
         }
         let config = &self.factory.config;

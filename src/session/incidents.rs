@@ -80,7 +80,7 @@ struct Incident {
     longest: Duration,
     /// This end's NICs under the resumed sessions.
     now_on: BTreeSet<String>,
-    has_told_of_far_nics: bool,
+    has_told_of_barred_nics: bool,
     /// Since when it has concerned several peers.
     widespread_since: Option<Instant>,
     has_summary: bool,
@@ -160,8 +160,8 @@ impl Member {
     }
 
     /// Only NICs that cannot reach the session's GPU still work. True for the incident's first.
-    pub fn note_far_nics(&self) -> bool {
-        !std::mem::replace(&mut self.incident.lock().has_told_of_far_nics, true)
+    pub fn note_barred_nics(&self) -> bool {
+        !std::mem::replace(&mut self.incident.lock().has_told_of_barred_nics, true)
     }
 }
 
@@ -186,7 +186,7 @@ impl Incident {
             resumed: 0,
             longest: Duration::ZERO,
             now_on: BTreeSet::new(),
-            has_told_of_far_nics: false,
+            has_told_of_barred_nics: false,
             widespread_since: None,
             has_summary: false,
             has_news: false,

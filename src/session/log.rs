@@ -16,7 +16,7 @@ use crate::error::{Cause, End, Error, error};
 use crate::observe::event::Event;
 use crate::observe::last_error::LastError;
 use crate::path::inventory::Inventory;
-use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::path::planner::CANNOT_REACH_GPU;
 use crate::path::{self, Rail};
 use crate::recovery::{OutageKind, Outcome, Report};
 use crate::transfer::Role;
@@ -92,9 +92,9 @@ impl SessionLog {
             Report::PairFailed { name, reason } => session
                 .label(Event::error("pair_failed", &error!(ProbeFailed, "{reason}")).text("path", name))
                 .record(),
-            Report::OnlyFarNicsWork => log::log!(
-                warn_if(self.incident.as_ref().is_none_or(Member::note_far_nics)),
-                "{session}: holding, although other NICs are up: {TOO_FAR_FOR_GPU}"
+            Report::OnlyBarredNicsWork => log::log!(
+                warn_if(self.incident.as_ref().is_none_or(Member::note_barred_nics)),
+                "{session}: holding, although other NICs are up: {CANNOT_REACH_GPU}"
             ),
             Report::PathWarning { topic, text } => {
                 if self.dedup.is_first(session.peer.key, &topic) {

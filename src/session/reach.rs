@@ -6,12 +6,11 @@ use parking_lot::Mutex;
 use super::Session;
 use crate::config::warn_once;
 use crate::control::message::SessionMsg;
-use crate::device::Nic;
 use crate::error::error;
 use crate::handle::Handle;
 use crate::observe::origin::at_this_host;
 use crate::path::NicSet;
-use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::path::planner::CANNOT_REACH_GPU;
 use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::loopback::Loopback;
 use crate::transfer::Role;
@@ -29,11 +28,6 @@ struct State {
     fault: Option<Box<PathFault>>,
     /// The indices of the NICs that have refused a read.
     barred: Vec<usize>,
-}
-
-/// Whether a GPU reaches `nic` as it reaches the NICs that NCCL chose.
-pub(super) fn is_near(session: &Session, nic: &Nic) -> bool {
-    session.device.is_near(nic)
 }
 
 impl Reach {
@@ -106,7 +100,7 @@ impl Reach {
                 log::info!("{session}: {refusal}");
                 self.0.lock().barred.push(nic.index);
                 self.tell_sender(session);
-                let error = error!(GpuTooFar, "{name} is skipped: {TOO_FAR_FOR_GPU}");
+                let error = error!(GpuTooFar, "{name} is skipped: {CANNOT_REACH_GPU}");
                 warn_once(&format!("the reach of {name}"), &error);
                 error
             }

@@ -1,6 +1,6 @@
 //! A session's part in its comm's staging: the memory, and all else that can block.
 //!
-//! A copier is dropped under the lock of the registrations, so that no `deregMr` returns while it may still write.
+//! A copier is stopped under the lock of the registrations, so that no `deregMr` returns while it may still write.
 
 use std::sync::Arc;
 use std::time::Instant;

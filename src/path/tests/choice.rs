@@ -1,7 +1,7 @@
 //! Which pairs a session ends up on, and what is said when there is none.
 
 use super::{NO_ANSWER, Search, ends, pair};
-use crate::path::planner::TOO_FAR_FOR_GPU;
+use crate::path::planner::CANNOT_REACH_GPU;
 use crate::path::{NicSet, Rail, warnings};
 use crate::verbs::LinkLayer;
 
@@ -176,7 +176,7 @@ fn unlike_link_layers_are_never_probed() {
 }
 
 #[test]
-fn gpu_memory_at_either_end_rules_out_far_nics_even_if_they_passed() {
+fn nics_that_cannot_reach_the_gpu_at_either_end_are_ruled_out_even_if_they_passed() {
     let far_only = |(sender, receiver)| sender > 1 && receiver > 1;
     for narrows_sender in [true, false] {
         let mut search = Search::new(4, &[0], &[0]);
@@ -184,7 +184,7 @@ fn gpu_memory_at_either_end_rules_out_far_nics_even_if_they_passed() {
         let host = if narrows_sender { &mut search.sender } else { &mut search.receiver };
         host.allowed = [0, 1].into_iter().collect();
         assert_eq!(search.settle(far_only), []);
-        assert!(search.planner().explain(&search.table).contains(TOO_FAR_FOR_GPU));
+        assert!(search.planner().explain(&search.table).contains(CANNOT_REACH_GPU));
     }
 }
 
