@@ -5,6 +5,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 built=$root/target/release
 # Downloads live outside the checkout, so that `cargo clean` keeps them.
 cache=${KEEL_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/keel}
+# The oldest that the packages run on.
+glibc=2.28
 PATH=$PATH:/usr/sbin:/sbin
 
 # fail MESSAGE [STATUS]
@@ -12,6 +14,28 @@ fail() {
   echo "${0##*/}: $1" >&2
   exit "${2:-1}"
 }
+
+# Sets $work to a new folder, which goes when the script ends. It is in the cache, so a finished download moves at once.
+work_in_cache() {
+  mkdir -p "$cache"
+  work=$(mktemp -d "$cache/work.XXXXXX")
+  trap 'rm -rf "$work"' EXIT
+}
+
+# python_tools NAME==VERSION...: prints a folder for PYTHONPATH, and first installs them there if they are missing.
+python_tools() (
+  set -e
+  tools=$cache/$(IFS=- && echo "${*/==/-}")-$(python3 -c 'import sys; print(sys.implementation.cache_tag)')
+  if [[ ! -d $tools ]]; then
+    echo "Fetching $*" >&2
+    work_in_cache
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-cache-dir \
+      --no-compile --no-warn-conflicts --only-binary :all: --target "$work/tools" "$@" >&2
+    # Another run may have finished first.
+    mv -T "$work/tools" "$tools" || [[ -d $tools ]]
+  fi
+  echo "$tools"
+)
 
 # Prints the comment at the top of the running script.
 usage() {

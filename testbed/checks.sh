@@ -36,6 +36,25 @@ tally() {
   ((failed == 0))
 }
 
+# The release that needs the most of an installation: the aliases too.
+forgetful_nccl=2.29.7
+
+# works NAME PREFIX LIBDIR LOADER: a job that selects Keel by hand.
+works() {
+  local moves="chose keel \(v11\) from $3/libnccl-net-keel.so.*verified"
+  check "$1: NCCL's loader finds the plugin twice, and data moves" "$moves.*$moves" \
+    env NCCL_NET_PLUGIN=keel "$4" "$("$root/testbed/fetch-nccl" $forgetful_nccl)" --stream --reload
+  check "$1: keel doctor passes" '' env NCCL_NET_PLUGIN=keel "$2/bin/keel" doctor
+}
+
+# runs NAME PREFIX [RELEASE]: a job under `keel run`, which must print no warning.
+runs() {
+  local release=${3:-$forgetful_nccl} line=$'[^\n]*'
+  local moves="NCCL $release chose keel $line from $2/libexec/keel/libnccl-net-keel.so"$'\n'"${line}verified"$'\n'
+  check "$1: under keel run, NCCL $release finds the plugin twice, and data moves" "^($moves?){2}\$" \
+    "$2/bin/keel" run -- "$built/nccl-loader" "$("$root/testbed/fetch-nccl" "$release")" --stream --reload
+}
+
 # exports LIBDIR. tests/plugin/library.rs holds those of the ordinary build to what is documented.
 exports() {
   nm --dynamic --defined-only --format=just-symbols "$1/libnccl-net-keel.so"

@@ -5,18 +5,16 @@ source "$(dirname "${BASH_SOURCE[0]}")/../packaging/common.sh"
 
 # The releases whose own transport the benchmark measures.
 nccl_releases=(2.21.5 2.32.3)
+# One for each table, and for each way of unloading: RELEASE TABLE UNLOADS
+loader_releases=(
+  '2.18.3 6 no' '2.19.3 7 no' '2.21.5 8 no' '2.23.4 8 yes' '2.25.1 9 yes' '2.27.3 10 no'
+  '2.28.3 11 yes' '2.29.7 11 yes' '2.32.3 12 yes'
+)
 # Keeps the tests apart from real jobs in `keel status`.
 export NCCL_KEEL_QUERY_DIR=${NCCL_KEEL_QUERY_DIR:-$root/target/sockets}
 
 heading() {
   printf '\n== %s\n' "$*"
-}
-
-# Sets $work to a new folder, which goes when the script ends. It is in the cache, so a finished download moves at once.
-work_in_cache() {
-  mkdir -p "$cache"
-  work=$(mktemp -d "$cache/work.XXXXXX")
-  trap 'rm -rf "$work"' EXIT
 }
 
 in_guest() {

@@ -9,6 +9,7 @@ mod doctor;
 mod document;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod installation;
 mod legacy;
 mod live;
 mod logger;
@@ -17,6 +18,7 @@ mod metrics;
 mod nccl;
 mod output;
 mod plugin;
+mod run;
 mod settings;
 mod status;
 mod top;
@@ -40,6 +42,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Arguments),
     Doctor(doctor::Arguments),
     Bench(bench::Arguments),
     Status(status::Arguments),
@@ -75,6 +78,7 @@ enum Command {
 fn main() -> ExitCode {
     logger::install();
     let report = match Arguments::parse().command {
+        Command::Run(arguments) => return run::run(&arguments),
         Command::Bench(arguments) => return bench::run(&arguments),
         Command::Status(arguments) => status::report(arguments),
         Command::Doctor(arguments) => doctor::report(arguments),

@@ -36,7 +36,7 @@ Run it where the job runs: as its user, in its container, with its variables.
 The status is 1 if a job would fail or fall back, and 0 if there are only warnings.
 
 Examples:
-  NCCL_NET_PLUGIN=keel NCCL_NET=keel keel doctor
+  keel run -- keel doctor
   keel doctor --nccl 2.27.5
   keel doctor --nccl venv/lib/python3.12/site-packages/nvidia/nccl/lib/libnccl.so.2
   keel doctor --rccl

@@ -1,15 +1,12 @@
 //! Whether the job's NCCL would take Keel, and from which file.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::finding::{Check, Finding, Level};
 use crate::child::ChildRunner;
+use crate::installation::{self, ALIASES};
 use crate::nccl::loader::{KEEL, Loader, Search, Taken};
 use crate::nccl::{Environment, Nccl, Release};
-
-/// The directory beside the plugin, whose links give it NCCL's default plugin name.
-const ALIASES: &str = "keel-aliases";
 
 /// Gives Keel's file, if the job would take it.
 pub fn check(
@@ -75,7 +72,15 @@ impl PluginCheck<'_> {
         if wanted.map_or(is_keel(&as_listed), |wanted| !wanted.eq_ignore_ascii_case(KEEL)) {
             steps.push("set NCCL_NET=keel".into());
         }
-        Check::Plugin.fail(text, steps.join(", and "))
+        let mut remedy = steps.join(", and ");
+        let is_exported = |name| environment.get(name).is_some_and(|variable| !variable.is_from_file());
+        if !is_exported("NCCL_NET_PLUGIN")
+            && !is_exported("NCCL_NET")
+            && installation::plugin(nccl.flavor).is_some()
+        {
+            remedy = format!("start the job, and this check, with `keel run --`; or {remedy}");
+        }
+        Check::Plugin.fail(text, remedy)
     }
 
     /// How to make `NCCL_NET_PLUGIN=keel` work.
@@ -84,10 +89,7 @@ impl PluginCheck<'_> {
         if !by_suffix.passed_over.is_empty() || !matches!(by_suffix.taken, Taken::Nothing) {
             return format!("replace or remove the file that is found in place of Keel's {name}");
         }
-        let tool = std::env::current_exe().unwrap_or_default();
-        let mut near =
-            tool.ancestors().skip(1).take(2).flat_map(|dir| [dir.into(), dir.join("lib"), dir.join("lib64")]);
-        match near.find(|dir: &PathBuf| dir.join(&name).is_file()) {
+        match installation::plugin(self.nccl.flavor).as_deref().and_then(Path::parent) {
             Some(dir) => {
                 format!("add {} to LD_LIBRARY_PATH (or to ld.so.conf, and run ldconfig)", dir.display())
             }
@@ -114,7 +116,7 @@ impl PluginCheck<'_> {
         let flavor = self.nccl.flavor;
         let default_name = format!("lib{}-net.so", flavor.stem());
         if self.environment.is_on("NCCL_NET_PLUGIN_REF_COUNT") == Some(true)
-            || has_alias(file.as_ref(), &default_name)
+            || installation::has_alias(file.as_ref(), flavor)
             || is_keel(&self.loader.search_for(self.nccl, None, None))
         {
             return None;
@@ -156,11 +158,6 @@ impl PluginCheck<'_> {
             ),
         ))
     }
-}
-
-fn has_alias(file: &Path, name: &str) -> bool {
-    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    identity(&file.with_file_name(ALIASES).join(name)).is_some_and(|alias| Some(alias) == identity(file))
 }
 
 fn is_keel(search: &Search) -> bool {

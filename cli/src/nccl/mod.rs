@@ -3,6 +3,7 @@
 pub mod conf;
 mod environment;
 pub mod loader;
+mod python;
 mod release;
 
 use std::ffi::c_int;
@@ -79,7 +80,7 @@ impl fmt::Display for Nccl {
 
 #[derive(clap::Args)]
 pub struct NcclArgs {
-    /// The job's NCCL: a release such as 2.27.5, or its libnccl.so.2 [default: the one on the library path]
+    /// The job's NCCL: a release such as 2.27.5, or its libnccl.so.2 [default: the Python environment's, or the one on the library path]
     #[arg(long, value_name = "RELEASE|FILE", num_args = 0..=1, value_parser = Given::parse)]
     nccl: Option<Option<Given>>,
     /// The job uses RCCL; optionally its release, or its librccl.so.1
@@ -111,7 +112,8 @@ impl NcclArgs {
             Ok(Nccl { flavor, release: Some(Release::from_code(found.release)), file: Some(found.file) })
         };
         let installed = |flavor: Flavor| {
-            let name = flavor.soname();
+            let of_python = python::library(flavor).map(|file| file.display().to_string());
+            let name = of_python.as_deref().unwrap_or(flavor.soname());
             let warn = |cause: &anyhow::Error| {
                 if !loader::is_absent(name, &cause.to_string()) {
                     log::warn!("cannot learn the release of {name}, so the newest is assumed: {cause}");

@@ -107,7 +107,9 @@ fn command(
     folder: &Path,
     rank: usize,
 ) -> Result<Command> {
-    let mut search_path = vec![folder.to_owned(), build_dir()];
+    let selects_net = options.net != "environment";
+    let mut search_path = vec![folder.to_owned()];
+    search_path.extend(selects_net.then(build_dir));
     search_path.extend((!in_guest()).then(softverbs_control::library_dir));
     search_path.extend(env::var_os("LD_LIBRARY_PATH").iter().flat_map(env::split_paths));
 
@@ -128,8 +130,6 @@ fn command(
         .env("LD_LIBRARY_PATH", env::join_paths(search_path)?)
         .env(FABRIC_VARIABLE, fabric.topology().encode())
         .env(nccl::LIBRARY_VARIABLE, library)
-        .env("NCCL_NET", &options.net)
-        .env("NCCL_NET_PLUGIN", if options.net == "keel" { "keel" } else { "none" })
         .env("NCCL_SOCKET_IFNAME", "lo")
         .env("NCCL_HOSTID", format!("host{}", rank / usize::from(options.gpus)))
         .env("NCCL_KEEL_QUERY_DIR", env::var_os("NCCL_KEEL_QUERY_DIR").unwrap_or(folder.into()))
@@ -140,6 +140,10 @@ fn command(
         .env("STANDIN_SM", options.sm.to_string())
         .env("STANDIN_GDR", (!options.no_gdr).to_string())
         .env("STANDIN_DMABUF", options.dma_buf.to_string());
+    if selects_net {
+        let plugin = if options.net == "keel" { "keel" } else { "none" };
+        command.env("NCCL_NET", &options.net).env("NCCL_NET_PLUGIN", plugin);
+    }
     for step in steps_of(options, rank) {
         if let Step::Env { assignment } = step {
             let assignment = assignment.join(",");

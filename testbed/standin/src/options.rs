@@ -22,8 +22,8 @@ pub struct Options {
     /// Run this libnccl.so.2 instead
     #[arg(long, conflicts_with_all = ["nccl", "rccl"], value_name = "PATH")]
     pub library: Option<PathBuf>,
-    /// The transport: Keel, or one of NCCL's own
-    #[arg(long, default_value = "keel", value_parser = ["keel", "IB", "Socket"])]
+    /// The transport: this build of Keel, one of NCCL's own, or whichever the environment selects
+    #[arg(long, default_value = "keel", value_parser = ["keel", "IB", "Socket", "environment"])]
     pub net: String,
     /// One of softverbs' named machines, or `default`. Without it: SOFTVERBS_FABRIC if that is set, else hgx
     #[arg(long)]

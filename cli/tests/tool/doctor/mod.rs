@@ -6,6 +6,7 @@ mod guest;
 mod hardware_on_softverbs;
 mod loader_offline;
 mod output_offline;
+mod run_offline;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
