@@ -222,6 +222,8 @@ settings! {
     query: bool = "NCCL_KEEL_QUERY", "1", Switch;
     /// The directory under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
     query_dir: PathBuf = "NCCL_KEEL_QUERY_DIR", "/tmp", Text("a path");
+    /// The job's id in status, metrics and the fault history. Unset: that of Slurm, PBS, LSF or torchrun, or the pod's name.
+    job_id: Option<String> = "NCCL_KEEL_JOB_ID", "", Optional(Text("a name"));
     /// The directory for step journals. Unset: none is written.
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.

@@ -1,6 +1,9 @@
 //! The words that `status`, `top` and `metrics` share.
 
-use keel::observe::status::{Limits, Usage};
+use std::collections::BTreeMap;
+
+use keel::error::End;
+use keel::observe::status::{Degradation, Limits, Status, Usage};
 
 use crate::document::{Connection, Document, Forbidden, Origin, Silent};
 use crate::output::Tone;
@@ -15,6 +18,7 @@ const MAX_COMMAND: usize = 100;
 pub enum Severity {
     None,
     Waiting,
+    Degraded,
     Recovering,
     Failed,
 }
@@ -24,15 +28,23 @@ impl Severity {
         match session.state.as_str() {
             "failed" => Self::Failed,
             "recovering" => Self::Recovering,
+            _ if !session.degraded.is_empty() => Self::Degraded,
             _ if session.waiting_for.is_some() && session.waiting_ms >= LONG_WAIT_MS => Self::Waiting,
             _ => Self::None,
         }
+    }
+
+    /// The worst of a process's connections and NICs.
+    pub fn of_process(process: &Status) -> Self {
+        let nics = process.nics.iter().filter_map(|nic| nic.degraded.map(|_| Self::Degraded));
+        process.sessions.iter().map(Self::of).chain(nics).max().unwrap_or(Self::None)
     }
 
     pub fn word(self) -> &'static str {
         match self {
             Self::None => "ok",
             Self::Waiting => "waiting",
+            Self::Degraded => "degraded",
             Self::Recovering => "recovering",
             Self::Failed => "failed",
         }
@@ -41,10 +53,35 @@ impl Severity {
     pub fn tone(self) -> Tone {
         match self {
             Self::None => Tone::Plain,
-            Self::Waiting | Self::Recovering => Tone::Warning,
+            Self::Waiting | Self::Degraded | Self::Recovering => Tone::Warning,
             Self::Failed => Tone::Bad,
         }
     }
+}
+
+/// A connection's state, which is `degraded` while it runs away from the NICs that NCCL chose.
+pub fn state(session: &Connection) -> &str {
+    if session.state == "running" && !session.degraded.is_empty() { "degraded" } else { &session.state }
+}
+
+/// Each degraded NIC or path in a few words, this host's own NICs first.
+pub fn degraded<'a>(processes: impl IntoIterator<Item = &'a Status>) -> Vec<String> {
+    let mut all = BTreeMap::<(bool, String, Degradation), usize>::new();
+    for process in processes {
+        for (nic, reason) in process.nics.iter().filter_map(|nic| Some((nic, nic.degraded?))) {
+            let displaced = all.entry((false, nic.name.clone(), reason)).or_default();
+            *displaced = displaced.saturating_add(nic.displaced);
+        }
+        for far in process.sessions.iter().flat_map(|it| &it.degraded).filter(|it| it.end != End::Local) {
+            let whose = if far.end == End::Peer { "peer " } else { "" };
+            *all.entry((true, format!("{whose}{}", far.place()), far.reason)).or_default() += 1;
+        }
+    }
+    let line = |((_, place, reason), displaced)| match displaced {
+        0 => format!("{place} ({reason})"),
+        _ => format!("{place} ({reason}, {} displaced)", plural(displaced, "connection")),
+    };
+    all.into_iter().map(line).collect()
 }
 
 pub fn headline(document: &Document) -> String {
@@ -57,16 +94,17 @@ pub fn headline(document: &Document) -> String {
     format!("{}: {processes}{silent}, {}", document.host, plural(sessions, "connection"))
 }
 
-pub fn title(origin: &Origin, pid: u32, rank: Option<u32>, command: &str) -> String {
+pub fn title(origin: &Origin, pid: u32, rank: Option<u32>, job: Option<&str>, command: &str) -> String {
     let pid = match origin.host_pid {
         Some(here) if here == pid => format!("pid {pid}"),
         Some(here) => format!("pid {here} ({pid} in its container)"),
         None => format!("pid {pid} in another namespace"),
     };
     let rank = rank.map(|rank| format!(", rank {rank}")).unwrap_or_default();
+    let job = job.map(|job| format!(", job {job}")).unwrap_or_default();
     let mut short: String = command.chars().take(MAX_COMMAND).collect();
     short.extend((short.len() < command.len()).then_some('…'));
-    format!("{pid}{rank}: {short}")
+    format!("{pid}{rank}{job}: {short}")
 }
 
 pub fn why_silent(silent: &Silent) -> String {

@@ -4,15 +4,13 @@ use std::ops::Deref;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use keel::observe::status::{Session, Status, WithCause};
+pub use keel::observe::status::Connection;
+use keel::observe::status::Status;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub const FORMAT: &str = "keel-status";
 pub const VERSION: u32 = 1;
-
-/// One end of a connection, which the JSON calls a session.
-pub type Connection = WithCause<Session>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -70,6 +68,8 @@ pub struct Silent {
     pub name: String,
     pub id: String,
     pub rank: Option<u32>,
+    pub job: Option<String>,
+    pub keel_version: String,
     pub command: String,
 }
 

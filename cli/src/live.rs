@@ -32,6 +32,9 @@ pub struct Selection {
     /// Only these processes, by their pid here or in their container
     #[arg(long = "pid", short, value_name = "PID", value_delimiter = ',')]
     pub pids: Vec<u32>,
+    /// Only the processes of these jobs, by the id that Slurm or torchrun gave, or the pod's name
+    #[arg(long = "job", value_name = "ID", value_delimiter = ',')]
+    pub jobs: Vec<String>,
 }
 
 pub struct Replies<T> {
@@ -71,6 +74,7 @@ impl Selection {
         let dirs = self.dirs()?;
         let mut targets = self.targets(&dirs, &mut replies.forbidden)?;
         targets.retain(|target| is_wanted(&target.origin));
+        targets.retain(|target| self.jobs.is_empty() || self.has_job(&target.job()));
         let outcomes = in_parallel(&targets, |target| request::ask(target, request));
         for (target, outcome) in targets.into_iter().zip(outcomes) {
             match outcome {
@@ -87,11 +91,26 @@ impl Selection {
         Ok(replies)
     }
 
+    /// Whether `--job` lets a process of this job through.
+    pub fn has_job(&self, job: &Option<String>) -> bool {
+        self.jobs.is_empty() || job.as_ref().is_some_and(|job| self.jobs.contains(job))
+    }
+
+    /// Leaves only the selected jobs in a document that was read from a file.
+    pub fn narrow(&self, document: &mut Document) {
+        document.processes.retain(|process| self.has_job(&process.job));
+        document.stopped.retain(|silent| self.has_job(&silent.job));
+    }
+
     /// The message for when no process was found.
     pub fn nothing_found(&self) -> String {
         let parents: Vec<_> = self.parents().iter().map(|parent| parent.display().to_string()).collect();
         let pids: Vec<_> = self.pids.iter().map(u32::to_string).collect();
-        let which = if pids.is_empty() { String::new() } else { format!(" with pid {}", pids.join(" or ")) };
+        let one_of = |(what, all): (&str, &[String])| {
+            (!all.is_empty()).then(|| format!(" {what} {}", all.join(" or ")))
+        };
+        let which: String =
+            [("with pid", &pids[..]), ("of job", &self.jobs)].into_iter().filter_map(one_of).collect();
         format!(
             "no Keel process{which} has a socket under {}. A process shows from its first connection on; if the job \
              sets {DIR_VARIABLE}, give that directory with --dir",
@@ -154,11 +173,20 @@ impl Selection {
 }
 
 impl Target<'_> {
+    fn saved_status(&self) -> Option<Status> {
+        serde_json::from_slice(&self.dir.saved_status(&self.name).ok()?).ok()
+    }
+
+    /// A process that could not save its status, as on a full disk, is asked.
+    fn job(&self) -> Option<String> {
+        self.saved_status().or_else(|| request::ask(self, &Request::Status).ok())?.job
+    }
+
     fn silent(self, state: &str, detail: String) -> Silent {
-        let card = self.dir.saved_status(&self.name).ok().and_then(|card| serde_json::from_slice(&card).ok());
-        let Status { host, name, id, rank, command, .. } = card.unwrap_or_default();
+        let Status { host, name, id, rank, job, keel_version, command, .. } =
+            self.saved_status().unwrap_or_default();
         let (origin, pid) = (self.origin, self.name.pid);
-        Silent { origin, state: state.into(), detail, host, pid, name, id, rank, command }
+        Silent { origin, state: state.into(), detail, host, pid, name, id, rank, job, keel_version, command }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::Args;
-use keel::observe::status::{Limits, Usage};
+use keel::observe::status::{Limits, Staging, Usage};
 
 use crate::describe::{self, Severity};
 use crate::document::{Answered, Connection, Document};
@@ -22,6 +22,7 @@ const SEE_ALL: &str = "; --all lists them";
 #[command(after_help = "Examples:
   keel status
   keel status --pid 4242 --all
+  keel status --job $SLURM_JOB_ID
   sudo keel status --dir /run/keel      # all users' jobs that have NCCL_KEEL_QUERY_DIR there
   keel status --json > $(hostname).json  # for `keel why`, or for `keel status FILE`")]
 pub struct Arguments {
@@ -43,11 +44,15 @@ pub fn report(arguments: Arguments) -> Report {
 }
 
 fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> {
-    let document = file.as_deref().map_or_else(|| selection.collect_status(), Document::read)?;
+    let mut document = file.as_deref().map_or_else(|| selection.collect_status(), Document::read)?;
+    selection.narrow(&mut document);
     let is_empty =
         document.processes.is_empty() && document.stopped.is_empty() && document.forbidden.is_empty();
-    if is_empty && !selection.pids.is_empty() {
-        bail!(selection.nothing_found());
+    if is_empty && !(selection.pids.is_empty() && selection.jobs.is_empty()) {
+        bail!(match file {
+            Some(file) => format!("{} has no process of job {}", file.display(), selection.jobs.join(" or ")),
+            None => selection.nothing_found(),
+        });
     }
     if *json {
         return Ok(pretty(&document));
@@ -57,7 +62,8 @@ fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> 
         parts = vec![printable(selection.nothing_found()) + "\n"];
     }
     parts.extend(document.stopped.iter().map(|silent| {
-        let title = describe::title(&silent.origin, silent.pid, silent.rank, &silent.command);
+        let title =
+            describe::title(&silent.origin, silent.pid, silent.rank, silent.job.as_deref(), &silent.command);
         format!("{}\n  {}\n", paint(title, Tone::Strong), paint(describe::why_silent(silent), Tone::Bad))
     }));
     let max_rows = if *all { usize::MAX } else { MAX_ROWS };
@@ -70,24 +76,35 @@ fn text(Arguments { file, selection, all, json }: &Arguments) -> Result<String> 
 fn process(process: &Answered, max: usize) -> String {
     let mut lines = vec![(summary(process), Tone::Plain)];
     lines.extend(process.limits.iter().map(limits));
+    if let Staging { bytes: bytes @ 1.., limit_bytes, waiting } = process.staging {
+        let text = format!("staging memory: {} of {}", units::bytes(bytes), units::bytes(limit_bytes));
+        lines.push(match waiting {
+            0 => (text, Tone::Plain),
+            _ => (format!("{text}, with {} waiting for some", plural(waiting, "connection")), Tone::Warning),
+        });
+    }
     let leaked = process.counters.leaked_objects;
     if leaked > 0 {
         let text = format!("leaked on purpose: {leaked} objects that the NIC may still touch");
         lines.push((text, Tone::Warning));
     }
+    let degraded = describe::degraded([&process.status]).into_iter().map(|what| format!("degraded: {what}"));
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
     let unresponsive = process.all_peers().filter(|peer| peer.standing != "responsive");
-    let warnings = down.chain(unresponsive.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
+    let warnings = degraded
+        .chain(down)
+        .chain(unresponsive.map(|peer| format!("peer {} is {}", peer.name, peer.standing)));
     lines.extend(abridged(warnings, max, SEE_ALL).into_iter().map(|warning| (warning, Tone::Warning)));
     lines.extend(sessions(&process.sessions, max));
-    let title = describe::title(&process.origin, process.pid, process.rank, &process.command);
+    let title =
+        describe::title(&process.origin, process.pid, process.rank, process.job.as_deref(), &process.command);
     let body: String = lines.into_iter().map(|(line, tone)| format!("  {}\n", paint(line, tone))).collect();
     format!("{}\n{body}", paint(title, Tone::Strong))
 }
 
 fn summary(process: &Answered) -> String {
     let mut states = BTreeMap::<_, usize>::new();
-    process.sessions.iter().for_each(|session| *states.entry(&session.state).or_default() += 1);
+    process.sessions.iter().for_each(|session| *states.entry(describe::state(session)).or_default() += 1);
     let states: Vec<_> = states.iter().map(|(state, count)| format!("{count} {state}")).collect();
     let states = if states.is_empty() { String::new() } else { format!(" ({})", states.join(", ")) };
     let counters = &process.counters;
@@ -102,6 +119,7 @@ fn summary(process: &Answered) -> String {
     }
     parts.extend(process.step.map(|step| format!("step {step}")));
     parts.extend(process.tracing.then(|| "tracing".into()));
+    parts.extend((!process.keel_version.is_empty()).then(|| format!("Keel {}", process.keel_version)));
     parts.join(", ")
 }
 
@@ -139,7 +157,7 @@ fn sessions(sessions: &[Connection], max: usize) -> Vec<(String, Tone)> {
             session.id.to_string(),
             session.role.clone(),
             session.peer.clone(),
-            session.state.clone(),
+            describe::state(session).into(),
             units::millis(session.age_ms),
             describe::waiting(session),
             units::count(session.counters.messages),

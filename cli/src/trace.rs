@@ -40,7 +40,7 @@ Open the result in Perfetto's viewer.";
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Dumps and step journals to merge. With none, the processes on this host are recorded
-    #[arg(value_name = "FILE", conflicts_with_all = ["seconds", "steps", "history", "dump", "dirs", "pids"])]
+    #[arg(value_name = "FILE", conflicts_with_all = ["seconds", "steps", "history", "dump", "dirs", "pids", "jobs"])]
     files: Vec<PathBuf>,
     /// How long to record, 600 at most [default: 3; with --steps, the longest wait: 60]
     #[arg(long, short, value_parser = units::seconds)]

@@ -10,10 +10,11 @@ use super::ProcessKey;
 use crate::config::Config;
 use crate::device::{MAX_ADDRESSES, MAX_NICS};
 use crate::error::{Cause, End, Error, Kind};
+use crate::observe::status::Degradation;
 use crate::path::inventory::Inventory;
 use crate::path::spread::Spread;
 use crate::path::table::Lateness;
-use crate::path::{NicSet, Priority, Rail};
+use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::transfer::Role;
 use crate::transfer::{Delivered, QpLayout};
 use crate::verbs::{Address, Ece};
@@ -126,6 +127,16 @@ pub enum SessionMsg {
     StripeRequest(Priority),
     /// To the sender: the finest spread that the receiver allows.
     StripeReply(Spread),
+    /// To the receiver: the pairs that NCCL chose, and that this epoch is not on.
+    Displaced(Vec<Displacement>),
+}
+
+/// A pair that a session is not on, and the end that is to blame, as the holder or the message's author sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Displacement {
+    pub pair: Pair,
+    pub end: End,
+    pub reason: Degradation,
 }
 
 /// A step of the handshake that ends one epoch and begins the next.

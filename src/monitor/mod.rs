@@ -19,8 +19,8 @@ use self::steps::{Journal, StepCounter};
 use self::tracing::Tracer;
 use crate::config::Config;
 use crate::error::{Error, Result};
-use crate::observe::recorder;
 use crate::observe::status::Status;
+use crate::observe::{origin, recorder};
 use crate::recovery::Outcome;
 use crate::session::totals::Totals;
 use crate::session::{Notification, Session, SessionObserver};
@@ -42,6 +42,7 @@ pub struct Monitor {
     pub spare_records: SpareRecords,
     journal: Option<Journal>,
     journal_at_exit: Once,
+    job: Option<String>,
     sources: Sources,
     failed: FailedSessions,
     globals: &'static Globals,
@@ -51,7 +52,11 @@ pub struct Monitor {
 impl Globals {
     /// The status of a process whose plugin is not running.
     pub fn status(&self) -> Status {
-        snapshot::of_process(Status::default(), &self.totals, self.steps.current())
+        snapshot::of_process(
+            Status { job: origin::job(), ..Status::default() },
+            &self.totals,
+            self.steps.current(),
+        )
     }
 }
 
@@ -63,6 +68,7 @@ impl Monitor {
             spare_records: SpareRecords::default(),
             journal,
             journal_at_exit: Once::new(),
+            job: origin::job(),
             sources,
             failed: FailedSessions::default(),
             globals,
@@ -75,6 +81,7 @@ impl Monitor {
     pub fn status(&self) -> Status {
         // First, since it brings the totals up to date.
         let mut status = snapshot::of_instance(&self.sources, &self.globals.totals);
+        status.job = self.job.clone();
         status.failed_sessions = self.failed.list();
         status.journal_records_dropped = self.journal.as_ref().map_or(0, Journal::dropped);
         snapshot::of_process(status, &self.globals.totals, self.globals.steps.current())

@@ -11,17 +11,19 @@ use serde::Serialize;
 use crate::comm::{Comm, Wait};
 use crate::control::peer::{Liveness, Peer};
 use crate::control::peer_table::PeerTable;
-use crate::error::Error;
+use crate::device::Nic;
+use crate::error::{End, Error};
 use crate::observe::origin::Origin;
-use crate::observe::status::{self, FORMAT_VERSION, Objects, Status, WithCause};
+use crate::observe::status::{self, Connection, Degraded, FORMAT_VERSION, NicStatus, Objects, Status};
 use crate::observe::{clock, leaks, recorder};
+use crate::path::inventory::Inventory;
 use crate::recovery::Outcome;
 use crate::session::limits::Limits;
 use crate::session::nics::Nics;
 use crate::session::semaphore::Semaphore;
 use crate::session::table::SessionTable;
 use crate::session::totals::Totals;
-use crate::session::{self, Handover, Session};
+use crate::session::{self, Handover, Session, displacement};
 use crate::transfer::Role;
 
 const MAX_FAILED_SESSIONS: usize = 32;
@@ -48,6 +50,7 @@ pub(super) fn of_process(activity: Status, totals: &Totals, step: Option<u64>) -
     counters.leaked_objects = leaked.total();
     Status {
         version: FORMAT_VERSION,
+        keel_version: env!("CARGO_PKG_VERSION").into(),
         host,
         pid,
         rank,
@@ -67,9 +70,13 @@ pub(super) fn of_instance(sources: &Sources, totals: &Totals) -> Status {
     let Sources { peers: peer_table, limits, nics, .. } = sources;
     let mut peers: BTreeMap<_, _> =
         peer_table.peers().into_iter().map(|peer| (peer.key, (peer, Objects::default()))).collect();
-    let mut sessions = Vec::new();
+    let (mut sessions, inventory) = (Vec::new(), nics.ports.inventory());
     for session in sources.sessions.all() {
-        let described = of_session(&session);
+        let mut described = of_session(&session);
+        if described.ended_ns.is_none() {
+            let displaced = session.status.lock().displaced.clone();
+            described.degraded = displacement::describe(&session, &displaced, &inventory);
+        }
         // A dead peer is retired before NCCL closes its comms.
         peers.entry(session.peer.key).or_insert_with(|| (session.peer.clone(), Objects::default())).1 +=
             described.objects;
@@ -85,10 +92,11 @@ pub(super) fn of_instance(sources: &Sources, totals: &Totals) -> Status {
         name: peer_table.me.to_string(),
         id: peer_table.me.key.public_id(),
         objects,
+        nics: of_nics(nics, &inventory, &sessions, totals),
         sessions,
         peers,
         dead_peers,
-        nics: of_nics(nics, totals),
+        staging: nics.staging.usage(),
         limits: Some(status::Limits {
             sessions: limits.sessions.usage(),
             queue_pairs: limits.queue_pairs.usage(),
@@ -118,20 +126,30 @@ fn of_peer((peer, objects): (Arc<Peer>, Objects)) -> status::Peer {
     }
 }
 
-fn of_nics(nics: &Nics, totals: &Totals) -> Vec<status::Nic> {
-    let (inventory, counters) = (nics.ports.inventory(), totals.nics.lock().clone());
-    let nics = nics.devices.nics().iter().zip(&inventory.nics);
-    nics.map(|(nic, state)| status::Nic {
-        name: nic.name.clone(),
-        is_up: state.address.is_ok(),
-        speed_mbps: nic.speed.into(),
-        counters: counters.get(&nic.name).cloned().unwrap_or_default(),
-        objects: nic.context.objects(),
-    })
-    .collect()
+fn of_nics(nics: &Nics, inventory: &Inventory, sessions: &[Connection], totals: &Totals) -> Vec<NicStatus> {
+    let counters = totals.nics.lock().clone();
+    let describe = |(index, nic): (u8, &Arc<Nic>)| {
+        let blames_it = |degraded: &&Degraded| degraded.end == End::Local && degraded.nic == nic.name;
+        let mut displaced = sessions.iter().filter_map(|session| session.degraded.iter().find(blames_it));
+        // Many hosts have ports with no cable.
+        let is_spare = inventory.is_down(index) && inventory.port_revision(index) == 0;
+        let condition = displacement::condition_of(inventory, index).filter(|_| !is_spare);
+        NicStatus {
+            inner: status::Nic {
+                name: nic.name.clone(),
+                is_up: !inventory.is_down(index),
+                speed_mbps: nic.speed.into(),
+                counters: counters.get(&nic.name).cloned().unwrap_or_default(),
+                objects: nic.context.objects(),
+            },
+            displaced: displaced.clone().count(),
+            degraded: condition.or_else(|| Some(displaced.next()?.reason)),
+        }
+    };
+    inventory.indices().zip(nics.devices.nics()).map(describe).collect()
 }
 
-fn of_session(session: &Session) -> WithCause<status::Session> {
+fn of_session(session: &Session) -> Connection {
     session.collect_counters();
     let status = session.status.lock().clone();
     let of_comm = session.with_comm(|comm| of_comm(session, &status, comm)).unwrap_or_default();
@@ -176,7 +194,7 @@ fn of_session(session: &Session) -> WithCause<status::Session> {
             .map(|(_, error)| error.to_string()),
         ..of_comm
     };
-    WithCause { inner, cause, end }
+    Connection { inner, cause, end, ..Connection::default() }
 }
 
 fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::Session {
@@ -209,7 +227,7 @@ pub struct SessionEnd {
     version: u32,
     outcome: Outcome,
     #[serde(flatten)]
-    session: WithCause<status::Session>,
+    session: Connection,
 }
 
 impl SessionEnd {
@@ -218,14 +236,15 @@ impl SessionEnd {
         let text = outcome.is_failure().then(|| error.to_string());
         let inner =
             status::Session { state, error: text, waiting_for, waiting_ms, ..of_session(session).inner };
-        let session = WithCause { inner, cause: Some(error.cause()), end: Some(error.end()) };
+        let session =
+            Connection { inner, cause: Some(error.cause()), end: Some(error.end()), ..Connection::default() };
         Self { version: FORMAT_VERSION, outcome, session }
     }
 }
 
 /// The first failed session with each peer. An abort closes every comm, and would take the first cause with it.
 #[derive(Default)]
-pub struct FailedSessions(Mutex<Vec<WithCause<status::Session>>>);
+pub struct FailedSessions(Mutex<Vec<Connection>>);
 
 impl FailedSessions {
     pub fn add_if_failed(&self, session: &Session) {
@@ -243,7 +262,7 @@ impl FailedSessions {
         }
     }
 
-    pub fn list(&self) -> Vec<WithCause<status::Session>> {
+    pub fn list(&self) -> Vec<Connection> {
         self.0.lock().clone()
     }
 

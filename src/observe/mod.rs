@@ -23,6 +23,11 @@ pub mod stream_timestamps;
 pub mod thread_counters;
 pub mod trace;
 
+/// The name that an enum's variant has in JSON.
+pub fn name_of(variant: impl serde::Serialize) -> String {
+    serde_json::to_value(variant).ok().and_then(|name| name.as_str().map(String::from)).unwrap_or_default()
+}
+
 #[deprecated(note = "use `thread_counters`")]
 pub mod incidents {
     pub use super::thread_counters::{during, note_leak, note_refusal};

@@ -4,6 +4,11 @@ use serde::{Deserialize, Serialize};
 
 /// The rank variables of torchrun, Open MPI, MPICH, PMIx and Slurm. The innermost launcher comes first.
 const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"];
+/// The job variables of Keel itself, the schedulers and torchrun. The id that an operator cancels by comes first.
+const JOB_VARIABLES: [&str; 5] =
+    ["NCCL_KEEL_JOB_ID", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"];
+/// In characters.
+const MAX_JOB_LEN: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
@@ -23,6 +28,19 @@ impl Origin {
     }
 }
 
+/// The id of this process's job. It reads the environment, which no thread of ours may do.
+pub(crate) fn job() -> Option<String> {
+    job_in(|name| std::env::var(name).ok())
+}
+
+fn job_in(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
+    // torchrun says `none` if it was given no id.
+    let set = |name: &str| variable(name).filter(|text| !text.is_empty() && text != "none");
+    let pod = || set("KUBERNETES_SERVICE_HOST").map(|_| set("POD_NAME").unwrap_or_else(host));
+    let id = JOB_VARIABLES.into_iter().find_map(set).or_else(pod)?;
+    Some(id.chars().take(MAX_JOB_LEN).collect())
+}
+
 /// A NIC of this host as messages name it, `mlx5_0@host`: hosts are alike, and a message may be read at the peer.
 pub(crate) fn at_this_host(nic: &str) -> String {
     format!("{nic}@{}", host())
@@ -30,4 +48,28 @@ pub(crate) fn at_this_host(nic: &str) -> String {
 
 fn host() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_job_is_the_scheduler_s_or_else_torchrun_s_or_else_the_pod() {
+        let job = |set: &str| {
+            job_in(|name| {
+                set.split(' ').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+            })
+        };
+        for (set, id) in [
+            ("SLURM_JOB_ID=7 TORCHELASTIC_RUN_ID=r", Some("7")),
+            ("SLURM_JOB_ID=7 NCCL_KEEL_JOB_ID=mine", Some("mine")),
+            ("SLURM_JOB_ID= TORCHELASTIC_RUN_ID=r KUBERNETES_SERVICE_HOST=h", Some("r")),
+            ("TORCHELASTIC_RUN_ID=none KUBERNETES_SERVICE_HOST=h POD_NAME=p", Some("p")),
+            ("KUBERNETES_SERVICE_HOST=h", Some(&*host())),
+            ("TORCHELASTIC_RUN_ID=none", None),
+        ] {
+            assert_eq!(job(set).as_deref(), id, "{set}");
+        }
+    }
 }

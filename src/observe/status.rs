@@ -1,25 +1,25 @@
 //! The document in which a process describes itself. `docs/observability.md` lists the fields.
 //!
-//! Fields are only ever added, and a reader takes a missing one for zero. So states are text, not enums.
+//! Fields are only ever added, and a reader takes a missing one for zero. So a state is text, or an enum with
+//! room for unknown values.
+
+mod degraded;
+mod released;
 
 use std::ops::{AddAssign, Deref, DerefMut};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::degraded::{Degradation, Degraded, place};
+pub use self::released::Process;
 use super::counters::Counters;
 use crate::error::{Cause, End};
 
 pub const FORMAT_VERSION: u32 = 1;
 
-/// The whole document.
-pub type Status = ProcessOf<WithCause<Session>, WithCause<Fault>>;
-/// The document without its causes. A new field would break the callers of [`Session`] and [`Fault`], so it goes
-/// in a wrapper.
-pub type Process = ProcessOf<Session, Fault>;
-
-/// Adds `cause` and `end` to a session or a fault. A session's explain its `error`, or else its `trouble`.
+/// Adds `cause` and `end` to a fault. Both are `None` in files from a release without them.
 ///
-/// Both are `None` if nothing is wrong, and in files from a release without them.
+/// Callers may build a released struct whole, so a new field goes in a wrapper such as this.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WithCause<T> {
     #[serde(flatten)]
@@ -28,24 +28,64 @@ pub struct WithCause<T> {
     pub end: Option<End>,
 }
 
-impl<T> Deref for WithCause<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.inner
-    }
-}
-
-impl<T> DerefMut for WithCause<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.inner
-    }
-}
-
+/// A [`Session`], with the fields that came after the first release.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct ProcessOf<S, F> {
+pub struct Connection {
+    #[serde(flatten)]
+    pub inner: Session,
+    /// These two explain its `error`, or else its `trouble`.
+    pub cause: Option<Cause>,
+    pub end: Option<End>,
+    /// Empty while it is on the NICs that NCCL chose.
+    pub degraded: Vec<Degraded>,
+}
+
+/// A [`Nic`], with the fields that came after the first release.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NicStatus {
+    #[serde(flatten)]
+    pub inner: Nic,
+    /// Only for trouble of this NIC's own. A port that has been down all along, and that no connection wants, has none.
+    pub degraded: Option<Degradation>,
+    /// The connections that are away from it for that reason.
+    pub displaced: usize,
+}
+
+macro_rules! deref_to_inner {
+    ($($wrapper:ty => $inner:ty),*) => {$(
+        impl Deref for $wrapper {
+            type Target = $inner;
+
+            fn deref(&self) -> &$inner {
+                &self.inner
+            }
+        }
+
+        impl DerefMut for $wrapper {
+            fn deref_mut(&mut self) -> &mut $inner {
+                &mut self.inner
+            }
+        }
+    )*};
+}
+
+deref_to_inner!(WithCause<Fault> => Fault, Connection => Session, NicStatus => Nic);
+
+impl From<Nic> for NicStatus {
+    fn from(inner: Nic) -> Self {
+        Self { inner, ..Self::default() }
+    }
+}
+
+/// The whole document.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
     pub version: u32,
+    /// The release of the plugin.
+    pub keel_version: String,
     pub host: String,
     pub pid: u32,
     /// Host and pid, as peers and log lines give them. Empty before the first `listen` or `connect`, like `id`.
@@ -54,6 +94,8 @@ pub struct ProcessOf<S, F> {
     pub id: String,
     /// The rank that the launcher set, if any.
     pub rank: Option<u32>,
+    /// The job's id, if the launcher set one.
+    pub job: Option<String>,
     pub command: String,
     /// When this was taken, in nanoseconds since 1970.
     pub time_ns: u64,
@@ -63,16 +105,17 @@ pub struct ProcessOf<S, F> {
     /// Verbs objects held now.
     pub objects: Objects,
     pub leaked: LeakCounts,
-    pub sessions: Vec<S>,
+    pub sessions: Vec<Connection>,
     /// The connections that failed and have been closed since the newest was opened: the first for each peer, and 32 at
     /// most.
-    pub failed_sessions: Vec<S>,
+    pub failed_sessions: Vec<Connection>,
     pub peers: Vec<Peer>,
     /// The peers that are taken for gone, each for as long as a connection with it is held.
     pub dead_peers: Vec<Peer>,
-    pub nics: Vec<Nic>,
+    pub nics: Vec<NicStatus>,
     /// `None` before the first `listen` or `connect`.
     pub limits: Option<Limits>,
+    pub staging: Staging,
     pub listeners: usize,
     pub handshakes_waiting: usize,
     pub links_dropped: u64,
@@ -80,10 +123,10 @@ pub struct ProcessOf<S, F> {
     pub events_dropped: u64,
     pub tracing: bool,
     /// The latest faults, the newest last.
-    pub recent_faults: Vec<F>,
+    pub recent_faults: Vec<WithCause<Fault>>,
 }
 
-impl<S, F> ProcessOf<S, F> {
+impl Status {
     pub fn all_peers(&self) -> impl Iterator<Item = &Peer> {
         self.peers.iter().chain(&self.dead_peers)
     }
@@ -204,6 +247,16 @@ pub struct Usage {
     pub limit: u64,
     pub limit_per_peer: u64,
     pub refusals: u64,
+}
+
+/// The host memory through which receives on far NICs pass.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Staging {
+    pub bytes: u64,
+    pub limit_bytes: u64,
+    /// The connections that wait for some.
+    pub waiting: usize,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use super::displacement::Primary;
 use super::epoch::EpochResources;
 use super::limits::Limits;
 use super::log::{LogDedup, SessionLog};
@@ -70,6 +71,10 @@ impl SessionFactory {
         let reservation = thread_counters::during(|| limits.sessions.take(peer.key, 1), count)?;
         let lease = COMMS.lease(self.free_slots)?;
         let (id, now) = (self.sessions.next_id(), Instant::now());
+        let primary = match &origin {
+            Origin::Connect(params) => Some(Primary::new(config, params)),
+            Origin::Accept(_) => None,
+        };
         let (recovery, number) = match origin {
             Origin::Connect(params) => (Recovery::initiator(config, params, now), id),
             Origin::Accept(number) => (Recovery::responder(config, now), number),
@@ -81,7 +86,7 @@ impl SessionFactory {
             recovery,
             epoch: EpochResources::new(qp_factory.clone(), nics),
             probes: ProbeQps::new(qp_factory, nics),
-            log: SessionLog::new(config, &self.log_dedup, self.last_error),
+            log: SessionLog::new(config, &self.log_dedup, self.last_error, primary),
             reaper: Reaper::new(reservation, &self.sessions, observer),
             nics: nics.clone(),
             sessions: self.sessions.clone(),

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use log::Level;
 use parking_lot::Mutex;
 
+use super::displacement::Primary;
 use super::incidents::{Incidents, Kind, Member, Witness};
 use super::{Handover, Session};
 use crate::comm::Comm;
@@ -30,6 +31,8 @@ pub struct SessionLog {
     dedup: Arc<LogDedup>,
     last_error: &'static LastError,
     path: Path,
+    /// At a sender.
+    primary: Option<Primary>,
     /// The incident that its outage belongs to, once that has proved to be a fault.
     incident: Option<Member>,
 }
@@ -59,17 +62,23 @@ impl Path {
 }
 
 impl SessionLog {
-    pub fn new(config: &Arc<Config>, dedup: &Arc<LogDedup>, last_error: &'static LastError) -> Self {
+    pub fn new(
+        config: &Arc<Config>,
+        dedup: &Arc<LogDedup>,
+        last_error: &'static LastError,
+        primary: Option<Primary>,
+    ) -> Self {
         Self {
             config: config.clone(),
             dedup: dedup.clone(),
             last_error,
             path: Path::default(),
+            primary,
             incident: None,
         }
     }
 
-    pub fn report(&mut self, session: &Session, report: Report, local: &Inventory) {
+    pub fn report(&mut self, session: &Session, report: Report, local: &Arc<Inventory>) {
         match report {
             Report::Outage { reason, since } => session.status.lock().outage = Some((reason, since)),
             Report::Fault(reason) => self.log_fault(session, &reason),
@@ -84,6 +93,9 @@ impl SessionLog {
             }
             Report::Resumed { epoch, rails, kind, lasted } => {
                 let (before, reason) = self.set_path(session, epoch, &rails, kind, local);
+                if let Some(primary) = &mut self.primary {
+                    primary.on_resumed(session, &rails, reason.as_ref(), local);
+                }
                 if let Some(reason) = reason.as_ref().filter(|_| self.incident.is_none()) {
                     self.join_without_fault(session, kind, reason, &before);
                 }

@@ -4,6 +4,7 @@
 //! order: task, registrations, comm, then the small ones.
 #![forbid(unsafe_code)]
 
+pub mod displacement;
 mod epoch;
 pub mod factory;
 mod flush;
@@ -39,7 +40,7 @@ use self::semaphore::Permit;
 use self::task::SessionTask;
 use self::totals::Totals;
 use crate::comm::{Comm, CounterDelta, poison_on_panic};
-use crate::control::message::{Message, SessionMsg};
+use crate::control::message::{Displacement, Message, SessionMsg};
 use crate::control::peer::Peer;
 use crate::control::peer_table::PeerTable;
 use crate::device::{Device, Devices};
@@ -136,6 +137,7 @@ pub struct Status {
     pub path: String,
     /// By rail.
     pub peer_nics: Vec<String>,
+    pub displaced: Vec<Displacement>,
     pub recoveries: u32,
     /// Why a QP could be neither stopped nor destroyed.
     pub failed_fence: Option<Error>,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::error::{Result, error};
+use crate::observe::status::Staging;
 use crate::transfer::receiver::staging::MAX_SLOTS;
 
 type Waker = Arc<dyn Fn() + Send + Sync>;
@@ -43,6 +44,11 @@ impl StagingBudget {
         let mut state = self.state.lock();
         state.last_claim += 1;
         Claim { budget: self.clone(), id: state.last_claim, waker: Arc::new(wake) }
+    }
+
+    pub fn usage(&self) -> Staging {
+        let state = self.state.lock();
+        Staging { bytes: state.used, limit_bytes: self.limit, waiting: state.waiters.len() }
     }
 
     pub fn is_contended(&self) -> bool {

@@ -13,7 +13,7 @@ use super::probe::ProbeQps;
 use super::reaper::Reaper;
 use super::staging::Step;
 use super::table::SessionTable;
-use super::{Handover, Notification, Session, flush};
+use super::{Handover, Notification, Session, displacement, flush};
 use crate::comm::Comm;
 use crate::control::message::{EpochMsg, SessionMsg};
 use crate::control::peer::Liveness;
@@ -155,6 +155,9 @@ impl SessionTask {
                 _ if self.pending.has_ended => {}
                 Some(Event::Message(SessionMsg::Accept)) if session.role == Role::Receiver => {
                     session.status.lock().handover = Handover::Done
+                }
+                Some(Event::Message(SessionMsg::Displaced(pairs))) if session.role == Role::Receiver => {
+                    displacement::adopt(session, &pairs)
                 }
                 Some(event) => self.handle(session, event),
             }

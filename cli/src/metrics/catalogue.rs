@@ -146,7 +146,7 @@ mod tests {
         Status {
             sessions: vec![Default::default(); size],
             peers: (0..size).map(|n| Peer { name: n.to_string(), ..Peer::default() }).collect(),
-            nics: vec![Nic::default()],
+            nics: vec![Nic::default().into()],
             limits: Some(Limits::default()),
             step: Some(1),
             ..Status::default()

@@ -26,6 +26,8 @@ pub struct View {
     nothing_found: String,
     /// The first line, or `None` until the first sample.
     headline: Option<String>,
+    /// Stays under the headline, however the tables are scrolled.
+    degraded: Vec<String>,
     tables: Lines,
     faults: Lines,
     shows_faults: bool,
@@ -44,6 +46,7 @@ impl View {
         let [sent, received, _] = cells(total);
         let rates = total.map(|_| format!(", out {sent}, in {received}")).unwrap_or_default();
         self.headline = Some(printable(describe::headline(&sample.document) + &rates));
+        self.degraded = describe::degraded(sample.document.processes.iter().map(|process| &process.status));
         let forbidden = sample.document.forbidden.iter().map(describe::forbidden);
         let tables =
             [processes(sample), nics(sample), sessions(sample)].into_iter().filter(|table| table.len() > 1);
@@ -75,9 +78,14 @@ impl View {
         let pane_height =
             if has_pane { (self.faults.len() + 1).min(usize::from(height / 4)) as u16 } else { 0 };
         let (headline_height, help_height) = (u16::from(height >= 3), u16::from(height >= 5));
-        let body_height = height - headline_height - pane_height - help_height;
-        let heights = [headline_height, body_height, pane_height, help_height].map(Constraint::Length);
-        let [headline, body, pane, help] = Layout::vertical(heights).areas(frame.area());
+        let room = if height >= 4 { (height / 6).max(1) } else { 0 };
+        let degraded = pack(&self.degraded, frame.area().width.into(), room.into());
+        let banner_height = degraded.len() as u16;
+        let body_height = height - headline_height - banner_height - pane_height - help_height;
+        let heights =
+            [headline_height, banner_height, body_height, pane_height, help_height].map(Constraint::Length);
+        let [headline, banner, body, pane, help] = Layout::vertical(heights).areas(frame.area());
+        frame.render_widget(Paragraph::new(Vec::from_iter(degraded.iter().map(styled))), banner);
 
         let lines = if self.shows_faults { &self.faults } else { &self.tables };
         let rows = usize::from(body.height);
@@ -108,6 +116,25 @@ impl View {
         frame.render_widget(Paragraph::new(visible).scroll((0, self.left)), body);
         frame.render_widget(Paragraph::new(newest).scroll((0, self.left)), pane);
     }
+}
+
+/// What is degraded, on at most `rows` lines. The last counts what does not fit.
+fn pack(degraded: &[String], width: usize, rows: usize) -> Lines {
+    const ROOM_FOR_REST: usize = " and 9999 more".len();
+    let mut lines: Vec<String> = Vec::new();
+    for (shown, what) in degraded.iter().map(printable).enumerate() {
+        let is_full = lines.len() == rows;
+        let width = width.saturating_sub(if is_full { ROOM_FOR_REST } else { 0 });
+        match lines.last_mut() {
+            Some(line) if line.len() + ", ".len() + what.len() <= width => *line += &format!(", {what}"),
+            last if is_full => {
+                last.into_iter().for_each(|line| *line += &format!(" and {} more", degraded.len() - shown));
+                break;
+            }
+            _ => lines.push(format!("degraded: {what}")),
+        }
+    }
+    lines.into_iter().map(|line| (line, Tone::Warning)).collect()
 }
 
 fn styled((text, tone): &(String, Tone)) -> Line<'_> {
@@ -154,7 +181,7 @@ fn processes(sample: &Sample) -> Lines {
         (row, Tone::Bad)
     });
     let answering = each(sample).map(|(process, rates)| {
-        let severity = process.sessions.iter().map(Severity::of).max().unwrap_or(Severity::None);
+        let severity = Severity::of_process(process);
         let [sent, received, messages] = cells(rates.map(|rates| rates.total));
         let limits = process.limits.clone().unwrap_or_default();
         let row = [
@@ -194,15 +221,21 @@ fn nics(sample: &Sample) -> Lines {
     let mut nics = BTreeMap::new();
     for (process, rates) in each(sample) {
         for nic in &process.nics {
-            let (_, is_up, total) = nics.entry(&nic.name).or_insert((nic.speed_mbps, true, None));
+            let (_, is_up, degraded, total) =
+                nics.entry(&nic.name).or_insert((nic.speed_mbps, true, None, None));
+            *degraded = degraded.or(nic.degraded);
             *is_up &= nic.is_up;
             let more = rates.and_then(|rates| rates.nics.get(&nic.name).copied());
             *total = more.into_iter().chain(*total).reduce(Rates::plus);
         }
     }
-    let rows = nics.into_iter().map(|(name, (speed_mbps, is_up, rates))| {
+    let rows = nics.into_iter().map(|(name, (speed_mbps, is_up, degraded, rates))| {
         let [sent, received, messages] = cells(rates);
-        let (state, tone) = if is_up { ("up", Tone::Plain) } else { ("down", Tone::Bad) };
+        let (state, tone) = match (is_up, degraded) {
+            (false, _) => ("down", Tone::Bad),
+            (true, Some(_)) => ("degraded", Tone::Warning),
+            (true, None) => ("up", Tone::Plain),
+        };
         ([name.clone(), state.into(), units::rate(speed_mbps as f64 * 125e3), sent, received, messages], tone)
     });
     aligned(["NIC", "PORT", "SPEED", OUT, IN, "MSG/S"], rows)
@@ -222,7 +255,7 @@ fn sessions(sample: &Sample) -> Lines {
             session.id.to_string(),
             session.role.clone(),
             session.peer.clone(),
-            session.state.clone(),
+            describe::state(session).into(),
             if describe::is_sender(session) { sent } else { received },
             messages,
             describe::waiting(session),
@@ -254,7 +287,7 @@ fn faults(sample: &Sample) -> Lines {
 
 #[cfg(test)]
 mod tests {
-    use keel::observe::status::{Session, Status, WithCause};
+    use keel::observe::status::{Connection, Degradation, Nic, NicStatus, Session, Status, WithCause};
     use ratatui::Terminal;
     use ratatui::backend::TestBackend;
 
@@ -263,9 +296,30 @@ mod tests {
     use crate::document::Document;
 
     #[test]
+    fn degraded_nics_stay_in_view_at_80_columns_however_it_is_scrolled() {
+        let nic = |number| NicStatus {
+            degraded: Some(Degradation::PortDown),
+            displaced: 20,
+            ..Nic { name: format!("mlx5_{number}"), ..Nic::default() }.into()
+        };
+        let nics = (0..6).map(nic).collect();
+        let status = Status { nics, sessions: vec![Connection::default(); 99], ..Status::default() };
+        let mut view = View::new(String::new());
+        view.show(&Sampler::default().sample(Document::of(status)));
+        let mut terminal = Terminal::new(TestBackend::new(80, 24)).unwrap();
+        for key in [KeyCode::Home, KeyCode::Right, KeyCode::End, KeyCode::Tab] {
+            view.press(key);
+            terminal.draw(|frame| view.draw(frame)).unwrap();
+            let shown = terminal.backend().to_string();
+            assert!(shown.contains("degraded: mlx5_0 (port down, 20 connections displaced)"), "{shown}");
+            assert!(shown.contains("mlx5_3 (port down, 20 connections displaced) and 2 more"), "{shown}");
+        }
+    }
+
+    #[test]
     fn the_last_of_many_sessions_can_be_reached_at_any_size() {
         let sessions = (0..3000)
-            .map(|id| WithCause { inner: Session { id, ..Session::default() }, ..WithCause::default() })
+            .map(|id| Connection { inner: Session { id, ..Session::default() }, ..Connection::default() })
             .collect();
         let status = Status { sessions, recent_faults: vec![WithCause::default(); 9], ..Status::default() };
 

@@ -59,7 +59,7 @@ pub struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     pub fn nic(&self, name: &str) -> Option<&'a Nic> {
-        self.status?.nics.iter().find(|nic| nic.name == name)
+        self.status?.nics.iter().map(|nic| &nic.inner).find(|nic| nic.name == name)
     }
 
     fn update_state(&mut self, state: State, time_ns: u64) {

@@ -37,7 +37,7 @@ impl Job {
                 id: id(rank),
                 rank: Some(rank as u32),
                 time_ns: NOW_NS,
-                nics: vec![nic("nic0"), nic("nic1")],
+                nics: vec![nic("nic0").into(), nic("nic1").into()],
                 ..Status::default()
             };
             Document { host: format!("host{rank}"), time_ns: NOW_NS, ..Document::of(status) }
@@ -73,7 +73,7 @@ impl Job {
                 rails: vec![Rail { nic: "nic0".into(), peer_nic: "nic0".into(), ..Rail::default() }],
                 ..Session::default()
             };
-            self.process(own).sessions.push(Connection { inner, cause: None, end: None });
+            self.process(own).sessions.push(Connection { inner, ..Connection::default() });
         }
     }
 

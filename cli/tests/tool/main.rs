@@ -3,6 +3,7 @@
 //! The guest leaves out the cases with `offline` or `on_softverbs` in their names, and adds the ignored ones.
 
 mod bench;
+mod degraded;
 mod doctor;
 mod harness;
 mod metrics;

@@ -14,7 +14,7 @@ use crate::harness::{Job, Run, ring};
 use crate::mock::{HOSTILE, Mock, assert_harmless};
 use crate::socket::{listening, socket_of};
 
-fn has_line(text: &str, parts: &[&str]) -> bool {
+pub fn has_line(text: &str, parts: &[&str]) -> bool {
     text.lines().any(|line| parts.iter().all(|part| line.contains(part)))
 }
 
@@ -43,6 +43,26 @@ fn it_shows_every_process_with_its_sessions_and_limits() {
 
     let run = job.keel(&["status", "--pid", "1"]);
     assert!(run.status == Some(1) && run.err.contains("no Keel process with pid 1"), "{run:?}");
+}
+
+#[test]
+fn a_job_is_selected_by_its_id_even_while_stopped_and_from_a_file() {
+    let job = Job::new();
+    let ranks = [("SLURM_JOB_ID", "71"), ("TORCHELASTIC_RUN_ID", "run-a"), ("NCCL_KEEL_JOB_ID", "mine")]
+        .map(|id| listening(&job, &[id]));
+    ranks[1].signal(Signal::SIGSTOP);
+    let file = job.cluster.path("status.json");
+    fs::write(&file, job.keel(&["status", "--json"]).out).unwrap();
+    for command in [&["status"][..], &["status", file.to_str().unwrap()], &["top", "-n", "1"]] {
+        let document = job.keel(&[command, &["--json", "--job", "71,run-a"]].concat()).json();
+        for (list, id) in [("processes", "71"), ("stopped", "run-a")] {
+            let [process] = &document[list].as_array().unwrap()[..] else { panic!("{document}") };
+            assert_eq!([&process["job"], &process["keel_version"]], [id, env!("CARGO_PKG_VERSION")]);
+        }
+    }
+    assert!(has_line(&job.keel(&["status", "--job", "mine"]).out, &[&ranks[2].pid.to_string(), "job mine"]));
+    let run = job.keel(&["status", "--job", "7"]);
+    assert!(run.status == Some(1) && run.err.contains("no Keel process of job 7 "), "{run:?}");
 }
 
 #[test]
