@@ -129,6 +129,8 @@ pub enum SessionMsg {
     StripeReply(Spread),
     /// To the receiver: the pairs that NCCL chose, and that this epoch is not on.
     Displaced(Vec<Displacement>),
+    /// To the receiver: why the connection stays on a marked NIC.
+    Stays(ErrorInfo),
 }
 
 /// A pair that a session is not on, and the end that is to blame, as the holder or the message's author sees it.

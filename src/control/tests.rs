@@ -98,6 +98,7 @@ fn inventory(revision: u32) -> Inventory {
             revision,
             other_addresses: Default::default(),
             arp_flux: None,
+            mark: None,
             bond_members: 1,
             speed: 0,
             pci_order: 0,

@@ -78,6 +78,9 @@ pub enum Cause {
     /// A NIC finds no memory to pin at a buffer's address.
     BadAddress,
 
+    /// A planned move off a NIC that `keel drain` has named.
+    Drain,
+
     /// A cause that a later release has added.
     #[serde(other)]
     Unknown,
@@ -101,9 +104,8 @@ impl Cause {
             System | LimitReached | BadAddress => (Kind::System, End::Local),
             Internal | Unknown => (Kind::Internal, End::Local),
             InvalidArgument => (Kind::InvalidArgument, End::Local),
-            InvalidUsage | BufferDeregistered | Cancelled | Closed | Drill | Failback | StagingLimit => {
-                (Kind::InvalidUsage, End::Local)
-            }
+            InvalidUsage | BufferDeregistered | Cancelled | Closed | Drain | Drill | Failback
+            | StagingLimit => (Kind::InvalidUsage, End::Local),
             VersionMismatch => (Kind::InvalidUsage, End::Peer),
             PortDown | AddressChanged | QpFailed | MemoryAccess | DeviceError | GpuTooFar => {
                 (Kind::Remote, End::Local)

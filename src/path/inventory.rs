@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{HostId, NicSet};
 use crate::device::{Devices, MAX_NICS, Nic};
-use crate::error::{Error, Result, error};
+use crate::error::{Cause, Error, Result, error};
 use crate::verbs::Address;
 
 /// Is added to the distance between two NICs that share no PCIe switch.
@@ -28,6 +28,8 @@ pub struct NicState {
     pub other_addresses: OtherAddresses,
     /// Another interface of its host that may answer ARP for it, in words.
     pub arp_flux: Option<String>,
+    /// It changes no revision, since the NIC works as before.
+    pub mark: Option<Mark>,
     pub bond_members: u8,
     /// In Mbit/s, when it last had an address.
     pub speed: u32,
@@ -36,6 +38,34 @@ pub struct NicState {
     pub pci_order: u8,
     /// To each NIC of the same process, for ranking.
     pub distances: Vec<u32>,
+}
+
+/// Why a NIC is to be avoided, although it may work. Sessions use it only while they have no other path.
+///
+/// Of several on one NIC, the greatest counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Mark {
+    /// By `keel drill`. Sessions leave it as they would after a fault: they fence first.
+    Drill,
+    /// By `keel drain`.
+    Drained,
+}
+
+impl Mark {
+    /// Of the move by which a session leaves the NIC.
+    pub fn cause(self) -> Cause {
+        match self {
+            Self::Drill => Cause::Drill,
+            Self::Drained => Cause::Drain,
+        }
+    }
+
+    pub fn adjective(self) -> &'static str {
+        match self {
+            Self::Drill => "out of use for a drill",
+            Self::Drained => "drained",
+        }
+    }
 }
 
 /// A RoCE port's addresses besides its best. They come and go without harm to QPs that do not use them.
@@ -77,6 +107,7 @@ impl Inventory {
             address: address_of(nic, &host),
             other_addresses: other_addresses_of(nic).into(),
             arp_flux: None,
+            mark: None,
             revision: 0,
             bond_members: nic.bond_members.try_into().unwrap_or(u8::MAX),
             speed: nic.current_speed(),
@@ -111,6 +142,14 @@ impl Inventory {
 
     pub fn speed(&self, nic: u8) -> u32 {
         self.get(nic).map_or(0, |state| state.speed)
+    }
+
+    pub fn mark(&self, nic: u8) -> Option<Mark> {
+        self.get(nic)?.mark
+    }
+
+    pub fn marked(&self) -> NicSet {
+        self.indices().filter(|&nic| self.mark(nic).is_some()).map(usize::from).collect()
     }
 
     /// Each NIC counts once.

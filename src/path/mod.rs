@@ -99,7 +99,7 @@ pub fn describe(rails: &[Rail], name: impl Fn(Pair) -> String) -> String {
 }
 
 /// A set of one end's NICs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NicSet(u64);
 
 impl NicSet {

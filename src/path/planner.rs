@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::inventory::Inventory;
+use super::inventory::{Inventory, Mark};
 use super::ranking::{self, Ranking};
 use super::table::{PathTable, ProbeResult, ProbeState, Revisions};
 use super::{NicSet, Pair, Priority, Rail, Timing, gids};
@@ -23,6 +23,14 @@ pub struct Side {
     pub allowed: NicSet,
 }
 
+/// How a search treats NICs that have a [`Mark`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MarkedNics {
+    Allowed,
+    LastResort,
+    Barred,
+}
+
 /// Both ends' NICs at one moment, and what follows for a session from the [`PathTable`].
 #[derive(Clone)]
 pub struct Planner {
@@ -38,6 +46,9 @@ pub struct Planner {
     pub ignore_failures_before: Option<Instant>,
     /// Until then, a new connection waits for the second try of a primary pair.
     pub second_try_until: Option<Instant>,
+    /// Pairs that have failed are probed again until one passes.
+    pub retries_failures: bool,
+    pub marked_nics: MarkedNics,
     /// The most standbys to stripe over, once the two ends have agreed on that.
     pub width: Option<usize>,
     /// Random, so that the sessions of all processes spread over equal standbys.
@@ -58,6 +69,8 @@ impl Planner {
             doubts_current_since: None,
             ignore_failures_before: None,
             second_try_until: None,
+            retries_failures: true,
+            marked_nics: MarkedNics::LastResort,
             width: None,
             seed: 0,
             priority: Priority::Connect,
@@ -78,6 +91,15 @@ impl Planner {
             }
         }
         pairs
+    }
+
+    /// The mark at either end of the pair.
+    pub fn mark(&self, pair: Pair) -> Option<Mark> {
+        self.sender.inventory.mark(pair.sender).or(self.receiver.inventory.mark(pair.receiver))
+    }
+
+    pub(super) fn is_barred_by_mark(&self, pair: Pair) -> bool {
+        self.marked_nics == MarkedNics::Barred && self.mark(pair).is_some()
     }
 
     pub fn is_current(&self, pair: Pair) -> bool {
@@ -108,6 +130,10 @@ impl Planner {
     /// Whether so many of the best pairs have failed that a new connection may.
     pub fn best_have_failed(&self, table: &PathTable) -> bool {
         self.best_pairs(table).into_iter().all(|pair| self.failure_reason(table, pair).is_some())
+    }
+
+    pub fn all_have_failed(&self, table: &PathTable) -> bool {
+        self.all_pairs().all(|pair| self.failure_reason(table, pair).is_some())
     }
 
     /// Whether one of the best pairs has passed, or has a probe to come that nothing has yet gone wrong with.
@@ -212,6 +238,9 @@ impl Planner {
     /// The sender's and the receiver's address, or why the pair is not worth a probe.
     pub fn addresses(&self, pair: Pair) -> Result<(&Address, &Address), &str> {
         let (ours, theirs) = (self.sender.address(pair.sender)?, self.receiver.address(pair.receiver)?);
+        if let Some(mark) = self.mark(pair).filter(|_| self.marked_nics == MarkedNics::Barred) {
+            return Err(mark.adjective());
+        }
         if ours.link_layer != theirs.link_layer {
             return Err("one is InfiniBand and the other Ethernet");
         }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::planner::Planner;
+use super::planner::{MarkedNics, Planner};
 use super::ranking::{self, Group, MIN_SAMPLES, Ranking};
 use super::table::{Lateness, PathTable, ProbeState};
-use super::{Pair, Rail, Timing};
+use super::{NicSet, Pair, Rail, Timing};
 
 /// Probes of lesser pairs that start together, once better ones have failed or are late.
 const MAX_BATCH: usize = 4;
@@ -25,6 +25,16 @@ pub struct Decision {
 }
 
 pub fn decide(planner: &Planner, table: &PathTable, timing: &Timing, now: Instant) -> Decision {
+    let has_marks = || {
+        [&planner.sender, &planner.receiver].iter().any(|side| side.inventory.marked() != NicSet::default())
+    };
+    if planner.marked_nics == MarkedNics::LastResort && has_marks() {
+        let unmarked = Planner { marked_nics: MarkedNics::Barred, ..planner.clone() };
+        let decision = decide(&unmarked, table, timing, now);
+        if decision.next_change.is_some() || unmarked.has_prospect(table) {
+            return decision;
+        }
+    }
     let mut search = Search { planner, table, timing, now, tally: Tally::default() };
     if let Some(rails) = planner.primary_pairs().into_iter().map(|pair| search.passed(pair)).collect() {
         return Decision { rails, ..Decision::default() };
@@ -82,7 +92,8 @@ impl Search<'_> {
     fn chosen_devices(&mut self, ranking: &Ranking) -> Vec<Rail> {
         let mut rails: Vec<_> =
             ranking.primary.iter().filter_map(|&pair| self.visit(pair, Purpose::Primary)).collect();
-        for pair in self.planner.primary_pairs() {
+        let planner = self.planner;
+        for pair in planner.primary_pairs().into_iter().filter(|&pair| !planner.is_barred_by_mark(pair)) {
             if let Some(since) = self.table.down_since(pair, self.planner.revisions(pair)) {
                 self.await_second_try(since + self.timing.second_try);
             }
@@ -284,7 +295,7 @@ impl Search<'_> {
             return Decision { rails, ..Decision::default() };
         }
         // While a pair has passed or is likely to, those that have failed are left alone.
-        retries.retain(|_| !awaits_first_result && !decision.needs_width);
+        retries.retain(|_| self.planner.retries_failures && !awaits_first_result && !decision.needs_width);
         retries.sort();
         let room = MAX_IN_FLIGHT.saturating_sub(in_flight);
         let retries = retries.iter().enumerate().filter(|&(rank, &(can_wait, ..))| !can_wait || rank < room);

@@ -67,6 +67,7 @@ impl Host {
             revision: 0,
             other_addresses: Default::default(),
             arp_flux: None,
+            mark: None,
             bond_members: 1,
             speed: 400_000,
             pci_order: index,

@@ -13,10 +13,11 @@ pub struct Warning {
     pub text: String,
 }
 
-/// The primary pairs that a new connection could not use.
+/// The primary pairs that a new connection could not use. A mark has been reported where it was set.
 pub fn detours(planner: &Planner, table: &PathTable) -> Vec<Warning> {
     let unused = planner.primary_pairs().into_iter().filter(|&pair| !planner.is_current(pair));
     unused
+        .filter(|&pair| planner.mark(pair).is_none())
         .map(|pair| {
             let (name, reason) =
                 (planner.name(pair), planner.failure_reason(table, pair).unwrap_or_default());

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::{Duration, Instant};
 
+use super::avoidance::Avoidance;
 use super::interface::{Action, Event, Health, QpStatus, Report};
 use super::outage::{self, OutageKind};
 use super::probes::Prober;
@@ -14,12 +15,15 @@ use super::{failback, hold};
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
 use crate::error::{Cause, Error, Result, error};
-use crate::path::planner::{Planner, Side};
+use crate::path::planner::{MarkedNics, Planner, Side};
 use crate::path::spread::Spread;
 use crate::path::table::PathTable;
 use crate::path::{NicSet, Priority, Rail, search, warnings};
 use crate::rdma::fault::PathFault;
 use crate::transfer::{MAX_QPS, QpLayout};
+
+/// After this many, probes that pass no longer keep a session off a marked NIC.
+const MAX_RELAPSES: u32 = 3;
 
 /// What `connect` was asked for.
 pub struct ConnectParams {
@@ -43,9 +47,12 @@ pub struct Initiator {
     remote_hold: Duration,
     /// How many sets of QPs it has begun, each with a seed of its own.
     builds: u32,
+    /// How many sets in a row have failed although their probes passed.
+    relapses: u32,
     prober: Prober,
     stalls: StallPolicy,
     striping: Striping,
+    avoidance: Avoidance,
     /// A stall that the receiver has reported in this epoch, and not taken back.
     remote_stall: Option<PathFault>,
     /// The fault for which this end is fencing, until the fence shows whether the epoch moved anything.
@@ -69,8 +76,10 @@ impl Initiator {
             remote_allowed: NicSet::ALL,
             remote_hold: Duration::MAX,
             builds: 0,
+            relapses: 0,
             stalls: StallPolicy::default(),
             striping: Striping::default(),
+            avoidance: Avoidance::default(),
             remote_stall: None,
             fencing_for: None,
         }
@@ -226,8 +235,8 @@ impl Initiator {
         Ok(())
     }
 
-    /// All is well. A session that is away from a primary pair, or on a slow standby, probes better ones and moves once
-    /// one works.
+    /// All is well. A session that is on a marked NIC, away from a primary pair, or on a slow standby, probes better
+    /// pairs and moves once one works.
     fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
         let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else {
             return Ok(());
@@ -242,6 +251,10 @@ impl Initiator {
             health.paths.note_fault(rail.pair, planned.began, &PATHS, machine.now);
             machine.cancel_move(None);
         }
+        let planner = Planner { marked_nics: MarkedNics::Barred, ..planner };
+        if let Some((reason, planner)) = self.avoidance.poll(machine, &planner, health.paths) {
+            return self.search_while_running(machine, &planner, reason, health);
+        }
         let plan = failback::plan(&planner, health.paths, machine.config.failback, machine.now);
         self.prober.start(machine, plan.probe, &planner, health);
         if let Some(time) = plan.next_poll {
@@ -252,11 +265,52 @@ impl Initiator {
         if rails.is_empty() || rails == planner.current {
             return Ok(());
         }
-        self.prober.cancel_for_path(machine, health);
-        warn(machine, warnings::of_rails(&planner, &rails, machine.config.warn_rail_local));
         let news = if planner.is_standby(pair) { "is faster, and works" } else { "works again" };
         let reason = error!(Failback, "{} {news}", planner.name(pair));
-        let params = self.epoch_params(machine, &planner, rails);
+        self.begin_move(machine, &planner, rails, reason, health)
+    }
+
+    /// A step of a search that [`Avoidance`] has called for.
+    fn search_while_running(
+        &mut self,
+        machine: &mut Machine,
+        planner: &Planner,
+        reason: Error,
+        health: &mut Health,
+    ) -> Result<()> {
+        let is_responsive = health.peer.liveness == Liveness::Responsive;
+        if reason.cause() == Cause::Drill && self.avoidance.is_first_search() {
+            if is_responsive {
+                // As after a fault, it is urgent once an end is in use.
+                machine.suspect(OutageKind::Planned, &reason).is_urgent = false;
+                self.rebuild(machine, &reason);
+                machine.act(Action::PollAt(machine.now));
+            }
+            return Ok(());
+        }
+        let rails = self.best_path(machine, planner, health);
+        if rails == planner.current || planner.all_have_failed(health.paths) {
+            self.avoidance.end_search(machine, planner, health.paths);
+        } else if !rails.is_empty() {
+            if is_responsive {
+                return self.begin_move(machine, planner, rails, reason, health);
+            }
+            self.avoidance.restart_search();
+        }
+        Ok(())
+    }
+
+    fn begin_move(
+        &mut self,
+        machine: &mut Machine,
+        planner: &Planner,
+        rails: Vec<Rail>,
+        reason: Error,
+        health: &mut Health,
+    ) -> Result<()> {
+        self.prober.cancel_for_path(machine, health);
+        warn(machine, warnings::of_rails(planner, &rails, machine.config.warn_rail_local));
+        let params = self.epoch_params(machine, planner, rails);
         let prepared = machine.prepare_move(params, reason, &health.local, health.remote.as_deref());
         prepared.or_else(|fault| self.on_failed_qps(machine, fault, health))
     }
@@ -288,6 +342,7 @@ impl Initiator {
     ) -> Result<()> {
         let now = machine.now;
         self.stalls.no_progress_since.take_if(|_| made_progress);
+        self.relapses = if made_progress { 0 } else { self.relapses };
         if let Some((PathFault { rail: None, .. }, Evidence::FailedRebuild)) = self.fencing_for
             && self.has_tried_stripe(machine, health)
         {
@@ -301,6 +356,7 @@ impl Initiator {
         {
             // Its probe passed, so without this the search would choose the same pair again and again.
             outage.distrusts_probes = true;
+            self.relapses = self.relapses.saturating_add(1);
             let began = outage.began;
             blame(machine.attempted_rails(), &fault, (began, now), &planner, health.paths);
             // The hold does not run during a stall whose probes pass, so a row of them has a limit of its own.
@@ -437,6 +493,12 @@ impl Initiator {
             second_try_until: connecting_since
                 .filter(|_| self.builds < 2)
                 .map(|since| since + MAX_SECOND_TRY_WAIT),
+            retries_failures: true,
+            // A session that may not move only wants to know whether its own path works.
+            marked_nics: match (config.recovery || !machine.has_run()) && self.relapses < MAX_RELAPSES {
+                true => MarkedNics::LastResort,
+                false => MarkedNics::Allowed,
+            },
             width: self.striping.width(),
             seed: self.standby_seed(),
             priority: machine.priority(),

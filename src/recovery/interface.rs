@@ -173,6 +173,8 @@ pub enum Report {
     Resumed { epoch: u32, rails: Vec<Rail>, kind: OutageKind, lasted: Duration },
     /// A connect ends for want of a path, and this is why the pair that NCCL chose does not work.
     PairFailed { name: String, reason: String },
+    /// It has found no way off a marked NIC, and will look again.
+    Stays(Error),
     /// Only NICs that cannot reach the GPU still work.
     OnlyBarredNicsWork,
     /// Something is amiss with the path in use. It is said once for each peer and topic.

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod answers;
+mod avoidance;
 mod failback;
 mod hold;
 mod initiator;

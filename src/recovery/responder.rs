@@ -2,7 +2,7 @@
 
 use super::answers::Answers;
 use super::hold;
-use super::interface::{Event, Health, QpStatus};
+use super::interface::{Event, Health, QpStatus, Report};
 use super::outage::{self, OutageKind};
 use super::state::Machine;
 use super::striping;
@@ -31,7 +31,8 @@ impl Responder {
                 let own = machine.port_fault(health).filter(|_| !is_planned);
                 let reason = own.map_or_else(|| reason.to_error(""), |fault| fault.error);
                 let kind = if is_planned { OutageKind::Planned } else { OutageKind::Fault };
-                machine.suspect(kind, &reason).is_urgent |= is_urgent;
+                let was_urgent = machine.outage().is_some_and(|outage| outage.is_urgent);
+                machine.suspect(kind, &reason).is_urgent = was_urgent || is_urgent;
                 machine.confirm_fault(&reason, health)?;
             }
             Event::Message(SessionMsg::Epoch { epoch, message }) => {
@@ -46,6 +47,7 @@ impl Responder {
                 self.has_granted_stripe = spread == Spread::Stripe;
                 machine.send(SessionMsg::StripeReply(spread));
             }
+            Event::Message(SessionMsg::Stays(reason)) => machine.report(Report::Stays(reason.to_error(""))),
             Event::Drill if machine.qps_are_up() => ask_for_rebuild(machine, &outage::drill()),
             Event::Rebuild(reason) if machine.qps_are_up() => ask_for_rebuild(machine, &reason),
             Event::Fenced { delivered, made_progress, has_next } => {

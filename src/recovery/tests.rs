@@ -2,6 +2,7 @@
 
 mod addresses;
 mod cluster;
+mod drain;
 mod end;
 mod fabric;
 mod faults_at_every_step;

@@ -130,3 +130,6 @@ pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
 
 /// The pause between polls while a better pair is being probed.
 pub const FAILBACK_POLL_INTERVAL: Duration = ms(250);
+/// A session that could not leave a marked NIC tries again after a pause, which doubles between these.
+pub const MIN_LEAVE_PAUSE: Duration = ms(2000);
+pub const MAX_LEAVE_PAUSE: Duration = ms(128_000);

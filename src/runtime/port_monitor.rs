@@ -3,6 +3,7 @@
 //! A port query can block for a minute, so each device has a thread for its own, and nobody waits for the answer. That
 //! thread also opens the device anew after a reset.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -21,7 +22,7 @@ use crate::error::error;
 use crate::observe::event::Event;
 use crate::observe::origin::{Origin, at_this_host};
 use crate::observe::recorder::BURST_GAP;
-use crate::path::inventory::{Inventory, address_of, other_addresses_of};
+use crate::path::inventory::{Inventory, Mark, address_of, other_addresses_of};
 use crate::session::Session;
 use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
@@ -40,8 +41,8 @@ pub struct PortMonitor {
     peers: Arc<PeerTable>,
     sessions: Arc<SessionTable>,
     inventory: Mutex<Arc<Inventory>>,
-    /// Held while a change is published, so that peers get the changes in order.
-    publishing: Mutex<()>,
+    /// Held while a change is published, so that peers get the changes in order. It has every mark, by NIC.
+    publishing: Mutex<BTreeSet<(usize, Mark)>>,
     last_refresh: Mutex<Instant>,
 }
 
@@ -283,7 +284,12 @@ impl PortMonitor {
             state.revision = state.revision.wrapping_add((address.is_ok() || state.address.is_ok()).into());
             state.address = address;
         }
-        let has_changed = after != *before;
+        self.replace_inventory(after)
+    }
+
+    /// Under `publishing`. True if it differs.
+    fn replace_inventory(&self, after: Inventory) -> bool {
+        let has_changed = after != *self.inventory();
         if has_changed {
             // Peers first, so that they have it before any message that follows from it.
             self.peers.publish(&after);
@@ -304,6 +310,21 @@ impl Ports for PortMonitor {
 
     fn read_events(&self) {
         (0..self.devices.len()).for_each(|device| self.on_events(device));
+    }
+
+    fn set_mark(&self, nic: usize, mark: Mark, is_set: bool) -> bool {
+        let mut marks = self.publishing.lock();
+        let has_changed = if is_set { marks.insert((nic, mark)) } else { marks.remove(&(nic, mark)) };
+        let mut after = (*self.inventory()).clone();
+        after.nics[nic].mark = marks.iter().filter(|&&(at, _)| at == nic).map(|&(_, mark)| mark).max();
+        let is_published = self.replace_inventory(after);
+        drop(marks);
+        if is_published {
+            // Each searches anew.
+            self.sessions.all().iter().for_each(|session| session.status.lock().stays = None);
+            self.wake_sessions();
+        }
+        has_changed
     }
 
     fn refresh_if_older_than(&self, age: Duration) {

@@ -30,6 +30,7 @@ const MAX_NAMED_PEERS: usize = 3;
 pub enum Kind {
     Fault,
     Failback,
+    Drain,
     /// New QPs on the same path, as for a drill.
     Rebuild,
     /// Something is amiss with a path that works, and this is its topic.
@@ -41,6 +42,7 @@ impl Kind {
     pub fn of_move(cause: Cause) -> Self {
         match cause {
             Cause::Failback => Self::Failback,
+            Cause::Drain => Self::Drain,
             Cause::Drill | Cause::StagingLimit => Self::Rebuild,
             _ => Self::Fault,
         }
@@ -231,6 +233,11 @@ impl Display for Incident {
         let now_on = self.now_on.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
         match &self.kind {
             Kind::PathWarning(topic) => write!(f, "summary: {peers} had the warning about {topic}")?,
+            Kind::Drain => write!(
+                f,
+                "summary: {sessions} connections with {peers} have left a drained NIC, the slowest in {longest} ms, and are \
+                 on {now_on}"
+            )?,
             Kind::Failback | Kind::Rebuild => write!(
                 f,
                 "summary: {sessions} connections with {peers} have moved back, the slowest in {longest} ms, and are on \

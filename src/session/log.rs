@@ -25,6 +25,7 @@ use crate::transfer::Role;
 const SAME_EVENT_WITHIN: Duration = Duration::from_secs(2);
 /// Topics hold addresses and reasons, which a failing fabric can vary without end.
 const MAX_TOPICS_PER_PEER: usize = 256;
+const STAYS_TOPIC: &str = "a NIC that they cannot leave";
 
 pub struct SessionLog {
     config: Arc<Config>,
@@ -104,6 +105,11 @@ impl SessionLog {
             Report::PairFailed { name, reason } => session
                 .label(Event::error("pair_failed", &error!(ProbeFailed, "{reason}")).text("path", name))
                 .record(),
+            Report::Stays(reason) => {
+                let is_first = session.status.lock().stays.replace(reason.clone()).is_none()
+                    && self.join(session, Kind::PathWarning(STAYS_TOPIC.into()), Vec::new(), None).is_first;
+                log::log!(warn_if(is_first), "{session}: stays on {}: {reason}", self.path.text);
+            }
             Report::OnlyBarredNicsWork => log::log!(
                 warn_if(self.incident.as_ref().is_none_or(Member::note_barred_nics)),
                 "{session}: holding, although other NICs are up: {CANNOT_REACH_GPU}"
@@ -181,7 +187,7 @@ impl SessionLog {
         let path = path::describe(rails, |pair| pair.name(sender, receiver));
 
         let mut status = session.status.lock();
-        (status.epoch, status.path) = (epoch, path);
+        (status.epoch, status.path, status.stays) = (epoch, path, None);
         status.peer_nics = rails.iter().map(|rail| remote.name(peer_nic(rail)).to_owned()).collect();
         status.recoveries += u32::from(kind != OutageKind::Connect);
         if is_sender && status.handover == Handover::NotYet {

@@ -141,6 +141,8 @@ pub struct Status {
     pub recoveries: u32,
     /// Why a QP could be neither stopped nor destroyed.
     pub failed_fence: Option<Error>,
+    /// Why it has not left a marked NIC, once a search has failed.
+    pub stays: Option<Error>,
     /// What it is recovering from, and since when.
     pub outage: Option<(Error, Instant)>,
 }

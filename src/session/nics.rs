@@ -9,7 +9,7 @@ use super::pool::Pool;
 use super::staging_budget::StagingBudget;
 use crate::config::Config;
 use crate::device::{Devices, Nic};
-use crate::path::inventory::Inventory;
+use crate::path::inventory::{Inventory, Mark};
 use crate::path::routes::RouteTable;
 use crate::path::spread::StripeBudget;
 use crate::rdma::loopback::LoopbackTable;
@@ -22,6 +22,9 @@ pub trait Ports: Send + Sync {
     /// Asks for a query of every port, unless some caller has this recently, and returns at once. A change wakes all
     /// sessions.
     fn refresh_if_older_than(&self, age: Duration);
+    /// Sets or removes one mark of a NIC, and tells peers and sessions. True if that changed anything. Never blocks.
+    #[expect(dead_code)]
+    fn set_mark(&self, nic: usize, mark: Mark, is_set: bool) -> bool;
 }
 
 pub struct Nics {

@@ -8,7 +8,7 @@ use proptest::test_runner::TestRunner;
 use super::cluster::{Cluster, Fault, PRIMARY, RECEIVER, SECOND, SENDER};
 use crate::path::Pair;
 
-fn all_faults() -> Vec<Fault> {
+pub fn all_faults() -> Vec<Fault> {
     let at = |host| {
         let of_nics = (0..2).flat_map(move |nic| {
             [Fault::PortDown(host, nic), Fault::CableCut(host, nic), Fault::Silence(host, nic)]

@@ -12,7 +12,7 @@ const SILENT_FAULTS: [fn(usize, u8) -> Fault; 2] = [Fault::CableCut, Fault::Sile
 const FAULTS: [fn(usize, u8) -> Fault; 3] = [Fault::PortDown, Fault::CableCut, Fault::Silence];
 
 /// Eight NICs of 400 Gb/s, and a ninth of 25.
-fn hgx(peers: usize, across_rails: AcrossRails) -> Cluster {
+pub fn hgx(peers: usize, across_rails: AcrossRails) -> Cluster {
     let mut cluster = Cluster::with_peers(peers, 9, &[]);
     cluster.fabric.across_rails = across_rails;
     cluster.fabric.edit_nics(|nic, state| {
@@ -22,13 +22,13 @@ fn hgx(peers: usize, across_rails: AcrossRails) -> Cluster {
     cluster
 }
 
-fn rails(cluster: &Cluster, number: usize) -> Vec<Pair> {
+pub fn rails(cluster: &Cluster, number: usize) -> Vec<Pair> {
     let rails = cluster.connections[number].ends[SENDER].recovery.machine().rails();
     rails.iter().map(|rail| rail.pair).collect()
 }
 
 /// Makes a connection between the first two processes. Returns how long that took, and its first rail.
-fn connect(cluster: &mut Cluster, pair: Pair) -> (Duration, Pair) {
+pub fn connect(cluster: &mut Cluster, pair: Pair) -> (Duration, Pair) {
     let number = cluster.connect_between([SENDER, RECEIVER], pair, false);
     let took = cluster.run_until(20 * SECOND, |cluster| cluster.path(number).is_some()).unwrap();
     (took, rails(cluster, number)[0])
