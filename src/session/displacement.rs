@@ -10,7 +10,7 @@ use crate::control::message::{Displacement, SessionMsg};
 use crate::device::MAX_MEMBERS;
 use crate::error::{Cause, End, Error};
 use crate::observe::status::{Degradation, Degraded};
-use crate::path::inventory::Inventory;
+use crate::path::inventory::{Inventory, Mark};
 use crate::path::planner::{Planner, Side};
 use crate::path::{NicSet, Pair, Rail};
 use crate::recovery::ConnectParams;
@@ -18,7 +18,13 @@ use crate::transfer::Role;
 
 /// Why an inventory's NIC is not to be used now.
 pub fn condition_of(inventory: &Inventory, nic: u8) -> Option<Degradation> {
-    inventory.is_down(nic).then_some(Degradation::PortDown)
+    match (inventory.mark(nic), inventory.is_down(nic)) {
+        // Its cable may well be out for the repair.
+        (Some(Mark::Drained), _) => Some(Degradation::Drained),
+        (_, true) => Some(Degradation::PortDown),
+        (Some(Mark::Drill), _) => Some(Degradation::Drill),
+        (None, false) => None,
+    }
 }
 
 /// The end that the reason for a move blames, and for what.
@@ -107,7 +113,9 @@ pub fn describe(session: &Session, displaced: &[Displacement], local: &Inventory
             Role::Receiver => (pair.receiver, pair.sender),
         };
         let (end, reason) = blame_now([(local, own), (&remote, peer)]).unwrap_or(match reason {
-            Degradation::PortDown => (end, Degradation::AwaitingFailback),
+            Degradation::PortDown | Degradation::Drained | Degradation::Drill => {
+                (end, Degradation::AwaitingFailback)
+            }
             _ => (end, reason),
         });
         let (nic, peer_nic) = (local.name(own).into(), remote.name(peer).into());

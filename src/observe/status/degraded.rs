@@ -17,6 +17,10 @@ pub enum Degradation {
     AwaitingFailback,
     /// Both ports are up, and nothing passes between them. Neither end can be blamed.
     PathFailed,
+    /// By `keel drain`.
+    Drained,
+    /// `keel drill` has it out of use for a moment.
+    Drill,
 
     /// A reason that a later release has added.
     #[serde(other)]
