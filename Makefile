@@ -144,7 +144,8 @@ bench-recovery: test-programs
 	@testbed/install guest
 	$(CARGO_TEST) --lib -- --ignored --nocapture recovery::tests::many_peers::at_full_size
 	$(OUT)/keel-faults bench scale:: spreading:: staging::
-	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench
+	$(OUT)/keel-faults bench routes:: --repeats 1 --jobs 16
+	testbed/rxe-vm --rails 2 --timeout 1200 $(OUT)/keel-faults bench --draws 0
 
 # Gives the test programs that the guest runs names that do not change.
 guest-programs: test-programs

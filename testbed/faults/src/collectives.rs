@@ -8,7 +8,7 @@ use std::{env, fs, thread};
 
 use keel_driver::{DEFAULT_TIMEOUT, build_dir};
 use keel_rig::fabric::{Fault, Layout, Nic, Side};
-use keel_rig::{Cluster, Keel};
+use keel_rig::{Cluster, Keel, Settings};
 use serde_json::Value;
 use softverbs_control::Placement;
 
@@ -53,24 +53,9 @@ impl Collectives {
         // The stand-in takes a line as soon as its flag is good, as a GPU does.
         fabric.set_placement(Placement::FlagsLast, 0);
 
-        let environment = cluster.environment();
-        let mut variables: Vec<_> = environment.iter().map(|(name, value)| (*name, value.as_str())).collect();
-        variables.extend(SETTINGS.iter().chain(&setup.settings));
-        let mut command =
-            cluster.command(Side::A, &variables, &[build_dir().join("keel-job").to_str().unwrap()]);
-        // Each wait here has its own limit.
-        command.args(["--hosts", &setup.sides.len().to_string(), "--timeout", "1000000"]);
-        command.args(["--nccl", setup.release.1]);
-        for (rank, &side) in setup.sides.iter().enumerate() {
-            command.arg(format!(
-                "{rank}@env=NCCL_IB_HCA=={}",
-                cluster.names(&setup.layout.nics_of(side)).join(",")
-            ));
-        }
-        // Not every release takes a path.
-        if env::var_os(Keel::PATH_VARIABLE).is_some() {
-            command.arg(format!("env=NCCL_NET_PLUGIN={}", Keel::path().display()));
-        }
+        let settings = [&SETTINGS, &setup.settings[..]].concat();
+        let hosts = Vec::from_iter(setup.sides.iter().map(|&side| setup.layout.nics_of(side)));
+        let mut command = keel_job(&cluster, &settings, setup.release.1, "keel", &hosts);
         let rounds = format!("sizes-until={MAX_WORDS},{}", cluster.path(STOP_FILE).display());
         command.args(["init", &rounds, "destroy", "no-leaks"]);
 
@@ -126,6 +111,39 @@ impl Collectives {
             }
         }
     }
+}
+
+/// `keel-job` with one rank on each host, which is given by its NICs. The caller adds the steps.
+pub fn keel_job(
+    cluster: &Cluster,
+    settings: Settings,
+    release: &str,
+    net: &str,
+    hosts: &[Vec<Nic>],
+) -> Command {
+    let environment = cluster.environment();
+    let mut variables: Vec<_> = environment.iter().map(|(name, value)| (*name, value.as_str())).collect();
+    variables.extend(settings);
+    let mut command = cluster.command(Side::A, &variables, &[build_dir().join("keel-job").to_str().unwrap()]);
+    // Each wait has its own limit.
+    command.args([
+        "--hosts",
+        &hosts.len().to_string(),
+        "--timeout",
+        "1000000",
+        "--nccl",
+        release,
+        "--net",
+        net,
+    ]);
+    for (rank, nics) in hosts.iter().enumerate() {
+        command.arg(format!("{rank}@env=NCCL_IB_HCA=={}", cluster.names(nics).join(",")));
+    }
+    // Not every release takes a path.
+    if net == "keel" && env::var_os(Keel::PATH_VARIABLE).is_some() {
+        command.arg(format!("env=NCCL_NET_PLUGIN={}", Keel::path().display()));
+    }
+    command
 }
 
 impl Job for Collectives {

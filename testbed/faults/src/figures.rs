@@ -41,6 +41,10 @@ pub enum Unit {
     Count,
     /// Its target is the least that will do.
     Fraction,
+    /// The same, for the mean of the samples.
+    MeanFraction,
+    /// A fraction that has no target.
+    Reference,
 }
 
 const fn one_connection(title: &'static str, target: f32, unit: Unit) -> Row {
@@ -67,7 +71,7 @@ impl Unit {
     fn show(self, value: f32) -> String {
         match self {
             Self::Count => ((value * 100.0).round() / 100.0).to_string(),
-            Self::Fraction => format!("{value:.2}"),
+            Self::Fraction | Self::MeanFraction | Self::Reference => format!("{value:.2}"),
             Self::Seconds | Self::SecondsFromRepair => format!("{value:.2} s"),
         }
     }
@@ -76,6 +80,9 @@ impl Unit {
 impl fmt::Display for Figure {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match *self {
+            Self::Sample(Row { title, unit: unit @ Unit::Reference, .. }, value) => {
+                write!(out, "{title}: {}", unit.show(value))
+            }
             Self::Sample(Row { title, unit, target, .. }, value) => {
                 write!(out, "{title}: {} (target {})", unit.show(value), unit.show(target))
             }
@@ -98,14 +105,21 @@ pub fn print(backend: Backend, figures: &[Figure]) {
         }
     }
     println!("\nOn {backend:?}, which is emulation and says nothing about a real NIC:\n");
-    println!("| Fault | Peers | Connections | Samples | Least | Median | Most | Target | Met |");
-    println!("|---|---|---|---|---|---|---|---|---|");
+    println!("| Fault | Peers | Connections | Samples | Least | Median | Mean | Most | Target | Met |");
+    println!("|---|---|---|---|---|---|---|---|---|---|");
     for (Row { title, peers, connections, unit, target }, mut values) in rows {
         values.sort_by(f32::total_cmp);
         let (samples, most) = (values.len(), values[values.len() - 1]);
-        let shown = [values[0], values[samples / 2], most, target].map(|value| unit.show(value)).join(" | ");
-        let is_met = if unit == Unit::Fraction { values[0] >= target } else { most <= target };
-        let met = if is_met { "yes" } else { "NO" };
+        let mean = values.iter().sum::<f32>() / samples as f32;
+        let shown = [values[0], values[samples / 2], mean, most].map(|value| unit.show(value)).join(" | ");
+        let verdict =
+            |prefix, is_met| format!("{prefix}{} | {}", unit.show(target), if is_met { "yes" } else { "NO" });
+        let met = match unit {
+            Unit::Reference => " | ".into(),
+            Unit::MeanFraction => verdict("mean ", mean >= target),
+            Unit::Fraction => verdict("", values[0] >= target),
+            Unit::Seconds | Unit::SecondsFromRepair | Unit::Count => verdict("", most <= target),
+        };
         println!("| {title} | {peers} | {connections} | {samples} | {shown} | {met} |");
     }
 }

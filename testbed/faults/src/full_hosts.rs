@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use keel_driver::{Code, DEFAULT_TIMEOUT};
 use keel_rig::fabric::{FRONT_END, Fault, Layout, Nic};
-use keel_rig::{Cluster, Flow, LogLine, Order, Progress, Rank, Side, Traffic};
+use keel_rig::{Cluster, Flow, Order, Progress, Rank, Side, Traffic};
 
 use crate::figures::{Figure, Row, Unit};
 use crate::job::{Job, Transcript, log_level};
@@ -98,10 +98,7 @@ impl FullHosts {
         let mut flows = Vec::new();
         for (side, ranks) in SIDES.into_iter().zip(&self.ranks) {
             for (gpu, status) in ranks.iter().map(Rank::status).enumerate() {
-                for LogLine { is_warning, text } in status.log {
-                    let kind = if is_warning { "WARN" } else { "info" };
-                    self.transcript.note(&format!("{}{gpu} {kind} {text}", side.letter()));
-                }
+                self.transcript.note_log(&format!("{}{gpu}", side.letter()), &status.log);
                 flows.extend(status.flows);
             }
         }

@@ -3,8 +3,8 @@
 use std::env;
 use std::time::{Duration, Instant};
 
-use keel_rig::Cluster;
 use keel_rig::fabric::{Fault, Nic};
+use keel_rig::{Cluster, LogLine};
 
 use crate::figures::Figure;
 
@@ -49,6 +49,12 @@ impl Transcript {
 
     pub fn note(&mut self, text: &str) {
         self.lines.push(format!("  {:7.3} {text}\n", self.began.elapsed().as_secs_f32()));
+    }
+
+    pub fn note_log(&mut self, rank: &str, log: &[LogLine]) {
+        for LogLine { is_warning, text } in log {
+            self.note(&format!("{rank} {} {text}", if *is_warning { "WARN" } else { "info" }));
+        }
     }
 
     pub fn note_faults(&mut self, cluster: &Cluster, faults: &[(Nic, Fault)], present: bool) {

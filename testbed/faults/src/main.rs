@@ -1,5 +1,6 @@
 //! Processes stream verified data through the plugin while this one breaks the network between them.
 
+mod bulk;
 mod cases;
 mod collectives;
 mod figures;
@@ -28,6 +29,8 @@ struct Arguments {
     runner: Runner,
     #[command(flatten)]
     size: cases::Size,
+    #[command(flatten)]
+    draws: cases::Draws,
     /// Another build of the plugin to run.
     #[arg(long, global = true, value_name = "PATH")]
     plugin: Option<PathBuf>,
@@ -54,7 +57,7 @@ enum Mode {
 
 fn main() -> Result<()> {
     keel_rig::serve_if_rank();
-    let Arguments { mode, runner, size, plugin } = Arguments::parse();
+    let Arguments { mode, runner, size, draws, plugin } = Arguments::parse();
     if let Some(plugin) = plugin {
         let path = plugin.canonicalize().with_context(|| plugin.display().to_string())?;
         // SAFETY: there is no other thread yet.
@@ -62,12 +65,12 @@ fn main() -> Result<()> {
     }
     match mode {
         Mode::Test { filters, all } => {
-            let mut cases = cases::matching(&filters, size);
+            let mut cases = cases::matching(&filters, size, draws);
             cases.retain(|case| case.is_test && (all || !case.is_slow));
             runner.run(&cases).map(drop)
         }
         Mode::Bench { filters, repeats } => {
-            let mut cases = cases::matching(&filters, size);
+            let mut cases = cases::matching(&filters, size, draws);
             cases.retain(|case| case.is_timed);
             let figures = (0..repeats).map(|_| runner.run(&cases)).collect::<Result<Vec<_>>>()?;
             figures::print(runner.backend, &figures.concat());

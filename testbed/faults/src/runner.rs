@@ -10,6 +10,7 @@ use keel_driver::abi::VERSIONS;
 use keel_rig::Cluster;
 use keel_rig::fabric::Backend;
 
+use crate::bulk::Bulk;
 use crate::cases::{Body, Case, Steps};
 use crate::collectives::Collectives;
 use crate::figures::Figure;
@@ -43,13 +44,16 @@ impl Runner {
         let (alone, cases): (Vec<_>, Vec<&Case>) = cases.into_iter().partition(|case| case.runs_alone);
         let next = AtomicUsize::new(0);
         let work = |job| {
-            let queue = std::iter::from_fn(|| cases.get(next.fetch_add(1, Ordering::Relaxed)));
-            queue.map(|case| self.run_one(job, case)).collect::<Vec<_>>()
+            let queue = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+            queue.map_while(|index| Some((index, self.run_one(job, cases.get(index)?)))).collect::<Vec<_>>()
         };
-        let mut outcomes: Vec<_> = thread::scope(|scope| {
+        let mut numbered: Vec<_> = thread::scope(|scope| {
             let jobs: Vec<_> = (0..self.jobs.into()).map(|job| scope.spawn(move || work(job))).collect();
-            jobs.into_iter().flat_map(|job| job.join().unwrap_or(vec![None])).collect()
+            jobs.into_iter().flat_map(|job| job.join().unwrap_or(vec![(0, None)])).collect()
         });
+        // The table's rows keep the order of the cases.
+        numbered.sort_by_key(|(index, _)| *index);
+        let mut outcomes: Vec<_> = numbered.into_iter().map(|(_, figures)| figures).collect();
         outcomes.extend(alone.into_iter().map(|case| self.run_one(0, case)));
         drop(panic::take_hook());
         let failed = outcomes.iter().filter(|figures| figures.is_none()).count();
@@ -72,6 +76,9 @@ impl Runner {
             }
             Body::FullHosts(setup, steps) => {
                 self.report(case, || FullHosts::new(cluster(setup.layout), setup.clone(), table), steps)
+            }
+            Body::Bulk(setup, steps) => {
+                self.report(case, || Bulk::new(cluster(setup.layout), setup.clone(), table), steps)
             }
             Body::Star(setup, steps) => {
                 self.report(case, || Star::new(cluster(setup.layout), setup.clone(), table), steps)
@@ -113,7 +120,7 @@ impl Runner {
 fn table_for(case: &Case) -> u32 {
     let oldest = match &case.body {
         Body::Pair(setup, _) if setup.chosen.len() > 2 => FUSION_SINCE,
-        Body::Pair(..) | Body::Star(..) | Body::FullHosts(..) => *VERSIONS.start(),
+        Body::Pair(..) | Body::Star(..) | Body::FullHosts(..) | Body::Bulk(..) => *VERSIONS.start(),
         // NCCL chooses it.
         Body::Collectives(setup, _) => return setup.release.0,
     };

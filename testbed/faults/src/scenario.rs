@@ -289,9 +289,8 @@ impl Scenario {
         for side in [Side::A, Side::B] {
             let status = self.end(side).rank.status();
             self.end(side).flows = status.flows;
+            self.transcript.note_log(&side.letter().to_string(), &status.log);
             for LogLine { is_warning, text } in status.log {
-                let kind = if is_warning { "WARN" } else { "info" };
-                self.transcript.note(&format!("{} {kind} {text}", side.letter()));
                 let warnings = &mut self.end(side).warnings;
                 match (text.split_once(CONTINUED), warnings.last_mut()) {
                     _ if !is_warning || text.contains(DUMP_NOTICE) || text.ends_with(SHORTENED) => {}

@@ -10,7 +10,7 @@ use std::{env, thread};
 use keel_driver::DEFAULT_TIMEOUT;
 use tempfile::TempDir;
 
-use crate::fabric::{A0, Backend, Fabric, Fault, Layout, Nic, Side};
+use crate::fabric::{A0, Backend, Fabric, Fault, Layout, Nic, Shape, Side};
 use crate::orders::{Order, RANK_VARIABLE};
 use crate::process::Process;
 use crate::rank::Rank;
@@ -87,6 +87,15 @@ impl Cluster {
     /// Makes the faults present or absent, as nearly at once as it can.
     pub fn set_faults(&self, faults: &[(Nic, Fault)], present: bool) {
         self.fabric.set(faults, present).unwrap_or_else(|error| panic!("{error:#}"));
+    }
+
+    pub fn shape_spines(&self, spines: &[usize], shape: Shape) {
+        self.fabric.shape_spines(spines, shape).unwrap_or_else(|error| panic!("{error:#}"));
+    }
+
+    /// What a side has sent to each spine so far.
+    pub fn spine_bytes(&self, from: Side) -> Vec<u64> {
+        self.fabric.spine_bytes(from).unwrap_or_else(|error| panic!("{error:#}"))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

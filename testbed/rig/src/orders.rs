@@ -23,6 +23,8 @@ pub enum Order {
     Init {
         table: u32,
     },
+    /// As `Init`, with NVIDIA's own verbs transport from this `libnccl.so.2` in place of the plugin.
+    InitNvidia(PathBuf),
     /// Later flows use the device of this name, or the fusion of several.
     UseDevices(Vec<String>),
     /// Later flows carry this.
@@ -66,6 +68,8 @@ pub enum Order {
     QpsCreated,
     /// The same for all calls that make, change or destroy a QP, a CQ or an MR.
     ControlCalls,
+    /// On softverbs: answers with the live QPs.
+    Qps,
     /// On softverbs: ends the next work request with this status.
     FailWork(u32),
     /// The child closes the comms that it inherited, and then takes orders on this socket as a new rank.
@@ -93,6 +97,7 @@ pub enum Order {
 pub struct Traffic {
     pub seed: u64,
     pub depth: u64,
+    pub min_size: usize,
     pub max_size: usize,
     pub is_grouped: bool,
     pub memory: Memory,
@@ -107,6 +112,7 @@ impl Default for Traffic {
         Self {
             seed: 0,
             depth: DEPTH,
+            min_size: 0,
             max_size: 12_000,
             is_grouped: false,
             memory: Memory::Host,
@@ -118,8 +124,16 @@ impl Default for Traffic {
 
 impl Traffic {
     pub(crate) fn plan(self, messages: u64) -> Plan {
-        let (Self { seed, is_grouped, .. }, depth) = (self, self.depth as usize);
-        Plan { seed, depth, tag: TAG, is_grouped, is_guarded: true, ..Plan::mixed(messages, self.max_size) }
+        let (Self { seed, min_size, is_grouped, .. }, depth) = (self, self.depth as usize);
+        Plan {
+            seed,
+            min_size,
+            depth,
+            tag: TAG,
+            is_grouped,
+            is_guarded: true,
+            ..Plan::mixed(messages, self.max_size)
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 use std::{env, panic, process, thread};
 
-use keel_driver::{End, Listener, Net, Result, log};
+use keel_driver::{End, Listener, Nccl, Net, Result, log};
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::Signal;
@@ -126,6 +126,9 @@ impl Server {
                 self.state().net = Some(Keel::load().table(table).open()?);
                 self.after_init = Some(Usage::now());
             }
+            Order::InitNvidia(library) => {
+                self.state().net = Some(Nccl::open(library)?.verbs_table()?.open()?)
+            }
             Order::UseDevices(names) => self.device = self.device_of(&names)?,
             Order::SetTraffic(traffic) => self.traffic = traffic,
             Order::SetPollInterval(interval) => self.state().poll_interval = interval,
@@ -180,6 +183,7 @@ impl Server {
                 let total = |verbs: Softverbs| kinds.map(|kind| verbs.calls(kind)).iter().sum::<u64>();
                 return Ok(json!(Softverbs::loaded().map(total)));
             }
+            Order::Qps => return Ok(json!(Softverbs::load().qps())),
             Order::FailWork(status) => Softverbs::load().fail_work(1, status),
             Order::Fork(socket) => self.fork(&socket),
             Order::Contain(host) => enter_namespace(CloneFlags::CLONE_NEWPID, &host),

@@ -8,10 +8,12 @@ use std::time::{Duration, SystemTime};
 
 use crate::dir::FabricDir;
 use crate::instance::{Softverbs, library_dir, library_path};
+use crate::links::Way;
 use crate::protocol::{Command, Verb};
 use crate::reset::{Reset, ResetState, ResetStyle};
 use crate::shared::{Costs, Event, GID_TABLE_LEN, PortState, SharedState};
-use crate::sysfs;
+use crate::spine::Spine;
+use crate::sysfs::{self, ErrorCounter};
 use crate::topology::{Device, FABRIC_VARIABLE, Gid, Topology};
 
 pub const EVENT_DEVICE_FATAL: u16 = 8;
@@ -129,6 +131,27 @@ impl Fabric {
             .unwrap_or_else(|| panic!("the fabric has no port {device}:{number}"))
     }
 
+    pub fn spines(&self) -> impl Iterator<Item = Spine<'_>> {
+        let shared = self.shared();
+        shared.spines[..self.topology().spines.into()].iter().map(move |state| Spine { shared, state })
+    }
+
+    pub fn spine(&self, index: usize) -> Spine<'_> {
+        self.spines().nth(index).unwrap_or_else(|| panic!("the fabric has no spine {index}"))
+    }
+
+    /// Limits what the ports with this `pcie_link` send together, and what they receive together.
+    pub fn set_pcie_rate(&self, pcie_link: u8, bytes_per_second: Option<u64>) {
+        self.shared().pcie[usize::from(pcie_link)].set_rate(bytes_per_second);
+        self.shared().changed();
+    }
+
+    /// Sets [`Link::set_paused`] on every port.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.links().for_each(|link| link.state().is_paused.store(is_paused, Relaxed));
+        self.shared().changed();
+    }
+
     pub fn set_placement(&self, placement: Placement, seed: u64) {
         self.shared().placement_seed.store(seed, Relaxed);
         self.shared().placement.store(placement as u8, Relaxed);
@@ -170,10 +193,20 @@ impl Fabric {
         self.shared().resolve_timeout.store(timeout);
     }
 
-    /// Brings every port up, makes it answer ARP, and ends all loss, delay, rate and MTU limits. Costs stay.
+    /// Brings every port and spine up, makes ports answer ARP, and ends all loss, pauses, delay, rate and MTU limits.
+    /// Costs stay.
     pub fn heal(&self) {
+        self.set_paused(false);
+        self.shared().pcie.iter().for_each(|link| link.set_rate(None));
+        for spine in self.spines() {
+            spine.set_dead(false);
+            spine.set_loss(0.0);
+            spine.set_delay(Duration::ZERO);
+            spine.set_rate(None);
+        }
         for link in self.links() {
             link.lose_sent(Loss::None);
+            link.set_loss(0.0);
             link.set_delay(Duration::ZERO);
             link.set_rate(None);
             link.set_switch_mtu(u32::MAX);
@@ -227,11 +260,38 @@ impl<'a> Link<'a> {
         self.fabric.shared().changed();
     }
 
-    /// Limits each direction of the cable. All QPs of all processes share the rate.
+    /// Limits each direction of the cable, or of each member of a bond. All QPs of all processes share the rate.
     pub fn set_rate(self, bytes_per_second: Option<u64>) {
-        self.state().bytes_per_second.store(bytes_per_second.unwrap_or(0), Relaxed);
-        self.state().free_at_ns.iter().for_each(|time| time.store(0, Relaxed));
+        self.state().cables.set_rate(bytes_per_second);
         self.fabric.shared().changed();
+    }
+
+    /// Makes the cable drop this fraction of the packets, in both directions.
+    pub fn set_loss(self, fraction: f64) {
+        self.state().loss.store(fraction);
+        self.fabric.shared().changed();
+    }
+
+    /// Stops both directions, as pause frames do. Nothing is lost, but the QPs' retry timers run.
+    pub fn set_paused(self, is_paused: bool) {
+        self.state().is_paused.store(is_paused, Relaxed);
+        self.fabric.shared().changed();
+    }
+
+    /// Deals a bond's members to later QPs without a flow label in this order, over and over. At first they take turns.
+    pub fn set_bond_order(self, members: &[u32]) {
+        self.state().bond_order.set(members);
+    }
+
+    /// The bytes of requests that a member of the bond, or for 0 a plain port, has sent while it had a rate.
+    pub fn bytes_sent(self, member: usize) -> u64 {
+        self.state().cables.bytes(member, Way::Out)
+    }
+
+    /// Adds to a counter in sysfs. Nothing else does.
+    pub fn raise_counter(self, counter: ErrorCounter, by: u64) {
+        sysfs::raise_counter(&self.fabric.sysfs(), self.device, self.number, counter, by)
+            .expect("cannot update sysfs");
     }
 
     /// Makes the switch drop packets of more payload than this. The port still reports its own MTU.

@@ -9,11 +9,14 @@ pub mod dir;
 mod fabric;
 mod gpu;
 mod instance;
+#[doc(hidden)]
+pub mod links;
 mod machines;
 mod protocol;
 mod reset;
 #[doc(hidden)]
 pub mod shared;
+mod spine;
 mod sysfs;
 mod topology;
 
@@ -26,6 +29,8 @@ pub use protocol::{Command, GpuAllocation};
 #[doc(hidden)]
 pub use reset::{EVENT_QP_FATAL, ResetState};
 pub use reset::{FirstEvent, Reset, ResetStyle};
+pub use spine::Spine;
+pub use sysfs::ErrorCounter;
 pub use topology::{
     Device, FABRIC_VARIABLE, Gid, GidType, Gpu, LinkLayer, PeerMemory, Port, Presence, Speed, Topology,
 };

@@ -181,6 +181,15 @@ pub struct QpInfo {
     pub dgid: Ipv6Addr,
     pub gid_index: u8,
     pub traffic_class: u8,
+    pub flow_label: u32,
+    /// The source port of its packets; 0 until it is connected.
+    pub udp_port: u16,
+    /// The spine that its requests cross, if any.
+    pub spine: Option<usize>,
+    /// The spine that their acknowledgements cross, once the peer's QP is connected.
+    pub ack_spine: Option<usize>,
+    /// The member of its port's bond that it sends on, or 0.
+    pub bond_member: usize,
     pub pkey_index: u16,
     pub timeout: u8,
     pub retry_count: u8,

@@ -13,13 +13,16 @@ use std::{io, ptr};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::fabric::GidFault;
+use crate::links::{
+    AtomicFraction, BondOrder, Links, MAX_BOND_MEMBERS, MAX_PCIE_LINKS, MAX_SPINES, SpineState,
+};
 use crate::protocol::Verb;
 use crate::reset::ResetState;
 pub use crate::topology::GID_TABLE_LEN;
 use crate::topology::{Gid, GidType, MAX_PORTS, Topology};
 
 /// Raised with any change to this file's layout or to the library's arena.
-pub const LAYOUT_VERSION: u32 = 8;
+pub const LAYOUT_VERSION: u32 = 9;
 /// A member's number is the top byte of its QP numbers; 0 is not used.
 pub const MAX_MEMBERS: usize = 256;
 const EVENT_RING_LEN: usize = 4096;
@@ -45,6 +48,8 @@ pub struct SharedState {
     /// What becomes of requests, by requesting port and then responding port.
     pub loss: [[AtomicU8; MAX_PORTS]; MAX_PORTS],
     pub ports: [PortState; MAX_PORTS],
+    pub spines: [SpineState; MAX_SPINES],
+    pub pcie: [Links<1>; MAX_PCIE_LINKS],
     pub members: [Member; MAX_MEMBERS],
     event_count: AtomicU32,
     events: [AtomicU64; EVENT_RING_LEN],
@@ -56,10 +61,11 @@ pub struct PortState {
     pub fatal: AtomicBool,
     pub switch_mtu: AtomicU32,
     pub delay_ns: AtomicU64,
-    /// 0 for no limit.
-    pub bytes_per_second: AtomicU64,
-    /// When the rate-limited wire is next free: outwards, inwards.
-    pub free_at_ns: [AtomicU64; 2],
+    /// One, unless the port is a bond.
+    pub cables: Links<MAX_BOND_MEMBERS>,
+    pub bond_order: BondOrder,
+    pub loss: AtomicFraction,
+    pub is_paused: AtomicBool,
     pub ignores_arp: AtomicBool,
     /// Its addresses resolve to another port's MAC address.
     pub is_misresolved: AtomicBool,

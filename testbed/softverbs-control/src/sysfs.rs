@@ -11,6 +11,18 @@ use crate::topology::{Device, Gid, GidType, LinkLayer, PeerMemory, Topology};
 /// Old releases of NCCL do not look for the first.
 const NVIDIA_PEER_MEMORY: [&str; 2] = ["module/nvidia_peermem", "kernel/mm/memory_peers/nv_mem"];
 
+/// A file in a port's `counters` folder.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorCounter {
+    SymbolError,
+    PortRcvErrors,
+    LinkDowned,
+    LinkErrorRecovery,
+}
+
+/// In the order of [`ErrorCounter`].
+const ERROR_COUNTERS: [&str; 4] = ["symbol_error", "port_rcv_errors", "link_downed", "link_error_recovery"];
+
 pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
     // A killed process may have left half a tree.
     fs::remove_dir_all(root).ok();
@@ -22,6 +34,7 @@ pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
         let ethernet = port.link_layer == LinkLayer::Ethernet;
         write(&folder.join("link_layer"), if ethernet { "Ethernet" } else { "InfiniBand" })?;
         set_state(root, device, number, port.active)?;
+        ERROR_COUNTERS.iter().try_for_each(|name| write(&folder.join("counters").join(name), "0"))?;
         for (index, gid) in port.initial_gids(id).into_iter().enumerate() {
             set_gid(root, device, number, index, gid)?;
         }
@@ -31,6 +44,7 @@ pub(crate) fn create(root: &Path, topology: &Topology) -> io::Result<()> {
             write(&net.join(&name).join("speed"), &(port.megabits() * members.max(1)).to_string())?;
             if members > 0 {
                 write(&net.join(&name).join("bonding/slaves"), &port.bond_members.join(" "))?;
+                write(&net.join(&name).join("bonding/xmit_hash_policy"), "layer3+4 1")?;
             }
         }
     }
@@ -55,6 +69,18 @@ fn create_device(root: &Path, device: &Device) -> io::Result<()> {
 
 pub(crate) fn set_state(root: &Path, device: &Device, number: u8, active: bool) -> io::Result<()> {
     write(&port_folder(root, device, number).join("state"), if active { "4: ACTIVE" } else { "1: DOWN" })
+}
+
+pub(crate) fn raise_counter(
+    root: &Path,
+    device: &Device,
+    number: u8,
+    counter: ErrorCounter,
+    by: u64,
+) -> io::Result<()> {
+    let path = port_folder(root, device, number).join("counters").join(ERROR_COUNTERS[counter as usize]);
+    let count: u64 = fs::read_to_string(&path)?.trim().parse().map_err(io::Error::other)?;
+    write(&path, &(count + by).to_string())
 }
 
 pub(crate) fn set_gid(

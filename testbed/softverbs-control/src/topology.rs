@@ -4,6 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
+use crate::links::{MAX_BOND_MEMBERS, MAX_LEAVES, MAX_PCIE_LINKS, MAX_SPINES};
+
 pub const MAX_PORTS: usize = 128;
 pub const GID_TABLE_LEN: usize = 32;
 /// Holds a [`Topology`] as JSON, or `machine:MACHINE[:NAME]`, or only a name for a fabric of the default devices.
@@ -27,6 +29,12 @@ pub struct Topology {
     /// to GPU memory waits for the same read.
     #[serde(default)]
     pub reads_pass_relaxed_writes: bool,
+    /// Traffic between ports of different leaves crosses one of these. With none, leaves play no part.
+    #[serde(default)]
+    pub spines: u8,
+    /// Draws the switches' hash and the packets that are lost, and with spines the QP numbers.
+    #[serde(default)]
+    pub seed: u64,
 }
 
 /// A GPU's place in the host.
@@ -86,6 +94,9 @@ pub struct Device {
     /// A completion has nonsense in `byte_len`, and in each field that its status and opcode leave undefined.
     #[serde(default)]
     pub garbles_completions: bool,
+    /// Its QPs behave as if they had no flow label.
+    #[serde(default)]
+    pub ignores_flow_label: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -108,6 +119,12 @@ pub struct Port {
     pub active: bool,
     /// Ports reach each other only on the same switch.
     pub switch: u8,
+    /// See [`Topology::spines`].
+    #[serde(default)]
+    pub leaf: u8,
+    /// Ports with the same number share one limit: see [`crate::Fabric::set_pcie_rate`].
+    #[serde(default)]
+    pub pcie_link: u8,
     /// `None` entries are holes. An empty table stands for the usual one of the link layer.
     pub gids: Vec<Option<Gid>>,
     pub pkeys: Vec<u16>,
@@ -177,6 +194,8 @@ impl Topology {
             peer_memory: PeerMemory::Nvidia,
             gpus: Vec::new(),
             reads_pass_relaxed_writes: false,
+            spines: 0,
+            seed: 0,
         }
     }
 
@@ -199,6 +218,13 @@ impl Topology {
     pub fn rails(self, rails: usize) -> Self {
         self.each_device(|index, device| {
             device.ports.iter_mut().for_each(|port| port.switch = (index % rails) as u8)
+        })
+    }
+
+    /// Puts device `i` under leaf `i % leaves`, and joins the leaves by spines.
+    pub fn leaf_spine(self, leaves: usize, spines: u8, seed: u64) -> Self {
+        Self { spines, seed, ..self }.each_device(|index, device| {
+            device.ports.iter_mut().for_each(|port| port.leaf = (index % leaves) as u8)
         })
     }
 
@@ -257,6 +283,7 @@ impl Topology {
         let require = |holds: bool, rule: &str| holds.then_some(()).ok_or(format!("bad topology: {rule}"));
         require(self.version == FORMAT_VERSION, "unknown format version")?;
         require(self.ports().count() <= MAX_PORTS, "too many ports")?;
+        require(usize::from(self.spines) <= MAX_SPINES, "too many spines")?;
         for device in &self.devices {
             let name = &device.name;
             require((1..64).contains(&name.len()) && !name.contains(['/', '.']), "unusable device name")?;
@@ -264,6 +291,9 @@ impl Topology {
             require(device.max_qp_wr <= 1 << 16, "max_qp_wr is at most 65536")?;
         }
         self.ports().try_for_each(|(_, _, port)| {
+            require(usize::from(port.leaf) < MAX_LEAVES, "too many leaves")?;
+            require(usize::from(port.pcie_link) < MAX_PCIE_LINKS, "too many PCIe links")?;
+            require(port.bond_members.len() <= MAX_BOND_MEMBERS, "too many members of a bond")?;
             require(port.gids.len() <= GID_TABLE_LEN, "too many GIDs")?;
             require([1, 2, 4, 8, 12].contains(&port.lanes), "lanes must be 1, 2, 4, 8 or 12")?;
             require(port.mtu.is_power_of_two() && (256..=4096).contains(&port.mtu), "not a verbs MTU")
@@ -306,6 +336,7 @@ impl Device {
             port_speed_verb: true,
             flushes_late: false,
             garbles_completions: false,
+            ignores_flow_label: false,
         }
     }
 }
@@ -337,6 +368,8 @@ impl Port {
             mtu: 4096,
             active: true,
             switch: 0,
+            leaf: 0,
+            pcie_link: 0,
             gids: Vec::new(),
             pkeys: vec![0xffff],
             netdev: None,

@@ -52,6 +52,8 @@ pub struct QpSlot {
     pub port: AtomicU16,
     /// The port that this QP's answers go to.
     pub peer_port: AtomicU16,
+    /// The source port of those answers, or 0 until it is connected.
+    pub udp_port: AtomicU16,
     pub pkey: AtomicU16,
     /// The asynchronous event that a bad request has earned, or 0.
     pub violation: AtomicU16,
@@ -159,6 +161,7 @@ impl QpSlot {
     pub fn clear(&self) {
         self.gate.fetch_and(Gate::OPENINGS, SeqCst);
         self.violation.store(0, Relaxed);
+        self.udp_port.store(0, Relaxed);
         for counter in [&self.receives_posted, &self.receives_freed, &self.sends_freed] {
             counter.store(0, Relaxed);
         }

@@ -14,6 +14,7 @@ mod gpu;
 mod node;
 mod peer;
 mod placement;
+mod random;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

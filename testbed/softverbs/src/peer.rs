@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::sync::Once;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::MmapRaw;
 use softverbs_control::shared::{Identity, Member, map_file};
@@ -46,6 +47,11 @@ impl Peer {
     pub fn arena(&self) -> &Arena {
         // SAFETY: the mapping has an arena's size and page alignment, and all zeros is a valid arena.
         unsafe { &*self.arena.as_ptr().cast() }
+    }
+
+    /// The source port of one of its QPs, or 0 if that is not connected.
+    pub fn udp_port(&self, qpn: u32) -> u16 {
+        self.arena().qp(qpn).udp_port.load(Relaxed)
     }
 
     /// Copies between `local` and the `announced` range. Returns the bytes copied: 0 if a fence came first.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use softverbs_control::Placement;
 use softverbs_control::shared::SharedState;
 
+use crate::random::{STEP, mix};
+
 const LINE: u64 = 128;
 /// RCCL's.
 const SHORT_LINE: u64 = 64;
@@ -82,10 +84,6 @@ pub fn flags_early<E>(
     Ok(())
 }
 
-/// SplitMix64 on the fabric's seed.
 fn random_below(shared: &SharedState, bound: usize) -> usize {
-    let mut value = shared.placement_seed.fetch_add(0x9e37_79b9_7f4a_7c15, Relaxed);
-    value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    (value ^ value >> 31) as usize % bound
+    mix(shared.placement_seed.fetch_add(STEP, Relaxed)) as usize % bound
 }

@@ -5,13 +5,16 @@ mod hgx;
 mod hosts;
 mod limits;
 pub mod recovering;
+mod routes;
 mod scale;
 mod spreading;
 mod staging;
 
 use keel_rig::fabric::Backend;
 
+pub use self::routes::Draws;
 pub use self::scale::Size;
+use crate::bulk::{self, Bulk};
 use crate::collectives::{self, Collectives};
 use crate::full_hosts::{self, FullHosts};
 use crate::scenario::{Scenario, Setup};
@@ -25,6 +28,7 @@ pub enum Body {
     Star(star::Setup, Steps<Star>),
     Collectives(collectives::Setup, Steps<Collectives>),
     FullHosts(full_hosts::Setup, Steps<FullHosts>),
+    Bulk(bulk::Setup, Steps<Bulk>),
 }
 
 pub struct Case {
@@ -66,6 +70,14 @@ impl Case {
         Self::of(name, Body::FullHosts(setup, Box::new(run))).only_on(Backend::Softverbs)
     }
 
+    pub fn bulk(
+        name: impl Into<String>,
+        setup: bulk::Setup,
+        run: impl Fn(&mut Bulk) + Sync + 'static,
+    ) -> Self {
+        Self::of(name.into(), Body::Bulk(setup, Box::new(run)))
+    }
+
     fn of(name: String, body: Body) -> Self {
         Self { name, body, is_test: true, is_slow: false, runs_alone: false, is_timed: false, only_on: None }
     }
@@ -91,13 +103,14 @@ impl Case {
     }
 }
 
-pub fn matching(filters: &[String], size: Size) -> Vec<Case> {
+pub fn matching(filters: &[String], size: Size, draws: Draws) -> Vec<Case> {
     let groups = [
         ("hgx", hgx::cases()),
         ("limits", limits::cases()),
         ("finding", finding::cases()),
         ("recovering", recovering::cases()),
         ("hosts", hosts::cases()),
+        ("routes", routes::cases(draws)),
         ("scale", scale::cases(size)),
         ("spreading", spreading::cases()),
         ("staging", staging::cases()),

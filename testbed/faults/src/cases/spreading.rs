@@ -93,10 +93,10 @@ fn shares(job: &mut FullHosts, dead: &[Nic]) {
 }
 
 fn bandwidth(job: &mut FullHosts, dead: &[Nic], [share_title, bandwidth_title]: [&'static str; 2]) {
-    // softverbs queues a write only at the slower of its two links, so that must be the one that is shared.
-    let limit = |nic: Nic| Slow { bytes_per_second: BYTES_PER_SECOND + u64::from(nic.side != dead[0].side) };
     let nics = [Side::A, Side::B].map(|side| job.setup.layout.nics_of(side)).concat();
-    job.inject(&nics.into_iter().map(|nic| (nic, limit(nic))).collect::<Vec<_>>());
+    job.inject(
+        &nics.into_iter().map(|nic| (nic, Slow { bytes_per_second: BYTES_PER_SECOND })).collect::<Vec<_>>(),
+    );
     job.await_traffic();
     let (healthy, _) = measure(job, 2 * BYTES_PER_SECOND);
     pull_cables(job, dead);

@@ -1,11 +1,12 @@
 //! Hosts with a NIC on each rail, and what can go wrong between them.
 
 mod rxe;
+mod rxe_spines;
 mod soft;
 
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 pub use softverbs_control::LinkLayer;
 
 use crate::in_guest;
@@ -51,6 +52,8 @@ pub enum Hosts {
     Hgx(LinkLayer),
     /// On softverbs: three with up to eight NICs, of which each two share a PCIe switch with a GPU.
     Twins(LinkLayer),
+    /// On softverbs: each RoCE NIC of sides a and b is a host of its own, and lies beside its first GPU.
+    OneNicEach,
 }
 
 #[derive(Clone, Copy)]
@@ -62,13 +65,43 @@ pub struct Layout {
     pub rails: usize,
     /// On softverbs: writes land at once and in order. Otherwise they take a while, and their bytes are shuffled.
     pub is_instant: bool,
+    /// Each side is then under a leaf of its own. In the guest it needs [`Wiring::Flat`].
+    pub spines: Option<Spines>,
+    /// On softverbs: the NIC that is a bond of two.
+    pub bond: Option<Nic>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Spines {
+    pub count: u8,
+    /// Draws the hash that chooses among them.
+    pub seed: u64,
+    /// If not, which only softverbs can show, a QP's route follows the QP numbers alone.
+    pub follow_labels: bool,
+}
+
+/// What a spine or a cable does to each direction. The default is nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Shape {
+    pub bytes_per_second: Option<u64>,
+    /// The fraction of packets that it drops. At 1 it is dead.
+    pub loss: f64,
+    pub delay: Duration,
 }
 
 impl Layout {
     pub const ONE_RAIL: Self = Self { rails: 1, is_instant: true, ..Self::two_rails(Wiring::Rails) };
 
     pub const fn two_rails(wiring: Wiring) -> Self {
-        Self { hosts: Hosts::Plain, wiring, small_mtu: None, rails: 2, is_instant: false }
+        Self {
+            hosts: Hosts::Plain,
+            wiring,
+            small_mtu: None,
+            rails: 2,
+            is_instant: false,
+            spines: None,
+            bond: None,
+        }
     }
 
     pub const fn hgx(link_layer: LinkLayer, wiring: Wiring) -> Self {
@@ -80,7 +113,7 @@ impl Layout {
     }
 
     fn nics(self) -> impl Iterator<Item = Nic> {
-        let hosts = if self.hosts == Hosts::Plain { 2 } else { 3 };
+        let hosts = if matches!(self.hosts, Hosts::Plain | Hosts::OneNicEach) { 2 } else { 3 };
         [Side::A, Side::B, Side::C].into_iter().take(hosts).flat_map(move |side| self.nics_of(side))
     }
 }
@@ -113,6 +146,16 @@ pub enum Fault {
     Slow {
         bytes_per_second: u64,
     },
+    /// Its cable drops packets in both directions. In the guest it needs spines.
+    Lossy {
+        percent: u8,
+    },
+    /// Pause frames stop its cable. Only on softverbs.
+    Paused,
+    /// All the NICs of its side share this rate. Only on softverbs.
+    SlowPcie {
+        bytes_per_second: u64,
+    },
     /// What is sent to it waits this long in the switch.
     Congested(Duration),
     /// Its driver resets it, and it returns with the repair. Only on softverbs.
@@ -126,6 +169,15 @@ pub trait Fabric {
     fn softverbs(&self) -> Option<&softverbs_control::Fabric>;
     /// Makes the faults present or absent, as nearly at once as it can.
     fn set(&self, faults: &[(Nic, Fault)], present: bool) -> Result<()>;
+
+    fn shape_spines(&self, _spines: &[usize], _shape: Shape) -> Result<()> {
+        bail!("this fabric has no spines")
+    }
+
+    /// What a side has sent to each spine so far. softverbs counts only while a spine has a rate.
+    fn spine_bytes(&self, _from: Side) -> Result<Vec<u64>> {
+        bail!("this fabric has no spines")
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

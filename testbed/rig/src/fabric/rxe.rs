@@ -8,10 +8,11 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Fabric, Fault, Hosts, Layout, Nic, Wiring};
+use super::rxe_spines::{self, Trunk};
+use super::{Fabric, Fault, Hosts, Layout, Nic, Shape, Side, Wiring};
 use crate::wait::wait_until;
 
-const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
+pub const ROCE: &str = "protocol ip u32 match ip protocol 17 0xff match ip dport 4791 0xffff";
 /// The opcode is the first byte after the IP and UDP headers.
 const ACKNOWLEDGE: &str = "match u8 0x11 0xff at 28";
 const EVERYTHING: &str = "protocol all u32 match u32 0 0";
@@ -25,21 +26,29 @@ pub struct Rxe {
 
 /// Lines for the batch modes of `ip` and `tc`.
 #[derive(Default)]
-struct Script {
-    ip: Vec<String>,
-    tc: Vec<String>,
+pub struct Script {
+    pub ip: Vec<String>,
+    pub tc: Vec<String>,
 }
 
 impl Rxe {
     /// Each slot has two rails, which one fabric at a time may use.
     pub fn new(slot: usize, layout: Layout) -> Result<Self> {
         ensure!(layout.hosts == Hosts::Plain, "the guest has no such hosts");
+        ensure!(layout.spines.is_none() || layout.wiring == Wiring::Flat, "spines need flat wiring");
         static SLOTS: [Mutex<()>; 256] = [const { Mutex::new(()) }; 256];
         let _slot = SLOTS[slot].lock().unwrap_or_else(PoisonError::into_inner);
         let fabric = Self { first_rail: 2 * slot, layout, present: RefCell::default(), _slot };
         fabric.wire(true)?;
         layout.nics().for_each(|nic| await_port(&fabric.name(nic)));
         Ok(fabric)
+    }
+
+    fn trunk(&self) -> Result<Trunk> {
+        Ok(Trunk {
+            first_rail: self.first_rail,
+            spines: self.layout.spines.context("the layout has no spines")?,
+        })
     }
 
     fn link(&self, nic: Nic) -> String {
@@ -66,7 +75,8 @@ impl Rxe {
         for nic in self.layout.nics() {
             let link = self.link(nic);
             if from != to {
-                let switch = self.first_rail + if to == Wiring::Flat { 0 } else { nic.rail };
+                let leaf = if self.layout.spines.is_some() { nic.side as usize } else { 0 };
+                let switch = self.first_rail + if to == Wiring::Flat { leaf } else { nic.rail };
                 script.ip.extend([
                     format!("link set sw{link} master sw{switch}"),
                     format!("address del {}", self.address(nic, from)),
@@ -77,7 +87,23 @@ impl Rxe {
                 script.ip.push(format!("link set {link} mtu {}", mtu(apply)));
             }
         }
-        script.run()
+        script.run()?;
+        let cables: Vec<_> = self.layout.nics().map(|nic| self.link(nic)).collect();
+        self.trunk().map_or(Ok(()), |trunk| if apply { trunk.create(&cables) } else { trunk.remove(&cables) })
+    }
+
+    /// What the present faults do to a NIC's cable.
+    fn shape_of(&self, nic: Nic) -> Shape {
+        let mut shape = Shape::default();
+        for (_, fault) in self.present.borrow().iter().filter(|(other, _)| *other == nic) {
+            match *fault {
+                Fault::Slow { bytes_per_second } => shape.bytes_per_second = Some(bytes_per_second),
+                Fault::Lossy { percent } => shape.loss = f64::from(percent) / 100.0,
+                Fault::Congested(delay) => shape.delay = delay,
+                _ => {}
+            }
+        }
+        shape
     }
 
     fn add(&self, script: &mut Script, nic: Nic, fault: Fault, present: bool) {
@@ -104,6 +130,14 @@ impl Rxe {
                 }
             }
             Fault::Reset => panic!("Linux does not remove an rxe device while a process has it open"),
+            Fault::Slow { .. } | Fault::Lossy { .. } | Fault::Congested(_)
+                if self.layout.spines.is_some() =>
+            {
+                script.tc.extend(rxe_spines::shape_cable(&link, self.shape_of(nic)))
+            }
+            Fault::Lossy { .. } | Fault::Paused | Fault::SlowPcie { .. } => {
+                panic!("these rails cannot show {fault:?}")
+            }
             Fault::Cable => script.ip.push(format!("link set sw{link} {state}")),
             Fault::InterfaceDown => script.ip.push(format!("link set {link} {state}")),
             Fault::NoAddress => {
@@ -165,12 +199,20 @@ impl Fabric for Rxe {
     }
 
     fn set(&self, faults: &[(Nic, Fault)], present: bool) -> Result<()> {
-        let mut script = Script::default();
-        faults.iter().for_each(|&(nic, fault)| self.add(&mut script, nic, fault, present));
         let kind = |&(nic, fault): &(Nic, Fault)| (nic, std::mem::discriminant(&fault));
         self.present.borrow_mut().retain(|earlier| faults.iter().all(|fault| kind(fault) != kind(earlier)));
         self.present.borrow_mut().extend(faults.iter().filter(|_| present));
+        let mut script = Script::default();
+        faults.iter().for_each(|&(nic, fault)| self.add(&mut script, nic, fault, present));
         script.run()
+    }
+
+    fn shape_spines(&self, spines: &[usize], shape: Shape) -> Result<()> {
+        self.trunk()?.shape(spines, shape)
+    }
+
+    fn spine_bytes(&self, from: Side) -> Result<Vec<u64>> {
+        self.trunk()?.bytes(from)
     }
 }
 
@@ -183,7 +225,7 @@ impl Drop for Rxe {
 }
 
 impl Script {
-    fn run(self) -> Result<()> {
+    pub fn run(self) -> Result<()> {
         for (program, lines) in
             [("tc", self.tc), ("ip", self.ip)].iter().filter(|(_, lines)| !lines.is_empty())
         {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use softverbs_control::{Device, Gid, GidFault, GidType, LinkLayer, Loss, Placement, ResetStyle, Topology};
 
-use super::{FRONT_END, Fabric, Fault, Hosts, Layout, Nic, Wiring};
+use super::{FRONT_END, Fabric, Fault, Hosts, Layout, Nic, Shape, Side, Wiring};
 
 /// Without a delay no work would ever be in flight when a fault strikes.
 const CABLE_DELAY: Duration = Duration::from_micros(300);
@@ -28,7 +28,11 @@ impl Soft {
         match layout.hosts {
             Hosts::Plain => topology.gpus.clear(),
             Hosts::Hgx(link_layer) => topology.gpus = Topology::hgx(link_layer).gpus,
+            Hosts::OneNicEach => topology.gpus = Topology::hgx(LinkLayer::Ethernet).gpus,
             Hosts::Twins(_) => {}
+        }
+        if let Some(spines) = layout.spines {
+            (topology.spines, topology.seed) = (spines.count, spines.seed);
         }
         let fabric = topology.start();
         let (placement, delay) = if layout.is_instant {
@@ -82,6 +86,11 @@ impl Soft {
             }
             Fault::SwitchMtu => link.set_switch_mtu(if present { SMALL_MTU } else { u32::MAX }),
             Fault::Slow { bytes_per_second } => link.set_rate(present.then_some(bytes_per_second)),
+            Fault::Lossy { percent } => link.set_loss(if present { f64::from(percent) / 100.0 } else { 0.0 }),
+            Fault::Paused => link.set_paused(present),
+            Fault::SlowPcie { bytes_per_second } => {
+                self.fabric.set_pcie_rate(nic.side as u8, present.then_some(bytes_per_second))
+            }
             Fault::Congested(delay) => link.set_delay(if present { delay } else { self.delay }),
         }
     }
@@ -100,6 +109,21 @@ impl Fabric for Soft {
         faults.iter().for_each(|&(nic, fault)| self.set_one(nic, fault, present));
         Ok(())
     }
+
+    fn shape_spines(&self, spines: &[usize], shape: Shape) -> Result<()> {
+        for spine in spines.iter().map(|&spine| self.fabric.spine(spine)) {
+            let is_dead = shape.loss == 1.0;
+            spine.set_dead(is_dead);
+            spine.set_loss(if is_dead { 0.0 } else { shape.loss });
+            spine.set_rate(shape.bytes_per_second);
+            spine.set_delay(shape.delay);
+        }
+        Ok(())
+    }
+
+    fn spine_bytes(&self, from: Side) -> Result<Vec<u64>> {
+        Ok(self.fabric.spines().map(|spine| spine.bytes_from(from as u8)).collect())
+    }
 }
 
 fn device(nic: Nic, layout: Layout) -> Device {
@@ -107,9 +131,17 @@ fn device(nic: Nic, layout: Layout) -> Device {
         Hosts::Plain => Device::new([[0, 1], [4, 6]][nic.side as usize][nic.rail], LinkLayer::Ethernet),
         Hosts::Hgx(link_layer) => Topology::hgx(link_layer).devices.swap_remove(nic.rail),
         Hosts::Twins(link_layer) => Device::new(nic.rail, link_layer),
+        Hosts::OneNicEach => Topology::hgx(LinkLayer::Ethernet).devices.swap_remove(0),
     };
     device.name = name(nic);
+    device.ignores_flow_label = layout.spines.is_some_and(|spines| !spines.follow_labels);
     let port = &mut device.ports[0];
+    // The front-end network has no spines.
+    port.leaf = if nic.rail == FRONT_END { 0 } else { nic.side as u8 };
+    port.pcie_link = nic.side as u8;
+    if layout.bond == Some(nic) {
+        port.bond_members = vec!["eth0".into(), "eth1".into()];
+    }
     if port.link_layer == LinkLayer::Ethernet {
         let link_local = [0xfe80, 0, 0, 0, 0, 0, nic.rail as u16, nic.side as u16 + 1].into();
         port.gids =

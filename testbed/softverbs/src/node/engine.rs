@@ -59,19 +59,15 @@ fn run(node: &'static Node, mut event_cursor: u32) -> ! {
 fn retry_held_work(node: &Node) -> Option<Duration> {
     let started = Instant::now();
     let mut qps = mem::take(&mut *lock(&node.held));
-    let mut least_silence = Duration::MAX;
+    let mut soonest = Duration::MAX;
     qps.retain(|qp| {
-        qp.upgrade()
-            .and_then(|qp| qp.retry())
-            .inspect(|&silence| least_silence = least_silence.min(silence))
-            .is_some()
+        qp.upgrade().and_then(|qp| qp.retry()).inspect(|&pause| soonest = soonest.min(pause)).is_some()
     });
     let mut held = lock(&node.held);
     held.append(&mut qps);
     // Thousands of held QPs must not take a whole core.
     let pause = started.elapsed().min(TICK * held.len() as u32);
-    // Nor must a hundred processes whose work gets no answer.
-    let pause = pause.max(least_silence / 8).clamp(TICK, SLOWEST_TICK);
+    let pause = pause.max(soonest).clamp(TICK, SLOWEST_TICK);
     (!held.is_empty()).then_some(pause)
 }
 

@@ -2,12 +2,14 @@
 
 pub mod cq;
 pub mod device;
+mod ecmp;
 mod engine;
 pub mod memory;
 pub mod process;
 pub mod qp;
 pub mod reset;
 mod route;
+mod shaping;
 mod transition;
 
 use std::collections::{BTreeMap, HashMap};
@@ -28,6 +30,7 @@ use self::qp::Qp;
 use crate::arena::{Arena, Indices, MAX_CQS, MAX_MRS, MAX_QPS, Rings, anonymous_file};
 use crate::lock;
 use crate::peer::Peer;
+use crate::random::hash;
 
 pub struct Node {
     pub process: &'static Process,
@@ -118,6 +121,17 @@ impl Node {
     /// A number that no other object of this node has had.
     pub fn new_handle(&self) -> u32 {
         self.handles.fetch_add(1, Relaxed)
+    }
+
+    /// The number of the QP with this index. Among spines the numbers start where the seed says.
+    pub fn qp_number(&self, index: u32) -> u32 {
+        let Topology { spines, seed, .. } = self.dir.topology;
+        let first = if spines == 0 { 0 } else { hash(&[seed, self.number.into()]) as u32 };
+        self.number * MAX_QPS as u32 + first.wrapping_add(index) % MAX_QPS as u32
+    }
+
+    pub fn qp_index(&self, qpn: u32) -> u32 {
+        qpn.wrapping_sub(self.qp_number(0)) % MAX_QPS as u32
     }
 
     /// The live process that hands out this QP number.

@@ -11,7 +11,7 @@ use rdma_sys::{ibv_ece, ibv_qp, ibv_qp_attr, ibv_qp_cap, ibv_qp_init_attr, ibv_q
 use softverbs_control::{QpInfo, Verb};
 
 use self::send_queue::SendQueue;
-use crate::arena::{COUNT_MASK, MAX_QPS, QpSlot};
+use crate::arena::{COUNT_MASK, QpSlot};
 use crate::events::AsyncEvent;
 use crate::node::cq::Cq;
 use crate::node::device::{MAX_SGE, Nic, VENDOR_ID};
@@ -68,7 +68,7 @@ impl Qp {
         let ring_len = capacity.max_recv_wr.next_power_of_two();
         let index = objects.qp_indices.take()?;
         let ring_start = objects.rings.take(ring_len).inspect_err(|_| objects.qp_indices.release(index))?;
-        let (qpn, handle) = (node.number * MAX_QPS as u32 + index, node.new_handle());
+        let (qpn, handle) = (node.qp_number(index), node.new_handle());
         let slot = node.arena().qp(qpn);
         slot.ring_start.store(ring_start, Relaxed);
         slot.ring_mask.store(ring_len - 1, Relaxed);
@@ -116,7 +116,7 @@ impl Qp {
             objects
                 .rings
                 .release(self.slot().ring_start.load(Relaxed), self.slot().ring_mask.load(Relaxed) + 1);
-            objects.qp_indices.release(self.qpn % MAX_QPS as u32);
+            objects.qp_indices.release(self.nic().node.qp_index(self.qpn));
         }
         self.counted_in().into_iter().for_each(|users| users.remove());
         Ok(())
@@ -169,10 +169,11 @@ impl Qp {
         match (state.attributes.qp_state, new.qp_state) {
             (IBV_QPS_RESET, IBV_QPS_INIT) => self.recv_cq.watch(self.qpn),
             (IBV_QPS_INIT, IBV_QPS_RTR) => {
-                let address = Address::new(self.nic(), &new.ah_attr, new.dest_qp_num == self.qpn)?;
+                let address = Address::new(self.nic(), &new.ah_attr, self.qpn, new.dest_qp_num)?;
                 slot.port.store(address.port as u16, Relaxed);
                 slot.peer_port.store(address.addressed_port(node).map_or(u16::MAX, |id| id as u16), Relaxed);
                 slot.peer_qpn.store(new.dest_qp_num, Relaxed);
+                slot.udp_port.store(address.udp_port, Relaxed);
                 slot.mtu.store(mtu_bytes(&new), Relaxed);
                 slot.pkey.store(node.ports[address.port].pkeys[usize::from(new.pkey_index)], Relaxed);
                 slot.open(new.rq_psn);
@@ -181,7 +182,7 @@ impl Qp {
                 }
                 state.address = address;
             }
-            (IBV_QPS_RTR, IBV_QPS_RTS) => state.sends.psn = new.sq_psn & COUNT_MASK,
+            (IBV_QPS_RTR, IBV_QPS_RTS) => state.sends.start(self, new.sq_psn & COUNT_MASK),
             _ => {}
         }
         state.attributes = new;
@@ -306,6 +307,10 @@ impl Qp {
     pub fn info(&self) -> QpInfo {
         let state = lock(&self.state);
         let (attributes, vector) = (&state.attributes, &state.attributes.ah_attr);
+        let node = self.nic().node;
+        let ack_port =
+            node.owner_of(attributes.dest_qp_num).map_or(0, |peer| peer.udp_port(attributes.dest_qp_num));
+        let [spine, ack_spine] = state.address.spines(node, ack_port);
         QpInfo {
             device: self.nic().spec.name.clone(),
             port: attributes.port_num,
@@ -320,6 +325,11 @@ impl Qp {
             dgid: destination_gid(vector),
             gid_index: vector.grh.sgid_index,
             traffic_class: vector.grh.traffic_class,
+            flow_label: vector.grh.flow_label,
+            udp_port: state.address.udp_port,
+            spine,
+            ack_spine,
+            bond_member: state.address.bond_member,
             pkey_index: attributes.pkey_index,
             timeout: attributes.timeout,
             retry_count: attributes.retry_cnt,

@@ -11,12 +11,17 @@ use softverbs_control::{Gid, GidFault, LinkLayer, Loss};
 
 use crate::node::Node;
 use crate::node::device::Nic;
+use crate::node::ecmp::{self, FLOW_LABEL_MASK};
+use crate::node::shaping::{Cable, Shaping};
 use crate::{Result, require};
 
 /// A QP's address vector, with the source GID as it was when the QP was connected.
 #[derive(Clone, Copy, Default)]
 pub struct Address {
     pub port: usize,
+    /// 0 until the QP is connected.
+    pub udp_port: u16,
+    pub bond_member: usize,
     dlid: u16,
     global: Option<GlobalRoute>,
     /// A QP connected to itself skips the wire and its faults.
@@ -34,25 +39,14 @@ struct GlobalRoute {
 #[derive(Clone, Copy, Default)]
 pub struct Route {
     revision: Option<u32>,
+    /// The responder's UDP source port, which steers the acknowledgements.
+    ack_port: u16,
     /// The port that requests arrive at, if any do.
     pub destination: Option<usize>,
     pub acks_lost: bool,
     /// The largest payload of a packet that gets through.
     pub mtu: u32,
-    pub shaping: Shaping,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct Shaping {
-    delay_ns: u64,
-    bottleneck: Option<Bottleneck>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Bottleneck {
-    bytes_per_second: u64,
-    direction: usize,
-    port: usize,
+    pub shaping: Option<Shaping>,
 }
 
 pub fn destination_gid(vector: &ibv_ah_attr) -> Ipv6Addr {
@@ -61,11 +55,14 @@ pub fn destination_gid(vector: &ibv_ah_attr) -> Ipv6Addr {
 }
 
 impl Address {
-    pub fn new(nic: &Nic, vector: &ibv_ah_attr, to_itself: bool) -> Result<Self> {
+    pub fn new(nic: &Nic, vector: &ibv_ah_attr, qpn: u32, peer_qpn: u32) -> Result<Self> {
         let port = nic.port_id(vector.port_num.into())?;
         let ethernet = nic.node.ports[port].link_layer == LinkLayer::Ethernet;
         require(vector.sl < 16 && (vector.is_global != 0 || !ethernet), EINVAL)?;
-        let mut address = Self { port, dlid: vector.dlid, global: None, to_itself };
+        let has_label = vector.is_global != 0 && !nic.spec.ignores_flow_label;
+        let flow_label = if has_label { vector.grh.flow_label & FLOW_LABEL_MASK } else { 0 };
+        let (udp_port, to_itself) = (ecmp::udp_port(flow_label, qpn, peer_qpn), qpn == peer_qpn);
+        let mut address = Self { port, udp_port, bond_member: 0, dlid: vector.dlid, global: None, to_itself };
         if vector.is_global != 0 {
             let source = nic.gid(vector.port_num.into(), vector.grh.sgid_index.into())?.ok_or(ENODATA)?;
             let fault = nic.node.shared().ports[port].gid_fault(vector.grh.sgid_index.into());
@@ -78,7 +75,22 @@ impl Address {
         }
         // On Ethernet the kernel resolves the neighbour now. Silent loss does not stop that.
         require(!ethernet || address.resolves(nic.node), ETIMEDOUT)?;
+        if let (members @ 1.., Some(global)) = (nic.node.ports[port].bond_members.len(), address.global) {
+            address.bond_member = match flow_label {
+                0 => nic.node.shared().ports[port].bond_order.deal(members),
+                _ => ecmp::layer_3_4([global.source.address, global.destination.address], udp_port) % members,
+            };
+        }
         Ok(address)
+    }
+
+    /// The spines that requests cross, and acknowledgements from this UDP port.
+    pub fn spines(&self, node: &Node, ack_port: u16) -> [Option<usize>; 2] {
+        let to = self.addressed_port(node).filter(|_| self.udp_port != 0);
+        [
+            to.and_then(|to| ecmp::spine(node, self.port, to, self.udp_port)),
+            to.filter(|_| ack_port != 0).and_then(|to| ecmp::spine(node, to, self.port, ack_port)),
+        ]
     }
 
     /// The port that has this address, on the same switch and link layer.
@@ -145,13 +157,18 @@ impl Address {
 
 impl Route {
     #[inline]
-    pub fn is_current(&self, shared: &SharedState) -> bool {
-        self.revision == Some(shared.revision.load(Acquire))
+    pub fn is_current(&self, shared: &SharedState, ack_port: u16) -> bool {
+        self.revision == Some(shared.revision.load(Acquire)) && self.ack_port == ack_port
     }
 
-    pub fn find(node: &Node, address: &Address) -> Self {
+    pub fn find(node: &Node, address: &Address, ack_port: u16) -> Self {
         let shared = node.shared();
-        let clear = Self { revision: Some(shared.revision.load(Acquire)), mtu: u32::MAX, ..Self::default() };
+        let clear = Self {
+            revision: Some(shared.revision.load(Acquire)),
+            ack_port,
+            mtu: u32::MAX,
+            ..Self::default()
+        };
         if address.to_itself {
             return Self {
                 destination: address.addressed_port(node).or(address.global.map(|_| address.port)),
@@ -166,42 +183,23 @@ impl Route {
         };
         let [mtu_here, mtu_there] =
             ends.map(|id| node.ports[id].mtu.min(shared.ports[id].switch_mtu.load(Relaxed)));
-        let cables = if to == address.port { &ends[..1] } else { &ends };
-        let delay_ns =
-            cables.iter().map(|&id| shared.ports[id].delay_ns.load(Relaxed)).fold(0, u64::saturating_add);
-        let limits = ends.into_iter().enumerate().map(|(direction, port)| Bottleneck {
-            bytes_per_second: shared.ports[port].bytes_per_second.load(Relaxed),
-            direction,
-            port,
-        });
+        let spines = address.spines(node, ack_port).map(|spine| spine.map(|spine| &shared.spines[spine]));
+        let [is_cut, are_acks_cut] =
+            spines.map(|spine| spine.is_some_and(|spine| spine.is_dead.load(Relaxed)));
+        let is_paused = ends.iter().any(|&id| shared.ports[id].is_paused.load(Relaxed));
+        let lacks_responder = spines[0].is_some() && spines[1].is_none();
+        if loss == Loss::Data as u8 || is_cut || is_paused || lacks_responder {
+            return clear;
+        }
+        let member = ecmp::receiving_member(node, address.port, to, address.udp_port);
+        let from = Cable { port: address.port, member: address.bond_member };
         Self {
-            destination: (loss != Loss::Data as u8).then_some(to),
-            acks_lost: loss == Loss::Acks as u8,
+            destination: Some(to),
+            acks_lost: loss == Loss::Acks as u8 || are_acks_cut,
             mtu: mtu_here.min(mtu_there),
-            shaping: Shaping {
-                delay_ns,
-                bottleneck: limits.filter(|limit| limit.bytes_per_second != 0).min(),
-            },
+            shaping: Shaping::between(node, from, Cable { port: to, member }, spines),
             ..clear
         }
-    }
-}
-
-impl Shaping {
-    pub fn is_none(&self) -> bool {
-        self.delay_ns == 0 && self.bottleneck.is_none()
-    }
-
-    /// Books the wire for a request, and returns when it lands.
-    pub fn schedule(&self, shared: &SharedState, len: u64) -> u64 {
-        let now = now_ns();
-        let sent = self.bottleneck.map_or(now, |Bottleneck { bytes_per_second, direction, port }| {
-            let free_at = &shared.ports[port].free_at_ns[direction];
-            let duration = len.saturating_mul(1_000_000_000) / bytes_per_second;
-            free_at.fetch_max(now, Relaxed);
-            free_at.fetch_add(duration, Relaxed).saturating_add(duration)
-        });
-        sent.saturating_add(self.delay_ns)
     }
 }
 

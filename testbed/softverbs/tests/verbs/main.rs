@@ -9,3 +9,4 @@ mod gpu;
 mod machines;
 mod processes;
 mod rig;
+mod routes;

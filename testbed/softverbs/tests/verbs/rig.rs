@@ -107,11 +107,12 @@ pub struct Tuning {
     pub mtu: u32,
     pub sq_psn: u32,
     pub gid_index: u8,
+    pub flow_label: u32,
 }
 
 /// Never gives up.
 pub const LONG_RETRIES: Tuning =
-    Tuning { timeout: 0, rnr_retry: 7, mtu: ibv_mtu::IBV_MTU_4096, sq_psn: PSN, gid_index: 3 };
+    Tuning { timeout: 0, rnr_retry: 7, mtu: ibv_mtu::IBV_MTU_4096, sq_psn: PSN, gid_index: 3, flow_label: 0 };
 /// Gives up after 8 tries of about a millisecond.
 pub const SHORT_RETRIES: Tuning = Tuning { timeout: 8, rnr_retry: 1, ..LONG_RETRIES };
 
@@ -209,8 +210,12 @@ impl End {
     /// Returns the first error on the way to RTS.
     pub fn connect(self, peer: Endpoint, tuning: Tuning) -> c_int {
         use ibv_qp_attr_mask as M;
-        let grh =
-            ibv_global_route { dgid: ibv_gid { raw: peer.gid }, sgid_index: tuning.gid_index, ..zeroed() };
+        let grh = ibv_global_route {
+            dgid: ibv_gid { raw: peer.gid },
+            sgid_index: tuning.gid_index,
+            flow_label: tuning.flow_label,
+            ..zeroed()
+        };
         let is_global = u8::from(self.port().lid == 0);
         let mut attributes = ibv_qp_attr {
             port_num: 1,

@@ -1,5 +1,6 @@
 //! A QP's send queue: posting, order, completions and retry timers.
 
+mod schedule;
 mod transfer;
 
 use std::collections::VecDeque;
@@ -15,13 +16,18 @@ use rdma_sys::ibv_wc_status::{
 use rdma_sys::{ibv_qp_attr, ibv_send_flags, ibv_send_wr, ibv_sge, ibv_wc_opcode, ibv_wr_opcode};
 use softverbs_control::{Opcode, WorkRecord};
 
+use self::schedule::{Schedule, Transit, after_timeouts};
 use self::transfer::{Attempt, AttemptError};
 use crate::node::cq::Completion;
 use crate::node::device::MAX_SGE;
 use crate::node::qp::{Qp, State};
 use crate::node::route::{Address, Route, now_ns};
 use crate::peer::Peer;
+use crate::random::hash;
 use crate::{Result, lock, require};
+
+/// The longest that the engine leaves a QP on a shaped route alone. A further post does not wake it.
+const MAX_SHAPED_PAUSE: Duration = Duration::from_millis(4);
 
 pub struct Work {
     pub opcode: Opcode,
@@ -38,19 +44,24 @@ pub struct Work {
     wr_id: u64,
     number: u32,
     signalled: bool,
-    /// When a delayed or rate-limited request lands.
-    due_ns: Option<u64>,
+    /// It counts only on a shaped route.
+    transit: Transit,
+    /// It has landed, and its acknowledgement is on a route that works.
+    is_answered: bool,
 }
 
 #[derive(Default)]
 pub struct SendQueue {
-    pub psn: u32,
+    psn: u32,
     posted: u32,
     pending: VecDeque<Work>,
     /// How many of the pending requests have landed without being acknowledged.
     landed: usize,
     route: Route,
     peer: Option<Arc<Peer>>,
+    schedule: Schedule,
+    /// On a shaped route: when the next burst, landing or acknowledgement is due.
+    next_event_ns: u64,
     silent_since_ns: Option<u64>,
     refused_since_ns: Option<u64>,
 }
@@ -84,12 +95,17 @@ impl Qp {
         Ok(())
     }
 
-    /// The engine's attempt at held work. If some is still held, returns for how long it has met only silence.
+    /// The engine's attempt at held work. If some is still held, returns how soon the next is worth making.
     pub fn retry(&self) -> Option<Duration> {
         let state = &mut *lock(&self.state);
         state.listed = self.advance(state);
-        let silent_ns = state.sends.silent_since_ns.map_or(0, |since| now_ns().saturating_sub(since));
-        state.listed.then(|| Duration::from_nanos(silent_ns))
+        state.listed.then(|| match state.sends.silent_since_ns {
+            // A hundred processes whose work gets no answer must not take a whole core.
+            Some(since) => Duration::from_nanos(now_ns().saturating_sub(since)) / 8,
+            None => {
+                Duration::from_nanos(state.sends.next_event_ns.saturating_sub(now_ns())).min(MAX_SHAPED_PAUSE)
+            }
+        })
     }
 
     fn advance(&self, state: &mut State) -> bool {
@@ -111,6 +127,11 @@ impl SendQueue {
         Self { pending: VecDeque::with_capacity(1), ..Self::default() }
     }
 
+    pub fn start(&mut self, qp: &Qp, psn: u32) {
+        self.psn = psn;
+        self.schedule = Schedule::seeded(hash(&[qp.nic().node.dir.topology.seed, qp.qpn.into()]));
+    }
+
     pub fn flush(&mut self, qp: &Qp) {
         while !self.pending.is_empty() {
             self.complete_first(qp, IBV_WC_WR_FLUSH_ERR);
@@ -120,48 +141,70 @@ impl SendQueue {
     /// Carries out all that can go now. An error is the status of the first pending request.
     fn run(&mut self, qp: &Qp, attributes: &ibv_qp_attr, address: &Address) -> std::result::Result<(), u32> {
         self.refresh(qp, attributes, address);
+        // On an unshaped route every time has come.
+        let mut now = u64::MAX;
+        self.next_event_ns = 0;
+        if let Some(shaping) = &self.route.shaping {
+            now = now_ns();
+            self.next_event_ns = self.schedule.advance(&mut self.pending, shaping, attributes, now);
+        }
+        let error = self.carry_out_due(qp, now);
+        let Some(first) = self.pending.front() else { return Ok(()) };
+        if self.route.shaping.is_some() {
+            if first.transit.has_expired(now) {
+                return Err(IBV_WC_RETRY_EXC_ERR);
+            }
+            let lands_ns = self.pending.get(self.landed).map_or(u64::MAX, |work| work.transit.lands_ns);
+            self.next_event_ns = self.next_event_ns.min(lands_ns).min(first.transit.acknowledged_ns);
+        }
+        // Whatever holds a later request, the first one is waiting for its acknowledgement.
+        let error =
+            if self.landed > 0 { (!first.is_answered).then_some(AttemptError::Silence) } else { error };
+        error.map_or(Ok(()), |error| self.wait_to_retry(error, attributes))
+    }
+
+    /// Lands and completes the requests whose time has come. Returns what holds the next one, if it is not time.
+    fn carry_out_due(&mut self, qp: &Qp, now: u64) -> Option<AttemptError> {
         loop {
             let attempt = Attempt { qp, route: &self.route, peer: self.peer.as_deref(), psn: self.psn };
-            let error = if self.landed > 0 && attempt.is_acknowledged() {
-                (0..self.landed).for_each(|_| self.complete_first(qp, IBV_WC_SUCCESS));
+            let first = self.pending.front()?;
+            if self.landed > 0
+                && first.transit.acknowledged_ns <= now
+                && (first.is_answered || attempt.is_acknowledged())
+            {
+                self.complete_first(qp, IBV_WC_SUCCESS);
                 continue;
-            } else if let Some(work) = self.pending.get(self.landed).filter(|work| work.is_due()) {
-                match attempt.carry_out(work) {
-                    Ok(next_psn) => {
-                        self.psn = next_psn;
-                        self.landed += 1;
-                        if self.landed == 1 && !self.route.acks_lost {
-                            self.complete_first(qp, IBV_WC_SUCCESS);
-                        }
-                        continue;
+            }
+            let work = self.pending.get_mut(self.landed).filter(|work| work.transit.lands_ns <= now)?;
+            match attempt.carry_out(work) {
+                Ok(next_psn) => (self.psn, work.is_answered) = (next_psn, !self.route.acks_lost),
+                Err(error) => {
+                    // It is reported after the earlier requests, and a second attempt would find the responder gone.
+                    if let AttemptError::Failure(status) = error {
+                        work.forced_status = Some(status);
                     }
-                    Err(error) => Some(error),
+                    return Some(error);
                 }
-            } else {
-                None
-            };
-            // Whatever holds a later request, the first one is waiting for its acknowledgement.
-            let error = if self.landed > 0 { Some(AttemptError::Silence) } else { error };
-            return error.map_or(Ok(()), |error| self.wait_to_retry(error, attributes));
+            }
+            self.landed += 1;
         }
     }
 
     fn refresh(&mut self, qp: &Qp, attributes: &ibv_qp_attr, address: &Address) {
         let node = qp.nic().node;
-        if !self.route.is_current(node.shared()) {
-            let old = std::mem::replace(&mut self.route, Route::find(node, address));
-            if old.shaping != self.route.shaping {
-                self.pending.iter_mut().for_each(|work| work.due_ns = None);
-            }
-        }
         if self.peer.is_none() {
             self.peer = node.owner_of(attributes.dest_qp_num);
         }
-        if !self.route.shaping.is_none() {
-            let unsent =
-                self.pending.range(self.landed..).rev().take_while(|work| work.due_ns.is_none()).count();
-            for work in self.pending.range_mut(self.pending.len() - unsent..) {
-                work.due_ns = Some(self.route.shaping.schedule(node.shared(), work.len));
+        let responder = self.peer.as_ref().filter(|_| node.dir.topology.spines != 0);
+        let ack_port = responder.map_or(0, |peer| peer.udp_port(attributes.dest_qp_num));
+        if !self.route.is_current(node.shared(), ack_port) {
+            let old = std::mem::replace(&mut self.route, Route::find(node, address, ack_port));
+            if old.shaping != self.route.shaping {
+                self.schedule.restart(&mut self.pending, self.landed, now_ns());
+            }
+            // The silence of a pause is over once packets pass, even if no request ends for a while.
+            if old.destination.is_none() && self.route.destination.is_some() {
+                self.silent_since_ns = None;
             }
         }
     }
@@ -176,8 +219,8 @@ impl SendQueue {
         let (since, budget_ns, status) = match error {
             AttemptError::Failure(status) => return Err(status),
             AttemptError::Silence => {
-                let budget = (4096u64 << attributes.timeout) * (u64::from(attributes.retry_cnt) + 1);
-                (&mut self.silent_since_ns, (attributes.timeout != 0).then_some(budget), IBV_WC_RETRY_EXC_ERR)
+                let budget = after_timeouts(0, attributes, attributes.retry_cnt + 1);
+                (&mut self.silent_since_ns, Some(budget), IBV_WC_RETRY_EXC_ERR)
             }
             AttemptError::NoReceive { timer } => {
                 self.silent_since_ns = None;
@@ -255,16 +298,13 @@ impl Work {
             wr_id: request.wr_id,
             number,
             signalled: qp.signals_all || request.send_flags & ibv_send_flags::IBV_SEND_SIGNALED.0 != 0,
-            due_ns: None,
+            transit: Transit::UNSENT,
+            is_answered: false,
         })
     }
 
     pub fn segments(&self) -> &[ibv_sge] {
         &self.segments[..self.segment_count]
-    }
-
-    fn is_due(&self) -> bool {
-        self.due_ns.is_none_or(|due| due <= now_ns())
     }
 
     unsafe fn keep_inline_data(&mut self) {
