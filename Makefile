@@ -10,7 +10,7 @@ LIBDIR ?= $(PREFIX)/lib
 CARGO_TEST := RUSTC_WRAPPER=$(CURDIR)/testbed/quick-tests-rustc cargo test --release --workspace
 ARCH := $(shell uname -m)
 
-.PHONY: fuzz test-asan test-loom test-tsan
+.PHONY: fuzz test-dashboard test-asan test-loom test-tsan
 .PHONY: bench bench-page test-bench
 .PHONY: gpu-bundle test-gpu test-gpu-harness
 .PHONY: guest-programs bench-recovery soak test-faults
@@ -115,6 +115,10 @@ test-gpu:
 test-gpu-harness: test-programs gpu-bundle
 	@testbed/install wheels
 	PYTHONPATH=gpu-tests $${PYTHON:-python3} -B -m unittest discover -v -s gpu-tests/tests
+
+# It waits for a real Prometheus, so it is no part of `test`.
+test-dashboard: test-programs
+	$(CARGO_TEST) --test tool -- --ignored --nocapture monitoring::
 
 test-loom:
 	cargo test --manifest-path testbed/loom/Cargo.toml

@@ -224,6 +224,10 @@ settings! {
     query_dir: PathBuf = "NCCL_KEEL_QUERY_DIR", "/tmp", Text("a path");
     /// The job's id in status, metrics and the fault history. Unset: that of Slurm, PBS, LSF or torchrun, or the pod's name.
     job_id: Option<String> = "NCCL_KEEL_JOB_ID", "", Optional(Text("a name"));
+    /// Adds faults to the host's history, which `keel history` and the host's metrics read.
+    history: bool = "NCCL_KEEL_HISTORY", "1", Switch;
+    /// The directory for that history. Unset: `NCCL_KEEL_QUERY_DIR` if that is set, or else `/var/tmp`.
+    history_dir: Option<PathBuf> = "NCCL_KEEL_HISTORY_DIR", "", Optional(Text("a path"));
     /// The directory for step journals. Unset: none is written.
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.

@@ -8,7 +8,7 @@ use tempfile::NamedTempFile;
 use crate::document::{self, Document};
 use crate::nccl::{Flavor, Nccl, Release, conf};
 use crate::output::Report;
-use crate::{Arguments, Command, status, trace, why};
+use crate::{Arguments, Command, history, status, trace, why};
 
 #[cfg(fuzzing)]
 libfuzzer_sys::fuzz_target!(|input: &[u8]| files(input));
@@ -28,6 +28,10 @@ fn files(input: &[u8]) {
         run(&["status", "--all", &path]);
         run(&["why", "--all", &path]);
     }
+    if keel::observe::history::History::parse(input).is_ok() {
+        let (_file, path) = file_of(input);
+        run(&["history", "--all", &path, &path]);
+    }
     if keel::observe::reader::read(input).is_ok() {
         let ((_file, path), (_timeline, output)) = (file_of(input), file_of(b""));
         run(&["trace", &path, "--output", &output]);
@@ -46,6 +50,7 @@ fn run(words: &[&str]) {
     let report = match Arguments::parse_from([&["keel"], words].concat()).command {
         Command::Status(arguments) => status::report(arguments),
         Command::Why(arguments) => why::investigate(&arguments).map_or_else(Report::failure, |it| it.0),
+        Command::History(arguments) => history::report(arguments),
         Command::Trace(arguments) => trace::report(arguments),
         _ => unreachable!("{words:?} reads no file"),
     };

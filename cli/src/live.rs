@@ -21,7 +21,7 @@ use self::request::Failure;
 use crate::document::{self, Answered, Document, Forbidden, Origin, Silent};
 use crate::nccl::{Environment, Flavor, Nccl};
 
-const DIR_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
+pub const DIR_VARIABLE: &str = "NCCL_KEEL_QUERY_DIR";
 const MAX_PARALLEL_REQUESTS: usize = 256;
 
 #[derive(Args, Clone, Default)]
@@ -47,6 +47,13 @@ struct Target<'a> {
     dir: &'a SocketDir,
     name: Name,
     origin: Origin,
+}
+
+/// The settings with only these variables read, also from `nccl.conf`. A bad value of another must not hide a job.
+pub fn settings(variables: &[&str]) -> Config {
+    let environments = [Flavor::Nccl, Flavor::Rccl].map(|flavor| Environment::of(&Nccl::new(flavor, None)));
+    let set = |&name| environments.iter().find_map(|it| Some((name, it.text(name)?.to_owned())));
+    Config::from_vars(variables.iter().filter_map(set)).unwrap_or_default()
 }
 
 impl Selection {
@@ -122,12 +129,7 @@ impl Selection {
         if !self.dirs.is_empty() {
             return self.dirs.clone();
         }
-        // Only this variable: a bad value of another must not hide a running job.
-        let set = [Flavor::Nccl, Flavor::Rccl].into_iter().find_map(|flavor| {
-            let with_its_conf = Environment::of(&Nccl::new(flavor, None));
-            Some((DIR_VARIABLE, with_its_conf.text(DIR_VARIABLE)?.to_owned()))
-        });
-        vec![Config::from_vars(set).unwrap_or_default().query_dir]
+        vec![settings(&[DIR_VARIABLE]).query_dir]
     }
 
     fn dirs(&self) -> Result<Vec<SocketDir>> {

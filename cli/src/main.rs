@@ -9,6 +9,7 @@ mod doctor;
 mod document;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
+mod history;
 mod installation;
 mod legacy;
 mod live;
@@ -50,6 +51,7 @@ enum Command {
     Top(top::Arguments),
     Why(why::Arguments),
     Metrics(metrics::Arguments),
+    History(history::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
@@ -87,6 +89,7 @@ fn main() -> ExitCode {
         Command::Top(arguments) => top::report(arguments),
         Command::Why(arguments) => return why::run(&arguments),
         Command::Metrics(arguments) => metrics::report(arguments),
+        Command::History(arguments) => history::report(arguments),
         Command::Settings { markdown: true, .. } => Report::success(keel::config::markdown()),
         Command::Settings { nccl, json, .. } => Report::of(settings::report(&nccl, json), json),
         Command::Manual(manual) => manual.report(),

@@ -3,6 +3,7 @@
 
 pub mod drill;
 pub mod dynolog;
+mod history;
 pub mod queries;
 pub mod requests;
 pub mod snapshot;
@@ -10,9 +11,11 @@ mod steps;
 mod tracing;
 
 use std::sync::{Arc, Once, Weak};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use self::history::HistoryThread;
 use self::requests::SpareRecords;
 use self::snapshot::{FailedSessions, SessionEnd, Sources};
 use self::steps::{Journal, StepCounter};
@@ -42,6 +45,7 @@ pub struct Monitor {
     pub spare_records: SpareRecords,
     journal: Option<Journal>,
     journal_at_exit: Once,
+    history: Option<Arc<HistoryThread>>,
     job: Option<String>,
     sources: Sources,
     failed: FailedSessions,
@@ -68,6 +72,7 @@ impl Monitor {
             spare_records: SpareRecords::default(),
             journal,
             journal_at_exit: Once::new(),
+            history: HistoryThread::new(config, &globals.totals.faults),
             job: origin::job(),
             sources,
             failed: FailedSessions::default(),
@@ -82,9 +87,26 @@ impl Monitor {
         // First, since it brings the totals up to date.
         let mut status = snapshot::of_instance(&self.sources, &self.globals.totals);
         status.job = self.job.clone();
+        status.writes_history = self.history.as_ref().is_some_and(|history| !history.is_failing());
         status.failed_sessions = self.failed.list();
         status.journal_records_dropped = self.journal.as_ref().map_or(0, Journal::dropped);
         snapshot::of_process(status, &self.globals.totals, self.globals.steps.current())
+    }
+
+    /// At every tick of the event loop.
+    pub fn count_faults(&self, now: Instant) {
+        let faults = &self.globals.totals.faults;
+        match (faults.tick(), &self.history) {
+            (true, Some(history)) => history.request(now),
+            (true, None) => drop(faults.take_untold()),
+            (false, _) => {}
+        }
+    }
+
+    pub fn finish_history(&self) {
+        if let Some(history) = &self.history {
+            history.finish();
+        }
     }
 
     /// Hands the records of the step that is ending to the journal.

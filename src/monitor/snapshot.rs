@@ -48,6 +48,7 @@ pub(super) fn of_process(activity: Status, totals: &Totals, step: Option<u64>) -
     let Origin { host, pid, rank } = recorder.origin().clone();
     let mut counters = totals.process.lock().clone();
     counters.leaked_objects = leaked.total();
+    let (faults, history_records_dropped) = totals.faults.counts();
     Status {
         version: FORMAT_VERSION,
         keel_version: env!("CARGO_PKG_VERSION").into(),
@@ -59,6 +60,8 @@ pub(super) fn of_process(activity: Status, totals: &Totals, step: Option<u64>) -
         step,
         counters,
         leaked,
+        faults,
+        history_records_dropped,
         events_dropped: recorder.dropped(),
         tracing: recorder.is_tracing(),
         recent_faults: recorder.recent_faults_with_causes(),

@@ -8,6 +8,8 @@ pub mod dump_writer;
 pub mod dynolog;
 pub mod event;
 mod event_ring;
+pub mod faults;
+pub mod history;
 pub mod journal_file;
 pub(crate) mod last_error;
 pub mod leaks;

@@ -8,7 +8,7 @@ const RANK_VARIABLES: [&str; 5] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "
 const JOB_VARIABLES: [&str; 5] =
     ["NCCL_KEEL_JOB_ID", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "TORCHELASTIC_RUN_ID"];
 /// In characters.
-const MAX_JOB_LEN: usize = 128;
+const MAX_NAME_LEN: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
@@ -38,7 +38,13 @@ fn job_in(variable: impl Fn(&str) -> Option<String>) -> Option<String> {
     let set = |name: &str| variable(name).filter(|text| !text.is_empty() && text != "none");
     let pod = || set("KUBERNETES_SERVICE_HOST").map(|_| set("POD_NAME").unwrap_or_else(host));
     let id = JOB_VARIABLES.into_iter().find_map(set).or_else(pod)?;
-    Some(id.chars().take(MAX_JOB_LEN).collect())
+    Some(id.chars().take(MAX_NAME_LEN).collect())
+}
+
+/// The machine's name, which in a pod is not the host name. It reads the environment.
+pub(crate) fn node() -> String {
+    let of_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").and_then(|_| std::env::var("NODE_NAME").ok());
+    of_pod.filter(|name| (1..=MAX_NAME_LEN).contains(&name.len())).unwrap_or_else(host)
 }
 
 /// A NIC of this host as messages name it, `mlx5_0@host`: hosts are alike, and a message may be read at the peer.

@@ -66,7 +66,7 @@ pub fn pid_namespace(process: &str) -> Option<u64> {
     fs::metadata(format!("/proc/{process}/ns/pid")).ok().map(|namespace| namespace.ino())
 }
 
-fn boot_id() -> io::Result<String> {
+pub(super) fn boot_id() -> io::Result<String> {
     const PATH: &str = "/proc/sys/kernel/random/boot_id";
     let id = fs::read_to_string(PATH).map_err(|cause| io::Error::other(format!("{PATH}: {cause}")))?;
     Ok(id.chars().filter(char::is_ascii_hexdigit).take(12).collect())

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::degraded::{Degradation, Degraded, place};
 pub use self::released::Process;
 use super::counters::Counters;
+use super::faults::FaultCounts;
 use crate::error::{Cause, End};
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -120,6 +121,10 @@ pub struct Status {
     pub handshakes_waiting: usize,
     pub links_dropped: u64,
     pub journal_records_dropped: u64,
+    pub faults: FaultCounts,
+    /// The host's history gets its faults. Not if that is turned off, or cannot be written.
+    pub writes_history: bool,
+    pub history_records_dropped: u64,
     pub events_dropped: u64,
     pub tracing: bool,
     /// The latest faults, the newest last.

@@ -74,7 +74,8 @@ impl Instance {
         let apart = devices.addresses_apart();
         let control = ControlPlane::open(poll.registry(), config, addresses, apart, inventory.clone())?;
         let (peers, sessions) = (control.peers.clone(), Arc::new(SessionTable::default()));
-        let ports = PortMonitor::new(config, devices, inventory, &peers, &sessions);
+        let ports =
+            PortMonitor::new(config, devices, inventory, &peers, &sessions, &globals.monitor.totals.faults);
         let workers = Arc::new(Pool::start()?);
         let nics = Arc::new(Nics::new(config, devices, ports.clone(), &workers));
         let (limits, log_dedup) = (Arc::new(Limits::new(config)), Arc::new(LogDedup::default()));
@@ -177,6 +178,7 @@ impl Instance {
         self.workers.stop();
         self.monitor.stop_journal();
         self.ports.stop();
+        self.monitor.finish_history();
     }
 }
 
@@ -212,6 +214,7 @@ impl Handler for LoopHandler {
         if let Some(dynolog) = &mut self.dynolog {
             dynolog.tick(&self.monitor.tracer, now);
         }
+        self.monitor.count_faults(now);
         self.connects.expire(now);
     }
 

@@ -179,6 +179,7 @@ impl Lifecycle {
 impl Setup {
     fn new(conventions: Conventions) -> Result<Self> {
         let config = Arc::new(Config::from_env()?);
+        process().globals.monitor.totals.faults.begin();
         let devices = Arc::new(Devices::following(Survey::take(&config)?, conventions)?);
         let addresses = allowed_addresses(&config)?;
         let nics = devices.nics().iter().take(devices.count());

@@ -4,6 +4,6 @@
 pub mod dead_peers;
 pub mod event_loop;
 mod keepalives;
-mod on_demand;
+pub mod on_demand;
 pub mod port_monitor;
 pub mod silent_hosts;

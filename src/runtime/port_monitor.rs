@@ -18,12 +18,13 @@ use super::on_demand::OnDemandThread;
 use crate::config::Config;
 use crate::control::peer_table::PeerTable;
 use crate::device::{self, Devices, Nic};
-use crate::error::error;
+use crate::error::{Cause, error};
 use crate::observe::event::Event;
 use crate::observe::origin::{Origin, at_this_host};
 use crate::observe::recorder::BURST_GAP;
 use crate::path::inventory::{Inventory, Mark, address_of, other_addresses_of};
 use crate::session::Session;
+use crate::session::faults::Faults;
 use crate::session::nics::Ports;
 use crate::session::table::SessionTable;
 use crate::verbs::{self, Association, Context};
@@ -40,6 +41,7 @@ pub struct PortMonitor {
     heeds_fatal: bool,
     peers: Arc<PeerTable>,
     sessions: Arc<SessionTable>,
+    faults: &'static Faults,
     inventory: Mutex<Arc<Inventory>>,
     /// Held while a change is published, so that peers get the changes in order. It has every mark, by NIC.
     publishing: Mutex<BTreeSet<(usize, Mark)>>,
@@ -101,7 +103,9 @@ impl PortMonitor {
         inventory: Inventory,
         peers: &Arc<PeerTable>,
         sessions: &Arc<SessionTable>,
+        faults: &'static Faults,
     ) -> Arc<Self> {
+        faults.set_first_inventory(&inventory);
         let watch = |me: Weak<Self>, index: usize, context: &Arc<Context>| WatchedDevice {
             context: context.clone(),
             nics: devices.nics().iter().filter(|nic| Arc::ptr_eq(&nic.context, context)).cloned().collect(),
@@ -122,6 +126,7 @@ impl PortMonitor {
             heeds_fatal: config.return_async_events,
             peers: peers.clone(),
             sessions: sessions.clone(),
+            faults,
             inventory: Mutex::new(Arc::new(inventory)),
             publishing: Mutex::default(),
             last_refresh: Mutex::new(Instant::now()),
@@ -138,6 +143,14 @@ impl PortMonitor {
             let name = at_this_host(&device.context.name);
             has_changed |= event.port().is_some();
             record(&device.context.name, &event);
+            // From the events, since the inventory misses a flap that is over before they are read.
+            for nic in device.nics.iter().filter(|nic| event.port() == Some(nic.port)) {
+                match event {
+                    verbs::Event::PortError(_) => self.faults.port_down(&nic.name, Cause::PortDown),
+                    verbs::Event::PortActive(_) => self.faults.port_up(&nic.name),
+                    _ => {}
+                }
+            }
             match event {
                 verbs::Event::DeviceFatal if self.heeds_fatal => association.mark_lost(),
                 verbs::Event::DeviceFatal => log::warn!("{name} reports {event:?}; look in dmesg"),
@@ -268,6 +281,18 @@ impl PortMonitor {
             state.speed = nic.current_speed();
             if address == state.address {
                 continue;
+            }
+            match (&state.address, &address) {
+                (Ok(_), Err(_)) if device.is_lost.load(Relaxed) => {
+                    self.faults.port_down(&nic.name, Cause::DeviceError)
+                }
+                (Ok(_), Err(_)) => self.faults.port_down(&nic.name, Cause::PortDown),
+                (Err(_), Ok(_)) => self.faults.port_up(&nic.name),
+                // A port that comes up gains its addresses one by one.
+                (Ok(old), Ok(_)) if !state.other_addresses.list.contains(old) => {
+                    self.faults.nic_fault(&nic.name, Cause::AddressChanged)
+                }
+                _ => {}
             }
             let event = match &address {
                 Ok(address) => {

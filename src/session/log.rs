@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use log::Level;
 use parking_lot::Mutex;
 
+use super::blame::OutageTracker;
 use super::displacement::Primary;
 use super::incidents::{Incidents, Kind, Member, Witness};
 use super::{Handover, Session};
@@ -31,6 +32,7 @@ pub struct SessionLog {
     config: Arc<Config>,
     dedup: Arc<LogDedup>,
     last_error: &'static LastError,
+    pub outages: OutageTracker,
     path: Path,
     /// At a sender.
     primary: Option<Primary>,
@@ -73,6 +75,7 @@ impl SessionLog {
             config: config.clone(),
             dedup: dedup.clone(),
             last_error,
+            outages: OutageTracker::default(),
             path: Path::default(),
             primary,
             incident: None,
@@ -80,6 +83,7 @@ impl SessionLog {
     }
 
     pub fn report(&mut self, session: &Session, report: Report, local: &Arc<Inventory>) {
+        self.outages.observe(session, &report, local);
         match report {
             Report::Outage { reason, since } => session.status.lock().outage = Some((reason, since)),
             Report::Fault(reason) => self.log_fault(session, &reason),
@@ -232,6 +236,7 @@ impl SessionLog {
     /// sessions that share its cause.
     pub fn fail_comm(&mut self, session: &Session, outcome: Outcome, error: Error) -> Error {
         self.incident = None;
+        self.outages.on_end(session, &error);
         // Before NCCL can see the error, so that the dump has it.
         let event = if outcome.is_failure() {
             Event::error("session_failed", &error)

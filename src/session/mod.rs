@@ -4,9 +4,11 @@
 //! order: task, registrations, comm, then the small ones.
 #![forbid(unsafe_code)]
 
+mod blame;
 pub mod displacement;
 mod epoch;
 pub mod factory;
+pub mod faults;
 mod flush;
 mod incidents;
 pub mod limits;

@@ -101,6 +101,7 @@ impl SessionTask {
             return Ok(Progress::AwaitsShares);
         }
         self.handle(session, Event::Poll(self.qp_status(session)?));
+        self.log.outages.review(session, &*self.nics.ports);
         if self.execute_all(session)? == Progress::AwaitsShares {
             return Ok(Progress::AwaitsShares);
         }
@@ -252,6 +253,9 @@ impl SessionTask {
         );
         // Under the table's lock, so that a sibling that changes the table later knows that this one waits.
         *session.rank.lock() = self.recovery.rank();
+        if self.recovery.machine().priority() == Priority::Failover {
+            self.log.outages.note_urgent(session);
+        }
     }
 
     /// Returns the action's result, if it has one at once. An error ends the session.

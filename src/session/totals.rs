@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use parking_lot::Mutex;
 
+use super::faults::Faults;
 use crate::comm::CounterDelta;
 use crate::control::peer::Peer;
 use crate::device::Devices;
@@ -14,6 +15,7 @@ pub struct Totals {
     pub process: Mutex<Counters>,
     /// By name, since the NICs are found anew after the last `finalize`.
     pub nics: Mutex<HashMap<String, Counters>>,
+    pub faults: Faults,
 }
 
 impl Totals {

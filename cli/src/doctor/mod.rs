@@ -12,7 +12,7 @@ mod report;
 mod settings;
 mod sockets;
 mod standbys;
-mod sysfs;
+pub mod sysfs;
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Which metrics there are. `docs/observability.md` lists them.
+//! The series of each process. `docs/metrics.md` lists them.
 //!
 //! No label names a connection. Nothing is summed over processes or over the peers left out, as such a sum would fall
 //! when one of them ends.
@@ -10,13 +10,14 @@ use super::exposition::{Families, Labels, seconds};
 use crate::describe;
 use crate::document::{Document, Origin};
 
-const STATES: [&str; 5] = ["connecting", "running", "recovering", "peer_closed", "failed"];
+pub const STATES: [&str; 5] = ["connecting", "running", "recovering", "peer_closed", "failed"];
 const WAITS: [&str; 5] = ["credit", "wire", "data", "path", "connect"];
 const STANDINGS: [&str; 4] = ["responsive", "stopped", "unreachable", "dead"];
 const UP: &str = "Whether the process answered.";
 const LATENCY: &str = "From isend to the test that reports it done, for a sample of the sends.";
 
-pub fn of(document: &Document, max_peers: usize) -> Families {
+/// Only how many processes there are.
+pub fn census(document: &Document) -> Families {
     let (mut all, host) = (Families::default(), Labels::default());
     let silent = |state| (state, document.stopped.iter().filter(|silent| silent.state == state).count());
     let states = ["stopped", "silent", "unreadable"].map(silent);
@@ -25,8 +26,15 @@ pub fn of(document: &Document, max_peers: usize) -> Families {
     }
     let help = "Other users' directories and sockets that could not be asked.";
     all.gauge("forbidden", help, &host, document.forbidden.len());
+    all
+}
+
+pub fn of(document: &Document, max_peers: usize) -> Families {
+    let mut all = census(document);
     for silent in &document.stopped {
-        all.gauge("up", UP, &identity(&silent.origin, silent.pid, silent.rank, &silent.id), 0);
+        let labels = identity(&silent.origin, silent.pid, silent.rank, &silent.id);
+        all.gauge("up", UP, &labels, 0);
+        info(&mut all, &labels, &silent.job, &silent.keel_version);
     }
     for answered in &document.processes {
         let labels = identity(&answered.origin, answered.pid, answered.rank, &answered.id);
@@ -44,8 +52,21 @@ fn identity(origin: &Origin, pid: u32, rank: Option<u32>, id: &str) -> Labels {
     rank.map(|rank| labels.with("rank", rank)).unwrap_or(labels)
 }
 
+fn info(all: &mut Families, labels: &Labels, job: &Option<String>, version: &str) {
+    // Prometheus keeps the label `job` for itself.
+    let labels = labels.with("job_id", job.as_deref().unwrap_or_default()).with("version", version);
+    all.gauge("process_info", "The process's job, and its version of Keel.", &labels, 1);
+}
+
 fn process(all: &mut Families, labels: &Labels, process: &Status) {
     all.gauge("up", UP, labels, 1);
+    info(all, labels, &process.job, &process.keel_version);
+    all.gauge(
+        "staging_bytes",
+        "Host memory through which receives on far NICs pass.",
+        labels,
+        process.staging.bytes,
+    );
     common_metrics(all, "", labels, &process.counters, &process.objects);
     all.histogram("send_latency_seconds", LATENCY, labels, &process.counters.latency);
     if let Some(step) = process.step {
@@ -60,6 +81,7 @@ fn process(all: &mut Families, labels: &Labels, process: &Status) {
         ("links", process.links_dropped),
         ("events", process.events_dropped),
         ("journal_records", process.journal_records_dropped),
+        ("history_records", process.history_records_dropped),
     ] {
         let help = "Control links from unknown peers, and records with no room.";
         all.counter("dropped", help, &labels.with("what", what), count);
@@ -181,10 +203,9 @@ mod tests {
 
     #[test]
     fn the_manual_names_every_metric() {
-        let manual = include_str!("../../../docs/observability.md");
-        for name in
-            text(process(1)).lines().filter_map(|line| line.strip_prefix("# TYPE keel_")?.split(' ').next())
-        {
+        let manual = include_str!("../../../docs/metrics.md");
+        let text = text(process(1)) + &crate::metrics::host::tests::series(1);
+        for name in text.lines().filter_map(|line| line.strip_prefix("# TYPE keel_")?.split(' ').next()) {
             let plain = name.trim_start_matches("nic_").trim_start_matches("peer_");
             assert!([name, plain].iter().any(|name| manual.contains(&format!("`keel_{name}`"))), "{name}");
         }

@@ -15,7 +15,7 @@ const MAX_REQUEST: usize = 16 * 1024;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
-pub fn serve(listener: &TcpListener, metrics: impl Fn() -> Result<String> + Send) -> ! {
+pub fn serve(listener: &TcpListener, metrics: impl FnMut() -> Result<String> + Send) -> ! {
     // One scrape at a time, however many clients ask.
     let metrics = &Mutex::new(metrics);
     let gather = || metrics.lock().unwrap_or_else(PoisonError::into_inner)();

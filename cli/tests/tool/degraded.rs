@@ -1,16 +1,16 @@
 //! What the tool says of a job that runs on a standby.
 
 use keel_rig::fabric::{A0, A1, B0, B1, Fault};
-use keel_rig::{Order, Rank, wait_until};
+use keel_rig::{Order, Rank, Settings, wait_until};
 use serde_json::{Value, json};
 
 use crate::harness::Job;
 use crate::status::has_line;
 
 /// A rank on each side, with a standby.
-pub fn pair(job: &Job) -> [Rank; 2] {
+pub fn pair(job: &Job, settings: Settings) -> [Rank; 2] {
     [(0, [A0, A1]), (1, [B0, B1])].map(|(number, nics)| {
-        let rank = job.rank(number, &nics, &[("NCCL_KEEL_FAILBACK_MSEC", "200")]);
+        let rank = job.rank(number, &nics, &[&[("NCCL_KEEL_FAILBACK_MSEC", "200")], settings].concat());
         rank.order(Order::UseDevices(job.names(&nics[..1])));
         rank
     })
@@ -25,7 +25,7 @@ fn degradation(rank: &Rank) -> Value {
 #[test]
 fn a_job_on_a_standby_is_degraded_and_only_the_end_at_fault_is_blamed() {
     let job = Job::new();
-    let ranks = pair(&job);
+    let ranks = pair(&job, &[]);
     let stream = ranks[0].stream_to(&ranks[1]);
     let is_healthy = || ranks.iter().all(|it| degradation(it) == json!([null, null, [null, null], [0, 0]]));
     assert!(is_healthy() && !job.keel(&["status"]).out.contains("degraded"));

@@ -14,7 +14,7 @@ use crate::mock::{HOSTILE, Mock, assert_harmless};
 use crate::socket::listening;
 
 /// Each series with its value. Fails if one comes twice.
-fn series(text: &str) -> HashMap<String, f64> {
+pub fn series(text: &str) -> HashMap<String, f64> {
     let mut all = HashMap::new();
     for (name, value) in
         text.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap())
@@ -112,21 +112,36 @@ fn promtool_accepts_them_with_hostile_names_too_on_softverbs() {
     let json = job.keel(&["metrics", "--json", "--pid", "7"]).json();
     assert_eq!(json["metrics"]["keel_nic_up"]["samples"][0]["labels"]["nic"], HOSTILE);
 
-    let fetched =
-        Run::of(&mut Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../testbed/fetch-promtool")));
-    assert_eq!(fetched.status, Some(0), "{fetched:?}");
     let check = |text: &str| {
         fs::write(&file, text).unwrap();
-        Run::of(
-            Command::new(fetched.out.trim()).args(["check", "metrics"]).stdin(fs::File::open(&file).unwrap()),
-        )
+        Run::of(fetched("promtool").args(["check", "metrics"]).stdin(fs::File::open(&file).unwrap()))
     };
     let run = check(&text);
     assert!(run.status == Some(0) && run.err.is_empty() && run.out.is_empty(), "{run:?}");
     assert_ne!(check(&text.replace("\\\"", "\"")).status, Some(0), "promtool must be able to object");
 }
 
-struct Server(Child);
+/// `promtool` or `prometheus`.
+pub fn fetched(program: &str) -> Command {
+    let run =
+        Run::of(Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../testbed/fetch-promtool")).arg(program));
+    assert_eq!(run.status, Some(0), "{run:?}");
+    Command::new(run.out.trim())
+}
+
+pub struct Server(pub Child);
+
+impl Server {
+    /// `keel metrics` on a free port of loopback, and its address.
+    pub fn of_metrics(job: &Job, arguments: &[&str]) -> (Self, String) {
+        let mut command = job.command(&["metrics", "--listen", "0"]);
+        let mut server = Self(command.args(arguments).stderr(Stdio::piped()).spawn().unwrap());
+        let said = BufReader::new(server.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        let address =
+            said.split('/').nth(2).filter(|address| address.starts_with("127.0.0.1:")).expect(&said);
+        (server, address.into())
+    }
+}
 
 impl Drop for Server {
     fn drop(&mut self) {
@@ -137,10 +152,8 @@ impl Drop for Server {
 #[test]
 fn they_are_served_on_loopback_beside_clients_that_misbehave() {
     let job = Job::new();
-    let mut server =
-        Server(job.command(&["metrics", "--listen", "0"]).stderr(Stdio::piped()).spawn().unwrap());
-    let said = BufReader::new(server.0.stderr.take().unwrap()).lines().next().unwrap().unwrap();
-    let address = said.split('/').nth(2).filter(|address| address.starts_with("127.0.0.1:")).expect(&said);
+    let (_server, address) = Server::of_metrics(&job, &[]);
+    let address = address.as_str();
     let ask = |request: &str| {
         let (mut stream, mut reply) = (TcpStream::connect(address).unwrap(), String::new());
         stream.set_read_timeout(Some(keel_driver::DEFAULT_TIMEOUT)).unwrap();
