@@ -186,10 +186,6 @@ impl Bulk {
         received.longest_pause.map_or(Duration::ZERO, |(pause, _)| pause).max(last_message.elapsed())
     }
 
-    pub fn time_since_message(&self, index: usize) -> Duration {
-        self.connections[index].last_message.elapsed()
-    }
-
     pub fn shape_spines(&mut self, spines: &[usize], shape: Shape) {
         self.transcript.note(&format!("* {shape:?} at spines {spines:?}"));
         self.cluster.shape_spines(spines, shape);

@@ -14,8 +14,8 @@ use crate::figures::Unit;
 use crate::job::Job;
 
 const WINDOW: Duration = Duration::from_secs(6);
-/// A pause that is not over by then is recorded as it stands.
-const MAX_PAUSE: Duration = Duration::from_secs(25);
+/// If the rate is not back by then, the pause is recorded as it stands.
+const MAX_OUTAGE: Duration = Duration::from_secs(25);
 const SHARED_SPINE_RATE: u64 = 2_000_000;
 /// Of a job that computes between its steps.
 const MESSAGES_PER_STEP: u64 = 12;
@@ -96,15 +96,16 @@ fn dead_spine(job: &mut Bulk, from: Side, title: &str) {
     job.shape_spines(&[spine], Shape { loss: 1.0, ..job.setup.spine });
     let began = Instant::now();
     job.sleep(GRACE);
-    job.wait("end of the pause", |job| {
-        job.time_since_message(0) < Duration::from_millis(500) || began.elapsed() > MAX_PAUSE
-    });
-    job.record(
-        &format!("One spine of eight dies, {title}: pause"),
-        Unit::Seconds,
-        job.longest_pause(0).as_secs_f32(),
-        5.0,
-    );
+    let next_rate = |job: &mut Bulk| job.rates(WINDOW / 2)[0] / cable_rate() as f32;
+    let rate = next_rate(job);
+    // A few messages may pass after each rebuild, between pauses that grow.
+    let mut latest = rate;
+    while latest < 0.5 && began.elapsed() < MAX_OUTAGE {
+        latest = next_rate(job);
+    }
+    let title = format!("One spine of eight dies, {title}");
+    job.record(&format!("{title}: pause"), Unit::Seconds, job.longest_pause(0).as_secs_f32(), 5.0);
+    job.record(&format!("{title}: rate after 10 s"), Unit::Reference, rate, 0.0);
 }
 
 fn lossy_spine(job: &mut Bulk) {
