@@ -5,6 +5,7 @@ use std::io::Write;
 use clap::Parser;
 use tempfile::NamedTempFile;
 
+use crate::bench::node_list;
 use crate::document::{self, Document};
 use crate::nccl::{Flavor, Nccl, Release, conf};
 use crate::output::Report;
@@ -14,6 +15,9 @@ use crate::{Arguments, Command, history, status, trace, why};
 libfuzzer_sys::fuzz_target!(|input: &[u8]| files(input));
 
 fn files(input: &[u8]) {
+    for name in node_list::expand(&String::from_utf8_lossy(input)).into_iter().flatten() {
+        assert!(!name.is_empty() && !name.contains(['[', ']', ',']), "{name:?} is no node");
+    }
     for release in [Release::CONF_FILE, Release::NEWEST] {
         let lines = 1..=input.split(|&byte| byte == b'\n').count();
         assert!(conf::assignments(input, release).iter().all(|assignment| lines.contains(&assignment.line)));

@@ -1,12 +1,13 @@
 //! Which rank this is and where rank 0 is, by the launcher's environment.
 
+use std::collections::HashSet;
 use std::net::ToSocketAddrs;
 
 use anyhow::{Context, Result, bail, ensure};
 use keel::observe::origin::Origin;
 use keel_driver::pattern::scramble;
 
-use super::{Arguments, pmi};
+use super::{Arguments, node_list, pmi};
 
 const PORT_BY_HAND: u16 = 18617;
 /// The range of a job's default port: below Linux's ephemeral ports, and below torchrun's 29400 and 29500.
@@ -27,7 +28,7 @@ pub struct Launch {
 pub enum Rendezvous {
     /// All ranks are on this host, and need no port.
     Local,
-    /// Names or addresses of rank 0's host. Rank 0 needs none.
+    /// Names or addresses, of which at least one is of rank 0's host. Rank 0 needs none.
     Tcp { hosts: Vec<String>, port: u16 },
 }
 
@@ -149,7 +150,12 @@ impl Environment<'_> {
         // This is a plain number only if there is one node: two give `8(x2)` or `8,4`.
         let info =
             self.info("srun", names, "SLURM_STEP_TASKS_PER_NODE", &["SLURM_JOB_ID", "SLURM_STEP_ID"])?;
-        Ok(LauncherInfo { hosts: self.first_node("SLURM_STEP_NODELIST"), ..info })
+        // Every other distribution puts rank 0 on the step's first node. With this one, no variable says where it is.
+        let is_arbitrary = self.text("SLURM_DISTRIBUTION").is_some_and(|name| name.starts_with("arbitrary"))
+            || ["SLURM_HOSTFILE", "SLURM_ARBITRARY_NODELIST"].iter().any(|name| self.text(name).is_some());
+        let hosts =
+            self.nodes("SLURM_STEP_NODELIST").take(if is_arbitrary { usize::MAX } else { 1 }).collect();
+        Ok(LauncherInfo { hosts, ..info })
     }
 
     fn open_mpi(&self) -> Result<LauncherInfo> {
@@ -157,7 +163,7 @@ impl Environment<'_> {
         let identity = ["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"];
         let info = self.info("mpirun", names, "OMPI_COMM_WORLD_LOCAL_SIZE", &identity)?;
         let mpirun = addresses_in_uri(&self.text("OMPI_MCA_orte_hnp_uri").unwrap_or_default());
-        let guesses = [info.hosts.clone(), self.first_node("SLURM_JOB_NODELIST"), mpirun];
+        let guesses = [info.hosts.clone(), self.nodes("SLURM_JOB_NODELIST").take(1).collect(), mpirun];
         let hosts = guesses.into_iter().find(|hosts| !hosts.is_empty()).unwrap_or_default();
         Ok(LauncherInfo { hosts, is_guess: true, ..info })
     }
@@ -174,24 +180,11 @@ impl Environment<'_> {
         Ok(LauncherInfo { job: format!("mpiexec {job}"), hosts: vec![host], ..info })
     }
 
-    fn first_node(&self, variable: &str) -> Vec<String> {
-        Vec::from_iter(self.text(variable).map(|list| first_of_node_list(&list)))
+    /// Each node of a Slurm list, once.
+    fn nodes(&self, variable: &str) -> impl Iterator<Item = String> {
+        let (all, mut seen) = (self.text(variable).and_then(|list| node_list::expand(&list)), HashSet::new());
+        all.into_iter().flatten().filter(move |node| seen.insert(node.clone()))
     }
-}
-
-/// The first name of a Slurm node list: `rack2-gpu07` for `rack[2-3]-gpu[07,09-12],login`.
-fn first_of_node_list(list: &str) -> String {
-    let (mut name, mut is_in_brackets, mut is_past_first) = (String::new(), false, false);
-    for character in list.chars() {
-        match (character, is_in_brackets) {
-            ('[' | ']', _) => (is_in_brackets, is_past_first) = (character == '[', false),
-            (',', false) => break,
-            (',' | '-', true) => is_past_first = true,
-            _ if is_past_first => {}
-            _ => name.push(character),
-        }
-    }
-    name
 }
 
 /// The addresses in Open MPI's `JOB.0;tcp://10.0.0.1,10.1.0.1:4321`.
@@ -292,9 +285,14 @@ mod tests {
     }
 
     #[test]
-    fn a_node_list_gives_its_first_name() {
-        for (list, first) in [("a", "a"), ("a-1,b", "a-1"), ("rack[2-3]-gpu[07,09-12],x", "rack2-gpu07")] {
-            assert_eq!(first_of_node_list(list), first);
+    fn where_srun_places_the_ranks_by_a_list_any_node_may_have_rank_0() {
+        for sign in
+            ["SLURM_DISTRIBUTION=arbitrary", "SLURM_HOSTFILE=hosts", "SLURM_ARBITRARY_NODELIST=gpu08,gpu07"]
+        {
+            assert_eq!(address("", &format!("{SRUN} {sign}")).0, "gpu07 gpu08");
         }
+        let repeats = format!("SLURM_DISTRIBUTION=arbitrary SLURM_STEP_NODELIST=n[2,1-2] {SRUN}");
+        assert_eq!(address("", &repeats).0, "n2 n1");
+        assert_eq!(address("", &format!("{SRUN} SLURM_DISTRIBUTION=cyclic:block")).0, "gpu07");
     }
 }

@@ -6,6 +6,7 @@ mod coordinator;
 mod heat_map;
 mod launch;
 mod link;
+pub mod node_list;
 mod plan;
 mod pmi;
 mod progress;

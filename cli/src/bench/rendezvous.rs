@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{iter, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use keel::allowed_addresses;
@@ -20,7 +20,7 @@ use super::launch::{Launch, Rendezvous, digest};
 use super::protocol::{Hello, Instruction, Join};
 use super::rank_info::RankInfo;
 use super::text::ranks_in_words;
-use crate::output::{printable, remark};
+use crate::output::{abridged, printable, remark};
 use crate::units::plural;
 
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
@@ -28,6 +28,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// How many connections may await their hello, beyond one for each rank.
 const MAX_EXTRA_PENDING: usize = 64;
+const MAX_CAUSES: usize = 8;
 
 /// Rank 0's listening sockets. Dropping it closes them.
 pub struct Acceptor {
@@ -155,17 +156,22 @@ pub fn join(launch: &Launch, config: &Config, info: RankInfo, limit: Duration) -
     let start = Instant::now();
     let loopback = only_loopback(config)?;
     loop {
-        let addresses = match (&launch.rendezvous, loopback) {
-            (Rendezvous::Local, _) => Ok(vec![local_address(launch)?]),
+        // One at a time, since there may be many hosts to look up.
+        let addresses: Box<dyn Iterator<Item = Result<SockAddr>>> = match (&launch.rendezvous, loopback) {
+            (Rendezvous::Local, _) => Box::new(iter::once(Ok(local_address(launch)?))),
             (Rendezvous::Tcp { port, .. }, Some(loopback)) => {
-                Ok(vec![SocketAddr::new(loopback.ip(), *port).into()])
+                Box::new(iter::once(Ok(SocketAddr::new(loopback.ip(), *port).into())))
             }
             (Rendezvous::Tcp { hosts, port }, None) => {
-                resolve(hosts, *port).map(|found| found.into_iter().map(SockAddr::from).collect())
+                Box::new(resolve(hosts, *port).map(|found| found.map(SockAddr::from)))
             }
         };
-        let mut causes = Vec::from_iter(addresses.as_ref().err().map(ToString::to_string));
-        for address in addresses.unwrap_or_default() {
+        let mut causes = Vec::new();
+        for address in addresses {
+            if !causes.is_empty() && start.elapsed() >= limit {
+                break;
+            }
+            let Ok(address) = address.inspect_err(|cause| causes.push(cause.to_string())) else { continue };
             let name = name_of(&address);
             match connect(&address, &launch.job, HELLO_TIMEOUT.min(limit)) {
                 Ok((hello, control)) if hello.job == launch.job => {
@@ -183,7 +189,7 @@ pub fn join(launch: &Launch, config: &Config, info: RankInfo, limit: Duration) -
             start.elapsed() < limit,
             "rank 0 was not found within {} s (--timeout): {}. {}",
             limit.as_secs(),
-            causes.join("; "),
+            abridged(causes, MAX_CAUSES, "").join("; "),
             match (&launch.rendezvous, loopback) {
                 (Rendezvous::Local, _) => "Check that it has started",
                 (_, Some(_)) =>
@@ -214,13 +220,12 @@ fn name_of(address: &SockAddr) -> String {
     address.as_socket().map_or("a socket on this host".into(), |address| address.to_string())
 }
 
-fn resolve(hosts: &[String], port: u16) -> Result<Vec<SocketAddr>> {
-    let mut found = Vec::new();
-    for host in hosts {
-        let addresses = (host.trim_matches(['[', ']']), port).to_socket_addrs();
-        found.extend(addresses.map_err(|cause| anyhow!("{host}: {cause}"))?);
-    }
-    Ok(found)
+/// Each host's addresses, or why it has none.
+fn resolve(hosts: &[String], port: u16) -> impl Iterator<Item = Result<SocketAddr>> {
+    hosts.iter().flat_map(move |host| match (host.trim_matches(['[', ']']), port).to_socket_addrs() {
+        Ok(addresses) => addresses.map(Ok).collect(),
+        Err(cause) => vec![Err(anyhow!("{host}: {cause}"))],
+    })
 }
 
 /// The address to use, if `NCCL_SOCKET_IFNAME` keeps the job on this host.
@@ -248,7 +253,7 @@ fn listen_on_tcp(hosts: &[String], mut port: u16, config: &Config) -> Result<Vec
     let mut listeners =
         allowed_addresses(config)?.into_iter().map(&mut listen_on).collect::<Result<Vec<_>>>()?;
     // The other ranks connect to the name that the launcher gave them, whichever interface that is on.
-    listeners.extend(resolve(hosts, 0).into_iter().flatten().filter_map(|address| listen_on(address).ok()));
+    listeners.extend(resolve(hosts, 0).flatten().filter_map(|address| listen_on(address).ok()));
     Ok(listeners)
 }
 

@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 
 use keel_rig::fabric::{A0, A1, B0, B1};
 use keel_rig::in_guest;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use socket2::{Domain, Socket, Type};
 
 use super::{QUICK, Running, assert_healthy, bench, each, finish, run_id, start, torchrun};
 use crate::harness::{Job, NIC_OF_RANK, Run};
@@ -86,6 +87,22 @@ fn two_steps_of_srun_on_one_host_do_not_mix_on_softverbs() {
     three.push(start(2, 3));
     assert_healthy(&finish(two), 1);
     assert_healthy(&finish(three), 3);
+}
+
+#[test]
+fn under_an_arbitrary_distribution_a_rank_tries_every_node_of_the_step_on_softverbs() {
+    let job = Job::new();
+    let rank_0 = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = rank_0.local_addr().unwrap().port().to_string();
+    // Held, so that the first node refuses.
+    let first_node = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    first_node.bind(&format!("127.0.0.2:{port}").parse::<SocketAddr>().unwrap().into()).unwrap();
+    let mut command = bench(&job, &[B0], &["--port", &port]);
+    command.envs(srun(&run_id(&job), 1, 2, "1(x2)")).env_remove("NCCL_SOCKET_IFNAME");
+    command.env("SLURM_STEP_NODELIST", "127.0.0.[2,1]").env("SLURM_DISTRIBUTION", "arbitrary");
+    let _rank_1 = Running::start(&mut command);
+    rank_0.set_nonblocking(true).unwrap();
+    keel_rig::wait_until("rank 1 to call the second node", || rank_0.accept().is_ok());
 }
 
 #[test]
