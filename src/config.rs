@@ -220,7 +220,7 @@ settings! {
     exit_on_error: bool = "NCCL_KEEL_EXIT_ON_ERROR", "0", Switch;
     /// Answers `keel status` and the other commands on a local socket, for the same user and root.
     query: bool = "NCCL_KEEL_QUERY", "1", Switch;
-    /// The directory under which that socket is made, and in which the tool looks. In a container, give one that the host shares.
+    /// The directory under which that socket is made, and in which the tool looks. Drains are kept there too, or in `/var/tmp` if it is `/tmp`. In a container, give one that the host shares.
     query_dir: PathBuf = "NCCL_KEEL_QUERY_DIR", "/tmp", Text("a path");
     /// The job's id in status, metrics and the fault history. Unset: that of Slurm, PBS, LSF or torchrun, or the pod's name.
     job_id: Option<String> = "NCCL_KEEL_JOB_ID", "", Optional(Text("a name"));

@@ -6,6 +6,7 @@ use keel::device::{Device, Devices, Nic};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::drain::DrainedPorts;
 use crate::nccl::NcclArgs;
 use crate::output::{Report, pretty, table};
 
@@ -20,6 +21,8 @@ struct Row {
     mtu: Option<u32>,
     /// Why there is no address.
     problem: Option<String>,
+    /// `keel drain` keeps this user's jobs off it.
+    is_drained: bool,
     /// What NCCL is told, or `None` for a port that is only a standby for failover.
     nccl: Option<Offer>,
     /// Where its connections go if it fails, best first.
@@ -50,9 +53,12 @@ struct Offer {
 }
 
 pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
-    let devices = Devices::discover(&Arc::new(nccl.environment()?.config()?))?;
-    let rows: Vec<_> =
-        (0..).zip(devices.nics()).map(|(dev, nic)| Row::new(&devices, nic, devices.get(dev).ok())).collect();
+    let config = Arc::new(nccl.environment()?.config()?);
+    let (devices, drained) = (Devices::discover(&config)?, DrainedPorts::of(&config));
+    let rows: Vec<_> = (0..)
+        .zip(devices.nics())
+        .map(|(dev, nic)| Row::new(&devices, nic, devices.get(dev).ok(), &drained))
+        .collect();
     let header = ["DEV", "NAME", "LINK", "GBIT/S", "MTU", "GPU MEMORY", "PCI", "ADDRESS"];
     let text = match as_json {
         true => pretty(json!({ "version": 1, "devices": rows })),
@@ -68,7 +74,7 @@ pub fn report(nccl: &NcclArgs, as_json: bool) -> anyhow::Result<Report> {
 }
 
 impl Row {
-    fn new(devices: &Devices, nic: &Nic, device: Option<Arc<Device>>) -> Self {
+    fn new(devices: &Devices, nic: &Nic, device: Option<Arc<Device>>, drained: &DrainedPorts) -> Self {
         let address = nic.address();
         let standby = |standby: keel::Standby| Standby {
             name: standby.nic.name.clone(),
@@ -86,6 +92,7 @@ impl Row {
             address: address.as_ref().ok().map(ToString::to_string),
             mtu: address.as_ref().ok().map(|address| address.mtu),
             problem: address.err().map(|error| error.to_string()),
+            is_drained: drained.contains(nic),
             nccl: device.map(|device| Offer {
                 device: nic.index,
                 pci_path: device.pci_path.to_string_lossy().into(),
@@ -96,7 +103,7 @@ impl Row {
                 peer_memory: device.gpu_direct,
                 dma_buf: device.dma_buf,
             }),
-            standbys: keel::standbys(devices, nic).into_iter().map(standby).collect(),
+            standbys: drained.standbys(devices, nic).map(standby).collect(),
         }
     }
 
@@ -127,7 +134,7 @@ impl Row {
         let bus_id = offer.and_then(|offer| offer.pci_path.rsplit('/').next()).filter(|id| id.contains(':'));
         [
             offer.map_or("standby".into(), |offer| offer.device.to_string()),
-            self.name.clone(),
+            self.name.clone() + if self.is_drained { " (drained)" } else { "" },
             self.link_layer.clone(),
             (f64::from(self.speed_mbps) / 1000.0).to_string(),
             self.mtu.map_or("-".into(), |mtu| mtu.to_string()),

@@ -15,6 +15,7 @@ use keel::config::Config;
 use keel::observe::query::Request;
 use keel::observe::sockets::{Name, SocketDir};
 use keel::observe::status::Status;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::request::Failure;
@@ -68,13 +69,16 @@ impl Selection {
         Ok(Document { format, version, host, time_ns, processes, stopped, forbidden })
     }
 
-    pub fn ask_all<T: DeserializeOwned + Send>(&self, request: &Request) -> Result<Replies<T>> {
+    pub fn ask_all<T: DeserializeOwned + Send>(
+        &self,
+        request: &(impl Serialize + Sync),
+    ) -> Result<Replies<T>> {
         self.ask_those(request, |_| true)
     }
 
     pub fn ask_those<T: DeserializeOwned + Send>(
         &self,
-        request: &Request,
+        request: &(impl Serialize + Sync),
         is_wanted: impl Fn(&Origin) -> bool,
     ) -> Result<Replies<T>> {
         let mut replies = Replies { answers: Vec::new(), stopped: Vec::new(), forbidden: Vec::new() };
@@ -125,7 +129,7 @@ impl Selection {
         )
     }
 
-    fn parents(&self) -> Vec<PathBuf> {
+    pub fn parents(&self) -> Vec<PathBuf> {
         if !self.dirs.is_empty() {
             return self.dirs.clone();
         }

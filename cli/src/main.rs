@@ -7,6 +7,8 @@ mod describe;
 mod devices;
 mod doctor;
 mod document;
+mod drain;
+mod drill;
 #[cfg(any(test, fuzzing))]
 mod fuzz;
 mod history;
@@ -52,6 +54,13 @@ enum Command {
     Why(why::Arguments),
     Metrics(metrics::Arguments),
     History(history::Arguments),
+    /// Move every connection off a NIC with no fault, and keep later jobs off it
+    #[command(after_help = drain::EXAMPLES)]
+    Drain(drain::Arguments),
+    /// Put a drained NIC back in use
+    #[command(after_help = drain::EXAMPLES, mut_arg("force", |force| force.hide(true)))]
+    Undrain(drain::Arguments),
+    Drill(drill::Arguments),
     /// List the devices that Keel would offer NCCL here, or say why there is none
     #[command(after_help = "Examples:\n  keel devices\n  NCCL_IB_HCA='^=mlx5_2' keel devices --json")]
     Devices {
@@ -84,6 +93,9 @@ fn main() -> ExitCode {
         Command::Bench(arguments) => return bench::run(&arguments),
         Command::Status(arguments) => status::report(arguments),
         Command::Doctor(arguments) => doctor::report(arguments),
+        Command::Drain(arguments) => drain::drain(&arguments),
+        Command::Undrain(arguments) => drain::undrain(&arguments),
+        Command::Drill(arguments) => drill::report(&arguments),
         Command::Devices { nccl, json } => Report::of(devices::report(&nccl, json), json),
         Command::Trace(arguments) => trace::report(arguments),
         Command::Top(arguments) => top::report(arguments),

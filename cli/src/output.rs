@@ -5,6 +5,8 @@ use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use std::sync::LazyLock;
 
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::sys::stat::fstat;
 use ratatui::text::Span;
 use serde::Serialize;
 use serde_json::json;
@@ -50,7 +52,18 @@ impl Report {
 /// Prints at once. The error is the report to end with, which for a closed pipe is a success.
 pub fn emit(text: &str) -> Result<(), Report> {
     let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush()).map_err(|cause| match cause.kind() {
+    // The kernel keeps only short writes to a pipe whole, so processes that share one take turns with long ones.
+    let takes_turns = text.len() > libc::PIPE_BUF
+        && fstat(&out)
+            .is_ok_and(|file| matches!(file.st_mode & libc::S_IFMT, libc::S_IFIFO | libc::S_IFSOCK));
+    let lock = |kind: i32| {
+        let all = libc::flock { l_type: kind as _, l_whence: 0, l_start: 0, l_len: 0, l_pid: 0 };
+        _ = takes_turns.then(|| fcntl(io::stdout(), FcntlArg::F_SETLKW(&all)));
+    };
+    lock(libc::F_WRLCK);
+    let written = out.write_all(text.as_bytes()).and_then(|()| out.flush());
+    lock(libc::F_UNLCK);
+    written.map_err(|cause| match cause.kind() {
         io::ErrorKind::BrokenPipe => Report::success(String::new()),
         _ => Report::failure(format!("cannot write the output: {cause}")),
     })
@@ -59,11 +72,17 @@ pub fn emit(text: &str) -> Result<(), Report> {
 /// Prints a line on standard error, and ignores a closed one.
 pub fn remark(text: &str) {
     let lines: Vec<_> = text.lines().map(printable).collect();
-    let _ = writeln!(io::stderr(), "keel: {}", lines.join("\n"));
+    // In one write, since other processes may share the stream.
+    let _ = io::stderr().write_all(format!("keel: {}\n", lines.join("\n")).as_bytes());
 }
 
+/// A JSON document: indented for a terminal, and otherwise one line, so that many hosts' output can be merged.
 pub fn pretty(value: impl Serialize) -> String {
-    finish_json(serde_json::to_string_pretty(&value))
+    if io::stdout().is_terminal() {
+        finish_json(serde_json::to_string_pretty(&value))
+    } else {
+        json_line(value)
+    }
 }
 
 pub fn json_line(value: impl Serialize) -> String {

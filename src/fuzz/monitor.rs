@@ -2,7 +2,7 @@
 
 use super::assert_printable;
 use crate::observe::dynolog::{self, Reply};
-use crate::observe::query::Request;
+use crate::observe::query::{self, AnyRequest, Request};
 use crate::observe::trace::{Action, MAX_DURATION, Span};
 
 pub fn monitor(input: &[u8]) {
@@ -20,9 +20,9 @@ pub fn monitor(input: &[u8]) {
             Err(error) => assert_printable(&error),
         }
     }
-    if let Ok(request) = Request::decode(input) {
-        assert_eq!(Request::decode(&request.encode()).as_ref(), Ok(&request));
-        if let Request::Trace { action: Action::Start { span, .. }, .. } = request {
+    if let Ok(request) = AnyRequest::decode(input) {
+        assert_eq!(AnyRequest::decode(&query::encode(&request)).as_ref(), Ok(&request));
+        if let AnyRequest::Query(Request::Trace { action: Action::Start { span, .. }, .. }) = request {
             check_span(span);
         }
     }

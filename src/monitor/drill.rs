@@ -1,7 +1,9 @@
 //! Proves recovery on a live job: holds new work, breaks every path of the process, and times the repair.
 
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
+use super::steps::StepCounter;
 use crate::config::Config;
 use crate::observe::event;
 use crate::recovery::Event;
@@ -11,6 +13,45 @@ use crate::session::{Handover, Session};
 /// The wait for sends in flight. Those that remain are replayed, like any others.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const REPAIR_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A job that has had connections for this long, and has not called the hook, probably never will.
+const HOOK_EXPECTED_WITHIN: Duration = Duration::from_secs(30);
+
+/// Says once that the drill which `NCCL_KEEL_DRILL` asks for has not come.
+pub struct HookReminder {
+    drill_step: Option<u64>,
+    steps: &'static StepCounter,
+    began: Instant,
+    said: Once,
+}
+
+impl HookReminder {
+    pub fn new(config: &Config, steps: &'static StepCounter) -> Self {
+        Self {
+            drill_step: config.drill.then_some(config.drill_step),
+            steps,
+            began: Instant::now(),
+            said: Once::new(),
+        }
+    }
+
+    pub fn tick(&self, now: Instant) {
+        if now >= self.began + HOOK_EXPECTED_WITHIN && self.steps.current().is_none() {
+            self.finish();
+        }
+    }
+
+    /// When the plugin stops, or the process exits.
+    pub fn finish(&self) {
+        let Some(step) = self.drill_step.filter(|&step| self.steps.current() < Some(step)) else { return };
+        self.said.call_once(|| {
+            let why = self.steps.current().map_or("has not called minibatch_begin_hook".into(), |reached| {
+                format!("has only reached step {reached} (MINIBATCH_HOOK)")
+            });
+            log::warn!("no drill at step {step} so far: NCCL_KEEL_DRILL=1 is set, but this process {why}. `keel drill` needs no hook");
+        });
+    }
+}
 
 /// Declines a session's new sends until it is dropped, however the drill ends.
 struct Pause<'a>(&'a Session);

@@ -1,9 +1,10 @@
-//! What watches the sessions from outside: status queries, traces, the step journal and drills.
+//! What watches the sessions from outside: status queries, traces, the step journal, drains and drills.
 #![forbid(unsafe_code)]
 
 pub mod drill;
 pub mod dynolog;
 mod history;
+mod marks;
 pub mod queries;
 pub mod requests;
 pub mod snapshot;
@@ -15,7 +16,9 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
+use self::drill::HookReminder;
 use self::history::HistoryThread;
+use self::marks::Marks;
 use self::requests::SpareRecords;
 use self::snapshot::{FailedSessions, SessionEnd, Sources};
 use self::steps::{Journal, StepCounter};
@@ -42,6 +45,8 @@ pub struct Globals {
 
 pub struct Monitor {
     pub tracer: Tracer,
+    pub marks: Marks,
+    pub hook_reminder: HookReminder,
     pub spare_records: SpareRecords,
     journal: Option<Journal>,
     journal_at_exit: Once,
@@ -69,6 +74,8 @@ impl Monitor {
         let journal = Journal::start(config, &sources.peers.me)?;
         let monitor = Arc::new_cyclic(|me| Self {
             tracer: Tracer::new(config, &sources.sessions, &sources.peers.me, &globals.steps),
+            marks: Marks::new(config, &sources.nics, &sources.sessions),
+            hook_reminder: HookReminder::new(config, &globals.steps),
             spare_records: SpareRecords::default(),
             journal,
             journal_at_exit: Once::new(),
@@ -80,6 +87,9 @@ impl Monitor {
             me: me.clone(),
         });
         monitor.before_exit(|monitor| monitor.tracer.finish());
+        if config.drill {
+            monitor.before_exit(|monitor| monitor.hook_reminder.finish());
+        }
         Ok(monitor)
     }
 
@@ -136,7 +146,8 @@ impl Monitor {
         }
     }
 
-    fn before_exit(&self, action: fn(&Self)) {
+    /// Generic, so that each caller is a call site of its own, and none replaces the work of another.
+    fn before_exit(&self, action: impl FnOnce(&Self) + Send + 'static) {
         let me = self.me.clone();
         exit::before_exit(move || {
             if let Some(monitor) = me.upgrade() {

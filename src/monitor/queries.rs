@@ -15,7 +15,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Monitor, snapshot};
 use crate::config::Config;
-use crate::observe::query::{self, MAX_REQUEST_LEN, Request};
+use crate::observe::query::{self, AnyRequest, MAX_REQUEST_LEN, Request};
 use crate::observe::sockets::{Name, Published};
 use crate::runtime::event_loop::HANDLER_TOKEN;
 use crate::sys::fork::ParentOnly;
@@ -31,10 +31,11 @@ const REPLY_TIMEOUT_WHEN_FULL: Duration = Duration::from_secs(1);
 /// The longest pause. One is three times as long as its answer took, but the process may have been stopped in that.
 const MAX_PAUSE: Duration = Duration::from_secs(1);
 
-fn answer(monitor: &Monitor, request: Request) -> Vec<u8> {
+fn answer(monitor: &Monitor, request: AnyRequest, uid: u32) -> Vec<u8> {
     match request {
-        Request::Trace { id, action } => query::answer(monitor.tracer.answer(id, action)),
-        Request::Status => query::answer(monitor.status()),
+        AnyRequest::Nic(request) => query::answer(monitor.marks.answer(request, uid, Instant::now())),
+        AnyRequest::Query(Request::Trace { id, action }) => query::answer(monitor.tracer.answer(id, action)),
+        AnyRequest::Query(Request::Status) => query::answer(monitor.status()),
     }
 }
 
@@ -51,6 +52,8 @@ pub struct Queries {
 
 struct Client {
     socket: ParentOnly<Socket>,
+    /// As the kernel gives it.
+    uid: u32,
     stage: Stage,
     moved_at: Instant,
     deadline: Instant,
@@ -127,7 +130,10 @@ impl Queries {
                 match client.read_request() {
                     Ok(None) => return now < client.deadline,
                     Ok(Some(request)) => {
-                        client.reply(request.map_or_else(query::refusal, |request| answer(monitor, request)));
+                        client.reply(
+                            request
+                                .map_or_else(query::refusal, |request| answer(monitor, request, client.uid)),
+                        );
                         may_answer = false;
                     }
                     Err(_) => return false,
@@ -152,18 +158,20 @@ impl Queries {
                 || self.listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC).map(|(socket, _)| socket);
             // For want of descriptors too: the next client's event tries again.
             let Ok(socket) = ParentOnly::open(accept) else { return };
-            let is_allowed = getsockopt(&*socket, PeerCredentials)
-                .is_ok_and(|peer| [0, geteuid().as_raw()].contains(&peer.uid()));
-            let interest = Interest::READABLE | Interest::WRITABLE;
-            if !is_allowed {
+            let uid = getsockopt(&*socket, PeerCredentials).ok().map(|peer| peer.uid());
+            let Some(uid) = uid.filter(|uid| [0, geteuid().as_raw()].contains(uid)) else {
                 let _ = socket.send_with_flags(&query::forbidden(), libc::MSG_NOSIGNAL);
-            } else if registry.register(&mut SourceFd(&socket.as_raw_fd()), HANDLER_TOKEN, interest).is_ok() {
+                continue;
+            };
+            let interest = Interest::READABLE | Interest::WRITABLE;
+            if registry.register(&mut SourceFd(&socket.as_raw_fd()), HANDLER_TOKEN, interest).is_ok() {
                 if let Some(stalled) = stalled.filter(|_| is_full) {
                     self.clients.remove(stalled);
                 }
                 let stage = Stage::Receiving(Vec::new());
                 self.clients.push_back(Client {
                     socket,
+                    uid,
                     stage,
                     moved_at: now,
                     deadline: now + REQUEST_TIMEOUT,
@@ -184,7 +192,7 @@ impl Client {
     }
 
     /// Reads what has come. `None` until the request is whole.
-    fn read_request(&mut self) -> io::Result<Option<Result<Request, String>>> {
+    fn read_request(&mut self) -> io::Result<Option<Result<AnyRequest, String>>> {
         let Stage::Receiving(received) = &mut self.stage else { return Ok(None) };
         // Fails if the client gave up, as while this process was stopped. Its request must not take effect now.
         self.socket.send_with_flags(&[], libc::MSG_NOSIGNAL)?;
@@ -194,11 +202,11 @@ impl Client {
             read => read.is_ok(),
         };
         Ok(match received.iter().position(|&byte| byte == b'\n') {
-            Some(end) => Some(Request::decode(&received[..end])),
+            Some(end) => Some(AnyRequest::decode(&received[..end])),
             None if received.len() == MAX_REQUEST_LEN => {
                 Some(Err(format!("a request may have {MAX_REQUEST_LEN} bytes")))
             }
-            None => has_ended.then(|| Request::decode(received)),
+            None => has_ended.then(|| AnyRequest::decode(received)),
         })
     }
 

@@ -3,6 +3,7 @@
 
 pub mod clock;
 pub mod counters;
+pub mod drains;
 pub mod dump;
 pub mod dump_writer;
 pub mod dynolog;

@@ -112,6 +112,7 @@ impl Instance {
             queries: Queries::open(config, &monitor, poll.registry()),
             dynolog: Dynolog::new(config),
         });
+        monitor.marks.read_drains();
         let event_loop = EventLoop {
             config: config.clone(),
             devices: devices.clone(),
@@ -175,6 +176,7 @@ impl Instance {
         self.reap_context(Handle::NULL);
         self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
         self.monitor.tracer.finish();
+        self.monitor.hook_reminder.finish();
         self.workers.stop();
         self.monitor.stop_journal();
         self.ports.stop();
@@ -211,6 +213,8 @@ impl Handler for LoopHandler {
             queries.tick();
         }
         self.monitor.tracer.tick(now);
+        self.monitor.marks.tick(now);
+        self.monitor.hook_reminder.tick(now);
         if let Some(dynolog) = &mut self.dynolog {
             dynolog.tick(&self.monitor.tracer, now);
         }

@@ -345,8 +345,11 @@ impl Ports for PortMonitor {
         let is_published = self.replace_inventory(after);
         drop(marks);
         if is_published {
-            // Each searches anew.
-            self.sessions.all().iter().for_each(|session| session.status.lock().stays = None);
+            for session in self.sessions.all() {
+                // It searches anew.
+                let mut status = session.status.lock();
+                (status.stays, status.last_pause) = (None, Duration::ZERO);
+            }
             self.wake_sessions();
         }
         has_changed

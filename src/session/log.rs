@@ -104,6 +104,9 @@ impl SessionLog {
                 if let Some(reason) = reason.as_ref().filter(|_| self.incident.is_none()) {
                     self.join_without_fault(session, kind, reason, &before);
                 }
+                if kind != OutageKind::Connect {
+                    session.status.lock().last_pause = lasted;
+                }
                 self.log_resumed(session, epoch, kind, lasted, reason);
             }
             Report::PairFailed { name, reason } => session

@@ -32,7 +32,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -143,6 +143,8 @@ pub struct Status {
     pub recoveries: u32,
     /// Why a QP could be neither stopped nor destroyed.
     pub failed_fence: Option<Error>,
+    /// How long its last move took, since a NIC was last marked.
+    pub last_pause: Duration,
     /// Why it has not left a marked NIC, once a search has failed.
     pub stays: Option<Error>,
     /// What it is recovering from, and since when.

@@ -23,7 +23,6 @@ pub trait Ports: Send + Sync {
     /// sessions.
     fn refresh_if_older_than(&self, age: Duration);
     /// Sets or removes one mark of a NIC, and tells peers and sessions. True if that changed anything. Never blocks.
-    #[expect(dead_code)]
     fn set_mark(&self, nic: usize, mark: Mark, is_set: bool) -> bool;
 }
 

@@ -85,3 +85,15 @@ fn it_says_why_it_cannot_run() {
     assert_eq!(sender.each("sessions", "epoch"), [0]);
     [sender, receiver].iter().for_each(Rank::shut_down);
 }
+
+#[test]
+fn a_process_that_never_reaches_the_step_says_so_at_finalize() {
+    let cluster = Cluster::new();
+    let [without_hook, too_short] = &cluster.pair(&[ON]);
+    without_hook.stream_to(too_short).finish();
+    (0..3).for_each(|_| too_short.order(Order::BeginStep));
+    too_short.shut_down();
+    too_short.warning(&["no drill at step 50", "only reached step 2"]);
+    without_hook.shut_down();
+    without_hook.warning(&["no drill at step 50", "has not called minibatch_begin_hook", "`keel drill`"]);
+}

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::features::Hardware;
 use super::finding::{Check, Finding, Level};
 use super::{addresses, gpu, memlock};
+use crate::drain::DrainedPorts;
 use crate::logger::Warnings;
 use crate::nccl::Flavor;
 use crate::units::plural;
@@ -38,6 +39,7 @@ pub struct Port {
     pub name: String,
     /// The value of `NCCL_IB_HCA` that allows this port alone.
     pub hca_filter: String,
+    pub speed_mbps: u32,
 }
 
 pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
@@ -52,8 +54,15 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     };
     let offered = &devices.nics()[..devices.count()];
     findings.push(Check::Devices.ok(format!("{flavor} is offered {}", plural(offered.len(), "port"))));
+    let drained = DrainedPorts::of(&config);
     for nic in devices.nics() {
         findings.push(port(nic, nic.index < offered.len()));
+        findings.extend(drained.contains(nic).then(|| {
+            Check::Ports.warn(
+                format!("{nic} is drained, so its connections would run on standbys"),
+                format!("once it is repaired, run `keel undrain {nic}`"),
+            )
+        }));
         findings.extend(nic.gid_warning().into_iter().chain(nic.fallbacks()).map(|warning| {
             Check::Ports.split_message(Level::Warning, warning, "correct or unset that setting")
         }));
@@ -63,11 +72,14 @@ pub fn survey(flavor: Flavor) -> Result<DeviceReport> {
     findings.extend(usable.iter().filter_map(|nic| capacity(nic, &config)));
     findings.extend(tight_limits(&config));
     findings.extend(mismatches(&usable));
-    findings.extend(super::standbys::check(&devices, &usable, &config));
+    findings.extend(super::standbys::check(&devices, &usable, &config, &drained));
     findings.push(memlock::check(usable.first().copied()));
     findings.extend(gpu::check(&sysfs, &devices, flavor));
     let filter = |nic: &Nic| format!("={}:{}", nic.context.name, nic.port);
-    let nics = usable.iter().map(|nic| Port { name: nic.name.clone(), hca_filter: filter(nic) }).collect();
+    let nics = usable
+        .iter()
+        .map(|nic| Port { name: nic.name.clone(), hca_filter: filter(nic), speed_mbps: nic.speed })
+        .collect();
     Ok(DeviceReport { findings, nics, hardware: Hardware::of(&sysfs, &usable, devices.nics()) })
 }
 

@@ -83,7 +83,7 @@ fn failure(nic: &str, through: &str, cause: &str) -> Finding {
 /// The child's settings: the job's for verbs, limits and sockets. The rest could write files, reach a daemon, or hide a
 /// fault.
 fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
-    let is_kept = |name: &str| name.starts_with("NCCL_KEEL_MAX_") || name == "NCCL_KEEL_QUERY_DIR";
+    let is_kept = |name: &str| name.starts_with("NCCL_KEEL_MAX_");
     let names = environment.variables().map(|variable| variable.name.as_str());
     let own = names.filter(|name| name.starts_with("NCCL_KEEL_") && !is_kept(name));
     let removed = own.chain(["NCCL_SOCKET_FAMILY", "NCCL_COMM_ID"]).map(|name| (name.into(), None));
@@ -91,6 +91,8 @@ fn isolated_settings(environment: &Environment) -> Vec<EnvChange> {
         ("NCCL_SOCKET_IFNAME", "=lo"),
         ("NCCL_KEEL_RECOVERY", "0"),
         ("NCCL_KEEL_QUERY", "0"),
+        // Where it finds no drain, and can leave no file.
+        ("NCCL_KEEL_QUERY_DIR", "/dev/null"),
         ("NCCL_KEEL_DUMP", "0"),
         ("NCCL_KEEL_PROBE_DEADLINE_MSEC", "3000"),
     ];

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod devices;
+mod expectations;
 mod features;
 mod finding;
 mod gpu;
@@ -22,10 +23,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 
 use self::devices::DeviceReport;
-
+use self::expectations::Expectations;
 use self::finding::{Check, Finding, Level};
-
-use self::report::Diagnosis;
+use self::report::{Diagnosis, Style};
 use crate::child::{self, ChildRunner};
 use crate::nccl::{self, Environment, Flavor, Nccl, Release};
 use crate::output::Report;
@@ -33,14 +33,15 @@ use crate::units;
 
 const EXAMPLES: &str = "\
 Run it where the job runs: as its user, in its container, with its variables.
-The status is 1 if a job would fail or fall back, and 0 if there are only warnings.
+The status is 1 if a job would fail or fall back, and 0 if there are only warnings, unless --strict.
 
 Examples:
   keel run -- keel doctor
   keel doctor --nccl 2.27.5
   keel doctor --nccl venv/lib/python3.12/site-packages/nvidia/nccl/lib/libnccl.so.2
   keel doctor --rccl
-  srun --ntasks-per-node 1 keel doctor --json | jq -r 'select(.passed | not) | .host'";
+  keel doctor --strict --quiet --ports 8 --speed 400
+  srun --ntasks-per-node 1 keel doctor --json --quiet | jq -r 'select(.passed | not) | .host'";
 
 /// Check whether a job would work on this host, and say what to fix
 #[derive(clap::Args)]
@@ -51,9 +52,10 @@ pub struct Arguments {
     /// Give up on a library or a NIC that has not answered for this long [default: 30]
     #[arg(long, value_name = "SECONDS", value_parser = units::seconds)]
     timeout: Option<Duration>,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+    #[command(flatten)]
+    expectations: Expectations,
+    #[command(flatten)]
+    style: Style,
     #[arg(long, hide = true)]
     child: bool,
 }
@@ -81,11 +83,10 @@ impl Task {
 }
 
 pub fn report(args: Arguments) -> Report {
-    let report = match args.child {
-        true => child::serve(Task::run).map(Report::success),
-        false => diagnose(&args).map(|diagnosis| diagnosis.report(args.json)),
-    };
-    Report::of(report, args.json)
+    match args.child {
+        true => Report::of(child::serve(Task::run).map(Report::success), args.style.json),
+        false => args.style.report(diagnose(&args)),
+    }
 }
 
 fn diagnose(args: &Arguments) -> Result<Diagnosis> {
@@ -102,6 +103,7 @@ fn diagnose(args: &Arguments) -> Result<Diagnosis> {
     match runner.run(Task::Survey(nccl.flavor)) {
         Ok(DeviceReport { findings: found, nics, hardware }) => {
             findings.extend(found);
+            findings.extend(args.expectations.check(&nics));
             findings.extend(features::check(&nccl, &environment, &hardware));
             loopback::check(&nics, plugin.as_deref(), &environment, &runner, &mut findings);
         }

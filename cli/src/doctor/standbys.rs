@@ -4,11 +4,12 @@ use keel::config::Config;
 use keel::device::{Devices, Nic};
 
 use super::finding::{Check, Finding};
+use crate::drain::DrainedPorts;
 
 const REMEDY: &str = "allow another NIC of its speed in NCCL_IB_HCA, or pass one into the container";
 
-pub fn check(devices: &Devices, usable: &[&Nic], config: &Config) -> Option<Finding> {
-    let best = |nic: &Nic| keel::standbys(devices, nic).into_iter().next();
+pub fn check(devices: &Devices, usable: &[&Nic], config: &Config, drained: &DrainedPorts) -> Option<Finding> {
+    let best = |nic: &Nic| drained.standbys(devices, nic).next();
     let names = |nics: Vec<&&Nic>| {
         let names: Vec<_> = nics.iter().map(|nic| &*nic.name).collect();
         (!nics.is_empty())

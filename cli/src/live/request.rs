@@ -4,7 +4,8 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use keel::observe::query::{Reply, Request, VERSION};
+use keel::observe::query::{self, Reply, VERSION};
+use serde::Serialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::{Target, procfs};
@@ -68,7 +69,7 @@ impl SilenceTimer {
     }
 }
 
-pub fn ask<T: DeserializeOwned>(target: &Target, request: &Request) -> Result<T, Failure> {
+pub fn ask<T: DeserializeOwned>(target: &Target, request: &impl Serialize) -> Result<T, Failure> {
     let reply = exchange(target, request)?;
     let newer = |version| {
         Failure::Unreadable(format!("it is newer than this tool: it speaks version {version}, not {VERSION}"))
@@ -94,7 +95,7 @@ fn has_ended(target: &Target) -> bool {
     !target.dir.living().is_ok_and(|names| names.contains(&target.name))
 }
 
-fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
+fn exchange(target: &Target, request: &impl Serialize) -> Result<Vec<u8>, Failure> {
     let (began, mut timer) = (Instant::now(), SilenceTimer::new(target));
     let mut stream = loop {
         match target.dir.connect(&target.name) {
@@ -107,7 +108,7 @@ fn exchange(target: &Target, request: &Request) -> Result<Vec<u8>, Failure> {
     stream.set_read_timeout(Some(POLL_INTERVAL))?;
     stream.set_write_timeout(Some(HIDDEN_PID_TIMEOUT))?;
     // A process that refuses the request has still written why.
-    let _ = stream.write_all(&request.encode());
+    let _ = stream.write_all(&query::encode(request));
     let (mut reply, mut piece) = (Vec::new(), vec![0; 1 << 16]);
     while reply.last() != Some(&b'\n') {
         match stream.read(&mut piece) {

@@ -5,6 +5,7 @@
 mod bench;
 mod degraded;
 mod doctor;
+mod drain;
 mod harness;
 mod history;
 mod metrics;

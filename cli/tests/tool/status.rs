@@ -118,7 +118,7 @@ fn a_saved_file_reads_back_and_a_damaged_or_newer_one_is_called_so() {
         job.keel(&["status", "--json", file.to_str().unwrap()])
     };
     assert_eq!(read(&saved).out, saved);
-    let newer = saved.replacen("\"version\": 1", "\"version\": 2", 1);
+    let newer = saved.replacen("\"version\":1", "\"version\":2", 1);
     for (text, message) in [(&saved[..saved.len() / 2], "damaged"), (&newer, "newer")] {
         let run = read(text);
         assert!(

@@ -1,7 +1,11 @@
 //! The table, and what a run leaves behind.
 
 use std::fs;
+use std::io::Read;
 use std::process::Command;
+use std::time::Duration;
+
+use serde_json::{Value, json};
 
 use super::Host;
 use crate::harness::Run;
@@ -54,4 +58,60 @@ fn the_jobs_dirs_stay_untouched() {
     host.fabric().link("soft0").lose_sent(softverbs_control::Loss::Data);
     host.doctor(&[]).fails("loopback", &[]);
     assert_eq!(fs::metadata(&dir).unwrap().modified().unwrap(), before);
+}
+
+#[test]
+fn as_a_health_check_it_is_silent_unless_it_fails_and_then_names_the_host() {
+    let (host, name) = (Host::simple(), keel::observe::origin::Origin::here().host);
+    let doctor = |flags: &[&str]| Run::of(&mut host.command(&[&["doctor"], flags].concat()));
+    assert!(doctor(&[]).out.starts_with(&format!("Host {name}\n")));
+    let run = doctor(&["--quiet", "--ports", "1", "--speed", "2.5"]);
+    assert_eq!((run.status, &*run.out, &*run.err), (Some(0), "", ""));
+    for (flags, lines, words) in [
+        (&["--strict"][..], 2, "WARN standbys: "),
+        (&["--ports", "2"], 1, "FAIL ports: 1 usable port, and 2 expected -> "),
+        (&["--speed", "3200"], 1, "FAIL ports: 0 usable ports of 3200 Gbit/s, and 1 expected; soft0 has "),
+    ] {
+        let run = doctor(&[flags, &["--quiet"]].concat());
+        assert!(run.out.starts_with(&format!("{name}: {words}")) && run.err.contains(&name), "{run:?}");
+        assert_eq!((run.status, run.out.lines().count()), (Some(1), lines), "{run:?}");
+    }
+    let run = doctor(&["--json", "--quiet", "--strict"]);
+    assert!(run.out.len() < 512 && run.out.lines().count() == 1, "{run:?}");
+    let json = run.json();
+    assert_eq!(
+        json!([json["host"], json["passed"], json["failed_checks"]]),
+        json!([name, false, ["standbys", "sockets"]])
+    );
+    let json = doctor(&["--json", "--nccl", "absent/libnccl.so"]).json();
+    assert!(json["host"] == name && json["passed"] == false && json["error"].is_string(), "{json}");
+    for bad in [["--ports", "0"], ["--speed", "fast"], ["--speed", "nan"]] {
+        assert_eq!(doctor(&bad).status, Some(2));
+    }
+}
+
+#[test]
+fn long_documents_of_many_processes_come_through_one_pipe_whole() {
+    const PROCESSES: usize = 6;
+    let mut host = Host::simple();
+    host.set("NCCL_KEEL_JOURNAL_DIR", "x".repeat(100_000));
+    let (mut reader, writer) = std::io::pipe().unwrap();
+    let start = |_| {
+        host.command(&["settings", "--json", "--nccl", "2.28.3"])
+            .stdout(writer.try_clone().unwrap())
+            .spawn()
+            .unwrap()
+    };
+    let children: Vec<_> = (0..PROCESSES).map(start).collect();
+    drop(writer);
+    // A slow reader, so that the writers wait together.
+    let mut text = Vec::new();
+    while reader.by_ref().take(4096).read_to_end(&mut text).unwrap() > 0 {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    children.into_iter().for_each(|mut child| assert!(child.wait().unwrap().success()));
+    let text = String::from_utf8(text).unwrap();
+    let whole =
+        text.lines().filter(|line| line.len() > 100_000 && serde_json::from_str::<Value>(line).is_ok());
+    assert_eq!((whole.count(), text.lines().count()), (PROCESSES, PROCESSES));
 }

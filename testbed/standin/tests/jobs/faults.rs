@@ -49,3 +49,27 @@ fn an_all_to_all_crosses_rails_that_do_not_meet() {
         outcome.assert_passed().assert_says("which NCCL chose, does not work");
     }
 }
+
+/// All ranks are on this machine, so the tool reaches both hosts' `soft0`.
+#[test]
+fn a_drain_and_a_drill_under_ll128_are_no_fault() {
+    let (dir, keel) = (tempfile::tempdir().unwrap(), keel_driver::build_dir().join("keel"));
+    let under_traffic = |command| {
+        format!(
+            "barrier start=100000 0@shell={} finish all-reduce=100000,3",
+            format!("{} {command}", keel.display()).replace(' ', "${IFS}")
+        )
+    };
+    let commands = ["drain soft0", "undrain soft0", "drill --hold 0.1"].map(under_traffic).join(" ");
+    let job = Job::new("").env("NCCL_PROTO", "LL128").env("NCCL_MAX_NCHANNELS", "2");
+    let job = job.env("NCCL_KEEL_QUERY_DIR", dir.path().to_str().unwrap());
+    let outcome = job.run("keel", &format!("init all-reduce=100000 {commands} barrier destroy no-leaks"));
+    outcome.assert_passed().assert_says("8 connections moved off it").assert_says("8 connections returned");
+    outcome.assert_says("soft0 passed").assert_lacks("fault:");
+}
+
+#[test]
+fn a_drill_that_no_hook_begins_is_reported_at_exit() {
+    let job = Job::new("").env("NCCL_KEEL_DRILL", "1");
+    job.run("keel", "init all-reduce=1000 barrier").assert_says("has not called minibatch_begin_hook");
+}
