@@ -233,6 +233,7 @@ fn receives_that_were_open_at_the_fault_are_staged_and_failback_frees_all() {
             rig.fabric.link("soft1").down();
             let sends = ring.poll_during(&[1], || finish([&ring.send(1)?, &receives[0]]).map(drop))?;
             assert_eq!((sends, staging_bytes(rig)), (0, (STEPS * STEP) as u64));
+            assert_eq!(snapshot()["staging"]["bytes"], STEPS * STEP);
 
             // The second is in staging memory, and only the NIC that NCCL chose gets to copy it.
             rig.verbs.inject_work(WorkFault {
@@ -249,6 +250,7 @@ fn receives_that_were_open_at_the_fault_are_staged_and_failback_frees_all() {
             let is_home = |device: &str| ["soft0", "soft1"].contains(&device);
             eventually("the release", || {
                 staging_bytes(rig) == 0
+                    && snapshot()["staging"]["bytes"] == 0
                     && rig.verbs.mrs().iter().all(|mr| is_home(&mr.device))
                     && rig.devices_in_use().iter().all(|device| is_home(device))
             });

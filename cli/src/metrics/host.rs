@@ -23,22 +23,24 @@ const MAX_JOBS: usize = 8;
 /// when one has left the PCI bus, and where it lists none.
 const MAX_VANISHED_NICS: usize = 2;
 const MAX_NICS_WITHOUT_SYSFS: usize = 12;
-const MAX_REMEMBERED_FILES: usize = 4096;
+const MAX_ABSENT_FILES: usize = 64;
 
 pub struct Host {
     sysfs: PathBuf,
     history_dirs: Vec<PathBuf>,
     /// The totals of each file that has been seen, so that no counter falls when one is removed or damaged.
     files: BTreeMap<PathBuf, FaultCounts>,
+    forgotten: FaultCounts,
 }
 
 impl Host {
     pub fn new(sysfs: PathBuf, history_dirs: Vec<PathBuf>) -> Self {
-        Self { sysfs, history_dirs, files: BTreeMap::new() }
+        Self { sysfs, history_dirs, files: BTreeMap::new(), forgotten: FaultCounts::default() }
     }
 
     pub fn add_series(&mut self, all: &mut Families, document: &Document) -> Result<()> {
-        let mut counts = self.read_history()?;
+        let (present, mut counts) = (self.read_history()?, self.forgotten.clone());
+        self.files.values().for_each(|more| counts += more);
         // A process that cannot write the history still knows its own.
         for process in document.processes.iter().filter(|process| !process.writes_history) {
             counts.combine(&process.faults, u64::max);
@@ -65,26 +67,41 @@ impl Host {
         }
         host(all, document, [paused_ns, counts.peer_paused_ns, counts.path_paused_ns]);
         jobs(all, document);
+        self.forget_files(&present, &ports);
         Ok(())
     }
 
-    fn read_history(&mut self) -> Result<FaultCounts> {
+    /// Returns the files that are there now.
+    fn read_history(&mut self) -> Result<Vec<PathBuf>> {
+        let mut present = Vec::new();
         for dir in &self.history_dirs {
-            let paths = match dir.canonicalize().and_then(|dir| history::files_of_this_boot(&dir)) {
+            match dir.canonicalize().and_then(|dir| history::files_of_this_boot(&dir)) {
                 // The first fault makes it.
-                Err(cause) if cause.kind() == ErrorKind::NotFound => continue,
-                paths => paths.with_context(|| format!("cannot look in {}", dir.display()))?,
-            };
-            for path in paths {
-                let has_room = self.files.len() < MAX_REMEMBERED_FILES || self.files.contains_key(&path);
-                if let Some(totals) = History::read_totals(&path).ok().filter(|_| has_room) {
-                    self.files.insert(path, totals);
-                }
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+                paths => present.extend(paths.with_context(|| format!("cannot look in {}", dir.display()))?),
             }
         }
-        let mut counts = FaultCounts::default();
-        self.files.values().for_each(|more| counts += more);
-        Ok(counts)
+        self.files
+            .extend(present.iter().filter_map(|path| Some((path.clone(), History::read_totals(path).ok()?))));
+        Ok(present)
+    }
+
+    /// Bounds the memory for files that have gone. A few are kept apart, since they may only be out of reach.
+    fn forget_files(&mut self, present: &[PathBuf], ports: &BTreeMap<String, Port>) {
+        if self.files.len() <= present.len() + MAX_ABSENT_FILES {
+            return;
+        }
+        self.files.retain(|path, counts| {
+            if !present.contains(path) {
+                self.forgotten += &*counts;
+            }
+            present.contains(path)
+        });
+        let causes = NIC_CAUSES.map(name_of);
+        self.forgotten.nics.retain(|name, nic| {
+            nic.faults.retain(|cause, _| causes.contains(cause));
+            ports.contains_key(name)
+        });
     }
 }
 
@@ -197,6 +214,7 @@ pub mod tests {
     use std::fs;
 
     use keel::observe::status::{Degradation, Nic, Status};
+    use serde_json::json;
 
     use super::*;
     use crate::document::Answered;
@@ -234,6 +252,28 @@ pub mod tests {
         let mut all = catalogue::census(&document);
         Host::new(sysfs.path().into(), Vec::new()).add_series(&mut all, &document).unwrap();
         all.to_string()
+    }
+
+    #[test]
+    fn made_up_nics_and_files_that_come_and_go_bound_the_series_and_the_memory_and_lower_no_counter() {
+        let dir = tempfile::tempdir().unwrap();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().replace('-', "");
+        let mut host = Host::new(dir.path().into(), vec![dir.path().into()]);
+        for round in 1..=200 {
+            let path = dir.path().join(format!("keel-0-{}-{round}.history", &boot[..12]));
+            let nics = json!({ "a": { "faults": { "port_down": 1 } }, format!("made_up_{round}"): { "path_faults": 1 } });
+            let header = json!({ "format": history::FORMAT, "version": 1, "totals": { "nics": nics } });
+            fs::write(&path, header.to_string()).unwrap();
+            let mut all = Families::default();
+            host.add_series(&mut all, &Document::default()).unwrap();
+            let text = all.to_string();
+            assert!(text.contains(&format!("{{cause=\"port_down\",nic=\"a\"}} {round}\n")), "{text}");
+            assert!(text.matches("keel_port_up{").count() <= MAX_NICS_WITHOUT_SYSFS);
+            fs::remove_file(path).unwrap();
+        }
+        assert!(
+            host.files.len() <= MAX_ABSENT_FILES + 1 && host.forgotten.nics.len() <= MAX_NICS_WITHOUT_SYSFS
+        );
     }
 
     #[test]

@@ -23,7 +23,7 @@ fn degradation(rank: &Rank) -> Value {
 }
 
 #[test]
-fn a_job_on_a_standby_is_degraded_and_only_the_end_at_fault_is_blamed() {
+fn a_job_on_a_standby_is_degraded_and_only_the_end_at_fault_is_blamed_on_softverbs() {
     let job = Job::new();
     let ranks = pair(&job, &[]);
     let stream = ranks[0].stream_to(&ranks[1]);

@@ -1,9 +1,9 @@
 //! The fault counters, the history that they rest on, and `keel history`.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use keel_driver::Code;
@@ -217,6 +217,32 @@ fn it_can_be_moved_or_turned_off_and_a_server_s_counters_outlast_its_files_on_so
         fs::remove_dir_all(&dir).unwrap();
     }
     assert!(files(&job.sockets()).is_empty());
+}
+
+#[test]
+#[ignore = "needs root, which the guest has"]
+fn a_flap_that_two_users_saw_counts_once() {
+    let job = Job::new();
+    for (path, mode) in [(job.path(""), 0o755), (job.sockets(), 0o1777)] {
+        fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+    }
+    let ranks = [61001, 61002].map(|user| {
+        let rank = job.rank(0, &[A0, A1], &[]);
+        rank.order(Order::BecomeUser(user));
+        rank.listen(1);
+        rank
+    });
+    for (count, fault) in [(1, Fault::Cable), (2, Fault::InterfaceDown)] {
+        job.inject(A1, fault);
+        wait_until("the fault", || ranks.iter().all(|rank| rank.each("nics", "is_up")[1] == false));
+        wait_until("the history", || total(&job, "nic_faults_total", &job.name(A1)) >= f64::from(count));
+        assert_eq!(total(&job, "port_up", &job.name(A1)), 0.0);
+        job.repair(A1, fault);
+        wait_until("the repair", || ranks.iter().all(|rank| rank.each("nics", "is_up")[1] == true));
+    }
+    assert!(ranks.iter().all(|rank| rank.snapshot()["writes_history"] == true));
+    exit(ranks);
+    assert_eq!(total(&job, "nic_faults_total", ""), 2.0);
 }
 
 fn history_of(host: &str, nic: &str, faults: u64) -> String {

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -183,6 +183,11 @@ fn merge(entry: &Entry, log: &mut FaultLog, elsewhere: &[Record], claims: &mut V
 
 fn create(path: &Path, mode: u32) -> io::Result<File> {
     let file = File::options().read(true).write(true).create_new(true).mode(mode).open(path)?;
+    // It would never be found again, and each write would leave one more.
+    if file.metadata()?.uid() != geteuid().as_raw() {
+        fs::remove_file(path)?;
+        return Err(io::Error::other("its files do not keep their owner"));
+    }
     // Whatever the umask. Some file systems have no modes.
     let _ = file.set_permissions(Permissions::from_mode(mode));
     Ok(file)
