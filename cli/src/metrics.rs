@@ -62,7 +62,7 @@ fn run(arguments: &Arguments) -> Result<Report> {
         [] => [&arguments.selection.dirs[..], &[history::files::default_dir()]].concat(),
         given => given.to_vec(),
     };
-    let mut host = Host::new(ports::sysfs_root(), history_dirs);
+    let mut host = Host::new(ports::sysfs_root(), arguments.selection.parents(), history_dirs);
     let mut gather = || -> Result<Families> {
         let document = arguments.selection.collect_status()?;
         let mut all = if arguments.host {

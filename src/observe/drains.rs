@@ -13,6 +13,7 @@ use nix::unistd::geteuid;
 use serde::Serialize;
 
 use super::clock;
+pub use super::faults::port_name;
 use super::sockets::boot_id;
 
 pub const FORMAT_VERSION: u32 = 1;
@@ -30,11 +31,6 @@ pub struct Drain {
     pub uid: u32,
     /// Nanoseconds since 1970.
     pub since_ns: u64,
-}
-
-/// The name under which a NIC is drained. One that has data-direct shares its cable with the one that has not.
-pub fn port_name(nic: &str) -> &str {
-    nic.strip_suffix("_dma").unwrap_or(nic)
 }
 
 /// The default directory of sockets does not outlast a reboot, and a bad cable does.

@@ -8,10 +8,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use keel::error::End;
+use keel::observe::drains::Drain;
 use keel::observe::faults::{FaultCounts, NIC_CAUSES, NicFaults, port_name};
 use keel::observe::history::{self, History};
 use keel::observe::name_of;
-use keel::observe::status::NicStatus;
+use keel::observe::status::{Degradation, NicStatus};
 
 use super::catalogue::STATES;
 use super::exposition::{Families, Labels, seconds};
@@ -27,6 +28,7 @@ const MAX_ABSENT_FILES: usize = 64;
 
 pub struct Host {
     sysfs: PathBuf,
+    query_dirs: Vec<PathBuf>,
     history_dirs: Vec<PathBuf>,
     /// The totals of each file that has been seen, so that no counter falls when one is removed or damaged.
     files: BTreeMap<PathBuf, FaultCounts>,
@@ -34,8 +36,8 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(sysfs: PathBuf, history_dirs: Vec<PathBuf>) -> Self {
-        Self { sysfs, history_dirs, files: BTreeMap::new(), forgotten: FaultCounts::default() }
+    pub fn new(sysfs: PathBuf, query_dirs: Vec<PathBuf>, history_dirs: Vec<PathBuf>) -> Self {
+        Self { sysfs, query_dirs, history_dirs, files: BTreeMap::new(), forgotten: FaultCounts::default() }
     }
 
     pub fn add_series(&mut self, all: &mut Families, document: &Document) -> Result<()> {
@@ -58,11 +60,17 @@ impl Host {
                 ports.entry(name.into()).or_insert(Port { is_up, ..Port::default() });
             }
         }
+        let drains: Vec<_> =
+            self.query_dirs.iter().flat_map(|dir| Drain::all_in(dir).unwrap_or_default()).collect();
         let mut paused_ns = 0u64;
         for (name, port) in &ports {
             let faults = counts.nics.get(name).cloned().unwrap_or_default();
             let (labels, live) = (Labels::default().with("nic", name), live.get(name.as_str()));
-            nic(all, &labels, port, &faults, live.map_or(&[], Vec::as_slice));
+            let live = live.map_or(&[][..], Vec::as_slice);
+            // A drain outlasts the jobs.
+            let drained = drains.iter().any(|drain| drain.nic == *name).then_some(Degradation::Drained);
+            let degraded = live.iter().filter_map(|nic| nic.degraded).min().or(drained);
+            nic(all, &labels, port, &faults, degraded, live);
             paused_ns = paused_ns.saturating_add(faults.paused_ns);
         }
         host(all, document, [paused_ns, counts.peer_paused_ns, counts.path_paused_ns]);
@@ -106,10 +114,17 @@ impl Host {
 }
 
 /// `live` has the NIC as each process sees it.
-fn nic(all: &mut Families, labels: &Labels, port: &Port, faults: &NicFaults, live: &[&NicStatus]) {
+fn nic(
+    all: &mut Families,
+    labels: &Labels,
+    port: &Port,
+    faults: &NicFaults,
+    degraded: Option<Degradation>,
+    live: &[&NicStatus],
+) {
     all.gauge("port_up", "Whether the port is active.", labels, u8::from(port.is_up));
     // Many hosts have ports with no cable.
-    if !port.is_up && *faults == NicFaults::default() && live.iter().all(|nic| nic.degraded.is_none()) {
+    if !port.is_up && *faults == NicFaults::default() && degraded.is_none() {
         return;
     }
     if let Some(speed_mbps) = port.speed_mbps.or(live.first().map(|nic| nic.speed_mbps)) {
@@ -148,7 +163,7 @@ fn nic(all: &mut Families, labels: &Labels, port: &Port, faults: &NicFaults, liv
         labels,
         displaced,
     );
-    if let Some(reason) = live.iter().filter_map(|nic| nic.degraded).min() {
+    if let Some(reason) = degraded {
         all.gauge(
             "nic_degraded",
             "Present while the NIC is degraded.",
@@ -213,7 +228,7 @@ fn jobs(all: &mut Families, document: &Document) {
 pub mod tests {
     use std::fs;
 
-    use keel::observe::status::{Degradation, Nic, Status};
+    use keel::observe::status::{Nic, Status};
     use serde_json::json;
 
     use super::*;
@@ -250,7 +265,7 @@ pub mod tests {
             (0..jobs).map(|job| Answered { status: status(job), ..Answered::default() }).collect();
         let document = Document { processes, ..Document::default() };
         let mut all = catalogue::census(&document);
-        Host::new(sysfs.path().into(), Vec::new()).add_series(&mut all, &document).unwrap();
+        Host::new(sysfs.path().into(), Vec::new(), Vec::new()).add_series(&mut all, &document).unwrap();
         all.to_string()
     }
 
@@ -258,7 +273,7 @@ pub mod tests {
     fn made_up_nics_and_files_that_come_and_go_bound_the_series_and_the_memory_and_lower_no_counter() {
         let dir = tempfile::tempdir().unwrap();
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().replace('-', "");
-        let mut host = Host::new(dir.path().into(), vec![dir.path().into()]);
+        let mut host = Host::new(dir.path().into(), Vec::new(), vec![dir.path().into()]);
         for round in 1..=200 {
             let path = dir.path().join(format!("keel-0-{}-{round}.history", &boot[..12]));
             let nics = json!({ "a": { "faults": { "port_down": 1 } }, format!("made_up_{round}"): { "path_faults": 1 } });

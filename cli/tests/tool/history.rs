@@ -130,6 +130,18 @@ fn a_pulled_cable_counts_only_at_its_own_nic_and_a_drill_nowhere_on_softverbs() 
 }
 
 #[test]
+fn a_drain_is_no_fault_and_shows_with_no_job_on_softverbs() {
+    let job = Job::new();
+    let ranks = pair(&job, &[]);
+    let stream = ranks[0].stream_to(&ranks[1]);
+    assert_eq!(job.keel(&["drain", &job.name(A0)]).status, Some(0));
+    stream.finish();
+    exit(ranks);
+    assert_eq!(total(&job, "nic_degraded", &format!("nic=\"{}\",reason=\"drained\"", job.name(A0))), 1.0);
+    assert!(files(&job.sockets()).is_empty());
+}
+
+#[test]
 fn silent_loss_that_heals_with_no_move_is_counted_and_blames_no_nic_on_softverbs() {
     let job = Job::new();
     let ranks = job.ranks::<2>(&[]);
