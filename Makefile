@@ -17,7 +17,7 @@ ARCH := $(shell uname -m)
 .PHONY: all build-packages
 .PHONY: cargo-test-programs test-with-cargo test-without-cargo
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
-.PHONY: test-nccl demo-packages install uninstall dist test-install test-portability
+.PHONY: test-nccl demo-packages install uninstall dist test-install test-packages test-portability test-containers test-launchers
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
 
@@ -84,10 +84,12 @@ test-loader: test-programs
 	testbed/loader-test
 	testbed/doctor-test
 
-test-install: test-programs
-	@testbed/install wheels packages
+test-install: test-programs test-packages
 	testbed/unprivileged-test
 	testbed/demo-test
+
+test-packages: test-programs
+	@testbed/install wheels packages
 	testbed/install-test
 
 # It installs and fetches much, so it is no part of `test`.
@@ -96,6 +98,15 @@ test-portability: test-programs
 	testbed/unprivileged-test --guest
 	testbed/portability-test libclang
 	testbed/portability-test aarch64
+
+# These two need root, and fetch Slurm, PyTorch and Kubernetes, so they are no part of `test`.
+test-containers: test-programs dist
+	@testbed/install wheels containers
+	testbed/container-test target/dist
+
+test-launchers: test-programs dist
+	@testbed/install wheels launchers
+	testbed/launcher-test target/dist
 
 test-bench: test-programs
 	@testbed/install bench wheels

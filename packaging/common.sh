@@ -37,6 +37,18 @@ python_tools() (
   echo "$tools"
 )
 
+# from_conda FOLDER OTHER_REMEDY PACKAGE...
+from_conda() {
+  local conda
+  [[ ! -f $1/complete ]] || return 0
+  conda=$(type -P micromamba mamba conda | head -n 1) || true
+  [[ $conda ]] || fail "put micromamba on PATH, which can fetch ${*:3} from conda-forge, or $2" 3
+  echo "Fetching ${*:3}" >&2
+  rm -rf "$1"
+  "$conda" create --quiet --yes --prefix "$1" --channel conda-forge "${@:3}" >&2
+  touch "$1/complete"
+}
+
 # Prints the comment at the top of the running script.
 usage() {
   sed -n '2,/^set /s/^# \?//p' "$0" >&2

@@ -29,10 +29,12 @@ cp -a "%{keel_tree}/." "%{buildroot}"
 %files
 /usr/bin/keel
 /usr/include/keel.h
+/usr/lib/systemd/system/keel-metrics.service
 /usr/lib64/*
 /usr/libexec/keel
 /usr/share/bash-completion/completions/keel
 /usr/share/fish/vendor_completions.d/keel.fish
+/usr/share/keel
 /usr/share/zsh/site-functions/_keel
 %doc /usr/share/doc/keel
 %doc /usr/share/man/man1/keel.1.gz
