@@ -320,13 +320,12 @@ impl Job for Bulk {
         });
     }
 
-    /// Lifts every fault and limit first, so that a stream that is stuck ends too.
+    /// Lifts every fault and limit once the streams have an end, so that one that is stuck gets there too.
     fn finish(&mut self) -> Vec<Figure> {
+        let totals = Vec::from_iter((0..self.connections.len()).map(|index| self.stream(index).end_after(0)));
         self.cluster.set_faults(&mem::take(&mut self.faults), false);
         self.shape_fabric(None, Shape::default());
-        for stream in (0..self.connections.len()).map(|index| self.stream(index)) {
-            stream.await_messages(stream.end_after(0));
-        }
+        totals.into_iter().enumerate().for_each(|(index, total)| self.stream(index).await_messages(total));
         let close = || if self.setup.is_nvidia { Order::CloseAll } else { Order::CheckLeaks };
         self.ranks.iter().for_each(|(_, rank)| rank.tell(close()));
         self.ranks.iter().for_each(|(_, rank)| rank.answer::<()>());
