@@ -228,6 +228,8 @@ settings! {
     history: bool = "NCCL_KEEL_HISTORY", "1", Switch;
     /// The directory for that history. Unset: `NCCL_KEEL_QUERY_DIR` if that is set, or else `/var/tmp`.
     history_dir: Option<PathBuf> = "NCCL_KEEL_HISTORY_DIR", "", Optional(Text("a path"));
+    /// After a wait this long, a process saves its status beside the fault history, for `keel why`. 0: never.
+    save_status: Duration = "NCCL_KEEL_SAVE_STATUS_MSEC", "30000", Millis(0);
     /// The directory for step journals. Unset: none is written.
     journal_dir: Option<PathBuf> = "NCCL_KEEL_JOURNAL_DIR", "", Optional(Text("a path"));
     /// The most that one process's journal may hold.

@@ -36,7 +36,7 @@ pub use self::test::{Lookup, Open, Tested};
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
-use crate::observe::status::Objects;
+use crate::observe::status::{Objects, Receives};
 use crate::rdma::copier::Copier;
 use crate::rdma::fault::{Fault, PathFault};
 use crate::rdma::loopback::Readers;
@@ -365,6 +365,17 @@ impl Comm {
     /// The gravest thing that it waits for, and for how long that has not moved.
     pub fn waiting(&self, now: Instant) -> Option<(Wait, Duration)> {
         self.stats.waiting(self.waits(), now)
+    }
+
+    /// `None` at a sender.
+    pub fn receives(&self) -> Option<Receives> {
+        let Endpoint::Recv(RecvComm { receiver, .. }) = &self.endpoint else { return None };
+        Some(Receives {
+            is_collective: self.regions.are_protocol_buffers(),
+            done_since_post: receiver.reported_since_post(),
+            tags: receiver.tags().collect(),
+            awaited_tags: receiver.awaited_tags().collect(),
+        })
     }
 
     pub fn drain_counters(&mut self) -> CounterDelta {

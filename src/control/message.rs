@@ -49,6 +49,8 @@ pub enum Message {
     Ping,
     /// `id` is the sender's number for the session.
     Session { id: u64, to: Role, message: SessionMsg },
+    /// A connection has waited long for the addressee, which is to save its status too.
+    LongWait,
 }
 
 /// What the two ends of a session say to each other. `recovery/state.rs` shows their order.

@@ -67,7 +67,7 @@ impl Process {
             let ControlEvent::Message(message) = event else { continue };
             self.received.push(match message {
                 Message::Inventory(inventory) => Received::Inventory(inventory.nics[0].revision),
-                Message::Ping => Received::Ping,
+                Message::Ping | Message::LongWait => Received::Ping,
                 Message::Session { id, .. } => Received::Session(id),
             });
         }

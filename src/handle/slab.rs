@@ -140,6 +140,12 @@ impl<T, const MAX: usize> Slab<T, MAX> {
         self.iter().count()
     }
 
+    /// The free entries, as their last users left them.
+    pub fn released(&self) -> impl Iterator<Item = &T> {
+        let free = self.entries.iter().enumerate().filter(|(index, entry)| entry.handle.index() != *index);
+        free.map(|(_, entry)| &entry.value)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Handle, &T)> {
         let claimed = self.entries.iter().enumerate().filter(|(index, entry)| entry.handle.index() == *index);
         claimed.map(|(_, entry)| (entry.handle, &entry.value))

@@ -4,6 +4,7 @@
 pub mod drill;
 pub mod dynolog;
 mod history;
+mod long_waits;
 mod marks;
 pub mod queries;
 pub mod requests;
@@ -18,6 +19,7 @@ use parking_lot::Mutex;
 
 use self::drill::HookReminder;
 use self::history::HistoryThread;
+use self::long_waits::LongWaits;
 use self::marks::Marks;
 use self::requests::SpareRecords;
 use self::snapshot::{FailedSessions, SessionEnd, Sources};
@@ -48,10 +50,12 @@ pub struct Monitor {
     pub marks: Marks,
     pub hook_reminder: HookReminder,
     pub spare_records: SpareRecords,
+    long_waits: Option<LongWaits>,
     journal: Option<Journal>,
     journal_at_exit: Once,
     history: Option<Arc<HistoryThread>>,
     job: Option<String>,
+    host_id: String,
     sources: Sources,
     failed: FailedSessions,
     globals: &'static Globals,
@@ -77,16 +81,18 @@ impl Monitor {
             marks: Marks::new(config, &sources.nics, &sources.sessions),
             hook_reminder: HookReminder::new(config, &globals.steps),
             spare_records: SpareRecords::default(),
+            long_waits: LongWaits::new(config, &sources.peers.me),
             journal,
             journal_at_exit: Once::new(),
             history: HistoryThread::new(config, &globals.totals.faults),
             job: origin::job(),
+            host_id: origin::host_id(),
             sources,
             failed: FailedSessions::default(),
             globals,
             me: me.clone(),
         });
-        monitor.before_exit(|monitor| monitor.tracer.finish());
+        monitor.before_exit(Self::finish);
         if config.drill {
             monitor.before_exit(|monitor| monitor.hook_reminder.finish());
         }
@@ -96,7 +102,7 @@ impl Monitor {
     pub fn status(&self) -> Status {
         // First, since it brings the totals up to date.
         let mut status = snapshot::of_instance(&self.sources, &self.globals.totals);
-        status.job = self.job.clone();
+        (status.job, status.host_id) = (self.job.clone(), self.host_id.clone());
         status.writes_history = self.history.as_ref().is_some_and(|history| !history.is_failing());
         status.failed_sessions = self.failed.list();
         status.journal_records_dropped = self.journal.as_ref().map_or(0, Journal::dropped);
@@ -116,6 +122,28 @@ impl Monitor {
     pub fn finish_history(&self) {
         if let Some(history) = &self.history {
             history.finish();
+        }
+    }
+
+    pub fn tick(&self, now: Instant) {
+        self.tracer.tick(now);
+        if let Some(long_waits) = &self.long_waits {
+            long_waits.tick(self, now);
+        }
+    }
+
+    /// A peer has waited long for this process.
+    pub fn on_long_wait(&self) {
+        if let Some(long_waits) = &self.long_waits {
+            long_waits.on_awaited();
+        }
+    }
+
+    /// Gives the trace, the dump and the saved status a moment to reach the disk.
+    pub fn finish(&self) {
+        self.tracer.finish();
+        if let Some(long_waits) = &self.long_waits {
+            long_waits.finish(self);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -152,17 +152,30 @@ fn of_nics(nics: &Nics, inventory: &Inventory, sessions: &[Connection], totals: 
     inventory.indices().zip(nics.devices.nics()).map(describe).collect()
 }
 
-fn of_session(session: &Session) -> Connection {
-    session.collect_counters();
-    let status = session.status.lock().clone();
-    let of_comm = session.with_comm(|comm| of_comm(session, &status, comm)).unwrap_or_default();
-    let (state, wait) = match (&status.end, &status.outage, status.handover) {
+/// A session's state, and what it has waited for since when if that is not for its comm to say.
+fn state_of(session: &Session, status: &session::Status) -> (&'static str, Option<(&'static str, Instant)>) {
+    match (&status.end, &status.outage, status.handover) {
         (Some((Outcome::PeerClosed, _)), ..) => ("peer_closed", None),
         (Some(_), ..) => ("failed", None),
         (None, Some((_, since)), _) => ("recovering", Some(("path", *since))),
         (None, None, Handover::Done) => ("running", None),
         (None, None, _) => ("connecting", Some(("connect", session.created))),
-    };
+    }
+}
+
+/// For how long a session has waited with nothing moving.
+pub(super) fn wait_of(session: &Session) -> Option<Duration> {
+    let (_, wait) = state_of(session, &session.status.lock());
+    let of_comm = || session.with_comm(|comm| comm.waiting(Instant::now())).ok().flatten();
+    wait.map(|(_, since)| since.elapsed()).or_else(|| Some(of_comm()?.1))
+}
+
+fn of_session(session: &Session) -> Connection {
+    session.collect_counters();
+    let status = session.status.lock().clone();
+    let (of_comm, receives) =
+        session.with_comm(|comm| (of_comm(session, &status, comm), comm.receives())).unwrap_or_default();
+    let (state, wait) = state_of(session, &status);
     let (waiting_for, waiting_ms) = match wait {
         Some((what, since)) => (Some(what.into()), since.elapsed().as_millis() as u64),
         None => (of_comm.waiting_for.clone(), of_comm.waiting_ms),
@@ -197,7 +210,7 @@ fn of_session(session: &Session) -> Connection {
             .map(|(_, error)| error.to_string()),
         ..of_comm
     };
-    Connection { inner, cause, end, ..Connection::default() }
+    Connection { inner, cause, end, proxy_thread: session.proxy_thread(), receives, ..Connection::default() }
 }
 
 fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::Session {

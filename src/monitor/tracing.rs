@@ -13,10 +13,11 @@ use crate::config::Config;
 use crate::control::message::Identity;
 use crate::observe::clock::now_ns;
 use crate::observe::dump::Dump;
-use crate::observe::dump_writer::DumpWriter;
+use crate::observe::dump_writer::{DumpWriter, write_whole};
 use crate::observe::dynolog::{Activity, Status};
 use crate::observe::event::Event;
 use crate::observe::last_error::ERROR_TARGET;
+use crate::observe::own_file::OwnFile;
 use crate::observe::recorder;
 use crate::observe::trace::{Action, LEASE, Progress, Span};
 use crate::session::Session;
@@ -27,7 +28,10 @@ pub struct Tracer {
     sessions: Arc<SessionTable>,
     steps: &'static StepCounter,
     /// Where the events go after a fatal error.
+    dump_file: OwnFile,
+    /// Its name, chosen at the start: a failing call must not wait for a disk.
     dump_path: PathBuf,
+    id: String,
     /// The trace that is on or due. Its lock comes before any of a session's.
     trace: Mutex<Option<Trace>>,
     dump_writer: DumpWriter,
@@ -67,12 +71,15 @@ impl Tracer {
         me: &Identity,
         steps: &'static StepCounter,
     ) -> Self {
-        let name = format!("keel-{}-{}.events", me.host.replace('/', "_"), me.pid);
+        let dir = config.dump_dir.as_ref().unwrap_or(&config.query_dir);
+        let dump_file = OwnFile::new(dir, &me.host, me.pid, "events");
         Self {
             config: config.clone(),
             sessions: sessions.clone(),
             steps,
-            dump_path: config.dump_dir.as_ref().unwrap_or(&config.query_dir).join(name),
+            dump_path: if config.dump { dump_file.choose().to_owned() } else { PathBuf::new() },
+            dump_file,
+            id: me.key.public_id(),
             trace: Mutex::default(),
             dump_writer: Default::default(),
             has_dumped: AtomicBool::new(false),
@@ -250,7 +257,12 @@ impl Tracer {
             );
         }
         // A later warning would take the place of the error that NCCL shows the application.
-        self.dump_writer.write(path.clone(), log::Level::Info, || recorder::get().fatal_dump());
+        let (file, id) = (self.dump_file.clone(), self.id.clone());
+        self.dump_writer.submit(path.clone(), log::Level::Info, move |path| {
+            let mut dump = recorder::get().fatal_dump();
+            dump.run.id = Some(id);
+            write_whole(path, |out| dump.write_to(out), |finished| file.replace_with(finished))
+        });
         Some(path)
     }
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use serde::{Deserialize, Serialize};
 
 use super::event_ring::Line;
-use super::origin::Origin;
+use super::origin::{Origin, Run};
 use super::request_log::Record;
 
 pub const FORMAT: &str = "keel-events";
@@ -37,6 +37,7 @@ pub struct Requests {
 
 pub struct Dump {
     pub(super) origin: Origin,
+    pub(crate) run: Run,
     pub(super) reason: &'static str,
     pub(super) dropped: u64,
     pub(super) events: Vec<Line>,
@@ -45,6 +46,13 @@ pub struct Dump {
 
 impl Dump {
     pub(super) fn header(&self) -> String {
+        #[derive(Serialize)]
+        struct WithRun<'a> {
+            #[serde(flatten)]
+            header: Header,
+            #[serde(flatten)]
+            run: &'a Run,
+        }
         let header = Header {
             format: FORMAT.to_owned(),
             version: FORMAT_VERSION,
@@ -53,7 +61,7 @@ impl Dump {
             dropped: self.dropped,
             lines: self.events.len() + self.requests.len(),
         };
-        serde_json::to_string(&header).unwrap_or_default()
+        serde_json::to_string(&WithRun { header, run: &self.run }).unwrap_or_default()
     }
 
     /// Splits off as much as can be written out in a few milliseconds.
@@ -67,6 +75,7 @@ impl Dump {
         let batches = self.requests.iter().take_while(fits).count();
         Self {
             origin: self.origin.clone(),
+            run: self.run.clone(),
             reason: self.reason,
             dropped: std::mem::take(&mut self.dropped),
             events: self.events.drain(..self.events.len().min(MAX_EVENTS_PER_PIECE)).collect(),

@@ -1,8 +1,8 @@
-//! Writes dumps to files, on a thread that lives only while there is work, so that a slow disk holds up nobody.
+//! Writes dumps and saved statuses to files, on a thread that lives only while there is work, so that a slow disk holds up nobody.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
-use std::io::{self, BufWriter};
+use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,11 +17,13 @@ use crate::sys::{random, thread};
 const MAX_QUEUED: usize = 4;
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
+type WriteFn = dyn FnOnce(&Path) -> io::Result<()> + Send;
+
 struct Job {
     path: PathBuf,
     /// The level at which a failure is logged.
     level: Level,
-    dump: Box<dyn FnOnce() -> Dump + Send>,
+    write: Box<WriteFn>,
 }
 
 #[derive(Default)]
@@ -38,13 +40,25 @@ struct Queue {
 impl DumpWriter {
     /// Queues a dump, in place of one that still waits for the same file. Never blocks. A failure is logged at `level`.
     pub fn write(&self, path: PathBuf, level: Level, dump: impl FnOnce() -> Dump + Send + 'static) {
+        self.submit(path, level, |path| {
+            write_whole(path, |out| dump().write_to(out), |finished| fs::rename(finished, path))
+        });
+    }
+
+    /// The same for any work on a file.
+    pub(crate) fn submit(
+        &self,
+        path: PathBuf,
+        level: Level,
+        write: impl FnOnce(&Path) -> io::Result<()> + Send + 'static,
+    ) {
         let mut queue = self.0.lock();
         queue.waiting.retain(|job| job.path != path);
         if queue.waiting.len() == MAX_QUEUED {
             drop(queue);
             return log::log!(level, "{path:?} is not written: the disk has not taken the dumps before it");
         }
-        queue.waiting.push_back(Job { path, level, dump: Box::new(dump) });
+        queue.waiting.push_back(Job { path, level, write: Box::new(write) });
         if !queue.is_writing {
             let shared = self.0.clone();
             let spawned = thread::spawn("keel-dump", move || work(&shared));
@@ -71,8 +85,8 @@ fn work(queue: &Mutex<Queue>) {
         queue.is_writing = !queue.waiting.is_empty();
         queue.waiting.pop_front()
     };
-    while let Some(Job { path, level, dump }) = next() {
-        let Err(cause) = replace(&path, dump()) else { continue };
+    while let Some(Job { path, level, write }) = next() {
+        let Err(cause) = write(&path) else { continue };
         if queue.lock().failed.replace(path.clone()).as_ref() != Some(&path) {
             log::log!(
                 level,
@@ -82,12 +96,16 @@ fn work(queue: &Mutex<Queue>) {
     }
 }
 
-/// Writes a file under a new name and renames it. That never shows half a dump, and follows no symbolic link in a
-/// shared directory like /tmp.
-fn replace(path: &Path, dump: Dump) -> io::Result<()> {
+/// Writes a file beside `path`, for `rename` to put in its place. That never shows half a file, and follows no symbolic
+/// link in a shared directory like /tmp.
+pub(crate) fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+    rename: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let temporary = path.with_file_name(format!(".keel-{:016x}", random::nonce()));
-    let file = File::options().write(true).create_new(true).mode(0o600).open(&temporary)?;
-    let written = dump.write_to(&mut BufWriter::new(file)).and_then(|()| fs::rename(&temporary, path));
+    let mut out = BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(&temporary)?);
+    let written = write(&mut out).and_then(|()| out.flush()).and_then(|()| rename(&temporary));
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))
 }

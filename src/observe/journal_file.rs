@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 use serde_json::json;
 
+use super::own_file::{OwnFile, older};
 use super::request_log::Record;
 
 pub const FORMAT: &str = "keel-step-journal";
@@ -25,7 +26,9 @@ pub struct Entry {
 }
 
 pub struct JournalFile {
-    path: PathBuf,
+    names: OwnFile,
+    /// `None` until it has a file.
+    path: Option<PathBuf>,
     header: Vec<u8>,
     /// The most bytes in this file, and in the one before it.
     limit_each: u64,
@@ -38,12 +41,13 @@ impl JournalFile {
         if let Some(rank) = super::recorder::get().origin().rank {
             header["rank"] = rank.into();
         }
-        let path = dir.join(format!("keel-{}-{pid}.journal", host.replace('/', "_")));
-        Self { path, header: format!("{header}\n").into_bytes(), limit_each: limit / 2, open: None }
+        header["started_ns"] = super::recorder::get().run().started_ns.into();
+        let (names, header) = (OwnFile::new(dir, host, pid, "journal"), format!("{header}\n").into_bytes());
+        Self { names, path: None, header, limit_each: limit / 2, open: None }
     }
 
     pub fn path(&self) -> &Path {
-        &self.path
+        self.path.as_deref().unwrap_or_else(|| self.names.choose())
     }
 
     pub fn append(&mut self, mut entry: Entry) -> io::Result<()> {
@@ -70,12 +74,18 @@ impl JournalFile {
         written
     }
 
-    fn begin_file(&self) -> io::Result<(File, u64)> {
-        self.path.parent().map_or(Ok(()), fs::create_dir_all)?;
-        if fs::metadata(&self.path).is_ok_and(|previous| previous.len() > 0) {
-            fs::rename(&self.path, self.path.with_extension("journal.old"))?;
+    fn begin_file(&mut self) -> io::Result<(File, u64)> {
+        self.names.unique.parent().map_or(Ok(()), fs::create_dir_all)?;
+        let mut path = self.path().to_owned();
+        // Of two processes that choose a name at once, one makes the file, and the other chooses again.
+        if self.path.is_none() && File::create_new(&path).is_err() {
+            path = self.path().to_owned();
         }
-        let mut file = File::options().create(true).append(true).open(&self.path)?;
+        let path = &*self.path.insert(path);
+        if fs::metadata(path).is_ok_and(|previous| previous.len() > 0) {
+            fs::rename(path, older(path))?;
+        }
+        let mut file = File::options().create(true).append(true).open(path)?;
         file.write_all(&self.header).inspect_err(|_| _ = file.set_len(0))?;
         Ok((file, self.header.len() as u64))
     }

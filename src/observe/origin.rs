@@ -18,6 +18,25 @@ pub struct Origin {
     pub rank: Option<u32>,
 }
 
+/// What tells a process from an earlier one with the same [`Origin`]. Files from a release without it have none.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Run {
+    /// When the process first used Keel, in nanoseconds since 1970.
+    pub started_ns: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// As in its status. Only the dump of a fatal error has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+}
+
+impl Run {
+    pub(super) fn here() -> Self {
+        Self { started_ns: Some(super::clock::now_ns()), job: job(), id: None }
+    }
+}
+
 impl Origin {
     pub fn here() -> Self {
         Self {
@@ -31,6 +50,12 @@ impl Origin {
 /// The id of this process's job. It reads the environment, which no thread of ours may do.
 pub(crate) fn job() -> Option<String> {
     job_in(|name| std::env::var(name).ok())
+}
+
+/// This host as NCCL knows it. It reads the environment too.
+pub(crate) fn host_id() -> String {
+    let of_kernel = |_| format!("{} {}", host(), super::sockets::boot_id().unwrap_or_default());
+    std::env::var("NCCL_HOSTID").unwrap_or_else(of_kernel)
 }
 
 fn job_in(variable: impl Fn(&str) -> Option<String>) -> Option<String> {

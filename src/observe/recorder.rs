@@ -10,7 +10,7 @@ use super::clock::now_ns;
 use super::dump::{Dump, Requests};
 use super::event::{Class, Event};
 use super::event_ring::{EventRing, Line, Retention};
-use super::origin::Origin;
+use super::origin::{Origin, Run};
 use super::request_log::Record;
 use super::status::{Fault, WithCause};
 use super::stream_timestamps::{StreamTimestamps, Ticket};
@@ -29,7 +29,7 @@ static RECORDER: PerProcess<Recorder> = PerProcess::empty();
 pub fn get() -> &'static Recorder {
     RECORDER.get_or_init(|| {
         fork::watch(|_| RECORDER.forget());
-        Recorder { origin: Origin::here(), ..Recorder::default() }
+        Recorder { origin: Origin::here(), run: Run::here(), ..Recorder::default() }
     })
 }
 
@@ -55,6 +55,7 @@ pub struct Recorder {
     /// Who this process is. Read once: a thread of ours must not read the environment while the program may be changing
     /// it.
     origin: Origin,
+    run: Run,
     is_tracing: AtomicBool,
     state: Mutex<State>,
 }
@@ -142,6 +143,10 @@ impl Recorder {
         &self.origin
     }
 
+    pub(crate) fn run(&self) -> &Run {
+        &self.run
+    }
+
     pub fn is_tracing(&self) -> bool {
         self.is_tracing.load(Relaxed)
     }
@@ -188,7 +193,14 @@ impl Recorder {
         let context = finish();
         let Trace { events, requests, dropped, .. } = self.lock_with_reached_events().trace.take()?;
         let events = context.iter().map(|event| Line::of(event, 0)).chain(events.after(0)).collect();
-        Some(Dump { origin: self.origin.clone(), reason: "trace", dropped, events, requests })
+        Some(Dump {
+            origin: self.origin.clone(),
+            run: self.run.clone(),
+            reason: "trace",
+            dropped,
+            events,
+            requests,
+        })
     }
 
     /// A dump of all the events that are kept, drained or not.
@@ -197,6 +209,7 @@ impl Recorder {
         let events = state.kept.after(0);
         Dump {
             origin: self.origin.clone(),
+            run: self.run.clone(),
             reason: "fatal_error",
             dropped: state.recorded - events.len() as u64,
             events,
@@ -210,6 +223,7 @@ impl Recorder {
         let events = state.kept.oldest_after(state.drained, room);
         let mut dump = Dump {
             origin: self.origin.clone(),
+            run: self.run.clone(),
             reason: "drain",
             dropped: state.dropped_since_drain,
             events,

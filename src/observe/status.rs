@@ -6,6 +6,7 @@
 mod degraded;
 mod released;
 
+use std::collections::BTreeSet;
 use std::ops::{AddAssign, Deref, DerefMut};
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +41,24 @@ pub struct Connection {
     pub end: Option<End>,
     /// Empty while it is on the NICs that NCCL chose.
     pub degraded: Vec<Degraded>,
+    /// The thread that first registered memory on it, or 0. NCCL has one for each communicator.
+    pub proxy_thread: u32,
+    /// `None` at a sender.
+    pub receives: Option<Receives>,
+}
+
+/// What a receiver's requests show of the GPUs at both ends.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Receives {
+    /// Its registrations are those of NCCL's rings and trees, and not of its sends and receives.
+    pub is_collective: bool,
+    /// The receives reported done since the last was posted. NCCL posts more only as its GPU takes their data.
+    pub done_since_post: usize,
+    /// Those of the open and the latest receives. NCCL's tag is the rank whose GPU sends, perhaps through another's NIC.
+    pub tags: BTreeSet<i32>,
+    /// Those for which the oldest receive still waits.
+    pub awaited_tags: BTreeSet<i32>,
 }
 
 /// A [`Nic`], with the fields that came after the first release.
@@ -88,6 +107,8 @@ pub struct Status {
     /// The release of the plugin.
     pub keel_version: String,
     pub host: String,
+    /// What NCCL tells hosts apart by: `NCCL_HOSTID`, or else the host's name and boot id.
+    pub host_id: String,
     pub pid: u32,
     /// Host and pid, as peers and log lines give them. Empty before the first `listen` or `connect`, like `id`.
     pub name: String,

@@ -175,7 +175,7 @@ impl Instance {
         }
         self.reap_context(Handle::NULL);
         self.sessions.all().iter().for_each(|session| session.close(Outcome::Finalized));
-        self.monitor.tracer.finish();
+        self.monitor.finish();
         self.monitor.hook_reminder.finish();
         self.workers.stop();
         self.monitor.stop_journal();
@@ -198,6 +198,10 @@ impl Handler for LoopHandler {
         self.listeners.admit(peer, number, token);
     }
 
+    fn on_long_wait(&mut self) {
+        self.monitor.on_long_wait();
+    }
+
     fn on_trace_records(&mut self, session: &Session) {
         requests::trace_records(session, &self.monitor.spare_records);
     }
@@ -212,7 +216,7 @@ impl Handler for LoopHandler {
         if let Some(queries) = &mut self.queries {
             queries.tick();
         }
-        self.monitor.tracer.tick(now);
+        self.monitor.tick(now);
         self.monitor.marks.tick(now);
         self.monitor.hook_reminder.tick(now);
         if let Some(dynolog) = &mut self.dynolog {

@@ -43,6 +43,8 @@ const TICK_WITH_BACKLOG: Duration = Duration::from_millis(1);
 pub trait Handler {
     /// A peer opens a session for the listener with this token.
     fn on_open(&mut self, peer: &Arc<Peer>, number: u64, token: u128);
+    /// A peer has waited long for this process.
+    fn on_long_wait(&mut self);
     /// A session's comm has recorded requests for a trace.
     fn on_trace_records(&mut self, session: &Session);
     /// A socket with [`HANDLER_TOKEN`] is ready.
@@ -180,6 +182,7 @@ impl EventLoop {
         let wake_all = || self.sessions.with_peer(peer.key).iter().for_each(Session::wake_for_change);
         match event {
             ControlEvent::Message(Message::Ping) => {}
+            ControlEvent::Message(Message::LongWait) => self.handler.on_long_wait(),
             ControlEvent::Message(Message::Inventory(inventory)) => {
                 peer.set_inventory(inventory);
                 wake_all();

@@ -246,7 +246,12 @@ impl SessionLog {
         } else {
             Event::lifecycle("session_ended")
         };
-        session.label(event.variant("outcome", outcome)).record();
+        // With these, `keel why` can name a peer that left no file.
+        let event = session.peer.rank().into_iter().fold(event, |event, rank| event.count("peer_rank", rank));
+        session
+            .label(event.variant("outcome", outcome))
+            .text("peer_id", session.peer.key.public_id())
+            .record();
 
         let announces =
             !self.config.error_delay.is_zero() && outcome == Outcome::Failed && !error.is_secondary();

@@ -1,7 +1,7 @@
 //! `regMr` and `deregMr`, and the move of a session's memory to other NICs.
 
 use std::os::fd::RawFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -37,6 +37,8 @@ pub struct RegMrArgs {
 pub(super) struct Memory {
     pub registrations: Mutex<Registrations>,
     pub reach: Reach,
+    /// The thread that first registered.
+    pub first_thread: OnceLock<u32>,
     /// The peer is this process.
     is_loopback: bool,
     limit: Arc<Limit>,
@@ -50,6 +52,7 @@ impl Memory {
                 device,
             )),
             reach: Reach::default(),
+            first_thread: OnceLock::new(),
             is_loopback,
             limit: limit.clone(),
         }
@@ -77,6 +80,7 @@ fn register_with(session: &Session, args: &RegMrArgs, rights: Rights) -> Result<
     let (bytes, region) = (registration.region_len() as u64, registration.region_id());
     let reservation = session.memory.limit.take_shared(session.peer.key, bytes, region)?;
 
+    session.memory.first_thread.get_or_init(|| nix::unistd::gettid().as_raw() as u32);
     let mut registrations = session.memory.registrations.lock();
     let handle = registrations.add(Entry::new(registration, on_gpu, reservation), |keys, refusal| {
         if let Some(fault) = refusal {

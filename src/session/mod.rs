@@ -301,6 +301,11 @@ impl Session {
         event.text("peer", &self.peer.name).text("device", self.device.name.to_string_lossy())
     }
 
+    /// The thread that first registered memory on it, or 0.
+    pub fn proxy_thread(&self) -> u32 {
+        self.memory.first_thread.get().copied().unwrap_or(0)
+    }
+
     /// Takes over what the comm has counted. It must be done before the comm changes its NICs, or goes.
     pub fn collect_counters(&self) {
         // Under the comm's lock, so that whoever drains it next finds the session's own count complete.

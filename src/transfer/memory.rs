@@ -149,6 +149,16 @@ impl Regions {
         region.on_gpu && buffer.address.wrapping_sub(region.address) < region.len
     }
 
+    /// Whether the second and the third lie end to end. So do the buffers of LL128 and Simple, which NCCL registers
+    /// after LL's on the connections of rings and trees. Those of `ncclSend` and `ncclRecv` have no LL128.
+    pub fn are_protocol_buffers(&self) -> bool {
+        let mut regions = self.slab.iter().skip(2).map(|(_, region)| region);
+        regions
+            .next()
+            .zip(regions.next())
+            .is_some_and(|(one, next)| one.address.wrapping_add(one.len) == next.address)
+    }
+
     pub fn on_gpu(&self) -> impl Iterator<Item = &Region> {
         self.slab.iter().map(|(_, region)| region).filter(|region| region.on_gpu && region.len > 0)
     }

@@ -443,6 +443,32 @@ impl Receiver {
         self.posted - self.receives.iter().map(|(_, receive)| u64::from(receive.count)).sum::<u64>()
     }
 
+    /// How many receives have been reported done since the last was posted.
+    ///
+    /// Nothing counts them. A post reuses the entry that was released last, which ends the run of released ones.
+    pub fn reported_since_post(&self) -> usize {
+        let ending_at = |&end: &u64| {
+            let is_before = |it: &&Receive| it.count > 0 && it.first_sequence + u64::from(it.count) == end;
+            self.receives.released().find(is_before).map(|receive| receive.first_sequence)
+        };
+        std::iter::successors(Some(self.reported()), ending_at).count() - 1
+    }
+
+    /// The tags of the open and the latest receives.
+    pub fn tags(&self) -> impl Iterator<Item = i32> {
+        let receives = self.receives.iter().map(|(_, receive)| receive).chain(self.receives.released());
+        receives.flat_map(Receive::targets).map(|target| target.tag)
+    }
+
+    /// The tags of the buffers for which the oldest undelivered receive waits.
+    pub fn awaited_tags(&self) -> impl Iterator<Item = i32> {
+        let undelivered = self.receives.iter().map(|(_, receive)| receive).filter(|it| !it.is_delivered());
+        let oldest = undelivered.min_by_key(|receive| receive.first_sequence);
+        let targets =
+            oldest.into_iter().flat_map(|receive| (receive.first_sequence..).zip(receive.targets()));
+        targets.filter(|&(sequence, _)| !self.window.has_arrived(sequence)).map(|(_, target)| target.tag)
+    }
+
     /// How many messages have arrived.
     pub fn arrived(&self) -> u64 {
         self.window.arrived()

@@ -118,6 +118,41 @@ fn a_fatal_error_leaves_one_private_file_and_follows_no_link() {
     assert_eq!(fs::read_to_string(&bystander).unwrap(), "untouched");
 }
 
+/// The earlier files are there before the process has begun, or come while it runs, as from a twin.
+#[test]
+fn a_restarted_container_overwrites_no_dump_or_journal() {
+    for is_twin in [false, true] {
+        let cluster = Cluster::new();
+        let folder = cluster.path("kept");
+        let settings =
+            ["NCCL_KEEL_DUMP_DIR", "NCCL_KEEL_JOURNAL_DIR"].map(|name| (name, folder.to_str().unwrap()));
+        let (survivor, victim) = (cluster.rank(Side::A, &settings), cluster.rank(Side::B, &[]));
+        let stem = format!("keel-{}-{}", nix::unistd::gethostname().unwrap().display(), survivor.pid);
+        let earlier =
+            ["events", "journal", "journal.old"].map(|ending| folder.join(format!("{stem}.{ending}")));
+        let write = || earlier.iter().for_each(|path| fs::write(path, "{\"started_ns\":1}\n").unwrap());
+        fs::create_dir(&folder).unwrap();
+        (!is_twin).then(write);
+        let stream = survivor.stream_to(&victim);
+        stream.await_progress();
+        is_twin.then(write);
+        survivor.order(Order::BeginStep);
+        victim.signal(SIGKILL);
+        let _ = stream.send.await_error();
+        let warnings = survivor.warnings().concat();
+        survivor.exit();
+
+        assert!(earlier.iter().all(|path| fs::read_to_string(path).unwrap() == "{\"started_ns\":1}\n"));
+        let paths = fs::read_dir(&folder).unwrap().map(|entry| entry.unwrap().path());
+        let mut own: Vec<_> = paths.filter(|path| !earlier.contains(path)).collect();
+        own.sort();
+        let [dump, journal] = &own[..] else { panic!("{own:?}") };
+        find(&events_in(&fs::read(dump).unwrap()), "peer_died");
+        assert!(!read(&fs::read(journal).unwrap()).unwrap()[0].batches.is_empty());
+        assert!(is_twin || warnings.contains(dump.to_str().unwrap()));
+    }
+}
+
 #[test]
 fn a_refusal_is_dumped_beside_the_sockets_unless_that_is_turned_off_or_impossible() {
     let cluster = Cluster::new();

@@ -42,10 +42,9 @@ fn read(folder: &Path, rank: &Rank, ending: &str) -> Vec<Entry> {
     let text = fs::read_to_string(path_of(folder, rank, ending)).unwrap();
     let (header, entries) = text.split_once('\n').unwrap();
     let host = gethostname().unwrap().into_string().unwrap();
-    assert_eq!(
-        serde_json::from_str::<Value>(header).unwrap(),
-        json!({ "format": "keel-step-journal", "version": 1, "host": host, "pid": rank.pid })
-    );
+    let mut header: Value = serde_json::from_str(header).unwrap();
+    assert!(header.as_object_mut().unwrap().remove("started_ns").unwrap().is_u64());
+    assert_eq!(header, json!({ "format": "keel-step-journal", "version": 1, "host": host, "pid": rank.pid }));
     entries.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
