@@ -1,22 +1,26 @@
 //! `keel trace`: records live processes, or merges files, into a timeline that Perfetto opens.
 
+mod catalogue;
 mod chrome;
 mod record;
-mod timeline;
+pub mod timeline;
 
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{self, BufWriter, Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use keel::observe::origin::Origin;
 use keel::observe::reader::{self, Unreadable};
 use keel::observe::trace::{Action, MAX_DURATION, Span};
+use serde::Serialize;
 use serde_json::json;
 
-use self::timeline::Timeline;
+use self::catalogue::Catalogue;
+use self::timeline::Process;
 use crate::live::Selection;
 use crate::output::{self, Report};
 use crate::units;
@@ -74,29 +78,39 @@ fn run(arguments: &Arguments) -> Result<Report> {
     let unwritable = || format!("cannot write {}", path.display());
     check_output(path, arguments).with_context(unwritable)?;
 
-    let (mut timeline, mut notes, mut recorded) = (Timeline::default(), Vec::new(), String::new());
+    let (mut catalogue, mut notes, mut recorded) = (Catalogue::default(), Vec::new(), None);
     if arguments.files.is_empty() {
         let (span, limit) = arguments.span()?;
         let start = Action::Start { span, history: arguments.history };
-        recorded = record::record(&arguments.selection, start, limit, &mut notes)?;
-        timeline.add(reader::read(recorded.as_bytes()).context("cannot read what the processes sent")?);
+        let dumps = recorded.insert(record::record(&arguments.selection, start, limit, &mut notes)?);
+        dumps.rewind()?;
+        catalogue.add_stream(dumps).context("cannot read what the processes sent")?;
     }
     for file in &arguments.files {
-        let parts = fs::read(file).map_err(anyhow::Error::from).and_then(|bytes| Ok(reader::read(&bytes)?));
-        let parts = parts.with_context(|| format!("cannot read {}", file.display()))?;
-        if parts.iter().any(|part| part.is_cut_short) {
+        if catalogue.add_file(file).with_context(|| format!("cannot read {}", file.display()))? {
             notes.push(format!("the last line of {} is cut short, and is left out", file.display()));
         }
-        timeline.add(parts);
     }
-    timeline.sort();
+    catalogue.sort();
 
     let mut out = BufWriter::new(File::create(path).with_context(unwritable)?);
-    let written =
-        if arguments.dump { out.write_all(recorded.as_bytes()) } else { chrome::write(&timeline, &mut out) };
-    written.and_then(|()| out.flush()).with_context(unwritable)?;
+    let mut timeline = match recorded.filter(|_| arguments.dump) {
+        Some(mut dumps) => {
+            let copied = dumps.rewind().and_then(|()| io::copy(&mut dumps, out.get_mut()));
+            copied.map(|_| None)
+        }
+        None => chrome::Writer::begin(&catalogue, out).map(Some),
+    }
+    .with_context(unwritable)?;
+    let mut totals = Vec::new();
+    for entry in &catalogue.processes {
+        let process = catalogue.load(entry)?;
+        timeline.as_mut().map_or(Ok(()), |timeline| timeline.add(&process)).with_context(unwritable)?;
+        totals.push(Totals::of(process));
+    }
+    timeline.map_or(Ok(()), chrome::Writer::finish).with_context(unwritable)?;
     notes.iter().for_each(|note| output::remark(&output::printable(note)));
-    Ok(Report::success(summary(&timeline, path, &notes, arguments.json)))
+    Ok(Report::success(summary(&totals, path, &notes, arguments.json)))
 }
 
 impl Arguments {
@@ -131,27 +145,33 @@ fn check_output(path: &Path, arguments: &Arguments) -> Result<()> {
     Ok(())
 }
 
-fn summary(timeline: &Timeline, path: &Path, notes: &[String], as_json: bool) -> String {
-    let processes = timeline.processes.iter().map(|process| {
-        let requests: usize = process.sessions.values().map(|session| session.requests.len()).sum();
-        (process, [process.sessions.len(), process.events.len(), requests].map(|count| count as u64))
-    });
+/// A process's row of the summary.
+#[derive(Serialize)]
+struct Totals {
+    #[serde(flatten)]
+    origin: Origin,
+    sessions: u64,
+    events: u64,
+    requests: u64,
+    dropped: u64,
+}
+
+impl Totals {
+    fn of(Process { origin, dropped, events, sessions }: Process) -> Self {
+        let requests = sessions.values().map(|session| session.requests.len() as u64).sum();
+        Self { origin, sessions: sessions.len() as u64, events: events.len() as u64, requests, dropped }
+    }
+}
+
+fn summary(processes: &[Totals], path: &Path, notes: &[String], as_json: bool) -> String {
     if as_json {
-        let processes = processes.map(|(process, [sessions, events, requests])| {
-            let origin = &process.origin;
-            json!({
-                "host": origin.host, "pid": origin.pid, "rank": origin.rank,
-                "sessions": sessions, "events": events, "requests": requests, "dropped": process.dropped,
-            })
-        });
-        let processes: Vec<_> = processes.collect();
         let file = path.to_string_lossy();
         return output::pretty(json!({ "version": 1, "file": file, "processes": processes, "notes": notes }));
     }
-    let rows = processes.map(|(process, [sessions, events, requests])| {
+    let rows = processes.iter().map(|it| {
         let [sessions, events, requests, dropped] =
-            [sessions, events, requests, process.dropped].map(units::count);
-        [process.title(), sessions, events, requests, dropped]
+            [it.sessions, it.events, it.requests, it.dropped].map(units::count);
+        [timeline::title_of(&it.origin), sessions, events, requests, dropped]
     });
     let table = output::table(["PROCESS", "CONNECTIONS", "EVENTS", "REQUESTS", "DROPPED"], rows);
     format!("{table}\nWrote {}\n", output::printable(path.to_string_lossy()))

@@ -5,11 +5,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::io::{self, Write};
 
-use keel::observe::event::{Class, DURATION_FIELD, Event, Value};
+use keel::observe::event::{Class, Event, Value};
 use keel::observe::request_log::Record;
+use serde::Serialize;
 use serde_json::json;
 
-use super::timeline::{Process, Session, Timeline};
+use super::catalogue::Catalogue;
+use super::timeline::{Process, Session, count_in, start_of, title_of};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -35,61 +37,118 @@ enum Subject<'a> {
     Request { session: &'a Session, record: &'a Record, step: Option<u64> },
 }
 
-pub fn write(timeline: &Timeline, out: &mut impl Write) -> io::Result<()> {
-    let processes: Vec<_> = timeline.processes.iter().map(|process| (process, tracks_of(process))).collect();
-    let items = processes.iter().flat_map(|(_, tracks)| tracks.values().flatten());
-    // Times are microseconds in a double, which would round those since 1970 to a quarter of one.
-    let base_ns = items.map(|item| item.start_ns).min().unwrap_or(0);
-    let about = json!({ "format": "keel-trace", "version": FORMAT_VERSION, "base_ns": base_ns.to_string() });
-    write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
-    let mut separator = "";
-    let mut put = |entry: serde_json::Value| {
-        writeln!(out, "{}", std::mem::replace(&mut separator, ","))?;
-        serde_json::to_writer(&mut *out, &entry).map_err(io::Error::from)
-    };
+/// An instant or a slice, as the file has it.
+#[derive(Serialize)]
+struct Entry<'a> {
+    name: Cow<'a, str>,
+    cat: Category,
+    ph: &'static str,
+    pid: usize,
+    tid: usize,
+    ts: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dur: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    s: Option<&'static str>,
+    args: Arguments<'a>,
+}
 
-    // Perfetto takes a thread's number to be unique among all processes, and one equal to a pid for a main thread.
-    let (ranks, mut last_tid) = (timeline.ranks(), processes.len());
-    for (pid, (process, tracks)) in (1usize..).zip(processes) {
-        put(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": process.title() } }))?;
-        put(json!({ "ph": "M", "name": "process_sort_index", "pid": pid, "args": { "sort_index": pid } }))?;
-        for (track, mut items) in tracks {
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Category {
+    Request,
+    #[serde(untagged)]
+    Event(Class),
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Arguments<'a> {
+    Event(&'a BTreeMap<String, Value>),
+    Step {
+        step: u64,
+    },
+    Request {
+        sequence: u64,
+        size: u32,
+        tag: i32,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        step: Option<u64>,
+    },
+}
+
+/// Takes a catalogue's processes one at a time.
+pub struct Writer<W> {
+    out: W,
+    separator: &'static str,
+    /// Times are microseconds in a double, which would round those since 1970 to a quarter of one.
+    base_ns: u64,
+    ranks: HashMap<String, Option<u32>>,
+    last_pid: usize,
+    last_tid: usize,
+}
+
+impl<W: Write> Writer<W> {
+    pub fn begin(catalogue: &Catalogue, mut out: W) -> io::Result<Self> {
+        let base_ns = catalogue.base_ns.unwrap_or(0);
+        let about =
+            json!({ "format": "keel-trace", "version": FORMAT_VERSION, "base_ns": base_ns.to_string() });
+        write!(out, r#"{{"displayTimeUnit":"ns","otherData":{about},"traceEvents":["#)?;
+        // Perfetto takes a thread's number to be unique among all processes, and one equal to a pid for a main thread.
+        let last_tid = catalogue.processes.len();
+        Ok(Self { out, separator: "\n", base_ns, ranks: catalogue.ranks(), last_pid: 0, last_tid })
+    }
+
+    pub fn add(&mut self, process: &Process) -> io::Result<()> {
+        self.last_pid += 1;
+        let (pid, title) = (self.last_pid, title_of(&process.origin));
+        self.put(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": title } }))?;
+        self.put(
+            json!({ "ph": "M", "name": "process_sort_index", "pid": pid, "args": { "sort_index": pid } }),
+        )?;
+        for (track, mut items) in tracks_of(process) {
             items.sort_by_key(|item| item.start_ns);
-            let (first_tid, mut rows) = (last_tid + 1, Rows::default());
+            let (first_tid, mut rows) = (self.last_tid + 1, Rows::default());
             for item in items {
                 let tid = first_tid + item.end_ns.map_or(0, |end_ns| rows.place(item.start_ns, end_ns));
-                if tid > last_tid {
-                    last_tid = tid;
-                    let name = track.name(process, &ranks, tid - first_tid);
-                    put(
-                        json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": { "name": name } }),
+                if tid > self.last_tid {
+                    self.last_tid = tid;
+                    let args = json!({ "name": track.name(process, &self.ranks, tid - first_tid) });
+                    self.put(
+                        json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": args }),
                     )?;
                 }
-                put(item.entry(pid, tid, base_ns))?;
+                self.put(item.entry(pid, tid, self.base_ns))?;
             }
         }
+        Ok(())
     }
-    writeln!(out, "\n]}}")
+
+    pub fn finish(mut self) -> io::Result<()> {
+        writeln!(self.out, "\n]}}")?;
+        self.out.flush()
+    }
+
+    fn put(&mut self, entry: impl Serialize) -> io::Result<()> {
+        self.out.write_all(std::mem::replace(&mut self.separator, ",\n").as_bytes())?;
+        Ok(serde_json::to_writer(&mut self.out, &entry)?)
+    }
 }
 
 fn tracks_of(process: &Process) -> BTreeMap<Track<'_>, Vec<Item<'_>>> {
     let mut tracks: BTreeMap<_, Vec<_>> = BTreeMap::new();
     let mut step_marks = Vec::new();
     for event in &process.events {
-        let count = |field: &str| match event.fields.get(field) {
-            Some(&Value::Integer(count)) => u64::try_from(count).ok(),
-            _ => None,
-        };
         let track = match (event.class, event.session_id()) {
             (Class::Step, _) => {
-                step_marks.extend(count("step").map(|step| (step, event.time_ns)));
+                step_marks.extend(count_in(event, "step").map(|step| (step, event.time_ns)));
                 continue;
             }
             (Class::Application, _) => Track::Application(event.session.as_ref()),
             (_, Some(id)) => Track::Session { id, has_requests: false },
             (_, None) => Track::Process,
         };
-        let start_ns = count(DURATION_FIELD).and_then(|duration| event.time_ns.checked_sub(duration));
+        let start_ns = start_of(event);
         let (start_ns, end_ns) = (start_ns.unwrap_or(event.time_ns), start_ns.map(|_| event.time_ns));
         tracks.entry(track).or_default().push(Item { start_ns, end_ns, subject: Subject::Event(event) });
     }
@@ -146,27 +205,24 @@ impl Track<'_> {
 }
 
 impl Item<'_> {
-    fn entry(&self, pid: usize, tid: usize, base_ns: u64) -> serde_json::Value {
-        let (name, category, args): (Cow<str>, _, _) = match self.subject {
-            Subject::Event(event) => (Cow::from(&event.kind), json!(event.class), json!(event.fields)),
-            Subject::Step(step) => (format!("step {step}").into(), json!("step"), json!({ "step": step })),
-            Subject::Request { session, record, step } => {
-                let mut args = json!({ "sequence": record.sequence, "size": record.size, "tag": record.tag });
-                if let Some(step) = step {
-                    args["step"] = step.into();
-                }
+    fn entry(&self, pid: usize, tid: usize, base_ns: u64) -> Entry<'_> {
+        let (name, cat, args) = match self.subject {
+            Subject::Event(event) => {
+                (Cow::from(&event.kind), Category::Event(event.class), Arguments::Event(&event.fields))
+            }
+            Subject::Step(step) => {
+                (format!("step {step}").into(), Category::Event(Class::Step), Arguments::Step { step })
+            }
+            Subject::Request { session, record: &Record { sequence, size, tag, .. }, step } => {
                 let name = if session.role.as_deref() == Some("sender") { "send" } else { "receive" };
-                (name.into(), json!("request"), args)
+                (name.into(), Category::Request, Arguments::Request { sequence, size, tag, step })
             }
         };
         let micros = |nanos: u64| nanos as f64 / 1000.0;
-        let mut entry = json!({ "name": name, "cat": category, "pid": pid, "tid": tid, "args": args });
-        entry["ts"] = micros(self.start_ns - base_ns).into();
-        match self.end_ns {
-            Some(end_ns) => (entry["ph"], entry["dur"]) = ("X".into(), micros(end_ns - self.start_ns).into()),
-            None => (entry["ph"], entry["s"]) = ("i".into(), "t".into()),
-        }
-        entry
+        let ts = micros(self.start_ns.saturating_sub(base_ns));
+        let dur = self.end_ns.map(|end_ns| micros(end_ns - self.start_ns));
+        let (ph, s) = if dur.is_some() { ("X", None) } else { ("i", Some("t")) };
+        Entry { name, cat, ph, pid, tid, ts, dur, s, args }
     }
 }
 

@@ -1,10 +1,12 @@
 //! Starts a trace in live processes, polls them to renew its lease, and fetches it piece by piece.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use keel::observe::clock::now_ns;
 use keel::observe::query::Request;
 use keel::observe::trace::{Action, LEASE, Progress};
@@ -14,20 +16,21 @@ use crate::live::{Replies, Selection};
 use crate::output::printable;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const UNWRITABLE: &str = "cannot keep the recording in a temporary file; set TMPDIR";
 
 struct Recording {
     name: String,
     last_reply: Instant,
 }
 
-/// Records, and returns the dumps concatenated. Each process that is missing from them gets a line in `notes`.
+/// Records, and returns a temporary file of the dumps. Each process that is missing from them gets a line in `notes`.
 pub fn record(
     selection: &Selection,
     start: Action,
     limit: Duration,
-
     notes: &mut Vec<String>,
-) -> Result<String> {
+) -> Result<File> {
+    let mut dumps = tempfile::tempfile().context(UNWRITABLE)?;
     let id = now_ns();
     let mut replies = selection.ask_all::<Progress>(&Request::Trace { id, action: start })?;
     let deadline = Instant::now() + limit;
@@ -40,9 +43,8 @@ pub fn record(
     };
     let mut open: BTreeMap<_, _> = replies.answers.iter().map(|(origin, _)| begin(origin)).collect();
 
-    let mut dumps = String::new();
     loop {
-        let is_fetching = take(replies, &mut open, &mut dumps, notes);
+        let is_fetching = take(replies, &mut open, &mut dumps, notes)?;
         if open.is_empty() {
             break;
         }
@@ -56,7 +58,7 @@ pub fn record(
         replies = selection
             .ask_those(&Request::Trace { id, action }, |origin| open.contains_key(&origin.socket))?;
     }
-    match (dumps.is_empty(), notes.is_empty()) {
+    match (dumps.stream_position()? == 0, notes.is_empty()) {
         (true, true) => bail!("{}", selection.nothing_found()),
         (true, false) => bail!("nothing was recorded: {}", printable(notes.join("; "))),
         (false, _) => Ok(dumps),
@@ -67,9 +69,9 @@ pub fn record(
 fn take(
     replies: Replies<Progress>,
     open: &mut BTreeMap<String, Recording>,
-    dumps: &mut String,
+    dumps: &mut File,
     notes: &mut Vec<String>,
-) -> bool {
+) -> Result<bool> {
     let mut before = std::mem::take(open);
     let mut is_fetching = false;
     for (origin, progress) in replies.answers {
@@ -77,7 +79,7 @@ fn take(
         match progress {
             Progress::Waiting | Progress::Running => {}
             Progress::Piece { dump, is_last } => {
-                dumps.push_str(&dump);
+                dumps.write_all(dump.as_bytes()).context(UNWRITABLE)?;
                 if is_last {
                     continue;
                 }
@@ -99,7 +101,7 @@ fn take(
             None => notes.push(format!("{} has ended, and its trace is lost", recording.name)),
         }
     }
-    is_fetching
+    Ok(is_fetching)
 }
 
 fn name(origin: &Origin) -> String {

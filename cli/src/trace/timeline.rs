@@ -1,16 +1,11 @@
-//! Dumps and journals, merged by process. What several of them hold counts once; only `dropped` is summed.
+//! One process's dumps and journals, merged. What several of them hold counts once; only `dropped` is summed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use keel::observe::event::Event;
+use keel::observe::event::{Class, DURATION_FIELD, Event, Value};
 use keel::observe::origin::Origin;
 use keel::observe::reader::Part;
 use keel::observe::request_log::Record;
-
-#[derive(Default)]
-pub struct Timeline {
-    pub processes: Vec<Process>,
-}
 
 #[derive(Default)]
 pub struct Process {
@@ -29,77 +24,61 @@ pub struct Session {
     pub requests: Vec<(Record, Option<u64>)>,
 }
 
-impl Timeline {
-    pub fn add(&mut self, parts: Vec<Part>) {
-        for part in parts {
-            let process = self.process_of(part.origin);
-            process.dropped = process.dropped.saturating_add(part.dropped);
-            for event in &part.events {
-                let Some(id) = event.session_id() else { continue };
-                let Session { role, peer, device, .. } = process.sessions.entry(id).or_default();
-                for (known, field) in [(role, "role"), (peer, "peer"), (device, "device")] {
-                    *known = known.take().or_else(|| event.fields.get(field).map(ToString::to_string));
-                }
-            }
-            process.events.extend(part.events);
-            for batch in part.batches {
-                let session = process.sessions.entry(batch.requests.session).or_default();
-                session.role = Some(batch.requests.role);
-                session.peer = session.peer.take().or(batch.peer);
-                session
-                    .requests
-                    .extend(batch.requests.records.into_iter().map(|record| (record, batch.step)));
+impl Process {
+    pub fn add(&mut self, part: Part) {
+        self.dropped = self.dropped.saturating_add(part.dropped);
+        for event in &part.events {
+            let Some(id) = event.session_id() else { continue };
+            let Session { role, peer, device, .. } = self.sessions.entry(id).or_default();
+            for (known, field) in [(role, "role"), (peer, "peer"), (device, "device")] {
+                *known = known.take().or_else(|| event.fields.get(field).map(ToString::to_string));
             }
         }
-    }
-
-    /// Finds or adds a process. Only ranks tell apart containers with one host name and pid, and journals have no rank.
-    fn process_of(&mut self, origin: Origin) -> &mut Process {
-        let is_same = |Process { origin: known, .. }: &Process| {
-            (&known.host, known.pid) == (&origin.host, origin.pid)
-                && known.rank.zip(origin.rank).is_none_or(|(known, new)| known == new)
-        };
-        let at = self.processes.iter().position(is_same).unwrap_or_else(|| {
-            self.processes.push(Process::default());
-            self.processes.len() - 1
-        });
-        let process = &mut self.processes[at];
-        process.origin = Origin { rank: origin.rank.or(process.origin.rank), ..origin };
-        process
+        self.events.extend(part.events);
+        for batch in part.batches {
+            let session = self.sessions.entry(batch.requests.session).or_default();
+            session.role = Some(batch.requests.role);
+            session.peer = session.peer.take().or(batch.peer);
+            session.requests.extend(batch.requests.records.into_iter().map(|record| (record, batch.step)));
+        }
     }
 
     /// Puts everything in order, and removes the repeats.
     pub fn sort(&mut self) {
-        self.processes.sort_by_key(|Process { origin, .. }| {
-            (origin.rank.unwrap_or(u32::MAX), origin.host.clone(), origin.pid)
-        });
-        for process in &mut self.processes {
-            process.events.sort();
-            process.events.dedup();
-            for Session { requests, .. } in process.sessions.values_mut() {
-                // Of two that are the same, the one that knows its step stays.
-                requests.sort_by_key(|(record, step)| (record.posted_ns, record.sequence, step.is_none()));
-                requests.dedup_by_key(|(record, _)| (record.posted_ns, record.sequence));
-            }
+        self.events.sort();
+        self.events.dedup();
+        for Session { requests, .. } in self.sessions.values_mut() {
+            // Of two that are the same, the one that knows its step stays.
+            requests.sort_by_key(|(record, step)| (record.posted_ns, record.sequence, step.is_none()));
+            requests.dedup_by_key(|(record, _)| (record.posted_ns, record.sequence));
         }
-    }
-
-    /// Each process's rank, by the name that its peers know. `None` for a name that several have.
-    pub fn ranks(&self) -> HashMap<String, Option<u32>> {
-        let mut ranks = HashMap::new();
-        for process in &self.processes {
-            ranks.entry(process.name()).and_modify(|rank| *rank = None).or_insert(process.origin.rank);
-        }
-        ranks
     }
 }
 
-impl Process {
-    fn name(&self) -> String {
-        format!("{} pid {}", self.origin.host, self.origin.pid)
-    }
+/// A process as its peers name it.
+pub fn name_of(origin: &Origin) -> String {
+    format!("{} pid {}", origin.host, origin.pid)
+}
 
-    pub fn title(&self) -> String {
-        self.origin.rank.map_or_else(|| self.name(), |rank| format!("rank {rank} ({})", self.name()))
+pub fn title_of(origin: &Origin) -> String {
+    origin.rank.map_or_else(|| name_of(origin), |rank| format!("rank {rank} ({})", name_of(origin)))
+}
+
+pub fn count_in(event: &Event, field: &str) -> Option<u64> {
+    match event.fields.get(field) {
+        Some(&Value::Integer(count)) => u64::try_from(count).ok(),
+        _ => None,
     }
+}
+
+/// When an event began, if it has a duration.
+pub fn start_of(event: &Event) -> Option<u64> {
+    event.time_ns.checked_sub(count_in(event, DURATION_FIELD).filter(|_| event.class != Class::Step)?)
+}
+
+/// The earliest time in a part.
+pub fn first_ns(part: &Part) -> Option<u64> {
+    let records = part.batches.iter().flat_map(|batch| &batch.requests.records);
+    let events = part.events.iter().map(|event| start_of(event).unwrap_or(event.time_ns));
+    events.chain(records.map(|record| record.posted_ns.min(record.done_ns))).min()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use keel_rig::fabric::{B0, Fault};
 use keel_rig::{ENDLESS, Order, Rank, wait_until};
@@ -206,6 +206,35 @@ fn offline_times_keep_their_nanoseconds_and_a_journals_torn_end_is_left_out() {
     assert!(shown[1..].iter().map(|item| (item.start_ns, item.end_ns)).eq(times));
     let rows = [1, 2, 1].map(|row| format!("connection 3 to b pid 2: requests ({row})"));
     assert!(shown[1..].iter().map(|item| &item.track).eq(&rows));
+}
+
+/// Held at once, these events would take over 100 MiB.
+#[test]
+fn offline_many_dumps_need_few_descriptors_and_little_memory() {
+    const RANKS: usize = 100;
+    const EVENTS: usize = 1500;
+    let dir = TempDir::new().unwrap();
+    let event = |at| {
+        format!(r#"{{"time_ns":{at},"class":"application","type":"e","session":null,"fields":{{"a":1}}}}"#)
+    };
+    let events: String = (0..EVENTS).map(|at| event(at) + "\n").collect();
+    for rank in 0..RANKS {
+        let header = DUMP.replace(r#""lines":1"#, &format!(r#""rank":{rank},"lines":{EVENTS}"#));
+        fs::write(dir.path().join(format!("{rank}.events")), header + &events).unwrap();
+    }
+    let limited = r#"ulimit -n 16 && ulimit -d 32768 && cat 1*.events | "$0" trace --json -o /dev/null /dev/stdin *.events"#;
+    let run = Run::of(Command::new("sh").args(["-c", limited, env!("CARGO_BIN_EXE_keel")]).current_dir(&dir));
+    let summary = run.json();
+    let processes =
+        summary["processes"].as_array().unwrap().iter().map(|it| json!([it["rank"], it["events"]]));
+    assert!(processes.eq((0..RANKS).map(|rank| json!([rank, EVENTS]))), "{run:?}");
+}
+
+#[test]
+fn offline_a_restarted_container_is_another_process() {
+    let dump = |started| DUMP.replace(r#""lines":1"#, &format!(r#""started_ns":{started},"lines":0"#));
+    let (run, _dir) = merge(&[dump(1), dump(2), dump(1)].concat());
+    assert_eq!(run.out.matches("a pid 1").count(), 2, "{run:?}");
 }
 
 #[test]
