@@ -17,7 +17,7 @@ ARCH := $(shell uname -m)
 .PHONY: all build-packages
 .PHONY: cargo-test-programs test-with-cargo test-without-cargo
 .PHONY: build demo test test-cargo test-softverbs test-loader test-guest test-nvidia test-programs lint
-.PHONY: test-nccl demo-packages install uninstall dist test-install test-packages test-portability test-containers test-launchers
+.PHONY: test-nccl test-why demo-packages install uninstall dist test-install test-packages test-portability test-containers test-launchers
 # Tests that run side by side would fight for cores.
 .NOTPARALLEL:
 
@@ -75,6 +75,10 @@ test-cargo: test-programs
 test-nccl: test-programs
 	@testbed/install wheels
 	$(CARGO_TEST) --test jobs -- --test-threads 4
+
+test-why: test-programs
+	@testbed/install wheels
+	$(CARGO_TEST) --test jobs why:: -- --include-ignored --test-threads 2
 
 test-softverbs: test-programs
 	mpi-tests/run softverbs

@@ -4,13 +4,12 @@ use std::ops::Deref;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use keel::observe::saved_status::Saved;
+pub use keel::observe::saved_status::{FORMAT, FORMAT_VERSION as VERSION};
 pub use keel::observe::status::Connection;
 use keel::observe::status::Status;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-
-pub const FORMAT: &str = "keel-status";
-pub const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -25,6 +24,9 @@ pub struct Document {
     /// The processes that exist and gave no answer.
     pub stopped: Vec<Silent>,
     pub forbidden: Vec<Forbidden>,
+    /// Only if a process wrote this itself, during a long wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub saved: Option<Saved>,
 }
 
 /// A process as the tool sees it, from outside any container.
@@ -82,7 +84,6 @@ pub struct Forbidden {
 }
 
 impl Document {
-    #[cfg(test)]
     pub fn of(status: Status) -> Self {
         Self { processes: vec![Answered { status, ..Answered::default() }], ..Self::default() }
     }

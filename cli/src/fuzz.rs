@@ -30,6 +30,9 @@ fn files(input: &[u8]) {
     if document::parse_versioned::<Document>(input, document::FORMAT, document::VERSION).is_ok() {
         let (_file, path) = file_of(input);
         run(&["status", "--all", &path]);
+    }
+    if input.windows(5).any(|word| word == b"keel-") {
+        let (_file, path) = file_of(input);
         run(&["why", "--all", &path]);
     }
     if keel::observe::history::History::parse(input).is_ok() {

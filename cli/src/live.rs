@@ -66,7 +66,7 @@ impl Selection {
         processes.sort_by_key(|process| process.rank.unwrap_or(u32::MAX));
         let host = keel::observe::origin::Origin::here().host;
         let (format, version) = (document::FORMAT.into(), document::VERSION);
-        Ok(Document { format, version, host, time_ns, processes, stopped, forbidden })
+        Ok(Document { format, version, host, time_ns, processes, stopped, forbidden, saved: None })
     }
 
     pub fn ask_all<T: DeserializeOwned + Send>(

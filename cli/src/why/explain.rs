@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use super::degraded::Trouble;
+use super::flows::Flows;
 use super::ports::{FaultSite, Link};
 use super::process_index::{NS_PER_MS, ProcessIndex, Who};
 use super::root::{HeldUp, Kind, PortName, Root};
@@ -9,7 +11,7 @@ use super::slow::SlowRail;
 use super::wait_edges::{Reason, WaitEdge};
 use super::wait_graph::{EndingKind, Node, WaitGraph};
 use crate::output::abridged;
-use crate::units::{millis, rate};
+use crate::units::{millis, plural, rate};
 
 const MAX_EVIDENCE: usize = 6;
 const MAX_NAMES: usize = 8;
@@ -17,6 +19,7 @@ const MAX_NAMES: usize = 8;
 pub struct Explainer<'a> {
     pub index: &'a ProcessIndex<'a>,
     pub waits: &'a WaitGraph<'a>,
+    pub flows: &'a Flows<'a>,
     /// The hosts that have a document.
     pub hosts: HashSet<&'a str>,
 }
@@ -29,10 +32,12 @@ impl Explainer<'_> {
             Node::Fabric(site) => self.path_down(site, incoming),
             Node::Unseen { .. } | Node::Unreachable { .. } => self.host(kind, incoming),
             Node::Process if kind == Kind::Deadlock => self.deadlock(nodes),
+            Node::Process if kind == Kind::NeverPosted => self.never_posted(nodes),
             Node::Process => self.process(kind, node),
         };
         let (mut listed, cycle) = (HashSet::new(), nodes.iter().collect::<HashSet<_>>());
-        let edges = nodes
+        let with_mates = if kind == Kind::NeverPosted { self.with_mates(nodes) } else { nodes.to_vec() };
+        let edges = with_mates
             .iter()
             .flat_map(|&node| &self.waits.incoming[node])
             .filter(|it| kind != Kind::Deadlock || cycle.contains(&it.waiter))
@@ -70,8 +75,31 @@ impl Explainer<'_> {
         Root { held_up: users.into_iter().map(held_up).collect(), ..root }
     }
 
+    pub fn degraded_root(&self, site: FaultSite, trouble: &Trouble) -> Root {
+        let mut root = self.root_at(Kind::Degraded, site, &[&trouble.reported[..], &trouble.left].concat());
+        root.reason = trouble.reasons.first().map(|&(_, reason)| reason);
+        root.summary.extend(root.reason.map(|reason| format!(": {reason}")));
+        root.evidence.push(match trouble.connections.len() {
+            0 => "No connection has had to leave it".to_owned(),
+            count => {
+                format!("It has displaced {}, which may be slower meanwhile", plural(count, "connection"))
+            }
+        });
+        root.remedy = match site {
+            FaultSite::Between(..) => {
+                "Neither NIC is known to be at fault. Check the switches and cables on the route between them."
+            }
+            _ => "The trouble is this NIC's own. Unless it was drained on purpose, check its cable and its switch port.",
+        }
+        .to_owned();
+        root.remedy += " Connections return by themselves once it is well.";
+        let users = self.sorted_by_rank(trouble.left.iter().flat_map(|link| link.processes));
+        let held_up = |who| HeldUp { who, behind: None, reason: Reason::Displaced, for_ms: None };
+        Root { held_up: users.into_iter().map(held_up).collect(), ..root }
+    }
+
     fn process(&self, kind: Kind, node: usize) -> Root {
-        let (entry, incoming) = (&self.index[node], &self.waits.incoming[node]);
+        let entry = &self.index[node];
         let (who, mut root) = (&entry.who, Root::new(kind, vec![entry.who.clone()]));
         let (host, look) = (who.host(), format!("Look in the log of {}", who.name));
         let (state, remedy) = match kind {
@@ -111,27 +139,70 @@ impl Explainer<'_> {
                     ("is stopped".to_owned(), remedy)
                 }
             }
-            Kind::Outdated => (
+            _ => (
                 "is waited for, but its status was taken too early to say why".to_owned(),
                 format!(
                     "Run `keel status --json` on {host} again. If its file is new, check that host's clock."
                 ),
             ),
-            _ => {
-                let posts = [(Reason::Credit, "receive"), (Reason::Data, "send")].into_iter();
-                let unposted = posts.filter(|(reason, _)| incoming.iter().any(|it| it.reason == *reason));
-                root.unposted = unposted.map(|(_, what)| what).collect();
-                root.evidence.push(format!("{who} answers, and waits for no other rank on the network"));
-                root.evidence.extend(self.steps(node));
-                let remedy = format!(
-                    "Look at the stack and log of {} (`py-spy dump`, `gdb -p`). It is late for the collective or has \
-                     skipped it, its GPU hangs, or it waits for a rank on its own host, which Keel cannot see.",
-                    who.name
-                );
-                (format!("has not posted a {}", root.unposted.join(" or a ")), remedy)
-            }
         };
         Root { summary: format!("{who:#} {state}"), remedy, ..root }
+    }
+
+    fn never_posted(&self, nodes: &[usize]) -> Root {
+        let mut root = Root::new(Kind::NeverPosted, self.sorted_by_rank(nodes.iter().copied()));
+        let incoming = || nodes.iter().flat_map(|&node| &self.waits.incoming[node]);
+        let lacks = |reason| incoming().any(|edge| edge.reason == reason);
+        root.unposted.extend(lacks(Reason::Credit).then_some("receive"));
+        root.unposted.extend((lacks(Reason::Data) || root.unposted.is_empty()).then_some("send"));
+        let unposted = root.unposted.join(" or a ");
+        let own_wait = |&node: &usize| {
+            let edges =
+                self.waits.successors[node].iter().filter_map(|&to| self.waits.longest_edge.get(&(node, to)));
+            edges.max_by_key(|edge| edge.ms)
+        };
+        let (who, whose) = match &root.processes[..] {
+            [who] => (format!("{who:#}"), who.name.clone()),
+            several => {
+                root.evidence.push("The network shows no difference between these ranks, which may wait for each other over NVLink".into());
+                (format!("at least one of {}", names(several)), "each".into())
+            }
+        };
+        root.summary = format!("{who} has not posted a {unposted}");
+        root.remedy = format!(
+            "Look at the stack and log of {whose} (`py-spy dump`, `gdb -p`), and at its GPU (`nvidia-smi`, `dmesg`). "
+        );
+        if let Some(edge) = nodes.iter().find_map(own_wait) {
+            let (waiter, peer) = (self.who(edge.waiter), self.who(edge.peer));
+            root.evidence.push(format!(
+                "{waiter} seems to wait for {peer}, but NCCL posts receives before the kernel runs, and this GPU is the furthest behind"
+            ));
+            root.remedy += &format!(
+                "Its GPU hangs or is slow, or it waits for a rank on its own host. If it is in another NCCL call than \
+                 {peer}, the two disagree on the order of their calls."
+            );
+        } else {
+            root.evidence.extend((nodes.len() == 1).then(|| {
+                format!("{} answers, and waits for no other rank on the network", root.processes[0])
+            }));
+            root.remedy += "It is late for the collective or has skipped it, its GPU hangs, or it waits for a rank on its own \
+                            host, which Keel cannot see.";
+        }
+        root.evidence.extend(nodes.iter().find_map(|&node| self.steps(node)));
+        root
+    }
+
+    /// These processes, and then the others of their hosts if a ring or a tree passes through them all.
+    fn with_mates(&self, nodes: &[usize]) -> Vec<usize> {
+        let mates = nodes.iter().flat_map(|&node| {
+            self.waits.successors[node].iter().filter(move |&&to| self.are_mates(node, to))
+        });
+        let mut seen = HashSet::new();
+        nodes.iter().chain(mates).copied().filter(|&node| seen.insert(node)).collect()
+    }
+
+    fn are_mates(&self, one: usize, other: usize) -> bool {
+        self.flows.host_of.get(one).is_some_and(|host| self.flows.host_of.get(other) == Some(host))
     }
 
     fn steps(&self, node: usize) -> Option<String> {
@@ -143,9 +214,9 @@ impl Explainer<'_> {
 
     fn deadlock(&self, nodes: &[usize]) -> Root {
         let root = Root::new(Kind::Deadlock, self.sorted_by_rank(nodes.iter().copied()));
-        let remedy = "If another root is listed, fix that first: these ranks may only wait for it over NVLink or shared \
-                      memory, which Keel cannot see. Otherwise they disagree on the order, kind or size of their calls. \
-                      Compare their stacks, or their last collectives under NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=COLL.";
+        let remedy = "If another root is listed, fix that first. Otherwise they disagree on the order, kind or size of \
+                      their calls: compare their stacks, or their last collectives under NCCL_DEBUG=INFO \
+                      NCCL_DEBUG_SUBSYS=COLL. If those agree, a GPU hangs with a later receive already queued.";
         let summary = format!("{} wait for each other", names(&root.processes));
         Root { summary, remedy: remedy.to_owned(), ..root }
     }
@@ -258,10 +329,11 @@ impl Explainer<'_> {
 
     fn held_up(&self, pair: (usize, usize)) -> HeldUp {
         let edge = self.waits.longest_edge.get(&pair);
+        let unseen = if self.waits.endings[pair.0].is_some() { Reason::KnockOn } else { Reason::SameHost };
         HeldUp {
             who: self.who(pair.0).clone(),
             behind: edge.map(|edge| self.who(edge.peer).clone()),
-            reason: edge.map_or(Reason::KnockOn, |edge| edge.reason),
+            reason: edge.map_or(unseen, |edge| edge.reason),
             for_ms: edge.map(|edge| edge.ms),
         }
     }

@@ -23,6 +23,22 @@ pub fn breadth_first(successors: &Successors, starts: &[usize], seen: &mut [bool
     found
 }
 
+/// A number for each of `count` nodes, which is the same for those that `links` join.
+pub fn components(count: usize, links: impl Iterator<Item = [usize; 2]>) -> Vec<usize> {
+    let (mut neighbours, mut seen, mut numbers) =
+        (vec![Vec::new(); count], vec![false; count], vec![0; count]);
+    for [one, other] in links {
+        neighbours[one].push(other);
+        neighbours[other].push(one);
+    }
+    for start in 0..count {
+        breadth_first(&neighbours, &[start], &mut seen)
+            .into_iter()
+            .for_each(|(node, _)| numbers[node] = start);
+    }
+    numbers
+}
+
 /// The strongly connected components that `starts` lead to and that nothing leads out of, by Kosaraju's algorithm.
 pub fn sink_components(successors: &Successors, starts: &[usize]) -> Vec<Vec<usize>> {
     let (mut reached, mut finished) = (vec![false; successors.len()], Vec::new());

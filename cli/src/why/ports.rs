@@ -71,7 +71,7 @@ impl<'a> Link<'a> {
         })
     }
 
-    fn new(index: &ProcessIndex, processes: [usize; 2], nics: [&'a str; 2]) -> Self {
+    pub fn new(index: &ProcessIndex, processes: [usize; 2], nics: [&'a str; 2]) -> Self {
         let ports = [0, 1].map(|end| Port { host_id: index[processes[end]].host_id, nic: nics[end] });
         Self { processes, ports, down: None }
     }

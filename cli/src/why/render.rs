@@ -26,7 +26,7 @@ pub fn text(verdict: &Verdict, max: usize) -> String {
 }
 
 fn root(root: &Root, max: usize) -> String {
-    let tone = if root.kind == Kind::SlowRail { Tone::Warning } else { Tone::Bad };
+    let tone = if root.kind >= Kind::SlowRail { Tone::Warning } else { Tone::Bad };
     let mut text = format!("{}: {}\n", paint(title(root.kind), tone), paint(&root.summary, Tone::Strong));
     text.extend(root.evidence.iter().map(|line| format!("  - {}\n", printable(line))));
     text += &format!("  Remedy: {}\n", printable(&root.remedy));
@@ -55,6 +55,7 @@ fn title(kind: Kind) -> &'static str {
         Kind::NotSeen => "Not seen",
         Kind::Outdated => "Outdated",
         Kind::SlowRail => "Slow rail",
+        Kind::Degraded => "Degraded",
     }
 }
 
@@ -72,6 +73,8 @@ fn row(held: &HeldUp) -> [String; 4] {
         Reason::OwnFailure => format!("failed with {peer}"),
         Reason::KnockOn => "ended after it".to_owned(),
         Reason::Slow => "uses it".to_owned(),
+        Reason::SameHost => "waits within its host".to_owned(),
+        Reason::Displaced => "has left it".to_owned(),
     };
     let rank = held.who.rank.map_or("-".to_owned(), |rank| format!("rank {rank}"));
     [rank, held.who.name.clone(), how, held.for_ms.map_or("-".to_owned(), millis)]

@@ -6,10 +6,12 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::explain::Explainer;
+use super::flows::Flows;
+use super::laggards::Laggards;
 use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use super::root::{Kind, Root};
 use super::wait_graph::{EndingKind, Node, WaitGraph};
-use super::{graph, slow, wait_edges};
+use super::{degraded, graph, slow, wait_edges};
 use crate::document::Document;
 use crate::units::{millis, plural};
 
@@ -42,14 +44,25 @@ pub struct Verdict {
 
 pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
     let index = ProcessIndex::of(documents, thresholds.stuck_ms);
-    let edges = wait_edges::collect(&index, thresholds.followed_ms());
-    let waits = WaitGraph::of(&index, &edges, thresholds.stuck_ms);
+    let flows = Flows::of(&index, thresholds.followed_ms());
+    let edges = wait_edges::collect(&index, &flows, thresholds.followed_ms());
+    let mut waits = WaitGraph::of(&index, &edges, thresholds.stuck_ms);
+    flows.in_collectives().for_each(|host| waits.join(host));
+    let laggards = Laggards::new(&index, &flows);
     let hosts = documents.iter().map(|it| it.host.as_str()).collect();
-    let explainer = Explainer { index: &index, waits: &waits, hosts };
+    let explainer = Explainer { index: &index, waits: &waits, flows: &flows, hosts };
 
     let mut ends: Vec<_> = graph::sink_components(&waits.successors, &waits.suspects)
         .into_iter()
         .map(|group| classify(&explainer, group, thresholds))
+        .flat_map(|(kind, nodes)| {
+            let culprits = if kind == Kind::Deadlock { laggards.among(&nodes) } else { Vec::new() };
+            let late = |ranks: Vec<usize>| match ranks.len() {
+                1 => classify(&explainer, ranks, thresholds),
+                _ => (Kind::NeverPosted, ranks),
+            };
+            if culprits.is_empty() { vec![(kind, nodes)] } else { culprits.into_iter().map(late).collect() }
+        })
         .collect();
     ends.sort_by_cached_key(|(kind, nodes)| {
         let edges = nodes.iter().flat_map(|&node| &waits.incoming[node]);
@@ -63,11 +76,19 @@ pub fn judge(documents: &[Document], thresholds: Thresholds) -> Verdict {
         let mut listed: HashSet<_> = behind.iter().map(|&(waiter, _)| waiter).collect();
         let direct = nodes.iter().flat_map(|&node| waiters[node].iter().map(move |&waiter| (waiter, node)));
         behind.splice(0..0, direct.filter(|&(waiter, _)| listed.insert(waiter)).collect::<Vec<_>>());
-        behind.retain(|(waiter, target)| waiter != target);
+        let culprits: HashSet<_> = nodes.iter().collect();
+        behind.retain(|(waiter, _)| !culprits.contains(waiter));
         roots.push(explainer.root(kind, &nodes, &behind));
     }
     let slow = slow::find(&index, thresholds.stuck_ms, thresholds.slow_factor);
     roots.extend(slow.iter().map(|(&site, rails)| explainer.slow_root(site, rails)));
+    // A port that stops the job is named already.
+    let down: HashSet<_> = (waits.nodes.iter())
+        .flat_map(|node| if let Node::Fabric(site) = node { site.ports() } else { Vec::new() })
+        .collect();
+    let mut degraded = degraded::find(&index);
+    degraded.retain(|site, _| roots.is_empty() || !site.ports().iter().any(|port| down.contains(port)));
+    roots.extend(degraded.iter().map(|(&site, trouble)| explainer.degraded_root(site, trouble)));
 
     let sessions = || index.entries.iter().filter_map(|entry| entry.status).flat_map(|it| &it.sessions);
     let seen = index.entries.iter().filter(|entry| entry.status.is_some() || entry.silent.is_some());

@@ -6,6 +6,7 @@ use keel::error::{Cause, End};
 use keel::observe::status::Status;
 use serde::Serialize;
 
+use super::flows::Flows;
 use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use crate::describe::is_sender;
 use crate::document::Connection;
@@ -28,10 +29,12 @@ pub enum Reason {
     PeerFailed,
     PeerClosed,
     OwnFailure,
-    /// This and `Slow` only say why a process is held up. No edge has them.
+    /// This and the following only say why a process is held up. No edge has them.
     #[serde(rename = "echo")]
     KnockOn,
     Slow,
+    SameHost,
+    Displaced,
 }
 
 impl Reason {
@@ -54,6 +57,7 @@ impl Reason {
     }
 }
 
+#[derive(Clone, Copy)]
 pub struct WaitEdge<'a> {
     pub waiter: usize,
     pub peer: usize,
@@ -75,7 +79,7 @@ struct Endpoint<'a> {
 }
 
 /// Collects the edges. Waits shorter than `min_ms` are normal, and are left out.
-pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
+pub fn collect<'a>(index: &ProcessIndex<'a>, flows: &Flows, min_ms: u64) -> Vec<WaitEdge<'a>> {
     let mut ends = Vec::new();
     for (own, entry) in index.entries.iter().enumerate() {
         let Some(process) = entry.status else { continue };
@@ -100,7 +104,14 @@ pub fn collect<'a>(index: &ProcessIndex<'a>, min_ms: u64) -> Vec<WaitEdge<'a>> {
         let since_ns = process.time_ns.saturating_sub(ms.saturating_mul(NS_PER_MS));
         Some(WaitEdge { waiter, peer, session, other_end: other.map(|it| it.session), reason, since_ns, ms })
     };
-    ends.into_iter().filter_map(edge_of).collect()
+    // The data may be due from another GPU than that of the process which is to send it.
+    let to_senders = |edge: WaitEdge<'a>| match flows.at(edge.waiter, edge.session) {
+        Some(flow) if edge.reason == Reason::Data && !flow.senders.is_empty() => {
+            flow.senders.iter().map(|&peer| WaitEdge { peer, ..edge }).collect()
+        }
+        _ => vec![edge],
+    };
+    ends.into_iter().filter_map(edge_of).flat_map(to_senders).collect()
 }
 
 fn ending(session: &Connection) -> Option<Reason> {
@@ -146,10 +157,14 @@ fn wait(Endpoint { process, session, .. }: Endpoint, other: Option<Endpoint>, pe
         // The connection has moved on since this end was looked at.
         return None;
     }
+    let is_shared = |end: &Connection| end.receives.as_ref().is_some_and(|receives| receives.tags.len() > 1);
     match (own, other.waiting_for.as_deref()) {
         (Reason::Path, _) | (_, Some("path")) => Some(Reason::Path),
         // The sender has posted, and has an edge of its own if the network is at fault.
         (Reason::Data, Some("wire")) => (other.waiting_ms >= session.waiting_ms / 2).then_some(Reason::Path),
+        // A receive is for several GPUs. Those that have filled their part wait for the one that has not.
+        (Reason::Credit, Some("data")) if is_shared(other) => None,
+        (Reason::Data, Some("credit")) if is_shared(session) => Some(own),
         // The receiver has receives open, but none that the send could use.
         (Reason::Data, Some("credit")) => None,
         _ => Some(own),

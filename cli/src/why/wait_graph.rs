@@ -108,6 +108,14 @@ impl<'a> WaitGraph<'a> {
         waits
     }
 
+    /// Has processes that may wait for each other over NVLink lead to each other, unless they have ended.
+    pub fn join(&mut self, processes: &[usize]) {
+        let living: Vec<_> = processes.iter().copied().filter(|&node| self.endings[node].is_none()).collect();
+        for &node in &living {
+            self.successors[node].extend(living.iter().filter(|&&other| other != node));
+        }
+    }
+
     fn add(&mut self, edge: &'a WaitEdge<'a>, target: usize, stuck_ms: u64) {
         self.incoming[target].push(edge);
         if !edge.reason.is_wait() || edge.ms >= stuck_ms {

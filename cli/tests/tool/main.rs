@@ -18,5 +18,6 @@ mod status;
 mod top;
 mod trace;
 mod why;
+mod why_afterwards;
 
 keel_rig::entry_point!();

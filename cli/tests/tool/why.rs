@@ -14,6 +14,7 @@ use crate::harness::{Job, Run, keel, ring};
 
 const STUCK: i32 = 3;
 const ONLY_SLOW: i32 = 4;
+const ONLY_DEGRADED: i32 = 5;
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SLOW: Fault = Fault::Slow { bytes_per_second: 100_000 };
 /// The messages after which the streams pause, with no request open.
@@ -24,7 +25,7 @@ fn each(list: &Value, field: &str) -> Vec<Value> {
 }
 
 /// Each root's kind, its ranks, and the ranks that it holds up.
-fn roots(run: &Run) -> Value {
+pub fn roots(run: &Run) -> Value {
     let brief = |root: &Value| {
         let mut held_up = each(&root["held_up"], "rank");
         held_up.sort_by_key(Value::as_u64);
@@ -253,6 +254,33 @@ fn a_slow_member_of_a_fused_device_is_named_on_softverbs() {
     expect_busy_health(&job);
     job.inject(B1, SLOW);
     expect_slow(&job, B1, &[A0, B0]);
+}
+
+#[test]
+fn a_job_on_a_standby_is_degraded_by_a_nic_or_by_a_route_on_softverbs() {
+    let job = Job::new();
+    let ranks = crate::degraded::pair(&job, &[]);
+    let _stream = ranks[0].stream_to(&ranks[1]);
+    let look = || job.keel(&["why", "--json", "--after", "20"]);
+    for (fault, reason, at_fault, nics) in [
+        (Fault::Cable, "port_down", vec![1], vec![B0]),
+        (Fault::BlackHole, "path_failed", vec![0, 1], vec![A0, B0]),
+    ] {
+        job.inject(B0, fault);
+        let is_named = |run: &Run| {
+            roots(run) == json!([["degraded", at_fault, [0, 1]]])
+                && run.json()["roots"][0]["reason"] == reason
+        };
+        let run = eventually(look, is_named);
+        assert_eq!(json!(each(&run.json()["roots"][0]["ports"], "nic")), json!(job.names(&nics)));
+        assert_eq!(run.status, Some(ONLY_DEGRADED));
+        eventually(|| from_files(&job, None), is_named);
+        let text = job.keel(&["why", "--after", "20"]).out;
+        assert!(text.starts_with("Degraded: ") && text.contains(&reason.replace('_', " ")), "{text}");
+        println!("{text}");
+        job.repair(B0, fault);
+        eventually(look, |run| run.status == Some(0));
+    }
 }
 
 #[test]

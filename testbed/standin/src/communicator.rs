@@ -119,6 +119,30 @@ impl Communicator {
         self.check_output(count * self.ranks, expected).context("all-to-all")
     }
 
+    pub fn start_send(&mut self, peer: c_int, count: usize) -> Result<()> {
+        ensure!(4 * count <= BUFFER_BYTES, "the input holds {BUFFER_BYTES} bytes");
+        ncclSend(self.input, 4 * count, INT8, peer, self.handle, self.stream)
+    }
+
+    pub fn start_recv(&mut self, peer: c_int, count: usize) -> Result<()> {
+        ensure!(4 * count <= BUFFER_BYTES, "the output holds {BUFFER_BYTES} bytes");
+        ncclRecv(self.output, 4 * count, INT8, peer, self.handle, self.stream)
+    }
+
+    /// Waits for all that was started, and checks no word.
+    pub fn finish(&self) -> Result<()> {
+        self.check_output(0, |_| 0)
+    }
+
+    /// Has its later operations wait for those that `other` has started, as on one stream.
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        let mut event = 0;
+        cudaEventCreate(&mut event)?;
+        cudaEventRecord(event, other.stream)?;
+        cudaStreamWaitEvent(self.stream, event)?;
+        cudaEventDestroy(event)
+    }
+
     /// A word of a rank's input. It depends on the rank, the round and its place, so stale and misplaced data show.
     fn word(&self, rank: usize, index: usize) -> u32 {
         let place = (index as u32 + 1).wrapping_add(self.round.wrapping_mul(0x0100_0193));

@@ -92,6 +92,11 @@ functions! {
     fn cudaStreamDestroy(stream: Handle);
     fn cudaStreamQuery(stream: Handle);
     fn cudaStreamSynchronize(stream: Handle);
+    fn cudaEventCreate(event: &mut Handle);
+    fn cudaEventRecord(event: Handle, stream: Handle);
+    fn cudaStreamWaitEvent(stream: Handle, event: Handle);
+    fn cudaEventDestroy(event: Handle);
+    fn keel_standin_stall(ms: u64, after_rounds: u32);
 }
 
 /// NCCL's name for an error and its last warning, which is all that PyTorch shows.

@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use std::{fs, iter, ptr, thread};
 use anyhow::{Context, Result, anyhow, ensure};
 use keel_rig::census::{Baseline, Usage, VerbsObjects, check_leaks};
 use nix::sys::signal::{Signal, raise};
+use socket2::{Protocol, SockFilter, SockRef};
 use softverbs_control::{Fabric, Softverbs, Topology};
 
 use crate::communicator::Communicator;
@@ -88,6 +90,11 @@ impl Rank<'_> {
             }
             Step::Destroy => self.take_newest()?.close(ncclCommDestroy)?,
             Step::Abort => self.take_newest()?.close(ncclCommAbort)?,
+            Step::Swap => {
+                let (newest, before) = (self.take_newest()?, self.take_newest()?);
+                before.follow(&newest)?;
+                self.communicators.extend([newest, before]);
+            }
             Step::Register => self.newest()?.register()?,
             Step::Deregister => self.newest()?.deregister()?,
 
@@ -104,6 +111,9 @@ impl Rank<'_> {
             }
             Step::Start { count } => self.newest()?.start_all_reduce(count)?,
             Step::Finish => self.newest()?.finish_all_reduce()?,
+            Step::Send { peer, count } => self.newest()?.start_send(peer, count)?,
+            Step::Recv { peer, count } => self.newest()?.start_recv(peer, count)?,
+            Step::Wait => self.newest()?.finish()?,
             Step::UntilError { count } => {
                 let error = self.newest()?.all_reduce_until_error(count)?;
                 self.say(format_args!("error: {error}"));
@@ -115,11 +125,15 @@ impl Rank<'_> {
 
             Step::Barrier => self.rendezvous.barrier(self.options.ranks())?,
             Step::Sleep { ms } => thread::sleep(Duration::from_millis(ms)),
+            Step::StallGpu { ms, rounds } => keel_standin_stall(ms, rounds)?,
             Step::Kill { after_ms: 0 } => raise(Signal::SIGKILL)?,
             Step::Kill { after_ms } => drop(thread::spawn(move || {
                 thread::sleep(Duration::from_millis(after_ms));
                 raise(Signal::SIGKILL)
             })),
+            Step::Stop => raise(Signal::SIGSTOP)?,
+            Step::DropTcp => drop_tcp()?,
+            Step::LinkRate { ref device, bytes_per_s } => fabric()?.link(device).set_rate(Some(bytes_per_s)),
             Step::LinkDown { ref device } => fabric()?.link(device).down(),
             Step::LinkUp { ref device } => fabric()?.link(device).up(),
             Step::FailWork { nth, status } => Softverbs::load().fail_work(nth, status),
@@ -264,6 +278,19 @@ fn proxy_time() -> Result<Duration> {
     }
     ensure!(!times.is_empty(), "no thread is called NCCL Progress; set NCCL_SET_THREAD_NAME=1");
     Ok(times.into_iter().sum())
+}
+
+fn drop_tcp() -> Result<()> {
+    let accept_nothing = [SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0)];
+    for entry in fs::read_dir("/proc/self/fd")? {
+        // SAFETY: a descriptor that another thread closes meanwhile only makes a call fail.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(entry?.file_name().to_string_lossy().parse()?) };
+        let socket = SockRef::from(&descriptor);
+        if socket.protocol().is_ok_and(|protocol| protocol == Some(Protocol::TCP)) {
+            socket.attach_filter(&accept_nothing)?;
+        }
+    }
+    Ok(())
 }
 
 fn fabric() -> Result<Fabric> {

@@ -24,6 +24,8 @@ pub enum Step {
     Destroy,
     /// ncclCommAbort
     Abort,
+    /// Makes the communicator before the newest the newest. What follows waits for the other's stream
+    Swap,
     /// Registers the input and the output
     Register,
     /// Undoes that. Destroying a communicator first can crash NCCL
@@ -55,6 +57,12 @@ pub enum Step {
     Start { count: usize },
     /// Waits for that, and checks it
     Finish,
+    /// Starts a send, and leaves it open
+    Send { peer: i32, count: usize },
+    /// Starts a receive, and leaves it open
+    Recv { peer: i32, count: usize },
+    /// Waits for those
+    Wait,
     /// All-reduces until NCCL has an error, and prints ncclGetLastError
     UntilError { count: usize },
 
@@ -69,15 +77,27 @@ pub enum Step {
     Barrier,
     /// Sleeps
     Sleep { ms: u64 },
+    /// Stalls the GPU in its next kernel, after some rounds of work
+    StallGpu {
+        ms: u64,
+        #[arg(default_value_t = 0)]
+        rounds: u32,
+    },
     /// Dies of SIGKILL, at once or later. That does not fail the job
     Kill {
         #[arg(default_value_t = 0)]
         after_ms: u64,
     },
+    /// Stops itself with SIGSTOP
+    Stop,
+    /// Has its TCP sockets drop all that comes, as if its host had crashed
+    DropTcp,
     /// Takes a port of softverbs down, on every host
     LinkDown { device: String },
     /// Brings it up again
     LinkUp { device: String },
+    /// Limits its rate
+    LinkRate { device: String, bytes_per_s: u64 },
     /// Ends the NTH work request from now with an ibv_wc_status, on softverbs
     FailWork { nth: u64, status: u32 },
     /// Runs a shell command, which must succeed

@@ -1,10 +1,17 @@
 //! Runs `keel-job`.
 
 use std::env;
+use std::fs::{self, File};
 use std::io::{Read, pipe};
-use std::process::Command;
+use std::path::Path;
+use std::process::{Child, Command};
 
 use keel_driver::build_dir;
+use keel_rig::wait_until;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use tempfile::TempDir;
 
 /// Small buffers make short operations wrap their rings. Sends and receives use LL over the network only if asked.
 const SETTINGS: [(&str, &str); 3] =
@@ -26,6 +33,13 @@ pub struct Outcome {
     pub output: String,
 }
 
+/// A job in the background, with a directory for its sockets and files. Dropping it kills it.
+pub struct Running {
+    launcher: Child,
+    dir: TempDir,
+    steps: String,
+}
+
 impl Job {
     /// `options` are those of `keel-job`, separated by spaces.
     pub fn new(options: &str) -> Self {
@@ -44,9 +58,7 @@ impl Job {
         self
     }
 
-    /// `net` is `keel`, `IB` or `Socket`.
-    pub fn run(&self, net: &str, steps: &str) -> Outcome {
-        let (mut reader, writer) = pipe().unwrap();
+    fn command(&self, net: &str, steps: &str) -> Command {
         let mut command = Command::new(build_dir().join("keel-job"));
         for (name, _) in
             env::vars().filter(|(name, _)| name.starts_with("NCCL_") || name.starts_with("SOFTVERBS_"))
@@ -55,6 +67,26 @@ impl Job {
         }
         command.envs(self.variables.iter().cloned());
         command.args(self.options.split_whitespace()).args(["--net", net]).args(steps.split_whitespace());
+        command
+    }
+
+    /// Starts it on Keel, and returns once it has passed a barrier.
+    pub fn start(&self, steps: &str) -> Running {
+        let (dir, mut command) = (TempDir::new().unwrap(), self.command("keel", steps));
+        let log = File::create(dir.path().join("log")).unwrap();
+        command.env("NCCL_KEEL_QUERY_DIR", dir.path()).stdout(log.try_clone().unwrap()).stderr(log);
+        let steps = format!("{:?} {} {steps}", self.variables, self.options);
+        let mut job = Running { launcher: command.spawn().unwrap(), dir, steps };
+        while !job.output().contains("barrier: done") {
+            assert!(job.launcher.try_wait().unwrap().is_none(), "it has ended:\n{}", job.output());
+            std::thread::sleep(std::time::Duration::from_millis(20));
+        }
+        job
+    }
+
+    /// `net` is `keel`, `IB` or `Socket`.
+    pub fn run(&self, net: &str, steps: &str) -> Outcome {
+        let ((mut reader, writer), mut command) = (pipe().unwrap(), self.command(net, steps));
         let mut child = command.stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
         drop(command);
         let mut bytes = Vec::new();
@@ -76,6 +108,45 @@ impl Job {
         let outcome = self.run("keel", steps);
         outcome.assert_passed().assert_lacks("NCCL WARN");
         outcome
+    }
+}
+
+impl Running {
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    pub fn output(&self) -> String {
+        format!("{}\n{}", self.steps, String::from_utf8_lossy(&fs::read(self.dir().join("log")).unwrap()))
+    }
+
+    /// What `keel status --json` says of all its hosts.
+    pub fn status(&self) -> Value {
+        let mut keel = Command::new(build_dir().join("keel"));
+        serde_json::from_slice(
+            &keel.args(["status", "--json", "--dir"]).arg(self.dir()).output().unwrap().stdout,
+        )
+        .unwrap()
+    }
+
+    /// Signals the ranks, as `scancel` does. The launcher then cleans up.
+    pub fn kill(&mut self) {
+        let mut maps = String::new();
+        let status = self.status();
+        let pids =
+            || status["processes"].as_array().into_iter().flatten().filter_map(|it| it["pid"].as_i64());
+        maps.extend(pids().filter_map(|pid| fs::read_to_string(format!("/proc/{pid}/maps")).ok()));
+        pids().for_each(|pid| _ = kill(Pid::from_raw(pid as i32), Signal::SIGTERM));
+        wait_until("the job's end", || self.launcher.try_wait().unwrap().is_some());
+        // A killed NCCL leaves its shared memory behind.
+        let files = maps.split_whitespace().filter(|path| path.starts_with("/dev/shm/nccl-"));
+        files.for_each(|path| _ = fs::remove_file(path));
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.kill();
     }
 }
 

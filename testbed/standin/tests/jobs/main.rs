@@ -11,3 +11,4 @@ mod rccl;
 mod releases;
 mod settings;
 mod topology;
+mod why;

@@ -11,11 +11,14 @@ mod protocol;
 mod view;
 mod work;
 
+use std::ffi::c_int;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Acquire;
 use std::thread;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use self::channel::Channel;
 pub use self::layout::Release;
@@ -26,6 +29,16 @@ const IDLE_YIELDS: u32 = 20;
 const IDLE_SLEEP: Duration = Duration::from_micros(50);
 
 static RELEASE: OnceLock<Release> = OnceLock::new();
+
+/// For the next kernel: after how many rounds of progress it stops, and for how long.
+static STALL: Mutex<Option<(u32, Duration)>> = Mutex::new(None);
+
+/// Has the next kernel stall, as on a GPU that is slow or hangs. NCCL's proxy carries on.
+#[unsafe(no_mangle)]
+extern "C" fn keel_standin_stall(ms: u64, after_rounds: u32) -> c_int {
+    *STALL.lock() = Some((after_rounds, Duration::from_millis(ms)));
+    0
+}
 
 pub fn set_release(release: Release) {
     assert!(RELEASE.set(release).is_ok(), "the stand-in is attached already");
@@ -57,11 +70,15 @@ pub fn run(launch: Launch) {
     }
 
     let abort_flag: &AtomicU32 = comm.follow(layout.comm.abort_flag).atomic(0);
-    let mut idle_rounds = 0;
+    let (mut stall, mut busy_rounds, mut idle_rounds) = (STALL.lock().take(), 0, 0);
     while !channels.is_empty() && abort_flag.load(Acquire) == 0 {
+        if let Some((_, time)) = stall.take_if(|(after, _)| *after == busy_rounds) {
+            thread::sleep(time);
+        }
         let moved = channels.iter_mut().fold(false, |moved, channel| channel.progress() | moved);
         channels.retain(|channel| !channel.is_done());
-        idle_rounds = if moved { 0 } else { idle_rounds + 1 };
+        (busy_rounds, idle_rounds) =
+            if moved { (busy_rounds + 1, 0) } else { (busy_rounds, idle_rounds + 1) };
         match idle_rounds {
             0 => {}
             1..IDLE_YIELDS => thread::yield_now(),
