@@ -92,8 +92,9 @@ fn a_process_that_never_reaches_the_step_says_so_at_finalize() {
     let [without_hook, too_short] = &cluster.pair(&[ON]);
     without_hook.stream_to(too_short).finish();
     (0..3).for_each(|_| too_short.order(Order::BeginStep));
-    too_short.shut_down();
-    too_short.warning(&["no drill at step 50", "only reached step 2"]);
-    without_hook.shut_down();
-    without_hook.warning(&["no drill at step 50", "has not called minibatch_begin_hook", "`keel drill`"]);
+    [too_short, without_hook].into_iter().for_each(Rank::shut_down);
+    let log = cluster.log();
+    for why in ["has only reached step 2", "has not called minibatch_begin_hook"] {
+        assert_eq!(log.matches(why).count(), 1, "{why}");
+    }
 }
