@@ -106,7 +106,7 @@ settings! {
     /// membership bit. From NCCL 2.32, a port that has none is not used. Under any other caller `NCCL_IB_PKEY` applies to
     /// such a port, and to all ports if it is set, with a warning.
     pkey_value: Option<u16> = "NCCL_IB_PKEY_VALUE", "-1", OrAuto(Converted(Int(0, 0xffff), |n| if n < 0 { -1 } else { n & 0xffff }));
-    /// Queue pairs for each NIC of a connection.
+    /// Queue pairs for each NIC of a connection. If it is unset, `NCCL_KEEL_BULK_QPS` applies too.
     qps_per_connection: usize = "NCCL_IB_QPS_PER_CONNECTION", "1", Converted(Int(1, 128), |n| n.clamp(1, 128));
     /// Splits a message over all queue pairs, instead of using them in turn.
     split_data_on_qps: bool = "NCCL_IB_SPLIT_DATA_ON_QPS", "0", Switch;
@@ -208,10 +208,14 @@ settings! {
     /// How long a peer may answer neither RDMA nor TCP, where the two run apart and this host's ports are up, before its
     /// host counts as crashed. The default does not apply if `NCCL_KEEL_HOLD_MSEC` is set. 0 leaves it to the hold.
     host_timeout: Duration = "NCCL_KEEL_HOST_TIMEOUT_MSEC", "30000", Millis(0);
-    /// Work that stays unacknowledged for this long makes its path suspect.
+    /// Work that stays unacknowledged for this long makes its path suspect. On a path whose usual waits are long, it is up to 8 times this.
     stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
-    /// The first delay before failing back to a repaired port. It grows if the port flaps.
+    /// The first delay before failing back to a repaired port, or testing a penalised one. It grows if the port flaps.
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);
+    /// Chooses flow labels, weighs queue pairs by their progress, and penalises slow, lossy and flapping NICs.
+    balance: bool = "NCCL_KEEL_BALANCE", "1", Switch;
+    /// The queue pairs of a RoCE connection once it carries sustained bulk traffic. 1 turns that growth off.
+    bulk_qps: usize = "NCCL_KEEL_BULK_QPS", "4", Int(1, 16);
     /// Lets a NIC beyond the GPU's PCIe switch write to it directly, with no staging, although LL128 may be in use.
     far_gpu_moves: bool = "NCCL_KEEL_FAR_GPU_MOVES", "0", Switch;
     /// A peer's death is logged at once, but NCCL gets the error only after this long, so that `ncclCommShrink` with `NCCL_SHRINK_ABORT` can run first.

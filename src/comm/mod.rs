@@ -15,6 +15,7 @@ mod request;
 mod send;
 mod stats;
 mod test;
+mod watch;
 
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,10 @@ use self::stats::{CommStats, Waits};
 pub use self::stats::{CounterDelta, Wait};
 use self::test::Test;
 pub use self::test::{Lookup, Open, Tested};
+pub use self::watch::BulkPeriod;
+use self::watch::QpWatch;
+use crate::config::Config;
+use crate::control::message::EpochParams;
 use crate::error::{Error, Result, error};
 use crate::handle::Handle;
 use crate::observe::request_log::RequestLog;
@@ -46,7 +51,7 @@ use crate::transfer::memory::{Keys, Regions};
 use crate::transfer::receiver::Receiver;
 use crate::transfer::receiver::staging::{Hint, Layout};
 use crate::transfer::sender::Route;
-use crate::transfer::{Delivered, QpLayout, Role};
+use crate::transfer::{Delivered, QpMask, Role};
 use crate::verbs::Wc;
 
 /// The fields are in the order that puts what a message touches on the fewest cache lines.
@@ -60,6 +65,7 @@ pub struct Comm {
     qps: Option<QpSet>,
     pub observers: RequestObservers,
     pub regions: Regions,
+    watch: QpWatch,
 }
 
 /// NCCL's calls. Each `try_` function does its namesake's work in the usual case, or nothing at all.
@@ -184,7 +190,7 @@ impl Comm {
     /// Whether the request is done. If so it is released, and `set_size` gets each buffer's position and size.
     #[inline(always)]
     pub fn finish_test(&mut self, request: Handle, set_size: impl Fn(usize, u32)) -> Result<bool> {
-        let Self { endpoint, qps, regions, faults, flusher, observers, stats } = self;
+        let Self { endpoint, qps, regions, faults, flusher, observers, stats, .. } = self;
         let test = Test { request, set_size, qps, regions, faults, observers, stats };
         match endpoint {
             Endpoint::Send(comm) => test.finish_send(comm),
@@ -259,6 +265,7 @@ impl Comm {
             flusher: Flusher::new(slot),
             observers: RequestObservers::new(keeps_step_log),
             stats: CommStats::new(role),
+            watch: QpWatch::default(),
         }
     }
 
@@ -274,9 +281,14 @@ impl Comm {
     }
 
     /// Keeps a comm moving that gets no calls, watches its QPs, and samples its waits.
-    pub fn tick(&mut self, now: Instant, elapsed: Duration, stall: Duration) -> TickResult {
+    pub fn tick(&mut self, now: Instant, elapsed: Duration, config: &Config) -> TickResult {
         if self.is_poisoned() {
-            return TickResult { wake: self.take_wake(), drive_backlog: false, is_at_rest: true };
+            return TickResult {
+                wake: self.take_wake(),
+                has_period: false,
+                drive_backlog: false,
+                is_at_rest: true,
+            };
         }
         let before = self.progress_mark();
         // A receiver that has gone quiet may have coalesced credits.
@@ -287,21 +299,29 @@ impl Comm {
             self.progress();
         }
         if let Endpoint::Recv(RecvComm { far: Some(far), .. }) = &mut self.endpoint {
-            far.watch(elapsed, stall, &mut self.faults);
+            far.watch(elapsed, config.stall, &mut self.faults);
         }
         let waits = self.waits();
         self.stats.tick(waits, self.qps.as_ref(), self.endpoint.has_undelivered_sends(), now, elapsed);
+        let has_period = match (&mut self.endpoint, &mut self.qps) {
+            (Endpoint::Send(comm), Some(qps)) if config.balance => {
+                self.watch.tick((&mut comm.sender, qps), &self.stats, now, elapsed)
+            }
+            _ => false,
+        };
         let was_starved =
             if let Endpoint::Send(comm) = &mut self.endpoint { comm.sender.take_starved() } else { false };
         let waits_for_peer = was_starved || self.endpoint.waits_for_data() || self.has_backlog();
         let was_stalled = self.faults.stalled_rail.take().is_some();
         if let Some(qps) = &mut self.qps {
-            self.faults.stalled_rail = qps.watch(waits_for_peer, now, stall);
+            self.faults.stalled_rail =
+                qps.watch(waits_for_peer, now, (&mut self.watch.stall_timer, config.stall));
             self.faults.take_from(qps);
         }
         let may_wake = !self.faults.wakes_only_when_busy || self.is_busy();
         TickResult {
             wake: (may_wake && self.take_wake()) | (was_stalled != self.faults.stalled_rail.is_some()),
+            has_period,
             drive_backlog: self.has_backlog() && self.progress_mark() != before,
             is_at_rest: waits == Waits::default()
                 && (self.qps.is_none() || !waits_for_peer && !self.awaits_completion()),
@@ -450,6 +470,16 @@ impl Comm {
         self.faults.stalled_rail
     }
 
+    /// The QPs that take part in a stall or a fault. Those that had no work were tried later than the first.
+    pub fn silent_qps(&self, now: Instant, stall: Duration) -> QpMask {
+        let time = self.watch.stall_timer.limit(stall) / 2;
+        self.qps.as_ref().map_or(QpMask::NONE, |qps| qps.silent_qps(now, time))
+    }
+
+    pub fn take_bulk_period(&mut self) -> Option<BulkPeriod> {
+        self.watch.period.take()
+    }
+
     /// The first half of a fence. Nothing is posted or completed after it.
     pub fn take_qps(&mut self) -> Option<QpSet> {
         self.faults.stalled_rail = None;
@@ -496,8 +526,11 @@ impl Comm {
     }
 
     /// Starts an epoch, and replays what was not delivered, unless it is to `halt` at once.
-    pub fn resume(&mut self, qps: QpSet, layout: QpLayout, distance: Distance, halt: Option<PathFault>) {
-        self.endpoint.resume(&qps, layout, distance, &mut self.faults);
+    pub fn resume(&mut self, qps: QpSet, params: &EpochParams, distance: Distance, halt: Option<PathFault>) {
+        self.endpoint.resume(&qps, params.layout, distance, &mut self.faults);
+        if let Endpoint::Send(comm) = &mut self.endpoint {
+            self.watch.resume(&mut comm.sender, params);
+        }
         self.stats.begin_epoch(&qps);
         let nic = qps.nics().next().map_or(0, |nic| nic.index);
         self.observers.profiled_qp = ProfiledQp { nic, number: qps.first_qp_number() };

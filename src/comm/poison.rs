@@ -30,7 +30,7 @@ mod tests {
     #[test]
     fn a_panic_fails_the_comm_and_wakes_its_session() {
         let mut comm = Comm::new(Role::Sender, 0, "connection 1".into(), false, Duration::ZERO);
-        let wakes = |comm: &mut Comm| comm.tick(Instant::now(), Duration::ZERO, Duration::MAX).wake;
+        let wakes = |comm: &mut Comm| comm.tick(Instant::now(), Duration::ZERO, &Default::default()).wake;
         poison_on_panic(&mut comm, Comm::progress);
         assert!(comm.failure().is_none() && !wakes(&mut comm));
 

@@ -17,6 +17,8 @@ use crate::verbs::Wc;
 pub struct TickResult {
     /// Something has changed that the session must act on.
     pub wake: bool,
+    /// A period of bulk traffic has ended, which the session may judge when it has time.
+    pub has_period: bool,
     /// Work waits in software, and the caller is not advancing it.
     pub drive_backlog: bool,
     /// Nothing will change until somebody calls.

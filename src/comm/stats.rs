@@ -63,6 +63,8 @@ pub struct RailStats {
     carried: Traffic,
     drained: Traffic,
     bytes_at_tick: Option<u64>,
+    /// Between the last two ticks.
+    pub new_bytes: u64,
     recent_bytes: f32,
     recent_busy: Duration,
     /// The share of recent time in which it was busy, as of `share_at`.
@@ -188,6 +190,7 @@ impl RailStats {
             carried: Traffic::default(),
             drained: Traffic::default(),
             bytes_at_tick: None,
+            new_bytes: 0,
             recent_bytes: 0.0,
             recent_busy: Duration::ZERO,
             share: 0.0,
@@ -199,11 +202,12 @@ impl RailStats {
         let kept = remembered_after(elapsed);
         (self.share, self.share_at) = (self.busy_share(now) + if is_busy { 1.0 - kept } else { 0.0 }, now);
         let Some(before) = self.bytes_at_tick.replace(bytes) else { return };
+        self.new_bytes = bytes - before;
         if is_busy {
             self.recent_bytes *= kept;
             self.recent_busy = self.recent_busy.mul_f32(kept) + elapsed;
         }
-        self.recent_bytes += (bytes - before) as f32;
+        self.recent_bytes += self.new_bytes as f32;
     }
 
     pub fn busy_share(&self, now: Instant) -> f32 {

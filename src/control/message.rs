@@ -12,11 +12,13 @@ use crate::device::{MAX_ADDRESSES, MAX_NICS};
 use crate::error::{Cause, End, Error, Kind};
 use crate::observe::status::Degradation;
 use crate::path::inventory::Inventory;
+use crate::path::nic_health::NicReading;
+use crate::path::penalty::PenaltyChange;
 use crate::path::spread::Spread;
 use crate::path::table::Lateness;
 use crate::path::{NicSet, Pair, Priority, Rail};
 use crate::transfer::Role;
-use crate::transfer::{Delivered, QpLayout};
+use crate::transfer::{Delivered, QpLayout, QpMask};
 use crate::verbs::{Address, Ece};
 
 /// In characters.
@@ -77,6 +79,7 @@ pub enum SessionMsg {
         epoch: u32,
         rail: Option<u8>,
         reason: ErrorInfo,
+        silent: QpMask,
         is_certain: bool,
         is_urgent: bool,
     },
@@ -93,15 +96,13 @@ pub enum SessionMsg {
     },
     /// To the sender: the receiver's NICs, without those that have proved unable to reach its GPU memory.
     AllowedNics(NicSet),
-    /// To the receiver: connect a QP at this GID of your `nic` to this one. `recovery/probes.rs` has the rest.
+    /// To the receiver: connect a QP at this GID of your `nic` to this one. `recovery/probe.rs` has the rest.
     Probe {
         number: u32,
         nic: u8,
         gid_index: u8,
-        mtu: u32,
-        class: TrafficClass,
         from: QpInfo,
-        priority: Priority,
+        params: ProbeParams,
     },
     /// My probe QP is connected, and this is where to write; or why my part failed.
     ProbeReady {
@@ -116,7 +117,7 @@ pub enum SessionMsg {
     ProbeDone {
         number: u32,
     },
-    /// To the sender: it took so long that the probe was freed. That says nothing about the path.
+    /// To the sender: the probe took so long that it was freed, or it is declined. That says nothing about the path.
     ProbeExpired {
         number: u32,
     },
@@ -129,6 +130,18 @@ pub enum SessionMsg {
     StripeRequest(Priority),
     /// To the sender: the finest spread that the receiver allows.
     StripeReply(Spread),
+    /// To the receiver: what has this NIC of yours received?
+    NicQuery {
+        nic: u8,
+        begins_comparison: bool,
+    },
+    /// To the sender. `None` declines the comparison.
+    NicReport(Option<NicReading>),
+    /// To the receiver: a comparison's verdict on this NIC of yours.
+    Penalty {
+        nic: u8,
+        change: PenaltyChange,
+    },
     /// To the receiver: the pairs that NCCL chose, and that this epoch is not on.
     Displaced(Vec<Displacement>),
     /// To the receiver: why the connection stays on a marked NIC.
@@ -212,12 +225,43 @@ impl TrafficClass {
     }
 }
 
+/// What the sender decided for a probe.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ProbeParams {
+    pub kind: ProbeKind,
+    pub mtu: u32,
+    pub class: TrafficClass,
+    pub flow_label: u16,
+    pub priority: Priority,
+    pub timers: ProbeTimers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProbeKind {
+    Plain,
+    /// For a QP that the connection can do without. A receiver with many connections declines it.
+    ExtraQp,
+    Load {
+        milliseconds: u16,
+    },
+}
+
+/// In milliseconds. `recovery/timers.rs` derives the rest.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ProbeTimers {
+    /// The least that has been measured with this peer.
+    pub round_trip: u16,
+    pub timeout: u16,
+}
+
 /// What the sender decided for an epoch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EpochParams {
     pub rails: Vec<Rail>,
     pub layout: QpLayout,
     pub class: TrafficClass,
+    /// By QP.
+    pub flow_labels: Vec<u16>,
 }
 
 /// One end's QPs for an epoch, as its peer must know them.

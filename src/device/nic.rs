@@ -61,6 +61,7 @@ pub struct Nic {
     /// `IBV_ACCESS_RELAXED_ORDERING` or nothing, which is added to a user buffer's access flags.
     pub(crate) ordering: Access,
     pub(super) dir: DeviceDir,
+    takes_flow_labels: bool,
     config: Arc<Config>,
     conventions: Conventions,
     /// A warning for each variable whose value the port could not follow.
@@ -129,6 +130,7 @@ impl Nic {
             caps: context.caps,
             max_message: if state.max_message == 0 { DEFAULT_MAX_MESSAGE } else { state.max_message },
             bond_members: bond.as_ref().map_or(1, |bond| bond.members),
+            takes_flow_labels: bond.as_ref().is_none_or(|bond| bond.hashes_ports),
             speed: speed(state.speed, effective, bond),
             numa_node: location.numa_node,
             adaptive_routing: config.adaptive_routing.unwrap_or(link_layer == LinkLayer::InfiniBand),
@@ -168,6 +170,17 @@ impl Nic {
     /// The network interface that has one of its RoCE addresses, if sysfs tells.
     pub fn interface_of(&self, address: &Address) -> Option<String> {
         self.dir.gid_interface(self.port, address.gid_index).ok()?
+    }
+
+    /// What its QPs take for this flow label. With one, the bond's hash picks a QP's member, and a hash that ignores ports
+    /// would pick the same for all. With 0 the driver deals the members out in turn.
+    pub(crate) fn flow_label(&self, label: u16) -> u16 {
+        if self.takes_flow_labels { label } else { 0 }
+    }
+
+    /// It can block.
+    pub(crate) fn link_errors(&self) -> Option<u64> {
+        self.dir.link_errors(self.port)
     }
 
     /// The entry of the partition table for new QPs, as of the last refresh.
@@ -490,7 +503,7 @@ mod tests {
 
     #[test]
     fn a_bond_is_summed_once() {
-        let bond = |speed| Some(Bond { members: 2, speed });
+        let bond = |speed| Some(Bond { members: 2, speed, hashes_ports: true });
         assert_eq!(speed(100, None, None), 100);
         assert_eq!(speed(100, Some(80), None), 80);
         assert_eq!(speed(100, None, bond(200)), 200);

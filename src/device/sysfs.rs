@@ -16,6 +16,7 @@ const PEER_MEMORY_MODULES: [&str; 6] = [
     "kernel/memory_peers/amdkfd",
     "memory_peers/amdkfd",
 ];
+const LINK_ERROR_COUNTERS: [&str; 3] = ["symbol_error", "port_rcv_errors", "link_error_recovery"];
 const AMD_GPU_DRIVER: &str = "class/kfd/kfd";
 
 /// `ROOT/class/infiniband/NAME`. The name may change at a reset.
@@ -27,6 +28,8 @@ pub(super) struct Bond {
     pub members: usize,
     /// Their sum in Mbit/s, or 0 if they do not tell.
     pub speed: u32,
+    /// Its transmit hash takes the UDP ports in.
+    pub hashes_ports: bool,
 }
 
 impl DeviceDir {
@@ -87,7 +90,16 @@ impl DeviceDir {
             slaves.split_whitespace().map(|slave| net.join(slave)).filter(is_ours).collect();
         let speeds = members.iter().filter_map(|member| read(member.join("speed"))?.parse::<i32>().ok());
         let speed = speeds.filter_map(|speed| speed.try_into().ok()).fold(0, u32::saturating_add);
-        (members.len() > 1).then_some(Bond { members: members.len(), speed })
+        let hashes_ports =
+            read(bonding.join("xmit_hash_policy")).is_some_and(|policy| policy.contains("3+4"));
+        (members.len() > 1).then_some(Bond { members: members.len(), speed, hashes_ports })
+    }
+
+    /// The sum of the counters that a bad cable raises, if the port has any. On mlx5 each read is a firmware command.
+    pub fn link_errors(&self, port: u8) -> Option<u64> {
+        let counters = self.path().join(format!("ports/{port}/counters"));
+        let counts = LINK_ERROR_COUNTERS.iter().filter_map(|name| read(counters.join(name))?.parse().ok());
+        counts.reduce(u64::saturating_add)
     }
 
     fn gid_attribute(&self, port: u8, attribute: &str, gid_index: u8) -> Option<String> {
@@ -165,9 +177,10 @@ pub(super) mod tests {
         write(sys, "class/net/eth0/device/infiniband/mlx5_0/node_type", "");
         write(sys, "class/net/eth0/speed", "200000\n");
         write(sys, "class/net/eth1/speed", "200000\n");
-        assert_eq!(bond(), Some(Bond { members: 2, speed: 400_000 }));
+        assert_eq!(bond(), Some(Bond { members: 2, speed: 400_000, hashes_ports: false }));
+        write(sys, "class/net/bond0/bonding/xmit_hash_policy", "layer3+4 1\n");
         write(sys, "class/net/eth1/speed", "-1\n");
-        assert_eq!(bond(), Some(Bond { members: 2, speed: 200_000 }));
+        assert_eq!(bond(), Some(Bond { members: 2, speed: 200_000, hashes_ports: true }));
 
         write(sys, "class/net/bond0/bonding/mode", "active-backup 1\n");
         assert_eq!(bond(), None);

@@ -81,6 +81,15 @@ pub enum Cause {
     /// A planned move off a NIC that `keel drain` has named.
     Drain,
 
+    /// One flow label's route loses all packets, while others between the same NICs work.
+    DeadRoute,
+    /// A planned rebuild, by which a QP leaves a crowded or lossy route.
+    SlowRoute,
+    /// A planned rebuild with more QPs.
+    BulkTraffic,
+    /// A planned move off a NIC, or a pair of NICs, that is slow, lossy or flapping.
+    Penalised,
+
     /// A cause that a later release has added.
     #[serde(other)]
     Unknown,
@@ -106,6 +115,9 @@ impl Cause {
             InvalidArgument => (Kind::InvalidArgument, End::Local),
             InvalidUsage | BufferDeregistered | Cancelled | Closed | Drain | Drill | Failback
             | StagingLimit => (Kind::InvalidUsage, End::Local),
+            BulkTraffic => (Kind::InvalidUsage, End::Local),
+            Penalised => (Kind::Remote, End::Local),
+            DeadRoute | SlowRoute => (Kind::Remote, End::Path),
             VersionMismatch => (Kind::InvalidUsage, End::Peer),
             PortDown | AddressChanged | QpFailed | MemoryAccess | DeviceError | GpuTooFar => {
                 (Kind::Remote, End::Local)
@@ -116,6 +128,11 @@ impl Cause {
                 (Kind::Remote, End::Peer)
             }
         }
+    }
+
+    /// Whether it is that of a planned rebuild on the same NICs, which only tunes a connection that works.
+    pub(crate) fn is_tuning(self) -> bool {
+        matches!(self, Self::SlowRoute | Self::BulkTraffic)
     }
 
     /// The cause of an error of which only the kind is known.

@@ -72,6 +72,10 @@ impl SendQueues for Queues {
         &self.ring
     }
 
+    fn outstanding(&self, _: usize) -> usize {
+        self.unacknowledged.len()
+    }
+
     fn room(&self, _: usize) -> usize {
         WINDOW - self.unacknowledged.len()
     }

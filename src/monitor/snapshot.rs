@@ -210,7 +210,15 @@ fn of_session(session: &Session) -> Connection {
             .map(|(_, error)| error.to_string()),
         ..of_comm
     };
-    Connection { inner, cause, end, proxy_thread: session.proxy_thread(), receives, ..Connection::default() }
+    Connection {
+        inner,
+        cause,
+        end,
+        routes: status.routes,
+        proxy_thread: session.proxy_thread(),
+        receives,
+        ..Connection::default()
+    }
 }
 
 fn of_comm(session: &Session, status: &session::Status, comm: &Comm) -> status::Session {

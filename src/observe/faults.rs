@@ -9,7 +9,8 @@ use super::name_of;
 use crate::error::{Cause, End};
 
 /// All that a NIC is blamed for.
-pub const NIC_CAUSES: [Cause; 3] = [Cause::PortDown, Cause::AddressChanged, Cause::DeviceError];
+pub const NIC_CAUSES: [Cause; 4] =
+    [Cause::PortDown, Cause::AddressChanged, Cause::DeviceError, Cause::Penalised];
 /// Of this host's own NICs, and as many again of peers and paths, of which a large job has far more.
 pub const MAX_RECORDS: usize = 500;
 

@@ -41,6 +41,7 @@ pub struct Connection {
     pub end: Option<End>,
     /// Empty while it is on the NICs that NCCL chose.
     pub degraded: Vec<Degraded>,
+    pub routes: RouteChanges,
     /// The thread that first registered memory on it, or 0. NCCL has one for each communicator.
     pub proxy_thread: u32,
     /// `None` at a sender.
@@ -59,6 +60,17 @@ pub struct Receives {
     pub tags: BTreeSet<i32>,
     /// Those for which the oldest receive still waits.
     pub awaited_tags: BTreeSet<i32>,
+}
+
+/// How often a connection has left one route through the fabric, and stayed on its NICs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteChanges {
+    pub dead: u32,
+    /// Crowded or lossy.
+    pub slow: u32,
+    /// When it last did, in nanoseconds since 1970.
+    pub last_ns: Option<u64>,
 }
 
 /// A [`Nic`], with the fields that came after the first release.

@@ -47,6 +47,7 @@ pub struct Pass {
     /// The largest packet that was acknowledged.
     pub mtu: u32,
     pub was_slow: bool,
+    pub flow_label: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

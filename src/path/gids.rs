@@ -31,6 +31,11 @@ impl Candidate {
         GidPair { sender: self.ours.gid_index, receiver: self.theirs.gid_index }
     }
 
+    /// RoCE v1 has no UDP port, and InfiniBand routes by LID.
+    pub fn takes_flow_labels(&self) -> bool {
+        self.ours.roce_v2 && self.theirs.roce_v2
+    }
+
     /// The smaller of the two ports'.
     pub fn mtu(&self) -> u32 {
         self.ours.mtu.min(self.theirs.mtu)

@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
+use super::penalty::Penalty;
 use super::{HostId, NicSet};
 use crate::device::{Devices, MAX_NICS, Nic};
 use crate::error::{Cause, Error, Result, error};
@@ -45,6 +46,7 @@ pub struct NicState {
 /// Of several on one NIC, the greatest counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Mark {
+    Penalised(Penalty),
     /// By `keel drill`. Sessions leave it as they would after a fault: they fence first.
     Drill,
     /// By `keel drain`.
@@ -55,6 +57,7 @@ impl Mark {
     /// Of the move by which a session leaves the NIC.
     pub fn cause(self) -> Cause {
         match self {
+            Self::Penalised(_) => Cause::Penalised,
             Self::Drill => Cause::Drill,
             Self::Drained => Cause::Drain,
         }
@@ -62,6 +65,7 @@ impl Mark {
 
     pub fn adjective(self) -> &'static str {
         match self {
+            Self::Penalised(_) => "penalised",
             Self::Drill => "out of use for a drill",
             Self::Drained => "drained",
         }

@@ -1,9 +1,14 @@
 //! Which NIC pairs, addresses and MTUs a session may run on, and how healthy each is. Does no I/O.
 #![forbid(unsafe_code)]
 
+pub mod comparison;
+pub mod flow_labels;
 pub mod gid_search;
 pub mod gids;
 pub mod inventory;
+pub mod nic_health;
+pub mod pair_health;
+pub mod penalty;
 pub mod planner;
 mod ranking;
 pub mod routes;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::inventory::{Inventory, Mark};
+use super::penalty::Penalty;
 use super::ranking::{self, Ranking};
 use super::table::{PathTable, ProbeResult, ProbeState, Revisions};
 use super::{NicSet, Pair, Priority, Rail, Timing, gids};
@@ -49,6 +50,8 @@ pub struct Planner {
     /// Pairs that have failed are probed again until one passes.
     pub retries_failures: bool,
     pub marked_nics: MarkedNics,
+    /// Each counts as a mark on that pair alone.
+    pub pair_penalties: Vec<(Pair, Penalty)>,
     /// The most standbys to stripe over, once the two ends have agreed on that.
     pub width: Option<usize>,
     /// Random, so that the sessions of all processes spread over equal standbys.
@@ -71,6 +74,7 @@ impl Planner {
             second_try_until: None,
             retries_failures: true,
             marked_nics: MarkedNics::LastResort,
+            pair_penalties: Vec::new(),
             width: None,
             seed: 0,
             priority: Priority::Connect,
@@ -93,9 +97,42 @@ impl Planner {
         pairs
     }
 
-    /// The mark at either end of the pair.
+    /// The greatest mark on the pair, or at either of its ends.
     pub fn mark(&self, pair: Pair) -> Option<Mark> {
-        self.sender.inventory.mark(pair.sender).or(self.receiver.inventory.mark(pair.receiver))
+        let own = self.pair_penalty(pair).map(Mark::Penalised);
+        own.max(self.sender.inventory.mark(pair.sender)).max(self.receiver.inventory.mark(pair.receiver))
+    }
+
+    pub fn pair_penalty(&self, pair: Pair) -> Option<Penalty> {
+        self.pair_penalties.iter().find(|(penalised, _)| *penalised == pair).map(|&(_, penalty)| penalty)
+    }
+
+    /// What keeps sessions off the pair, if only a penalty does.
+    pub fn penalty(&self, pair: Pair) -> Option<Penalty> {
+        if let Some(Mark::Penalised(penalty)) = self.mark(pair) { Some(penalty) } else { None }
+    }
+
+    /// The pair as it is in use, or else as it last passed a probe.
+    pub fn known_rail(&self, table: &PathTable, pair: Pair) -> Option<Rail> {
+        let in_use = self.current.iter().find(|rail| rail.pair == pair).copied();
+        in_use.or_else(|| table.result(pair, self.revisions(pair))?.rail(pair))
+    }
+
+    /// What to compare a pair with: as fast, with other NICs at both ends, and on one rail, as far as there is such a pair.
+    /// `seed` chooses among equals.
+    pub fn best_standby_for(&self, table: &PathTable, pair: Pair, seed: u64) -> Option<Pair> {
+        let has_failed = |other| self.failure_reason(table, other).is_some();
+        let demerits = |&other: &Pair| {
+            let shared = u8::from(other.sender == pair.sender) + u8::from(other.receiver == pair.receiver);
+            let is_slower = self.speed([other]) < self.speed([pair]);
+            (has_failed(other), is_slower, shared, self.skew(other) > 0, self.is_current(other))
+        };
+        let is_usable =
+            |&other: &Pair| other != pair && self.mark(other).is_none() && self.addresses(other).is_ok();
+        let mut others: Vec<_> = self.all_pairs().filter(is_usable).collect();
+        let least = others.iter().map(demerits).min()?;
+        others.retain(|other| demerits(other) == least);
+        Some(others[(seed % others.len() as u64) as usize])
     }
 
     pub(super) fn is_barred_by_mark(&self, pair: Pair) -> bool {

@@ -27,6 +27,7 @@ pub struct Decision {
 pub fn decide(planner: &Planner, table: &PathTable, timing: &Timing, now: Instant) -> Decision {
     let has_marks = || {
         [&planner.sender, &planner.receiver].iter().any(|side| side.inventory.marked() != NicSet::default())
+            || !planner.pair_penalties.is_empty()
     };
     if planner.marked_nics == MarkedNics::LastResort && has_marks() {
         let unmarked = Planner { marked_nics: MarkedNics::Barred, ..planner.clone() };
@@ -216,7 +217,7 @@ impl Search<'_> {
                 Purpose::Equal if !is_preferred && self.planner.width > Some(1) => {
                     self.timing.late_grace_preferred
                 }
-                _ => self.grace(is_preferred, lateness),
+                _ => self.grace(pair, is_preferred, lateness),
             };
             self.tally.passed_over += 1;
             return self.wait_until(since + grace);
@@ -267,10 +268,12 @@ impl Search<'_> {
     }
 
     /// How long a late probe is waited for, once a lesser pair has passed.
-    fn grace(&self, is_preferred: bool, lateness: Lateness) -> Duration {
+    fn grace(&self, pair: Pair, is_preferred: bool, lateness: Lateness) -> Duration {
         let Timing { late_grace, late_grace_preferred, .. } = *self.timing;
         match lateness {
-            Lateness::UnacknowledgedWrites if is_preferred => late_grace_preferred,
+            Lateness::UnacknowledgedWrites if is_preferred => {
+                late_grace_preferred.max(4 * self.table.round_trip(pair, self.now))
+            }
             // On a starved host, calls look blocked that are not.
             _ => (4 * self.table.pass_time).clamp(late_grace, late_grace_preferred),
         }
@@ -281,7 +284,7 @@ impl Search<'_> {
         let Some(ProbeState::Late(since, lateness)) = self.table.probe(pair, self.planner.priority) else {
             return false;
         };
-        self.passed(pair).is_none() && self.now >= since + self.grace(true, lateness)
+        self.passed(pair).is_none() && self.now >= since + self.grace(pair, true, lateness)
     }
 
     fn passed(&self, pair: Pair) -> Option<Rail> {

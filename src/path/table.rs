@@ -6,10 +6,14 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::gids::GidPair;
+use super::pair_health::PairHealth;
+use super::penalty::Penalty;
 use super::{Pair, Priority, Rail, Timing};
 
 /// Of the failback delay, for a pair that flaps.
 const MAX_DOUBLINGS: u32 = 6;
+/// A round trip tells of a pair's queues for this long.
+const ROUND_TRIP_LIFETIME: Duration = Duration::from_secs(10);
 
 /// The revisions of a pair's two NICs.
 pub type Revisions = (u32, u32);
@@ -23,6 +27,9 @@ pub struct ProbeResult {
     pub was_slow: bool,
     /// The addresses that passed.
     pub gids: GidPair,
+    /// The one that passed, or 0.
+    pub flow_label: u16,
+    is_label_claimed: bool,
     revisions: Revisions,
 }
 
@@ -39,6 +46,8 @@ pub struct PathTable {
     has_news: bool,
     /// How long the last probe that passed took, queueing included. It shows how loaded the two hosts are.
     pub pass_time: Duration,
+    /// Of any probe's writes. It shows how far away the peer is.
+    least_round_trip: Option<Duration>,
 }
 
 /// A probe that some session is making.
@@ -71,6 +80,10 @@ struct Record {
     down: Option<(Revisions, Instant)>,
     faults: u32,
     last_fault: Option<Instant>,
+    /// Of its last probe's writes, and when they ended.
+    round_trip: Option<(Duration, Instant)>,
+    /// Most pairs never need one.
+    health: Option<Box<PairHealth>>,
 }
 
 /// A pair's failed probes since its last pass.
@@ -96,6 +109,54 @@ impl PathTable {
 
     pub fn failures(&self, pair: Pair, revisions: Revisions) -> Option<Failures> {
         self.result(pair, revisions).and(self.records.get(&pair)?.failures)
+    }
+
+    pub fn health(&mut self, pair: Pair) -> &mut PairHealth {
+        self.records.entry(pair).or_default().health.get_or_insert_default()
+    }
+
+    /// `None` until [`Self::health`] has been called for the pair.
+    pub fn known_health(&mut self, pair: Pair) -> Option<&mut PairHealth> {
+        self.records.get_mut(&pair)?.health.as_deref_mut()
+    }
+
+    pub fn penalty(&self, pair: Pair, now: Instant) -> Option<Penalty> {
+        self.records.get(&pair)?.health.as_ref()?.penalty.get(now)
+    }
+
+    pub fn penalties(&self, now: Instant) -> Vec<(Pair, Penalty)> {
+        self.records
+            .iter()
+            .filter_map(|(&pair, record)| Some((pair, record.health.as_ref()?.penalty.get(now)?)))
+            .collect()
+    }
+
+    /// The flow label with which the pair last passed, for the first caller only.
+    pub fn claim_flow_label(&mut self, pair: Pair) -> Option<u16> {
+        let result = self.records.get_mut(&pair)?.result.as_mut().filter(|result| result.flow_label != 0)?;
+        (!std::mem::replace(&mut result.is_label_claimed, true)).then_some(result.flow_label)
+    }
+
+    pub fn note_round_trip(&mut self, pair: Pair, time: Duration, now: Instant) {
+        self.least_round_trip = Some(self.least_round_trip.map_or(time, |least| least.min(time)));
+        self.records.entry(pair).or_default().round_trip = Some((time, now));
+    }
+
+    /// `None` until some probe's writes have been acknowledged.
+    pub fn least_round_trip(&self) -> Option<Duration> {
+        self.least_round_trip
+    }
+
+    /// What a write on the pair takes now, with its queues.
+    pub fn round_trip(&self, pair: Pair, now: Instant) -> Duration {
+        let latest = self.records.get(&pair).and_then(|record| record.round_trip);
+        let latest = latest.filter(|&(_, at)| now < at + ROUND_TRIP_LIFETIME).map(|(time, _)| time);
+        latest.or(self.least_round_trip).unwrap_or_default()
+    }
+
+    /// Whatever the NICs' revisions were then.
+    pub fn failure_count(&self, pair: Pair) -> u32 {
+        self.records.get(&pair).and_then(|record| record.failures).map_or(0, |failures| failures.count)
     }
 
     pub fn has_ever_passed(&self, pair: Pair) -> bool {
@@ -170,6 +231,8 @@ impl PathTable {
             at: now,
             was_slow: false,
             gids: GidPair::default(),
+            flow_label: 0,
+            is_label_claimed: false,
             revisions,
         })
     }
@@ -207,7 +270,12 @@ impl PathTable {
             (Ok(_), Some(since)) => {
                 let proven_at = since + delay * (1 << record.faults.min(MAX_DOUBLINGS));
                 if result.at >= proven_at && now.saturating_duration_since(result.at) < timing.max_recheck {
-                    return Failback::Ready;
+                    let is_compared = record.health.as_ref().is_some_and(|health| health.is_compared);
+                    return if is_compared {
+                        Failback::WaitUntil(now + timing.first_recheck)
+                    } else {
+                        Failback::Ready
+                    };
                 }
                 proven_at.min(result.at + timing.max_recheck)
             }

@@ -119,6 +119,8 @@ impl Instance {
             poll,
             control,
             ports: ports.clone(),
+            nics: nics.clone(),
+            faults: &globals.monitor.totals.faults,
             sessions: sessions.clone(),
             dead_peers: DeadPeerDetector::new(config, &peers, &sessions, &log_dedup),
             silent_hosts: SilentHostDetector::new(config, &sessions, &log_dedup),

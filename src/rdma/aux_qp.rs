@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::completion::WrId;
 use super::factory::{ControlMem, Depths, QpAttrs, QpFactory};
 use super::fault::{Fault, QpLabel};
+use super::load;
 use crate::control::message::{QpInfo, RemoteBlock};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
-use crate::verbs::{Access, Address, Cq, CqPoller, Operation, Qp, SendChain, Verb};
+use crate::verbs::{Access, Address, Cq, CqPoller, Operation, PinnedPages, Qp, SendChain, Verb};
 
 /// The completions that one `ibv_poll_cq` may return.
 const POLL_BATCH: usize = 16;
@@ -36,9 +37,26 @@ impl AuxQp {
         depth: u32,
         access: Access,
     ) -> Result<Self> {
-        let depth = depth.min(nic.caps.max_qp_wr).min(nic.caps.max_cqe);
         let exposure = if access == Access::REMOTE_WRITE { Exposure::PeerWrites } else { Exposure::Private };
-        let memory = factory.control_mem(nic, 1, exposure)?;
+        Self::with_memory(factory, (nic, address), factory.control_mem(nic, 1, exposure)?, depth, access)
+    }
+
+    /// One end of a load probe.
+    pub fn for_load(factory: &QpFactory, nic: &Arc<Nic>, address: &Address) -> Result<Self> {
+        let mut memory = factory.control_mem(nic, 1, Exposure::Private)?;
+        let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE | nic.ordering;
+        memory.load = Some(PinnedPages::new(&nic.pd()?, load::WRITE_LEN as usize, access)?);
+        Self::with_memory(factory, (nic, address), memory, load::DEPTH, Access::REMOTE_WRITE)
+    }
+
+    fn with_memory(
+        factory: &QpFactory,
+        (nic, address): (&Arc<Nic>, &Address),
+        memory: ControlMem,
+        depth: u32,
+        access: Access,
+    ) -> Result<Self> {
+        let (memory, depth) = (Arc::new(memory), depth.min(nic.caps.max_qp_wr).min(nic.caps.max_cqe));
         let cq = Cq::new(&nic.context, depth)?;
         let depths = Depths { sends: depth, receives: 1 };
         let (qp, info) = factory.queue_pair((nic, address), &cq, &memory, depths, access)?;
@@ -60,7 +78,8 @@ impl AuxQp {
 
     pub fn connect(&self, factory: &QpFactory, theirs: &QpInfo, attrs: QpAttrs) -> Result<()> {
         self.label.set_remote(theirs);
-        factory.connect(&self.qp, &self.info, theirs, attrs)
+        let flow_label = self.label.nic.flow_label(attrs.flow_label);
+        factory.connect(&self.qp, &self.info, theirs, QpAttrs { flow_label, ..attrs })
     }
 
     /// Stops and destroys it. After an error the NIC may still carry out its requests.
@@ -89,6 +108,15 @@ impl AuxQp {
     pub fn post(&mut self, verb: Verb, remote: RemoteBlock, len: u32) -> Result<(), Fault> {
         // SAFETY: the only local memory is the control block, which the QP holds.
         unsafe { self.post_from(verb, self.local, remote, len.min(ControlBlock::LEN as u32)) }
+    }
+
+    /// Writes the buffer of a load probe to `remote`.
+    pub fn post_load(&mut self, remote: RemoteBlock) -> Result<(), Fault> {
+        let Some(pages) = &self.memory.load else { return Ok(()) };
+        let (local, len) =
+            ((pages.addr() as u64, pages.mr().lkey()), load::WRITE_LEN.min(self.label.nic.max_message));
+        // SAFETY: the QP holds the buffer.
+        unsafe { self.post_from(Verb::Write, local, remote, len) }
     }
 
     /// Moves `len` bytes between an address with its local key and `remote`.

@@ -102,6 +102,13 @@ pub trait CompletionSink {
     /// Begins a poll of several rails.
     fn begin_poll(&mut self) {}
 
+    /// Hears of a successful completion before it takes it, while it [`Self::wants_order`].
+    fn note_order(&mut self, _: WrId) {}
+
+    fn wants_order(&self) -> bool {
+        false
+    }
+
     /// Takes a successful completion of `qp`.
     fn complete(&mut self, qp: &mut DataQp, completion: &Wc, rail: OnRail) -> Result<(), Box<Fault>>;
 
@@ -109,7 +116,33 @@ pub trait CompletionSink {
     fn absorb(&mut self, completions: &[Wc]) -> Result<()>;
 }
 
+/// Has a sink note the order of its completions.
+pub struct Ordered<'a, S>(pub &'a mut S);
+
+impl<S: CompletionSink> CompletionSink for Ordered<'_, S> {
+    fn begin_poll(&mut self) {
+        self.0.begin_poll();
+    }
+
+    fn complete(&mut self, qp: &mut DataQp, completion: &Wc, rail: OnRail) -> Result<(), Box<Fault>> {
+        self.0.note_order(WrId::of(completion));
+        self.0.complete(qp, completion, rail)
+    }
+
+    fn absorb(&mut self, completions: &[Wc]) -> Result<()> {
+        self.0.absorb(completions)
+    }
+}
+
 impl CompletionSink for Sender {
+    fn note_order(&mut self, id: WrId) {
+        Sender::note_order(self, id.qp(), id.cookie());
+    }
+
+    fn wants_order(&self) -> bool {
+        Sender::wants_order(self)
+    }
+
     #[inline(always)]
     fn begin_poll(&mut self) {
         Sender::begin_poll(self);

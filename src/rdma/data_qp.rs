@@ -11,7 +11,7 @@ use crate::transfer::imm_data::ImmData;
 use crate::transfer::sender::{Extent, SendCookie, Write};
 use crate::transfer::watchdog::{Finding, Reading, Watchdog};
 use crate::transfer::{MAX_GROUP, Role};
-use crate::verbs::{Operation, Qp, ReceiveBatch, SendChain, Verb, Wc, WriteList};
+use crate::verbs::{Operation, Qp, ReceiveBatch, SendChain, Verb, Wc, WriteList, status};
 
 /// The receive work requests in one `ibv_post_recv`.
 const RECV_BATCH: usize = 16;
@@ -40,10 +40,12 @@ pub struct DataQp {
     /// The remote address and rkey for zero-length writes.
     pub empty_target: RemoteBlock,
     recvs: ReceiveBatch,
-    watchdog: Watchdog,
+    pub watchdog: Watchdog,
     role: Role,
     /// The queue that touches this end's buffers has given a failed completion, so it has stopped.
     has_stopped: bool,
+    /// Its retries have run out.
+    pub has_timed_out: bool,
 }
 
 impl DataQp {
@@ -66,6 +68,7 @@ impl DataQp {
             watchdog: Watchdog::default(),
             role,
             has_stopped: false,
+            has_timed_out: false,
         }
     }
 
@@ -263,6 +266,7 @@ impl DataQp {
     pub fn track_drain(&mut self, completion: &Wc) {
         let id = WrId::of(completion);
         if !completion.is_success() {
+            self.has_timed_out |= completion.status() == status::RETRY_EXCEEDED;
             self.has_stopped |= self.role == Role::Sender || id.is_recv();
         } else if completion.imm().is_none() {
             self.count_acknowledgement(id);
@@ -272,6 +276,10 @@ impl DataQp {
     /// Whether the NIC is done with a QP that is in the error state.
     pub fn is_drained(&self) -> bool {
         self.has_stopped || self.role == Role::Sender && self.posted == self.acknowledged
+    }
+
+    pub fn outstanding(&self) -> usize {
+        self.posted.wrapping_sub(self.acknowledged).into()
     }
 
     pub fn awaits_completion(&self) -> bool {

@@ -9,7 +9,7 @@ use crate::control::message::{QpInfo, RemoteBlock, TrafficClass};
 use crate::device::{ControlBlock, Exposure, Nic};
 use crate::error::Result;
 use crate::sys::random::nonce;
-use crate::verbs::{Access, Address, Cq, Qp, QpSpec, RetryPolicy, Route};
+use crate::verbs::{Access, Address, Cq, PinnedPages, Qp, QpSpec, RetryPolicy, Route};
 
 /// The bytes that may go inline: a credit on several rails. More would make every send queue entry larger.
 const MAX_INLINE: u32 = 64;
@@ -32,12 +32,17 @@ pub struct QpFactory {
 /// The control block of a set of QPs, and their share of the QP limit. Both are held until the last of them is gone.
 pub struct ControlMem {
     pub block: ControlBlock,
+    /// A load probe's source or target.
+    pub load: Option<PinnedPages>,
     _claim: Box<dyn Send + Sync>,
 }
 
 impl ControlMem {
     pub fn remote_block(&self) -> RemoteBlock {
-        RemoteBlock { address: self.block.addr(), key: self.block.rkey() }
+        match &self.load {
+            Some(pages) => RemoteBlock { address: pages.addr() as u64, key: pages.mr().rkey() },
+            None => RemoteBlock { address: self.block.addr(), key: self.block.rkey() },
+        }
     }
 }
 
@@ -52,14 +57,16 @@ pub struct Depths {
 pub struct QpAttrs {
     pub mtu: u32,
     pub class: TrafficClass,
+    /// On RoCE it picks the UDP source port, and so the route. With 0 the driver does.
+    pub flow_label: u16,
     pub timeout: u8,
     pub retry_cnt: u8,
 }
 
 impl QpFactory {
-    pub fn control_mem(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<Arc<ControlMem>> {
+    pub fn control_mem(&self, nic: &Nic, queue_pairs: usize, exposure: Exposure) -> Result<ControlMem> {
         let _claim = self.quota.clone().reserve(self.owner, queue_pairs as u64)?;
-        Ok(Arc::new(ControlMem { block: nic.control_block(exposure)?, _claim }))
+        Ok(ControlMem { block: nic.control_block(exposure)?, load: None, _claim })
     }
 
     pub fn queue_pair(
@@ -84,7 +91,7 @@ impl QpFactory {
     }
 
     pub fn attrs(&self, mtu: u32, class: TrafficClass) -> QpAttrs {
-        QpAttrs { mtu, class, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
+        QpAttrs { mtu, class, flow_label: 0, timeout: self.config.timeout, retry_cnt: self.config.retry_cnt }
     }
 
     /// Takes a QP to RTS. It may block for a second or two while the peer's MAC address is resolved.
@@ -107,6 +114,6 @@ impl QpFactory {
             all_errors: self.config.mqp_retry_all,
             deadline: Instant::now() + CONNECT_TIMEOUT,
         };
-        qp.connect(&route, &retry)
+        qp.connect_with_flow_label(&route, attrs.flow_label, &retry)
     }
 }

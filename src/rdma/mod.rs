@@ -7,6 +7,7 @@ pub mod cq_cache;
 mod data_qp;
 pub mod factory;
 pub mod fault;
+pub mod load;
 pub mod loopback;
 mod loopback_qp;
 mod loopback_reader;

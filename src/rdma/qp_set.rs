@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::completion::{CompletionSink, OnRail, Traffic, WrId};
+use super::completion::{CompletionSink, OnRail, Ordered, Traffic, WrId};
 use super::cq_cache::CqCache;
 use super::data_qp::{DataQp, PostStatus};
 use super::factory::QpFactory;
@@ -20,8 +20,8 @@ use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::RecvQueues;
 use crate::transfer::sender::{Extent, SendCookie, SendQueues, Write};
-use crate::transfer::watchdog::Finding;
-use crate::transfer::{LINE, MAX_GROUP, Role};
+use crate::transfer::watchdog::{Finding, StallTimer};
+use crate::transfer::{LINE, MAX_GROUP, QpMask, Role};
 use crate::verbs::{Address, CqPoller, Operation, Verb, Wc, WriteList};
 
 /// The completions that one `ibv_poll_cq` may return.
@@ -36,6 +36,7 @@ pub struct QpSet {
     ring_lkey: u32,
     /// Credits are signalled about twice in each round of their queue.
     signal_mask: u16,
+    polling: Polling,
     remote_ring: RemoteBlock,
     /// That of rail 0.
     first_cq: CqPoller,
@@ -43,6 +44,23 @@ pub struct QpSet {
     /// The writes of the run that a sender is gathering.
     gathered: WriteList,
     max_write: u32,
+    /// While one QP is silent, the others have had a keepalive.
+    has_tried_siblings: bool,
+}
+
+/// How several QPs are polled.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Polling {
+    OneRail,
+    Rails,
+    /// Either, while the sender wants the order of its completions.
+    Ordered,
+}
+
+impl Polling {
+    fn of(queues: &Queues) -> Self {
+        if queues.rails.len() > 1 { Self::Rails } else { Self::OneRail }
+    }
 }
 
 /// What a poll found.
@@ -69,6 +87,8 @@ impl QpSet {
             ring_address: queues.memory.block.addr(),
             ring_lkey: queues.memory.block.lkey(),
             signal_mask: (1 << queues.depths.sends.div_ceil(2).ilog2()) - 1,
+            polling: Polling::of(&queues),
+            has_tried_siblings: false,
             remote_ring: RemoteBlock::default(),
             first_cq: CqPoller::new(queues.rails[0].cq.cq().clone()),
             queues,
@@ -137,8 +157,12 @@ impl QpSet {
                 Ok([only]) => return apply(qp, &mut self.fault, only, None, sink),
                 polled => polled,
             }
-        } else if self.queues.rails.len() > 1 {
-            return self.poll_rails(sink);
+        } else if self.polling != Polling::OneRail {
+            return if self.polling == Polling::Rails {
+                self.poll_rails(sink)
+            } else {
+                self.poll_ordered(sink)
+            };
         } else {
             match self.first_cq.poll(&mut space) {
                 Ok([only]) => {
@@ -158,6 +182,29 @@ impl QpSet {
             Ok(batch) => self.apply_batch(batch, sink),
             Err(code) => self.note_refused_poll(code),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_ordered(&mut self, sink: &mut impl CompletionSink) -> Polled {
+        let (mut space, usual) = ([const { MaybeUninit::uninit() }; POLL_BATCH], Polling::of(&self.queues));
+        let polled = match usual {
+            Polling::Rails => self.poll_rails(&mut Ordered(sink)),
+            _ => match self.first_cq.poll(&mut space) {
+                Ok([]) => Polled::Nothing,
+                Ok(batch) => self.apply_batch(batch, &mut Ordered(sink)),
+                Err(code) => self.note_refused_poll(code),
+            },
+        };
+        if !sink.wants_order() {
+            self.polling = usual;
+        }
+        polled
+    }
+
+    /// Has polls tell their sink the order of its completions, for as long as it wants that.
+    pub fn report_order(&mut self) {
+        self.polling = Polling::Ordered;
     }
 
     #[inline(never)]
@@ -220,8 +267,17 @@ impl QpSet {
     }
 
     /// Posts the keepalives that are due. Returns a rail that has stalled.
-    pub fn watch(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Option<u8> {
-        let mut stalled = None;
+    pub fn watch(
+        &mut self,
+        waits_for_peer: bool,
+        now: Instant,
+        (timer, setting): (&mut StallTimer, Duration),
+    ) -> Option<u8> {
+        let ended = self.queues.qps.iter().filter_map(|qp| qp.watchdog.ended_wait(qp.acknowledged(), now));
+        if let Some(wait) = ended.max() {
+            timer.note(wait, setting);
+        }
+        let (stall, mut stalled) = (timer.limit(setting), None);
         for index in 0..self.qp_count() {
             match self.queues.qps[index].check_watchdog(waits_for_peer, now, stall) {
                 Finding::Fine => {}
@@ -229,7 +285,23 @@ impl QpSet {
                 Finding::Stalled => stalled = Some(self.queues.qps[index].label.rail),
             }
         }
+        // So that one stall shows every dead route, also of a QP that has no work.
+        let is_one_silent = self.queues.qps.iter().any(|qp| qp.watchdog.silence(now) >= stall / 4);
+        if !std::mem::replace(&mut self.has_tried_siblings, is_one_silent) && is_one_silent {
+            for index in 0..self.qp_count() {
+                if !self.queues.qps[index].awaits_completion() && self.queues.qps[index].has_room() {
+                    self.post_keepalive(index);
+                }
+            }
+        }
         stalled
+    }
+
+    /// The QPs that have had no acknowledgement for this long, or whose retries have run out.
+    pub fn silent_qps(&self, now: Instant, time: Duration) -> QpMask {
+        let is_waiting = |qp: &DataQp| qp.watchdog.ended_wait(qp.acknowledged(), now).is_none();
+        let is_silent = |qp: &DataQp| qp.has_timed_out || is_waiting(qp) && qp.watchdog.silence(now) >= time;
+        QpMask::of(self.queues.qps.iter().map(is_silent))
     }
 
     fn post_keepalive(&mut self, index: usize) {
@@ -366,6 +438,10 @@ impl SendQueues for QpSet {
     #[inline(always)]
     fn room(&self, qp: usize) -> usize {
         self.queues.qps[qp].room_for_writes()
+    }
+
+    fn outstanding(&self, qp: usize) -> usize {
+        self.queues.qps[qp].outstanding()
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::completion::{Traffic, WrId};
 use super::cq_cache::CqCache;
 use super::data_qp::DataQp;
-use super::factory::{ControlMem, Depths, QpFactory};
+use super::factory::{ControlMem, Depths, QpAttrs, QpFactory};
 use super::fault::{Fault, QpLabel};
 use super::one_or_many::OneOrMany;
 use crate::control::message::{EpochParams, QpSetInfo, RemoteBlock};
@@ -82,7 +82,7 @@ impl Queues {
             }
             Role::Receiver => (Exposure::Private, Access::REMOTE_WRITE),
         };
-        let memory = factory.control_mem(&nics[0].0, layout.qps(), exposure)?;
+        let memory = Arc::new(factory.control_mem(&nics[0].0, layout.qps(), exposure)?);
         let rail = |(nic, _): &(Arc<Nic>, Address)| {
             Ok(Rail {
                 cq: CqPoller::new(cqs.get(nic, cq_entries)?),
@@ -119,15 +119,17 @@ impl Queues {
         ours: &mut QpSetInfo,
         theirs: &QpSetInfo,
     ) -> Result<(), (u8, Error)> {
-        let EpochParams { rails, class, .. } = &ours.params;
+        let EpochParams { rails, class, flow_labels, .. } = &ours.params;
         let class = if role == Role::Sender { *class } else { class.for_credits(&factory.config) };
         let is_adaptive = self.rails.iter().any(|rail| rail.nic.adaptive_routing);
-        for (qp, (own, other)) in self.qps.iter_mut().zip(ours.qps.iter_mut().zip(&theirs.qps)) {
+        let ends = ours.qps.iter_mut().zip(&theirs.qps);
+        for ((qp, &flow_label), (own, other)) in self.qps.iter_mut().zip(flow_labels).zip(ends) {
             let rail = qp.label.rail;
             let on_rail = |error| (rail, error);
             let agreed = own.ece.and(other.ece);
             agreed.map_or(Ok(()), |ece| qp.qp.set_ece(&ece)).map_err(on_rail)?;
-            let attrs = factory.attrs(rails[usize::from(rail)].mtu, class);
+            let flow_label = qp.label.nic.flow_label(flow_label);
+            let attrs = QpAttrs { flow_label, ..factory.attrs(rails[usize::from(rail)].mtu, class) };
             factory.connect(&qp.qp, own, other, attrs).map_err(on_rail)?;
             own.ece = agreed.and_then(|_| qp.qp.query_ece());
             qp.label.set_remote(other);

@@ -1,14 +1,14 @@
-//! The receiver's side of the sender's probes. `probes.rs` has their steps.
+//! The receiver's side of the sender's probes. `probe.rs` has their steps.
 
 use std::time::Instant;
 
-use super::interface::{Action, Event};
-use super::probes::{MAX_ANSWERED_PROBES, number_in};
+use super::interface::{Action, Event, Health};
+use super::probe::{MAX_ANSWERED_PROBES, number_in};
 use super::state::Machine;
+use super::striping;
 use super::timers::PROBE_LIFETIME;
-use crate::control::message::{QpInfo, SessionMsg, TrafficClass};
+use crate::control::message::{ProbeKind, ProbeParams, QpInfo, SessionMsg};
 use crate::error::{Error, Result, error};
-use crate::path::inventory::Inventory;
 use crate::path::{MIN_MTU, Priority};
 
 #[derive(Default)]
@@ -21,8 +21,6 @@ pub struct Answers {
 struct Answer {
     number: u32,
     remote: QpInfo,
-    mtu: u32,
-    class: TrafficClass,
     priority: Priority,
     /// `None` while its QP is being connected.
     expires: Option<Instant>,
@@ -30,15 +28,20 @@ struct Answer {
 
 impl Answers {
     /// Ignores an event that is about none of its probes.
-    pub fn handle(&mut self, machine: &mut Machine, event: Event, local: &Inventory) -> Result<()> {
+    pub fn handle(&mut self, machine: &mut Machine, event: Event, health: &Health) -> Result<()> {
         let Some(number) = number_in(&event) else { return Ok(()) };
         let refuse = |machine: &mut Machine, error: Error| {
             machine.send(SessionMsg::ProbeReady { number, answer: Err(error.to_string()) })
         };
         match (self.running.iter().position(|answer| answer.number == number), event) {
-            (None, Event::Message(SessionMsg::Probe { nic, gid_index, mtu, class, from, priority, .. })) => {
+            (None, Event::Message(SessionMsg::Probe { nic, gid_index, from, params, .. })) => {
                 self.requests += 1;
-                match local.address_at(nic, gid_index) {
+                match health.local.address_at(nic, gid_index) {
+                    _ if params.kind == ProbeKind::ExtraQp
+                        && !striping::allows_extra_qps(machine, health) =>
+                    {
+                        machine.send(SessionMsg::ProbeExpired { number })
+                    }
                     _ if self.running.len() == MAX_ANSWERED_PROBES => refuse(
                         machine,
                         error!(ProbeFailed, "{MAX_ANSWERED_PROBES} probes are already running"),
@@ -46,22 +49,20 @@ impl Answers {
                     Err(error) => refuse(machine, error),
                     Ok(address) => {
                         // Its write stands for the credits, which may have a traffic class of their own.
-                        let class = class.for_credits(&machine.config);
+                        let params =
+                            ProbeParams { class: params.class.for_credits(&machine.config), ..params };
                         self.running.push(Answer {
                             number,
                             remote: from,
-                            mtu,
-                            class,
-                            priority,
+                            priority: params.priority,
                             expires: None,
                         });
-                        machine.act(Action::CreateProbeQp { number, nic, address, priority });
+                        machine.act(Action::CreateProbeQp { number, nic, address, params });
                     }
                 }
             }
             (Some(index), Event::ProbeQpCreated { qp: Ok(_), .. }) => {
-                let Answer { ref remote, mtu, class, .. } = self.running[index];
-                machine.act(Action::ConnectProbeQp { number, remote: remote.clone(), mtu, class });
+                machine.act(Action::ConnectProbeQp { number, remote: self.running[index].remote.clone() });
             }
             (Some(index), Event::ProbeQpCreated { qp: Err(error), .. }) => {
                 if self.requests == 1 {

@@ -17,6 +17,7 @@ pub struct Avoidance {
     /// The sender's and the receiver's marked NICs, and the sum of all NICs' revisions, at the last poll.
     marked: [NicSet; 2],
     revisions: u32,
+    pair_penalties: usize,
     /// The reason to return, if a NIC that NCCL chose has lost its mark since the last search.
     restored: Option<Error>,
     /// When the search that is under way began, and in which epoch.
@@ -78,7 +79,8 @@ impl Avoidance {
     fn note_changes(&mut self, machine: &Machine, planner: &Planner) {
         let sides = [&planner.sender, &planner.receiver];
         let marked = sides.map(|side| side.inventory.marked());
-        if marked != self.marked {
+        let pair_penalties = planner.pair_penalties.len();
+        if (marked, pair_penalties) != (self.marked, self.pair_penalties) {
             let unmarked = (0..2).find_map(|end| {
                 let gone = self.marked[end].without(marked[end]);
                 let nic = sides[end].primary.iter().find(|&&nic| gone.contains(nic))?;
@@ -86,7 +88,7 @@ impl Avoidance {
             });
             let is_away = planner.primary_pairs().into_iter().any(|pair| !planner.is_current(pair));
             let restored = unmarked.or(self.restored.take()).filter(|_| is_away);
-            *self = Self { marked, restored, ..Self::default() };
+            *self = Self { marked, pair_penalties, restored, ..Self::default() };
         }
         let revisions =
             sides.iter().flat_map(|side| side.inventory.indices().map(|nic| side.inventory.revision(nic)));
@@ -98,13 +100,17 @@ impl Avoidance {
     }
 }
 
-/// The first mark on a NIC in use.
+/// The first mark on a NIC in use, or else on a pair.
 fn reason_to_leave(planner: &Planner) -> Option<Error> {
     let mut nics = planner.current.iter().flat_map(|rail| {
         [(&planner.sender, rail.pair.sender, End::Local), (&planner.receiver, rail.pair.receiver, End::Peer)]
     });
-    nics.find_map(|(side, nic, end)| {
+    let of_nic = nics.find_map(|(side, nic, end)| {
         let (mark, name) = (side.inventory.mark(nic)?, || side.inventory.name_at_host(nic));
         Some(Error::caused_by(mark.cause(), format!("{} is {}", name(), mark.adjective())).at(end))
+    });
+    of_nic.or_else(|| {
+        let rail = planner.current.iter().find(|rail| planner.pair_penalty(rail.pair).is_some())?;
+        Some(error!(Penalised, "{} is penalised", planner.name(rail.pair)).at(End::Path))
     })
 }

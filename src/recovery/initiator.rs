@@ -1,29 +1,34 @@
 //! The sender's policy: it finds the path, decides when to leave one, and begins every epoch.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::{Duration, Instant};
 
 use super::avoidance::Avoidance;
+use super::comparer::{Comparer, Context};
 use super::interface::{Action, Event, Health, QpStatus, Report};
 use super::outage::{self, OutageKind};
-use super::probes::Prober;
-use super::stall::StallPolicy;
+use super::probe::{self, ProbeSource};
+use super::prober::Prober;
+use super::routing::Routing;
+use super::stall::{Finding, StallPolicy};
 use super::state::{Machine, State};
 use super::striping::Striping;
 use super::timers::{FAILURE_LIFETIME, MAX_SECOND_TRY_WAIT, PATHS};
 use super::{failback, hold};
+use crate::comm::BulkPeriod;
 use crate::control::message::{EpochParams, QpSetInfo, SessionMsg, TrafficClass};
 use crate::control::peer::Liveness;
 use crate::error::{Cause, Error, Result, error};
 use crate::path::planner::{MarkedNics, Planner, Side};
 use crate::path::spread::Spread;
 use crate::path::table::PathTable;
-use crate::path::{NicSet, Priority, Rail, search, warnings};
+use crate::path::{NicSet, Priority, Rail, flow_labels, search, warnings};
 use crate::rdma::fault::PathFault;
-use crate::transfer::{MAX_QPS, QpLayout};
+use crate::transfer::QpLayout;
 
 /// After this many, probes that pass no longer keep a session off a marked NIC.
 const MAX_RELAPSES: u32 = 3;
+/// After this many in a row, with no progress in between, the pair is to blame and not its routes.
+const MAX_DEAD_ROUTES: u32 = 3;
 
 /// What `connect` was asked for.
 pub struct ConnectParams {
@@ -33,7 +38,7 @@ pub struct ConnectParams {
     pub local_nics: Vec<u8>,
     pub remote_nics: Vec<u8>,
     pub class: TrafficClass,
-    /// Random. Each epoch's seed is derived from it, and so is the choice among equal standbys.
+    /// Random. Each epoch's seed and flow labels are derived from it, and so is the choice among equal standbys.
     pub seed: u64,
     /// Random too, but the same for all of this process's connections to the peer.
     pub peer_seed: u64,
@@ -45,14 +50,21 @@ pub struct Initiator {
     remote_allowed: NicSet,
     /// The receiver's hold, once that has run out.
     remote_hold: Duration,
-    /// How many sets of QPs it has begun, each with a seed of its own.
+    /// How many sets of QPs it has begun.
     builds: u32,
     /// How many sets in a row have failed although their probes passed.
     relapses: u32,
+    dead_routes: u32,
     prober: Prober,
     stalls: StallPolicy,
     striping: Striping,
     avoidance: Avoidance,
+    routing: Routing,
+    comparer: Comparer,
+    /// It has carried bulk traffic.
+    is_bulk: bool,
+    /// The newest message that was known to be delivered at the last fence.
+    last_delivered: Option<u64>,
     /// A stall that the receiver has reported in this epoch, and not taken back.
     remote_stall: Option<PathFault>,
     /// The fault for which this end is fencing, until the fence shows whether the epoch moved anything.
@@ -64,22 +76,27 @@ pub struct Initiator {
 enum Evidence {
     PortChange,
     FailedQps,
-    Stall,
+    Stall(Finding),
     FailedRebuild,
 }
 
 impl Initiator {
     pub fn new(params: ConnectParams) -> Self {
         Self {
-            prober: Prober::new(params.class),
+            prober: Prober::new(ProbeSource::new(params.class, params.seed)),
             params,
             remote_allowed: NicSet::ALL,
             remote_hold: Duration::MAX,
             builds: 0,
             relapses: 0,
+            dead_routes: 0,
             stalls: StallPolicy::default(),
             striping: Striping::default(),
             avoidance: Avoidance::default(),
+            routing: Routing::default(),
+            comparer: Comparer::default(),
+            is_bulk: false,
+            last_delivered: None,
             remote_stall: None,
             fencing_for: None,
         }
@@ -94,10 +111,13 @@ impl Initiator {
             }
             _ if matches!(machine.state(), State::Connecting) => {}
             Event::Poll(qps) => self.poll(machine, &qps, health)?,
-            Event::Message(SessionMsg::Suspect { epoch, rail, reason, is_certain, is_urgent })
+            Event::Message(SessionMsg::Suspect { epoch, rail, reason, silent, is_certain, is_urgent })
                 if epoch == machine.epoch() =>
             {
                 let fault = PathFault { rail, error: reason.to_error("at the receiver, ") };
+                if machine.qps_are_up() {
+                    self.routing.note_silent(silent);
+                }
                 if is_certain {
                     self.fail_over(machine, machine.port_fault(health).unwrap_or(fault), is_urgent, health)?;
                 } else {
@@ -120,6 +140,12 @@ impl Initiator {
             }
             Event::Drill if machine.qps_are_up() => self.rebuild(machine, &outage::drill()),
             Event::Fenced { delivered, made_progress, has_next } => {
+                let newest = delivered.also.iter().map(|&(sequence, _)| sequence).max();
+                if std::mem::replace(&mut self.last_delivered, newest) != newest
+                    && self.routing.is_partly_silent()
+                {
+                    self.stalls.forget_rebuilds();
+                }
                 let is_relapse = machine.on_fenced(delivered, made_progress, has_next);
                 self.on_fenced(machine, is_relapse, made_progress, health)?
             }
@@ -131,7 +157,26 @@ impl Initiator {
                 }
                 self.on_failed_qps(machine, fault, health)?;
             }
-            event => self.prober.handle(machine, event, health)?,
+            event => self.on_probe_event(machine, event, health)?,
+        }
+        Ok(())
+    }
+
+    /// Hands an event to whichever part has begun its probe.
+    fn on_probe_event(&mut self, machine: &mut Machine, event: Event, health: &mut Health) -> Result<()> {
+        let number = probe::number_in(&event);
+        let is_comparers = matches!(event, Event::Message(SessionMsg::NicReport(_)))
+            || number.is_some_and(|number| self.comparer.has_probe(number));
+        if number.is_some_and(|number| self.stalls.has_probe(number)) {
+            self.stalls.handle(machine, event, health.paths);
+        } else if !is_comparers && !number.is_some_and(|number| self.routing.has_probe(number)) {
+            self.prober.handle(machine, event, health)?;
+        } else if let Some(planner) = &self.planner(machine, health) {
+            let (routing, source) = (&mut self.routing, &mut self.prober.source);
+            match is_comparers {
+                true => self.comparer.handle(machine, event, Context { planner, routing, source }, health),
+                false => routing.handle(machine, (event, planner), source, health),
+            }
         }
         Ok(())
     }
@@ -139,17 +184,28 @@ impl Initiator {
     /// When the session has ended.
     pub fn release_probes(&mut self, paths: &mut PathTable) {
         self.prober.release(paths);
+        self.comparer.release(paths);
     }
 
     pub fn probe_priority(&self) -> Option<Priority> {
-        self.prober.priority()
+        self.stalls.is_probing().then_some(Priority::Failover).or(self.prober.priority())
     }
 
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &mut Health) -> Result<()> {
+        self.routing.note_silent(qps.silent);
+        self.is_bulk |= qps.period.is_some();
         if let Some(fault) = machine.certain_fault(qps, health) {
             return self.fail_over(machine, fault, qps.is_busy, health);
         }
         machine.note_use(qps.is_busy);
+        if machine.qps_are_up()
+            && machine.config.balance
+            && machine.config.recovery
+            && let Some(planner) = &self.planner(machine, health)
+        {
+            let with = Context { planner, routing: &mut self.routing, source: &mut self.prober.source };
+            self.comparer.poll(machine, qps.period.as_ref(), with, health);
+        }
         if !machine.qps_are_up() {
             self.search(machine, health)?;
         } else if let Some(stall) = machine.stall(qps, &health.local).or_else(|| self.remote_stall.clone()) {
@@ -157,17 +213,19 @@ impl Initiator {
         } else {
             if machine.outage().is_some() {
                 self.prober.cancel(machine, health);
+                self.stalls.end_stall(machine);
+                self.routing.clear_stall();
                 machine.clear_stall();
                 self.striping = Striping::default();
             }
-            self.check_failback(machine, health)?;
+            self.check_moves(machine, qps.period.as_ref(), health)?;
         }
         self.check_hold(machine, health)
     }
 
     /// Probes while the QPs stay up, and gives them up only for a path that works.
     fn on_stall(&mut self, machine: &mut Machine, stall: PathFault, health: &mut Health) -> Result<()> {
-        let (config, now) = (machine.config.clone(), machine.now);
+        let now = machine.now;
         if machine.outage().is_none() {
             let first_met = first_met(machine, &stall, health.paths);
             let outage = machine.suspect(OutageKind::Stall, &stall.error);
@@ -182,12 +240,29 @@ impl Initiator {
         }
         let Some(outage) = machine.outage_mut() else { return Ok(()) };
         outage.path_has_failed |= has_failed;
-        if self.stalls.calls_for_rebuild(&best, (&planner, health.paths), outage, &config, now) {
-            outage.kind = OutageKind::Fault;
-            machine.confirm_fault(&stall.error, health)?;
-            self.abandon_epoch(machine, &stall.error);
-            self.fencing_for = Some((stall, Evidence::Stall));
+        let Some(finding) =
+            self.stalls.judge(machine, (&best, &planner), &self.routing, &mut self.prober.source, health)
+        else {
+            return Ok(());
+        };
+        let reason = match (finding, self.routing.silent_route()) {
+            (Finding::DeadRoute, Some((rail, label))) => error!(
+                DeadRoute,
+                "the route of UDP source port {} gets no answer, while others of {} work, so the trouble is a spine's or \
+                 an uplink's and not a NIC's",
+                flow_labels::udp_port(label),
+                planner.name(rail.pair)
+            ),
+            _ => stall.error.clone(),
+        };
+        match (finding, machine.outage_mut()) {
+            (Finding::DeadRoute, _) => _ = machine.suspect(OutageKind::Fault, &reason),
+            (_, Some(outage)) => outage.kind = OutageKind::Fault,
+            (_, None) => {}
         }
+        machine.confirm_fault(&reason, health)?;
+        self.abandon_epoch(machine, &reason);
+        self.fencing_for = Some((stall, Evidence::Stall(finding)));
         Ok(())
     }
 
@@ -216,10 +291,13 @@ impl Initiator {
 
     /// The next epoch's QPs could not be made, at either end.
     fn on_failed_qps(&mut self, machine: &mut Machine, fault: PathFault, health: &mut Health) -> Result<()> {
+        self.routing.shrink();
         let Some(planned) = machine.cancel_move(None) else {
             return self.fail_over(machine, fault, false, health);
         };
-        if matches!(fault.error.cause(), Cause::LimitReached | Cause::System) {
+        if planned.reason.cause().is_tuning() {
+            // The connection works as it is.
+        } else if matches!(fault.error.cause(), Cause::LimitReached | Cause::System) {
             // There may be no room for two sets of QPs, so the old ones go first.
             machine.suspect(OutageKind::Planned, &planned.reason);
             self.abandon_epoch(machine, &planned.reason);
@@ -236,15 +314,21 @@ impl Initiator {
     }
 
     /// All is well. A session that is on a marked NIC, away from a primary pair, or on a slow standby, probes better
-    /// pairs and moves once one works.
-    fn check_failback(&mut self, machine: &mut Machine, health: &mut Health) -> Result<()> {
+    /// pairs and moves once one works. Any other may be rebuilt for its routes.
+    fn check_moves(
+        &mut self,
+        machine: &mut Machine,
+        period: Option<&BulkPeriod>,
+        health: &mut Health,
+    ) -> Result<()> {
         let Some(planner) = self.planner(machine, health).filter(|_| machine.config.recovery) else {
             return Ok(());
         };
         self.prober.cancel_stale(machine, &planner, health);
         if let Some(planned) = machine.planned_move() {
             let has_failed = |rail: &&Rail| {
-                planner.result(health.paths, rail.pair).is_none_or(|result| result.outcome.is_err())
+                !planner.is_current(rail.pair)
+                    && planner.result(health.paths, rail.pair).is_none_or(|result| result.outcome.is_err())
             };
             let Some(rail) = planned.params.rails.iter().find(has_failed) else { return Ok(()) };
             // It has flapped again.
@@ -260,14 +344,23 @@ impl Initiator {
         if let Some(time) = plan.next_poll {
             machine.act(Action::PollAt(time));
         }
-        let (Some(pair), Liveness::Responsive) = (plan.repaired, health.peer.liveness) else { return Ok(()) };
-        let rails = self.best_path(machine, &planner, health);
-        if rails.is_empty() || rails == planner.current {
+        if health.peer.liveness != Liveness::Responsive {
             return Ok(());
         }
-        let news = if planner.is_standby(pair) { "is faster, and works" } else { "works again" };
-        let reason = error!(Failback, "{} {news}", planner.name(pair));
-        self.begin_move(machine, &planner, rails, reason, health)
+        if let Some(pair) = plan.repaired {
+            let rails = self.best_path(machine, &planner, health);
+            if !rails.is_empty() && rails != planner.current {
+                let news = if planner.is_standby(pair) { "is faster, and works" } else { "works again" };
+                let reason = error!(Failback, "{} {news}", planner.name(pair));
+                return self.begin_move(machine, &planner, rails, reason, health);
+            }
+        }
+        if let Some(period) = period {
+            self.routing.judge(machine, (period, &planner), &mut self.prober.source, health);
+        }
+        let Some((flow_labels, reason)) = self.routing.take_draft() else { return Ok(()) };
+        let params = self.params_with(machine, planner.current, flow_labels);
+        self.prepare_move(machine, params, reason, health)
     }
 
     /// A step of a search that [`Avoidance`] has called for.
@@ -310,7 +403,18 @@ impl Initiator {
     ) -> Result<()> {
         self.prober.cancel_for_path(machine, health);
         warn(machine, warnings::of_rails(planner, &rails, machine.config.warn_rail_local));
-        let params = self.epoch_params(machine, planner, rails);
+        self.routing.cancel(machine);
+        let params = self.epoch_params(machine, planner, rails, health);
+        self.prepare_move(machine, params, reason, health)
+    }
+
+    fn prepare_move(
+        &mut self,
+        machine: &mut Machine,
+        params: EpochParams,
+        reason: Error,
+        health: &mut Health,
+    ) -> Result<()> {
         let prepared = machine.prepare_move(params, reason, &health.local, health.remote.as_deref());
         prepared.or_else(|fault| self.on_failed_qps(machine, fault, health))
     }
@@ -330,6 +434,8 @@ impl Initiator {
         let (is_planned, is_urgent) = (outage.kind == OutageKind::Planned, outage.is_urgent);
         machine.send(SessionMsg::Recovering { reason: reason.into(), is_planned, is_urgent });
         machine.fence();
+        self.stalls.end_stall(machine);
+        self.routing.cancel(machine);
     }
 
     /// Holds the fault against the path if its probe cannot be believed, and begins the search.
@@ -349,8 +455,16 @@ impl Initiator {
             // No rail is to blame. There may be room for the QPs of one.
             (self.striping, self.fencing_for) = (Striping::Decided(Spread::Connection), None);
         }
+        if let Some((fault, evidence)) = &self.fencing_for {
+            self.doubt(machine, fault, *evidence, health.paths);
+        }
+        // Another flow label may do, however little the epoch has moved.
+        let has_other_routes = matches!(self.fencing_for, Some((_, Evidence::Stall(Finding::DeadRoute))))
+            && self.dead_routes < MAX_DEAD_ROUTES;
+        self.dead_routes = if made_progress { 0 } else { self.dead_routes + u32::from(has_other_routes) };
         if let (Some((fault, evidence)), Some(planner)) =
             (self.fencing_for.take(), self.planner(machine, health))
+            && !has_other_routes
             && (is_relapse && evidence != Evidence::PortChange || evidence == Evidence::FailedRebuild)
             && let Some(outage) = machine.outage_mut()
         {
@@ -360,7 +474,7 @@ impl Initiator {
             let began = outage.began;
             blame(machine.attempted_rails(), &fault, (began, now), &planner, health.paths);
             // The hold does not run during a stall whose probes pass, so a row of them has a limit of its own.
-            if evidence == Evidence::Stall
+            if matches!(evidence, Evidence::Stall(_))
                 && now > *self.stalls.no_progress_since.get_or_insert(now) + machine.config.hold
             {
                 return Err(hold::timeout_error(machine, machine.config.hold, Some(&planner), health));
@@ -368,6 +482,19 @@ impl Initiator {
         }
         self.search(machine, health)?;
         self.check_hold(machine, health)
+    }
+
+    /// A pair that fails its traffic may pass probes all the same, so only load can clear it.
+    fn doubt(&self, machine: &Machine, fault: &PathFault, evidence: Evidence, paths: &mut PathTable) {
+        let Some(rail) = machine.rails().get(usize::from(fault.rail.unwrap_or(0))) else { return };
+        match evidence {
+            Evidence::FailedQps => paths.health(rail.pair).note_loss(machine.trusted_since(), machine.now),
+            Evidence::Stall(Finding::BetterPath | Finding::LostPackets) => {}
+            _ => return,
+        }
+        if self.is_bulk {
+            paths.health(rail.pair).doubted_since = Some(machine.now);
+        }
     }
 
     /// Probes for a path, from the fence on, and rebuilds on it once the receiver has fenced too.
@@ -381,7 +508,7 @@ impl Initiator {
             return Ok(());
         }
         self.prober.cancel_for_path(machine, health);
-        let params = self.epoch_params(machine, &planner, rails);
+        let params = self.epoch_params(machine, &planner, rails, health);
         let rebuilt = machine.rebuild(params, &health.local, health.remote.as_deref());
         rebuilt.or_else(|fault| self.fail_over(machine, fault, false, health))
     }
@@ -420,27 +547,34 @@ impl Initiator {
         second.zip(self.planner(machine, health)).is_some_and(|(rail, planner)| planner.is_standby(rail.pair))
     }
 
-    fn epoch_params(&mut self, machine: &Machine, planner: &Planner, rails: Vec<Rail>) -> EpochParams {
+    fn epoch_params(
+        &mut self,
+        machine: &Machine,
+        planner: &Planner,
+        rails: Vec<Rail>,
+        health: &mut Health,
+    ) -> EpochParams {
+        let flow_labels =
+            self.routing.labels_for(machine, (&rails, planner), &mut self.prober.source, health);
+        self.params_with(machine, rails, flow_labels)
+    }
+
+    fn params_with(&mut self, machine: &Machine, rails: Vec<Rail>, flow_labels: Vec<u16>) -> EpochParams {
         self.builds += 1;
-        // Standbys share the QPs of the NIC that they stand in for.
-        let sharers = if planner.is_standby(rails[0].pair) { rails.len() } else { 1 };
-        let wanted = machine.config.qps_per_connection.div_ceil(sharers);
-        // A bond hashes each QP onto one member.
-        let bond_members = rails.iter().map(|rail| planner.bond_members(rail.pair));
-        let qps_per_rail = bond_members.fold(wanted, usize::max).min(MAX_QPS / rails.len());
         let layout = QpLayout {
             rails: rails.len() as u8,
-            qps_per_rail: qps_per_rail as u8,
+            qps_per_rail: (flow_labels.len() / rails.len()) as u8,
             split_on_every_qp: machine.config.split_data_on_qps,
-            seed: BuildHasherDefault::<DefaultHasher>::new().hash_one((self.params.seed, self.builds)),
+            seed: self.prober.source.draws.number(),
         };
-        EpochParams { rails, layout, class: self.params.class }
+        EpochParams { rails, layout, class: self.params.class, flow_labels }
     }
 
     /// Begins the epoch. Notes the pairs that a fault has made it leave, and warns of what is amiss with the new ones.
     fn resume(&mut self, machine: &mut Machine, ours: QpSetInfo, health: &mut Health) {
         let (kind, trusted_since) = (machine.outage().map(|outage| outage.kind), machine.trusted_since());
         let before = machine.rails().to_vec();
+        self.routing.begin_epoch(&ours.params);
         machine.on_qps_connected(ours);
         self.striping = Striping::default();
         let (Some(kind), Some(planner)) = (kind, self.planner(machine, health)) else { return };
@@ -499,6 +633,7 @@ impl Initiator {
                 true => MarkedNics::LastResort,
                 false => MarkedNics::Allowed,
             },
+            pair_penalties: health.paths.penalties(machine.now),
             width: self.striping.width(),
             seed: self.standby_seed(),
             priority: machine.priority(),

@@ -7,17 +7,20 @@ use parking_lot::Mutex;
 use serde::Serialize;
 
 use super::outage::OutageKind;
-use crate::control::message::{EpochParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg, TrafficClass};
+use crate::comm::BulkPeriod;
+use crate::control::message::{EpochParams, ProbeParams, QpInfo, QpSetInfo, RemoteBlock, SessionMsg};
 use crate::control::peer::Liveness;
 use crate::control::refusal::{AddressOwner, Refusal};
 use crate::error::{Error, Result};
+use crate::path::comparison::Step;
 use crate::path::inventory::Inventory;
+use crate::path::nic_health::NicHealth;
 use crate::path::routes::RouteTable;
 use crate::path::spread::{Load, StripeBudget};
 use crate::path::table::{Lateness, PathTable};
-use crate::path::{NicSet, Pair, Priority, Rail};
+use crate::path::{NicSet, Pair, Rail};
 use crate::rdma::fault::PathFault;
-use crate::transfer::Delivered;
+use crate::transfer::{Delivered, QpMask};
 use crate::verbs::Address;
 
 /// What the process knows at this moment of both ends' NICs, the paths between them, and the peer.
@@ -31,6 +34,7 @@ pub struct Health<'a> {
     pub paths: &'a mut PathTable,
     /// Shared by all sessions of the process.
     pub routes: &'a Mutex<RouteTable>,
+    pub nics: &'a Mutex<NicHealth>,
     pub stripes: &'a Mutex<StripeBudget>,
     /// Of the NIC that NCCL chose at this end.
     pub load: Load,
@@ -51,6 +55,10 @@ pub struct QpStatus {
     pub fault: Option<PathFault>,
     /// A rail on which nothing has been acknowledged for `NCCL_KEEL_STALL_MSEC`.
     pub stalled_rail: Option<u8>,
+    /// The QPs that take part in that fault or stall.
+    pub silent: QpMask,
+    /// At a sender, each once.
+    pub period: Option<BulkPeriod>,
     /// A request is open.
     pub is_busy: bool,
 }
@@ -90,7 +98,13 @@ pub enum Event {
     ProbeWritten {
         number: u32,
         mtu: Result<u32, String>,
-        was_slow: bool,
+        /// For how long some were seen to be unacknowledged.
+        took: Duration,
+    },
+    /// Comes some time after [`Action::LoadProbe`].
+    ProbeLoaded {
+        number: u32,
+        bytes_per_s: u64,
     },
     /// A call of the probe has blocked, or its writes are overdue. At most once for each call or write.
     ProbeLate {
@@ -120,25 +134,29 @@ pub enum Action {
     /// Hand the new QPs to the data path, which replays what is open.
     Resume,
 
-    /// All of a probe's calls are made apart from the session's task, with this priority.
+    /// All of a probe's calls are made apart from the session's task.
     CreateProbeQp {
         number: u32,
         nic: u8,
         address: Address,
-        priority: Priority,
+        params: ProbeParams,
     },
     /// Connect it, and then send the peer `ProbeReady`.
     ConnectProbeQp {
         number: u32,
         remote: QpInfo,
-        mtu: u32,
-        class: TrafficClass,
     },
     /// Write one packet of each MTU up to `mtu`.
     WriteProbe {
         number: u32,
         target: RemoteBlock,
         mtu: u32,
+    },
+    /// Write as much as the path takes, for at most this long.
+    LoadProbe {
+        number: u32,
+        target: RemoteBlock,
+        time: Duration,
     },
     DestroyProbeQp {
         number: u32,
@@ -152,6 +170,8 @@ pub enum Action {
     PollWhenBusy,
     /// Poll the peer's other sessions that are looking for a path.
     PollSiblings,
+    /// Poll those that run too.
+    PollAllSiblings,
     Report(Report),
     /// Destroy all QPs, settle what the peer saw delivered if it has said, and fail what is open. The last action.
     End {
@@ -179,6 +199,8 @@ pub enum Report {
     OnlyBarredNicsWork,
     /// Something is amiss with the path in use. It is said once for each peer and topic.
     PathWarning { topic: String, text: String },
+    /// A step of a comparison has its result.
+    Loaded { pair: Pair, step: Step, bytes_per_s: u64 },
     /// The result is `None` if the probe proved nothing.
     Probed { pair: Pair, result: Option<Result<u32, String>> },
 }

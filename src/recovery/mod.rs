@@ -6,15 +6,18 @@
 
 mod answers;
 mod avoidance;
+mod comparer;
 mod failback;
 mod hold;
 mod initiator;
 mod interface;
 mod outage;
-mod probes;
+mod probe;
+mod prober;
 pub mod queue;
 mod rails;
 mod responder;
+mod routing;
 mod stall;
 pub mod state;
 mod striping;
@@ -33,7 +36,7 @@ use self::queue::{Rank, Stage};
 use self::responder::Responder;
 use self::state::{Machine, State};
 use crate::config::Config;
-use crate::control::message::{EpochMsg, SessionMsg};
+use crate::control::message::{EpochMsg, ProbeParams, SessionMsg};
 use crate::path::Priority;
 use crate::transfer::Role;
 
@@ -130,7 +133,9 @@ impl Recovery {
 pub fn rank_for(event: &Event, now: Instant) -> Rank {
     use SessionMsg::*;
     let (priority, stage) = match event {
-        Event::Message(Probe { priority, .. } | StripeRequest(priority)) => (*priority, Stage::Probe),
+        Event::Message(Probe { params: ProbeParams { priority, .. }, .. } | StripeRequest(priority)) => {
+            (*priority, Stage::Probe)
+        }
         Event::Message(Epoch { message: EpochMsg::Switch(_), .. }) => (Priority::Failover, Stage::UnderWay),
         Event::Message(Epoch { epoch: 0, message: EpochMsg::Prepare(_) }) => {
             (Priority::Connect, Stage::UnderWay)

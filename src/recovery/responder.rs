@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::path::spread::Spread;
 use crate::path::{Priority, Rail};
 use crate::rdma::fault::PathFault;
+use crate::transfer::{QpMask, Role};
 
 #[derive(Default)]
 pub struct Responder {
@@ -48,6 +49,16 @@ impl Responder {
                 machine.send(SessionMsg::StripeReply(spread));
             }
             Event::Message(SessionMsg::Stays(reason)) => machine.report(Report::Stays(reason.to_error(""))),
+            Event::Message(SessionMsg::NicQuery { nic, begins_comparison }) => {
+                let (mut nics, now) = (health.nics.lock(), machine.now);
+                let is_admitted = !begins_comparison
+                    || machine.config.balance
+                        && nics.admit_comparison(nic, Role::Receiver, machine.config.failback, now);
+                machine.send(SessionMsg::NicReport(is_admitted.then(|| nics.read(nic, Role::Receiver, now))));
+            }
+            Event::Message(SessionMsg::Penalty { nic, change }) => {
+                health.nics.lock().change_penalty(nic, change, machine.now)
+            }
             Event::Drill if machine.qps_are_up() => ask_for_rebuild(machine, &outage::drill()),
             Event::Rebuild(reason) if machine.qps_are_up() => ask_for_rebuild(machine, &reason),
             Event::Fenced { delivered, made_progress, has_next } => {
@@ -68,7 +79,7 @@ impl Responder {
                 }
                 on_failed_qps(machine, fault, health)?;
             }
-            event => self.probes.handle(machine, event, &health.local)?,
+            event => self.probes.handle(machine, event, health)?,
         }
         Ok(())
     }
@@ -80,14 +91,14 @@ impl Responder {
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &Health) -> Result<()> {
         self.probes.expire(machine);
         if let Some(fault) = machine.certain_fault(qps, health) {
-            return ask_for_failover(machine, fault, qps.is_busy, health);
+            return ask_for_failover(machine, fault, qps, health);
         }
         machine.note_use(qps.is_busy);
         let kind = machine.outage().map(|outage| outage.kind);
         match (machine.stall(qps, &health.local), kind) {
             (Some(stall), None) => {
                 machine.suspect(OutageKind::Stall, &stall.error);
-                machine.send(suspicion(machine, &stall, false));
+                machine.send(suspicion(machine, &stall, qps.silent, false));
             }
             (None, Some(OutageKind::Stall)) if machine.qps_are_up() => {
                 machine.clear_stall();
@@ -113,15 +124,15 @@ fn learn_gids(rails: &[Rail], health: &Health) {
 fn on_failed_qps(machine: &mut Machine, fault: PathFault, health: &Health) -> Result<()> {
     match machine.cancel_move(Some(&fault)) {
         Some(_) => Ok(()),
-        None => ask_for_failover(machine, fault, false, health),
+        None => ask_for_failover(machine, fault, &QpStatus::default(), health),
     }
 }
 
 /// Fences this end, and has the sender begin the next epoch.
-fn ask_for_failover(machine: &mut Machine, fault: PathFault, is_busy: bool, health: &Health) -> Result<()> {
-    machine.suspect(OutageKind::Fault, &fault.error).is_urgent |= is_busy;
+fn ask_for_failover(machine: &mut Machine, fault: PathFault, qps: &QpStatus, health: &Health) -> Result<()> {
+    machine.suspect(OutageKind::Fault, &fault.error).is_urgent |= qps.is_busy;
     machine.confirm_fault(&fault.error, health)?;
-    machine.send(suspicion(machine, &fault, true));
+    machine.send(suspicion(machine, &fault, qps.silent, true));
     machine.fence();
     Ok(())
 }
@@ -133,11 +144,12 @@ fn ask_for_rebuild(machine: &mut Machine, reason: &Error) {
     machine.fence();
 }
 
-fn suspicion(machine: &Machine, fault: &PathFault, is_certain: bool) -> SessionMsg {
+fn suspicion(machine: &Machine, fault: &PathFault, silent: QpMask, is_certain: bool) -> SessionMsg {
     SessionMsg::Suspect {
         epoch: machine.epoch(),
         rail: fault.rail,
         reason: (&fault.error).into(),
+        silent,
         is_certain,
         is_urgent: machine.priority() != Priority::Background,
     }

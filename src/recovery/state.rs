@@ -27,7 +27,7 @@
 //! straight on to 2. If the new path fails on the way, the sender goes back to 2 under a higher epoch. A port that dies
 //! during 5 or 6 shows when a verbs call fails, or else at the first poll after `resume`.
 //!
-//! A failback is a *move*: it takes 5 first, with `PrepareMove`, while the old QPs work. Then come 2 and 3, with
+//! A failback, or a rebuild for other routes, is a *move*: it takes 5 first, with `PrepareMove`, while the old QPs work. Then come 2 and 3, with
 //! `Switch` for `Fenced`, and `Go`. Either end may cancel it until it fences. An end that has no QPs for it any more
 //! says `Fenced`, and both go on at 4.
 //!

@@ -4,7 +4,7 @@ use super::interface::Health;
 use super::state::Machine;
 use crate::control::message::SessionMsg;
 use crate::path::Priority;
-use crate::path::spread::Spread;
+use crate::path::spread::{MANY, Spread};
 use crate::transfer::MAX_RAILS;
 
 /// Under a lower limit on QPs, stripes might take those that other connections need.
@@ -52,7 +52,15 @@ impl Striping {
 
 /// The finest spread that this end allows. A stripe takes its share of the process's budget.
 pub fn finest(machine: &Machine, priority: Priority, health: &Health) -> Spread {
-    let has_qps = machine.config.max_qps.min(machine.config.max_qps_per_peer) >= MIN_QP_LIMIT;
     let spread = health.stripes.lock().take(priority, health.load, machine.now);
-    if has_qps { spread } else { spread.min(Spread::Connection) }
+    if has_spare_qps(machine) { spread } else { spread.min(Spread::Connection) }
+}
+
+/// Whether this end lets a connection have QPs beyond those that it needs. Many connections take many routes anyway.
+pub fn allows_extra_qps(machine: &Machine, health: &Health) -> bool {
+    has_spare_qps(machine) && health.load.connections < MANY
+}
+
+fn has_spare_qps(machine: &Machine) -> bool {
+    machine.config.max_qps.min(machine.config.max_qps_per_peer) >= MIN_QP_LIMIT
 }

@@ -1,10 +1,12 @@
 //! Every time that the recovery policy uses. Those that users can set are fields of `Config`: `stall`, `hold`,
 //! `probe_deadline` and `failback`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::config::Config;
-use crate::path::Timing;
+use crate::control::message::ProbeTimers;
+use crate::path::table::PathTable;
+use crate::path::{Pair, Timing};
 
 const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
@@ -41,21 +43,49 @@ pub fn probe_call_due(has_run: bool) -> Duration {
 
 /// The pause between looks at a call that has not returned. The first finds it late, if it began at once.
 pub const PROBE_CALL_POLL_INTERVAL: Duration = ms(105);
-/// A probe is also late once its writes have been unacknowledged for this long.
-pub const PROBE_WRITES_DUE: Duration = ms(100);
 /// In the background, a pass with another rank of the peer's host stands for a probe for this long.
 pub const SHARED_PASS_LIFETIME: Duration = ms(1000);
 /// An address that did not resolve is not tried again for data QPs within this time, unless a probe has reached it.
 pub const UNRESOLVED_FOR: Duration = ms(2000);
-/// Writes that take longer had to queue, or were retransmitted.
-pub const PROBE_SLOW_AFTER: Duration = ms(60);
-/// The probe QP's `timeout` and `retry_cnt`: 134 ms a try. A count of 7 would be for ever on some devices.
-pub const PROBE_QP_TIMEOUT: u8 = 15;
+/// A count of 7 would be for ever on some devices.
 pub const PROBE_QP_RETRY_CNT: u8 = 6;
-/// A little over those retries, for devices that round them up.
+/// For a probe's writes, on a short path. On a long or crowded one it is 4 round trips, up to the second.
 pub const PROBE_WRITES_TIMEOUT: Duration = ms(1200);
+const MAX_PROBE_WRITES_TIMEOUT: Duration = ms(4800);
 /// The receiver frees a probe this long after it has answered, however long that waited for a thread.
 pub const PROBE_LIFETIME: Duration = ms(10_000);
+
+pub fn probe_timers(paths: &PathTable, pair: Pair, now: Instant) -> ProbeTimers {
+    let timeout = match paths.least_round_trip() {
+        Some(_) => 4 * paths.round_trip(pair, now),
+        // Nothing has been measured, so the peer may be further away than the first tries allowed for.
+        None if paths.failure_count(pair) >= 2 => 2 * PROBE_WRITES_TIMEOUT,
+        None => Duration::ZERO,
+    };
+    let millis = |time: Duration| time.min(MAX_PROBE_WRITES_TIMEOUT).as_millis() as u16;
+    let round_trip = millis(paths.least_round_trip().unwrap_or_default());
+    ProbeTimers { round_trip, timeout: millis(timeout.max(PROBE_WRITES_TIMEOUT)) }
+}
+
+/// Writes that take longer had to queue, or were retransmitted.
+pub fn probe_slow_after(timers: ProbeTimers) -> Duration {
+    ms(60).max(2 * ms(timers.round_trip.into()))
+}
+
+/// A probe is also late once its writes have been unacknowledged for this long.
+pub fn probe_writes_due(timers: ProbeTimers) -> Duration {
+    ms(100).max(3 * ms(timers.round_trip.into()))
+}
+
+pub fn probe_writes_timeout(timers: ProbeTimers) -> Duration {
+    ms(timers.timeout.into()).min(MAX_PROBE_WRITES_TIMEOUT)
+}
+
+/// The probe QP's `timeout`: 134 ms a try on a short path. Its retries end a little before the writes' timeout does.
+pub fn probe_qp_timeout(timers: ProbeTimers) -> u8 {
+    let multiple = probe_writes_timeout(timers).as_millis().div_ceil(PROBE_WRITES_TIMEOUT.as_millis());
+    15 + multiple.next_power_of_two().ilog2() as u8
+}
 
 /// The pause between polls of a probe's CQ.
 pub fn probe_poll_interval(since_post: Duration) -> Duration {
@@ -95,10 +125,31 @@ pub const STAGING_TURN: Duration = ms(200);
 
 /// A queue that has just drained lets a probe through before a tick has seen the data go.
 pub const PROGRESS_GRACE: Duration = ms(150);
+
+/// A route counts as dead once its probe has been late for this long, if another route of the pair has just passed.
+pub fn route_dead_after(paths: &PathTable, pair: Pair, now: Instant) -> Duration {
+    ms(200).max(8 * paths.round_trip(pair, now))
+}
+
 /// A stall that probes cannot explain is borne twice as long each time, up to this often.
 pub const MAX_STALL_DOUBLINGS: u32 = 6;
 /// The doubling begins anew after this long without such a stall.
 pub const STALL_BACKOFF_RESET: Duration = ms(60_000);
+
+// Routes and load probes.
+
+/// The pause before a connection that works is rebuilt for its routes again. It doubles each time, between these.
+pub const MIN_REROUTE_PAUSE: Duration = ms(2000);
+pub const MAX_REROUTE_PAUSE: Duration = ms(256_000);
+/// The longest that a load probe writes, on a short path. A penalised pair's may share a NIC with the job, and queue.
+pub const LOAD_PROBE_TIME: Duration = ms(300);
+pub const RETEST_PROBE_TIME: Duration = ms(1000);
+/// A NIC's count of bytes follows the ticks, so its rate is not taken over less than this.
+pub const MIN_READING_INTERVAL: Duration = ms(100);
+
+pub fn load_probe_time(least: Duration, paths: &PathTable) -> Duration {
+    (8 * paths.least_round_trip().unwrap_or_default()).clamp(least, MAX_PROBE_WRITES_TIMEOUT)
+}
 
 // The hold.
 

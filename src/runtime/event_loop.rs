@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Registry, Token};
 
 use super::dead_peers::{DeadPeerDetector, Verdict};
+use super::penalties;
 use super::port_monitor::{PortMonitor, watch_events};
 use super::silent_hosts::SilentHostDetector;
 use crate::comm::poison_on_panic;
@@ -17,13 +18,15 @@ use crate::config::Config;
 use crate::control::message::{Message, SessionMsg};
 use crate::control::peer::Peer;
 use crate::control::plane::{ControlEvent, ControlPlane, FIRST_TOKEN};
-use crate::device::Devices;
+use crate::device::{Devices, MAX_NICS};
 use crate::error::{Result, error};
 use crate::observe::event::Event;
+use crate::path::Priority;
 use crate::recovery;
+use crate::session::faults::Faults;
 use crate::session::loads::Census;
 use crate::session::log::LogDedup;
-use crate::session::nics::Ports;
+use crate::session::nics::{Nics, Ports};
 use crate::session::table::SessionTable;
 use crate::session::{COMMS, CommSlot, Session};
 use crate::sys::thread::contain;
@@ -62,6 +65,8 @@ pub struct EventLoop {
     pub poll: Poll,
     pub control: ControlPlane,
     pub ports: Arc<PortMonitor>,
+    pub nics: Arc<Nics>,
+    pub faults: &'static Faults,
     pub sessions: Arc<SessionTable>,
     pub log_dedup: Arc<LogDedup>,
     pub dead_peers: DeadPeerDetector,
@@ -157,15 +162,20 @@ impl EventLoop {
         }
         self.log_dedup.log_due_summaries(now);
         self.handler.tick(now);
-        let (mut traced, mut census) = (Vec::new(), Census::default());
+        let (mut traced, mut census, mut carried) = (Vec::new(), Census::default(), [[0; 2]; MAX_NICS]);
         COMMS.visit_active(|CommSlot { comm, session, .. }| {
-            let result = poison_on_panic(comm, |comm| comm.tick(now, elapsed, self.config.stall));
+            let result = poison_on_panic(comm, |comm| comm.tick(now, elapsed, &self.config));
             if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
             }
             census.add(session, !result.is_at_rest, comm.stats.bytes_done());
+            for rail in &comm.stats.rails {
+                carried[rail.nic][session.role as usize] += rail.new_bytes;
+            }
             if result.wake {
                 session.wake();
+            } else if result.has_period {
+                session.wake_as(Priority::Background);
             }
             if result.drive_backlog {
                 backlogs.entry(session.id).or_insert_with(|| (session.clone(), now));
@@ -173,6 +183,10 @@ impl EventLoop {
             result.is_at_rest
         });
         self.sessions.loads.update(census, now);
+        if self.config.balance && self.config.recovery {
+            self.nics.health.lock().add_bytes(&carried[..self.devices.nics().len()]);
+            penalties::publish(&self.nics, self.faults, now);
+        }
         for session in traced {
             self.handler.on_trace_records(&session);
         }

@@ -5,5 +5,6 @@ pub mod dead_peers;
 pub mod event_loop;
 mod keepalives;
 pub mod on_demand;
+mod penalties;
 pub mod port_monitor;
 pub mod silent_hosts;

@@ -167,7 +167,13 @@ impl Watch {
 fn blames_peer(session: &Session, local: &Inventory) -> bool {
     let is_own_doing = |(reason, _): &(Error, _)| match reason.cause() {
         Cause::PortDown | Cause::AddressChanged => reason.end() == End::Local,
-        cause => matches!(cause, Cause::Drain | Cause::Drill | Cause::Failback | Cause::StagingLimit),
+        cause => {
+            cause.is_tuning()
+                || matches!(
+                    cause,
+                    Cause::Penalised | Cause::Drain | Cause::Drill | Cause::Failback | Cause::StagingLimit
+                )
+        }
     };
     let is_up = |nic: usize| local.nics[nic].address.is_ok();
     session.nics().into_iter().all(is_up) && !session.status.lock().outage.as_ref().is_some_and(is_own_doing)

@@ -149,6 +149,7 @@ fn is_fault(cause: Cause) -> bool {
             | RnrRetryExceeded
             | QpFailed
             | Stall
+            | DeadRoute
             | ProbeFailed
     )
 }

@@ -3,6 +3,7 @@
 //! Only the sender knows those pairs, so it tells the receiver after each move that changes the answer.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::Session;
 use crate::config::Config;
@@ -23,6 +24,7 @@ pub fn condition_of(inventory: &Inventory, nic: u8) -> Option<Degradation> {
         (Some(Mark::Drained), _) => Some(Degradation::Drained),
         (_, true) => Some(Degradation::PortDown),
         (Some(Mark::Drill), _) => Some(Degradation::Drill),
+        (Some(Mark::Penalised(penalty)), _) => Some(penalty.flaw.reason),
         (None, false) => None,
     }
 }
@@ -85,6 +87,9 @@ impl Primary {
         let reason = reason.filter(|_| left.clone().filter(|&pair| earlier(pair).is_none()).count() == 1);
         let explain = |pair: Pair| {
             let (end, reason) = blame_now([(local, pair.sender), (&remote, pair.receiver)])
+                .or_else(|| {
+                    Some((End::Path, session.peer.paths.lock().penalty(pair, Instant::now())?.flaw.reason))
+                })
                 .or(earlier(pair).map(|earlier| (earlier.end, earlier.reason)))
                 .or(reason.and_then(blame_for))
                 .unwrap_or((End::Path, Degradation::PathFailed));

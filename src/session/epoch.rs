@@ -93,7 +93,9 @@ impl EpochResources {
         params: EpochParams,
         nics: Vec<(u8, Address)>,
     ) -> Result<Event> {
-        if !params.layout.is_valid() || params.rails.len() != usize::from(params.layout.rails) {
+        let EpochParams { layout, rails, flow_labels, .. } = &params;
+        if !layout.is_valid() || rails.len() != usize::from(layout.rails) || flow_labels.len() != layout.qps()
+        {
             return Err(mismatch());
         }
         let rails: Vec<_> =
@@ -194,13 +196,13 @@ impl EpochResources {
             self.destroy_loopback_later(session, flush::resume(session, loopback));
         }
         session.collect_counters();
-        if self.progress_at_resume.is_some() {
+        if self.progress_at_resume.is_some() && !session.status.lock().is_tuning() {
             // Against the NICs that it leaves.
             session.count(session.nics(), &Counters { recoveries: 1, ..Counters::default() });
         }
         let progress = session.with_comm(|comm| {
             let arrived = comm.progress_mark().arrived;
-            comm.resume(qps, ours.params.layout, distance, session.memory.reach.fault());
+            comm.resume(qps, &ours.params, distance, session.memory.reach.fault());
             ProgressMark { acknowledged: 0, arrived }
         });
         self.progress_at_resume = Some(progress.unwrap_or_default());

@@ -30,7 +30,8 @@ const MAX_NAMED_PEERS: usize = 3;
 pub enum Kind {
     Fault,
     Failback,
-    Drain,
+    /// A move off a NIC that is so, such as drained.
+    Avoidance(&'static str),
     /// New QPs on the same path, as for a drill.
     Rebuild,
     /// Something is amiss with a path that works, and this is its topic.
@@ -42,7 +43,8 @@ impl Kind {
     pub fn of_move(cause: Cause) -> Self {
         match cause {
             Cause::Failback => Self::Failback,
-            Cause::Drain => Self::Drain,
+            Cause::Drain => Self::Avoidance("drained"),
+            Cause::Penalised => Self::Avoidance("penalised"),
             Cause::Drill | Cause::StagingLimit => Self::Rebuild,
             _ => Self::Fault,
         }
@@ -233,9 +235,9 @@ impl Display for Incident {
         let now_on = self.now_on.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
         match &self.kind {
             Kind::PathWarning(topic) => write!(f, "summary: {peers} had the warning about {topic}")?,
-            Kind::Drain => write!(
+            Kind::Avoidance(adjective) => write!(
                 f,
-                "summary: {sessions} connections with {peers} have left a drained NIC, the slowest in {longest} ms, and are \
+                "summary: {sessions} connections with {peers} have left a {adjective} NIC, the slowest in {longest} ms, and are \
                  on {now_on}"
             )?,
             Kind::Failback | Kind::Rebuild => write!(

@@ -15,6 +15,7 @@ use crate::comm::Comm;
 use crate::config::Config;
 use crate::control::ProcessKey;
 use crate::error::{Cause, End, Error, error};
+use crate::observe::clock;
 use crate::observe::event::Event;
 use crate::observe::last_error::LastError;
 use crate::path::inventory::Inventory;
@@ -101,7 +102,9 @@ impl SessionLog {
                 if let Some(primary) = &mut self.primary {
                     primary.on_resumed(session, &rails, reason.as_ref(), local);
                 }
-                if let Some(reason) = reason.as_ref().filter(|_| self.incident.is_none()) {
+                if let Some(reason) =
+                    reason.as_ref().filter(|reason| self.incident.is_none() && !reason.cause().is_tuning())
+                {
                     self.join_without_fault(session, kind, reason, &before);
                 }
                 if kind != OutageKind::Connect {
@@ -126,6 +129,9 @@ impl SessionLog {
                     let is_first = self.join(session, Kind::PathWarning(topic), Vec::new(), None).is_first;
                     log::log!(warn_if(is_first), "connections to {}: {text}", session.peer.name);
                 }
+            }
+            Report::Loaded { pair, step, bytes_per_s } => {
+                log::debug!("{session}: load probe of {pair:?} ({step:?}): {bytes_per_s} B/s")
             }
             Report::Probed { pair, result } => log::debug!("{session}: probe of {pair:?}: {result:?}"),
         }
@@ -196,7 +202,14 @@ impl SessionLog {
         let mut status = session.status.lock();
         (status.epoch, status.path, status.stays) = (epoch, path, None);
         status.peer_nics = rails.iter().map(|rail| remote.name(peer_nic(rail)).to_owned()).collect();
-        status.recoveries += u32::from(kind != OutageKind::Connect);
+        status.recoveries += u32::from(kind != OutageKind::Connect && !status.is_tuning());
+        if let Some(cause @ (Cause::DeadRoute | Cause::SlowRoute)) =
+            status.outage.as_ref().map(|(reason, _)| reason.cause())
+        {
+            let routes = &mut status.routes;
+            *if cause == Cause::DeadRoute { &mut routes.dead } else { &mut routes.slow } += 1;
+            routes.last_ns = Some(clock::now_ns());
+        }
         if is_sender && status.handover == Handover::NotYet {
             status.handover = Handover::Ready;
         }
@@ -226,6 +239,10 @@ impl SessionLog {
         session.label(event).record();
         match kind {
             OutageKind::Connect => log::debug!("{session}: connected on {path}"),
+            // Routine on a busy fabric.
+            OutageKind::Planned if reason.is_some_and(|reason| reason.cause().is_tuning()) => {
+                log::info!("{session}: rebuilt in {took} ms: {text}")
+            }
             OutageKind::Planned => log::log!(level, "{session}: moved to {path} in {took} ms: {text}"),
             OutageKind::Stall | OutageKind::Fault => {
                 log::log!(level, "{session}: recovered after {took} ms, now on {path}")

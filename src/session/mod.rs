@@ -51,6 +51,7 @@ use crate::handle::Handle;
 use crate::handle::table::{CommTable, Lease};
 use crate::observe::counters::Counters;
 use crate::observe::event::Event;
+use crate::observe::status::RouteChanges;
 use crate::observe::thread_counters;
 use crate::path::Priority;
 use crate::recovery::queue::{Rank, Stage};
@@ -141,6 +142,7 @@ pub struct Status {
     pub peer_nics: Vec<String>,
     pub displaced: Vec<Displacement>,
     pub recoveries: u32,
+    pub routes: RouteChanges,
     /// Why a QP could be neither stopped nor destroyed.
     pub failed_fence: Option<Error>,
     /// How long its last move took, since a NIC was last marked.
@@ -149,6 +151,13 @@ pub struct Status {
     pub stays: Option<Error>,
     /// What it is recovering from, and since when.
     pub outage: Option<(Error, Instant)>,
+}
+
+impl Status {
+    /// Whether the epoch is being replaced only to tune a connection that works. That counts as no recovery.
+    pub fn is_tuning(&self) -> bool {
+        self.outage.as_ref().is_some_and(|(reason, _)| reason.cause().is_tuning())
+    }
 }
 
 /// Whether NCCL has been given the session's comm.
@@ -251,7 +260,7 @@ impl Session {
     }
 
     /// What the session has under way may raise the priority.
-    fn wake_as(self: &Arc<Self>, priority: Priority) {
+    pub fn wake_as(self: &Arc<Self>, priority: Priority) {
         self.submit(Rank { priority, stage: Stage::Beginning, since: Instant::now() });
     }
 

@@ -10,6 +10,7 @@ use super::staging_budget::StagingBudget;
 use crate::config::Config;
 use crate::device::{Devices, Nic};
 use crate::path::inventory::{Inventory, Mark};
+use crate::path::nic_health::NicHealth;
 use crate::path::routes::RouteTable;
 use crate::path::spread::StripeBudget;
 use crate::rdma::loopback::LoopbackTable;
@@ -33,6 +34,7 @@ pub struct Nics {
     pub loopbacks: LoopbackTable,
     pub staging: Arc<StagingBudget>,
     pub routes: Mutex<RouteTable>,
+    pub health: Mutex<NicHealth>,
     pub stripes: Mutex<StripeBudget>,
 }
 
@@ -47,6 +49,7 @@ impl Nics {
             staging,
             loopbacks: Default::default(),
             routes: Mutex::default(),
+            health: Mutex::default(),
             stripes: Mutex::default(),
         }
     }

@@ -8,20 +8,18 @@ use parking_lot::Mutex;
 
 use super::Session;
 use super::nics::Nics;
-use crate::control::message::{QpInfo, RemoteBlock, SessionMsg, TrafficClass};
+use crate::control::message::{ProbeKind, ProbeParams, QpInfo, RemoteBlock, SessionMsg};
 use crate::error::Result;
+use crate::path::MIN_MTU;
 use crate::path::routes::Route;
 use crate::path::table::Lateness;
-use crate::path::{MIN_MTU, Priority};
 use crate::rdma::aux_qp::AuxQp;
 use crate::rdma::factory::{QpAttrs, QpFactory};
 use crate::rdma::fault::Fault;
+use crate::rdma::load;
 use crate::recovery::Event;
 use crate::recovery::queue::{JobId, Rank, Share, Shares, Stage};
-use crate::recovery::timers::{
-    self, PROBE_CALL_POLL_INTERVAL, PROBE_QP_RETRY_CNT, PROBE_QP_TIMEOUT, PROBE_SLOW_AFTER, PROBE_WRITES_DUE,
-    PROBE_WRITES_TIMEOUT,
-};
+use crate::recovery::timers::{self, PROBE_CALL_POLL_INTERVAL, PROBE_QP_RETRY_CNT};
 use crate::sys::interface::Interface;
 use crate::verbs::{Access, Address, Verb};
 
@@ -42,14 +40,15 @@ struct Probe {
     number: u32,
     nic: u8,
     address: Address,
-    priority: Priority,
+    params: ProbeParams,
     shared: Arc<SharedQp>,
     last_call: Option<JobId>,
     /// Where it is to be connected to, and since when.
     route: Option<(Route, Instant)>,
     /// When its writes were posted, until they have a result.
     posted_at: Option<Instant>,
-    is_slow: bool,
+    /// For how long they have been seen to be unacknowledged.
+    took: Duration,
     is_late: bool,
 }
 
@@ -73,23 +72,32 @@ impl ProbeQps {
         session: &Session,
         number: u32,
         (nic, address): (u8, Address),
-        priority: Priority,
+        params: ProbeParams,
     ) {
         let (factory, device, shared) = (self.factory.clone(), self.nics.get(nic).clone(), Arc::default());
         let mut probe = Probe {
             number,
             nic,
             address: address.clone(),
-            priority,
+            params,
             shared,
             last_call: None,
             route: None,
             posted_at: None,
-            is_slow: false,
+            took: Duration::ZERO,
             is_late: false,
         };
+        let nics = self.nics.clone();
         let create = move |qp: &mut Option<AuxQp>| {
-            let created = AuxQp::new(&factory, &device, &address, DEPTH, Access::REMOTE_WRITE);
+            let created = match params.kind {
+                ProbeKind::Load { .. } => {
+                    if let Some(errors) = device.link_errors() {
+                        nics.health.lock().note_link_errors(nic, errors, Instant::now());
+                    }
+                    AuxQp::for_load(&factory, &device, &address)
+                }
+                _ => AuxQp::new(&factory, &device, &address, DEPTH, Access::REMOTE_WRITE),
+            };
             Some(created.map(|created| qp.insert(created).info.clone()))
         };
         let shares = Shares::from_slice(&[Share::NewProbes(nic)]);
@@ -99,11 +107,23 @@ impl ProbeQps {
         self.probes.push(probe);
     }
 
-    pub fn connect(&mut self, session: &Session, number: u32, remote: QpInfo, mtu: u32, class: TrafficClass) {
+    pub fn connect(&mut self, session: &Session, number: u32, remote: QpInfo) {
         let Some(probe) = self.probes.iter_mut().find(|probe| probe.number == number) else { return };
         let (route, host) = (Route::new(probe.nic, &probe.address, &remote.address), session.peer.host_id());
         let (factory, nics, queued_at) = (self.factory.clone(), self.nics.clone(), Instant::now());
         let shares = Share::of_probe(route, host, nics.routes.lock().is_unresolved(route));
+        let ProbeParams { kind, mtu, class, flow_label, timers, .. } = probe.params;
+        let attrs = match kind {
+            // It is to suffer from loss as the data does.
+            ProbeKind::Load { .. } => QpAttrs { flow_label, ..factory.attrs(mtu, class) },
+            _ => QpAttrs {
+                mtu,
+                class,
+                flow_label,
+                timeout: timers::probe_qp_timeout(timers),
+                retry_cnt: PROBE_QP_RETRY_CNT,
+            },
+        };
         let connect = move |qp: &mut Option<AuxQp>| {
             let qp = qp.as_ref()?;
             if let Some(error) = nics.routes.lock().failure_while_waiting(route, queued_at) {
@@ -113,7 +133,6 @@ impl ProbeQps {
             if let Some((interface, remote)) = interface.zip(remote.address.ip()) {
                 interface.resolve(remote);
             }
-            let attrs = QpAttrs { mtu, class, timeout: PROBE_QP_TIMEOUT, retry_cnt: PROBE_QP_RETRY_CNT };
             let connected = qp.connect(&factory, &remote, attrs);
             nics.routes.lock().note_connect(route, host, connected.as_ref().copied(), Instant::now());
             Some(connected.map(|()| (qp.info.clone(), qp.block())))
@@ -133,12 +152,29 @@ impl ProbeQps {
             return Some(Event::ProbeWritten {
                 number,
                 mtu: Err(fault.into_error().to_string()),
-                was_slow: false,
+                took: Duration::ZERO,
             });
         }
         drop(guard);
         (probe.posted_at, probe.is_late) = (Some(now), false);
         probe.poll(now)
+    }
+
+    /// Has a job write for up to `time`, and report the rate.
+    pub fn load(&mut self, session: &Session, number: u32, target: RemoteBlock, time: Duration) {
+        let Some(probe) = self.probes.iter_mut().find(|probe| probe.number == number) else { return };
+        let shared = probe.shared.clone();
+        let measure = move |qp: &mut Option<AuxQp>| {
+            Some(Ok(load::measure(qp.as_mut()?, target, time, || shared.is_cancelled.load(SeqCst))))
+        };
+        probe.call(
+            session,
+            Shares::from_slice(&[Share::ProbesOnNic(probe.nic)]),
+            measure,
+            move |session, rate| session.post(Event::ProbeLoaded { number, bytes_per_s: rate.unwrap_or(0) }),
+        );
+        // Its call is meant to last.
+        (probe.route, probe.last_call) = (None, None);
     }
 
     /// The results of the writes that have ended, and the probes that have become late. A call is so after `call_due`.
@@ -155,7 +191,8 @@ impl ProbeQps {
             {
                 report_connect(session, probe.number, Err(error));
             }
-            let lateness = if probe.posted_at.is_some_and(|posted_at| now >= posted_at + PROBE_WRITES_DUE) {
+            let due = timers::probe_writes_due(probe.params.timers);
+            let lateness = if probe.posted_at.is_some_and(|posted_at| now >= posted_at + due) {
                 Lateness::UnacknowledgedWrites
             } else {
                 probe.awaited_call().filter(|&call| workers.is_blocked(call, call_due))?;
@@ -216,7 +253,7 @@ impl Probe {
         report: impl FnOnce(&Arc<Session>, Result<T>) + Send + 'static,
     ) {
         let (me, shared) = (session.me.clone(), self.shared.clone());
-        let rank = Rank { priority: self.priority, stage: Stage::Probe, since: Instant::now() };
+        let rank = Rank { priority: self.params.priority, stage: Stage::Probe, since: Instant::now() };
         self.is_late = false;
         shared.has_call.store(true, SeqCst);
         self.last_call = Some(session.workers.call(rank, shares, move || {
@@ -243,9 +280,9 @@ impl Probe {
         let mut guard = self.shared.qp.lock();
         let qp = guard.as_mut()?;
         let polled = qp.poll();
-        if polled.is_ok() && !qp.is_idle() && age < PROBE_WRITES_TIMEOUT {
+        if polled.is_ok() && !qp.is_idle() && age < timers::probe_writes_timeout(self.params.timers) {
             // Only writes that were seen to be late count: this thread may have been held up instead.
-            self.is_slow = age > PROBE_SLOW_AFTER;
+            self.took = age;
             return None;
         }
         self.posted_at = None;
@@ -254,7 +291,7 @@ impl Probe {
             (Some(largest), _) => Ok(largest),
             (None, _) => Err(NO_ACKNOWLEDGEMENT.to_owned()),
         };
-        Some(Event::ProbeWritten { number: self.number, mtu, was_slow: self.is_slow })
+        Some(Event::ProbeWritten { number: self.number, mtu, took: self.took })
     }
 }
 

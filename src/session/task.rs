@@ -24,7 +24,7 @@ use crate::recovery::state::State;
 use crate::recovery::timers::{self, HEALTH_REFRESH_INTERVAL, PORT_QUERY_FRESH_FOR};
 use crate::recovery::{Action, Event, Health, Outcome, PeerStatus, QpStatus, Recovery};
 use crate::sys::thread::contain;
-use crate::transfer::{Delivered, Role};
+use crate::transfer::{Delivered, QpMask, Role};
 
 pub(super) struct SessionTask {
     pub recovery: Recovery,
@@ -172,6 +172,11 @@ impl SessionTask {
         let status = session.with_comm(|comm| QpStatus {
             fault: self.epoch.lost_device().or_else(|| comm.path_fault()).filter(|_| is_up),
             stalled_rail: comm.stalled_rail().filter(|_| is_up),
+            silent: match comm.path_fault().is_some() || comm.stalled_rail().is_some() {
+                true if is_up => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
+                _ => QpMask::NONE,
+            },
+            period: comm.take_bulk_period(),
             is_busy: comm.is_busy(),
         })?;
         // Work can fail before the port's event is read, and the port's state makes the better cause.
@@ -236,7 +241,7 @@ impl SessionTask {
         };
         let (local, remote) = (self.nics.ports.inventory(), peer.inventory.lock().clone());
         let (allowed_nics, paths) = (session.memory.reach.allowed_nics(), &mut *peer.paths.lock());
-        let Nics { routes, stripes, .. } = &*self.nics;
+        let Nics { routes, stripes, health: nics, .. } = &*self.nics;
         self.recovery.handle(
             event,
             now,
@@ -246,6 +251,7 @@ impl SessionTask {
                 allowed_nics,
                 paths,
                 routes,
+                nics,
                 stripes,
                 load: self.sessions.loads.beside(session),
                 peer: status,
@@ -272,15 +278,14 @@ impl SessionTask {
                 session.with_comm(|comm| comm.failure().cloned())?.map_or(Ok(()), Err)?;
                 self.epoch.resume(session)
             }
-            Action::CreateProbeQp { number, nic, address, priority } => {
-                self.probes.create(session, number, (nic, address), priority)
+            Action::CreateProbeQp { number, nic, address, params } => {
+                self.probes.create(session, number, (nic, address), params)
             }
-            Action::ConnectProbeQp { number, remote, mtu, class } => {
-                self.probes.connect(session, number, remote, mtu, class)
-            }
+            Action::ConnectProbeQp { number, remote } => self.probes.connect(session, number, remote),
             Action::WriteProbe { number, target, mtu } => {
                 return Ok(self.probes.write(number, target, mtu, Instant::now()));
             }
+            Action::LoadProbe { number, target, time } => self.probes.load(session, number, target, time),
             Action::DestroyProbeQp { number } => self.probes.destroy(number),
             Action::PollAt(time) => {
                 self.pending.next_poll =
@@ -289,6 +294,9 @@ impl SessionTask {
             Action::RefreshHealth => self.pending.needs_health_refresh = true,
             Action::PollWhenBusy => session.with_comm(Comm::wake_when_busy)?,
             Action::PollSiblings => self.poll_siblings(session),
+            Action::PollAllSiblings => {
+                self.sessions.with_peer(session.peer.key).iter().for_each(Session::wake_for_change)
+            }
             Action::Report(report) => self.log.report(session, report, &self.nics.ports.inventory()),
             Action::End { outcome, error, peer_delivered } => {
                 self.shut_down(session, outcome, error, peer_delivered)

@@ -4,6 +4,7 @@
 //! as one *part*, or as one on each of several QPs if it is *striped*. A *rail* is a pair of NICs, one at each end.
 #![forbid(unsafe_code)]
 
+pub mod balance;
 pub mod credit;
 mod credit_fetch;
 pub mod imm_data;
@@ -13,6 +14,7 @@ pub mod sender;
 #[cfg(test)]
 mod simulation;
 pub mod stripes;
+pub mod throughput;
 pub mod watchdog;
 
 use serde::{Deserialize, Serialize};
@@ -58,6 +60,32 @@ impl QpLayout {
 
     pub fn is_valid(&self) -> bool {
         usize::from(self.rails) <= MAX_RAILS && (1..=MAX_QPS).contains(&self.qps())
+    }
+}
+
+/// Some of an epoch's QPs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QpMask(u128);
+
+impl QpMask {
+    pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u128::MAX);
+
+    /// Those for which `flags` is true, from QP 0 on.
+    pub fn of(flags: impl IntoIterator<Item = bool>) -> Self {
+        Self(flags.into_iter().zip(0..MAX_QPS).fold(0, |mask, (flag, qp)| mask | u128::from(flag) << qp))
+    }
+
+    pub fn contains(self, qp: usize) -> bool {
+        qp < MAX_QPS && self.0 >> qp & 1 != 0
+    }
+
+    pub fn iter(self) -> impl Iterator<Item = usize> {
+        (0..MAX_QPS).filter(move |&qp| self.contains(qp))
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
     }
 }
 

@@ -13,10 +13,14 @@ use self::dispatch::{Dispatcher, Matched};
 use self::held::HeldSends;
 use self::matcher::{Match, Matcher};
 pub use self::write::{Extent, SendCookie, SendQueues, Write};
+use super::balance::Balancer;
 use super::credit::Credit;
 use super::memory::{Buffer, Region, Regions};
 use super::stripes::Turn;
-use super::{Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_REQUESTS, MAX_WRITE, QpLayout, WINDOW, slot_of};
+use super::throughput::InFlight;
+use super::{
+    Delivered, MAX_COALESCING_SIZE, MAX_GROUP, MAX_REQUESTS, MAX_WRITE, QpLayout, QpMask, WINDOW, slot_of,
+};
 use crate::handle::slab::Slab;
 use crate::handle::{Handle, Kind};
 
@@ -72,6 +76,7 @@ pub struct Sender {
     held: HeldSends,
     sends: Slab<Send, MAX_REQUESTS>,
     matcher: Matcher,
+    balancer: Balancer,
 }
 
 impl Sender {
@@ -82,6 +87,7 @@ impl Sender {
             matcher: Matcher::new(&layout),
             dispatcher: Dispatcher::new(layout, MAX_WRITE, Backlog::default()),
             held: HeldSends::default(),
+            balancer: Balancer::default(),
             poll: 1,
             sizes: [0; WINDOW],
         }
@@ -401,6 +407,40 @@ impl Sender {
 
     pub fn undelivered(&self) -> usize {
         self.undelivered_sends().count()
+    }
+
+    pub fn in_flight(&self) -> InFlight {
+        self.undelivered_sends().fold(InFlight::default(), |sum, (_, send)| InFlight {
+            sends: sum.sends + 1,
+            bytes: sum.bytes + u64::from(send.buffer.len),
+        })
+    }
+
+    /// Follows [`Self::resume`]. QPs that have kept their routes keep their weights.
+    pub fn set_routes(&mut self, layout: QpLayout, flow_labels: &[u16]) {
+        self.balancer.resume(layout, flow_labels);
+        self.dispatcher.stripes.weigh_qps(self.balancer.weights());
+    }
+
+    /// Weighs the QPs anew, after work has been in flight for `elapsed`.
+    pub fn balance(&mut self, elapsed: Duration) {
+        self.balancer.tick(elapsed);
+        self.dispatcher.stripes.weigh_qps(self.balancer.weights());
+    }
+
+    /// Whether [`Self::note_order`] is to precede each completion.
+    pub fn wants_order(&self) -> bool {
+        self.balancer.wants_completions()
+    }
+
+    pub fn note_order(&mut self, qp: usize, cookie: SendCookie) {
+        if cookie.ended > 0 {
+            self.balancer.note_completion(qp, self.sends[cookie.send.into()].sequence);
+        }
+    }
+
+    pub fn lagging_qps(&self) -> QpMask {
+        self.balancer.lagging()
     }
 
     /// Whether any write waits: for room, for a credit or for the rest of its group.

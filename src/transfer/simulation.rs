@@ -10,6 +10,7 @@ mod rng;
 mod scenario;
 mod world;
 
+mod balance_tests;
 mod credit_tests;
 mod fault_tests;
 mod protocol_tests;

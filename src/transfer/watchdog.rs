@@ -2,6 +2,28 @@
 
 use std::time::{Duration, Instant};
 
+/// A stall is this many usual waits, if that is longer than the setting.
+const WAITS_PER_STALL: u32 = 3;
+/// Times the setting.
+const MAX_STALL_STRETCH: u32 = 8;
+
+/// How long a connection's work may stay unacknowledged. It follows the waits on a long or crowded path.
+#[derive(Default)]
+pub struct StallTimer {
+    usual_wait: Duration,
+}
+
+impl StallTimer {
+    pub fn limit(&self, setting: Duration) -> Duration {
+        (WAITS_PER_STALL * self.usual_wait).clamp(setting, setting.saturating_mul(MAX_STALL_STRETCH))
+    }
+
+    /// A wait has ended in an acknowledgement. One outage that heals by itself changes little.
+    pub fn note(&mut self, wait: Duration, setting: Duration) {
+        self.usual_wait = (3 * self.usual_wait + wait.min(self.limit(setting).saturating_mul(2))) / 4;
+    }
+}
+
 /// One look at a QP's send queue.
 #[derive(Clone, Copy)]
 pub struct Reading {
@@ -35,6 +57,17 @@ struct Look {
 }
 
 impl Watchdog {
+    /// For how long work has waited with no acknowledgement, as of the last check.
+    pub fn silence(&self, now: Instant) -> Duration {
+        let waiting = self.unchanged.filter(|(look, _)| look.awaits_completion);
+        waiting.map_or(Duration::ZERO, |(_, since)| now.saturating_duration_since(since))
+    }
+
+    /// How long the wait lasted that an acknowledgement has ended since the last check, if one has.
+    pub fn ended_wait(&self, acknowledged: u16, now: Instant) -> Option<Duration> {
+        self.unchanged.filter(|(look, _)| look.acknowledged != acknowledged).map(|_| self.silence(now))
+    }
+
     pub fn check(&mut self, qp: Reading, now: Instant, stall: Duration) -> Finding {
         if !qp.awaits_completion && !qp.waits_for_peer {
             self.unchanged = None;
@@ -77,6 +110,20 @@ mod tests {
         let seen =
             findings(&[(0, IDLE), (9000, busy(0)), (9900, busy(1)), (10_800, busy(1)), (10_900, busy(1))]);
         assert_eq!(seen, [Finding::Fine, Finding::Fine, Finding::Fine, Finding::Fine, Finding::Stalled]);
+    }
+
+    #[test]
+    fn the_limit_follows_long_waits_and_forgets_one_outage() {
+        let (mut timer, tick) = (StallTimer::default(), Duration::from_millis(100));
+        let mut limit_after = |wait, times| {
+            (0..times).for_each(|_| timer.note(wait, STALL));
+            timer.limit(STALL)
+        };
+        assert_eq!(limit_after(tick, 20), STALL);
+        assert!(limit_after(60 * STALL, 1) < 2 * STALL);
+        assert_eq!(limit_after(tick, 3), STALL);
+        assert!(limit_after(2 * STALL, 3) > 3 * STALL);
+        assert_eq!(limit_after(60 * STALL, 20), MAX_STALL_STRETCH * STALL);
     }
 
     #[test]

@@ -165,8 +165,17 @@ impl Qp {
 
     /// Goes through RTR to RTS. On RoCE this resolves the peer's MAC address, which can block for seconds.
     pub fn connect(&self, route: &Route, retry: &RetryPolicy) -> Result<()> {
+        self.connect_with_flow_label(route, 0, retry)
+    }
+
+    pub(crate) fn connect_with_flow_label(
+        &self,
+        route: &Route,
+        flow_label: u16,
+        retry: &RetryPolicy,
+    ) -> Result<()> {
         let receiving = ibv_qp_attr {
-            ah_attr: route.address_vector(self.port),
+            ah_attr: route.address_vector(self.port, flow_label),
             path_mtu: route.path_mtu(),
             dest_qp_num: route.remote_qpn,
             rq_psn: route.remote_psn & PSN_MASK,

@@ -29,7 +29,7 @@ impl Route<'_> {
         self.mtu.clamp(256, 4096).ilog2() - 7
     }
 
-    pub(super) fn address_vector(&self, port: u8) -> ibv_ah_attr {
+    pub(super) fn address_vector(&self, port: u8, flow_label: u16) -> ibv_ah_attr {
         let Self { local, remote, .. } = self;
         let (dlid, global) = match local.link_layer {
             LinkLayer::Ethernet => (0, true),
@@ -41,7 +41,7 @@ impl Route<'_> {
         ibv_ah_attr {
             grh: ibv_global_route {
                 dgid: ibv_gid { raw: remote.gid },
-                flow_label: 0,
+                flow_label: flow_label.into(),
                 sgid_index: local.gid_index,
                 hop_limit: 255,
                 traffic_class: self.traffic_class,
@@ -103,7 +103,7 @@ mod tests {
             timeout,
             retry_cnt,
         };
-        let vector = route.address_vector(1);
+        let vector = route.address_vector(1, 0);
         (vector.dlid, vector.is_global)
     }
 

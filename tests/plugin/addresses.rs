@@ -22,7 +22,8 @@ fn hosts(devices: usize, prefixes: &[[u8; 2]]) -> Topology {
 /// The devices and GID indices of all QPs, loopback ones included.
 fn gids_in_use(rig: &Rig) -> Vec<String> {
     let used: BTreeSet<_> =
-        rig.verbs.qps().iter().map(|qp| format!("{}/{}", qp.device, qp.gid_index)).collect();
+        // A probe's QP may not have its address yet.
+        rig.verbs.qps().iter().filter(|qp| qp.is_global).map(|qp| format!("{}/{}", qp.device, qp.gid_index)).collect();
     used.into_iter().collect()
 }
 

@@ -21,6 +21,12 @@ pub enum Degradation {
     Drained,
     /// `keel drill` has it out of use for a moment.
     Drill,
+    /// Under load it carried far less than a standby did. This and the next two are penalties.
+    Slow,
+    /// The same, and it was seen to lose packets.
+    Lossy,
+    /// Its port keeps going down.
+    Flapping,
 
     /// A reason that a later release has added.
     #[serde(other)]

@@ -8,11 +8,14 @@ use parking_lot::Mutex;
 
 use super::end::{End, ProbeQp};
 use super::fabric::{self, BadQps, Fabric, Port};
+use super::spines::SpineFault;
+use crate::comm::BulkPeriod;
 use crate::config::Config;
-use crate::control::message::{QpInfo, SessionMsg};
+use crate::control::message::{ProbeKind, QpInfo, SessionMsg};
 use crate::control::peer::Liveness;
 use crate::error::{Error, Result, error};
-use crate::path::inventory::Inventory;
+use crate::path::inventory::{Inventory, Mark};
+use crate::path::nic_health::NicHealth;
 use crate::path::routes::{Route, RouteTable};
 use crate::path::spread::{Load, StripeBudget};
 use crate::path::table::{Lateness, PathTable};
@@ -20,11 +23,10 @@ use crate::path::{HostId, NicSet, Pair, Priority, Rail};
 use crate::rdma::fault::PathFault;
 use crate::recovery::queue::{JobId, Queue, Rank, Share, Shares, Stage};
 use crate::recovery::state::State;
-use crate::recovery::timers::{
-    self, PROBE_CALL_POLL_INTERVAL, PROBE_WRITES_DUE, PROBE_WRITES_TIMEOUT, UNRESOLVED_FOR,
-};
+use crate::recovery::timers::{self, PROBE_CALL_POLL_INTERVAL, UNRESOLVED_FOR};
 use crate::recovery::{self, Action, ConnectParams, Event, Health, PeerStatus, Recovery};
-use crate::transfer::Delivered;
+use crate::transfer::throughput::Throughput;
+use crate::transfer::{Delivered, QpMask};
 
 /// The ends of a connection. In a cluster of two, also their hosts and processes.
 pub const SENDER: usize = 0;
@@ -34,7 +36,11 @@ pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const RANKS_PER_HOST: usize = 8;
 const TICK: Duration = Duration::from_millis(100);
-/// Of a message, and of a probe's write.
+/// Of bulk traffic, in ticks.
+const PERIOD: u64 = 8;
+/// After this many bytes a load probe ends.
+const MAX_LOAD: u64 = 128 << 20;
+/// Of a message.
 const LATENCY: Duration = Duration::from_micros(200);
 const JOB_OVERHEAD: Duration = Duration::from_micros(20);
 
@@ -98,8 +104,9 @@ pub struct Process {
     pub counts: Counts,
     queue: Queue<Job>,
     routes: Mutex<RouteTable>,
+    nics: Mutex<NicHealth>,
     stripes: Mutex<StripeBudget>,
-    /// As of the last fault.
+    /// As of the last fault, or [`Cluster::count_loads`].
     load: Load,
     next_dispatch: Option<Instant>,
     fails_next_call: bool,
@@ -131,6 +138,8 @@ pub struct Connection {
     pub ends: [End; 2],
     /// The longest time for which its requests could not move.
     pub longest_pause: Duration,
+    /// While it is busy, its messages are large. Only then are its NICs watched.
+    pub is_bulk: bool,
     paused_since: Option<Instant>,
 }
 
@@ -220,7 +229,12 @@ impl Cluster {
             End::new(processes[SENDER], Recovery::initiator(&self.config, params, self.now), is_busy),
             End::new(processes[RECEIVER], Recovery::responder(&self.config, self.now), is_busy),
         ];
-        self.connections.push(Connection { ends, longest_pause: Duration::ZERO, paused_since: None });
+        self.connections.push(Connection {
+            ends,
+            longest_pause: Duration::ZERO,
+            is_bulk: false,
+            paused_since: None,
+        });
         self.busy.extend(is_busy.then_some(number));
         for (side, process) in processes.into_iter().enumerate() {
             let other = processes[1 - side];
@@ -276,7 +290,11 @@ impl Cluster {
         self.schedule(self.now, self.process_of(id), Due::Event(id, event));
     }
 
-    pub fn strike(&mut self, fault: Fault) {
+    pub fn has_marks(&self) -> bool {
+        self.fabric.inventories.iter().any(|inventory| inventory.marked() != NicSet::default())
+    }
+
+    pub fn count_loads(&mut self) {
         for Process { peers, load, .. } in &mut self.processes {
             let is_busy = |&&(number, side): &&EndId| self.connections[number].ends[side].is_busy;
             let busy = peers.values().map(|peer| peer.ends.iter().filter(is_busy).count());
@@ -286,6 +304,10 @@ impl Cluster {
                 is_minor: false,
             };
         }
+    }
+
+    pub fn strike(&mut self, fault: Fault) {
+        self.count_loads();
         match fault {
             Fault::PortDown(host, nic) => self.set_port((host, nic), false),
             Fault::CableCut(host, nic) => _ = self.fabric.cut.insert((host, nic)),
@@ -421,11 +443,23 @@ impl Cluster {
             return None;
         };
         let (pair, gids) = (sender.pair(), sender.params.rails[0].gids);
-        let is_clear = !self.fabric.bad_qps.contains_key(&pair) && self.fabric.congestion.is_none();
+        let is_clear = self.fabric.bad_qps.get(&pair).is_none_or(|&bad| bad == BadQps::LagLast)
+            && self.fabric.congestion.is_none()
+            && self.qps_meeting(number, SpineFault::Dead) == QpMask::NONE;
         (sender.params == receiver.params
             && is_clear
             && self.fabric.carries(self.ports(number, pair), [gids.sender, gids.receiver]))
         .then_some(pair)
+    }
+
+    /// A connection's QPs whose routes have this fault.
+    fn qps_meeting(&self, number: usize, fault: SpineFault) -> QpMask {
+        let spines = &self.fabric.spines;
+        let qps = self.connections[number].ends[SENDER].qps.as_ref().filter(|_| spines.fault == Some(fault));
+        qps.map_or(QpMask::NONE, |qps| {
+            let ports = self.ports(number, qps.pair());
+            QpMask::of(qps.params.flow_labels.iter().map(|&label| spines.fault_on(ports, label).is_some()))
+        })
     }
 
     fn watch_pause(&mut self, number: usize) {
@@ -446,9 +480,16 @@ impl Cluster {
             self.busy.clone().into_iter().flat_map(|number| [(number, SENDER), (number, RECEIVER)])
         {
             let moves = self.working_pair(number).is_some();
+            let on_dead_spine = self.qps_meeting(number, SpineFault::Dead);
+            self.watch_pause(number);
             let end = &mut self.connections[number].ends[side];
             let Some(qps) = end.qps.as_mut().filter(|_| end.is_busy) else { continue };
             qps.made_progress |= moves;
+            qps.silent = match self.fabric.bad_qps.get(&qps.pair()) {
+                Some(BadQps::StallFirst) => QpMask::of([true]),
+                _ if on_dead_spine == QpMask::NONE => QpMask::ALL,
+                _ => on_dead_spine,
+            };
             qps.silent_since = (!moves).then(|| qps.silent_since.unwrap_or(now));
             let is_stalled = qps.silent_since.is_some_and(|since| now >= since + stall);
             if self.fabric.bad_qps.get(&qps.pair()) == Some(&BadQps::Fail) {
@@ -456,6 +497,62 @@ impl Cluster {
             }
             if std::mem::replace(&mut qps.is_stalled, is_stalled) != is_stalled || qps.fault.is_some() {
                 self.wake(id, Priority::Failover);
+            }
+        }
+        self.carry_bulk_traffic();
+    }
+
+    /// On each connection's first rail.
+    fn carry_bulk_traffic(&mut self) {
+        let bulk: Vec<_> =
+            self.busy.iter().copied().filter(|&number| self.connections[number].is_bulk).collect();
+        self.fabric.spines.users.clear();
+        self.fabric.spines.carried.clear();
+        for &number in &bulk {
+            for port in self
+                .working_pair(number)
+                .into_iter()
+                .flat_map(|pair| self.ports(number, pair))
+                .collect::<Vec<_>>()
+            {
+                *self.fabric.spines.users.entry(port).or_default() += 1;
+            }
+        }
+        for &number in &bulk {
+            let moves = self.working_pair(number).is_some();
+            let Some(qps) = &self.connections[number].ends[SENDER].qps else { continue };
+            let (pair, labels) = (qps.pair(), &qps.params.flow_labels);
+            let rate = self.fabric.spines.data_rate(self.ports(number, pair), labels);
+            let bytes = if moves { (rate as f64 * TICK.as_secs_f64()) as u64 } else { 0 };
+            let lagging = match self.fabric.bad_qps.get(&pair) {
+                _ if labels.len() == 1 => QpMask::NONE,
+                Some(BadQps::LagLast) => QpMask::of((1..=labels.len()).map(|count| count == labels.len())),
+                _ => self.qps_meeting(number, SpineFault::Lossy),
+            };
+            for (side, nic) in [(SENDER, pair.sender), (RECEIVER, pair.receiver)] {
+                let port = self.port((number, side), nic);
+                *self.fabric.spines.carried.entry(port).or_default() += if moves { rate } else { 0 };
+                let mut carried = vec![[0; 2]; usize::from(nic) + 1];
+                carried[usize::from(nic)][side] = bytes;
+                self.processes[self.process_of((number, side))].nics.lock().add_bytes(&carried);
+            }
+            let qps = self.at((number, SENDER)).qps.as_mut().unwrap();
+            qps.carried = (qps.carried.0 + 1, qps.carried.1 + bytes);
+            if qps.carried.0 == PERIOD {
+                let bytes_per_s =
+                    (std::mem::take(&mut qps.carried).1 as f64 / (TICK * PERIOD as u32).as_secs_f64()) as u64;
+                let throughput = Throughput { bytes_per_s, is_sustained: true };
+                qps.period = Some(BulkPeriod { throughput, lagging, slowest_rail: 0 });
+                self.wake((number, SENDER), Priority::Background);
+            }
+        }
+        for id in bulk.into_iter().flat_map(|number| [(number, SENDER), (number, RECEIVER)]) {
+            let Process { host, ref nics, .. } = self.processes[self.process_of(id)];
+            let updates = nics.lock().tick(&self.fabric.inventories[host], self.now);
+            for update in updates {
+                Arc::make_mut(&mut self.fabric.inventories[host]).nics[usize::from(update.nic)].mark =
+                    update.after.map(Mark::Penalised);
+                self.announce_ports(host);
             }
         }
     }
@@ -731,7 +828,9 @@ impl Cluster {
         let (queue, now) = (&self.processes[end.process].queue, self.now);
         let call_due = timers::probe_call_due(end.recovery.machine().has_run());
         let is_overdue = |probe: &ProbeQp| {
-            probe.written_at.is_some_and(|written_at| now >= written_at + PROBE_WRITES_DUE)
+            probe
+                .written_at
+                .is_some_and(|written_at| now >= written_at + timers::probe_writes_due(probe.params.timers))
                 || probe.call.is_some_and(|call| queue.is_blocked(call, call_due, now))
         };
         if let Some((&number, probe)) =
@@ -774,7 +873,7 @@ impl Cluster {
             true => Liveness::Stopped,
             false => Liveness::Responsive,
         };
-        let Process { host, peers, routes, stripes, load, .. } = &mut self.processes[process];
+        let Process { host, peers, routes, nics, stripes, load, .. } = &mut self.processes[process];
         let Peer { paths, inventory, .. } = peers.entry(peer).or_default();
         let mut health = Health {
             local: self.fabric.inventories[*host].clone(),
@@ -782,6 +881,7 @@ impl Cluster {
             allowed_nics: NicSet::ALL,
             paths,
             routes,
+            nics,
             stripes,
             load: *load,
             peer: PeerStatus { liveness, refusal: None, dial_failure: "no route".to_owned() },
@@ -792,6 +892,15 @@ impl Cluster {
         }
         end.recovery.handle(event, self.now, &mut health);
         end.note_state();
+    }
+
+    /// `None` if the probe's packets are lost.
+    fn probe_ports(&self, id: EndId, number: u32) -> Option<[Port; 2]> {
+        let ProbeQp { nic, remote_nic, gids, params, .. } =
+            self.connections[id.0].ends[id.1].probe_qps[&number];
+        let ports = [self.port(id, nic), self.port(other(id), remote_nic)];
+        let is_lost = self.fabric.spines.fault_on(ports, params.flow_label) == Some(SpineFault::Dead);
+        (self.fabric.carries(ports, gids) && !is_lost).then_some(ports)
     }
 
     /// Returns how long it takes.
@@ -834,12 +943,18 @@ impl Cluster {
                 }
             }
             Action::Resume => end.resume(peer),
-            Action::CreateProbeQp { number, nic, address, priority } => {
+            Action::CreateProbeQp { number, nic, address, params } => {
+                if matches!(params.kind, ProbeKind::Load { .. })
+                    && self.fabric.with_link_errors.contains(&self.port(id, nic))
+                {
+                    let errors = (now - self.began).as_millis() as u64;
+                    self.processes[process].nics.lock().note_link_errors(nic, errors, now);
+                }
                 self.processes[process].counts.probes += 1;
                 let shares = Shares::from_slice(&[Share::NewProbes(nic)]);
                 let call = Some(self.call(
                     process,
-                    (priority, Stage::Probe),
+                    (params.priority, Stage::Probe),
                     shares,
                     Job::CreateProbeQp(id, number),
                 ));
@@ -847,7 +962,7 @@ impl Cluster {
                     nic,
                     remote_nic: 0,
                     gids: [address.gid_index, 0],
-                    priority,
+                    params,
                     call,
                     route: None,
                     written_at: None,
@@ -857,14 +972,14 @@ impl Cluster {
                 self.poll_at(id, now + PROBE_CALL_POLL_INTERVAL);
             }
             Action::ConnectProbeQp { number, remote, .. } => {
-                let ProbeQp { nic, priority, gids, .. } = end.probe_qps[&number];
+                let ProbeQp { nic, params, gids, .. } = end.probe_qps[&number];
                 let route =
                     Route::new(nic, &fabric::address_at(self.port(id, nic), gids[0]), &remote.address);
                 let is_unresolved = self.processes[process].routes.lock().is_unresolved(route);
                 let shares = Share::of_probe(route, self.peer_of(id).host_id, is_unresolved);
                 let call = self.call(
                     process,
-                    (priority, Stage::Probe),
+                    (params.priority, Stage::Probe),
                     shares,
                     Job::ConnectProbeQp(id, number, route, now),
                 );
@@ -876,16 +991,28 @@ impl Cluster {
             Action::WriteProbe { number, mtu, .. } => {
                 let probe = end.probe_qps.get_mut(&number).unwrap();
                 (probe.written_at, probe.is_late) = (Some(now), false);
-                let (nic, remote_nic, gids, has_target) =
-                    (probe.nic, probe.remote_nic, probe.gids, peer.probe_qps.contains_key(&number));
-                let (takes, mtu) = match has_target
-                    && self.fabric.carries([self.port(id, nic), self.port(other(id), remote_nic)], gids)
+                let (timeout, has_target) =
+                    (timers::probe_writes_timeout(probe.params.timers), peer.probe_qps.contains_key(&number));
+                let took = self.fabric.congestion.unwrap_or(self.fabric.round_trip);
+                let (took, mtu) = match has_target && took < timeout && self.probe_ports(id, number).is_some()
                 {
-                    true => (self.fabric.congestion.unwrap_or(LATENCY), Ok(mtu.min(self.fabric.mtu))),
-                    false => (PROBE_WRITES_TIMEOUT, Err("no acknowledgement".to_owned())),
+                    true => (took, Ok(mtu.min(self.fabric.mtu))),
+                    false => (timeout, Err("no acknowledgement".to_owned())),
                 };
-                let event = Event::ProbeWritten { number, mtu, was_slow: takes > LATENCY };
-                self.schedule(now + takes, process, Due::Event(id, event));
+                self.schedule(now + took, process, Due::Event(id, Event::ProbeWritten { number, mtu, took }));
+            }
+            Action::LoadProbe { number, time, .. } => {
+                let label = end.probe_qps[&number].params.flow_label;
+                let bytes_per_s = self
+                    .probe_ports(id, number)
+                    .map_or(0, |ports| self.fabric.spines.probe_rate(ports, label));
+                let takes = Duration::try_from_secs_f64(MAX_LOAD as f64 / bytes_per_s as f64)
+                    .map_or(time, |all| all.min(time));
+                self.schedule(
+                    now + takes,
+                    process,
+                    Due::Event(id, Event::ProbeLoaded { number, bytes_per_s }),
+                );
             }
             Action::DestroyProbeQp { number } => {
                 if let Some(probe) = end.probe_qps.remove(&number) {
@@ -902,6 +1029,7 @@ impl Cluster {
                     }
                 }
             }
+            Action::PollAllSiblings => self.wake_for_change(self.peer_of(id).ends.clone()),
             Action::Report(report) => end.reports.push((now, report)),
             Action::End { outcome, error, .. } => {
                 let close =

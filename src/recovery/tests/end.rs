@@ -3,15 +3,16 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use crate::control::message::{EpochParams, QpSetInfo};
+use crate::comm::BulkPeriod;
+use crate::control::message::{EpochParams, ProbeParams, QpSetInfo};
 use crate::error::Error;
+use crate::path::Pair;
 use crate::path::routes::Route;
-use crate::path::{Pair, Priority};
 use crate::rdma::fault::PathFault;
 use crate::recovery::queue::{JobId, Rank};
 use crate::recovery::state::State;
 use crate::recovery::{Event, Outcome, QpStatus, Recovery, Report};
-use crate::transfer::{Delivered, Role};
+use crate::transfer::{Delivered, QpMask, Role};
 
 pub struct End {
     pub process: usize,
@@ -34,6 +35,7 @@ pub struct End {
     /// Its task has had the poll with which each run ends.
     pub has_polled: bool,
     settled_epoch: u32,
+    delivered: u64,
 }
 
 pub struct ProbeQp {
@@ -41,7 +43,7 @@ pub struct ProbeQp {
     pub remote_nic: u8,
     /// Its own GID index, and its peer's.
     pub gids: [u8; 2],
-    pub priority: Priority,
+    pub params: ProbeParams,
     pub call: Option<JobId>,
     /// Where it is to be connected to, and since when.
     pub route: Option<(Route, Instant)>,
@@ -56,6 +58,10 @@ pub struct Qps {
     pub silent_since: Option<Instant>,
     pub fault: Option<PathFault>,
     pub is_stalled: bool,
+    pub silent: QpMask,
+    /// The ticks and bytes of bulk traffic since the last period ended, and that period.
+    pub carried: (u64, u64),
+    pub period: Option<BulkPeriod>,
 }
 
 impl Qps {
@@ -88,6 +94,7 @@ impl End {
             result: None,
             has_polled: false,
             settled_epoch: 0,
+            delivered: 0,
         }
     }
 
@@ -109,11 +116,14 @@ impl End {
         self.rank = self.recovery.rank();
     }
 
-    pub fn status(&self) -> QpStatus {
+    pub fn status(&mut self) -> QpStatus {
+        let period = self.qps.as_mut().and_then(|qps| qps.period.take());
         let qps = self.qps.as_ref().filter(|_| self.recovery.machine().qps_are_up());
         QpStatus {
             fault: qps.and_then(|qps| qps.fault.clone()),
             stalled_rail: qps.filter(|qps| qps.is_stalled).map(|_| 0),
+            silent: qps.filter(|qps| qps.is_stalled).map_or(QpMask::NONE, |qps| qps.silent),
+            period,
             is_busy: self.is_busy,
         }
     }
@@ -130,7 +140,12 @@ impl End {
             "no QPs to switch to"
         );
         let made_progress = self.qps.take().is_some_and(|qps| qps.made_progress);
-        Event::Fenced { delivered: Delivered::default(), made_progress, has_next: keeps_next }
+        self.delivered += u64::from(made_progress);
+        Event::Fenced {
+            delivered: Delivered { all_below: 0, also: vec![(self.delivered, 0)] },
+            made_progress,
+            has_next: keeps_next,
+        }
     }
 
     pub fn settle(&mut self, other: &Self) {
@@ -148,6 +163,9 @@ impl End {
             silent_since: None,
             fault: None,
             is_stalled: false,
+            silent: QpMask::NONE,
+            carried: (0, 0),
+            period: None,
         };
         self.next.insert(qps).info()
     }

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::spines::Spines;
 use crate::path::Pair;
 use crate::path::inventory::{BEYOND_SWITCH, Inventory, NicState};
 use crate::verbs::{Address, LinkLayer};
@@ -17,6 +18,10 @@ pub type Port = (usize, u8);
 pub enum BadQps {
     Fail,
     Stall,
+    /// Only the first of several does.
+    StallFirst,
+    /// They work, and the last of several is far behind.
+    LagLast,
 }
 
 /// What becomes of traffic between NICs of different numbers.
@@ -46,6 +51,10 @@ pub struct Fabric {
     pub congestion: Option<Duration>,
     /// The largest packet that the switches carry.
     pub mtu: u32,
+    pub round_trip: Duration,
+    pub spines: Spines,
+    /// Their error counters rise.
+    pub with_link_errors: HashSet<Port>,
 }
 
 impl Fabric {
@@ -79,6 +88,9 @@ impl Fabric {
             bad_qps: HashMap::new(),
             congestion: None,
             mtu: 4096,
+            round_trip: Duration::from_micros(200),
+            spines: Spines::default(),
+            with_link_errors: HashSet::new(),
         }
     }
 

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use super::cluster::{Cluster, Fault, MS, PRIMARY, RECEIVER, SECOND, SENDER};
 use super::fabric::{self, BadQps};
-use crate::control::message::{QpInfo, SessionMsg};
+use crate::control::message::{ProbeKind, ProbeParams, ProbeTimers, QpInfo, SessionMsg};
 use crate::error::{Cause, End, Error, Kind, error};
 use crate::path::{Pair, Priority};
-use crate::recovery::probes::MAX_ANSWERED_PROBES;
+use crate::recovery::probe::MAX_ANSWERED_PROBES;
 use crate::recovery::timers::{PROBE_LIFETIME, RESPONDER_EXTRA_HOLD};
 use crate::recovery::{Event, Outcome, Report};
 
@@ -184,15 +184,15 @@ fn a_receiver_answers_a_bounded_number_of_probes() {
     let mut cluster = Cluster::running(&[]);
     for number in 100..300 {
         let from = QpInfo { address: fabric::address((SENDER, 0)), qpn: 0, psn: 0, ece: None };
-        let probe = SessionMsg::Probe {
-            number,
-            nic: 0,
-            gid_index: 1,
+        let params = ProbeParams {
+            kind: ProbeKind::Plain,
             mtu: 4096,
             class: Default::default(),
-            from,
+            flow_label: 0,
             priority: Priority::Connect,
+            timers: ProbeTimers { round_trip: 0, timeout: 0 },
         };
+        let probe = SessionMsg::Probe { number, nic: 0, gid_index: 1, from, params };
         cluster.post((0, RECEIVER), Event::Message(probe));
     }
     cluster.run_for(SECOND);

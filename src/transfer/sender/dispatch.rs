@@ -61,6 +61,7 @@ impl Dispatcher {
         len: u32,
         send: u8,
     ) -> bool {
+        self.stripes.choose_qps(|qp| qps.outstanding(qp));
         let is_posted = (1..self.single_write_below).contains(&len)
             && self.backlog.is_empty()
             && qps.try_post_gathered(self.stripes.next_qp(0), count, ImmData::run(first, count, len), send);
@@ -84,6 +85,7 @@ impl Dispatcher {
         let Self { backlog, stripes, max_write, .. } = self;
         let Matched { extent: mut rest, sequence, index } = send;
         let imm = ImmData::new(sequence, 0);
+        stripes.choose_qps(|qp| qps.outstanding(qp));
         stripes.share(
             rest.len,
             turn,

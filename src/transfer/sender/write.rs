@@ -12,6 +12,8 @@ pub trait SendQueues {
     fn ring(&self) -> &Ring;
     /// How many writes the next [`Self::post`] on this QP may have.
     fn room(&self, qp: usize) -> usize;
+    /// How many of this QP's work requests are not yet acknowledged.
+    fn outstanding(&self, qp: usize) -> usize;
     /// Posts the writes with one doorbell.
     fn post(&mut self, qp: usize, writes: impl IntoIterator<Item = Write>);
     /// Takes `len` bytes off the front of `rest`, and posts them as a part of `send`. `imm` has no size yet.

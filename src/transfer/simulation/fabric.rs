@@ -219,6 +219,10 @@ impl SendQueues for Fabric {
         &self.ring
     }
 
+    fn outstanding(&self, qp: usize) -> usize {
+        self.link.qps[qp].places_taken
+    }
+
     fn room(&self, qp: usize) -> usize {
         (self.link.params.send_depth - self.link.qps[qp].places_taken).min(MAX_GROUP)
     }

@@ -85,6 +85,10 @@ impl SendQueues for TimedRails {
         &self.ring
     }
 
+    fn outstanding(&self, qp: usize) -> usize {
+        self.rails[qp].completions.len()
+    }
+
     fn room(&self, qp: usize) -> usize {
         WINDOW - self.rails[qp].completions.len()
     }

@@ -146,7 +146,12 @@ impl World<'_> {
         let layout = QpLayout { seed: self.rng.next_u64(), ..params.layout };
         self.fabric.link = Link::new(EpochParams { layout, ..params });
         self.sources.register(epoch);
-        let params = message::EpochParams { rails: Vec::new(), layout, class: Default::default() };
+        let params = message::EpochParams {
+            rails: Vec::new(),
+            layout,
+            class: Default::default(),
+            flow_labels: Vec::new(),
+        };
         self.control.of(Role::Sender).rebuild(params, &Inventory::default(), None).unwrap();
         self.execute(Role::Sender);
     }

@@ -207,6 +207,7 @@ fn second_fault(job: &mut Scenario) {
 /// The port stays up for five times the first delay, so an undamped stream would follow every flap.
 fn flapping(job: &mut Scenario) {
     const FLAPS: usize = 8;
+    const PENALISED: &str = "is penalised: its port keeps going down";
     job.start();
     for _ in 0..FLAPS {
         job.inject(&[(A0, Cable)]);
@@ -221,10 +222,12 @@ fn flapping(job: &mut Scenario) {
     job.await_traffic();
     let trips = job.ends[0].count_warnings(FAULT);
     assert!(trips <= FLAPS - 2, "the stream followed {trips} of {FLAPS} flaps");
+    assert_eq!(job.ends.each_ref().map(|end| end.count_warnings(PENALISED)), [1, 0], "warnings of a penalty");
     for end in &job.ends {
         // A flap in the middle of a failback leaves no line for the move.
         let moves = end.count_warnings(MOVED).min(trips);
-        let is_in_order = end.count_warnings(RECOVERED) == trips && end.warnings.len() == 2 * trips + moves;
+        let lines = 2 * trips + moves + end.count_warnings(PENALISED);
+        let is_in_order = end.count_warnings(RECOVERED) == trips && end.warnings.len() == lines;
         assert!(is_in_order, "not a line for each fault, recovery and move: {:#?}", end.warnings);
     }
 }

@@ -39,7 +39,7 @@ pub fn cases(Draws { draws, first_draw }: Draws) -> Vec<Case> {
         cases.map(move |case| Case { name: format!("{}::draw_{seed}", case.name), ..case.only_timed() })
     };
     let tests = states::cases(first_draw).into_iter();
-    let tests = tests.map(|case| Case { is_slow: true, ..case.only_on(Backend::Softverbs) });
+    let tests = tests.map(|case| case.only_on(Backend::Softverbs));
     tests.chain((first_draw..first_draw + draws).flat_map(drawn)).collect()
 }
 

@@ -1,40 +1,34 @@
-//! Probes: a QP at each end, over which both write, since data and credits may be lost apart.
-//!
-//! The sender sends `Probe`. Each end sends `ProbeReady` once its QP is connected, the receiver first, and then
-//! writes. The receiver sends `ProbeDone` when its write is acknowledged, and the sender when it has a result. A pair
-//! passes with the largest of the sender's packets that was acknowledged.
+//! The sender's probing of pairs of NICs. `probe.rs` has the steps of one probe.
 //!
 //! NICs with several addresses may take several probes. `path/gid_search.rs` says which, and gives the pair one result.
-//!
-//! No probe has a deadline, since it may be waiting for a thread. It is *late* once an end has seen one of its calls
-//! block, or its writes go unacknowledged.
+//! A probe may be lost on one dead route, so a pair that matters is then probed with other flow labels too.
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::interface::{Action, Event, Health, Report};
+use super::probe::{self, Probe, ProbeSource, Progress, Target, candidates};
 use super::state::Machine;
 use super::timers::{PATHS, SHARED_PASS_LIFETIME};
-use crate::control::message::{RemoteBlock, SessionMsg, TrafficClass, printable};
+use crate::control::message::ProbeKind;
 use crate::error::Result;
 use crate::path::gid_search::{Failure, GidSearch, Pace, Pass};
 use crate::path::gids::Candidate;
 use crate::path::inventory::Inventory;
 use crate::path::planner::Planner;
 use crate::path::routes::Route;
-use crate::path::table::{PathTable, ProbeState, Revisions};
+use crate::path::table::{Lateness, PathTable, ProbeState, Revisions};
 use crate::path::{Pair, Priority, warnings};
 
-/// For one session, at the receiver.
-pub const MAX_ANSWERED_PROBES: usize = 64;
 /// With this many probes running, a pair's further addresses wait. The rest is for first probes, which do not.
 const MAX_PROBES_WITH_OTHER_GIDS: usize = 32;
+/// With one spine of eight dead, these and the first are all lost once in 300 times.
+const OTHER_ROUTES: usize = 3;
 
-/// The sender's probes.
 pub struct Prober {
-    class: TrafficClass,
+    /// For all of the session's probes.
+    pub source: ProbeSource,
     searches: Vec<Search>,
-    last_number: u32,
     has_created_qp: bool,
 }
 
@@ -49,28 +43,26 @@ struct Search {
     is_retry: bool,
     is_late: bool,
     gids: GidSearch,
-    probes: Vec<Probe>,
+    /// The probes with other flow labels that it may still make, and how many of them are due.
+    other_routes: usize,
+    routes_due: usize,
+    probes: Vec<TrialProbe>,
 }
 
-struct Probe {
-    number: u32,
+struct TrialProbe {
+    probe: Probe,
     /// Its place in the [`GidSearch`].
     trial: usize,
-    began: Instant,
-    /// Where to write, once the receiver has answered.
-    target: Option<RemoteBlock>,
-    is_connected: bool,
-    /// Once the writes are done.
-    pass: Option<Pass>,
-    return_path_works: bool,
+    /// It counts only if it passes.
+    is_other_route: bool,
 }
 
 /// A trial that has passed, or why none has.
 type Outcome = Result<(usize, Pass), String>;
 
 impl Prober {
-    pub fn new(class: TrafficClass) -> Self {
-        Self { class, searches: Vec::new(), last_number: 0, has_created_qp: false }
+    pub fn new(source: ProbeSource) -> Self {
+        Self { source, searches: Vec::new(), has_created_qp: false }
     }
 
     /// A probe from before a NIC changed would take a second to fail, and keep a new one from starting. So would one
@@ -104,13 +96,21 @@ impl Prober {
                 continue;
             }
             health.paths.set_probe(pair, priority, Some(ProbeState::Running));
+            let is_retry = planner.failure_reason(health.paths, pair).is_some()
+                && !planner.is_owed_second_try(health.paths, pair, &PATHS, machine.now);
+            // At connect a late probe is more often a starved host's, so only the second try takes other routes.
+            let matters = match priority {
+                Priority::Connect => health.paths.failure_count(pair) > 0 && !planner.is_standby(pair),
+                _ => planner.is_current(pair),
+            };
             self.searches.push(Search {
                 pair,
                 inventories: [planner.sender.inventory.clone(), planner.receiver.inventory.clone()],
                 revisions,
                 priority,
-                is_retry: planner.failure_reason(health.paths, pair).is_some()
-                    && !planner.is_owed_second_try(health.paths, pair, &PATHS, machine.now),
+                is_retry,
+                other_routes: if matters && !is_retry { OTHER_ROUTES } else { 0 },
+                routes_due: 0,
                 is_late: false,
                 gids,
                 probes: Vec::new(),
@@ -126,76 +126,60 @@ impl Prober {
 
     /// Ignores an event that is about none of its probes.
     pub fn handle(&mut self, machine: &mut Machine, event: Event, health: &mut Health) -> Result<()> {
-        let Some(number) = number_in(&event) else { return Ok(()) };
+        let Some(number) = probe::number_in(&event) else { return Ok(()) };
         let find = |(index, search): (usize, &Search)| {
-            Some((index, search.probes.iter().position(|probe| probe.number == number)?))
+            Some((index, search.probes.iter().position(|running| running.probe.number == number)?))
         };
         let Some((index, at)) = self.searches.iter().enumerate().find_map(find) else { return Ok(()) };
-        let Search { pair, priority, ref mut gids, ref mut probes, .. } = self.searches[index];
-        let (probe, class) = (&mut probes[at], self.class);
-        let (trial, candidate) = (probe.trial, gids.candidate(probe.trial));
-        let (route, mtu, gid_index) = (route(pair, candidate), candidate.mtu(), candidate.theirs.gid_index);
-        let mut failure = None;
-        match event {
-            Event::ProbeQpCreated { qp: Ok(from), .. } => {
-                self.has_created_qp = true;
-                machine.send(SessionMsg::Probe {
-                    number,
-                    nic: pair.receiver,
-                    gid_index,
-                    mtu,
-                    class,
-                    from,
-                    priority,
-                });
+        let search = &mut self.searches[index];
+        let TrialProbe { ref mut probe, trial, is_other_route } = search.probes[at];
+        let result = match probe.handle(machine, event, health.paths) {
+            Progress::Passed(pass) => {
+                health.paths.pass_time = machine.now.saturating_duration_since(probe.began);
+                Some(Ok(pass))
             }
-            Event::ProbeQpCreated { qp: Err(error), .. } => {
+            Progress::Failed(_) | Progress::NotCreated(_) | Progress::Expired if is_other_route => {
+                search.probes.swap_remove(at).probe.free(machine);
+                None
+            }
+            _ if is_other_route => None,
+            Progress::Created => {
+                self.has_created_qp = true;
+                None
+            }
+            Progress::NotCreated(error) => {
                 // If a session cannot make its very first QP, the fault is this host's and not the path's.
                 if !self.has_created_qp {
                     machine.check_retriable(&error)?;
                 }
-                failure = Some(error.to_string());
+                Some(Err(Failure { reason: error.to_string(), was_in_writes: false }))
             }
-            Event::Message(SessionMsg::ProbeReady { answer: Ok((remote, target)), .. })
-                if probe.target.is_none() =>
-            {
-                probe.target = Some(target);
-                gids.set_lateness(trial, None);
-                machine.act(Action::ConnectProbeQp { number, remote, mtu, class });
+            Progress::Failed(failure) => Some(Err(failure)),
+            Progress::Advanced => {
+                search.gids.set_lateness(trial, None);
+                None
             }
-            Event::Message(SessionMsg::ProbeReady { answer: Err(reason), .. }) => {
-                failure = Some(format!("at the peer, {}", printable(&reason)));
-            }
-            Event::ProbeQpConnected { answer, .. } => {
-                failure = answer.err();
-                if let (None, Some(target)) = (&failure, probe.target) {
-                    probe.is_connected = true;
-                    gids.set_lateness(trial, None);
-                    machine.act(Action::WriteProbe { number, target, mtu });
+            Progress::Late(lateness) => {
+                if lateness == Lateness::UnacknowledgedWrites && trial == 0 && probe.params.flow_label != 0 {
+                    search.routes_due += std::mem::take(&mut search.other_routes);
                 }
-            }
-            Event::ProbeWritten { mtu: Ok(mtu), was_slow, .. } => probe.pass = Some(Pass { mtu, was_slow }),
-            Event::ProbeWritten { mtu: Err(reason), .. } => failure = Some(reason),
-            Event::Message(SessionMsg::ProbeDone { .. }) => probe.return_path_works = true,
-            Event::ProbeLate { lateness, .. } | Event::Message(SessionMsg::ProbeLate { lateness, .. }) => {
-                gids.set_lateness(trial, Some(lateness))
+                search.gids.set_lateness(trial, Some(lateness));
+                None
             }
             // Without a result, the planner asks for the probe again.
-            Event::Message(SessionMsg::ProbeExpired { .. }) => {
+            Progress::Expired => {
                 self.finish(machine, index, None, health);
                 return Ok(());
             }
-            _ => {}
-        }
-        let failure = failure.map(|reason| Failure { reason, was_in_writes: probe.is_connected });
-        if let Some(result) = failure.map(Err).or(probe.pass.filter(|_| probe.return_path_works).map(Ok)) {
-            if result.is_ok() {
-                health.paths.pass_time = machine.now.saturating_duration_since(probe.began);
-            }
-            free(machine, probes.swap_remove(at));
+            Progress::None | Progress::Loaded(_) => None,
+        };
+        if let Some(result) = result {
+            let of_trial = search.probes.extract_if(.., |running| running.trial == trial);
+            of_trial.for_each(|running| running.probe.free(machine));
+            let route = route(search.pair, search.gids.candidate(trial));
             health.routes.lock().note_probe(route, result.as_ref().ok().map(|pass| pass.mtu), machine.now);
-            gids.record(trial, result);
-            if let Some(outcome) = gids.outcome() {
+            search.gids.record(trial, result);
+            if let Some(outcome) = search.gids.outcome() {
                 self.finish(machine, index, Some(outcome), health);
             }
         }
@@ -208,19 +192,20 @@ impl Prober {
         let mut running: usize = self.searches.iter().map(|search| search.probes.len()).sum();
         for search in &mut self.searches {
             let Search { pair, priority, .. } = *search;
-            while let Some(trial) = search.gids.next_probe(running < MAX_PROBES_WITH_OTHER_GIDS) {
-                (self.last_number, running) = (self.last_number + 1, running + 1);
-                let (number, address) = (self.last_number, search.gids.candidate(trial).ours.clone());
-                machine.act(Action::CreateProbeQp { number, nic: pair.sender, address, priority });
-                search.probes.push(Probe {
-                    number,
-                    trial,
-                    began: machine.now,
-                    target: None,
-                    is_connected: false,
-                    pass: None,
-                    return_path_works: false,
-                });
+            loop {
+                let has_room = running < MAX_PROBES_WITH_OTHER_GIDS;
+                let is_other_route = search.routes_due > 0 && has_room;
+                search.routes_due = if is_other_route { search.routes_due - 1 } else { 0 };
+                let Some(trial) = is_other_route.then_some(0).or_else(|| search.gids.next_probe(has_room))
+                else {
+                    break;
+                };
+                let addresses = search.gids.candidate(trial);
+                let flow_label = self.source.flow_label(machine, addresses);
+                let target = Target { pair, addresses, mtu: addresses.mtu(), flow_label };
+                let probe = self.source.start(machine, target, (ProbeKind::Plain, priority), paths);
+                search.probes.push(TrialProbe { probe, trial, is_other_route });
+                running += 1;
             }
             let lateness = search.gids.lateness();
             if std::mem::replace(&mut search.is_late, lateness.is_some()) != lateness.is_some() {
@@ -265,7 +250,7 @@ impl Prober {
         let outcome = outcome.map(|outcome| outcome.map_err(|reason| search.explain(machine, reason)));
         let result = outcome.clone().map(|outcome| outcome.map(|(_, pass)| pass.mtu));
         machine.report(Report::Probed { pair, result: result.clone() });
-        search.probes.drain(..).for_each(|probe| free(machine, probe));
+        search.probes.drain(..).for_each(|running| running.probe.free(machine));
         health.paths.set_probe(pair, priority, None);
         let has_failed = matches!(result, Some(Err(_)));
         if has_failed {
@@ -277,6 +262,7 @@ impl Prober {
         let recorded = result.map(|result| health.paths.record(pair, revisions, result, machine.now));
         if let (Some(recorded), Some(Ok((trial, pass)))) = (recorded, outcome) {
             (recorded.gids, recorded.was_slow) = (search.gids.candidate(trial).gids(), pass.was_slow);
+            recorded.flow_label = pass.flow_label;
             if trial != 0 {
                 search.note_other_gids(machine, trial, health);
             }
@@ -315,22 +301,8 @@ impl Search {
     }
 }
 
-fn free(machine: &mut Machine, Probe { number, .. }: Probe) {
-    machine.send(SessionMsg::ProbeDone { number });
-    machine.act(Action::DestroyProbeQp { number });
-}
-
 fn route(pair: Pair, candidate: &Candidate) -> Route {
     Route::new(pair.sender, &candidate.ours, &candidate.theirs)
-}
-
-/// A pair's addresses in the order of probing. Those in use lead, or else those that last passed with this peer.
-fn candidates(pair: Pair, planner: &Planner, health: &Health) -> Vec<Candidate> {
-    let passed = health.paths.result(pair, planner.revisions(pair)).and_then(|result| result.rail(pair));
-    let known =
-        planner.current.iter().find(|rail| rail.pair == pair).or(passed.as_ref()).map(|rail| rail.gids);
-    let (sender, receiver) = (&planner.sender.inventory, &planner.receiver.inventory);
-    health.routes.lock().working_gids.candidates(sender, receiver, pair, known)
 }
 
 /// The time to record for a pair whose NICs have just passed a probe with another rank, if that is proof enough.
@@ -345,22 +317,4 @@ fn shared_pass(
     let is_new = health.paths.last_probed_at(pair) < Some(at) && now < at + SHARED_PASS_LIFETIME;
     let is_enough = planner.priority == Priority::Background && !planner.is_current(pair) && passed == mtu;
     (is_new && is_enough).then(|| planner.ignore_probes_before.map_or(at, |from| from.max(at)))
-}
-
-/// The number of the probe that an event is about.
-pub fn number_in(event: &Event) -> Option<u32> {
-    match event {
-        Event::ProbeQpCreated { number, .. }
-        | Event::ProbeQpConnected { number, .. }
-        | Event::ProbeWritten { number, .. }
-        | Event::ProbeLate { number, .. }
-        | Event::Message(
-            SessionMsg::Probe { number, .. }
-            | SessionMsg::ProbeReady { number, .. }
-            | SessionMsg::ProbeLate { number, .. }
-            | SessionMsg::ProbeDone { number }
-            | SessionMsg::ProbeExpired { number },
-        ) => Some(*number),
-        _ => None,
-    }
 }
