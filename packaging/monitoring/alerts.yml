@@ -3,9 +3,10 @@ groups:
   - name: keel
     rules:
       - alert: KeelNicFlapping
-        # Three faults. increase() extrapolates, so it gives no whole numbers.
+        # Three faults. increase() extrapolates, so it gives no whole numbers. Those around a drain are the repair's, or were mended.
         expr: >-
-          sum without (cause) (increase(keel_nic_faults_total[1h])) > 2.5
+          (sum without (cause) (increase(keel_nic_faults_total[1h])) > 2.5
+            unless ignoring (reason) max_over_time(keel_nic_degraded{reason="drained"}[1h]))
           or max without (reason) (keel_nic_degraded{reason="flapping"})
         labels: {severity: warning}
         annotations:
@@ -53,10 +54,13 @@ groups:
           summary: "{{ $value }} processes on {{ $labels.instance }} are stopped or stuck: run keel status"
 
       - alert: KeelDrainNode
-        # Ten faults, a port that faulted and stays down, or lasting trouble. A port with no cable has never faulted.
+        # Ten faults, a port that stays down, or lasting trouble. A port with no cable has neither faulted nor been up.
         expr: >-
-          sum without (cause) (increase(keel_nic_faults_total[6h])) > 9.5
-          or (keel_port_up == 0 and sum without (cause) (keel_nic_faults_total) > 0)
+          (sum without (cause) (increase(keel_nic_faults_total[6h])) > 9.5
+            unless ignoring (reason) max_over_time(keel_nic_degraded{reason="drained"}[6h]))
+          or (keel_port_up == 0
+            and (sum without (cause) (keel_nic_faults_total) > 0 or max_over_time(keel_port_up[1d]) == 1)
+            unless ignoring (reason) keel_nic_degraded{reason="drained"})
           or max without (reason) (keel_nic_degraded{reason=~"slow|lossy|flapping"})
         for: 15m
         labels: {severity: critical}

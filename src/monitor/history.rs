@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -18,6 +18,8 @@ use crate::sys::exit;
 const WRITE_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
+/// After so many in a row, the lock's holder is taken to be stopped.
+const MAX_LOCK_TIMEOUTS: u32 = 3;
 
 pub struct HistoryThread {
     faults: &'static Faults,
@@ -33,15 +35,22 @@ impl HistoryThread {
         let dir = std::path::absolute(history::dir(config)).ok().filter(|_| config.history)?;
         let (writer, is_failing) =
             (Mutex::new(Writer::new(dir.clone(), origin::node())), Arc::<AtomicBool>::default());
-        let has_failed = is_failing.clone();
+        let (has_failed, failures) = (is_failing.clone(), AtomicU32::new(0));
         let write = move || {
             let entries = faults.take_untold();
             if entries.is_empty() {
                 return;
             }
-            let Err(cause) = writer.lock().write(&entries) else { return has_failed.store(false, Relaxed) };
+            let Err(cause) = writer.lock().write(&entries) else {
+                failures.store(0, Relaxed);
+                return has_failed.store(false, Relaxed);
+            };
             faults.put_back(entries);
-            if cause.kind() != ErrorKind::WouldBlock && !has_failed.swap(true, Relaxed) {
+            let is_locked = cause.kind() == ErrorKind::WouldBlock;
+            let is_lasting = failures.fetch_add(1, Relaxed) >= MAX_LOCK_TIMEOUTS - 1 || !is_locked;
+            if is_lasting && !has_failed.swap(true, Relaxed) {
+                let cause =
+                    if is_locked { "another process keeps it locked".into() } else { cause.to_string() };
                 log::warn!(
                     "cannot write the fault history in {dir:?}: {cause}. The job goes on; set NCCL_KEEL_HISTORY_DIR to a \
                      writable directory, or NCCL_KEEL_HISTORY=0"

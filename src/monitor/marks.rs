@@ -1,6 +1,7 @@
 //! Marks NICs as `keel drain` and `keel drill` ask, and tells them how far the connections have moved.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use nix::unistd::geteuid;
 use parking_lot::Mutex;
 
 use crate::config::Config;
-use crate::observe::drains::{Drain, ROOT, port_name};
+use crate::observe::drains::{DEFAULT_PARENT, Drain, ROOT, port_name};
 use crate::observe::event::Event;
 use crate::observe::origin::at_this_host;
 use crate::observe::query::{NicAction, NicRequest, NicUse};
@@ -34,11 +35,12 @@ impl Marks {
     }
 
     /// Takes up the host's drains. The tool writes its file and then looks for sockets, so this must follow the opening
-    /// of the socket.
+    /// of the socket. It runs on NCCL's thread, so it lists no directory, and looks only in the socket's and `/var/tmp`.
     pub fn read_drains(&self) {
+        let own = self.config.query_dir.as_path();
         for nic in self.nics.devices.nics() {
-            for uid in [ROOT, geteuid().as_raw()] {
-                if Drain::find(&self.config.query_dir, uid, &nic.name).is_some() {
+            for (parent, uid) in [(Path::new(DEFAULT_PARENT), ROOT), (own, ROOT), (own, geteuid().as_raw())] {
+                if Drain::find(parent, uid, &nic.name).is_some() {
                     self.set_drained(nic.index, uid, true);
                 }
             }

@@ -1,8 +1,8 @@
 //! Starts and ends the one trace that a process runs at a time, and writes the events out after a fatal error.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -30,7 +30,7 @@ pub struct Tracer {
     /// Where the events go after a fatal error.
     dump_file: OwnFile,
     /// Its name, chosen at the start: a failing call must not wait for a disk.
-    dump_path: PathBuf,
+    dump_path: Arc<OnceLock<PathBuf>>,
     id: String,
     /// The trace that is on or due. Its lock comes before any of a session's.
     trace: Mutex<Option<Trace>>,
@@ -73,15 +73,28 @@ impl Tracer {
     ) -> Self {
         let dir = config.dump_dir.as_ref().unwrap_or(&config.query_dir);
         let dump_file = OwnFile::new(dir, &me.host, me.pid, "events");
+        let (dump_path, dump_writer) = (Arc::<OnceLock<_>>::default(), DumpWriter::default());
+        let (file, chosen) = (dump_file.clone(), dump_path.clone());
+        let choose = move || _ = chosen.set(file.choose().to_owned());
+        if config.dump && config.dump_dir.is_none() && config.query {
+            // This thread is about to open its socket in the same directory.
+            choose();
+        } else if config.dump {
+            // It may be a mount that hangs, and this is NCCL's thread.
+            dump_writer.submit(dir.clone(), log::Level::Info, move |_| {
+                choose();
+                Ok(())
+            });
+        }
         Self {
             config: config.clone(),
             sessions: sessions.clone(),
             steps,
-            dump_path: if config.dump { dump_file.choose().to_owned() } else { PathBuf::new() },
+            dump_path,
             dump_file,
             id: me.key.public_id(),
             trace: Mutex::default(),
-            dump_writer: Default::default(),
+            dump_writer,
             has_dumped: AtomicBool::new(false),
         }
     }
@@ -248,7 +261,7 @@ impl Tracer {
         if !self.config.dump {
             return None;
         }
-        let path = self.dump_path.clone();
+        let path = self.dump_path.get().unwrap_or(&self.dump_file.plain).clone();
         if !self.has_dumped.swap(true, Relaxed) {
             log::warn!(
                 target: ERROR_TARGET,

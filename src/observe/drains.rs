@@ -3,6 +3,7 @@
 //!
 //! A file counts only if the user that it names owns it. Root's bind every job, and another user's only that user's. A
 //! file of any content is a drain, so one that a full disk has cut short, or a later release has written, still binds.
+//! Root's in the default place also bind the jobs that have another directory.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -18,6 +19,8 @@ use super::sockets::boot_id;
 
 pub const FORMAT_VERSION: u32 = 1;
 pub const ROOT: u32 = 0;
+/// The `parent` of a job that sets none.
+pub const DEFAULT_PARENT: &str = "/tmp";
 const HOST_DIR: &str = "/var/tmp";
 const PREFIX: &str = "keel-drained-";
 /// The sticky bit asks cleaners of that directory to spare an old file.
@@ -35,7 +38,7 @@ pub struct Drain {
 
 /// The default directory of sockets does not outlast a reboot, and a bad cable does.
 pub fn dir(parent: &Path) -> &Path {
-    if parent == Path::new("/tmp") { Path::new(HOST_DIR) } else { parent }
+    if parent == Path::new(DEFAULT_PARENT) { Path::new(HOST_DIR) } else { parent }
 }
 
 fn path(parent: &Path, uid: u32, nic: &str) -> io::Result<PathBuf> {
@@ -73,6 +76,18 @@ impl Drain {
         all.sort();
         all.dedup();
         Ok(all)
+    }
+
+    /// Root's in the default place.
+    pub fn of_host() -> Vec<Self> {
+        let all = Self::all_in(Path::new(DEFAULT_PARENT)).unwrap_or_default();
+        all.into_iter().filter(|drain| drain.uid == ROOT).collect()
+    }
+
+    /// Those that keep this user's jobs off their NICs, as far as they can be read.
+    pub fn all_binding(parent: &Path) -> Vec<Self> {
+        let all = Self::all_in(parent).unwrap_or_default().into_iter().chain(Self::of_host());
+        all.filter(|drain| drain.binds(geteuid().as_raw())).collect()
     }
 
     /// Records this user's drain of the NIC, unless it stands already.

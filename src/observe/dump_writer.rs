@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::dump::Dump;
 use crate::sys::{random, thread};
 
+const DRAFT_PREFIX: &str = ".keel-";
 const MAX_QUEUED: usize = 4;
 const FINISH_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -104,8 +105,14 @@ pub(crate) fn write_whole(
     rename: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let temporary = path.with_file_name(format!(".keel-{:016x}", random::nonce()));
+    let temporary = path.with_file_name(format!("{DRAFT_PREFIX}{:016x}", random::nonce()));
     let mut out = BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(&temporary)?);
     let written = write(&mut out).and_then(|()| out.flush()).and_then(|()| rename(&temporary));
     written.inspect_err(|_| drop(fs::remove_file(&temporary)))
+}
+
+/// Whether it is named as the files are that [`write_whole`] has yet to rename.
+pub(crate) fn is_draft(path: &Path) -> bool {
+    let nonce = path.file_name().and_then(|name| name.to_str()?.strip_prefix(DRAFT_PREFIX));
+    nonce.is_some_and(|nonce| nonce.len() == 16 && nonce.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }

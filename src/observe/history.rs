@@ -131,14 +131,17 @@ pub fn read_bounded(input: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
 
 /// Every user's files for this host, since it was booted.
 pub fn files_of_this_boot(dir: &Path) -> io::Result<Vec<PathBuf>> {
-    let (boot, mut counts) = (boot_id()?, HashMap::<u32, usize>::new());
-    let mut files = list(dir, EXTENSION)?;
-    files.retain(|file| {
+    Ok(histories(&list(dir, Some(&boot_id()?), &[EXTENSION])?).cloned().collect())
+}
+
+/// The first few of each user.
+fn histories(files: &[Listed]) -> impl Iterator<Item = &PathBuf> {
+    let mut counts = HashMap::<u32, usize>::new();
+    files.iter().filter(|file| file.has_extension(EXTENSION)).filter_map(move |file| {
         let count = counts.entry(file.owner).or_default();
-        *count += usize::from(file.boot == boot);
-        file.boot == boot && *count <= MAX_FILES_PER_USER
-    });
-    Ok(files.into_iter().map(|file| file.path).collect())
+        *count += 1;
+        (*count <= MAX_FILES_PER_USER).then_some(&file.path)
+    })
 }
 
 /// A regular file that is named as a writer names its own.
@@ -150,12 +153,21 @@ struct Listed {
     modified: i64,
 }
 
-/// In the order of their names.
-fn list(dir: &Path, extension: &str) -> io::Result<Vec<Listed>> {
+impl Listed {
+    fn has_extension(&self, extension: &str) -> bool {
+        self.path.extension().is_some_and(|it| it == extension)
+    }
+}
+
+/// In the order of their names. Thousands of hosts may share `dir`, so only a file whose name fits is examined.
+fn list(dir: &Path, of_boot: Option<&str>, extensions: &[&str]) -> io::Result<Vec<Listed>> {
     let examine = |entry: fs::DirEntry| {
         let name = entry.file_name().into_string().ok()?;
-        let stem = name.strip_prefix("keel-")?.strip_suffix(extension)?.strip_suffix('.')?;
+        let (stem, extension) = name.strip_prefix("keel-")?.rsplit_once('.')?;
         let [_user, boot, _nonce] = stem.split('-').collect::<Vec<_>>()[..] else { return None };
+        if !extensions.contains(&extension) || of_boot.is_some_and(|wanted| wanted != boot) {
+            return None;
+        }
         let metadata = entry.metadata().ok().filter(fs::Metadata::is_file)?;
         Some(Listed {
             path: entry.path(),

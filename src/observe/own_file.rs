@@ -12,7 +12,7 @@ const MAX_HEADER: u64 = 4096;
 /// `keel-HOST-PID.EXTENSION`, or `keel-HOST-PID-STARTED.EXTENSION` if another process has that name.
 #[derive(Clone)]
 pub struct OwnFile {
-    plain: PathBuf,
+    pub plain: PathBuf,
     /// No other process has this name.
     pub unique: PathBuf,
 }

@@ -4,12 +4,12 @@ use std::fs;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::geteuid;
 use serde::{Deserialize, Serialize};
 
-use super::dump_writer::write_whole;
+use super::dump_writer::{is_draft, write_whole};
 use super::own_file::{OwnFile, prefix_of};
 use super::status::Status;
 
@@ -21,8 +21,11 @@ const MAX_FILE_BYTES: usize = 8 << 20;
 /// These two bound one user's files of one host.
 const MAX_FILES: usize = 128;
 const MAX_BYTES: u64 = 256 << 20;
-/// Of all hosts. A container's name may never come again.
+/// These two bound them of all hosts. A container's name may never come again.
 const MAX_FILES_IN_ALL: usize = 16_384;
+const MAX_BYTES_IN_ALL: u64 = 1 << 30;
+/// The writer of an older draft was killed.
+const MAX_DRAFT_AGE: Duration = Duration::from_secs(3600);
 
 /// The field `saved`, which only such a document has.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -71,18 +74,19 @@ impl StatusFile {
             return Ok(());
         }
         let saved = Saved { since_ns, ..Saved::default() };
-        self.write(Document {
+        let written = self.write(Document {
             format: FORMAT.into(),
             version: FORMAT_VERSION,
             host,
             time_ns,
             saved,
             processes: [status],
-        })?;
-        if self.held.replace((time_ns, count)).is_none() {
-            self.remove_old_files()?;
-        }
-        Ok(())
+        });
+        // Also after a failure, which may be for want of room.
+        let removed = if self.held.is_none() { self.remove_old_files() } else { Ok(()) };
+        written?;
+        self.held = Some((time_ns, count));
+        removed
     }
 
     /// Notes in the file that its wait has ended.
@@ -122,17 +126,21 @@ impl StatusFile {
     }
 
     fn remove_old_files(&self) -> io::Result<()> {
-        let all = self.list()?;
+        let (drafts, all): (Vec<_>, Vec<_>) = self.list()?.into_iter().partition(|path| is_draft(path));
+        let is_stale = |path: &&PathBuf| {
+            let modified = fs::symlink_metadata(path).and_then(|it| it.modified());
+            modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > MAX_DRAFT_AGE))
+        };
+        remove_oldest(drafts.iter().filter(is_stale), 0, 0);
         remove_oldest(all.iter().filter(|path| self.is_of_host(path)), MAX_FILES, MAX_BYTES);
-        if all.len() > MAX_FILES_IN_ALL {
-            remove_oldest(all.iter(), MAX_FILES_IN_ALL, u64::MAX);
-        }
+        remove_oldest(all.iter(), MAX_FILES_IN_ALL, MAX_BYTES_IN_ALL);
         Ok(())
     }
 
+    /// The saved statuses and the drafts.
     fn list(&self) -> io::Result<Vec<PathBuf>> {
         let paths = fs::read_dir(&self.dir)?.flatten().map(|entry| entry.path());
-        Ok(paths.filter(|path| prefix_in(path).is_some()).collect())
+        Ok(paths.filter(|path| prefix_in(path).is_some() || is_draft(path)).collect())
     }
 
     fn is_of_host(&self, path: &Path) -> bool {
@@ -166,7 +174,6 @@ fn remove_oldest<'a>(paths: impl Iterator<Item = &'a PathBuf>, max_files: usize,
 #[cfg(test)]
 mod tests {
     use std::fs::File;
-    use std::time::Duration;
 
     use super::*;
     use crate::observe::status::{Connection, Session};
@@ -207,6 +214,24 @@ mod tests {
         let Document { saved, processes: [Status { sessions, .. }], .. } = read(&file);
         assert!(fs::metadata(&file.path).unwrap().len() <= MAX_FILE_BYTES as u64);
         assert_eq!((sessions[0].id, sessions.len() + saved.left_out), (99, 100));
+    }
+
+    #[test]
+    fn the_statuses_of_earlier_pods_are_bounded_and_stale_drafts_go() {
+        let dir = tempfile::tempdir().unwrap();
+        let make = |name: &str, bytes, hours: u64| {
+            let file = File::create(dir.path().join(name)).unwrap();
+            file.set_len(bytes).unwrap();
+            file.set_modified(SystemTime::now() - Duration::from_secs(hours * 3600)).unwrap();
+            dir.path().join(name)
+        };
+        let pods =
+            [1, 2, 3].map(|age| make(&format!("keel-pod{age}-1-1.status.json"), MAX_BYTES_IN_ALL / 3, age));
+        let drafts = [(".keel-0123456789abcdef", 2), (".keel-fedcba9876543210", 0), (".keel-notes", 2)]
+            .map(|(name, age)| make(name, 1, age));
+        StatusFile::new(dir.path().into(), "a", 1).save(status(1, None), 0).unwrap();
+        assert_eq!(pods.map(|path| path.exists()), [true, true, false]);
+        assert_eq!(drafts.map(|path| path.exists()), [false, true, true]);
     }
 
     #[test]

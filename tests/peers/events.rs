@@ -154,6 +154,25 @@ fn a_restarted_container_overwrites_no_dump_or_journal() {
 }
 
 #[test]
+fn a_dump_directory_that_hangs_holds_up_no_connection() {
+    use std::os::fd::AsRawFd;
+
+    let cluster = Cluster::new();
+    let folder = cluster.path("hung");
+    fs::create_dir(&folder).unwrap();
+    let rank = cluster.rank(Side::A, &[("NCCL_KEEL_DUMP_DIR", folder.to_str().unwrap())]);
+    // While a file is leased, opening it blocks, until the kernel ends the lease after 45 s. No owner means no signal.
+    let leased = fs::File::create(dump_of(&rank, &folder)).unwrap();
+    for (command, argument) in [(libc::F_SETLEASE, libc::F_WRLCK), (libc::F_SETOWN, 0)] {
+        // SAFETY: both take an integer.
+        assert_eq!(unsafe { libc::fcntl(leased.as_raw_fd(), command, argument) }, 0);
+    }
+    let began = std::time::Instant::now();
+    rank.deliver(&cluster.rank(Side::B, &[]), 1);
+    assert!(began.elapsed().as_secs() < 40);
+}
+
+#[test]
 fn a_refusal_is_dumped_beside_the_sockets_unless_that_is_turned_off_or_impossible() {
     let cluster = Cluster::new();
     let peer = cluster.rank(Side::B, &[]);

@@ -3,7 +3,7 @@
 pub mod processes;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use keel::Standby;
 use keel::config::Config;
 use keel::device::{Devices, Nic};
-use keel::observe::drains::{self, Drain, ROOT, port_name};
+use keel::observe::drains::{self, DEFAULT_PARENT, Drain, ROOT, port_name};
 use keel::observe::origin::Origin;
 use keel::observe::query::NicAction;
 use nix::unistd::geteuid;
@@ -26,7 +26,8 @@ use crate::units::{self, plural};
 
 pub const EXAMPLES: &str = "\
 Root's drain binds every job of the host, and a user's only that user's.
-The status is 1 if it was refused, or if a connection has stayed or a process was not reached.
+Running jobs that set NCCL_KEEL_QUERY_DIR are told only if --dir names it.
+The status is 1 if it was refused or not recorded, or if a connection has stayed or a process was not reached.
 
 Examples:
   sudo keel drain mlx5_3
@@ -61,7 +62,7 @@ pub struct DrainedPorts(BTreeSet<String>);
 
 impl DrainedPorts {
     pub fn of(config: &Config) -> Self {
-        Self::among(&Drain::all_in(&config.query_dir).unwrap_or_default())
+        Self::among(&Drain::all_binding(&config.query_dir))
     }
 
     fn among<'a>(drains: impl IntoIterator<Item = &'a Drain>) -> Self {
@@ -102,6 +103,8 @@ struct Host<'a> {
     user: u32,
     selection: Selection,
     drains: Vec<(PathBuf, Drain)>,
+    /// Root's in the default place, if the command does not name that.
+    inherited: Vec<Drain>,
     before: Processes,
 }
 
@@ -114,19 +117,34 @@ impl<'a> Host<'a> {
                 .with_context(|| format!("cannot look in {}", drains::dir(&dir).display()))?;
             drains.extend(found.into_iter().map(|drain| (dir.clone(), drain)));
         }
+        let is_default = |dir: &PathBuf| drains::dir(dir) == drains::dir(Path::new(DEFAULT_PARENT));
+        let inherited =
+            if selection.parents().iter().any(is_default) { Vec::new() } else { Drain::of_host() };
         let before = Processes::look(&selection)?;
-        Ok(Self { args, name: Origin::here().host, user: geteuid().as_raw(), selection, drains, before })
+        Ok(Self {
+            args,
+            name: Origin::here().host,
+            user: geteuid().as_raw(),
+            selection,
+            drains,
+            inherited,
+            before,
+        })
+    }
+
+    fn all_drains(&self) -> impl Iterator<Item = &Drain> {
+        self.drains.iter().map(|(_, drain)| drain).chain(&self.inherited)
     }
 
     fn list(&self) -> Report {
         let connections =
             |drain: &Drain| self.before.sum(&drain.nic, |it| if it.is_drained { it.connections } else { 0 });
-        let drains = self.drains.iter().map(|(_, drain)| drain);
+        let drains = self.all_drains();
         let now = keel::observe::clock::now_ns();
         Report::success(if self.args.json {
             let row = |it: &Drain| json!({ "nic": it.nic, "uid": it.uid, "since_ns": it.since_ns, "connections": connections(it) });
             pretty(json!({ "version": 1, "host": self.name, "drains": drains.map(row).collect::<Vec<_>>() }))
-        } else if self.drains.is_empty() {
+        } else if self.all_drains().next().is_none() {
             printable(format!("{}: no NIC is drained", self.name)) + "\n"
         } else {
             let row = |drain: &Drain| {
@@ -157,10 +175,11 @@ impl<'a> Host<'a> {
             self.name,
             obstacles.join("\n")
         );
-        for dir in self.selection.parents() {
-            Drain::add(&dir, nic)
-                .with_context(|| format!("cannot record the drain in {}", drains::dir(&dir).display()))?;
-        }
+        let record = |dir: &PathBuf| {
+            let (cause, dir) = (Drain::add(dir, nic).err()?, drains::dir(dir).display());
+            Some(format!("cannot record the drain in {dir}, so later jobs will use {nic}: {cause}"))
+        };
+        let unrecorded: Vec<_> = self.selection.parents().iter().filter_map(record).collect();
         let mut tell = Some(NicAction::Drain);
         // Only once, so that an undrain in the meantime stands.
         let ask = || Processes::tell(&self.selection, nic, tell.take().unwrap_or_default());
@@ -172,7 +191,7 @@ impl<'a> Host<'a> {
         let moved = before.saturating_sub(staying);
         let missed = after
             .remarks(nic, |it| (!it.is_drained).then(|| "it has missed the drain; run this again".into()));
-        let problems = [after.stragglers(nic), after.unreached(), missed].concat();
+        let problems = [unrecorded, after.stragglers(nic), after.unreached(), missed].concat();
         let news = format!(
             "{nic} is drained for {}: {} moved off it, and {staying} stayed",
             whose_jobs(self.user),
@@ -180,6 +199,7 @@ impl<'a> Host<'a> {
         );
         Ok(self.conclude(
             json!({ "nic": nic, "drained": true, "moved": moved, "stayed": staying }),
+            &after,
             &news,
             &problems,
         ))
@@ -187,11 +207,17 @@ impl<'a> Host<'a> {
 
     fn undrain(&self, nic: &str) -> Result<Report> {
         let drains: Vec<_> = self.drains.iter().filter(|(_, drain)| drain.nic == nic).collect();
-        let was_drained = !drains.is_empty() || self.before.with(nic).any(|(_, it)| it.is_drained);
+        let was_drained = self.all_drains().any(|drain| drain.nic == nic)
+            || self.before.with(nic).any(|(_, it)| it.is_drained);
         if !was_drained {
             self.require_known(nic, &self.discover())?;
         }
         let mut problems = Vec::new();
+        if self.inherited.iter().any(|drain| drain.nic == nic) {
+            problems.push(format!(
+                "{nic} stays drained for later jobs: root ends the drain in the default place by adding --dir {DEFAULT_PARENT}"
+            ));
+        }
         for (dir, drain) in drains {
             if [ROOT, drain.uid].contains(&self.user) {
                 drain.remove(dir).with_context(|| {
@@ -234,15 +260,21 @@ impl<'a> Host<'a> {
         }
         Ok(self.conclude(
             json!({ "nic": nic, "drained": is_drained, "moved": moved, "away": away }),
+            &after,
             &news,
             &problems,
         ))
     }
 
-    fn conclude(&self, mut json: Value, news: &str, problems: &[String]) -> Report {
+    fn conclude(&self, mut json: Value, after: &Processes, news: &str, problems: &[String]) -> Report {
+        json["processes"] = json!(after.count());
+        let mut lines = vec![news.to_owned()];
+        if after.count() == 0 && after.unreached().is_empty() {
+            lines.push(format!("no running job was told: {}", self.selection.nothing_found()));
+        }
+        let line = |line: &String| printable(format!("{}: {line}", self.name)) + "\n";
         (json["version"], json["host"], json["problems"]) = (json!(1), json!(self.name), json!(problems));
-        let text =
-            if self.args.json { pretty(json) } else { printable(format!("{}: {news}", self.name)) + "\n" };
+        let text = if self.args.json { pretty(json) } else { lines.iter().map(line).collect() };
         Report {
             text,
             failure: (!problems.is_empty()).then(|| format!("{}: {}", self.name, problems.join("\n"))),
@@ -271,7 +303,7 @@ impl<'a> Host<'a> {
 
     /// Whether a drain of the NIC would leave a later job with nowhere to go, which is not so already.
     fn lacks_standby(&self, devices: &Devices, name: &str) -> bool {
-        let drained = DrainedPorts::among(self.drains.iter().map(|(_, drain)| drain));
+        let drained = DrainedPorts::among(self.all_drains());
         let is_named = |nic: &Nic| port_name(&nic.name) == name;
         let Some(nic) = devices.nics().iter().find(|nic| is_named(nic) && !drained.contains(nic)) else {
             return false;

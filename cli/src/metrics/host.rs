@@ -33,11 +33,14 @@ pub struct Host {
     /// The totals of each file that has been seen, so that no counter falls when one is removed or damaged.
     files: BTreeMap<PathBuf, FaultCounts>,
     forgotten: FaultCounts,
+    /// What was last served, so that no counter falls when a process without a history exits.
+    served: FaultCounts,
 }
 
 impl Host {
     pub fn new(sysfs: PathBuf, query_dirs: Vec<PathBuf>, history_dirs: Vec<PathBuf>) -> Self {
-        Self { sysfs, query_dirs, history_dirs, files: BTreeMap::new(), forgotten: FaultCounts::default() }
+        let (files, forgotten, served) = Default::default();
+        Self { sysfs, query_dirs, history_dirs, files, forgotten, served }
     }
 
     pub fn add_series(&mut self, all: &mut Families, document: &Document) -> Result<()> {
@@ -47,6 +50,7 @@ impl Host {
         for process in document.processes.iter().filter(|process| !process.writes_history) {
             counts.combine(&process.faults, u64::max);
         }
+        counts.combine(&self.served, u64::max);
         let mut live = BTreeMap::<_, Vec<_>>::new();
         for nic in document.processes.iter().flat_map(|process| &process.nics) {
             live.entry(port_name(&nic.name)).or_default().push(nic);
@@ -60,22 +64,24 @@ impl Host {
                 ports.entry(name.into()).or_insert(Port { is_up, ..Port::default() });
             }
         }
-        let drains: Vec<_> =
-            self.query_dirs.iter().flat_map(|dir| Drain::all_in(dir).unwrap_or_default()).collect();
+        let drains: Vec<_> = self.query_dirs.iter().flat_map(|dir| Drain::all_binding(dir)).collect();
         let mut paused_ns = 0u64;
         for (name, port) in &ports {
             let faults = counts.nics.get(name).cloned().unwrap_or_default();
             let (labels, live) = (Labels::default().with("nic", name), live.get(name.as_str()));
-            let live = live.map_or(&[][..], Vec::as_slice);
-            // A drain outlasts the jobs.
+            // A drain outlasts the jobs. Another user's is not the host's, and must not silence its alerts.
             let drained = drains.iter().any(|drain| drain.nic == *name).then_some(Degradation::Drained);
-            let degraded = live.iter().filter_map(|nic| nic.degraded).min().or(drained);
-            nic(all, &labels, port, &faults, degraded, live);
+            let mut live = live.cloned().unwrap_or_default();
+            live.retain(|nic| drained.is_some() || nic.degraded != Some(Degradation::Drained));
+            let degraded = drained.or(live.iter().filter_map(|nic| nic.degraded).min());
+            nic(all, &labels, port, &faults, degraded, &live);
             paused_ns = paused_ns.saturating_add(faults.paused_ns);
         }
         host(all, document, [paused_ns, counts.peer_paused_ns, counts.path_paused_ns]);
         jobs(all, document);
         self.forget_files(&present, &ports);
+        keep_only_series(&mut counts, &ports);
+        self.served = counts;
         Ok(())
     }
 
@@ -105,12 +111,17 @@ impl Host {
             }
             present.contains(path)
         });
-        let causes = NIC_CAUSES.map(name_of);
-        self.forgotten.nics.retain(|name, nic| {
-            nic.faults.retain(|cause, _| causes.contains(cause));
-            ports.contains_key(name)
-        });
+        keep_only_series(&mut self.forgotten, ports);
     }
+}
+
+/// Drops the NICs and causes that have no series, of which any user can make up more.
+fn keep_only_series(counts: &mut FaultCounts, ports: &BTreeMap<String, Port>) {
+    let causes = NIC_CAUSES.map(name_of);
+    counts.nics.retain(|name, nic| {
+        nic.faults.retain(|cause, _| causes.contains(cause));
+        ports.contains_key(name)
+    });
 }
 
 /// `live` has the NIC as each process sees it.
@@ -289,6 +300,46 @@ pub mod tests {
         assert!(
             host.files.len() <= MAX_ABSENT_FILES + 1 && host.forgotten.nics.len() <= MAX_NICS_WITHOUT_SYSFS
         );
+    }
+
+    fn scrape(host: &mut Host, status: Option<Status>) -> String {
+        let processes = Vec::from_iter(status.map(|status| Answered { status, ..Answered::default() }));
+        let mut all = Families::default();
+        host.add_series(&mut all, &Document { processes, ..Document::default() }).unwrap();
+        all.to_string()
+    }
+
+    #[test]
+    fn a_counter_does_not_fall_when_a_process_without_a_history_exits() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut host = Host::new(dir.path().into(), Vec::new(), Vec::new());
+        let faults = serde_json::from_value(json!({ "nics": { "a": { "faults": { "port_down": 3 } } } }));
+        for status in [Some(Status { faults: faults.unwrap(), ..Status::default() }), None] {
+            let text = scrape(&mut host, status);
+            assert!(text.contains("{cause=\"port_down\",nic=\"a\"} 3\n"), "{text}");
+        }
+    }
+
+    #[test]
+    fn another_users_drain_is_not_the_hosts() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut host = Host::new(dir.path().into(), vec![dir.path().into()], Vec::new());
+        let mut is_drained = |degraded| {
+            let nic = NicStatus { degraded, ..Nic { name: "a".into(), ..Nic::default() }.into() };
+            scrape(&mut host, Some(Status { nics: vec![nic], ..Status::default() })).contains("\"drained\"")
+        };
+        assert!(!is_drained(Some(Degradation::Drained)));
+        Drain::add(dir.path(), "a").unwrap();
+        assert!(is_drained(None) && is_drained(Some(Degradation::PortDown)));
+
+        let own = fs::read_dir(dir.path()).unwrap().next().unwrap().unwrap();
+        let others =
+            dir.path().join(own.file_name().to_str().unwrap().replace("drained-0-", "drained-61001-"));
+        fs::rename(own.path(), &others).unwrap();
+        match std::os::unix::fs::chown(others, Some(61001), None) {
+            Ok(()) => assert!(!is_drained(None)),
+            Err(_) => eprintln!("skipped: only root can make another user's file"),
+        }
     }
 
     #[test]

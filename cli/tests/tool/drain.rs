@@ -109,6 +109,49 @@ fn a_later_job_is_bound_and_the_last_nic_is_refused_on_softverbs() {
 }
 
 #[test]
+fn a_drain_that_finds_no_process_says_so_on_softverbs() {
+    let job = Job::new();
+    for verb in ["drain", "undrain"] {
+        expect(job.keel(&[verb, &job.name(A0)]), 0, &["no Keel process", "--dir"]);
+        assert_eq!(job.keel(&[verb, &job.name(A0), "--json"]).json()["processes"], 0);
+    }
+}
+
+#[test]
+fn a_drain_that_cannot_be_recorded_still_moves_the_running_jobs_on_softverbs() {
+    let job = Job::new();
+    let (ranks, a0) = (pair(&job, &[]), job.name(A0));
+    let _idle = ranks[0].deliver(&ranks[1], 3);
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap().replace('-', "");
+    let name = format!("keel-drained-{}-{}-{a0}.json", nix::unistd::geteuid(), &boot[..12]);
+    fs::create_dir(job.sockets().join(name)).unwrap();
+    expect(job.keel(&["drain", &a0]), 1, &["1 connection moved", "cannot record", "in the way"]);
+    assert_eq!(nics(&ranks[0]), job.names(&[A1]));
+    expect(job.keel(&["undrain", &a0]), 0, &["1 connection returned"]);
+}
+
+#[test]
+#[ignore = "needs root, which the guest has"]
+fn roots_drain_in_the_default_place_binds_a_later_job_with_its_own_directory() {
+    // SAFETY: it takes no pointer. This thread and its children get mounts of their own, which no other test sees.
+    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0);
+    for arguments in [&["--make-rprivate", "/"][..], &["-t", "tmpfs", "tmpfs", "/var/tmp"]] {
+        assert!(Command::new("mount").args(arguments).status().unwrap().success());
+    }
+    let job = Job::new();
+    let a0 = job.name(A0);
+    expect(job.keel(&["drain", &a0, "--dir", "/var/tmp"]), 0, &["all jobs"]);
+    let ranks = pair(&job, &[]);
+    let _idle = ranks[0].deliver(&ranks[1], 3);
+    assert_eq!(nics(&ranks[0]), job.names(&[A1]));
+    expect(job.keel(&["drain"]), 0, &[&a0, "all jobs"]);
+    expect(job.keel(&["undrain", &a0]), 1, &["stays drained", "--dir /tmp"]);
+    let own = job.sockets().display().to_string();
+    expect(job.keel(&["undrain", &a0, "--dir", "/var/tmp", "--dir", &own]), 0, &["back in use"]);
+    expect(job.keel(&["drain"]), 0, &["no NIC is drained"]);
+}
+
+#[test]
 fn with_no_standby_only_force_drains_and_the_job_goes_on_on_softverbs() {
     let job = Job::new();
     let (ranks, b0) = (job.ranks::<2>(&[]), job.name(B0));

@@ -210,6 +210,21 @@ fn a_full_disk_costs_one_warning_and_no_record_on_softverbs() {
 }
 
 #[test]
+fn a_lock_that_stays_held_is_a_failure_to_write_on_softverbs() {
+    let job = Job::new();
+    let rank = idle(&job, &[]);
+    flap(&job, &rank, A0);
+    wait_until("the history", || !files(&job.sockets()).is_empty());
+    let held = File::open(files(&job.sockets())[0].with_extension("lock")).unwrap();
+    let held = nix::fcntl::Flock::lock(held, nix::fcntl::FlockArg::LockExclusive).unwrap();
+    flap(&job, &rank, A0);
+    wait_until("the failure", || rank.snapshot()["writes_history"] == false);
+    drop(held);
+    exit([rank]);
+    assert_eq!(by_nic(&job, "nic_faults_total"), [2.0, 0.0, 0.0, 0.0]);
+}
+
+#[test]
 fn it_can_be_moved_or_turned_off_and_a_server_s_counters_outlast_its_files_on_softverbs() {
     let job = Job::new();
     let dir = job.cluster.path("elsewhere");

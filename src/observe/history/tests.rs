@@ -56,7 +56,7 @@ fn what_another_user_has_told_is_not_told_again() {
     let entries = [flap("a", 5, 0), Entry::Pause(pause("a", End::Local, 5..9))];
     writer(dir.path()).write(&entries).unwrap();
     // With no lock of ours beside it, it is not ours to write.
-    fs::remove_file(&list(dir.path(), "lock").unwrap()[0].path).unwrap();
+    fs::remove_file(&list(dir.path(), None, &["lock"]).unwrap()[0].path).unwrap();
     writer(dir.path()).write(&[&entries[..], &[flap("a", 7, 0)]].concat()).unwrap();
     let nic = &totals(dir.path()).nics["a"];
     assert_eq!((files_of_this_boot(dir.path()).unwrap().len(), nic.total(), nic.paused_ns), (2, 2, 4));
@@ -92,7 +92,7 @@ fn a_stranger_s_lock_stops_nothing_and_a_stopped_writer_s_loses_nothing() {
     let (mut writer, stranger) = (writer(dir.path()), hold(dir.path()));
     writer.write(&[flap("a", 1, 0)]).unwrap();
     drop(stranger);
-    let stopped = hold(&list(dir.path(), "lock").unwrap()[0].path);
+    let stopped = hold(&list(dir.path(), None, &["lock"]).unwrap()[0].path);
     assert_eq!(writer.write(&entries).unwrap_err().kind(), io::ErrorKind::WouldBlock);
     drop(stopped);
     writer.write(&entries).unwrap();
@@ -109,7 +109,7 @@ fn the_files_of_earlier_boots_are_bounded_and_other_hosts_keep_theirs() {
     let ancient = File::open(dir.path().join("keel-0-19-0.history")).unwrap();
     ancient.set_modified(std::time::UNIX_EPOCH).unwrap();
     writer(dir.path()).write(&[flap("a", 1, 0)]).unwrap();
-    assert_eq!(list(dir.path(), EXTENSION).unwrap().len(), 1 + MAX_EARLIER_FILES + 4);
+    assert_eq!(list(dir.path(), None, &[EXTENSION]).unwrap().len(), 1 + MAX_EARLIER_FILES + 4);
 }
 
 #[test]

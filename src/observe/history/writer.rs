@@ -1,6 +1,6 @@
 //! Adds what one process has seen to its host's history, without what another has already told.
 //!
-//! A file is written whole under another name and renamed, so neither a kill nor a full disk leaves half of one. A
+//! A file is written whole under another name, synced and renamed, so no kill, crash or full disk leaves half of one. A
 //! user's writers take turns by a lock file that only that user can open. Those of different users take turns by a lock
 //! on the directory, but anyone can hold that, so it is not waited for long.
 
@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
 use nix::unistd::geteuid;
 
-use super::{EXTENSION, History, Listed, files_of_this_boot, list, open_regular};
+use super::{EXTENSION, History, Listed, histories, list, open_regular};
 use crate::error::End;
 use crate::observe::clock::now_ns;
 use crate::observe::faults::{FaultLog, Kind, MAX_RECORDS, Record};
@@ -65,32 +65,35 @@ impl Writer {
     pub fn write(&mut self, entries: &[Entry]) -> io::Result<()> {
         fs::create_dir_all(&self.dir)?;
         let dir_lock = File::open(&self.dir).and_then(lock).ok();
-        let (path, own_lock, mut log) = self.open()?;
-        let others = files_of_this_boot(&self.dir)?.into_iter().filter(|other| *other != path);
-        let others = others.filter_map(|other| History::read(&other).ok());
+        let files = list(&self.dir, Some(&boot_id()?), &[EXTENSION, LOCK_EXTENSION, DRAFT_EXTENSION])?;
+        let (path, own_lock, mut log) = self.open(&files)?;
+        let others = histories(&files).filter(|other| **other != path);
+        let others = others.filter_map(|other| History::read(other).ok());
         let elsewhere: Vec<_> =
             others.flat_map(|it| it.log.records.into_iter().take(2 * MAX_RECORDS)).collect();
         let (before, mut claims) = (log.clone(), self.claims.clone());
         entries.iter().for_each(|entry| merge(entry, &mut log, &elsewhere, &mut claims));
-        let written = (log != before).then(|| self.replace(&path, log)).transpose()?;
+        if log != before {
+            // Those of writers that were killed.
+            own(&files, DRAFT_EXTENSION).for_each(|draft| drop(fs::remove_file(&draft.path)));
+            self.replace(&path, log)?;
+        }
         self.claims = claims;
         drop((own_lock, dir_lock));
-        // With no lock held, since a checkpoint may keep the disk busy.
-        let _ = written.map(|file| file.sync_data());
         Ok(())
     }
 
     /// Locks and reads this user's file, or begins one. One that is damaged or newer is left as it is.
-    fn open(&self) -> io::Result<(PathBuf, Flock<File>, FaultLog)> {
-        let boot = boot_id()?;
-        for Listed { path, .. } in self.own(LOCK_EXTENSION)?.into_iter().filter(|file| file.boot == boot) {
-            let (held, path) = (lock(open_regular(&path, true)?)?, path.with_extension(EXTENSION));
+    fn open(&self, files: &[Listed]) -> io::Result<(PathBuf, Flock<File>, FaultLog)> {
+        for Listed { path, .. } in own(files, LOCK_EXTENSION) {
+            let (held, path) = (lock(open_regular(path, true)?)?, path.with_extension(EXTENSION));
             match fs::symlink_metadata(&path) {
                 Err(cause) if cause.kind() == ErrorKind::NotFound => {
                     return Ok((path, held, FaultLog::default()));
                 }
-                _ if self.own(EXTENSION)?.iter().all(|file| file.path != path) => continue,
-                _ => {}
+                Err(cause) => return Err(cause),
+                Ok(file) if !file.is_file() || file.uid() != geteuid().as_raw() => continue,
+                Ok(_) => {}
             }
             match History::read(&path) {
                 Err(cause) if cause.kind() == ErrorKind::InvalidData => {}
@@ -102,17 +105,18 @@ impl Writer {
         Ok((path.with_extension(EXTENSION), lock(create(&path, LOCK_MODE)?)?, FaultLog::default()))
     }
 
-    fn replace(&self, path: &Path, log: FaultLog) -> io::Result<File> {
-        // Those of writers that were killed.
-        let boot = boot_id()?;
-        for draft in self.own(DRAFT_EXTENSION)?.into_iter().filter(|draft| draft.boot == boot) {
-            let _ = fs::remove_file(draft.path);
-        }
+    fn replace(&self, path: &Path, log: FaultLog) -> io::Result<()> {
         let (draft, lines) = (self.new_path(DRAFT_EXTENSION)?, History::new(&self.host, log).into_lines()?);
         let write = || {
             let mut file = create(&draft, FILE_MODE)?;
             file.write_all(lines.as_bytes())?;
-            fs::rename(&draft, path).map(|()| file)
+            match file.sync_data() {
+                // Some file systems cannot sync.
+                Err(cause) if !matches!(cause.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+                    Err(cause)
+                }
+                _ => fs::rename(&draft, path),
+            }
         };
         write().inspect_err(|_| drop(fs::remove_file(&draft)))
     }
@@ -120,9 +124,9 @@ impl Writer {
     /// Removes this host's oldest files, and any host's that are very old: a container's name may never come again.
     fn remove_old_files(&self) -> io::Result<()> {
         let oldest = (now_ns() / 1_000_000_000).saturating_sub(MAX_AGE.as_secs()) as i64;
-        let (mut files, boot, mut kept) = (self.own(EXTENSION)?, boot_id()?, 0);
+        let (mut files, boot, mut kept) = (list(&self.dir, None, &[EXTENSION])?, boot_id()?, 0);
         files.sort_by_key(|file| std::cmp::Reverse(file.modified));
-        for file in files {
+        for file in own(&files, EXTENSION) {
             let is_ours = file.boot == boot || History::read(&file.path).is_ok_and(|it| it.host == self.host);
             kept += usize::from(is_ours);
             if is_ours && kept > MAX_EARLIER_FILES || file.modified < oldest {
@@ -130,12 +134,6 @@ impl Writer {
             }
         }
         Ok(())
-    }
-
-    fn own(&self, extension: &str) -> io::Result<Vec<Listed>> {
-        let mut files = list(&self.dir, extension)?;
-        files.retain(|file| file.owner == geteuid().as_raw());
-        Ok(files)
     }
 
     /// A name that nobody can have taken in advance.
@@ -147,6 +145,10 @@ impl Writer {
             random::nonce() as u32
         )))
     }
+}
+
+fn own<'a>(files: &'a [Listed], extension: &'a str) -> impl Iterator<Item = &'a Listed> {
+    files.iter().filter(move |file| file.owner == geteuid().as_raw() && file.has_extension(extension))
 }
 
 fn merge(entry: &Entry, log: &mut FaultLog, elsewhere: &[Record], claims: &mut VecDeque<(u64, String)>) {

@@ -112,3 +112,32 @@ tests:
             exp_annotations: {summary: 'Drain a, and repair dead'}
           - exp_labels: {severity: critical, instance: a, nic: lossy}
             exp_annotations: {summary: 'Drain a, and repair lossy'}
+
+  - name: a cable that dies while no job runs drains the node
+    interval: 1m
+    input_series:
+      - {series: 'keel_port_up{instance="a", nic="idle"}', values: '1x5 0x40'}
+    alert_rule_test:
+      - eval_time: 30m
+        alertname: KeelDrainNode
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, nic: idle}
+            exp_annotations: {summary: 'Drain a, and repair idle'}
+
+  - name: the repair of a drained NIC raises nothing, then or after the undrain, unless its port stays down
+    interval: 1m
+    input_series:
+      - {series: 'keel_nic_faults_total{instance="a", nic="mended", cause="port_down"}', values: '0+1x12 12x60'}
+      - {series: 'keel_port_up{instance="a", nic="mended"}', values: '1 0x30 1x40'}
+      - {series: 'keel_nic_degraded{instance="a", nic="mended", reason="drained"}', values: '1x35 stale'}
+      - {series: 'keel_port_up{instance="a", nic="dead"}', values: '1 0x70'}
+      - {series: 'keel_nic_degraded{instance="a", nic="dead", reason="drained"}', values: '1x35 stale'}
+    alert_rule_test:
+      - {eval_time: 30m, alertname: KeelNicFlapping}
+      - {eval_time: 30m, alertname: KeelDrainNode}
+      - {eval_time: 55m, alertname: KeelNicFlapping}
+      - eval_time: 55m
+        alertname: KeelDrainNode
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, nic: dead}
+            exp_annotations: {summary: 'Drain a, and repair dead'}
