@@ -84,6 +84,17 @@ pub fn degraded<'a>(processes: impl IntoIterator<Item = &'a Status>) -> Vec<Stri
     all.into_iter().map(line).collect()
 }
 
+/// How often connections have left a route, if any has.
+pub fn route_changes<'a>(sessions: impl IntoIterator<Item = &'a Connection>) -> Option<String> {
+    let senders = sessions.into_iter().filter(|it| is_sender(it));
+    let (dead, slow) = senders
+        .fold((0, 0), |(dead, slow), it| (dead + it.routes.dead as usize, slow + it.routes.slow as usize));
+    let counts = [(dead, "dead route"), (slow, "slow route")].into_iter().filter(|&(count, _)| count > 0);
+    let counts: Vec<_> = counts.map(|(count, what)| plural(count, what)).collect();
+    (!counts.is_empty())
+        .then(|| format!("left {} through the fabric, with no NIC at fault", counts.join(" and ")))
+}
+
 pub fn headline(document: &Document) -> String {
     let sessions = document.processes.iter().map(|process| process.sessions.len()).sum();
     let processes = plural(document.processes.len() + document.stopped.len(), "process");

@@ -88,6 +88,7 @@ fn process(process: &Answered, max: usize) -> String {
         let text = format!("leaked on purpose: {leaked} objects that the NIC may still touch");
         lines.push((text, Tone::Warning));
     }
+    lines.extend(describe::route_changes(&process.sessions).map(|text| (text, Tone::Plain)));
     let degraded = describe::degraded([&process.status]).into_iter().map(|what| format!("degraded: {what}"));
     let down = process.nics.iter().filter(|nic| !nic.is_up).map(|nic| format!("NIC {} is down", nic.name));
     let unresponsive = process.all_peers().filter(|peer| peer.standing != "responsive");

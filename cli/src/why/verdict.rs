@@ -12,6 +12,7 @@ use super::process_index::{NS_PER_MS, ProcessIndex, State};
 use super::root::{Kind, Root};
 use super::wait_graph::{EndingKind, Node, WaitGraph};
 use super::{degraded, graph, slow, wait_edges};
+use crate::describe;
 use crate::document::Document;
 use crate::units::{millis, plural};
 
@@ -161,6 +162,18 @@ fn notes(
             "There is no status of {}, such as {:#}. Give every host's `keel status --json` for the whole picture.",
             plural(unseen.len(), "peer"),
             index[first].who
+        ));
+    }
+    let sessions = || answers().filter_map(|entry| entry.status).flat_map(|process| &process.sessions);
+    let latest = sessions().filter(|it| describe::is_sender(it)).max_by_key(|it| it.routes.last_ns);
+    if let Some((changes, latest)) = describe::route_changes(sessions()).zip(latest) {
+        let pairs: Vec<_> =
+            latest.rails.iter().map(|rail| format!("{} to {}", rail.nic, rail.peer_nic)).collect();
+        let peer =
+            index.peer_of(latest).map_or_else(String::new, |peer| format!(" of {:#}", index[peer].who));
+        notes.push(format!(
+            "Connections have {changes}. The latest goes from {}{peer}. Check the spines and uplinks.",
+            pairs.join(" and ")
         ));
     }
     let unresponsive = index.entries.iter().filter(|entry| entry.state != State::Responding);

@@ -54,7 +54,11 @@ impl Deref for Job {
 
 impl Job {
     pub fn new() -> Self {
-        let job = Self { cluster: Cluster::with_layout(Layout::two_rails(Wiring::Flat), 0) };
+        Self::on(Cluster::with_layout(Layout::two_rails(Wiring::Flat), 0))
+    }
+
+    pub fn on(cluster: Cluster) -> Self {
+        let job = Self { cluster };
         fs::create_dir(job.sockets()).unwrap();
         job
     }
