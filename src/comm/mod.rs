@@ -286,6 +286,7 @@ impl Comm {
             return TickResult {
                 wake: self.take_wake(),
                 has_period: false,
+                sends_bulk: false,
                 drive_backlog: false,
                 is_at_rest: true,
             };
@@ -303,11 +304,12 @@ impl Comm {
         }
         let waits = self.waits();
         self.stats.tick(waits, self.qps.as_ref(), self.endpoint.has_undelivered_sends(), now, elapsed);
-        let has_period = match (&mut self.endpoint, &mut self.qps) {
-            (Endpoint::Send(comm), Some(qps)) if config.balance => {
-                self.watch.tick((&mut comm.sender, qps), &self.stats, now, elapsed)
-            }
-            _ => false,
+        let (sends_bulk, has_period) = match (&mut self.endpoint, &mut self.qps) {
+            (Endpoint::Send(comm), Some(qps)) if config.balance => (
+                comm.sender.in_flight().is_bulk(),
+                self.watch.tick((&mut comm.sender, qps), &self.stats, now, elapsed),
+            ),
+            _ => (false, false),
         };
         let was_starved =
             if let Endpoint::Send(comm) = &mut self.endpoint { comm.sender.take_starved() } else { false };
@@ -322,6 +324,7 @@ impl Comm {
         TickResult {
             wake: (may_wake && self.take_wake()) | (was_stalled != self.faults.stalled_rail.is_some()),
             has_period,
+            sends_bulk,
             drive_backlog: self.has_backlog() && self.progress_mark() != before,
             is_at_rest: waits == Waits::default()
                 && (self.qps.is_none() || !waits_for_peer && !self.awaits_completion()),

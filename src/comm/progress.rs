@@ -19,6 +19,8 @@ pub struct TickResult {
     pub wake: bool,
     /// A period of bulk traffic has ended, which the session may judge when it has time.
     pub has_period: bool,
+    /// It has large sends in flight.
+    pub sends_bulk: bool,
     /// Work waits in software, and the caller is not advancing it.
     pub drive_backlog: bool,
     /// Nothing will change until somebody calls.

@@ -41,7 +41,7 @@ pub enum Verdict {
     /// The standby is no better, or a NIC of the pair is full.
     NoWorse,
     Unclear,
-    /// The flow label of the last probe is far better than the one in use.
+    /// The latest new flow label is far better than the one in use.
     BadRoute,
     /// [`End::Local`] is the sender's NIC.
     Flawed {
@@ -62,7 +62,7 @@ pub enum Question {
     HasRecovered { end: End, flaw: Flaw },
 }
 
-/// What this process's connections have carried on one NIC during the comparison.
+/// What this process's connections have carried on one NIC, just before and during the comparison.
 #[derive(Clone, Copy)]
 pub struct NicUse {
     pub rate: u64,
@@ -182,7 +182,9 @@ impl Comparison {
         }
         for route in (0..2).filter(|_| self.has_flow_labels) {
             if is_good(Step::OtherRoute(route))? {
-                let is_better = is_worse(own, self.rate(Step::OtherRoute(route))?);
+                // The first probe may have met a burst of other traffic.
+                let other = self.rate(Step::OtherRoute(route))?;
+                let is_better = is_worse(own, other) && is_worse(self.rate(Step::OwnAgain)?, other);
                 return Ok(if is_better { Verdict::BadRoute } else { Verdict::Unclear });
             }
         }

@@ -37,6 +37,12 @@ impl Draws {
     }
 }
 
+/// Whether every bond gives both labels the same member.
+pub fn share_a_member(one: u16, other: u16) -> bool {
+    let [high, low] = (one ^ other).to_be_bytes();
+    high == low
+}
+
 /// What a switch sees of a label.
 pub fn udp_port(label: u16) -> u16 {
     0xc000 | label
@@ -70,6 +76,7 @@ mod tests {
             assert!(all.len() == MAX_QPS && all.iter().all(|label| (1..END).contains(label)));
             let again = draws.label_on_member_of(first);
             assert!((FIRST..END).contains(&again));
+            assert!(share_a_member(first, again) && !share_a_member(first, sibling(first, 1)));
             for (members, shift) in [(2, 0), (2, 1), (4, 0), (4, 1), (8, 0), (8, 1)] {
                 let used: HashSet<_> =
                     (0..members).map(|place| member(sibling(first, place), members, shift)).collect();

@@ -63,6 +63,11 @@ impl Mark {
         }
     }
 
+    /// The others are an operator's.
+    pub fn is_penalty(self) -> bool {
+        matches!(self, Self::Penalised(_))
+    }
+
     pub fn adjective(self) -> &'static str {
         match self {
             Self::Penalised(_) => "penalised",

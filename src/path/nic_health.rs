@@ -1,6 +1,6 @@
 //! How each of this process's NICs fares under load, whichever peers it serves: its traffic, errors, flaps and penalty.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -15,6 +15,10 @@ const MIN_FLAPS: usize = 3;
 const ERROR_WINDOW: Duration = Duration::from_secs(60);
 /// For each NIC and direction: this many comparisons in a row, and then one in this many failback delays.
 const COMPARISONS: (u32, u32) = (6, 10);
+/// The least that those delays count for.
+pub const MIN_COMPARISON_DELAY: Duration = Duration::from_millis(500);
+/// The ticks whose counts of bytes are kept. On a fast link a whole comparison fits between two.
+const KEPT_COUNTS: usize = 4;
 /// For the process: this many connections may draw a lagging QP again at once, and then one in this time.
 const REDRAWS: (u32, Duration) = (32, Duration::from_secs(2));
 
@@ -27,7 +31,8 @@ pub struct NicHealth {
 /// Arrays are by role.
 #[derive(Default)]
 struct Record {
-    bytes: [u64; 2],
+    /// The totals at the latest ticks, oldest first.
+    bytes: VecDeque<(Instant, [u64; 2])>,
     comparisons: [RateLimit; 2],
     compared_at: [Option<Instant>; 2],
     errors: Option<(u64, Instant)>,
@@ -44,6 +49,8 @@ struct Record {
 pub struct NicReading {
     /// All that this process's connections have carried on it.
     pub bytes: u64,
+    /// How long before the reading that was counted.
+    pub age_ms: u16,
     pub has_link_errors: bool,
 }
 
@@ -72,9 +79,13 @@ impl NicHealth {
     }
 
     /// Takes what each NIC has carried since the last call, by role.
-    pub fn add_bytes(&mut self, carried: &[[u64; 2]]) {
+    pub fn add_bytes(&mut self, carried: &[[u64; 2]], now: Instant) {
         for (new, nic) in carried.iter().zip(0..) {
-            self.record(nic).bytes.iter_mut().zip(new).for_each(|(total, new)| *total += new);
+            let counts = &mut self.record(nic).bytes;
+            let before = counts.back().map_or([0; 2], |&(_, totals)| totals);
+            counts.retain(|&(at, _)| at < now);
+            counts.push_back((now, [0, 1].map(|role| before[role] + new[role])));
+            counts.drain(..counts.len().saturating_sub(KEPT_COUNTS));
         }
     }
 
@@ -90,15 +101,20 @@ impl NicHealth {
         }
     }
 
-    pub fn read(&mut self, nic: u8, role: Role, now: Instant) -> NicReading {
+    /// A comparison's first reading has the oldest count, and the others have the latest.
+    pub fn read(&mut self, nic: u8, role: Role, is_first: bool, now: Instant) -> NicReading {
         let record = self.record(nic);
         let has_link_errors = record.errors_rose_at.is_some_and(|at| now < at + ERROR_WINDOW);
-        NicReading { bytes: record.bytes[role as usize], has_link_errors }
+        let count = if is_first { record.bytes.front() } else { record.bytes.back() };
+        let (at, totals) = count.copied().unwrap_or((now, [0; 2]));
+        let age_ms = now.saturating_duration_since(at).as_millis().try_into().unwrap_or(u16::MAX);
+        NicReading { bytes: totals[role as usize], age_ms, has_link_errors }
     }
 
     /// Whether a comparison may begin on the NIC. Their probes add to its load, and two at once would disturb each other.
     pub fn admit_comparison(&mut self, nic: u8, role: Role, failback: Duration, now: Instant) -> bool {
         let (record, (burst, delays)) = (self.record(nic), COMPARISONS);
+        let failback = failback.max(MIN_COMPARISON_DELAY);
         let last = &mut record.compared_at[role as usize];
         let is_admitted = last.is_none_or(|last| now >= last + failback)
             && record.comparisons[role as usize].take(burst, failback * delays, now);

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::comparison::{MIN_ADVANTAGE, Verdict};
+use super::nic_health::MIN_COMPARISON_DELAY;
 use super::penalty::{Penalty, PenaltyRecord};
 
 /// The pause after a comparison that found the pair no worse, or could not tell. Each in a row makes it four times as long.
@@ -86,7 +87,8 @@ impl PairHealth {
         self.is_compared = false;
         if let Some(retest) = &mut self.retest {
             retest.failures += u32::from(verdict.is_some());
-            retest.due = now + failback * MAX_RETEST_DELAYS.min(1 << retest.failures.min(16));
+            retest.due = now
+                + failback.max(MIN_COMPARISON_DELAY) * MAX_RETEST_DELAYS.min(1 << retest.failures.min(16));
             return;
         }
         let is_settled = verdict == Some(&Verdict::NoWorse) && self.second_tries == 0;

@@ -28,8 +28,26 @@ pub struct Side {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MarkedNics {
     Allowed,
+    /// Penalised ones come before those of a drain or a drill.
     LastResort,
+    /// Penalised ones are the last resort, and the others are barred.
+    OnlyPenalised,
     Barred,
+}
+
+impl MarkedNics {
+    /// What a search tries first.
+    pub fn stricter(self) -> Option<Self> {
+        match self {
+            Self::LastResort => Some(Self::OnlyPenalised),
+            Self::OnlyPenalised => Some(Self::Barred),
+            Self::Allowed | Self::Barred => None,
+        }
+    }
+
+    fn bars(self, mark: Mark) -> bool {
+        self == Self::Barred || self == Self::OnlyPenalised && !mark.is_penalty()
+    }
 }
 
 /// Both ends' NICs at one moment, and what follows for a session from the [`PathTable`].
@@ -136,7 +154,7 @@ impl Planner {
     }
 
     pub(super) fn is_barred_by_mark(&self, pair: Pair) -> bool {
-        self.marked_nics == MarkedNics::Barred && self.mark(pair).is_some()
+        self.mark(pair).is_some_and(|mark| self.marked_nics.bars(mark))
     }
 
     pub fn is_current(&self, pair: Pair) -> bool {
@@ -275,7 +293,7 @@ impl Planner {
     /// The sender's and the receiver's address, or why the pair is not worth a probe.
     pub fn addresses(&self, pair: Pair) -> Result<(&Address, &Address), &str> {
         let (ours, theirs) = (self.sender.address(pair.sender)?, self.receiver.address(pair.receiver)?);
-        if let Some(mark) = self.mark(pair).filter(|_| self.marked_nics == MarkedNics::Barred) {
+        if let Some(mark) = self.mark(pair).filter(|&mark| self.marked_nics.bars(mark)) {
             return Err(mark.adjective());
         }
         if ours.link_layer != theirs.link_layer {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::planner::{MarkedNics, Planner};
+use super::planner::Planner;
 use super::ranking::{self, Group, MIN_SAMPLES, Ranking};
 use super::table::{Lateness, PathTable, ProbeState};
 use super::{NicSet, Pair, Rail, Timing};
@@ -29,10 +29,10 @@ pub fn decide(planner: &Planner, table: &PathTable, timing: &Timing, now: Instan
         [&planner.sender, &planner.receiver].iter().any(|side| side.inventory.marked() != NicSet::default())
             || !planner.pair_penalties.is_empty()
     };
-    if planner.marked_nics == MarkedNics::LastResort && has_marks() {
-        let unmarked = Planner { marked_nics: MarkedNics::Barred, ..planner.clone() };
-        let decision = decide(&unmarked, table, timing, now);
-        if decision.next_change.is_some() || unmarked.has_prospect(table) {
+    if let Some(marked_nics) = planner.marked_nics.stricter().filter(|_| has_marks()) {
+        let stricter = Planner { marked_nics, ..planner.clone() };
+        let decision = decide(&stricter, table, timing, now);
+        if decision.next_change.is_some() || stricter.has_prospect(table) {
             return decision;
         }
     }

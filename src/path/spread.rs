@@ -34,6 +34,8 @@ pub struct Load {
     /// The busy ones, in the direction that has more, and the peers of all of those.
     pub connections: usize,
     pub peers: usize,
+    /// Those that have large sends in flight.
+    pub bulk_senders: usize,
     /// This connection has carried under a [`MANY`]th of what all in its direction have.
     pub is_minor: bool,
 }

@@ -9,7 +9,7 @@ use super::timers::{FAILBACK_POLL_INTERVAL, MAX_LEAVE_PAUSE, MIN_LEAVE_PAUSE, SH
 use crate::control::message::SessionMsg;
 use crate::error::{End, Error, error};
 use crate::path::NicSet;
-use crate::path::planner::Planner;
+use crate::path::planner::{MarkedNics, Planner};
 use crate::path::table::PathTable;
 
 #[derive(Default)]
@@ -17,6 +17,8 @@ pub struct Avoidance {
     /// The sender's and the receiver's marked NICs, and the sum of all NICs' revisions, at the last poll.
     marked: [NicSet; 2],
     revisions: u32,
+    /// The marks that are an operator's, since one may replace a penalty.
+    operator_marks: usize,
     pair_penalties: usize,
     /// The reason to return, if a NIC that NCCL chose has lost its mark since the last search.
     restored: Option<Error>,
@@ -50,7 +52,13 @@ impl Avoidance {
         let (began, _) = *self.search.get_or_insert((now, machine.epoch()));
         // The QPs work, so only a fresh pass is worth giving them up for.
         let ignore_probes_before = began.checked_sub(SHARED_PASS_LIFETIME);
-        Some((reason, Planner { ignore_probes_before, retries_failures: false, ..planner.clone() }))
+        let mut marks = planner.current.iter().filter_map(|rail| planner.mark(rail.pair));
+        let marked_nics =
+            if marks.any(|mark| !mark.is_penalty()) { MarkedNics::OnlyPenalised } else { MarkedNics::Barred };
+        Some((
+            reason,
+            Planner { ignore_probes_before, marked_nics, retries_failures: false, ..planner.clone() },
+        ))
     }
 
     pub fn is_first_search(&self) -> bool {
@@ -80,7 +88,11 @@ impl Avoidance {
         let sides = [&planner.sender, &planner.receiver];
         let marked = sides.map(|side| side.inventory.marked());
         let pair_penalties = planner.pair_penalties.len();
-        if (marked, pair_penalties) != (self.marked, self.pair_penalties) {
+        let marks =
+            sides.iter().flat_map(|side| side.inventory.indices().filter_map(|nic| side.inventory.mark(nic)));
+        let operator_marks = marks.filter(|mark| !mark.is_penalty()).count();
+        if (marked, pair_penalties, operator_marks) != (self.marked, self.pair_penalties, self.operator_marks)
+        {
             let unmarked = (0..2).find_map(|end| {
                 let gone = self.marked[end].without(marked[end]);
                 let nic = sides[end].primary.iter().find(|&&nic| gone.contains(nic))?;
@@ -88,7 +100,7 @@ impl Avoidance {
             });
             let is_away = planner.primary_pairs().into_iter().any(|pair| !planner.is_current(pair));
             let restored = unmarked.or(self.restored.take()).filter(|_| is_away);
-            *self = Self { marked, pair_penalties, restored, ..Self::default() };
+            *self = Self { marked, pair_penalties, operator_marks, restored, ..Self::default() };
         }
         let revisions =
             sides.iter().flat_map(|side| side.inventory.indices().map(|nic| side.inventory.revision(nic)));

@@ -3,7 +3,7 @@
 //! `path/comparison.rs` decides which probes are made, and `path/pair_health.rs` how often. The receiver must agree to
 //! each comparison, and says what its NIC carries meanwhile.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::interface::{Action, Event, Health, Report};
 use super::probe::{self, Probe, ProbeSource, Progress, Target};
@@ -39,7 +39,8 @@ struct Run {
     first_readings: Option<(Instant, [NicReading; 2])>,
     /// `None` while it waits for the receiver's reading.
     probe: Option<(Step, Probe)>,
-    last_flow_label: u16,
+    /// That of the latest [`Step::OtherRoute`].
+    other_flow_label: u16,
     /// Some load probe of the pair has had an acknowledgement.
     is_alive: bool,
 }
@@ -103,7 +104,7 @@ impl Comparer {
             flow_label,
             first_readings: None,
             probe: None,
-            last_flow_label: 0,
+            other_flow_label: 0,
             is_alive: false,
         }));
     }
@@ -170,8 +171,10 @@ impl Comparer {
             return self.advance(machine, with, health);
         };
         let is_own = matches!(step, Step::Own | Step::OwnAgain);
-        run.last_flow_label =
-            if is_own { run.flow_label } else { with.source.flow_label(machine, addresses) };
+        let flow_label = if is_own { run.flow_label } else { with.source.flow_label(machine, addresses) };
+        if matches!(step, Step::OtherRoute(_)) {
+            run.other_flow_label = flow_label;
+        }
         // What no probe has passed takes the MTU of the path in use.
         let known = with.planner.known_rail(health.paths, pair).or(with.planner.current.first().copied());
         let mtu = known.map_or(u32::MAX, |rail| rail.mtu).min(addresses.mtu());
@@ -180,7 +183,7 @@ impl Comparer {
             health.paths,
         );
         let kind = ProbeKind::Load { milliseconds: time.as_millis() as u16 };
-        let target = Target { pair, addresses, mtu, flow_label: run.last_flow_label };
+        let target = Target { pair, addresses, mtu, flow_label };
         run.probe =
             Some((step, with.source.start(machine, target, (kind, Priority::Background), health.paths)));
     }
@@ -215,7 +218,7 @@ impl Comparer {
             Some(Verdict::Recovered) => (&[End::Local, End::Peer, End::Path], PenaltyChange::Lift),
             Some(Verdict::NotRecovered) => (&[End::Local, End::Peer, End::Path], PenaltyChange::Uphold),
             Some(Verdict::BadRoute) if machine.outage().is_none() && machine.planned_move().is_none() => {
-                return routing.replace((run.flow_label, run.last_flow_label), planner, now);
+                return routing.replace((run.flow_label, run.other_flow_label), planner, now);
             }
             _ => return,
         };
@@ -249,15 +252,19 @@ impl Comparer {
 
 impl Run {
     fn read(&mut self, theirs: NicReading, health: &Health, now: Instant) {
-        let readings = [health.nics.lock().read(self.comparison.pair.sender, Role::Sender, now), theirs];
+        let is_first = self.first_readings.is_none();
+        let ours = health.nics.lock().read(self.comparison.pair.sender, Role::Sender, is_first, now);
+        let readings = [ours, theirs];
         let Some((since, first)) = self.first_readings else {
             return self.first_readings = Some((now, readings));
         };
-        // The counts follow the ticks.
-        let time = now.saturating_duration_since(since).max(timers::MIN_READING_INTERVAL);
-        self.comparison.record_use([0, 1].map(|end| NicUse {
-            rate: (readings[end].bytes.saturating_sub(first[end].bytes) as f64 / time.as_secs_f64()) as u64,
-            has_link_errors: readings[end].has_link_errors,
+        let age = |reading: NicReading| Duration::from_millis(reading.age_ms.into());
+        self.comparison.record_use([0, 1].map(|end| {
+            let time =
+                (now.saturating_duration_since(since) + age(first[end])).saturating_sub(age(readings[end]));
+            let bytes = readings[end].bytes.saturating_sub(first[end].bytes);
+            let rate = bytes as f64 / time.max(timers::MIN_READING_INTERVAL).as_secs_f64();
+            NicUse { rate: rate as u64, has_link_errors: readings[end].has_link_errors }
         }));
     }
 }
@@ -313,8 +320,8 @@ fn slow_pair(
         // The weights of a stripe's rails make up for a slow one.
         return None;
     }
-    // As if the NIC's other busy connections fared the same.
-    let rate = period.throughput.bytes_per_s.saturating_mul(health.load.connections.max(1) as u64);
+    // As if the NIC's other bulk senders fared the same.
+    let rate = period.throughput.bytes_per_s.saturating_mul(health.load.bulk_senders.max(1) as u64);
     let link_rate = u64::from(planner.speed([pair])) * BYTES_PER_MBIT;
     health
         .paths

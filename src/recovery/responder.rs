@@ -53,8 +53,11 @@ impl Responder {
                 let (mut nics, now) = (health.nics.lock(), machine.now);
                 let is_admitted = !begins_comparison
                     || machine.config.balance
+                        && machine.config.recovery
                         && nics.admit_comparison(nic, Role::Receiver, machine.config.failback, now);
-                machine.send(SessionMsg::NicReport(is_admitted.then(|| nics.read(nic, Role::Receiver, now))));
+                machine.send(SessionMsg::NicReport(
+                    is_admitted.then(|| nics.read(nic, Role::Receiver, begins_comparison, now)),
+                ));
             }
             Event::Message(SessionMsg::Penalty { nic, change }) => {
                 health.nics.lock().change_penalty(nic, change, machine.now)

@@ -149,21 +149,48 @@ impl Routing {
             )
         } else {
             let lagging: Vec<_> = period.lagging.iter().filter(|&qp| labels.get(qp) > Some(&0)).collect();
-            if lagging.is_empty() || !health.nics.lock().admit_redraw(machine.now) {
+            let misplaced: Vec<_> = (0..labels.len()).filter(|&qp| self.is_misplaced(qp, planner)).collect();
+            let (new, reason) = match (lagging.len(), misplaced.len()) {
+                (0, 0) => return,
+                (0, count) => (misplaced, error!(BulkTraffic, "{count} of its QPs take routes of their own")),
+                (count, _) => {
+                    let text = format!("{count} of its {} QPs stayed far behind the others", labels.len());
+                    (lagging, self.slow_route(&text, planner))
+                }
+            };
+            if !health.nics.lock().admit_redraw(machine.now) {
                 return;
             }
-            for &qp in &lagging {
-                labels[qp] = match planner.bond_members(self.rails[qp % self.rails.len()].pair) {
-                    1 => source.draws.label(),
-                    _ => source.draws.label_on_member_of(labels[qp]),
-                };
-            }
-            let text = format!("{} of its {} QPs stayed far behind the others", lagging.len(), labels.len());
-            (lagging, self.slow_route(&text, planner))
+            new.iter().for_each(|&qp| labels[qp] = self.draw(qp, planner, source));
+            (new, reason)
         };
         self.begin_draft(reason, labels, MAX_DRAWS_PER_QP * new.len(), machine.now);
         for qp in new {
             self.probe(machine, qp, planner, source, health);
+        }
+    }
+
+    /// On a bond, a label of the member that is this QP's by its place.
+    fn member_label(&self, qp: usize, planner: &Planner) -> Option<u16> {
+        let (rail, place) = (qp % self.rails.len(), qp / self.rails.len());
+        (planner.bond_members(self.rails[rail].pair) > 1)
+            .then(|| flow_labels::sibling(self.labels[rail], place))
+    }
+
+    /// Whether a QP shares a sibling's route, or has left its member of a bond. Silent QPs take any label that passed.
+    fn is_misplaced(&self, qp: usize, planner: &Planner) -> bool {
+        let (label, step) = (self.labels[qp], self.rails.len());
+        label != 0
+            && match self.member_label(qp, planner) {
+                Some(own) => !flow_labels::share_a_member(label, own),
+                None => (qp % step..qp).step_by(step).any(|sibling| self.labels[sibling] == label),
+            }
+    }
+
+    fn draw(&self, qp: usize, planner: &Planner, source: &mut ProbeSource) -> u16 {
+        match self.member_label(qp, planner) {
+            Some(label) => source.draws.label_on_member_of(label),
+            None => source.draws.label(),
         }
     }
 
@@ -238,7 +265,10 @@ impl Routing {
         let (qp, probe) = draft.probes.swap_remove(at);
         probe.free(machine);
         if !has_passed {
-            draft.labels[qp] = if draft.labels[qp] == 0 { 0 } else { source.draws.label() };
+            let label = self.draw(qp, planner, source);
+            if let Some(draft) = self.draft.as_mut().filter(|draft| draft.labels[qp] != 0) {
+                draft.labels[qp] = label;
+            }
             self.probe(machine, qp, planner, source, health);
         }
     }

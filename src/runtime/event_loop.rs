@@ -168,7 +168,7 @@ impl EventLoop {
             if comm.observers.trace_log.as_ref().is_some_and(|log| !log.records.kept.is_empty()) {
                 traced.push(session.clone());
             }
-            census.add(session, !result.is_at_rest, comm.stats.bytes_done());
+            census.add(session, &result, comm.stats.bytes_done());
             for rail in &comm.stats.rails {
                 carried[rail.nic][session.role as usize] += rail.new_bytes;
             }
@@ -184,7 +184,7 @@ impl EventLoop {
         });
         self.sessions.loads.update(census, now);
         if self.config.balance && self.config.recovery {
-            self.nics.health.lock().add_bytes(&carried[..self.devices.nics().len()]);
+            self.nics.health.lock().add_bytes(&carried[..self.devices.nics().len()], now);
             penalties::publish(&self.nics, self.faults, now);
         }
         for session in traced {

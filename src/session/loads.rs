@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Session;
+use crate::comm::TickResult;
 use crate::control::ProcessKey;
 use crate::path::spread::{Load, MANY};
 
@@ -21,6 +22,7 @@ pub struct Loads(Mutex<FxHashMap<usize, NicLoad>>);
 struct NicLoad {
     /// The most connections and their peers, and when they were counted.
     peak: Option<(usize, usize, Instant)>,
+    bulk_senders: Option<(usize, Instant)>,
     /// The sum of its sessions' `bytes_at_tick`.
     bytes: [u64; 2],
 }
@@ -33,6 +35,7 @@ pub struct Census(FxHashMap<usize, Count>);
 struct Count {
     connections: [usize; 2],
     peers: FxHashSet<ProcessKey>,
+    bulk_senders: usize,
     new_bytes: [u64; 2],
 }
 
@@ -42,10 +45,12 @@ fn chosen_nic(session: &Session) -> usize {
 
 impl Census {
     /// `bytes` is all that the session has carried.
-    pub fn add(&mut self, session: &Session, is_busy: bool, bytes: u64) {
+    pub fn add(&mut self, session: &Session, tick: &TickResult, bytes: u64) {
+        let is_busy = !tick.is_at_rest;
         let (count, role) = (self.0.entry(chosen_nic(session)).or_default(), session.role as usize);
         count.new_bytes[role] += bytes - session.bytes_at_tick.swap(bytes, Relaxed);
         count.connections[role] += usize::from(is_busy);
+        count.bulk_senders += usize::from(tick.sends_bulk);
         if is_busy && count.peers.len() < MANY {
             count.peers.insert(session.peer.key);
         }
@@ -57,10 +62,12 @@ impl Loads {
         let mut loads = self.0.lock();
         for load in loads.values_mut() {
             load.peak.take_if(|(.., counted)| now >= *counted + LIFETIME);
+            load.bulk_senders.take_if(|(_, counted)| now >= *counted + LIFETIME);
         }
-        for (nic, Count { connections: by_role, peers, new_bytes }) in census.0 {
+        for (nic, Count { connections: by_role, peers, bulk_senders, new_bytes }) in census.0 {
             let (load, connections) = (loads.entry(nic).or_default(), by_role[0].max(by_role[1]));
             load.bytes.iter_mut().zip(new_bytes).for_each(|(sum, new)| *sum = sum.wrapping_add(new));
+            load.bulk_senders = load.bulk_senders.max(Some((bulk_senders, now)));
             if load.peak.is_none_or(|(peak, ..)| peak <= connections) {
                 load.peak = Some((connections, peers.len(), now));
             }
@@ -81,6 +88,6 @@ impl Loads {
         let Some(load) = loads.get(&chosen_nic(session)) else { return Load::default() };
         let (connections, peers) = load.peak.map_or((0, 0), |(connections, peers, _)| (connections, peers));
         let is_minor = session.bytes_at_tick.load(Relaxed) < load.bytes[session.role as usize] / MANY as u64;
-        Load { connections, peers, is_minor }
+        Load { connections, peers, bulk_senders: load.bulk_senders.map_or(0, |(count, _)| count), is_minor }
     }
 }

@@ -23,6 +23,12 @@ pub struct InFlight {
     pub bytes: u64,
 }
 
+impl InFlight {
+    pub fn is_bulk(self) -> bool {
+        self.bytes >= MIN_BULK_SIZE * self.sends.max(1)
+    }
+}
+
 #[derive(Default)]
 pub struct ThroughputMeter {
     /// When the period began, and what had been delivered by then.
@@ -39,7 +45,7 @@ impl ThroughputMeter {
         now: Instant,
         elapsed: Duration,
     ) -> Option<Throughput> {
-        if in_flight.bytes < MIN_BULK_SIZE * in_flight.sends.max(1) {
+        if !in_flight.is_bulk() {
             return None;
         }
         let Some((began, before)) = self.began else {

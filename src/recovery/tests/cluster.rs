@@ -301,6 +301,9 @@ impl Cluster {
             *load = Load {
                 connections: busy.clone().sum(),
                 peers: busy.filter(|&count| count > 0).count(),
+                bulk_senders: (peers.values().flat_map(|peer| &peer.ends))
+                    .filter(|&&(number, side)| side == SENDER && self.connections[number].is_bulk)
+                    .count(),
                 is_minor: false,
             };
         }
@@ -534,7 +537,7 @@ impl Cluster {
                 *self.fabric.spines.carried.entry(port).or_default() += if moves { rate } else { 0 };
                 let mut carried = vec![[0; 2]; usize::from(nic) + 1];
                 carried[usize::from(nic)][side] = bytes;
-                self.processes[self.process_of((number, side))].nics.lock().add_bytes(&carried);
+                self.processes[self.process_of((number, side))].nics.lock().add_bytes(&carried, self.now);
             }
             let qps = self.at((number, SENDER)).qps.as_mut().unwrap();
             qps.carried = (qps.carried.0 + 1, qps.carried.1 + bytes);

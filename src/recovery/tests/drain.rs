@@ -17,7 +17,7 @@ fn set_mark(cluster: &mut Cluster, host: usize, nic: u8, mark: Option<Mark>) {
     cluster.announce_ports(host);
 }
 
-fn drain(cluster: &mut Cluster, host: usize, nic: u8) {
+pub fn drain(cluster: &mut Cluster, host: usize, nic: u8) {
     set_mark(cluster, host, nic, Some(Mark::Drained));
 }
 

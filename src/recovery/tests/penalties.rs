@@ -1,10 +1,12 @@
 //! Slow and flapping NICs are left and tested, and slowness that no path can cure moves nothing.
 
 use super::cluster::{Cluster, Fault, MS, PRIMARY, RECEIVER, SECOND, SENDER};
+use super::drain::drain;
 use super::fabric::AcrossRails;
 use super::spines::LINE_RATE;
 use super::standbys::{hgx, rails};
 use crate::observe::status::Degradation;
+use crate::path::comparison::Step;
 use crate::path::inventory::Mark;
 use crate::recovery::Report;
 
@@ -117,6 +119,57 @@ fn slowness_that_no_path_can_cure_moves_nothing_and_is_probed_less_and_less() {
         assert!(cluster.ends().all(|end| end.epoch() == 1), "{name}: only the growth");
         assert!(load_probes(&cluster) - early <= 20 * cluster.connections.len(), "{name}");
     }
+}
+
+#[test]
+fn no_load_probe_goes_into_a_nic_that_an_incast_fills() {
+    let mut cluster = with_bulk(hgx(64, AcrossRails::Carried), (0..8).map(|host| [8 * host + 1, 0]));
+    cluster.run_for(600 * SECOND);
+    let mut reports = cluster.ends().flat_map(|end| &end.reports);
+    assert!(load_probes(&cluster) > 0);
+    assert!(!reports.any(|(_, report)| matches!(report, Report::Loaded { step: Step::Own, .. })));
+}
+
+#[test]
+fn a_burst_of_congestion_during_one_load_probe_is_no_bad_route() {
+    let mut cluster = with_bulk(Cluster::new(&[("NCCL_IB_QPS_PER_CONNECTION", "1")]), [HOSTS]);
+    cluster.fabric.spines.gpu_rate = Some(LINE_RATE / 20);
+    cluster.run_until(5 * SECOND, |cluster| load_probes(cluster) == 1).unwrap();
+    cluster.fabric.spines.fabric_rate = Some(LINE_RATE / 10);
+    cluster.run_until(SECOND, |cluster| load_probes(cluster) == 2).unwrap();
+    cluster.fabric.spines.fabric_rate = None;
+    cluster.run_for(10 * SECOND);
+    assert!(load_probes(&cluster) > 2 && cluster.end(SENDER).epoch() == 0);
+}
+
+#[test]
+fn connections_that_only_wait_hide_no_slow_cable() {
+    let mut cluster = hgx(1, AcrossRails::Carried);
+    (0..8).for_each(|_| _ = cluster.connect_between(HOSTS, PRIMARY, true));
+    let mut cluster = with_bulk(cluster, [HOSTS]);
+    cluster.fabric.spines.cable_rates.insert((SENDER, 0), LINE_RATE / 16);
+    cluster.run_until(10 * SECOND, |cluster| all_are(cluster, false)).unwrap();
+}
+
+#[test]
+fn load_probes_pause_although_failbacks_do_not() {
+    let mut cluster = with_bulk(Cluster::new(&[("NCCL_KEEL_FAILBACK_MSEC", "0")]), [HOSTS]);
+    cluster.fabric.spines.cable_rates.insert((SENDER, 0), LINE_RATE / 16);
+    cluster.run_for(60 * SECOND);
+    assert!(all_are(&cluster, false) && load_probes(&cluster) < 50, "{}", load_probes(&cluster));
+}
+
+#[test]
+fn a_drained_nic_is_left_for_a_penalised_one() {
+    let mut cluster = with_bulk(Cluster::with_peers(1, 2, &[]), [HOSTS]);
+    cluster.fabric.spines.cable_rates.insert((SENDER, 0), LINE_RATE / 16);
+    cluster.run_until(10 * SECOND, |cluster| all_are(cluster, false)).unwrap();
+    drain(&mut cluster, SENDER, 1);
+    let is_on_first = |cluster: &Cluster| cluster.path(0).is_some_and(|pair| pair.sender == 0);
+    cluster.run_until(5 * SECOND, is_on_first).unwrap();
+    let epoch = cluster.end(SENDER).epoch();
+    cluster.run_for(300 * SECOND);
+    assert!(is_on_first(&cluster) && cluster.end(SENDER).epoch() == epoch);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Flow labels: dead and lossy spines, and the growth of bulk connections.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use super::cluster::{Cluster, Fault, MS, PRIMARY, RECEIVER, SECOND, SENDER};
@@ -51,7 +52,9 @@ fn qps_on_a_dead_spine_get_other_labels_and_their_siblings_keep_theirs() {
                 assert_eq!(old != new, is_hit(&cluster, old));
             }
             cluster.run_for(60 * SECOND);
-            assert!(cluster.end(SENDER).epoch() == 1 && !cluster.has_marks());
+            // Those that took one label have been given one each.
+            assert!(cluster.end(SENDER).epoch() <= 2 && !cluster.has_marks() && has_left_the_spine(&cluster));
+            assert_eq!(HashSet::<_>::from_iter(labels(&cluster, 0)).len().to_string(), qps);
             for end in cluster.ends() {
                 assert_eq!(
                     Vec::from_iter(end.faults().iter().map(|fault| fault.cause())),
@@ -61,6 +64,21 @@ fn qps_on_a_dead_spine_get_other_labels_and_their_siblings_keep_theirs() {
             draws += 1;
         }
         assert!(draws >= 5);
+    }
+}
+
+#[test]
+fn both_members_of_a_bond_are_in_use_again_after_a_dead_spine() {
+    for seed in 0..DRAWS {
+        let mut cluster = Cluster::new(&[("NCCL_IB_QPS_PER_CONNECTION", "1")]);
+        cluster.fabric.edit_nics(|_, nic| nic.bond_members = 2);
+        cluster.connect();
+        cluster.connections[0].is_bulk = true;
+        cluster.run_for(5 * SECOND);
+        (cluster.fabric.spines.seed, cluster.fabric.spines.fault) = (seed, Some(SpineFault::Dead));
+        cluster.run_for(60 * SECOND);
+        let members: HashSet<_> = labels(&cluster, 0).iter().map(|label| (label ^ label >> 8) & 1).collect();
+        assert!(members.len() == 2 && has_left_the_spine(&cluster), "seed {seed}");
     }
 }
 
