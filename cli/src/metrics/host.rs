@@ -2,6 +2,7 @@
 //!
 //! Counters come from the fault history and from sysfs, and gauges from the processes that run now.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 use std::path::PathBuf;
@@ -19,7 +20,8 @@ use super::exposition::{Families, Labels, seconds};
 use super::ports::{self, Port};
 use crate::document::Document;
 
-const MAX_JOBS: usize = 8;
+/// Those with the longest waits, so that a stuck one is among them.
+const MAX_JOBS: usize = 6;
 /// The NICs that only a process or the history names, which any user can make up: beside those that sysfs lists, as
 /// when one has left the PCI bus, and where it lists none.
 const MAX_VANISHED_NICS: usize = 2;
@@ -227,6 +229,8 @@ fn jobs(all: &mut Families, document: &Document) {
         let (count, longest_ms) = jobs.entry((job.as_deref().unwrap_or_default(), version)).or_default();
         (*count, *longest_ms) = (*count + 1, waiting_ms.max(*longest_ms));
     }
+    let mut jobs = Vec::from_iter(jobs);
+    jobs.sort_by_key(|&(_, (_, longest_ms))| Reverse(longest_ms));
     for ((job, version), (count, longest_ms)) in jobs.into_iter().take(MAX_JOBS) {
         let labels = &Labels::default().with("job_id", job).with("version", version);
         all.gauge("job_processes", "The job's processes on this host.", labels, count);
