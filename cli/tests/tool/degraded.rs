@@ -77,7 +77,7 @@ fn a_slow_cable_is_its_nics_trouble_on_softverbs() {
     let job = Job::new();
     let ranks = pair(&job, &[]);
     let traffic = Traffic { min_size: 64 << 10, max_size: 64 << 10, ..Traffic::default() };
-    ranks.iter().for_each(|rank| rank.order(Order::SetTraffic(traffic.clone())));
+    ranks.iter().for_each(|rank| rank.order(Order::SetTraffic(traffic)));
     job.inject(B0, Fault::Slow { bytes_per_second: 500_000 });
     let (stream, name) = (ranks[0].stream_to(&ranks[1]), job.name(B0));
     wait_until("the penalty", || job.keel(&["status"]).out.contains(&format!("degraded: {name} (slow")));
