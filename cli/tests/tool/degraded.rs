@@ -57,14 +57,17 @@ fn a_job_on_a_standby_is_degraded_and_only_the_end_at_fault_is_blamed_on_softver
 fn a_dead_spine_is_a_routes_trouble_and_no_nics_on_softverbs() {
     let spines = Some(Spines { count: 8, seed: 1, follow_labels: true });
     let job = Job::on(Cluster::with_layout(Layout { spines, ..Layout::two_rails(Wiring::Flat) }, 0));
+    // Only a spine with a rate counts its bytes.
+    let healthy = Shape { bytes_per_second: Some(16_000_000), ..Shape::default() };
+    job.shape_spines(&Vec::from_iter(0..8), healthy);
     let ranks = pair(&job, &[("NCCL_IB_QPS_PER_CONNECTION", "1")]);
     let stream = ranks[0].stream_to(&ranks[1]);
     stream.await_messages(500);
     let (_, spine) = job.spine_bytes(Side::A).into_iter().zip(0..).max().unwrap();
-    job.shape_spines(&[spine], Shape { loss: 1.0, ..Shape::default() });
+    job.shape_spines(&[spine], Shape { loss: 1.0, ..healthy });
     let left = "dead route through the fabric, with no NIC at fault";
     wait_until("the new label", || job.keel(&["status"]).out.contains(&format!("left 1 {left}")));
-    job.shape_spines(&[spine], Shape::default());
+    job.shape_spines(&[spine], healthy);
     stream.await_progress();
     let (why, name) = (job.keel(&["why", "--json"]).json(), job.name(A0));
     let note = why["notes"][0].as_str().unwrap();
