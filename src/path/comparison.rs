@@ -191,7 +191,15 @@ impl Comparison {
         if self.standby == self.pair {
             return Ok(Verdict::Unclear);
         }
-        let cures = [is_good(Step::OtherSender)?, is_good(Step::OtherReceiver)?];
+        let mut cures = [is_good(Step::OtherSender)?, is_good(Step::OtherReceiver)?];
+        if self.is_lossy && cures[0] == cures[1] {
+            // The job's retransmissions may have shared the sound NIC with a probe, or luck favoured the other.
+            let total = |step| Ok(self.rate(step)?.saturating_add(self.nth_rate(step, 1)?));
+            let [sender, receiver] = [total(Step::OtherSender)?, total(Step::OtherReceiver)?];
+            let is_far_above =
+                |one: u64, other: u64| other > 0 && one / RECOVERY_FACTOR > other && one > standby;
+            cures = [is_far_above(sender, receiver), is_far_above(receiver, sender)];
+        }
         // What has stopped the whole fabric for a while would stop the standby too.
         let again = self.rate(Step::OwnAgain)?;
         let own = if self.is_lossy { own.midpoint(again) } else { own.max(again) };
@@ -231,5 +239,38 @@ impl Comparison {
             }
         }
         Ok(Verdict::NotRecovered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The end that is blamed for a lossy pair, given the rates with another sender and with another receiver.
+    fn blamed(other_sender: [u64; 2], other_receiver: [u64; 2]) -> End {
+        let [pair, standby] = [0, 1].map(|nic| Pair { sender: nic, receiver: nic });
+        let mut comparison = Comparison::new(pair, standby, Question::WhySlow { rate: 2 }, true);
+        comparison.is_lossy = true;
+        let (mut senders, mut receivers) = (other_sender.into_iter(), other_receiver.into_iter());
+        loop {
+            match comparison.next() {
+                Next::Probe(step @ (Step::Standby | Step::StandbyAgain)) => comparison.record(step, 100),
+                Next::Probe(step @ Step::OtherSender) => comparison.record(step, senders.next().unwrap()),
+                Next::Probe(step @ Step::OtherReceiver) => comparison.record(step, receivers.next().unwrap()),
+                Next::Probe(step) => comparison.record(step, 15),
+                Next::ReadNics => comparison.record_use([NicUse { rate: 2, has_link_errors: false }; 2]),
+                Next::Done(Verdict::Flawed { end, .. }) => return end,
+                Next::Done(verdict) => panic!("{verdict:?}"),
+            }
+        }
+    }
+
+    #[test]
+    fn a_lossy_end_is_told_although_the_job_slows_a_probe_of_the_sound_one() {
+        assert_eq!(blamed([100, 40], [10, 25]), End::Local);
+        assert_eq!(blamed([10, 25], [40, 100]), End::Peer);
+        for [one, other] in [[[10, 25], [3, 5]], [[100, 40], [0, 0]], [[100, 90], [95, 100]]] {
+            assert_eq!(blamed(one, other), End::Path);
+        }
     }
 }

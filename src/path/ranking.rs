@@ -35,6 +35,8 @@ pub struct Group {
 pub struct Merit {
     /// Of the slower end, in Mbit/s. More than NCCL's choice had counts for nothing.
     pub speed: Reverse<u32>,
+    /// It has a NIC of a penalised pair, of which either may be at fault.
+    has_suspect_nic: bool,
     /// Beyond its PCIe switch, a receiver may have to stage GPU memory through the host's.
     receiver_is_far: bool,
     /// It joins two subnets, although others of its speed do not.
@@ -76,6 +78,8 @@ impl Ranking {
             let ([at_sender, at_receiver], is_skewed) = (distances(pair), planner.skew(pair) > 0);
             Merit {
                 speed: Reverse(speed(pair)),
+                has_suspect_nic: (planner.pair_penalties.iter())
+                    .any(|(bad, _)| bad.sender == pair.sender || bad.receiver == pair.receiver),
                 receiver_is_far: at_receiver == BEYOND_SWITCH,
                 is_routed: !on_one_subnet(pair) && unrouted_speeds.contains(&speed(pair)),
                 sender_is_far: at_sender == BEYOND_SWITCH,

@@ -8,6 +8,7 @@ use super::standbys::{hgx, rails};
 use crate::observe::status::Degradation;
 use crate::path::comparison::Step;
 use crate::path::inventory::Mark;
+use crate::path::penalty::{Flaw, PenaltyChange};
 use crate::recovery::Report;
 
 const HOSTS: [usize; 2] = [SENDER, RECEIVER];
@@ -72,6 +73,18 @@ fn where_rails_do_not_meet_the_pair_is_left_and_neither_nic_is_blamed() {
         cluster.fabric.spines.cable_rates.clear();
         cluster.run_until(40 * SECOND, |cluster| all_are(cluster, true)).unwrap();
     }
+}
+
+#[test]
+fn a_penalised_pair_is_left_for_other_nics_at_both_ends() {
+    let mut cluster = with_bulk(hgx(1, AcrossRails::Carried), [HOSTS]);
+    cluster.run_for(5 * SECOND);
+    let paths = &mut cluster.processes[SENDER].peers.get_mut(&RECEIVER).unwrap().paths;
+    paths.health(PRIMARY).penalty.change(PenaltyChange::Impose(Flaw::FLAPPING), cluster.now);
+    cluster.announce_ports(SENDER);
+    cluster.run_until(SECOND, |cluster| all_are(cluster, false)).unwrap();
+    let rails = cluster.end(SENDER).recovery.machine().rails();
+    assert!(rails.iter().all(|rail| rail.pair.sender != 0 && rail.pair.receiver != 0), "{rails:?}");
 }
 
 #[test]
