@@ -23,6 +23,8 @@ const PULL: f32 = 0.04;
 const MIN_WEIGHT: f32 = 1.0 / 32.0;
 const MAX_LAGGING_WEIGHT: f32 = 0.25;
 const MIN_LAG_TIME: Duration = Duration::from_secs(1);
+/// Of its rail, seen meanwhile. Over fewer, a weight may be low by chance, and a rebuild costs more than it gains.
+const MIN_LAG_SAMPLES: u32 = 128;
 
 #[derive(Default)]
 pub struct Balancer {
@@ -49,8 +51,8 @@ struct Qp {
     /// Since the last tick: its completions, and the sum of how many parts had overtaken each.
     samples: u32,
     lateness: u64,
-    /// Under load.
-    lagged_for: Duration,
+    /// For how long under load, and for how many of the rail's samples, its weight has been low.
+    light_for: (Duration, u32),
 }
 
 impl Balancer {
@@ -107,11 +109,13 @@ impl Balancer {
 
     pub fn lagging(&self) -> QpMask {
         let places = 0..self.rails.first().map_or(0, |rail| rail.qps.len());
-        QpMask::of(
-            places.flat_map(|place| {
-                self.rails.iter().map(move |rail| rail.qps[place].lagged_for >= MIN_LAG_TIME)
-            }),
-        )
+        QpMask::of(places.flat_map(|place| self.rails.iter().map(move |rail| rail.qps[place].lags())))
+    }
+}
+
+impl Qp {
+    fn lags(&self) -> bool {
+        self.light_for.0 >= MIN_LAG_TIME && self.light_for.1 >= MIN_LAG_SAMPLES
     }
 }
 
@@ -133,8 +137,10 @@ impl Rail {
         }
         self.normalise();
         for qp in &mut self.qps {
-            qp.lagged_for =
-                if qp.weight <= MAX_LAGGING_WEIGHT { qp.lagged_for + elapsed } else { Duration::ZERO };
+            qp.light_for = match qp.light_for {
+                _ if qp.weight > MAX_LAGGING_WEIGHT => Default::default(),
+                (time, count) => (time + elapsed, count.saturating_add(samples as u32)),
+            };
         }
     }
 

@@ -138,6 +138,22 @@ fn only_the_qp_on_a_far_slower_route_lags() {
 }
 
 #[test]
+fn a_few_late_messages_make_no_qp_lag_however_long_they_take() {
+    let layout = QpLayout { qps_per_rail: 2, ..QpLayout::SINGLE_QP };
+    let mut balancer = Balancer::default();
+    balancer.resume(layout, &[1, 2]);
+    let mut lags_after = |rounds: std::ops::Range<u64>| {
+        for round in rounds {
+            balancer.note_completion(0, 8 * round + 7);
+            balancer.note_completion(1, 8 * round);
+            balancer.tick(Duration::from_secs(1));
+        }
+        balancer.lagging()
+    };
+    assert_eq!([0..40, 40..100].map(&mut lags_after), [QpMask::NONE, QpMask::of([false, true])]);
+}
+
+#[test]
 fn qps_that_share_one_queue_fill_it_and_none_lags_whatever_the_bursts() {
     for (is_split, burst) in [1, 2, 3, 4, 8].into_iter().flat_map(|burst| [(false, burst), (true, burst)]) {
         let [(rate, lagging)] = run(Job { is_split, burst, ..STREAM }, &[1.0], &[[0; QPS]])[..] else {
