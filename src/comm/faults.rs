@@ -9,7 +9,8 @@ use crate::rdma::qp_set::QpSet;
 /// What every call looks at comes last, next to the comm's QPs.
 #[repr(C)]
 pub struct Faults {
-    pub stalled_rail: Option<u8>,
+    /// The first [NAK](Fault::is_nak). It fails the comm once the session knows that the peer lives.
+    pub nak: Option<Error>,
     /// The first of this epoch.
     pub link: Option<PathFault>,
     /// For how long a failure of the peer or the network is kept from NCCL.
@@ -33,7 +34,7 @@ impl Faults {
             wakes_session: false,
             diverts_tests: false,
             wakes_only_when_busy: false,
-            stalled_rail: None,
+            nak: None,
             link: None,
             error_delay,
             label,
@@ -71,6 +72,7 @@ impl Faults {
     pub fn note(&mut self, fault: Fault) {
         match fault {
             Fault::Path(fault) if self.link.is_none() => self.link = Some(fault),
+            _ if fault.is_nak() => _ = self.nak.get_or_insert(fault.into_error()),
             Fault::Fatal(error) if self.failure.is_none() => drop(self.fail(&error)),
             _ => return,
         }

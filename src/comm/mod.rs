@@ -51,6 +51,7 @@ use crate::transfer::memory::{Keys, Regions};
 use crate::transfer::receiver::Receiver;
 use crate::transfer::receiver::staging::{Hint, Layout};
 use crate::transfer::sender::Route;
+use crate::transfer::watchdog::{self, Stall, Tick, WatchedQps};
 use crate::transfer::{Delivered, QpMask, Role};
 use crate::verbs::Wc;
 
@@ -304,27 +305,32 @@ impl Comm {
         }
         let waits = self.waits();
         self.stats.tick(waits, self.qps.as_ref(), self.endpoint.has_undelivered_sends(), now, elapsed);
-        let (sends_bulk, has_period) = match (&mut self.endpoint, &mut self.qps) {
-            (Endpoint::Send(comm), Some(qps)) if config.balance => (
-                comm.sender.in_flight().is_bulk(),
-                self.watch.tick((&mut comm.sender, qps), &self.stats, now, elapsed),
-            ),
-            _ => (false, false),
+        let (in_flight, has_period) = match (&mut self.endpoint, &mut self.qps) {
+            (Endpoint::Send(comm), Some(qps)) if config.balance => {
+                self.watch.measure((&mut comm.sender, qps), &self.stats, now, elapsed)
+            }
+            _ => Default::default(),
         };
         let was_starved =
             if let Endpoint::Send(comm) = &mut self.endpoint { comm.sender.take_starved() } else { false };
         let waits_for_peer = was_starved || self.endpoint.waits_for_data() || self.has_backlog();
-        let was_stalled = self.faults.stalled_rail.take().is_some();
-        if let Some(qps) = &mut self.qps {
-            self.faults.stalled_rail =
-                qps.watch(waits_for_peer, now, (&mut self.watch.stall_timer, config.stall));
+        let has_news = self.qps.as_mut().is_some_and(|qps| {
+            let tick = Tick {
+                now,
+                setting: config.stall,
+                waits_for_peer,
+                finds_stragglers: config.balance,
+                bytes_in_flight: in_flight.bytes,
+            };
+            let has_news = self.watch.check(qps, tick);
             self.faults.take_from(qps);
-        }
+            has_news
+        });
         let may_wake = !self.faults.wakes_only_when_busy || self.is_busy();
         TickResult {
-            wake: (may_wake && self.take_wake()) | (was_stalled != self.faults.stalled_rail.is_some()),
+            wake: (may_wake && self.take_wake()) | has_news,
             has_period,
-            sends_bulk,
+            sends_bulk: in_flight.is_bulk(),
             drive_backlog: self.has_backlog() && self.progress_mark() != before,
             is_at_rest: waits == Waits::default()
                 && (self.qps.is_none() || !waits_for_peer && !self.awaits_completion()),
@@ -432,6 +438,11 @@ impl Comm {
         self.faults.failure()
     }
 
+    /// A refusal by the peer's NIC that has yet to fail the comm.
+    pub fn nak(&self) -> Option<&Error> {
+        self.faults.nak.as_ref().filter(|_| self.failure().is_none())
+    }
+
     /// Fails the comm for good. Returns the error that stands, which names both ends.
     pub fn fail(&mut self, cause: &Error) -> Error {
         self.faults.fail(cause)
@@ -469,13 +480,13 @@ impl Comm {
         self.faults.link.clone()
     }
 
-    pub fn stalled_rail(&self) -> Option<u8> {
-        self.faults.stalled_rail
+    pub fn stall(&self) -> Option<Stall> {
+        watchdog::stall(self.qps.as_ref()?)
     }
 
     /// The QPs that take part in a stall or a fault. Those that had no work were tried later than the first.
     pub fn silent_qps(&self, now: Instant, stall: Duration) -> QpMask {
-        let time = self.watch.stall_timer.limit(stall) / 2;
+        let time = self.watch.stall_timer.limit(stall) / 3;
         self.qps.as_ref().map_or(QpMask::NONE, |qps| qps.silent_qps(now, time))
     }
 
@@ -485,7 +496,6 @@ impl Comm {
 
     /// The first half of a fence. Nothing is posted or completed after it.
     pub fn take_qps(&mut self) -> Option<QpSet> {
-        self.faults.stalled_rail = None;
         self.stats.read_rails(self.qps.as_ref());
         let mut qps = self.qps.take()?;
         self.faults.take_from(&mut qps);
@@ -494,10 +504,10 @@ impl Comm {
     }
 
     /// The second half of a fence, with what [`QpSet::stop`] found.
-    pub fn absorb(&mut self, completions: &[Wc]) {
-        if let Err(violation) = self.endpoint.absorb(completions) {
-            self.faults.note(Fault::Fatal(violation));
-        }
+    pub fn absorb(&mut self, successes: &[Wc], fatal: Option<Error>) -> Result<()> {
+        let violation = self.endpoint.absorb(successes).err();
+        fatal.into_iter().chain(violation).for_each(|error| self.faults.note(Fault::Fatal(error)));
+        self.faults.check()
     }
 
     /// This end's report after a fence.

@@ -167,6 +167,11 @@ impl Peer {
         }
     }
 
+    /// Whether its process has acknowledged every message.
+    pub fn has_answered_all(&self) -> bool {
+        !self.state.lock().channel.has_unacked()
+    }
+
     pub fn liveness(&self, now: Instant) -> Liveness {
         let state = self.state.lock();
         match state.last_dial_failure {

@@ -1,7 +1,6 @@
 //! One of the QPs that carry a connection's messages and credits, with a count of what its queues hold.
 
 use std::mem::MaybeUninit;
-use std::time::{Duration, Instant};
 
 use super::completion::WrId;
 use super::factory::Depths;
@@ -9,7 +8,7 @@ use super::fault::{Fault, QpLabel};
 use crate::control::message::RemoteBlock;
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::sender::{Extent, SendCookie, Write};
-use crate::transfer::watchdog::{Finding, Reading, Watchdog};
+use crate::transfer::watchdog::{Reading, Watchdog};
 use crate::transfer::{MAX_GROUP, Role};
 use crate::verbs::{Operation, Qp, ReceiveBatch, SendChain, Verb, Wc, WriteList, status};
 
@@ -286,14 +285,12 @@ impl DataQp {
         self.signalled != self.acknowledged
     }
 
-    pub fn check_watchdog(&mut self, waits_for_peer: bool, now: Instant, stall: Duration) -> Finding {
-        let reading = Reading {
+    pub fn reading(&self) -> Reading {
+        Reading {
             acknowledged: self.acknowledged,
             awaits_completion: self.awaits_completion(),
             has_unsignalled: self.posted != self.signalled,
-            waits_for_peer,
-        };
-        self.watchdog.check(reading, now, stall)
+        }
     }
 }
 

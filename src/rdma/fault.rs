@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use super::completion::WrId;
 use crate::control::message::QpInfo;
 use crate::device::Nic;
-use crate::error::{End, Error, error};
+use crate::error::{Cause, End, Error, error};
 use crate::observe::origin::at_this_host;
 use crate::verbs::{Wc, status};
 
@@ -32,6 +32,12 @@ impl Fault {
         let cause = io::Error::from_raw_os_error(code.saturating_abs());
         let error = error!(QpFailed, "{call} failed on {}: {cause}", at_this_host(&nic.name));
         Self::Path(PathFault { rail: Some(rail), error })
+    }
+
+    /// Whether the peer's NIC has refused work. So it may for a dying process, whose memory goes before its QPs.
+    pub fn is_nak(&self) -> bool {
+        let Self::Fatal(error) = self else { return false };
+        error.end() == End::Peer && matches!(error.cause(), Cause::MemoryAccess | Cause::DeviceError)
     }
 
     pub fn into_error(self) -> Error {

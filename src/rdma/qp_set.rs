@@ -20,7 +20,7 @@ use crate::transfer::credit::{FETCHED_AT, Ring};
 use crate::transfer::imm_data::ImmData;
 use crate::transfer::receiver::RecvQueues;
 use crate::transfer::sender::{Extent, SendCookie, SendQueues, Write};
-use crate::transfer::watchdog::{Finding, StallTimer};
+use crate::transfer::watchdog::{Reading, Watchdog, WatchedQps};
 use crate::transfer::{LINE, MAX_GROUP, QpMask, Role};
 use crate::verbs::{Address, CqPoller, Operation, Verb, Wc, WriteList};
 
@@ -44,8 +44,6 @@ pub struct QpSet {
     /// The writes of the run that a sender is gathering.
     gathered: WriteList,
     max_write: u32,
-    /// While one QP is silent, the others have had a keepalive.
-    has_tried_siblings: bool,
 }
 
 /// How several QPs are polled.
@@ -88,7 +86,6 @@ impl QpSet {
             ring_lkey: queues.memory.block.lkey(),
             signal_mask: (1 << queues.depths.sends.div_ceil(2).ilog2()) - 1,
             polling: Polling::of(&queues),
-            has_tried_siblings: false,
             remote_ring: RemoteBlock::default(),
             first_cq: CqPoller::new(queues.rails[0].cq.cq().clone()),
             queues,
@@ -128,10 +125,6 @@ impl QpSet {
 
     pub fn recv_depth(&self) -> usize {
         self.queues.depths.receives as usize
-    }
-
-    pub fn qp_count(&self) -> usize {
-        self.queues.qps.len()
     }
 
     pub fn first_qp_number(&self) -> u32 {
@@ -259,54 +252,13 @@ impl QpSet {
     /// Posts a keepalive on each QP that has room, also behind unacknowledged work: a later packet shows the peer's
     /// NIC that one was lost, long before the retransmit timer would.
     pub fn send_keepalive(&mut self) {
-        for index in 0..self.qp_count() {
-            if self.queues.qps[index].has_room() {
-                self.post_keepalive(index);
-            }
-        }
+        (0..self.qp_count()).for_each(|qp| _ = self.try_post_keepalive(qp));
     }
 
-    /// Posts the keepalives that are due. Returns a rail that has stalled.
-    pub fn watch(
-        &mut self,
-        waits_for_peer: bool,
-        now: Instant,
-        (timer, setting): (&mut StallTimer, Duration),
-    ) -> Option<u8> {
-        let ended = self.queues.qps.iter().filter_map(|qp| qp.watchdog.ended_wait(qp.acknowledged(), now));
-        if let Some(wait) = ended.max() {
-            timer.note(wait, setting);
-        }
-        let (stall, mut stalled) = (timer.limit(setting), None);
-        for index in 0..self.qp_count() {
-            match self.queues.qps[index].check_watchdog(waits_for_peer, now, stall) {
-                Finding::Fine => {}
-                Finding::KeepaliveDue => self.post_keepalive(index),
-                Finding::Stalled => stalled = Some(self.queues.qps[index].label.rail),
-            }
-        }
-        // So that one stall shows every dead route, also of a QP that has no work.
-        let is_one_silent = self.queues.qps.iter().any(|qp| qp.watchdog.silence(now) >= stall / 4);
-        if !std::mem::replace(&mut self.has_tried_siblings, is_one_silent) && is_one_silent {
-            for index in 0..self.qp_count() {
-                if !self.queues.qps[index].awaits_completion() && self.queues.qps[index].has_room() {
-                    self.post_keepalive(index);
-                }
-            }
-        }
-        stalled
-    }
-
-    /// The QPs that have had no acknowledgement for this long, or whose retries have run out.
+    /// The QPs that have stalled, have had no acknowledgement for this long, or whose retries have run out.
     pub fn silent_qps(&self, now: Instant, time: Duration) -> QpMask {
-        let is_waiting = |qp: &DataQp| qp.watchdog.ended_wait(qp.acknowledged(), now).is_none();
-        let is_silent = |qp: &DataQp| qp.has_timed_out || is_waiting(qp) && qp.watchdog.silence(now) >= time;
+        let is_silent = |qp: &DataQp| qp.has_timed_out || qp.watchdog.is_silent(qp.reading(), now, time);
         QpMask::of(self.queues.qps.iter().map(is_silent))
-    }
-
-    fn post_keepalive(&mut self, index: usize) {
-        let posted = self.queues.qps[index].post_keepalive();
-        self.check_post(index, posted);
     }
 
     /// Writes or reads some bytes of the rings on QP 0. False if there is no room.
@@ -505,6 +457,33 @@ impl SendQueues for QpSet {
         if self.remote_ring.address != 0 {
             self.try_post_on_ring(Verb::Read, FETCHED_AT + bytes.start, bytes);
         }
+    }
+}
+
+impl WatchedQps for QpSet {
+    fn qp_count(&self) -> usize {
+        self.queues.qps.len()
+    }
+
+    fn rail_count(&self) -> usize {
+        self.queues.rails.len()
+    }
+
+    fn reading(&self, qp: usize) -> Reading {
+        self.queues.qps[qp].reading()
+    }
+
+    fn watchdog(&self, qp: usize) -> &Watchdog {
+        &self.queues.qps[qp].watchdog
+    }
+
+    fn watchdog_mut(&mut self, qp: usize) -> &mut Watchdog {
+        &mut self.queues.qps[qp].watchdog
+    }
+
+    fn try_post_keepalive(&mut self, qp: usize) -> bool {
+        let posted = self.queues.qps[qp].has_room().then(|| self.queues.qps[qp].post_keepalive());
+        posted.map(|posted| self.check_post(qp, posted)).is_some()
     }
 }
 

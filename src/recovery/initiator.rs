@@ -193,6 +193,7 @@ impl Initiator {
 
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &mut Health) -> Result<()> {
         self.routing.note_silent(qps.silent);
+        self.stalls.is_straggler = qps.stall.is_some_and(|stall| stall.is_straggler);
         self.is_bulk |= qps.period.is_some();
         if let Some(fault) = machine.certain_fault(qps, health) {
             return self.fail_over(machine, fault, qps.is_busy, health);
@@ -259,6 +260,9 @@ impl Initiator {
             (Finding::DeadRoute, _) => _ = machine.suspect(OutageKind::Fault, &reason),
             (_, Some(outage)) => outage.kind = OutageKind::Fault,
             (_, None) => {}
+        }
+        if finding == Finding::LostPackets {
+            self.routing.clear_common_silence();
         }
         machine.confirm_fault(&reason, health)?;
         self.abandon_epoch(machine, &reason);

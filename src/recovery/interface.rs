@@ -20,6 +20,7 @@ use crate::path::spread::{Load, StripeBudget};
 use crate::path::table::{Lateness, PathTable};
 use crate::path::{NicSet, Pair, Rail};
 use crate::rdma::fault::PathFault;
+use crate::transfer::watchdog::Stall;
 use crate::transfer::{Delivered, QpMask};
 use crate::verbs::Address;
 
@@ -53,8 +54,7 @@ pub struct PeerStatus {
 #[derive(Default)]
 pub struct QpStatus {
     pub fault: Option<PathFault>,
-    /// A rail on which nothing has been acknowledged for `NCCL_KEEL_STALL_MSEC`.
-    pub stalled_rail: Option<u8>,
+    pub stall: Option<Stall>,
     /// The QPs that take part in that fault or stall.
     pub silent: QpMask,
     /// At a sender, each once.

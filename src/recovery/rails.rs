@@ -6,6 +6,7 @@ use crate::path::Rail;
 use crate::path::inventory::Inventory;
 use crate::rdma::fault::PathFault;
 use crate::transfer::Role;
+use crate::transfer::watchdog::Stall;
 use crate::verbs::Address;
 
 #[derive(Default)]
@@ -83,12 +84,21 @@ impl Rails {
     }
 
     /// Missing acknowledgements on a rail, which may be congestion.
-    pub fn stall(&self, rail: u8, local: &Inventory, milliseconds: u128) -> Option<PathFault> {
+    pub fn stall(
+        &self,
+        Stall { rail, is_straggler }: Stall,
+        local: &Inventory,
+        milliseconds: u128,
+    ) -> Option<PathFault> {
         let nic = local.name_at_host(self.own_nics().nth(rail.into())?);
-        Some(on_rail(
-            rail.into(),
-            error!(Stall, "nothing sent on {nic} was acknowledged for {milliseconds} ms"),
-        ))
+        let error = match is_straggler {
+            true => error!(
+                Stall,
+                "a QP on {nic} gets no acknowledgement while others do, so its route loses packets"
+            ),
+            false => error!(Stall, "nothing sent on {nic} was acknowledged for {milliseconds} ms"),
+        };
+        Some(on_rail(rail.into(), error))
     }
 }
 

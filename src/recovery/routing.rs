@@ -112,6 +112,13 @@ impl Routing {
         self.silent = QpMask::NONE;
     }
 
+    /// A silent QP's route works. If all of several were silent, the trouble was the pair's, and they keep their labels.
+    pub fn clear_common_silence(&mut self) {
+        if self.labels.len() > self.rails.len() && !self.is_partly_silent() {
+            self.clear_stall();
+        }
+    }
+
     pub fn begin_epoch(&mut self, params: &EpochParams) {
         (self.rails, self.labels, self.silent) =
             (params.rails.clone(), params.flow_labels.clone(), QpMask::NONE);

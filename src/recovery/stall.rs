@@ -3,13 +3,13 @@
 //! Where the pair in use passes its probe, another probe takes a silent QP's flow label. If that one is lost, the QP's
 //! route is dead.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::interface::{Action, Event, Health};
 use super::probe::{self, Probe, ProbeSource, Progress, Target};
 use super::routing::Routing;
 use super::state::Machine;
-use super::timers::{self, MAX_STALL_DOUBLINGS, PROGRESS_GRACE, STALL_BACKOFF_RESET};
+use super::timers::{self, BACKLOG_GRACE, MAX_STALL_DOUBLINGS, PROGRESS_GRACE, STALL_BACKOFF_RESET};
 use crate::control::message::ProbeKind;
 use crate::path::planner::Planner;
 use crate::path::table::{Lateness, PathTable};
@@ -23,6 +23,12 @@ pub struct StallPolicy {
     /// Since when every epoch has stalled without moving anything.
     pub no_progress_since: Option<Instant>,
     route: RouteCheck,
+    /// As of the last poll, it is a straggler's.
+    pub is_straggler: bool,
+    /// A probe of this stall has had to queue.
+    was_held_up: bool,
+    /// For the better path that it has found.
+    leaves_at: Option<Instant>,
 }
 
 #[derive(Default)]
@@ -61,7 +67,9 @@ impl StallPolicy {
             return None;
         }
         if best != planner.current {
-            return Some(Finding::BetterPath);
+            let until =
+                *self.leaves_at.get_or_insert_with(|| leave_at(best, planner, health.paths).unwrap_or(now));
+            return has_waited(machine, until).then_some(Finding::BetterPath);
         }
         let is_route_slow = match (&self.route, routing.silent_route()) {
             (_, None) => false,
@@ -75,43 +83,50 @@ impl StallPolicy {
             }
             (RouteCheck::Running(probe, late_since), _) => {
                 let dead_at = (*late_since)? + timers::route_dead_after(health.paths, probe.pair, now);
-                machine.act(Action::PollAt(dead_at));
-                return (now >= dead_at).then_some(Finding::DeadRoute);
+                return has_waited(machine, dead_at).then_some(Finding::DeadRoute);
             }
             (RouteCheck::Dead, _) => return Some(Finding::DeadRoute),
             (&RouteCheck::Passed { was_slow }, _) => was_slow,
         };
-        let trusted_since = machine.trusted_since();
-        let outage = machine.outage_mut()?;
+        // A probe that had to queue shows congestion, which new QPs would only add to.
+        let Some(passed_at) = planner.current_passed_promptly_at(health.paths).filter(|_| !is_route_slow)
+        else {
+            self.was_held_up = true;
+            return self.probe_again(machine);
+        };
+        let outage = machine.outage()?;
         // Otherwise one more stall must pass first, since all may only be waiting in one queue.
         let path_has_failed = outage.path_has_failed;
         let (age, is_explained) = (outage.age(now), path_has_failed || routing.is_partly_silent());
         let is_stale = outage.doubts_current_since.is_none_or(|since| now >= since + config.stall);
-        let mut probe_again = || {
-            (outage.ignore_probes_before, outage.doubts_current_since) = (Some(now), Some(now));
-            self.route = RouteCheck::NotBegun;
-            None
+        let grace = match self.is_straggler {
+            _ if path_has_failed || self.was_held_up => BACKLOG_GRACE,
+            true => Duration::ZERO,
+            false => PROGRESS_GRACE,
         };
-        // A probe that had to queue shows congestion, which new QPs would only add to.
-        let Some(passed_at) = planner.current_passed_promptly_at(health.paths).filter(|_| !is_route_slow)
-        else {
-            return probe_again();
-        };
-        if now < passed_at + PROGRESS_GRACE {
+        if !has_waited(machine, passed_at + grace) {
             return None;
         }
         if !path_has_failed {
             let rail = routing.silent_route().map_or(best[0], |(rail, _)| rail);
-            health.paths.health(rail.pair).note_loss(trusted_since, now);
+            health.paths.health(rail.pair).note_loss(machine.trusted_since(), now);
         }
         let recent =
             self.rebuilds.filter(|&(_, at)| now < at + STALL_BACKOFF_RESET).map_or(0, |(count, _)| count);
         if age < config.stall * ((1 << recent.min(MAX_STALL_DOUBLINGS)) - u32::from(is_explained)) {
             // The path may yet fail during this wait.
-            return if is_stale { probe_again() } else { None };
+            return if is_stale { self.probe_again(machine) } else { None };
         }
         self.rebuilds = Some((recent + 1, now));
         Some(Finding::LostPackets)
+    }
+
+    fn probe_again(&mut self, machine: &mut Machine) -> Option<Finding> {
+        let now = Some(machine.now);
+        let outage = machine.outage_mut()?;
+        (outage.ignore_probes_before, outage.doubts_current_since) = (now, now);
+        self.route = RouteCheck::NotBegun;
+        None
     }
 
     /// Other QPs worked beside the silent ones, and messages were delivered. So the next stall need not wait longer.
@@ -142,13 +157,35 @@ impl StallPolicy {
             }
             _ => return,
         };
-        self.end_stall(machine);
-        self.route = result;
+        self.set_route(machine, result);
     }
 
     pub fn end_stall(&mut self, machine: &mut Machine) {
-        if let RouteCheck::Running(probe, _) = std::mem::take(&mut self.route) {
+        (self.was_held_up, self.leaves_at) = (false, None);
+        self.set_route(machine, RouteCheck::NotBegun);
+    }
+
+    fn set_route(&mut self, machine: &mut Machine, route: RouteCheck) {
+        if let RouteCheck::Running(probe, _) = std::mem::replace(&mut self.route, route) {
             probe.free(machine);
         }
     }
+}
+
+/// If `best` passed only after the path in use had failed, the whole fabric may just have come back. The QPs then have
+/// until this time to go on.
+fn leave_at(best: &[Rail], planner: &Planner, paths: &PathTable) -> Option<Instant> {
+    let failures =
+        planner.current.iter().filter_map(|rail| paths.failures(rail.pair, planner.revisions(rail.pair)));
+    let failed_at = failures.map(|failures| failures.first).min()?;
+    let works_since = best.iter().filter_map(|rail| Some(planner.result(paths, rail.pair)?.at)).min()?;
+    (works_since > failed_at).then(|| works_since + BACKLOG_GRACE)
+}
+
+/// Whether that time has come. If not, it is polled then.
+fn has_waited(machine: &mut Machine, until: Instant) -> bool {
+    if machine.now < until {
+        machine.act(Action::PollAt(until));
+    }
+    machine.now >= until
 }

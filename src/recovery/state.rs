@@ -500,8 +500,7 @@ impl Machine {
     ///
     /// An idle session keeps its QPs until it is used, or its sender has waited for the port for long enough.
     pub fn certain_fault(&mut self, qps: &QpStatus, health: &Health) -> Option<PathFault> {
-        let is_idle =
-            !qps.is_busy && qps.fault.is_none() && qps.stalled_rail.is_none() && self.outage().is_none();
+        let is_idle = !qps.is_busy && qps.fault.is_none() && qps.stall.is_none() && self.outage().is_none();
         if is_idle {
             self.attempt.ignore_flaps(&health.local);
         }
@@ -529,7 +528,7 @@ impl Machine {
 
     /// Missing acknowledgements, which may be congestion.
     pub fn stall(&self, qps: &QpStatus, local: &Inventory) -> Option<PathFault> {
-        self.attempt.stall(qps.stalled_rail?, local, self.config.stall.as_millis())
+        self.attempt.stall(qps.stall?, local, self.config.stall.as_millis())
     }
 
     /// Fails if `error` ends the session. Before the first epoch only the network's errors are retried; later, all.

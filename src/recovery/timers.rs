@@ -125,6 +125,8 @@ pub const STAGING_TURN: Duration = ms(200);
 
 /// A queue that has just drained lets a probe through before a tick has seen the data go.
 pub const PROGRESS_GRACE: Duration = ms(150);
+/// The same after probes too were held up, as by pause frames. Every QP of the fabric then has a backlog.
+pub const BACKLOG_GRACE: Duration = ms(500);
 
 /// A route counts as dead once its probe has been late for this long, if another route of the pair has just passed.
 pub fn route_dead_after(paths: &PathTable, pair: Pair, now: Instant) -> Duration {
@@ -176,6 +178,9 @@ pub fn poll_interval(outage_age: Duration) -> Duration {
 pub const HEALTH_REFRESH_INTERVAL: Duration = ms(500);
 /// After failed work the ports are queried, unless another session has asked for that this recently.
 pub const PORT_QUERY_FRESH_FOR: Duration = ms(20);
+
+/// The longest that a NAK waits for the peer to answer or die. A large process takes seconds to exit.
+pub const MAX_WAIT_AFTER_NAK: Duration = ms(10_000);
 
 // Failback.
 

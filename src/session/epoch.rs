@@ -252,8 +252,8 @@ impl EpochResources {
                 self.cqs.clear();
                 self.destroy_now(session, retired)
             };
-            session.with_comm(|comm| comm.absorb(&unseen))?;
-            stopped.and(fatal.map_or(Ok(()), Err))?;
+            let absorbed = session.with_comm(|comm| comm.absorb(&unseen, fatal))?;
+            stopped.and(absorbed)?;
         }
         let delivered = session.with_comm(|comm| comm.delivered())?;
         if let Some(idle) = staging::stop(session)? {
@@ -272,7 +272,7 @@ impl EpochResources {
         if let (_, Some(qps)) = self.take_qps(session)? {
             let (unseen, retired) = qps.stop();
             let destroyed = self.destroy_now(session, retired);
-            session.with_comm(|comm| comm.absorb(&unseen))?;
+            _ = session.with_comm(|comm| comm.absorb(&unseen, None))?;
             destroyed?;
         }
         session.with_comm(|comm| comm.delivered())

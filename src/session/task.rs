@@ -46,6 +46,8 @@ pub(super) struct Pending {
     timer: Option<Instant>,
     /// What the state machine has asked for in this run.
     next_poll: Option<Instant>,
+    /// When it asked whether the peer lives, after a NAK.
+    pinged_at: Option<Instant>,
     needs_health_refresh: bool,
     notification: Option<Notification>,
     has_ended: bool,
@@ -83,6 +85,9 @@ impl SessionTask {
         self.pending.failure.take().map_or(Ok(()), Err)?;
         // Read first, so that what the peer said before it died is in the inbox.
         let death = session.peer.failure(session.role, session.number);
+        if let (Some(nak), None) = (session.with_comm(|comm| comm.nak().cloned())?, &death) {
+            return self.await_sign_of_life(session, nak);
+        }
         if self.take_events(session)? == Progress::AwaitsShares {
             return Ok(Progress::AwaitsShares);
         }
@@ -114,6 +119,20 @@ impl SessionTask {
         self.wake_at(session, next_poll);
         // Last, since a fence finishes every flush by itself.
         self.serve_comm(session)
+    }
+
+    /// Fails with a NAK once the peer has answered since. Until then nothing is retried, and its death is the better cause.
+    fn await_sign_of_life(&mut self, session: &Session, nak: Error) -> Result<Progress> {
+        let now = Instant::now();
+        let pinged_at = *self.pending.pinged_at.get_or_insert_with(|| {
+            session.peer.ping();
+            now
+        });
+        if session.peer.has_answered_all() || now >= pinged_at + timers::MAX_WAIT_AFTER_NAK {
+            return Err(nak);
+        }
+        self.wake_at(session, Some(now + timers::probe_poll_interval(now - pinged_at)));
+        Ok(Progress::Done)
     }
 
     fn wake_at(&mut self, session: &Session, time: Option<Instant>) {
@@ -169,15 +188,21 @@ impl SessionTask {
 
     fn qp_status(&self, session: &Session) -> Result<QpStatus> {
         let is_up = self.recovery.machine().qps_are_up();
-        let status = session.with_comm(|comm| QpStatus {
-            fault: self.epoch.lost_device().or_else(|| comm.path_fault()).filter(|_| is_up),
-            stalled_rail: comm.stalled_rail().filter(|_| is_up),
-            silent: match comm.path_fault().is_some() || comm.stalled_rail().is_some() {
-                true if is_up => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
-                _ => QpMask::NONE,
-            },
-            period: comm.take_bulk_period(),
-            is_busy: comm.is_busy(),
+        let status = session.with_comm(|comm| {
+            if comm.stall().is_some() {
+                // The acknowledgement may have come since the tick.
+                comm.progress();
+            }
+            QpStatus {
+                fault: self.epoch.lost_device().or_else(|| comm.path_fault()).filter(|_| is_up),
+                stall: comm.stall().filter(|_| is_up),
+                silent: match comm.path_fault().is_some() || comm.stall().is_some() {
+                    true if is_up => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
+                    _ => QpMask::NONE,
+                },
+                period: comm.take_bulk_period(),
+                is_busy: comm.is_busy(),
+            }
         })?;
         // Work can fail before the port's event is read, and the port's state makes the better cause.
         if status.fault.is_some() {
@@ -275,7 +300,7 @@ impl SessionTask {
             Action::DiscardQps => self.epoch.discard(session),
             Action::Resume => {
                 // It may have failed for a request that cannot be replayed.
-                session.with_comm(|comm| comm.failure().cloned())?.map_or(Ok(()), Err)?;
+                session.with_comm(|comm| comm.failure().or(comm.nak()).cloned())?.map_or(Ok(()), Err)?;
                 self.epoch.resume(session)
             }
             Action::CreateProbeQp { number, nic, address, params } => {

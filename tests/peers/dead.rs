@@ -250,3 +250,35 @@ fn a_fatal_completion_at_either_end_reaches_the_other_on_softverbs() {
     }
     [sender, receiver].iter().for_each(Rank::shut_down);
 }
+
+/// A dying process may lose its memory before its QPs and its sockets. Here it is stopped in between.
+#[test]
+fn a_dying_peers_nak_is_told_as_its_death_on_softverbs() {
+    const REMOTE_INVALID_REQUEST: u32 = 9;
+    const REMOTE_ACCESS: u32 = 10;
+    const REMOTE_OPERATION: u32 = 11;
+    let cluster = Cluster::new();
+    for (status, survivor_sends) in [
+        (REMOTE_ACCESS, true),
+        (REMOTE_ACCESS, false),
+        (REMOTE_OPERATION, true),
+        (REMOTE_INVALID_REQUEST, true),
+    ] {
+        let [survivor, victim] = &cluster.pair(&[]);
+        let stream = if survivor_sends { survivor.deliver(victim, 0) } else { victim.deliver(survivor, 0) };
+        let [own, theirs] =
+            if survivor_sends { [stream.send, stream.recv] } else { [stream.recv, stream.send] };
+        if survivor_sends {
+            theirs.set_limit(1);
+            wait_until("a receive", || victim.each("sessions", "open_requests") == [1]);
+        }
+        victim.signal(Signal::SIGSTOP);
+        survivor.order(Order::FailWork(status));
+        own.set_limit(1);
+        std::thread::sleep(Duration::from_millis(300));
+        victim.signal(Signal::SIGKILL);
+        assert_eq!(own.await_error(), Code::REMOTE_ERROR);
+        survivor.last_warning(&[&victim.name(), "has exited or was killed"]);
+        survivor.shut_down();
+    }
+}

@@ -40,6 +40,8 @@ const TICK: Duration = Duration::from_millis(100);
 const PERIOD: u64 = 8;
 /// After this many bytes a load probe ends.
 const MAX_LOAD: u64 = 128 << 20;
+/// After a pause, until every QP has had an acknowledgement.
+const BACKLOG_TIME: Duration = Duration::from_millis(300);
 /// Of a message.
 const LATENCY: Duration = Duration::from_micros(200);
 const JOB_OVERHEAD: Duration = Duration::from_micros(20);
@@ -448,6 +450,7 @@ impl Cluster {
         let (pair, gids) = (sender.pair(), sender.params.rails[0].gids);
         let is_clear = self.fabric.bad_qps.get(&pair).is_none_or(|&bad| bad == BadQps::LagLast)
             && self.fabric.congestion.is_none()
+            && self.fabric.paused_until.is_none_or(|end| self.now >= end + BACKLOG_TIME)
             && self.qps_meeting(number, SpineFault::Dead) == QpMask::NONE;
         (sender.params == receiver.params
             && is_clear
@@ -494,7 +497,8 @@ impl Cluster {
                 _ => on_dead_spine,
             };
             qps.silent_since = (!moves).then(|| qps.silent_since.unwrap_or(now));
-            let is_stalled = qps.silent_since.is_some_and(|since| now >= since + stall);
+            let limit = if qps.has_straggler() { stall / 4 + TICK } else { stall };
+            let is_stalled = qps.silent_since.is_some_and(|since| now >= since + limit);
             if self.fabric.bad_qps.get(&qps.pair()) == Some(&BadQps::Fail) {
                 qps.fault = Some(retry_exceeded());
             }
@@ -996,7 +1000,12 @@ impl Cluster {
                 (probe.written_at, probe.is_late) = (Some(now), false);
                 let (timeout, has_target) =
                     (timers::probe_writes_timeout(probe.params.timers), peer.probe_qps.contains_key(&number));
-                let took = self.fabric.congestion.unwrap_or(self.fabric.round_trip);
+                // The first NIC's own backlog goes first.
+                let backlog = if probe.nic == 0 { 20 * MS } else { Duration::ZERO };
+                let pause =
+                    self.fabric.paused_until.map(|end| (end + backlog).saturating_duration_since(now));
+                let took =
+                    self.fabric.congestion.unwrap_or(self.fabric.round_trip) + pause.unwrap_or_default();
                 let (took, mtu) = match has_target && took < timeout && self.probe_ports(id, number).is_some()
                 {
                     true => (took, Ok(mtu.min(self.fabric.mtu))),

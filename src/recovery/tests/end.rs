@@ -12,6 +12,7 @@ use crate::rdma::fault::PathFault;
 use crate::recovery::queue::{JobId, Rank};
 use crate::recovery::state::State;
 use crate::recovery::{Event, Outcome, QpStatus, Recovery, Report};
+use crate::transfer::watchdog::Stall;
 use crate::transfer::{Delivered, QpMask, Role};
 
 pub struct End {
@@ -69,6 +70,12 @@ impl Qps {
         self.params.rails[0].pair
     }
 
+    /// Whether at least half are not silent.
+    pub fn has_straggler(&self) -> bool {
+        let count = self.params.flow_labels.len();
+        2 * (0..count).filter(|&qp| self.silent.contains(qp)).count() <= count
+    }
+
     pub fn info(&self) -> QpSetInfo {
         let (params, ring) = (self.params.clone(), Default::default());
         QpSetInfo { params, qps: Vec::new(), ring, empty_targets: Vec::new(), max_write: 0 }
@@ -121,7 +128,9 @@ impl End {
         let qps = self.qps.as_ref().filter(|_| self.recovery.machine().qps_are_up());
         QpStatus {
             fault: qps.and_then(|qps| qps.fault.clone()),
-            stalled_rail: qps.filter(|qps| qps.is_stalled).map(|_| 0),
+            stall: qps
+                .filter(|qps| qps.is_stalled)
+                .map(|qps| Stall { rail: 0, is_straggler: qps.has_straggler() }),
             silent: qps.filter(|qps| qps.is_stalled).map_or(QpMask::NONE, |qps| qps.silent),
             period,
             is_busy: self.is_busy,

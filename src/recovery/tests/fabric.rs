@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::net::Ipv4Addr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::spines::Spines;
 use crate::path::Pair;
@@ -49,6 +49,8 @@ pub struct Fabric {
     pub bad_qps: HashMap<Pair, BadQps>,
     /// Data makes no progress, and probes take this long.
     pub congestion: Option<Duration>,
+    /// Pause frames hold every packet until then.
+    pub paused_until: Option<Instant>,
     /// The largest packet that the switches carry.
     pub mtu: u32,
     pub round_trip: Duration,
@@ -87,6 +89,7 @@ impl Fabric {
             across_rails: AcrossRails::Carried,
             bad_qps: HashMap::new(),
             congestion: None,
+            paused_until: None,
             mtu: 4096,
             round_trip: Duration::from_micros(200),
             spines: Spines::default(),

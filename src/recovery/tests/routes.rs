@@ -100,7 +100,7 @@ fn no_wait_doubles_for_a_qp_that_loses_packets_beside_working_ones() {
     for epoch in 1..8 {
         let before = labels(&cluster, 0);
         cluster.fabric.bad_qps.insert(PRIMARY, BadQps::StallFirst);
-        cluster.run_until(1500 * MS, |cluster| cluster.end(SENDER).epoch() == epoch).unwrap();
+        cluster.run_until(550 * MS, |cluster| cluster.end(SENDER).epoch() == epoch).unwrap();
         cluster.fabric.bad_qps.clear();
         cluster.run_for(SECOND);
         assert!(labels(&cluster, 0)[0] != before[0] && labels(&cluster, 0)[1..] == before[1..]);
@@ -235,4 +235,25 @@ fn a_long_link_connects_and_its_probes_count_as_prompt() {
         cluster.run_until(10 * SECOND, |cluster| cluster.end(SENDER).epoch() == 1).unwrap();
         assert!(!cluster.end(SENDER).faults().iter().any(|fault| fault.cause() == Cause::DeadRoute));
     }
+}
+
+#[test]
+fn pause_frames_that_stop_the_whole_fabric_rebuild_nothing() {
+    for pause in (300..6000).step_by(70) {
+        let mut cluster = Cluster::running(&[("NCCL_IB_QPS_PER_CONNECTION", "4")]);
+        cluster.fabric.paused_until = Some(cluster.now + pause * MS);
+        cluster.run_for(20 * SECOND);
+        assert_eq!((cluster.path(0), cluster.end(SENDER).epoch()), (Some(PRIMARY), 0), "{pause} ms");
+    }
+}
+
+#[test]
+fn qps_that_all_lose_packets_at_once_keep_their_labels() {
+    let mut cluster = Cluster::running(&[("NCCL_IB_QPS_PER_CONNECTION", "4")]);
+    let before = labels(&cluster, 0);
+    cluster.fabric.bad_qps.insert(PRIMARY, BadQps::Stall);
+    cluster.run_until(5 * SECOND, |cluster| cluster.end(SENDER).epoch() == 1).unwrap();
+    cluster.fabric.bad_qps.clear();
+    cluster.run_for(SECOND);
+    assert_eq!(labels(&cluster, 0), before);
 }
