@@ -208,7 +208,8 @@ settings! {
     /// How long a peer may answer neither RDMA nor TCP, where the two run apart and this host's ports are up, before its
     /// host counts as crashed. The default does not apply if `NCCL_KEEL_HOLD_MSEC` is set. 0 leaves it to the hold.
     host_timeout: Duration = "NCCL_KEEL_HOST_TIMEOUT_MSEC", "30000", Millis(0);
-    /// Work that stays unacknowledged for this long makes its path suspect. On a path whose usual waits are long, it is up to 8 times this.
+    /// Work that stays unacknowledged for this long makes its path suspect. On a path whose usual waits are long,
+    /// it is up to 8 times this; beside QPs that work, about a third.
     stall: Duration = "NCCL_KEEL_STALL_MSEC", "1000", Millis(1);
     /// The first delay before failing back to a repaired port, or testing a penalised one. It grows if the port flaps.
     failback: Duration = "NCCL_KEEL_FAILBACK_MSEC", "2000", Millis(0);

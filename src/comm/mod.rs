@@ -319,7 +319,7 @@ impl Comm {
                 now,
                 setting: config.stall,
                 waits_for_peer,
-                finds_stragglers: config.balance,
+                finds_stragglers: config.balance && config.recovery,
                 bytes_in_flight: in_flight.bytes,
             };
             let has_news = self.watch.check(qps, tick);
@@ -482,6 +482,10 @@ impl Comm {
 
     pub fn stall(&self) -> Option<Stall> {
         watchdog::stall(self.qps.as_ref()?)
+    }
+
+    pub fn usual_wait(&self) -> Duration {
+        self.watch.stall_timer.usual_wait
     }
 
     /// The QPs that take part in a stall or a fault. Those that had no work were tried later than the first.

@@ -110,7 +110,12 @@ impl Channel {
         self.outbox.iter().any(|message| matches!(message, Message::Session { .. }))
     }
 
-    fn next_to_send(&self) -> u64 {
+    /// Whether so many messages have been acknowledged.
+    pub fn has_acked(&self, count: u64) -> bool {
+        self.first_unacked >= count.min(self.next_to_send())
+    }
+
+    pub fn next_to_send(&self) -> u64 {
         self.first_unacked + self.outbox.len() as u64
     }
 }

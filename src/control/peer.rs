@@ -167,9 +167,14 @@ impl Peer {
         }
     }
 
-    /// Whether its process has acknowledged every message.
-    pub fn has_answered_all(&self) -> bool {
-        !self.state.lock().channel.has_unacked()
+    /// Pings it in any case. Once it [has acknowledged](Self::has_acknowledged) the result, it has lived since.
+    pub fn ask_for_sign_of_life(&self) -> u64 {
+        self.send(Message::Ping);
+        self.state.lock().channel.next_to_send()
+    }
+
+    pub fn has_acknowledged(&self, messages: u64) -> bool {
+        self.state.lock().channel.has_acked(messages)
     }
 
     pub fn liveness(&self, now: Instant) -> Liveness {

@@ -89,6 +89,8 @@ pub enum Cause {
     BulkTraffic,
     /// A planned move off a NIC, or a pair of NICs, that is slow, lossy or flapping.
     Penalised,
+    /// One flow label's route has lost a packet that no later one revealed, while others between the same NICs work.
+    LossyRoute,
 
     /// A cause that a later release has added.
     #[serde(other)]
@@ -117,7 +119,7 @@ impl Cause {
             | StagingLimit => (Kind::InvalidUsage, End::Local),
             BulkTraffic => (Kind::InvalidUsage, End::Local),
             Penalised => (Kind::Remote, End::Local),
-            DeadRoute | SlowRoute => (Kind::Remote, End::Path),
+            DeadRoute | LossyRoute | SlowRoute => (Kind::Remote, End::Path),
             VersionMismatch => (Kind::InvalidUsage, End::Peer),
             PortDown | AddressChanged | QpFailed | MemoryAccess | DeviceError | GpuTooFar => {
                 (Kind::Remote, End::Local)

@@ -78,6 +78,8 @@ pub struct Comparison {
     has_flow_labels: bool,
     /// Its QPs have lately lost packets.
     pub is_lossy: bool,
+    /// What its connections carry on a standby, if they have left it. A probe that shares that standby gets less.
+    pub rate_away: u64,
     rates: Vec<(Step, u64)>,
     /// The sender's and the receiver's: after the first probe, and after the last.
     uses: Vec<[NicUse; 2]>,
@@ -91,6 +93,7 @@ impl Comparison {
             question,
             has_flow_labels,
             is_lossy: false,
+            rate_away: 0,
             rates: Vec::new(),
             uses: Vec::new(),
         }
@@ -156,7 +159,7 @@ impl Comparison {
     }
 
     fn explain(&self, rate: u64) -> Result<Verdict, Next> {
-        let standby = self.rate(Step::Standby)?;
+        let standby = self.rate(Step::Standby)?.max(self.rate_away);
         let is_low = |rate: u64| rate.saturating_mul(MIN_ADVANTAGE) < standby;
         if !is_low(rate) {
             // A probe of a standby may have met a dead or crowded route.
@@ -191,25 +194,22 @@ impl Comparison {
         if self.standby == self.pair {
             return Ok(Verdict::Unclear);
         }
-        let mut cures = [is_good(Step::OtherSender)?, is_good(Step::OtherReceiver)?];
-        if self.is_lossy && cures[0] == cures[1] {
-            // The job's retransmissions may have shared the sound NIC with a probe, or luck favoured the other.
-            let total = |step| Ok(self.rate(step)?.saturating_add(self.nth_rate(step, 1)?));
-            let [sender, receiver] = [total(Step::OtherSender)?, total(Step::OtherReceiver)?];
-            let is_far_above =
-                |one: u64, other: u64| other > 0 && one / RECOVERY_FACTOR > other && one > standby;
-            cures = [is_far_above(sender, receiver), is_far_above(receiver, sender)];
-        }
+        let cures = [is_good(Step::OtherSender)?, is_good(Step::OtherReceiver)?];
         // What has stopped the whole fabric for a while would stop the standby too.
         let again = self.rate(Step::OwnAgain)?;
         let own = if self.is_lossy { own.midpoint(again) } else { own.max(again) };
-        if !is_worse(own, standby) || !is_worse(own, self.rate(Step::StandbyAgain)?) {
+        if !is_worse(own, standby) || !is_worse(own, self.rate(Step::StandbyAgain)?.max(self.rate_away)) {
             return Ok(Verdict::Unclear);
         }
         let uses = self.uses(1)?;
-        let (end, suspects) = match (cures, uses.map(|nic| nic.has_link_errors)) {
-            ([true, false], _) | ([false, false], [true, false]) => (End::Local, &uses[..1]),
-            ([false, true], _) | ([false, false], [false, true]) => (End::Peer, &uses[1..]),
+        let at_fault = match (cures, uses.map(|nic| nic.has_link_errors)) {
+            ([false, false], errors @ ([true, false] | [false, true])) => errors,
+            ([true, false] | [false, true], _) => cures,
+            _ => self.break_tie(standby, uses.map(|nic| is_low(nic.rate)))?,
+        };
+        let (end, suspects) = match at_fault {
+            [true, false] => (End::Local, &uses[..1]),
+            [false, true] => (End::Peer, &uses[1..]),
             _ => (End::Path, &uses[..]),
         };
         let carried = suspects.iter().map(|nic| nic.rate).fold(0, u64::max);
@@ -218,6 +218,26 @@ impl Comparison {
             true => Verdict::Flawed { end, rate: own.max(carried), standby_rate: standby, has_link_errors },
             false => Verdict::NoWorse,
         })
+    }
+
+    /// Whether the sender and the receiver are at fault, where the job may have shared the sound NIC with its probes.
+    /// A probe that carried nothing may have crossed rails that do not meet, and tells nothing.
+    fn break_tie(&self, standby: u64, carries_little: [bool; 2]) -> Result<[bool; 2], Next> {
+        let steps = [Step::OtherSender, Step::OtherReceiver];
+        let first = [self.rate(steps[0])?, self.rate(steps[1])?];
+        if first.contains(&0) {
+            return Ok([false; 2]);
+        }
+        if self.rate_away > 0 && carries_little[0] != carries_little[1] {
+            return Ok(carries_little);
+        }
+        if !self.is_lossy {
+            return Ok([false; 2]);
+        }
+        let second = [self.nth_rate(steps[0], 1)?, self.nth_rate(steps[1], 1)?];
+        let mean = [0, 1].map(|end| first[end].midpoint(second[end]));
+        let cures = |end: usize| mean[end] > standby / 2 && mean[end] / 2 > mean[1 - end];
+        Ok([0, 1].map(|end| !second.contains(&0) && cures(end)))
     }
 
     /// The job's traffic may fill the healthy end, and the standby. So the penalised NIC is first tried with another
@@ -269,7 +289,9 @@ mod tests {
     fn a_lossy_end_is_told_although_the_job_slows_a_probe_of_the_sound_one() {
         assert_eq!(blamed([100, 40], [10, 25]), End::Local);
         assert_eq!(blamed([10, 25], [40, 100]), End::Peer);
-        for [one, other] in [[[10, 25], [3, 5]], [[100, 40], [0, 0]], [[100, 90], [95, 100]]] {
+        for [one, other] in
+            [[[10, 25], [3, 5]], [[100, 40], [0, 0]], [[55, 60], [45, 0]], [[100, 90], [95, 100]]]
+        {
             assert_eq!(blamed(one, other), End::Path);
         }
     }

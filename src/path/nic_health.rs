@@ -62,10 +62,10 @@ pub struct PenaltyUpdate {
 
 /// A token bucket, kept as the time at which it will be full.
 #[derive(Default)]
-struct RateLimit(Option<Instant>);
+pub struct RateLimit(Option<Instant>);
 
 impl RateLimit {
-    fn take(&mut self, burst: u32, interval: Duration, now: Instant) -> bool {
+    pub fn take(&mut self, burst: u32, interval: Duration, now: Instant) -> bool {
         let full_at = self.0.map_or(now, |time| time.max(now)) + interval;
         let has_token = full_at <= now + interval * burst;
         self.0 = if has_token { Some(full_at) } else { self.0 };

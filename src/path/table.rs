@@ -12,6 +12,8 @@ use super::{Pair, Priority, Rail, Timing};
 
 /// Of the failback delay, for a pair that flaps.
 const MAX_DOUBLINGS: u32 = 6;
+/// A failback waits for a comparison to begin for this many of its delays.
+const MAX_DOUBT_DELAYS: u32 = 2;
 /// A round trip tells of a pair's queues for this long.
 const ROUND_TRIP_LIFETIME: Duration = Duration::from_secs(10);
 
@@ -270,8 +272,12 @@ impl PathTable {
             (Ok(_), Some(since)) => {
                 let proven_at = since + delay * (1 << record.faults.min(MAX_DOUBLINGS));
                 if result.at >= proven_at && now.saturating_duration_since(result.at) < timing.max_recheck {
-                    let is_compared = record.health.as_ref().is_some_and(|health| health.is_compared);
-                    return if is_compared {
+                    // A NIC admits only so many comparisons, so one that is due may never come.
+                    let may_wait = now < proven_at + MAX_DOUBT_DELAYS * delay;
+                    let awaits_comparison = |health: &PairHealth| {
+                        health.is_compared || may_wait && health.doubted_since.is_some()
+                    };
+                    return if record.health.as_deref().is_some_and(awaits_comparison) {
                         Failback::WaitUntil(now + timing.first_recheck)
                     } else {
                         Failback::Ready

@@ -27,11 +27,16 @@ use crate::transfer::{QpMask, Role};
 const BYTES_PER_MBIT: u64 = 125_000;
 
 #[derive(Default)]
-pub struct Comparer(Option<Box<Run>>);
+pub struct Comparer {
+    run: Option<Box<Run>>,
+    /// The epoch of the latest period of bulk traffic, and what each rail's NICs carried in it.
+    rate: Option<(u32, u64)>,
+}
 
 struct Run {
     comparison: Comparison,
     is_retest: bool,
+    doubted_since: Option<Instant>,
     revisions: Revisions,
     /// That of [`Step::Own`].
     flow_label: u16,
@@ -62,12 +67,25 @@ impl Comparer {
         health: &mut Health,
     ) {
         let Context { planner, routing, source } = with;
+        if let Some(period) = period {
+            self.rate =
+                Some((machine.epoch(), nic_rate(period, health) / planner.current.len().max(1) as u64));
+        }
         let slow = period.and_then(|period| slow_pair(machine, period, planner, health));
         let due = due_retest(machine, planner, health.paths)
             .or(slow)
             .or_else(|| doubted_pair(planner, health.paths));
         let Some((pair, question)) = due else { return };
-        if self.0.is_some()
+        let is_retest = matches!(question, Question::HasRecovered { .. });
+        let measured_by = machine.trusted_since() + timers::MAX_WAIT_FOR_RATE;
+        if !is_retest
+            && !planner.is_current(pair)
+            && self.rate_in(machine).is_none()
+            && machine.now < measured_by
+        {
+            return machine.act(Action::PollAt(measured_by));
+        }
+        if self.run.is_some()
             || health.paths.health(pair).is_compared
             || health.peer.liveness != Liveness::Responsive
         {
@@ -77,7 +95,6 @@ impl Comparer {
         }
         let rail = planner.current.iter().find(|rail| rail.pair == pair);
         let in_use = rail.and_then(|rail| routing.label_among(rail, QpMask::ALL));
-        let is_retest = matches!(question, Question::HasRecovered { .. });
         // With several QPs, their weights find a slow route.
         let itself = rail.filter(|rail| in_use.is_some() && routing.qp_count_on(rail) == 1).map(|_| pair);
         let standby = match planner.best_standby_for(health.paths, pair, source.draws.number()) {
@@ -86,10 +103,12 @@ impl Comparer {
         };
         let (failback, now) = (machine.config.failback, machine.now);
         let pair_health = health.paths.health(pair);
-        pair_health.doubted_since = None;
+        // A pair that the session has left stays in doubt until it has been compared.
+        let doubted_since = pair_health.doubted_since.take().filter(|_| rail.is_none() && standby.is_some());
         let Some(standby) =
             standby.filter(|_| health.nics.lock().admit_comparison(pair.sender, Role::Sender, failback, now))
         else {
+            pair_health.doubted_since = doubted_since;
             pair_health.end_comparison(standby.is_none().then_some(&Verdict::NoWorse), failback, now);
             return machine.act(Action::PollAt(now + failback.max(timers::FAILBACK_POLL_INTERVAL)));
         };
@@ -97,9 +116,12 @@ impl Comparer {
         let addresses = probe::candidates(pair, planner, health);
         let flow_label = in_use.or_else(|| Some(source.flow_label(machine, addresses.first()?))).unwrap_or(0);
         machine.send(SessionMsg::NicQuery { nic: pair.receiver, begins_comparison: true });
-        self.0 = Some(Box::new(Run {
-            comparison: Comparison::new(pair, standby, question, flow_label != 0),
+        let mut comparison = Comparison::new(pair, standby, question, flow_label != 0);
+        comparison.rate_away = self.rate_in(machine).filter(|_| rail.is_none()).unwrap_or(0);
+        self.run = Some(Box::new(Run {
+            comparison,
             is_retest,
+            doubted_since,
             revisions: planner.revisions(pair),
             flow_label,
             first_readings: None,
@@ -109,15 +131,21 @@ impl Comparer {
         }));
     }
 
+    fn rate_in(&self, machine: &Machine) -> Option<u64> {
+        self.rate.filter(|&(epoch, _)| epoch == machine.epoch()).map(|(_, rate)| rate)
+    }
+
     pub fn has_probe(&self, number: u32) -> bool {
-        self.0.as_ref().and_then(|run| run.probe.as_ref()).is_some_and(|(_, probe)| probe.number == number)
+        self.run.as_ref().and_then(|run| run.probe.as_ref()).is_some_and(|(_, probe)| probe.number == number)
     }
 
     /// Takes the receiver's reading, or an event of the probe.
     pub fn handle(&mut self, machine: &mut Machine, event: Event, with: Context, health: &mut Health) {
-        let Some(run) = &mut self.0 else { return };
+        let Some(run) = &mut self.run else { return };
         match (event, &mut run.probe) {
             (Event::Message(SessionMsg::NicReport(None)), None) => {
+                let pair_health = health.paths.health(run.comparison.pair);
+                pair_health.doubted_since = pair_health.doubted_since.or(run.doubted_since);
                 return self.finish(machine, None, with, health);
             }
             (Event::Message(SessionMsg::NicReport(Some(theirs))), None) => {
@@ -149,7 +177,7 @@ impl Comparer {
     }
 
     fn advance(&mut self, machine: &mut Machine, with: Context, health: &mut Health) {
-        let Some(run) = &mut self.0 else { return };
+        let Some(run) = &mut self.run else { return };
         if let Some((_, probe)) = run.probe.take() {
             probe.free(machine);
         }
@@ -195,7 +223,7 @@ impl Comparer {
         with: Context,
         health: &mut Health,
     ) {
-        let (Some(run), Context { planner, routing, .. }) = (self.0.take(), with) else { return };
+        let (Some(run), Context { planner, routing, .. }) = (self.run.take(), with) else { return };
         let (pair, now) = (run.comparison.pair, machine.now);
         if let Some((_, probe)) = run.probe {
             probe.free(machine);
@@ -244,7 +272,7 @@ impl Comparer {
 
     /// Leaves its pair to other sessions, when this one has ended.
     pub fn release(&mut self, paths: &mut PathTable) {
-        if let Some(run) = self.0.take() {
+        if let Some(run) = self.run.take() {
             paths.health(run.comparison.pair).is_compared = false;
         }
     }
@@ -320,14 +348,18 @@ fn slow_pair(
         // The weights of a stripe's rails make up for a slow one.
         return None;
     }
-    // As if the NIC's other bulk senders fared the same.
-    let rate = period.throughput.bytes_per_s.saturating_mul(health.load.bulk_senders.max(1) as u64);
+    let rate = nic_rate(period, health);
     let link_rate = u64::from(planner.speed([pair])) * BYTES_PER_MBIT;
     health
         .paths
         .health(pair)
         .note_rate(rate, link_rate, machine.now)
         .then_some((pair, Question::WhySlow { rate }))
+}
+
+/// As if the NIC's other bulk senders fared the same.
+fn nic_rate(period: &BulkPeriod, health: &Health) -> u64 {
+    period.throughput.bytes_per_s.saturating_mul(health.load.bulk_senders.max(1) as u64)
 }
 
 /// A pair in use, or a primary one, that has passed a probe since it came under doubt.

@@ -21,7 +21,7 @@ use crate::error::{Cause, Error, Result, error};
 use crate::path::planner::{MarkedNics, Planner, Side};
 use crate::path::spread::Spread;
 use crate::path::table::PathTable;
-use crate::path::{NicSet, Priority, Rail, flow_labels, search, warnings};
+use crate::path::{NicSet, Priority, Rail, search, warnings};
 use crate::rdma::fault::PathFault;
 use crate::transfer::QpLayout;
 
@@ -193,7 +193,7 @@ impl Initiator {
 
     fn poll(&mut self, machine: &mut Machine, qps: &QpStatus, health: &mut Health) -> Result<()> {
         self.routing.note_silent(qps.silent);
-        self.stalls.is_straggler = qps.stall.is_some_and(|stall| stall.is_straggler);
+        self.stalls.note(qps);
         self.is_bulk |= qps.period.is_some();
         if let Some(fault) = machine.certain_fault(qps, health) {
             return self.fail_over(machine, fault, qps.is_busy, health);
@@ -246,21 +246,13 @@ impl Initiator {
         else {
             return Ok(());
         };
-        let reason = match (finding, self.routing.silent_route()) {
-            (Finding::DeadRoute, Some((rail, label))) => error!(
-                DeadRoute,
-                "the route of UDP source port {} gets no answer, while others of {} work, so the trouble is a spine's or \
-                 an uplink's and not a NIC's",
-                flow_labels::udp_port(label),
-                planner.name(rail.pair)
-            ),
-            _ => stall.error.clone(),
-        };
-        match (finding, machine.outage_mut()) {
-            (Finding::DeadRoute, _) => _ = machine.suspect(OutageKind::Fault, &reason),
-            (_, Some(outage)) => outage.kind = OutageKind::Fault,
-            (_, None) => {}
+        let of_route = finding.as_route_fault(&self.routing, &planner);
+        match (&of_route, machine.outage_mut()) {
+            (Some(reason), _) => _ = machine.suspect(OutageKind::Fault, reason),
+            (None, Some(outage)) => outage.kind = OutageKind::Fault,
+            (None, None) => {}
         }
+        let reason = of_route.unwrap_or_else(|| stall.error.clone());
         if finding == Finding::LostPackets {
             self.routing.clear_common_silence();
         }
@@ -496,7 +488,7 @@ impl Initiator {
             Evidence::Stall(Finding::BetterPath | Finding::LostPackets) => {}
             _ => return,
         }
-        if self.is_bulk {
+        if self.is_bulk && machine.config.balance {
             paths.health(rail.pair).doubted_since = Some(machine.now);
         }
     }

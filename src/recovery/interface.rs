@@ -57,6 +57,8 @@ pub struct QpStatus {
     pub stall: Option<Stall>,
     /// The QPs that take part in that fault or stall.
     pub silent: QpMask,
+    /// For an acknowledgement, as ticks see it.
+    pub usual_wait: Duration,
     /// At a sender, each once.
     pub period: Option<BulkPeriod>,
     /// A request is open.

@@ -92,10 +92,7 @@ impl Rails {
     ) -> Option<PathFault> {
         let nic = local.name_at_host(self.own_nics().nth(rail.into())?);
         let error = match is_straggler {
-            true => error!(
-                Stall,
-                "a QP on {nic} gets no acknowledgement while others do, so its route loses packets"
-            ),
+            true => error!(Stall, "a QP on {nic} gets no acknowledgement while others do"),
             false => error!(Stall, "nothing sent on {nic} was acknowledged for {milliseconds} ms"),
         };
         Some(on_rail(rail.into(), error))

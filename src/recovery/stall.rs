@@ -5,15 +5,19 @@
 
 use std::time::{Duration, Instant};
 
-use super::interface::{Action, Event, Health};
+use super::interface::{Action, Event, Health, QpStatus};
 use super::probe::{self, Probe, ProbeSource, Progress, Target};
 use super::routing::Routing;
 use super::state::Machine;
-use super::timers::{self, BACKLOG_GRACE, MAX_STALL_DOUBLINGS, PROGRESS_GRACE, STALL_BACKOFF_RESET};
+use super::timers::{
+    self, BACKLOG_GRACE, MAX_STALL_DOUBLINGS, PROGRESS_GRACE, STALL_BACKOFF_RESET, STRAGGLER_REBUILDS,
+};
 use crate::control::message::ProbeKind;
+use crate::error::{Error, error};
+use crate::path::nic_health::RateLimit;
 use crate::path::planner::Planner;
 use crate::path::table::{Lateness, PathTable};
-use crate::path::{Priority, Rail};
+use crate::path::{Priority, Rail, flow_labels};
 
 /// What the sender remembers from one stall to the next.
 #[derive(Default)]
@@ -23,8 +27,10 @@ pub struct StallPolicy {
     /// Since when every epoch has stalled without moving anything.
     pub no_progress_since: Option<Instant>,
     route: RouteCheck,
-    /// As of the last poll, it is a straggler's.
-    pub is_straggler: bool,
+    /// Both as of the last poll.
+    is_straggler: bool,
+    usual_wait: Duration,
+    straggler_rebuilds: RateLimit,
     /// A probe of this stall has had to queue.
     was_held_up: bool,
     /// For the better path that it has found.
@@ -52,7 +58,32 @@ pub enum Finding {
     LostPackets,
 }
 
+impl Finding {
+    /// `None` unless it points to one route.
+    pub fn as_route_fault(self, routing: &Routing, planner: &Planner) -> Option<Error> {
+        let (rail, label) = routing.silent_route()?;
+        let (port, pair) = (flow_labels::udp_port(label), planner.name(rail.pair));
+        match self {
+            Self::DeadRoute => Some(error!(
+                DeadRoute,
+                "the route of UDP source port {port} gets no answer, while others of {pair} work, so the trouble is a \
+                 spine's or an uplink's and not a NIC's"
+            )),
+            Self::LostPackets if routing.is_partly_silent() => Some(error!(
+                LossyRoute,
+                "the route of UDP source port {port} has lost or held up a QP's packets, while others of {pair} work"
+            )),
+            _ => None,
+        }
+    }
+}
+
 impl StallPolicy {
+    pub fn note(&mut self, qps: &QpStatus) {
+        (self.is_straggler, self.usual_wait) =
+            (qps.stall.is_some_and(|stall| stall.is_straggler), qps.usual_wait);
+    }
+
     /// `best` is the path that has passed its probes since the stall began, if one has.
     pub fn judge(
         &mut self,
@@ -82,7 +113,8 @@ impl StallPolicy {
                 return None;
             }
             (RouteCheck::Running(probe, late_since), _) => {
-                let dead_at = (*late_since)? + timers::route_dead_after(health.paths, probe.pair, now);
+                let dead_at =
+                    (*late_since)? + timers::route_dead_after(health.paths, probe.pair, self.usual_wait, now);
                 return has_waited(machine, dead_at).then_some(Finding::DeadRoute);
             }
             (RouteCheck::Dead, _) => return Some(Finding::DeadRoute),
@@ -100,11 +132,15 @@ impl StallPolicy {
         let (age, is_explained) = (outage.age(now), path_has_failed || routing.is_partly_silent());
         let is_stale = outage.doubts_current_since.is_none_or(|since| now >= since + config.stall);
         let grace = match self.is_straggler {
-            _ if path_has_failed || self.was_held_up => BACKLOG_GRACE,
+            _ if path_has_failed || self.was_held_up => BACKLOG_GRACE.max(2 * self.usual_wait),
             true => Duration::ZERO,
             false => PROGRESS_GRACE,
         };
         if !has_waited(machine, passed_at + grace) {
+            return None;
+        }
+        if self.is_straggler && !self.straggler_rebuilds.take(STRAGGLER_REBUILDS.0, STRAGGLER_REBUILDS.1, now)
+        {
             return None;
         }
         if !path_has_failed {

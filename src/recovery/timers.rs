@@ -129,9 +129,14 @@ pub const PROGRESS_GRACE: Duration = ms(150);
 pub const BACKLOG_GRACE: Duration = ms(500);
 
 /// A route counts as dead once its probe has been late for this long, if another route of the pair has just passed.
-pub fn route_dead_after(paths: &PathTable, pair: Pair, now: Instant) -> Duration {
-    ms(200).max(8 * paths.round_trip(pair, now))
+/// The connection's own waits show how long the queues on its routes are.
+pub fn route_dead_after(paths: &PathTable, pair: Pair, usual_wait: Duration, now: Instant) -> Duration {
+    ms(200).max(8 * paths.round_trip(pair, now)).max(2 * usual_wait)
 }
+
+/// A connection is rebuilt for so many stragglers in a row, and then for one in this time. Others wait for a whole stall,
+/// since a QP that congestion control has throttled looks the same.
+pub const STRAGGLER_REBUILDS: (u32, Duration) = (4, ms(10_000));
 
 /// A stall that probes cannot explain is borne twice as long each time, up to this often.
 pub const MAX_STALL_DOUBLINGS: u32 = 6;
@@ -146,6 +151,8 @@ pub const MAX_REROUTE_PAUSE: Duration = ms(256_000);
 /// The longest that a load probe writes, on a short path. A penalised pair's may share a NIC with the job, and queue.
 pub const LOAD_PROBE_TIME: Duration = ms(300);
 pub const RETEST_PROBE_TIME: Duration = ms(1000);
+/// A connection that has left a pair measures its rate on the standby before it compares the two, for this long at most.
+pub const MAX_WAIT_FOR_RATE: Duration = ms(2000);
 /// A NIC's count of bytes follows the ticks, so its rate is not taken over less than this.
 pub const MIN_READING_INTERVAL: Duration = ms(100);
 

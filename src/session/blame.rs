@@ -150,6 +150,7 @@ fn is_fault(cause: Cause) -> bool {
             | QpFailed
             | Stall
             | DeadRoute
+            | LossyRoute
             | ProbeFailed
     )
 }

@@ -203,7 +203,7 @@ impl SessionLog {
         (status.epoch, status.path, status.stays) = (epoch, path, None);
         status.peer_nics = rails.iter().map(|rail| remote.name(peer_nic(rail)).to_owned()).collect();
         status.recoveries += u32::from(kind != OutageKind::Connect && !status.is_tuning());
-        if let Some(cause @ (Cause::DeadRoute | Cause::SlowRoute)) =
+        if let Some(cause @ (Cause::DeadRoute | Cause::LossyRoute | Cause::SlowRoute)) =
             status.outage.as_ref().map(|(reason, _)| reason.cause())
         {
             let routes = &mut status.routes;

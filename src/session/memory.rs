@@ -148,7 +148,8 @@ pub(super) fn linger(session: &Session, is_busy: impl Fn(&Comm) -> bool) -> bool
             if is_busy(comm) {
                 comm.progress();
             }
-            let is_hopeless = comm.failure().or(comm.nak()).is_some() || comm.stall().is_some();
+            let is_hopeless = comm.failure().or(comm.nak()).is_some()
+                || comm.stall().is_some_and(|stall| !stall.is_straggler);
             is_busy(comm).then(|| (comm.progress_mark(), is_hopeless))
         });
         let Ok(Some((mark, is_hopeless))) = busy else { return false };

@@ -46,8 +46,8 @@ pub(super) struct Pending {
     timer: Option<Instant>,
     /// What the state machine has asked for in this run.
     next_poll: Option<Instant>,
-    /// When it asked whether the peer lives, after a NAK.
-    pinged_at: Option<Instant>,
+    /// When it asked whether the peer lives, after a NAK, and how many messages the peer had been sent by then.
+    ping: Option<(Instant, u64)>,
     needs_health_refresh: bool,
     notification: Option<Notification>,
     has_ended: bool,
@@ -124,11 +124,11 @@ impl SessionTask {
     /// Fails with a NAK once the peer has answered since. Until then nothing is retried, and its death is the better cause.
     fn await_sign_of_life(&mut self, session: &Session, nak: Error) -> Result<Progress> {
         let now = Instant::now();
-        let pinged_at = *self.pending.pinged_at.get_or_insert_with(|| {
-            session.peer.ping();
-            now
+        let (pinged_at, messages) = *self.pending.ping.get_or_insert_with(|| {
+            log::info!("{session}: asking whether the peer lives, since {nak}");
+            (now, session.peer.ask_for_sign_of_life())
         });
-        if session.peer.has_answered_all() || now >= pinged_at + timers::MAX_WAIT_AFTER_NAK {
+        if session.peer.has_acknowledged(messages) || now >= pinged_at + timers::MAX_WAIT_AFTER_NAK {
             return Err(nak);
         }
         self.wake_at(session, Some(now + timers::probe_poll_interval(now - pinged_at)));
@@ -200,6 +200,7 @@ impl SessionTask {
                     true if is_up => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
                     _ => QpMask::NONE,
                 },
+                usual_wait: comm.usual_wait(),
                 period: comm.take_bulk_period(),
                 is_busy: comm.is_busy(),
             }

@@ -17,7 +17,9 @@ const MAX_STRAGGLER_BYTES: u64 = 8 << 20;
 /// How long a connection's work may stay unacknowledged. It follows the waits on a long or crowded path.
 #[derive(Default)]
 pub struct StallTimer {
-    usual_wait: Duration,
+    pub usual_wait: Duration,
+    /// When a QP last answered late. All were held up then, as by pause frames, and one must be the last to go on.
+    resumed_at: Option<Instant>,
 }
 
 impl StallTimer {
@@ -81,10 +83,15 @@ pub struct Tick {
 pub fn check(qps: &mut impl WatchedQps, timer: &mut StallTimer, tick: Tick) {
     let (Tick { now, setting, .. }, all) = (tick, 0..qps.qp_count());
     let ended = all.clone().filter_map(|qp| qps.watchdog(qp).ended_wait(qps.reading(qp), now));
-    if let Some(wait) = ended.max() {
-        timer.note(wait, setting);
+    let longest_wait = ended.max();
+    if all
+        .clone()
+        .any(|qp| qps.watchdog(qp).ends_long_silence(qps.reading(qp), now, timer.sibling_limit(setting)))
+    {
+        timer.resumed_at = Some(now);
     }
-    let asked = QpMask::of(all.clone().map(|qp| qps.watchdog(qp).was_just_asked));
+    longest_wait.into_iter().for_each(|wait| timer.note(wait, setting));
+    let asked = QpMask::of(all.clone().map(|qp| qps.watchdog(qp).asked == Asked::AtLastCheck));
     for qp in all.clone() {
         let reading = qps.reading(qp);
         if qps.watchdog_mut(qp).check(reading, tick, timer.limit(setting)) {
@@ -97,7 +104,10 @@ pub fn check(qps: &mut impl WatchedQps, timer: &mut StallTimer, tick: Tick) {
         return;
     }
     let rails = qps.rail_count();
-    for rail in (0..rails).filter(|_| tick.finds_stragglers && tick.bytes_in_flight <= MAX_STRAGGLER_BYTES) {
+    let may_straggle = tick.finds_stragglers
+        && tick.bytes_in_flight <= MAX_STRAGGLER_BYTES
+        && timer.resumed_at.is_none_or(|time| now >= time + setting / 2);
+    for rail in (0..rails).filter(|_| may_straggle) {
         let members = (rail..all.end).step_by(rails);
         let (silent, others): (Vec<_>, Vec<_>) =
             members.clone().partition(|&qp| !qps.watchdog(qp).silence(now).is_zero());
@@ -108,8 +118,8 @@ pub fn check(qps: &mut impl WatchedQps, timer: &mut StallTimer, tick: Tick) {
     }
     // This also shows every dead route in one stall, even that of a QP with no work.
     for qp in all {
-        if !qps.reading(qp).awaits_completion {
-            qps.watchdog_mut(qp).was_just_asked = send_keepalive(qps, qp, now);
+        if !qps.reading(qp).awaits_completion && send_keepalive(qps, qp, now) {
+            qps.watchdog_mut(qp).asked = Asked::AtLastCheck;
         }
     }
 }
@@ -135,8 +145,16 @@ pub struct Watchdog {
     /// How the QP looked, and since when.
     unchanged: Option<(Look, Instant)>,
     state: State,
-    /// At the last check it got a keepalive for a silent sibling's sake.
-    was_just_asked: bool,
+    asked: Asked,
+}
+
+/// When it got a keepalive for a silent sibling's sake, if that is still unanswered.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Asked {
+    #[default]
+    No,
+    AtLastCheck,
+    Earlier,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -182,7 +200,11 @@ impl Watchdog {
 
     /// A sibling's prompt answer says nothing of how long messages take.
     fn ended_wait(&self, qp: Reading, now: Instant) -> Option<Duration> {
-        (self.is_acknowledged(qp) && !self.was_just_asked).then(|| self.silence(now))
+        (self.is_acknowledged(qp) && self.asked != Asked::AtLastCheck).then(|| self.silence(now))
+    }
+
+    fn ends_long_silence(&self, qp: Reading, now: Instant, limit: Duration) -> bool {
+        self.is_acknowledged(qp) && (self.asked == Asked::Earlier || self.silence(now) >= limit)
     }
 
     /// Returns whether a keepalive is due.
@@ -191,7 +213,9 @@ impl Watchdog {
         if self.unchanged.is_none_or(|(before, _)| before != look) {
             *self = Self { unchanged: Some((look, now)), ..Self::default() };
         }
-        self.was_just_asked = false;
+        if self.asked == Asked::AtLastCheck {
+            self.asked = Asked::Earlier;
+        }
         self.unchanged.take_if(|_| !qp.awaits_completion && !waits_for_peer);
         let Some((_, since)) = self.unchanged else { return false };
         let quiet = now.saturating_duration_since(since);

@@ -9,6 +9,8 @@ use nix::sys::signal::Signal;
 
 use crate::relay::Relay;
 
+const REMOTE_ACCESS: u32 = 10;
+
 /// The victim sends on one connection and receives on another.
 fn kill_under_traffic(with_worker: bool) {
     let cluster = Cluster::new();
@@ -255,7 +257,6 @@ fn a_fatal_completion_at_either_end_reaches_the_other_on_softverbs() {
 #[test]
 fn a_dying_peers_nak_is_told_as_its_death_on_softverbs() {
     const REMOTE_INVALID_REQUEST: u32 = 9;
-    const REMOTE_ACCESS: u32 = 10;
     const REMOTE_OPERATION: u32 = 11;
     let cluster = Cluster::new();
     for (status, survivor_sends) in [
@@ -281,4 +282,18 @@ fn a_dying_peers_nak_is_told_as_its_death_on_softverbs() {
         survivor.last_warning(&[&victim.name(), "has exited or was killed"]);
         survivor.shut_down();
     }
+}
+
+#[test]
+fn a_nak_fails_its_comm_although_the_peer_stays_stopped_on_softverbs() {
+    let cluster = Cluster::new();
+    let [receiver, sender] = &cluster.pair(&[]);
+    let receives = sender.deliver(receiver, 0).recv;
+    sender.signal(Signal::SIGSTOP);
+    receiver.order(Order::FailWork(REMOTE_ACCESS));
+    receives.set_limit(1);
+    assert_eq!(receives.await_error(), Code::REMOTE_ERROR);
+    receiver.last_warning(&["IBV_WC_REM_ACCESS_ERR", "not retried"]);
+    sender.signal(Signal::SIGCONT);
+    receiver.shut_down();
 }

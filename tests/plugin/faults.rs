@@ -53,16 +53,16 @@ fn a_protection_error_is_fatal_at_both_ends_with_the_acs_hint() {
 #[test]
 fn a_protection_error_that_only_the_fence_sees_is_fatal() {
     // Nothing tests the send, so the port's event nearly always comes before a tick takes the completion.
-    for _ in 0..3 {
+    for status in [LOCAL_PROTECTION, REMOTE_ACCESS].repeat(2) {
         case().run(|rig, net| {
             let pair = net.pair(0, 2)?;
             let (source, target) = rig.allocate_both(&pair, Memory::Host, 4096)?;
             deliver(&pair, &source, &target, 4096, 1)?;
-            fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, LOCAL_PROTECTION);
+            fail_on(rig, "soft0", Opcode::WriteWithImmediate, 1, status);
             let [send, receive] = begin(&pair, &source, &target, 4096)?;
             rig.fabric.link("soft0").down();
             for request in [receive, send] {
-                refused(request.wait_for(TIMEOUT), Code::REMOTE_ERROR, &["status 4", "ACS"]);
+                refused(request.wait_for(TIMEOUT), Code::REMOTE_ERROR, &[&format!("status {status}"), "ACS"]);
             }
             Ok(())
         });

@@ -497,8 +497,10 @@ impl Cluster {
                 _ => on_dead_spine,
             };
             qps.silent_since = (!moves).then(|| qps.silent_since.unwrap_or(now));
-            let limit = if qps.has_straggler() { stall / 4 + TICK } else { stall };
-            let is_stalled = qps.silent_since.is_some_and(|since| now >= since + limit);
+            let silence = qps.silent_since.map_or(Duration::ZERO, |since| now - since);
+            qps.is_straggler =
+                side == SENDER && qps.has_straggler() && (stall / 4 + TICK..stall).contains(&silence);
+            let is_stalled = qps.is_straggler || silence >= stall;
             if self.fabric.bad_qps.get(&qps.pair()) == Some(&BadQps::Fail) {
                 qps.fault = Some(retry_exceeded());
             }

@@ -1,7 +1,7 @@
 //! One end of a simulated connection. It checks that the actions on its QPs come in an order that is safe.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::comm::BulkPeriod;
 use crate::control::message::{EpochParams, ProbeParams, QpSetInfo};
@@ -27,6 +27,7 @@ pub struct End {
     pub qps: Option<Qps>,
     pub next: Option<Qps>,
     pub is_busy: bool,
+    pub usual_wait: Duration,
     pub wakes_when_busy: bool,
     pub inbox: VecDeque<Event>,
     pub rank: Option<Rank>,
@@ -59,6 +60,7 @@ pub struct Qps {
     pub silent_since: Option<Instant>,
     pub fault: Option<PathFault>,
     pub is_stalled: bool,
+    pub is_straggler: bool,
     pub silent: QpMask,
     /// The ticks and bytes of bulk traffic since the last period ended, and that period.
     pub carried: (u64, u64),
@@ -94,6 +96,7 @@ impl End {
             qps: None,
             next: None,
             is_busy,
+            usual_wait: Duration::ZERO,
             wakes_when_busy: false,
             inbox: VecDeque::new(),
             rank: None,
@@ -130,8 +133,9 @@ impl End {
             fault: qps.and_then(|qps| qps.fault.clone()),
             stall: qps
                 .filter(|qps| qps.is_stalled)
-                .map(|qps| Stall { rail: 0, is_straggler: qps.has_straggler() }),
+                .map(|qps| Stall { rail: 0, is_straggler: qps.is_straggler }),
             silent: qps.filter(|qps| qps.is_stalled).map_or(QpMask::NONE, |qps| qps.silent),
+            usual_wait: self.usual_wait,
             period,
             is_busy: self.is_busy,
         }
@@ -172,6 +176,7 @@ impl End {
             silent_since: None,
             fault: None,
             is_stalled: false,
+            is_straggler: false,
             silent: QpMask::NONE,
             carried: (0, 0),
             period: None,

@@ -255,3 +255,19 @@ fn a_cable_that_fell_silent_and_comes_back_slow_is_not_taken_again() {
     assert_eq!(cluster.run_until(100 * SECOND, |cluster| cluster.path(0) == Some(PRIMARY)), None);
     assert_eq!(reason(&cluster, SENDER), Some(Degradation::Slow));
 }
+
+#[test]
+fn a_cable_that_comes_back_slow_is_found_although_the_job_fills_the_only_standby() {
+    for host in HOSTS {
+        let mut cluster = with_bulk(Cluster::new(&[]), [HOSTS; 8]);
+        cluster.run_for(5 * SECOND);
+        cluster.strike(Fault::CableCut(host, 0));
+        cluster.run_until(5 * SECOND, |cluster| all_are(cluster, false)).unwrap();
+        cluster.repair();
+        cluster.fabric.spines.cable_rates.insert((host, 0), LINE_RATE / 16);
+        assert_eq!(cluster.run_until(120 * SECOND, |cluster| cluster.path(0) == Some(PRIMARY)), None);
+        assert!(reason(&cluster, 1 - host).is_none());
+        cluster.fabric.spines.cable_rates.clear();
+        cluster.run_until(60 * SECOND, |cluster| all_are(cluster, true)).unwrap();
+    }
+}

@@ -97,10 +97,13 @@ fn no_wait_doubles_while_one_spine_after_another_dies() {
 #[test]
 fn no_wait_doubles_for_a_qp_that_loses_packets_beside_working_ones() {
     let mut cluster = Cluster::running(&[("NCCL_IB_QPS_PER_CONNECTION", "4")]);
-    for epoch in 1..8 {
+    for epoch in 1..7 {
         let before = labels(&cluster, 0);
         cluster.fabric.bad_qps.insert(PRIMARY, BadQps::StallFirst);
-        cluster.run_until(550 * MS, |cluster| cluster.end(SENDER).epoch() == epoch).unwrap();
+        let took = cluster.run_until(1500 * MS, |cluster| cluster.end(SENDER).epoch() == epoch).unwrap();
+        // Only the first few stragglers are left early.
+        assert_eq!(took < 550 * MS, epoch <= 4, "{took:?} in epoch {epoch}");
+        assert_eq!(cluster.end(SENDER).faults().last().unwrap().cause(), Cause::LossyRoute);
         cluster.fabric.bad_qps.clear();
         cluster.run_for(SECOND);
         assert!(labels(&cluster, 0)[0] != before[0] && labels(&cluster, 0)[1..] == before[1..]);
@@ -256,4 +259,14 @@ fn qps_that_all_lose_packets_at_once_keep_their_labels() {
     cluster.fabric.bad_qps.clear();
     cluster.run_for(SECOND);
     assert_eq!(labels(&cluster, 0), before);
+}
+
+#[test]
+fn a_route_is_given_longer_where_the_connection_usually_waits_long() {
+    let took = [100 * MS, 400 * MS].map(|usual_wait| {
+        let mut cluster = hit_by(SpineFault::Dead, &[], false).next().unwrap();
+        cluster.connections[0].ends[SENDER].usual_wait = usual_wait;
+        cluster.run_until(5 * SECOND, has_left_the_spine).unwrap()
+    });
+    assert!(took[1] > took[0] + 500 * MS, "{took:?}");
 }

@@ -169,11 +169,11 @@ fn any_other_silence_takes_a_whole_stall() {
 
 #[test]
 fn the_last_qp_to_go_on_after_a_pause_is_no_straggler() {
-    for busy in [1, 4] {
+    for (busy, pause) in [(1, 5), (4, 4), (4, 5)] {
         let mut qps = Qps::new(4);
         qps.post(0..busy);
-        assert_eq!(qps.first_stall(&[], 7), None);
-        assert_eq!(qps.first_stall(&[1, 2, 3], 1), None);
+        assert_eq!(qps.first_stall(&[], pause), None);
+        assert_eq!(qps.first_stall(&[1, 2, 3], 5), None);
     }
 }
 
