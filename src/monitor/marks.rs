@@ -79,7 +79,7 @@ impl Marks {
         } else {
             drains.retain(|&(at, by)| at != nic || ![ROOT, by].contains(&uid));
         }
-        self.set_mark(nic, Mark::Drained, drains.iter().any(|&(at, _)| at == nic));
+        self.set_mark(nic, Mark::Drained, has_drain(&drains, nic));
     }
 
     fn set_drill(&self, nic: usize, until: Option<Instant>) {
@@ -110,7 +110,7 @@ impl Marks {
     fn describe(&self) -> Vec<NicUse> {
         let (inventory, nics, drains) =
             (self.nics.ports.inventory(), self.nics.devices.nics(), self.drains.lock());
-        let is_free = |nic: usize| !inventory.is_down(nic as u8) && !drains.iter().any(|&(at, _)| at == nic);
+        let is_free = |nic: usize| !inventory.is_down(nic as u8) && !has_drain(&drains, nic);
         let mut uses = Vec::<NicUse>::new();
         let mut place_of = Vec::new();
         for nic in nics {
@@ -121,7 +121,7 @@ impl Marks {
                 uses.push(NicUse {
                     name: name.into(),
                     is_up: !inventory.is_down(nic.index as u8),
-                    is_drained: drains.iter().any(|&(at, _)| at == nic.index),
+                    is_drained: has_drain(&drains, nic.index),
                     has_standby: others
                         .any(|other| other.link_layer == nic.link_layer && is_free(other.index)),
                     may_move: self.config.recovery,
@@ -157,4 +157,8 @@ impl Marks {
         }
         uses
     }
+}
+
+fn has_drain(drains: &BTreeSet<(usize, u32)>, nic: usize) -> bool {
+    drains.iter().any(|&(at, _)| at == nic)
 }

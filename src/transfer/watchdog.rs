@@ -18,7 +18,7 @@ const MAX_STRAGGLER_BYTES: u64 = 8 << 20;
 #[derive(Default)]
 pub struct StallTimer {
     pub usual_wait: Duration,
-    /// When a QP last answered late. All were held up then, as by pause frames, and one must be the last to go on.
+    /// When a QP last answered late. Pause frames may have held up all, and the last to go on is no straggler.
     resumed_at: Option<Instant>,
 }
 
@@ -82,15 +82,13 @@ pub struct Tick {
 /// Looks at every QP, and posts the keepalives that are due.
 pub fn check(qps: &mut impl WatchedQps, timer: &mut StallTimer, tick: Tick) {
     let (Tick { now, setting, .. }, all) = (tick, 0..qps.qp_count());
-    let ended = all.clone().filter_map(|qp| qps.watchdog(qp).ended_wait(qps.reading(qp), now));
-    let longest_wait = ended.max();
-    if all
-        .clone()
-        .any(|qp| qps.watchdog(qp).ends_long_silence(qps.reading(qp), now, timer.sibling_limit(setting)))
-    {
+    let limit = timer.sibling_limit(setting);
+    if all.clone().any(|qp| qps.watchdog(qp).ends_long_silence(qps.reading(qp), now, limit)) {
         timer.resumed_at = Some(now);
     }
-    longest_wait.into_iter().for_each(|wait| timer.note(wait, setting));
+    if let Some(wait) = all.clone().filter_map(|qp| qps.watchdog(qp).ended_wait(qps.reading(qp), now)).max() {
+        timer.note(wait, setting);
+    }
     let asked = QpMask::of(all.clone().map(|qp| qps.watchdog(qp).asked == Asked::AtLastCheck));
     for qp in all.clone() {
         let reading = qps.reading(qp);
@@ -98,8 +96,8 @@ pub fn check(qps: &mut impl WatchedQps, timer: &mut StallTimer, tick: Tick) {
             send_keepalive(qps, qp, now);
         }
     }
-    let overdue =
-        QpMask::of(all.clone().map(|qp| qps.watchdog(qp).silence(now) >= timer.sibling_limit(setting)));
+    let limit = timer.sibling_limit(setting);
+    let overdue = QpMask::of(all.clone().map(|qp| qps.watchdog(qp).silence(now) >= limit));
     if overdue == QpMask::NONE || stall(qps).is_some() {
         return;
     }
