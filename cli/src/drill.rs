@@ -116,7 +116,7 @@ fn drill(Arguments { selection, timeout, hold, .. }: &Arguments, nic: &str) -> R
         (it.recovering > 0)
             .then(|| format!("{} met a fault on a standby of {nic}", plural(it.recovering, "connection")))
     });
-    outcome.problems.extend([held.stragglers(nic), recovering].concat());
+    outcome.problems.extend([held.still_on(nic), recovering].concat());
     outcome.moved = connections.saturating_sub(held.sum(nic, |it| it.connections));
     outcome.longest_pause_ns = moved.with(nic).map(|(_, it)| it.longest_pause_ns).max().unwrap_or(0);
     let [at_first, at_last] =

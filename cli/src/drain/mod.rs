@@ -191,7 +191,7 @@ impl<'a> Host<'a> {
         let moved = before.saturating_sub(staying);
         let missed = after
             .remarks(nic, |it| (!it.is_drained).then(|| "it has missed the drain; run this again".into()));
-        let problems = [unrecorded, after.stragglers(nic), after.unreached(), missed].concat();
+        let problems = [unrecorded, after.still_on(nic), after.unreached(), missed].concat();
         let news = format!(
             "{nic} is drained for {}: {} moved off it, and {staying} stayed",
             whose_jobs(self.user),

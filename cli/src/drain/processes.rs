@@ -84,7 +84,7 @@ impl Processes {
     }
 
     /// The connections that are still on the NIC, and why.
-    pub fn stragglers(&self, nic: &str) -> Vec<String> {
+    pub fn still_on(&self, nic: &str) -> Vec<String> {
         self.remarks(nic, |it| {
             let why = match &it.why_staying {
                 _ if !it.may_move => "NCCL_KEEL_RECOVERY=0 forbids a move",
