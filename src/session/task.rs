@@ -193,13 +193,14 @@ impl SessionTask {
                 // The acknowledgement may have come since the tick.
                 comm.progress();
             }
+            let (fault, stall) = (comm.path_fault().filter(|_| is_up), comm.stall().filter(|_| is_up));
             QpStatus {
-                fault: self.epoch.lost_device().or_else(|| comm.path_fault()).filter(|_| is_up),
-                stall: comm.stall().filter(|_| is_up),
-                silent: match comm.path_fault().is_some() || comm.stall().is_some() {
-                    true if is_up => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
-                    _ => QpMask::NONE,
+                silent: match fault.is_some() || stall.is_some() {
+                    true => comm.silent_qps(Instant::now(), self.recovery.machine().config.stall),
+                    false => QpMask::NONE,
                 },
+                fault: self.epoch.lost_device().filter(|_| is_up).or(fault),
+                stall,
                 usual_wait: comm.usual_wait(),
                 period: comm.take_bulk_period(),
                 is_busy: comm.is_busy(),
